@@ -1,0 +1,20 @@
+"""Language-model pretraining in which a run is a function of its config."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from framework.callbacks.base import Callback
+    from framework.config import load_config
+    from framework.trainer import Trainer
+
+__all__ = ["Callback", "Trainer", "load_config"]
+
+_HOMES = {"Callback": "callbacks.base", "Trainer": "trainer", "load_config": "config"}
+
+
+def __getattr__(name: str) -> Any:
+    # Importing torch takes seconds, which `pretrain --help` must not pay.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'framework' has no attribute '{name}'")
+    return getattr(import_module(f"framework.{_HOMES[name]}"), name)

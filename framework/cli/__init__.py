@@ -1,0 +1,26 @@
+"""The `pretrain` command. Each subcommand imports its heavy parts when it runs, so that help comes at once."""
+
+import sys
+
+import typer
+
+from framework.cli import run
+from framework.errors import Failure
+from framework.logs import log_to_console
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(run.run)
+
+
+@app.callback()
+def _pretrain() -> None:
+    """Pretrain language models, in runs that are a function of their config."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    log_to_console()
+    try:
+        app(arguments, prog_name="pretrain")
+    except Failure as failure:
+        print(f"error: {failure}", file=sys.stderr)
+        sys.exit(failure.exit_status)

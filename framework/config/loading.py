@@ -1,0 +1,160 @@
+"""From a YAML or JSON file and dotted overrides to a checked `Config`, and back."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from framework.config.presets import find_preset
+from framework.config.schema import Config
+from framework.config.values import NUMBER, Numeral
+from framework.errors import UserError
+
+# An override that sets one of these keys clears the file's choice of the others.
+ALTERNATIVES = {
+    "model": ("pretrained", "config", "factory"),
+    "tokenizer": ("pretrained", "train"),
+    "data.validation": ("fraction", "sources"),
+}
+_TAG = "tag:yaml.org,2002:"
+
+
+def load_config(source: str | Path | None = None, overrides: Iterable[str] = ()) -> Config:
+    """Read a YAML or JSON file, or the recipe of that name (by default `demo`), and apply `key=value` overrides."""
+    tree = read_mapping(find_preset(source or "demo", "recipes", ".yaml"))
+    for override in overrides:
+        _override(tree, override)
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as error:
+        raise UserError(_explain(error.errors(), tree)) from None
+
+
+def dump_config(config: Config) -> str:
+    """YAML that loads as the same config."""
+    return yaml.dump(config.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    try:
+        content = path.read_bytes()
+        if path.suffix.lower() == ".json":
+            tree = json.loads(content, object_pairs_hook=_without_doubles)
+        else:
+            tree = yaml.load(content, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{path}{line}: {', '.join(filter(None, [error.context, error.problem]))}") from None
+    except (yaml.reader.ReaderError, UnicodeError):
+        raise UserError(f"{path} is not text in a known encoding: save it as UTF-8") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"{path}: {error}") from None
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} must hold a mapping of keys to values")
+    return tree
+
+
+def _without_doubles(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"the key '{key}' is given twice")
+        mapping[key] = value
+    return mapping
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML without its guesses: `no` and `12:30` are text, and each key's type decides about numbers."""
+
+    yaml_implicit_resolvers = {}  # noqa: RUF012
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text that `_Loader` would take for a number."""
+
+
+for _kind in (_Loader, _Dumper):
+    _kind.add_implicit_resolver("!numeral", re.compile(f"{NUMBER}$"), None)
+_Loader.add_constructor("!numeral", lambda _, node: Numeral(node.value))
+_Loader.add_implicit_resolver(f"{_TAG}bool", re.compile("(true|false)$", re.IGNORECASE), None)
+_Loader.add_implicit_resolver(f"{_TAG}null", re.compile("(null|~|)$", re.IGNORECASE), None)
+_Loader.add_implicit_resolver(f"{_TAG}merge", re.compile("<<$"), None)
+
+
+def _parse_value(key: str, text: str) -> Any:
+    """Lists, mappings, quoted text and keywords are YAML. Anything else is taken as typed, `#` and `: ` included."""
+    if re.fullmatch(NUMBER, text):
+        return Numeral(text)
+    if not text.startswith(("[", "{", '"', "'")) and text.lower() not in ("true", "false", "null", "~", ""):
+        return text
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        raise UserError(f"{key}: cannot read {text} ({error.problem}). To pass it as text, quote it.") from None
+
+
+def _override(tree: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    parts = key.split(".")
+    if not equals or not all(parts):
+        raise UserError(f"'{override}' is not an override: write key=value, such as optimizer.lr=1e-3")
+    _assign(tree, parts, 0, _parse_value(key, text))
+
+
+def _assign(node: Any, parts: list[str], depth: int, value: Any) -> Any:
+    """`node` with `value` at the rest of the path. Below the root it is a copy, since YAML aliases share nodes."""
+    if depth == len(parts):
+        return value
+    key, part, parent = ".".join(parts), parts[depth], ".".join(parts[:depth])
+    if node is None:
+        node = [] if part.isdecimal() else {}
+    if isinstance(node, list):
+        if not part.isdecimal() or int(part) > len(node):
+            raise UserError(f"{key}: {parent} is a list of {len(node)}, so use an index from 0 to {len(node)}")
+        index = int(part)
+        item = _assign(node[index] if index < len(node) else None, parts, depth + 1, value)
+        return [*node[:index], item, *node[index + 1 :]]
+    if not isinstance(node, dict):
+        raise UserError(f"{key}: {parent} is '{node}', which has no keys")
+    rivals = ALTERNATIVES.get(parent, ())
+    if depth:
+        clears = part in rivals and value is not None
+        node = {name: item for name, item in node.items() if not (clears and name in rivals and name != part)}
+    node[part] = _assign(node.get(part), parts, depth + 1, value)
+    return node
+
+
+def _explain(errors: list[ErrorDetails], tree: Any) -> str:
+    """One line for each key at fault. A union reports once for each of its members, so those are joined."""
+    problems: dict[str, list[str]] = {}
+    for error in errors:
+        key, node = [], tree
+        for part in error["loc"]:
+            if (isinstance(node, dict) and part in node) or (isinstance(node, list) and part in range(len(node))):
+                key.append(str(part))
+                node = node[part]  # type: ignore[index]
+        if error["type"] == "value_error":
+            problem = str(error["ctx"]["error"])
+        elif error["type"] == "missing":
+            problem = f"'{error['loc'][-1]}' is missing" if isinstance(node, dict) else "has too few items"
+        else:
+            expected = re.sub(r"dictionary( or instance of \w+)?", "mapping", error["msg"]).replace("tuple", "list")
+            problem = f"got {json.dumps(node, default=str)}, but {expected[0].lower()}{expected[1:]}"
+        problems.setdefault(".".join(key) or "config", []).append(problem)
+    return "\n".join(
+        f"{key}: " + re.sub(r"; got .*?, but input should be", ", or", "; ".join(dict.fromkeys(found)))
+        for key, found in problems.items()
+    )

@@ -1,0 +1,20 @@
+"""The files that ship with the project, found by name."""
+
+from pathlib import Path
+
+from framework.errors import UserError, suggest
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the folders inside the package; a checkout has them beside it.
+ROOT = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent
+
+
+def find_preset(name: str | Path, folder: str, suffix: str) -> Path:
+    """The file `name` if there is one, or else the preset in `folder` that it names."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    presets = {file.stem: file for file in (ROOT / folder).glob(f"*{suffix}")}
+    if str(name) in presets or (path.stem in presets and path == Path(folder, path.stem + suffix)):
+        return presets[path.name.removesuffix(suffix)]
+    raise UserError(f"'{name}' is neither a file nor one of the {folder}. {suggest(path.stem, presets)}")

@@ -1,0 +1,126 @@
+"""The kinds of value that a config holds: numbers as people write them, and spans with a unit."""
+
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import partial
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, PlainValidator, model_validator
+
+from framework.errors import suggest
+
+NUMBER = r"(?P<digits>[-+]?(?:\d[\d_]*\.?[\d_]*|\.\d+)(?:[eE][-+]?\d{1,3})?)(?P<scale>[kKMBT]?)"
+SCALES = {"": 1, "k": 10**3, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
+
+Unit = Literal["steps", "tokens", "words", "epochs", "s", "min", "h", "%"]
+SECONDS = {"s": 1, "min": 60, "h": 3600}
+UNIT_SPELLINGS = {
+    **{unit: unit for unit in get_args(Unit)},
+    **{"step": "steps", "token": "tokens", "word": "words", "epoch": "epochs"},
+    **{"second": "s", "seconds": "s", "minute": "min", "minutes": "min", "hour": "h", "hours": "h"},
+}
+
+
+class Numeral(str):
+    """An unquoted scalar that looks like a number. It stays text where the key takes text, such as `run.dir: 1e3`."""
+
+
+def parse_number(value: Any) -> Any:
+    """Read `3e-4`, `10_000` and `2.5B`. Anything else is left for the field's type to judge."""
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {str(value).lower()}")
+    if not isinstance(value, str) or not (match := re.fullmatch(NUMBER, value.strip())):
+        return value
+    number = Decimal(match["digits"].replace("_", "")) * SCALES[match["scale"]]
+    written_whole = match["scale"] or not set(match["digits"]) & set(".eE")
+    return int(number) if written_whole and number == int(number) else float(number)
+
+
+def _resolve_numerals(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _resolve_numerals(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_resolve_numerals(item) for item in value]
+    return parse_number(value) if isinstance(value, Numeral) else value
+
+
+@dataclass(frozen=True)
+class Span:
+    """A duration or an interval, such as 500 steps, 2.5B tokens or 30 min."""
+
+    amount: float
+    unit: Unit = "steps"
+
+    def __str__(self) -> str:
+        return f"{int(self.amount) if self.amount == int(self.amount) else self.amount} {self.unit}"
+
+    @property
+    def is_time(self) -> bool:
+        return self.unit in SECONDS
+
+    @property
+    def seconds(self) -> float:
+        return self.amount * SECONDS[self.unit]
+
+
+def _parse_span(value: Any, units: tuple[Unit, ...], may_be_zero: bool) -> Span:
+    match = re.fullmatch(rf"(?P<number>{NUMBER})\s*(?P<unit>[A-Za-z%]*)", str(value).strip())
+    unit: Any = match and UNIT_SPELLINGS.get(match["unit"].lower() or "steps")
+    if not match or unit not in units:
+        bare = "a number of steps, or " if "steps" in units else ""
+        named = ", ".join(unit for unit in units if unit != "steps")
+        raise ValueError(f"expected {bare}a number with a unit ({named}), not '{value}'")
+    amount = parse_number(match["number"])
+    if amount < 0 or (amount == 0 and not may_be_zero):
+        raise ValueError(f"must be more than 0, not '{value}'")
+    if unit == "steps" and amount != int(amount):
+        raise ValueError(f"steps are whole: give '{value}' a unit")
+    if unit == "%" and amount > 100:
+        raise ValueError(f"cannot be more than 100%, not '{value}'")
+    return Span(amount, unit)
+
+
+def _span(*units: Unit, may_be_zero: bool = False) -> PlainValidator:
+    return PlainValidator(partial(_parse_span, units=units, may_be_zero=may_be_zero))
+
+
+_written = PlainSerializer(lambda span: int(span.amount) if span.unit == "steps" else str(span))
+_number = BeforeValidator(parse_number)
+
+Duration = Annotated[Span, _span("steps", "tokens", "words", "epochs"), _written]
+Point = Annotated[Span, _span("steps", "tokens", "words", "epochs", "%", may_be_zero=True), _written]
+Period = Annotated[Span, _span("steps", "tokens", "words", "epochs", "%"), _written]
+Interval = Annotated[Span, _span("steps", "tokens", "words", "epochs", "%", "s", "min", "h"), _written]
+Time = Annotated[Span, _span("s", "min", "h"), _written]
+
+Count = Annotated[int, Field(gt=0), _number]
+Whole = Annotated[int, Field(ge=0), _number]
+Positive = Annotated[float, Field(gt=0), _number]
+NonNegative = Annotated[float, Field(ge=0), _number]
+Fraction = Annotated[float, Field(ge=0, le=1), _number]
+Switch = Literal["auto"] | bool
+Settings = Annotated[dict[str, Any], BeforeValidator(_resolve_numerals)]
+"""A mapping that is handed on to a library, which judges its keys."""
+
+
+class Section(BaseModel):
+    """A frozen part of the config. A field's docstring is its entry in docs/configuration.md."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, protected_namespaces=()
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        if isinstance(values, dict):
+            for key in values:
+                if key not in cls.model_fields:
+                    raise ValueError(f"unknown key '{key}'. {suggest(str(key), cls.model_fields)}")
+        return values
+
+    def at_most_one_of(self, *keys: str) -> None:
+        given = [key for key in keys if getattr(self, key) is not None]
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} exclude each other: keep one")

@@ -1,0 +1,33 @@
+"""The two failures that end a command with a message and no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Failure(Exception):
+    """A failure whose message says all there is to say."""
+
+    exit_status = 1
+
+
+class UserError(Failure):
+    """A mistake in the config or the data. The message names the key, or the file and line, and the fix."""
+
+    exit_status = 2
+
+
+class RunError(Failure):
+    """The run cannot go on: a full disk, damaged checkpoints, divergence."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `known`, or else lists them."""
+    choices = sorted(known)
+    if nearest := difflib.get_close_matches(word.lower(), choices, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(choices)}."
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, to quote inside one of ours."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,54 @@
+"""How far a run has come, and how spans in other units convert to steps."""
+
+import math
+from dataclasses import dataclass
+
+from framework.config.values import Span
+from framework.errors import UserError
+
+# Sums and quotients of floats may land a hair short of a whole number that they equal.
+_SLACK = 1e-9
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Totals since the run began."""
+
+    step: int = 0
+    tokens: int = 0
+    words: float = 0.0
+    epochs: float = 0.0
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Pace:
+    """What one step holds on average. None where the data cannot tell."""
+
+    tokens: float
+    words: float | None
+    epochs: float | None
+
+    def steps(self, span: Span, key: str, total: int = 0) -> int:
+        """The steps that `span`, the value of `key`, takes in a run of `total`, rounded up."""
+        return math.ceil(span.amount / self.per_step(span, key, total) - _SLACK)
+
+    def per_step(self, span: Span, key: str, total: int = 0) -> float:
+        rates = {"steps": 1, "%": 100 / max(total, 1), "tokens": self.tokens, "words": self.words, "epochs": self.epochs}
+        if not (rate := rates[span.unit]):
+            raise UserError(f"{key} is {span}, but this data has no count of {span.unit}. Give it in steps or tokens.")
+        return rate
+
+
+def times_reached(span: Span, progress: Progress, total: int) -> int:
+    """How many whole `span`s lie behind `progress`, in a run of `total` steps."""
+    if span.is_time:
+        return int(progress.seconds / span.seconds)
+    done = {
+        "steps": progress.step,
+        "%": 100 * progress.step / total,
+        "tokens": progress.tokens,
+        "words": progress.words,
+        "epochs": progress.epochs,
+    }
+    return int(done[span.unit] / span.amount + _SLACK)
