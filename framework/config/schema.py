@@ -12,6 +12,7 @@ from framework.config.values import (
     Fraction,
     Interval,
     NonNegative,
+    Period,
     Point,
     Positive,
     Section,
@@ -45,11 +46,28 @@ class RunConfig(Section):
     """The same for slow work: building and loading the model, the first step, which compiles, evaluating and saving."""
 
 
+class Lora(Section):
+    r: Count = 16
+    """The rank."""
+    alpha: Positive = 32
+    """The update is scaled by `alpha / r`."""
+    dropout: Beta = 0.0
+    """Dropout on the adapters' input."""
+    targets: tuple[str, ...] | str = "all-linear"
+    """The modules to adapt, as peft's `target_modules`."""
+    merge: bool = False
+    """Give `final/` the merged weights instead of the adapter."""
+
+
 class ModelConfig(Section):
     pretrained: str | None = None
     """A hub id or a folder, whose weights are loaded."""
     config: Settings | str | None = None
     """Fresh weights, for a mapping with `model_type`, or the config of a hub id, folder or JSON file."""
+    factory: str | None = None
+    """Your own torch module: `package.module:build` or `file.py:build`."""
+    factory_args: Settings = {}
+    """Keyword arguments of the factory. It also gets `vocab_size` and `seq_len` if it has those parameters."""
     overrides: Settings = {}
     """Changes to the config that `pretrained` or `config` names, such as `{attention_dropout: 0.1}`."""
     trust_remote_code: bool = False
@@ -62,10 +80,20 @@ class ModelConfig(Section):
     """Compute the loss without holding the full logits. `auto` does so where it equals the model's own loss."""
     gradient_checkpointing: bool = False
     """Recompute each block in the backward pass, to save memory."""
+    pad_vocab_to: Count = 1
+    """Round the number of embedding rows up to a multiple of this."""
+    lora: Lora | None = None
+    """Train low-rank adapters on a pretrained model. `{}` takes the defaults."""
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
-        self.at_most_one_of("pretrained", "config")
+        self.at_most_one_of("pretrained", "config", "factory")
+        if self.factory_args and not self.factory:
+            raise ValueError("factory_args needs factory")
+        if self.overrides and not (self.pretrained or self.config):
+            raise ValueError("overrides needs pretrained or config")
+        if self.lora and (self.config or self.factory):
+            raise ValueError("lora adapts a pretrained transformers model: set pretrained")
         return self
 
 
@@ -115,12 +143,27 @@ class OptimizerConfig(Section):
 
 
 class ScheduleConfig(Section):
-    name: Literal["cosine"] = "cosine"
-    """The shape of the learning rate after warmup."""
+    name: Literal["cosine", "linear", "constant", "wsd", "cosine_restarts", "cooldown"] = "cosine"
+    """The shape after warmup. `cooldown` falls linearly from the rate of the checkpoint in `run.init_from`."""
     warmup: Point = Span(100)
     """The rate rises linearly, and is at its peak on the last step of this span."""
     min_lr_ratio: Fraction = 0.1
     """The floor, as a share of the peak."""
+    decay: Period | None = None
+    """For `wsd`: the span at the end over which the rate falls linearly. By default 20%."""
+    first_period: Period | None = None
+    """For `cosine_restarts`: the length of the first cycle."""
+    period_multiplier: Count | None = None
+    """For `cosine_restarts`: each cycle is this many times as long as the one before. By default 1."""
+
+    @model_validator(mode="after")
+    def _keys_fit_the_shape(self) -> Self:
+        for key, name in {"decay": "wsd", "first_period": "cosine_restarts", "period_multiplier": "cosine_restarts"}.items():
+            if getattr(self, key) is not None and self.name != name:
+                raise ValueError(f"{key} belongs to the schedule '{name}', not '{self.name}': set it to null")
+        if self.name == "cosine_restarts" and self.first_period is None:
+            raise ValueError("cosine_restarts needs first_period")
+        return self
 
 
 class Rollback(Section):
@@ -148,6 +191,10 @@ class CheckpointConfig(Section):
     """How many of the newest checkpoints stay."""
     background: bool = True
     """Write while training goes on, at the cost of a copy of the state in host memory."""
+    milestones: Literal["babylm"] | tuple[Duration, ...] | None = None
+    """Points at which to keep a Hugging Face folder in `exports/`, such as `[1M words, 2B tokens, 500]`."""
+    export_every: Period | None = None
+    """Also keep one at this interval."""
     export_precision: Precision | None = None
     """The precision of exports. By default the one that the run trained in."""
 
@@ -202,6 +249,10 @@ class Wandb(Section):
     """The run's tags."""
     mode: Literal["online", "offline"] | None = None
     """`offline` needs no account or network; upload later with `wandb sync`."""
+    watch: Count | None = None
+    """Log histograms of the gradients once in this many backward passes."""
+    env_file: Path | None = None
+    """A `.env` file whose `WANDB_` variables apply where the environment has none."""
 
 
 class LogConfig(Section):
@@ -211,6 +262,8 @@ class LogConfig(Section):
     """Where `train.log` and the trackers' files go. By default `run.dir`."""
     wandb: Wandb | None = None
     """Track the run in Weights & Biases. `{}` takes the defaults."""
+    tensorboard: bool = False
+    """Track the run in TensorBoard, under `tensorboard/`."""
 
 
 class Config(Section):
@@ -227,3 +280,11 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
+
+    @model_validator(mode="after")
+    def _branch_has_a_parent(self) -> Self:
+        if self.run.init_weights_only and not self.run.init_from:
+            raise ValueError("run.init_weights_only needs run.init_from")
+        if self.schedule.name == "cooldown" and (not self.run.init_from or self.run.init_weights_only):
+            raise ValueError("the schedule 'cooldown' goes on from a checkpoint: set run.init_from")
+        return self

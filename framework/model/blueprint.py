@@ -1,0 +1,160 @@
+"""A run's model before it has weights: enough to check, size and describe it, and then to build it."""
+
+import copy
+import json
+import logging
+from typing import Any
+
+import torch
+import torchinfo
+import xxhash
+from accelerate import init_empty_weights
+from torch import nn
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import is_flash_attn_2_available
+
+from framework.config import Config
+from framework.errors import UserError, first_line
+from framework.model import architecture
+from framework.model.factory import call_factory
+from framework.model.fresh import materialize
+from framework.model.lora import add_adapters
+from framework.model.placement import Placement
+from framework.model.structure import persistent_buffers, skeleton_of
+from framework.model.vocabulary import grow_vocabulary, trained_rows
+from framework.seeds import seed_everything
+
+log = logging.getLogger(__name__)
+
+# Keys of a transformers config that say nothing of what the model computes.
+_INCIDENTAL = {"_name_or_path", "architectures", "auto_map", "dtype", "transformers_version", "use_cache"}
+
+
+class Blueprint:
+    """`skeleton` is the model that `build` returns, with its parameters on the meta device."""
+
+    def __init__(self, config: Config, tokenizer: PreTrainedTokenizerBase, given: nn.Module | None = None) -> None:
+        self._config, self._tokenizer = config, tokenizer
+        self._tokens = architecture.vocabulary_size(tokenizer)
+        if given is None and config.model.factory:
+            seed_everything(config.run.seed, "factory")
+            padded = -(-self._tokens // config.model.pad_vocab_to) * config.model.pad_vocab_to
+            given = call_factory(config.model, vocab_size=padded, seq_len=config.data.seq_len)
+        self._given = getattr(given, "_orig_mod", given)  # A compiled model prefixes every name.
+        self._new_rows: range | None = None
+        self.skeleton: Any = self._empty() if self._given is None else skeleton_of(self._given)
+        if isinstance(self.skeleton, PreTrainedModel):
+            self._fit_skeleton()
+        elif config.model.lora or config.model.attention != "auto":
+            raise UserError("model.lora and model.attention need a transformers model, not your own module")
+        context = architecture.context_of(self.skeleton)
+        if context and config.data.seq_len > context:
+            raise UserError(
+                f"data.seq_len is {config.data.seq_len}, but the model's context is {context}. Lower data.seq_len, "
+                "or give a fresh model more max_position_embeddings."
+            )
+
+    def _empty(self) -> PreTrainedModel:
+        settings = self._config.model
+        self._architecture = architecture.read_architecture(settings)
+        if not settings.pretrained:
+            rows = architecture.rows_needed(self._architecture, settings, self._tokenizer)
+            self._architecture.get_text_config().vocab_size = rows
+        if not settings.pretrained or self._config.tokenizer.pretrained or self._config.tokenizer.train:
+            architecture.adopt_special_ids(self._architecture, self._tokenizer)
+        return self._hollow_model()
+
+    def _hollow_model(self, attention: str | None = None) -> PreTrainedModel:
+        seed_everything(self._config.run.seed, "buffers")
+        try:
+            with init_empty_weights(include_buffers=False):
+                model = AutoModelForCausalLM.from_config(
+                    copy.deepcopy(self._architecture),
+                    dtype=torch.float32,
+                    attn_implementation=attention,
+                    trust_remote_code=self._config.model.trust_remote_code,
+                )
+        except ValueError as error:
+            raise UserError(f"model: cannot build a causal language model from this config: {first_line(error)}") from None
+        model.tie_weights()
+        return model
+
+    def _fit_skeleton(self) -> None:
+        """Give the skeleton the rows and adapters that `build` gives the model."""
+        model, settings = self.skeleton, self._config.model
+        if settings.pretrained or self._given is not None:
+            present = model.config.get_text_config().vocab_size
+            rows = -(-max(present, self._tokens) // settings.pad_vocab_to) * settings.pad_vocab_to
+            trained = trained_rows(model.name_or_path, present, self._tokenizer, self._config)
+            if rows > present or self._tokens > trained:
+                self._new_rows = range(trained, rows)
+                model.resize_token_embeddings(rows, mean_resizing=False)
+        if settings.lora:
+            add_adapters(model, settings.lora, train_embeddings=bool(self._new_rows))
+
+    def build(self, placement: Placement, *, flash: bool = False, will_be_overwritten: bool = False) -> nn.Module:
+        """The model with its first weights. `flash` says that the device and precision allow flash attention."""
+        settings, seed = self._config.model, self._config.run.seed
+        attention = None if settings.attention == "auto" else settings.attention
+        if not attention and flash and is_flash_attn_2_available() and self._given is None:
+            attention = "flash_attention_2" if self.skeleton._supports_flash_attn else None
+        seed_everything(seed, "model")
+        try:
+            if self._given is not None:
+                model = self._given
+                if attention:
+                    model.set_attn_implementation(attention)
+            elif settings.pretrained:
+                model = self._pretrained(placement, attention)
+            else:
+                model = self._hollow_model(attention)
+                materialize(model, placement, None if will_be_overwritten else seed)
+        except ImportError as error:
+            raise UserError(f"model: {first_line(error)}") from None
+        if self._new_rows:
+            grow_vocabulary(model, self._new_rows.start, self._new_rows.stop, placement, seed)
+        if settings.lora:
+            seed_everything(seed, "adapters")
+            add_adapters(model, settings.lora, train_embeddings=bool(self._new_rows))
+        placement.keep(model.parameters())
+        return model
+
+    def _pretrained(self, placement: Placement, attention: str | None) -> PreTrainedModel:
+        settings = self._config.model
+        try:
+            with placement.loading():
+                model = AutoModelForCausalLM.from_pretrained(
+                    settings.pretrained,
+                    config=copy.deepcopy(self._architecture),
+                    dtype=placement.dtype,
+                    attn_implementation=attention,
+                    trust_remote_code=settings.trust_remote_code,
+                    use_safetensors=True,
+                )
+        except OSError as error:
+            raise UserError(f"model.pretrained: cannot load safetensors weights: {first_line(error)}") from None
+        if model.can_generate() and not (self._config.tokenizer.pretrained or self._config.tokenizer.train):
+            self.skeleton.generation_config = GenerationConfig.from_dict(model.generation_config.to_dict())
+        return model
+
+    def identity(self) -> dict[str, Any]:
+        """What must not change at a resume, in a form whose differences can be named."""
+        shapes = [(name, list(p.shape), p.requires_grad) for name, p in self.skeleton.named_parameters()]
+        shapes += [(name, list(buffer.shape), False) for name, buffer in persistent_buffers(self.skeleton).items()]
+        described = self.skeleton.config.to_dict() if isinstance(self.skeleton, PreTrainedModel) else {}
+        lora = self._config.model.lora
+        identity = {
+            **{key: value for key, value in described.items() if key not in _INCIDENTAL},
+            "lora": lora and lora.model_dump(exclude={"merge"}),
+            "parameter shapes": xxhash.xxh3_64_hexdigest(json.dumps(shapes).encode()),
+        }
+        return json.loads(json.dumps(identity, default=str))
+
+    def summary(self) -> str:
+        """From the skeleton, whose shapes no partitioning has emptied."""
+        table = torchinfo.summary(self.skeleton, depth=2, verbose=0, device="meta", row_settings=["var_names"])
+        parameters = list(self.skeleton.parameters())
+        trainable = sum(p.numel() for p in parameters if p.requires_grad)
+        # torchinfo's totals count tied weights twice.
+        rows = str(table).rpartition("\nTotal params")[0]
+        return f"{rows}\n{sum(p.numel() for p in parameters):,} parameters, of which {trainable:,} train"

@@ -1,0 +1,87 @@
+"""A micro-batch on the device, with all that the forward pass would otherwise have to ask the device for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import masking_utils
+
+from framework.data.batch import IGNORE, Batch
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    input_ids: Tensor
+    labels: Tensor
+    position_ids: Tensor
+    targets: int
+    """How many labels are not `IGNORE`."""
+    target_index: Tensor | None
+    """Their places in the flattened rows, or None if that is every place."""
+    document_bounds: Tensor | None
+    """Where documents start and end in the flattened rows, or None if no row holds two."""
+    longest_document: int
+
+    @classmethod
+    def of(cls, batch: Batch, rows: slice, device: torch.device, *, trim: bool = False) -> Self:
+        """`trim` drops the columns after the last target, which a causal model cannot use."""
+        width = batch.labels.shape[1]
+        if trim:
+            width = max(2, int(np.flatnonzero((batch.labels[rows] != IGNORE).any(0)).max(initial=0)) + 1)
+        input_ids, labels, positions = (part[rows, :width] for part in (batch.input_ids, batch.labels, batch.position_ids))
+        targets = np.flatnonzero(labels != IGNORE)
+        starts = np.flatnonzero(np.diff(positions, prepend=-2) != 1)
+        bounds = np.append(starts, positions.size).astype(np.int32)
+
+        def send(array: NDArray[Any]) -> Tensor:
+            tensor = torch.from_numpy(np.ascontiguousarray(array))
+            return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+        return cls(
+            send(input_ids),
+            send(labels),
+            send(positions),
+            len(targets),
+            send(targets) if len(targets) < labels.size else None,
+            send(bounds) if len(starts) > len(positions) else None,
+            int(np.diff(bounds).max()),
+        )
+
+    def at_targets(self, values: Tensor) -> Tensor:
+        """The rows of `values`, one for each position, that have a target."""
+        flat = values.flatten(0, 1)
+        return flat if self.target_index is None else flat.index_select(0, self.target_index)
+
+    def arguments(self, flash: bool) -> dict[str, Any]:
+        """For a transformers model. A cache or an attention mask would silently turn isolation off."""
+        if self.document_bounds is None:
+            return {"input_ids": self.input_ids, "use_cache": False}
+        if not flash:
+            return {"input_ids": self.input_ids, "position_ids": self.position_ids, "use_cache": False}
+        return {  # Flash attention takes packed documents only as one long row.
+            "input_ids": self.input_ids.view(1, -1),
+            "position_ids": self.position_ids.view(1, -1),
+            "use_cache": False,
+            **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), self.document_bounds),
+            **dict.fromkeys(("max_length_q", "max_length_k"), self.longest_document),
+        }
+
+    @contextmanager
+    def packing_known(self) -> Iterator[None]:
+        """transformers reads from the device, in every forward pass, whether a row is packed. The host knows."""
+
+        def documents(position_ids: Tensor) -> Tensor | None:
+            if self.document_bounds is None:
+                return None
+            return (position_ids.diff(prepend=position_ids[:, :1] - 1) != 1).cumsum(-1)
+
+        original, masking_utils.find_packed_sequence_indices = masking_utils.find_packed_sequence_indices, documents
+        try:
+            yield
+        finally:
+            masking_utils.find_packed_sequence_indices = original

@@ -1,0 +1,79 @@
+"""What any model is made of: blocks, and parameters by role."""
+
+import copy
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from framework.optim import Role
+
+# The authors of the state-space models exempt these from decay; transformers' ports drop the mark.
+_STATE_SPACE_PARAMETERS = {"A_log", "D", "dt_bias"}
+
+
+def shape_of(parameter: torch.Tensor) -> torch.Size:
+    """The whole shape, also of a parameter that is partitioned and so looks empty."""
+    return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def blocks_of(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The repeated layers, by name: the members of the outermost module lists."""
+    for name, child in module.named_children():
+        if isinstance(module, nn.ModuleList | nn.Sequential) and any(child.children()):
+            yield prefix + name, child
+        else:
+            yield from blocks_of(child, f"{prefix}{name}.")
+
+
+def head_of(model: nn.Module) -> nn.Module | None:
+    """The layer that gives the logits."""
+    if hasattr(model, "get_output_embeddings"):
+        return model.get_output_embeddings()  # type: ignore[operator]
+    inside = {module for _, block in blocks_of(model) for module in block.modules()}
+    outside = [module for module in model.modules() if isinstance(module, nn.Linear) and module not in inside]
+    return outside[-1] if outside else None
+
+
+def roles_of(model: nn.Module) -> dict[nn.Parameter, Role]:
+    """The role of each parameter that trains. A tied head counts as an embedding."""
+    marked = set(getattr(model, "no_weight_decay", set)())
+    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    head = getattr(head_of(model), "weight", None)
+    roles: dict[nn.Parameter, Role] = {}
+    for name, parameter in model.named_parameters():
+        owner, _, leaf = name.rpartition(".")
+        if not parameter.requires_grad:
+            continue
+        if (
+            name in marked
+            or getattr(parameter, "_no_weight_decay", False)
+            or leaf in _STATE_SPACE_PARAMETERS
+            or leaf.endswith("bias")
+            or "Norm" in type(model.get_submodule(owner)).__name__
+            or (leaf != "weight" and sum(size > 1 for size in shape_of(parameter)) < 2)
+            or len(shape_of(parameter)) < 2
+        ):
+            roles[parameter] = "exempt"
+        else:
+            roles[parameter] = "embedding" if parameter in embeddings else "head" if parameter is head else "matrix"
+    return roles
+
+
+def persistent_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
+    saved = model.state_dict(keep_vars=True)
+    return {name: buffer for name, buffer in model.named_buffers() if name in saved}
+
+
+def skeleton_of(model: nn.Module) -> nn.Module:
+    """A copy whose parameters take no memory."""
+    hollow = {
+        id(p): nn.Parameter(torch.empty(shape_of(p), dtype=p.dtype, device="meta"), p.requires_grad)
+        for p in model.parameters()
+    }
+    return copy.deepcopy(model, hollow)
+
+
+def fill(parameter: nn.Parameter, values: torch.Tensor) -> None:
+    """Give a parameter other storage, on any device, so that the modules that share it still do."""
+    torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))

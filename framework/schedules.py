@@ -1,0 +1,54 @@
+"""The learning rate as a pure function of the step."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from framework.config.schema import ScheduleConfig
+from framework.config.values import Span
+from framework.progress import Pace
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Rises to `peak` at step `warmup`, holds until step `hold`, then falls to `floor` at step `total`."""
+
+    name: str
+    peak: float
+    floor: float
+    warmup: int
+    hold: int
+    total: int
+    first_period: int = 0
+    period_multiplier: int = 1
+
+    @classmethod
+    def build(cls, config: ScheduleConfig, peak: float, pace: Pace, total: int, branch: tuple[int, float]) -> Self:
+        """`branch` is the step and the rate at which this run left its parent."""
+        floor = peak * config.min_lr_ratio
+        if config.name == "cooldown":
+            step, rate = branch
+            return cls(config.name, rate, min(floor, rate), 0, step, total)
+        warmup = hold = pace.steps(config.warmup, "schedule.warmup", total)
+        if config.name == "constant":
+            hold = total
+        elif config.name == "wsd":
+            hold = max(warmup, total - pace.steps(config.decay or Span(20, "%"), "schedule.decay", total))
+        period = pace.steps(config.first_period, "schedule.first_period", total) if config.first_period else 0
+        return cls(config.name, peak, floor, warmup, hold, total, period, config.period_multiplier or 1)
+
+    def __call__(self, step: int) -> float:
+        if step <= self.warmup:
+            return self.peak * step / self.warmup
+        if step <= self.hold:
+            return self.peak
+        done = self._cycle(step - self.hold - 1) if self.first_period else (step - self.hold) / (self.total - self.hold)
+        left = (1 + math.cos(math.pi * done)) / 2 if self.name.startswith("cosine") else 1 - done
+        return self.floor + (self.peak - self.floor) * left
+
+    def _cycle(self, steps: int) -> float:
+        """How much of the present cycle is over. Each cycle starts at the peak."""
+        period = self.first_period
+        while steps >= period and self.period_multiplier > 1:
+            steps, period = steps - period, period * self.period_multiplier
+        return steps % period / period
