@@ -4,12 +4,14 @@ import sys
 
 import typer
 
-from framework.cli import run
+from framework.cli import inspect, prepare, run
 from framework.errors import Failure
 from framework.logs import log_to_console
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(run.run)
+app.command()(prepare.prepare)
+app.command()(inspect.inspect)
 
 
 @app.callback()

@@ -1,0 +1,73 @@
+"""`pretrain inspect`: show the batch of any step."""
+
+import json
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from framework.cli.arguments import ConfigArguments, config_from
+
+if TYPE_CHECKING:
+    from framework.config import Config
+    from framework.data import Batch, Corpus
+
+Step = Annotated[int, typer.Option(min=1, metavar="N", help="The optimizer step, counted from 1.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print input_ids, labels and position_ids, each a list of rows.")]
+
+
+@dataclass(frozen=True)
+class _Past:
+    """What a run has settled that its config does not say."""
+
+    isolated: bool
+    history: list[dict[str, Any]] | None = None
+    position: int = 0
+    """The samples that it has consumed."""
+    tokenizer: Path | None = None
+
+
+def _past(config: "Config") -> _Past:
+    """Only a model can tell whether it honours isolation. Before there is a run, `auto` is taken to."""
+    return _Past(isolated=config.data.isolate_documents is not False)
+
+
+def inspect(arguments: ConfigArguments = None, *, step: Step, as_json: AsJson = False) -> None:
+    """Show the batch that a step trains on."""
+    config = config_from(arguments)
+
+    from framework.data import open_corpus, prepare
+    from framework.model.tokenizer import build_tokenizer
+
+    past, size = _past(config), config.train.global_batch_size
+    tokenizer = build_tokenizer(config, past.tokenizer)
+    prepare(config.data, tokenizer)
+    corpus = open_corpus(config.data, tokenizer, seed=config.run.seed, isolated=past.isolated)
+    pace = corpus.pace(size)
+    total = pace.steps(config.train.duration, "train.duration")
+    stream = corpus.stream(lambda start: size * pace.steps(start, "data.stages", total), past.history, past.position)
+    samples = range((step - 1) * size, step * size)
+    batch = stream.batch(samples.start, samples.stop)
+    if as_json:
+        print(json.dumps({name: getattr(batch, name).tolist() for name in ("input_ids", "labels", "position_ids")}))
+        return
+    for row, (name, index) in enumerate(map(stream.origin, samples)):
+        print(f"--- step {step}, row {row + 1} of {size}: row {index:,} of {name}")
+        print(_shown(batch, row, corpus))
+
+
+def _shown(batch: "Batch", row: int, corpus: "Corpus") -> str:
+    """The text up to the last target, with what is read but not learnt between ⟦ and ⟧."""
+    from framework.data import IGNORE
+
+    ids, labels, positions = (part[row].tolist() for part in (batch.input_ids, batch.labels, batch.position_ids))
+    tokens = [(ids[0], False)]
+    for at in range(max((at + 1 for at, label in enumerate(labels) if label != IGNORE), default=0)):
+        if at and not positions[at] and labels[at - 1] != ids[at]:  # Another example starts.
+            tokens.append((ids[at], False))
+        tokens.append((ids[at + 1], False) if labels[at] == IGNORE else (labels[at], True))
+    runs = ((learnt, [id for id, _ in run]) for learnt, run in groupby(tokens, lambda token: token[1]))
+    texts = ((learnt, corpus.encoder.decode(run, special=True)) for learnt, run in runs)
+    return "".join(text if learnt else f"⟦{text}⟧" for learnt, text in texts)

@@ -1,0 +1,24 @@
+"""`pretrain prepare`: tokenize the data ahead of a run."""
+
+import re
+from typing import Annotated
+
+import typer
+
+from framework.cli.arguments import ConfigArguments, config_from
+from framework.errors import UserError
+
+Job = Annotated[str, typer.Option(metavar="I/N", help="Do the share of job I of an array of N, counted from 0.")]
+
+
+def prepare(arguments: ConfigArguments = None, shard: Job = "0/1") -> None:
+    """Tokenize the data, and report what it holds."""
+    match = re.fullmatch(r"(\d+)/(\d+)", shard)
+    if not match or int(match[1]) >= int(match[2]):
+        raise UserError(f"--shard is '{shard}': write I/N with I from 0 to N - 1, such as 0/8")
+    config = config_from(arguments)
+
+    from framework import data
+    from framework.model.tokenizer import build_tokenizer
+
+    data.prepare(config.data, build_tokenizer(config), (int(match[1]), int(match[2])))

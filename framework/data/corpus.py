@@ -1,0 +1,176 @@
+"""The prepared sources as a trainer sees them: a stream of training samples, and rows to validate on."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+from framework.config.data import DataConfig, Source
+from framework.config.values import Span
+from framework.data.arrays import chunks
+from framework.data.batch import IGNORE, Batch
+from framework.data.catalog import open_store
+from framework.data.encoder import Encoder, digest
+from framework.data.fetching import Fetcher
+from framework.data.fim import Infiller
+from framework.data.holdout import Selection, held_out_documents, held_out_tokens
+from framework.data.mixture import Mixture, Weights
+from framework.data.order import derive, permute, shuffled
+from framework.data.rows import Layout, Row, WholeDocuments, Windows, collate
+from framework.errors import UserError
+from framework.progress import Pace
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_MEASURED_TOKENS = 1 << 20
+"""Where bytes are counted by decoding, a larger validation set is sampled down to this."""
+
+
+def open_corpus(data: DataConfig, tokenizer: "PreTrainedTokenizerBase", *, seed: int, isolated: bool) -> "Corpus":
+    """Open what `prepare` has made. This reads a manifest for each source, and none of the sources' own files."""
+    return Corpus(data, Encoder(tokenizer), seed, isolated)
+
+
+class Corpus:
+    def __init__(self, data: DataConfig, encoder: Encoder, seed: int, isolated: bool) -> None:
+        self.data, self.encoder, self.seed, self.isolated = data, encoder, seed, isolated
+        self.infiller = Infiller(data.fim, encoder, data.seq_len) if data.fim else None
+        self.training: dict[str, Layout] = {}
+        self.validation: dict[str, Rows] = {}
+        self.identity: dict[str, str] = {}
+        """For each training source, a hash of what decides its samples. No path or date is part of it."""
+        for name, source in data.training_sources.items():
+            self._add_training(name, source)
+        for name, source in data.validation_sources.items():
+            store = open_store(source, data, encoder)
+            total = store.tokens if self._in_windows(source) else store.documents
+            self.validation[name] = Rows(self, self._layout(source, store, Selection([(0, total)])))
+        self.weights: Weights = {
+            name: len(self.training[name]) if source.weight is None else source.weight
+            for name, source in data.training_sources.items()
+        }
+
+    def pace(self, batch_size: int) -> Pace:
+        """What a step holds on average, under the sources' first weights."""
+        total = sum(self.weights.values())
+        drawn = [(self.training[name], weight / total) for name, weight in self.weights.items() if weight]
+        tokens = batch_size * sum(share * layout.tokens_per_row for layout, share in drawn)
+        words = batch_size * sum(share * layout.words / len(layout) for layout, share in drawn)
+        counted = not any(layout.store.in_place for layout in self.training.values())
+        return Pace(round(tokens, 6), words if counted else None, batch_size / sum(map(len, self.training.values())))
+
+    def stream(
+        self, first_sample_of: Callable[[Span], int], history: list[dict[str, Any]] | None = None, position: int = 0
+    ) -> "Stream":
+        """The samples: before `position` as `history` says, and from it on as the config says."""
+        stages = [(0, self.weights)]
+        for index, stage in enumerate(self.data.stages):
+            if (start := first_sample_of(stage.start)) < stages[-1][0]:
+                raise UserError(f"data.stages.{index} starts at {stage.start}, before the stage above it: swap them.")
+            stages.append((start, {name: stage.weights.get(name, 0) for name in self.training}))
+        return Stream(self, Mixture(self.identity, stages, history or (), position))
+
+    def collate(self, rows: Sequence[Row]) -> Batch:
+        pad = self.infiller.pad if self.infiller else self.encoder.eos
+        return collate(rows, self.data.seq_len, pad, isolated=self.isolated)
+
+    def _in_windows(self, source: Source) -> bool:
+        return self.data.packing and not source.has_examples
+
+    def _shares_rows(self, source: Source) -> bool:
+        return self.data.packing and source.has_examples and self.isolated
+
+    def _layout(self, source: Source, store: Any, selection: Selection) -> Layout:
+        if self._in_windows(source):
+            return Windows(store, selection, self.data.seq_len)
+        return WholeDocuments(store, selection, self.data.seq_len, shared=self._shares_rows(source))
+
+    def _add_training(self, name: str, source: Source) -> None:
+        store, seq_len = open_store(source, self.data, self.encoder), self.data.seq_len
+        in_windows, held = self._in_windows(source), Selection([])
+        if fraction := self.data.validation and self.data.validation.fraction:
+            held = held_out_tokens(store, fraction) if in_windows else held_out_documents(store.documents, fraction)
+        rest = held.rest(store.tokens if in_windows else store.documents)
+        if in_windows and len(rest) < seq_len:
+            raise UserError(
+                f"{source.path} has {len(rest):,} tokens to train on, fewer than one window of {seq_len:,}. "
+                "Add text, or lower data.seq_len."
+            )
+        if not len(rest):
+            raise UserError(
+                f"{source.path} has no document left to train on once {len(held)} of {store.documents} are held out. "
+                "Add documents, split a text file with `document: line`, or set data.validation: null."
+            )
+        self.training[name] = self._layout(source, store, rest)
+        self.identity[name] = digest(store.checksum, rest.ranges, seq_len, in_windows, self._shares_rows(source))
+        if len(held):
+            self.validation[name] = Rows(self, self._layout(source, store, held))
+
+
+class Stream:
+    """The endless sequence of training samples."""
+
+    def __init__(self, corpus: Corpus, mixture: Mixture) -> None:
+        self._corpus, self._mixture, self._fetch = corpus, mixture, Fetcher()
+        self.history = mixture.history
+        """Plain data that, with a position, lets `Corpus.stream` go on from here."""
+
+    def batch(self, start: int, stop: int) -> Batch:
+        corpus = self._corpus
+        places = [(corpus.training[name], row) for name, row in map(self.origin, range(start, stop))]
+        rows = self._fetch([partial(layout.row, row) for layout, row in places])
+        if corpus.infiller:
+            for at, (layout, _) in enumerate(places):
+                if not layout.store.has_targets:
+                    rows[at] = corpus.infiller.training_row(rows[at], corpus.seed, start + at, layout.store.end_token)
+        return corpus.collate(rows)
+
+    def origin(self, sample: int) -> tuple[str, int]:
+        """The source of a sample, and its row there."""
+        share, position = self._mixture.locate(sample)
+        identity, name = self._corpus.identity, share.name
+        if identity.get(name) != share.identity:
+            name = next((other for other in identity if identity[other] == share.identity), "")
+        if not name:
+            raise UserError(f"Sample {sample:,} came from source {share.name}, which has since changed or gone.")
+        return name, shuffled(position, len(self._corpus.training[name]), self._corpus.seed)
+
+    def epochs(self, position: int) -> dict[str, float]:
+        """How many times each source has been read by the samples before `position`."""
+        consumed = self._mixture.consumed(position)
+        return {name: consumed[name] / len(layout) for name, layout in self._corpus.training.items()}
+
+
+class Rows:
+    """A validation set, in a fixed shuffled order so that its first rows stand for all."""
+
+    def __init__(self, corpus: Corpus, layout: Layout) -> None:
+        self._corpus, self.layout, self._fetch = corpus, layout, Fetcher()
+        middles = corpus.data.fim and corpus.data.fim.evaluate == "middles" and not layout.store.has_targets
+        self._infiller = corpus.infiller if middles else None
+
+    def __len__(self) -> int:
+        return len(self.layout)
+
+    def batch(self, start: int, stop: int) -> Batch:
+        order = [permute(index, len(self), derive("validation")) for index in range(start, min(stop, len(self)))]
+        rows = self._fetch([partial(self.layout.row, index) for index in order])
+        if infiller := self._infiller:
+            end_token = self.layout.store.end_token
+            rows = [infiller.middles_row(row, index, end_token) for row, index in zip(rows, order, strict=True)]
+        return self._corpus.collate(rows)
+
+    @cached_property
+    def bytes_per_token(self) -> float | None:
+        """UTF-8 bytes of text for each target."""
+        layout, store = self.layout, self.layout.store
+        in_windows = isinstance(layout, Windows) and not self._infiller
+        if in_windows and len(layout.selection) == store.tokens and not store.in_place:
+            return sum(shard.bytes or 0 for shard in store.shards) / store.tokens
+        if in_windows and len(layout.selection) <= _MEASURED_TOKENS:
+            runs = [store.read(start, stop) for start, stop in layout.selection.ranges]
+        else:
+            rows = min(len(self), max(1, _MEASURED_TOKENS // self._corpus.data.seq_len))
+            runs = [row[row != IGNORE] for span in chunks(rows, 64) for row in self.batch(*span).labels]
+        size = sum(len(self._corpus.encoder.decode(run.tolist()).encode()) for run in runs)
+        return size / sum(map(len, runs)) if size else None

@@ -1,0 +1,145 @@
+"""The files behind a source's path, and the format of each."""
+
+import logging
+import os
+import re
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from framework.config.data import Source
+from framework.data.encoder import digest
+from framework.errors import UserError, first_line
+
+log = logging.getLogger(__name__)
+
+STDLIB = "stdlib://"
+
+_SUFFIXES = {
+    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".ds": "datatrove",
+    ".bin": "bin",  # Megatron, llm.c or nanoGPT: its header, or the index beside it, tells which.
+}
+_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_NOT_LIBRARY = re.compile(r"(site|dist)-packages|tests?|idle_test|__pycache__|config-.*")
+_COMPANION = re.compile(r".*\.(idx|ds\.index|ds\.metadata|ds\.loss)|meta\.pkl")
+_PAPERWORK = re.compile(r"(?i)(readme|licen[cs]e)(\.(md|txt|rst))?|dataset_infos?\.json|_SUCCESS|thumbs\.db")
+
+
+@dataclass(frozen=True)
+class File:
+    """A file, or a Lance or hub dataset."""
+
+    url: str
+    format: str
+    size: int
+    stamp: str
+    """Changes when the content does."""
+
+
+def absolute(path: str) -> str:
+    """The path as it reads from any working directory."""
+    if path.startswith(STDLIB):
+        return f"{STDLIB}{sysconfig.get_path('stdlib')}/{path.removeprefix(STDLIB)}"
+    return path if "://" in path else os.path.abspath(os.path.expanduser(path))
+
+
+def is_hub(source: Source) -> bool:
+    """Whether `datasets` finds the files. `owner/name` is on the hub unless `owner` is a folder here."""
+    if source.format or "://" in source.path or os.path.exists(absolute(source.path)):
+        return source.format == "hub"
+    if source.config or source.split or source.revision:
+        return True
+    is_file = _format_of(source.path) != "text" or source.path.lower().endswith((".txt", ".train", ".lance", ".idx"))
+    return bool(_HUB_NAME.fullmatch(source.path)) and not is_file and not os.path.isdir(os.path.dirname(source.path))
+
+
+def list_files(source: Source) -> list[File]:
+    """In the order of their names."""
+    try:
+        files = _standard_library(source) if source.path.startswith(STDLIB) else _find(source)
+    except (OSError, ImportError, ValueError) as error:
+        raise UserError(f"Cannot list {source.path}: {first_line(error)}") from None
+    if not files:
+        where = "" if "://" in source.path or os.path.isabs(source.path) else f" in {os.getcwd()}"
+        raise UserError(f"{source.path}: no such file, or no data there{where}. Check the source's path.")
+    return files
+
+
+def stamp_of(info: dict[str, Any]) -> str:
+    """From what a file system says of a file. Each has its own words for a version."""
+    keys = ("size", "mtime", "ETag", "etag", "md5Hash", "LastModified", "last_modified", "blob_id", "url")
+    marks = [str(info[key]) for key in keys if key in info]
+    return digest(marks if len(marks) > 1 else [*marks, str(info.get("created"))])
+
+
+def _format_of(name: str) -> str:
+    return _SUFFIXES.get(PurePosixPath(_COMPRESSED.sub("", name.lower())).suffix, "text")
+
+
+def _standard_library(source: Source) -> list[File]:
+    root = Path(sysconfig.get_path("stdlib"))
+    files = []
+    for folder, inner, names in os.walk(root):
+        inner[:] = [name for name in inner if not _NOT_LIBRARY.fullmatch(name)]
+        for path in (Path(folder, name) for name in names):
+            if path.relative_to(root).match(source.path.removeprefix(STDLIB)) and path.is_file():
+                status = path.stat()
+                files.append(File(str(path), "text", status.st_size, str(status.st_mtime_ns)))
+    return sorted(files, key=lambda file: file.url)
+
+
+def _find(source: Source) -> list[File]:
+    system, path = fsspec.url_to_fs(absolute(source.path))
+    path = path.removesuffix(".idx") + ".bin" if path.endswith(".idx") else path
+    # Megatron names a pair of files by the prefix that they share.
+    named = next((name for name in (path, f"{path}.bin") if system.exists(name)), None)
+    if named:
+        return _entry(system, named, source, given=True)
+    if not re.search(r"[*?[]", path):
+        return []
+    files: dict[str, File] = {}
+    covered = "\0"
+    for name in sorted(system.glob(path)):
+        hidden = "/." in name[len(re.split(r"[*?[]", path)[0].rpartition("/")[0]) :] and "/." not in path
+        if not hidden and not _COMPANION.fullmatch(name.rpartition("/")[2]) and not name.startswith(covered):
+            files |= {file.url: file for file in _entry(system, name, source, given=True)}
+            covered = f"{name}/"
+    return list(files.values())
+
+
+def _entry(system: Any, path: str, source: Source, *, given: bool = False) -> list[File]:
+    """A file, or all that a folder holds. Links are followed."""
+    local = isinstance(system, LocalFileSystem)
+    url = path if local else system.unstrip_protocol(path)
+    info = system.info(os.path.realpath(path) if local else path)
+    if info["type"] != "directory":
+        return [File(url, source.format or _format_of(path), info["size"] or 0, stamp_of(info))]
+    names = sorted(name.rstrip("/").rpartition("/")[2] for name in system.ls(path, detail=False))
+    if "_versions" in names:
+        versions = sorted(map(stamp_of, system.find(f"{path}/_versions", detail=True).values()))
+        return [File(url, "lance", system.du(path), digest(versions))]
+    if "dataset_dict.json" in names:
+        splits = [name for name in names if system.isdir(f"{path}/{name}")]
+        if (split := source.split or "train") not in splits:
+            raise UserError(f"{url} has no split '{split}'. Set the source's split to one of: {', '.join(splits)}.")
+        names = [split]
+    elif "state.json" in names and "dataset_info.json" in names:  # Its other Arrow files are what `map` has cached.
+        names = [name for name in names if re.fullmatch(r"data-\d+-of-\d+\.arrow", name)]
+    elif given and source.split and source.format != "hub":
+        raise UserError(f"{url} is not a save_to_disk folder with splits. Remove split, or set format: hub.")
+    names = [name for name in names if not name.startswith(".") and not _COMPANION.fullmatch(name)]
+    if source.format != "hub" and (paperwork := [name for name in names if _PAPERWORK.fullmatch(name)]):
+        log.info(f"Left out of {url}, as not part of the data: {', '.join(paperwork)}")
+        names = [name for name in names if name not in paperwork]
+    return [file for name in names for file in _entry(system, f"{path}/{name}", source)]

@@ -1,0 +1,183 @@
+"""Turning each source into a token store, once."""
+
+import logging
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, replace
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from framework import files
+from framework.config.data import DataConfig, Source
+from framework.data.catalog import cache_root, manifest_path, settings
+from framework.data.corpus import Corpus
+from framework.data.encoder import Encoder, digest
+from framework.data.examples import Examples
+from framework.data.in_place import index_tokens
+from framework.data.listing import File
+from framework.data.parts import Part, divide, holds_tokens, source_files
+from framework.data.readers import Reading, records, texts
+from framework.data.readers.hub import Unreachable
+from framework.data.report import Meter, check_shards, metered, report
+from framework.data.store import Shard, read_json, shard_folder, write_json, write_shard
+from framework.data.token_files import companion_stamps
+from framework.data.tokenizing import encode_texts
+from framework.errors import RunError, UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+log = logging.getLogger(__name__)
+
+_ABANDONED_SECONDS = 24 * 3600
+
+
+def prepare(data: DataConfig, tokenizer: "PreTrainedTokenizerBase", shard: tuple[int, int] = (0, 1)) -> None:
+    """Tokenize what is not yet in the cache, and report on each source.
+
+    With `shard=(i, n)` this is job `i` of `n`, counted from 0. Whichever job finishes last completes the stores.
+    """
+    if not data.sources:
+        raise UserError("The config names no data. Set data.sources, such as data.sources.0.path=corpus.txt")
+    encoder = Encoder(tokenizer)
+    # All are listed first, so that a wrong path is not found hours in.
+    training = [_Preparation(name, source, data, encoder) for name, source in data.training_sources.items()]
+    validation = [_Preparation(name, source, data, encoder) for name, source in data.validation_sources.items()]
+    _refuse_overlap(training, validation)
+    everything = training + validation
+    try:
+        done = [source.run((shard[0] + turn) % shard[1], shard[1]) for turn, source in enumerate(everything)]
+        if all(done) or all(source.finish() for source in everything):
+            report(Corpus(data, encoder, 0, data.isolate_documents is not False))
+        else:
+            log.info(f"Job {shard[0]}/{shard[1]} is done. The last job to finish completes the token store.")
+    except OSError as error:
+        raise RunError(f"Cannot write the token store in {cache_root(data)} (data.cache_dir): {error}") from None
+
+
+def _refuse_overlap(training: list["_Preparation"], validation: list["_Preparation"]) -> None:
+    for held in validation:
+        for trained in training:
+            same = all(getattr(held.source, key) == getattr(trained.source, key) for key in ("columns", "config"))
+            if same and (both := held.places & trained.places):
+                raise UserError(
+                    f"{min(both)[0]} is in both the training source {trained.name} and the validation source "
+                    f"{held.name}. Keep them apart, or hold out a part with data.validation.fraction."
+                )
+
+
+class _Preparation:
+    def __init__(self, name: str, source: Source, data: DataConfig, encoder: Encoder) -> None:
+        self.name, self.source, self._data, self._encoder = name, source, data, encoder
+        self._root, self._manifest = cache_root(data), manifest_path(source, data, encoder)
+        self._examples = Examples(source, encoder, data.seq_len) if source.has_examples else None
+        self._settings = settings(source, data, encoder)
+        self._parts: list[Part] = []
+        self._files: list[File] = []
+        if source.end_token is not None and source.end_token >= encoder.size:
+            raise UserError(f"{source.path}: end_token is {source.end_token}, but the ids end at {encoder.size - 1}.")
+        try:
+            self._files = source_files(source)
+        except Unreachable as error:
+            if not self._is_prepared(None):
+                raise
+            log.warning(f"Using {name} as it was last prepared. {error}")
+        if self._files and holds_tokens(self._files):
+            self._files = [replace(file, stamp=digest(file.stamp, companion_stamps(file))) for file in self._files]
+            self._settings["packing"] = data.packing
+        self._inputs = digest([asdict(file) for file in self._files]) if self._files else None
+
+    @property
+    def places(self) -> set[tuple[str, str]]:
+        return {(file.url, self.source.split or "train") for file in self._files}
+
+    def run(self, job: int, jobs: int) -> bool:
+        """Make this job's shards. Returns whether the store is complete."""
+        if self._is_prepared(self._inputs):
+            return True
+        self._parts = divide(self._files, self.source)
+        _remove_abandoned_drafts(self._root)
+        # Under a limit, each part depends on how many documents those before it gave.
+        mine = self._parts[job::jobs] if self.source.limit is None else self._parts if job == 0 else []
+        with metered(f"Preparing {self.name}", sum(part.size for part in mine)) as meter:
+            for _ in self._shards(mine, meter):
+                pass
+        return self.finish()
+
+    def finish(self) -> bool:
+        """Write the manifest if every shard is there."""
+        if self._is_prepared(self._inputs):
+            return True
+        shards = []
+        for shard in self._shards(self._parts, None):
+            if shard is None:
+                return False
+            shards.append(shard)
+        check_shards(shards, self.source, self._data.seq_len)
+        write_json(self._manifest, path=self.source.path, inputs=self._inputs, shards=shards)
+        return True
+
+    def _is_prepared(self, inputs: str | None) -> bool:
+        manifest = read_json(self._manifest)
+        if manifest is None or inputs not in (None, manifest["inputs"]):
+            return False
+        return all(
+            shard.is_whole(shard_folder(self._root, shard.key)) for shard in map(Shard.parse, manifest["shards"])
+        )
+
+    def _shards(self, parts: list[Part], meter: Meter | None) -> Iterator[Shard | None]:
+        """The shard of each part, up to the limit. With a meter, those that are missing are made."""
+        left = self.source.limit
+        for part in parts:
+            key = digest(asdict(part), self._settings, left)
+            folder = shard_folder(self._root, key)
+            fields = read_json(folder / "shard.json")
+            shard = Shard.parse(fields) if fields else None
+            if shard and not shard.is_whole(folder):
+                shard = None
+            if meter:
+                shard = shard or self._make(part, key, left, meter)
+                meter.finish_part(part.size)
+            yield shard
+            if shard and left and not (left := left - shard.documents):
+                return
+
+    def _make(self, part: Part, key: str, limit: int | None, meter: Meter) -> Shard:
+        folder, encoder = shard_folder(self._root, key), self._encoder
+        if folder.exists() and not (
+            (fields := read_json(folder / "shard.json")) and Shard.parse(fields).is_whole(folder)
+        ):
+            log.warning(f"{folder} is damaged, and is made again.")
+            files.remove_folder(folder)
+        with files.new_folder(folder) as draft:
+            if holds_tokens(self._files):
+                end = encoder.eos if self.source.end_token is None else self.source.end_token
+                options = {"vocabulary": encoder.size, "end": end}
+                shard = index_tokens(
+                    draft, key, part.files[0], self.source, limit=limit, whole=not self._data.packing, **options
+                )
+            else:
+                shard = self._tokenize(draft, key, part, limit, Reading(self.source, meter.advance))
+            write_json(draft / "shard.json", **asdict(shard))
+        return shard
+
+    def _tokenize(self, folder: Path, key: str, part: Part, limit: int | None, reading: Reading) -> Shard:
+        if self._examples:
+            found = (record for file in part.files for record in records(file, part.span, reading))
+            batches = self._examples.encode(islice(self._examples.read(found, reading), limit))
+        else:
+            documents = (text for file in part.files for text in texts(file, part.span, reading))
+            batches = encode_texts(islice(documents, limit), self._encoder, special=self.source.special_tokens)
+        shard = write_shard(folder, key, batches, self._encoder.size)
+        return replace(shard, notes={**shard.notes, **reading.notes}, first_problem=reading.first_problem)
+
+
+def _remove_abandoned_drafts(root: Path) -> None:
+    """What killed jobs left behind. A younger draft may be another job's work in progress."""
+    for draft in (root / "shards").glob(".*.tmp"):
+        with suppress(FileNotFoundError):  # Its job has finished it, or another has removed it.
+            if time.time() - max(path.stat().st_mtime for path in [draft, *draft.iterdir()]) > _ABANDONED_SECONDS:
+                shutil.rmtree(draft)

@@ -1,0 +1,135 @@
+"""A run's tokenizer: loaded or trained, then given the tokens that the config needs."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
+from framework import files
+from framework.config import Config
+from framework.config.data import DataConfig, TokenizerTraining
+from framework.data.catalog import cache_root
+from framework.data.encoder import digest
+from framework.data.fim import sentinels
+from framework.data.sample import Sample
+from framework.errors import RunError, UserError, first_line
+
+log = logging.getLogger(__name__)
+
+END_OF_TEXT, UNKNOWN = "<|endoftext|>", "<|unknown|>"
+_USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+_ADDED_END = "<|end_of_document|>"
+"""A spelling of our own, so that a pretrained model's end token is never taken for a new one."""
+
+
+def build_tokenizer(config: Config, saved: Path | None = None) -> PreTrainedTokenizerBase:
+    """`saved` holds the tokenizer of the run's first start. A trained one stays that, though the sources change."""
+    if config.tokenizer.train is None:
+        tokenizer = _pretrained(config)
+    elif saved and (saved / "tokenizer.json").exists():
+        tokenizer = _load(str(saved), "The run's tokenizer")
+    else:
+        tokenizer = _trained(config.tokenizer.train, config.data)
+    return complete_tokenizer(tokenizer, config)
+
+
+def complete_tokenizer(tokenizer: PreTrainedTokenizerBase, config: Config) -> PreTrainedTokenizerBase:
+    """Give it, in place, an end-of-text token and what the config adds. A second call changes nothing."""
+    vocabulary = tokenizer.get_vocab()
+    if tokenizer.eos_token_id is None:
+        end = next((name for name in _USUAL_ENDS if name in vocabulary), _ADDED_END)
+        tokenizer.add_special_tokens({"eos_token": end})
+        log.info(f"The tokenizer names no end-of-text token, so {end} ends each document.")
+    added = tokenizer.get_added_vocab()
+    tokenizer.add_tokens(
+        [AddedToken(name, normalized=False) for name in config.tokenizer.add_tokens if name not in added]
+    )
+    if config.data.fim:
+        names = sentinels(vocabulary).values()
+        tokenizer.add_tokens([AddedToken(name, special=True, normalized=False) for name in names], special_tokens=True)
+    if config.tokenizer.chat_template is not None:
+        tokenizer.chat_template = config.tokenizer.chat_template
+    return tokenizer
+
+
+def added_tokens(config: Config) -> list[str]:
+    """The spellings that `complete_tokenizer` may add."""
+    return [_ADDED_END, *config.tokenizer.add_tokens, *(sentinels(()).values() if config.data.fim else ())]
+
+
+def _pretrained(config: Config) -> PreTrainedTokenizerBase:
+    model = config.model
+    names = {
+        "tokenizer.pretrained": config.tokenizer.pretrained,
+        "model.pretrained": model.pretrained,
+        "model.config": model.config,
+    }
+    for key, name in names.items():
+        if isinstance(name, str):
+            is_model_file = key == "model.config" and Path(name).is_file()
+            return _load(str(Path(name).parent) if is_model_file else name, key, model.trust_remote_code)
+    raise UserError("The model brings no tokenizer. Set tokenizer.pretrained, or tokenizer.train={} to train one.")
+
+
+def _load(name: str, key: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
+    path = Path(name).expanduser()
+    if name.startswith((".", "/", "~")) and not path.exists():
+        raise UserError(f"{key}: '{name}' does not exist")
+    if (path / "tokenizer.json").exists() and not any(path.glob("*config.json")):
+        path /= "tokenizer.json"
+    advice = (
+        "" if key.startswith("tokenizer") else " If it has no tokenizer, set tokenizer.pretrained or tokenizer.train."
+    )
+    try:
+        if path.is_file():
+            return PreTrainedTokenizerFast(tokenizer_file=str(path))
+        tokenizer = AutoTokenizer.from_pretrained(path if path.exists() else name, trust_remote_code=trust_remote_code)
+    except Exception as error:  # noqa: BLE001  The tokenizers library raises nothing more specific.
+        raise UserError(
+            f"{key}: cannot load a tokenizer from '{name}'. Check the folder or hub id; for a gated model, accept its "
+            f"terms and run `hf auth login` or set HF_TOKEN.{advice} ({first_line(error)})"
+        ) from None
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # What transformers makes of a model's config alone.
+        raise UserError(f"{key}: '{name}' holds no tokenizer files. Set tokenizer.pretrained or tokenizer.train.")
+    return tokenizer
+
+
+def _trained(training: TokenizerTraining, data: DataConfig) -> PreTrainedTokenizerBase:
+    sample = Sample(data, training.sample_size)
+    folder = cache_root(data) / "tokenizers" / digest(training.model_dump(), sample.key)
+    if not folder.exists():
+        log.info(f"Training a {training.kind} tokenizer of up to {training.vocab_size:,} tokens")
+        backend = (_byte_pairs if training.kind == "bpe" else _characters)(sample, training.vocab_size)
+        try:
+            with files.new_folder(folder) as draft:
+                backend.save(str(draft / "tokenizer.json"))
+        except OSError as error:
+            raise RunError(f"Cannot write the tokenizer in {cache_root(data)} (data.cache_dir): {error}") from None
+    unknown = {"unk_token": UNKNOWN} if training.kind == "char" else {}
+    return PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), eos_token=END_OF_TEXT, **unknown)
+
+
+def _byte_pairs(texts: Iterable[str], size: int) -> Tokenizer:
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=[END_OF_TEXT], initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(iter(texts), trainer)
+    return backend
+
+
+def _characters(texts: Iterable[str], size: int) -> Tokenizer:
+    counts: Counter[str] = Counter()
+    for text in texts:
+        counts.update(text)
+    commonest = sorted(counts, key=lambda character: (-counts[character], character))[: size - 2]
+    vocabulary = {token: id for id, token in enumerate([END_OF_TEXT, UNKNOWN, *sorted(commonest)])}
+    backend = Tokenizer(models.BPE(vocabulary, [], unk_token=UNKNOWN))
+    backend.decoder = decoders.Fuse()
+    backend.add_special_tokens([END_OF_TEXT, UNKNOWN])
+    return backend
