@@ -3,6 +3,7 @@
 from framework.data.batch import IGNORE, Batch
 from framework.data.corpus import Corpus, Rows, Stream, open_corpus
 from framework.data.encoder import tokenizer_fingerprint
+from framework.data.estimate import Estimate, estimate_tokens
 from framework.data.order import ORDER_VERSION
 from framework.data.preparation import prepare
 
@@ -11,8 +12,10 @@ __all__ = [
     "ORDER_VERSION",
     "Batch",
     "Corpus",
+    "Estimate",
     "Rows",
     "Stream",
+    "estimate_tokens",
     "open_corpus",
     "prepare",
     "tokenizer_fingerprint",

@@ -1,12 +1,13 @@
 """Where in the cache a source's tokens are, found without looking at the source."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from framework import files
 from framework.config.data import DataConfig, Source
 from framework.data.encoder import Encoder, digest
-from framework.data.listing import absolute, is_hub
+from framework.data.listing import File, absolute, is_hub
 from framework.data.store import Shard, Store, read_json
 from framework.errors import UserError
 
@@ -34,6 +35,11 @@ def manifest_path(source: Source, data: DataConfig, encoder: Encoder) -> Path:
         settings(source, data, encoder),
     )
     return cache_root(data) / "sources" / f"{key}.json"
+
+
+def inputs_of(found: list[File]) -> str:
+    """Changes when a file is added, removed or changed."""
+    return digest([asdict(file) for file in found])
 
 
 def open_store(source: Source, data: DataConfig, encoder: Encoder) -> Store:

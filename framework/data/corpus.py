@@ -16,6 +16,7 @@ from framework.data.holdout import Selection, held_out_documents, held_out_token
 from framework.data.mixture import Mixture, Weights
 from framework.data.order import derive, permute, shuffled
 from framework.data.rows import Layout, Row, WholeDocuments, Windows, collate
+from framework.data.store import Store
 from framework.errors import UserError
 from framework.progress import Pace
 
@@ -80,7 +81,7 @@ class Corpus:
     def _shares_rows(self, source: Source) -> bool:
         return self.data.packing and source.has_examples and self.isolated
 
-    def _layout(self, source: Source, store: Any, selection: Selection) -> Layout:
+    def _layout(self, source: Source, store: Store, selection: Selection) -> Layout:
         if self._in_windows(source):
             return Windows(store, selection, self.data.seq_len)
         return WholeDocuments(store, selection, self.data.seq_len, shared=self._shares_rows(source))

@@ -27,8 +27,10 @@ def digest(*parts: Any) -> str:
 def tokenizer_fingerprint(tokenizer: "PreTrainedTokenizerBase") -> str:
     """A hash of what decides token ids."""
     if backend := _backend(tokenizer):
-        state = json.loads(backend.to_str())
-        rules = [state[part] for part in ("normalizer", "pre_tokenizer", "model", "added_tokens")]
+        head, _, model = backend.to_str().partition(',"model":{')  # It comes last, and is slow to parse.
+        state = json.loads(head + "}")
+        rules = [xxhash.xxh3_128_hexdigest(model.encode())]
+        rules += [state[part] for part in ("normalizer", "pre_tokenizer", "added_tokens")]
     else:
         rules = [type(tokenizer).__name__, tokenizer.get_vocab(), tokenizer.encode("A façade,  2024\n\tof Text")]
     return digest(rules, _opening(tokenizer), tokenizer.eos_token_id)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -20,8 +21,9 @@ from framework.data.tokenizing import in_threads
 from framework.errors import UserError, first_line
 
 LONG_PROMPTS = "prompts longer than the context"
-_TODAY = datetime(2024, 7, 26)
-"""Some chat templates print the date, which would make the tokens depend on the day of the run."""
+# Some chat templates print the date, which would make the tokens depend on the day of the run.
+_NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_FIXED_DAY = datetime(2024, 7, 26)
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Examples:
             raise UserError(
                 f"{source.path} holds chats, and the tokenizer has no template: set tokenizer.chat_template."
             )
+        template = encoder.tokenizer.get_chat_template() if source.messages else ""
+        self._template = _NOW.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), template)
 
     def read(self, records: Iterable[Record], reading: Reading) -> Iterator[Example]:
         for record in records:
@@ -74,7 +78,7 @@ class Examples:
         for index, turn in enumerate(messages):
             if turn["role"] == "assistant" and index:
                 asking = self._render(messages[:index], add_generation_prompt=True)
-                start = len(os.path.commonprefix([text, asking]))  # noqa: RUF071
+                start = len(asking if text.startswith(asking) else os.path.commonprefix([text, asking]))  # noqa: RUF071
                 if start < edges[-1] or not start:
                     raise Broken("the chat template rewrites earlier turns, so the assistant's cannot be found")
                 edges += [start, self._turn_end(text, start, self._render(messages[: index + 1]))]
@@ -100,7 +104,7 @@ class Examples:
 
         try:
             render = self._encoder.tokenizer.apply_chat_template
-            return render(messages, tokenize=False, strftime_now=_TODAY.strftime, **options)
+            return render(messages, tokenize=False, chat_template=self._template, **options)
         except (TemplateError, TypeError) as error:
             raise Broken(f"the chat template refuses this chat ({first_line(error)})") from None
 

@@ -21,8 +21,8 @@ from framework.errors import UserError, first_line
 
 SCANNED_TOKENS = 1 << 24
 """A larger file is checked and hashed at evenly spread places. Every later read checks its own ids."""
-_PLACES = 256
-_PLACE_TOKENS = 1024
+_PLACES = 64
+_PLACE_TOKENS = 4096
 
 
 def index_tokens(

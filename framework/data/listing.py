@@ -106,16 +106,17 @@ def _find(source: Source) -> list[File]:
     named = next((name for name in (path, f"{path}.bin") if system.exists(name)), None)
     if named:
         return _entry(system, named, source, given=True)
-    if not re.search(r"[*?[]", path):
+    if not (wildcard := re.search(r"/[^/]*[*?[]", path)):
         return []
-    files: dict[str, File] = {}
-    covered = "\0"
+    files: list[File] = []
+    folders: tuple[str, ...] = ()
     for name in sorted(system.glob(path)):
-        hidden = "/." in name[len(re.split(r"[*?[]", path)[0].rpartition("/")[0]) :] and "/." not in path
-        if not hidden and not _COMPANION.fullmatch(name.rpartition("/")[2]) and not name.startswith(covered):
-            files |= {file.url: file for file in _entry(system, name, source, given=True)}
-            covered = f"{name}/"
-    return list(files.values())
+        hidden = "/." in name[wildcard.start() :] and "/." not in path[wildcard.start() :]
+        if not hidden and not _COMPANION.fullmatch(name.rpartition("/")[2]) and not name.startswith(folders):
+            files += (found := _entry(system, name, source, given=True))
+            if len(found) != 1 or found[0].format == "lance" or not found[0].url.endswith(name):
+                folders += (f"{name}/",)  # `**` matches what lies inside as well.
+    return files
 
 
 def _entry(system: Any, path: str, source: Source, *, given: bool = False) -> list[File]:

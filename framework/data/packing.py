@@ -15,7 +15,7 @@ from framework.data.order import ORDER_VERSION
 from framework.data.store import Store, read_json, write_json
 
 _POOL = 8192
-"""How many neighbouring examples are packed together. This bounds the memory, and costs under 1% of the fill."""
+"""How many neighbouring examples are packed together. This bounds the memory."""
 
 
 def best_fit(sizes: Sequence[int], capacity: int) -> list[list[int]]:
@@ -66,7 +66,7 @@ class Packing:
         with open(folder / "edges.bin", "wb") as edges, open(folder / "members.bin", "wb") as members:
             edges.write(bytes(8))
             for numbers, lengths in self._pools():
-                sizes = np.minimum(lengths - 1, self._seq_len)  # A document's last token is only a target.
+                sizes = np.clip(lengths - 1, 0, self._seq_len)  # A document's last token is only a target.
                 tokens, whole = tokens + int(sizes.sum()), whole + int(lengths.sum())
                 truncated += int((lengths - 1 > sizes).sum())
                 if self._shared:

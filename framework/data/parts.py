@@ -1,16 +1,18 @@
 """Dividing a source into parts, each of which becomes one shard of the store."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from framework.config.data import Source
 from framework.data.arrays import chunks
+from framework.data.encoder import digest
 from framework.data.lance import open_dataset, token_column
 from framework.data.listing import File, is_hub, list_files
 from framework.data.readers import Broken, Reading, hub
 from framework.data.readers.json_records import is_by_line
 from framework.data.readers.streams import Span, encoding_of, is_archive, read_head
-from framework.data.readers.tables import row_group_sizes
+from framework.data.readers.tables import row_groups
+from framework.data.token_files import companion_stamps
 from framework.errors import UserError
 
 PART_BYTES = 64 << 20
@@ -82,7 +84,9 @@ def divide(files: list[File], source: Source) -> list[Part]:
 
 def _refined(file: File, source: Source) -> File:
     if file.format == "lance" and token_column(open_dataset(file.url).schema, source):
-        return File(file.url, "lance tokens", file.size, file.stamp)
+        return replace(file, format="lance tokens")
+    if file.format in TOKEN_FORMATS:
+        return replace(file, stamp=digest(file.stamp, companion_stamps(file)))
     return file
 
 
@@ -108,8 +112,8 @@ def _spans(file: File, source: Source) -> list[tuple[int, int]]:
         if is_archive(head := read_head(file.url)):
             return []
         if file.format == "parquet":
-            return list(_groups(row_group_sizes(file.url, Reading(source))))
-    except (Broken, OSError):
+            return list(_groups(group.total_byte_size for group in row_groups(file.url, Reading(source))))
+    except Broken:
         return []  # Reading it whole meets the same fault, and reports it as the source says.
     if file.format == "text":
         by_line = source.document == "line"

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from framework import files
 from framework.config.data import DataConfig, Source
-from framework.data.catalog import cache_root, manifest_path, settings
+from framework.data.catalog import cache_root, inputs_of, manifest_path, settings
 from framework.data.corpus import Corpus
 from framework.data.encoder import Encoder, digest
 from framework.data.examples import Examples
@@ -23,7 +23,6 @@ from framework.data.readers import Reading, records, texts
 from framework.data.readers.hub import Unreachable
 from framework.data.report import Meter, check_shards, metered, report
 from framework.data.store import Shard, read_json, shard_folder, write_json, write_shard
-from framework.data.token_files import companion_stamps
 from framework.data.tokenizing import encode_texts
 from framework.errors import RunError, UserError
 
@@ -86,9 +85,8 @@ class _Preparation:
                 raise
             log.warning(f"Using {name} as it was last prepared. {error}")
         if self._files and holds_tokens(self._files):
-            self._files = [replace(file, stamp=digest(file.stamp, companion_stamps(file))) for file in self._files]
             self._settings["packing"] = data.packing
-        self._inputs = digest([asdict(file) for file in self._files]) if self._files else None
+        self._inputs = inputs_of(self._files) if self._files else None
 
     @property
     def places(self) -> set[tuple[str, str]]:

@@ -87,8 +87,8 @@ def _report(name: str, layout: Layout, use: str) -> None:
         log.warning(f"{name}: {left_out}")
     if isinstance(layout, WholeDocuments) and layout.packing.truncated:
         log.warning(
-            f"{name}: {layout.packing.truncated:,} documents are longer than data.seq_len, and truncating them leaves "
-            f"out {1 - layout.packing.kept:.1%} of the tokens. data.packing: true would keep all."
+            f"{name}: Documents longer than data.seq_len: {layout.packing.truncated:,}. Truncating them leaves out "
+            f"{1 - layout.packing.kept:.1%} of the tokens, which data.packing: true would keep."
         )
 
 

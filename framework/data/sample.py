@@ -44,18 +44,21 @@ class Sample:
 
 def _of_source(source: Source, files: list[File], size: int) -> Iterator[str]:
     if source.limit:
-        yield from _blocks(islice((text for file in files for text in _texts(source, file)), source.limit), size)
+        yield from _blocks(
+            islice((text for file in files for text in plain_texts(file, Reading(source))), source.limit), size
+        )
         return
     if sum(file.size for file in files) > size:
         files = files[:: max(1, len(files) * min(_LEAST_OF_A_FILE, min(file.size for file in files)) // max(size, 1))]
     for index, file in enumerate(sorted(files, key=lambda file: file.size)):
-        for block in _blocks(_texts(source, file), size // (len(files) - index)):
+        for block in _blocks(plain_texts(file, Reading(source)), size // (len(files) - index)):
             size -= len(block)
             yield block
 
 
-def _texts(source: Source, file: File) -> Iterator[Text]:
-    reading = Reading(source)
+def plain_texts(file: File, reading: Reading) -> Iterator[Text]:
+    """The documents of a file, or the text of its examples."""
+    source = reading.source
     if not source.has_examples:
         yield from texts(file, None, reading)
         return

@@ -32,7 +32,7 @@ class TokenFile:
 def companion_stamps(file: File) -> list[str | None]:
     """Stamps of the files that describe this one."""
     names = [_megatron_index(file.url), f"{file.url}.index", f"{file.url}.metadata"]
-    return [info and stamp_of(info) for info in map(_info, names)]
+    return [stamp_of(info) if info else None for info in map(_info, names)]
 
 
 def describe(file: File, vocabulary: int) -> TokenFile:

@@ -1,7 +1,7 @@
 """From files of any format to documents."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from framework.data.listing import File
 from framework.data.readers import reading as limits
@@ -14,6 +14,8 @@ from framework.data.readers.tables import read_arrow, read_lance, read_parquet
 from framework.data.readers.text import Text, read_text
 
 __all__ = ["Broken", "Reading", "Text", "as_text", "records", "texts"]
+
+T = TypeVar("T")
 
 _READERS = {
     **dict.fromkeys(("jsonl", "json"), read_json_records),
@@ -30,7 +32,7 @@ def records(file: File, span: Span, reading: Reading) -> Iterator[Record]:
     columns = reading.source.columns
     found = read_hub(file, span, reading) if file.format == "hub" else _READERS[file.format](file.url, span, reading)
     try:
-        for record in found:
+        for record in _noting_none(found, span, reading):
             try:
                 yield {name: record[name if name in record else find_column(name, record)] for name in columns}
             except Broken as cause:
@@ -58,10 +60,19 @@ def as_text(value: Any, column: str) -> str:
     return value
 
 
+def _noting_none(found: Iterator[T], span: Span, reading: Reading) -> Iterator[T]:
+    """A file with nothing in it is what a failed export leaves, so it is worth a report."""
+    if (first := next(found, None)) is not None:
+        yield first
+        yield from found
+    elif not span:
+        reading.notes["files with no documents"] += 1
+
+
 def _plain(file: File, span: Span, reading: Reading) -> Iterator[Text]:
     reading.enter(file.url)
     try:
-        yield from read_text(file.url, span, reading)
+        yield from _noting_none(read_text(file.url, span, reading), span, reading)
     except Broken as cause:
         whole = reading.source.document == "file"
         reading.problem(cause, "broken files left out" if whole else "broken files read up to the fault")

@@ -47,7 +47,7 @@ def read_delimited(url: str, span: Span, reading: Reading) -> Iterator[Record]:
                 continue
             if len(row) < width or any(map(str.strip, row[len(header) :])):
                 reading.problem(
-                    f"the row has {len(row)} fields, and the header {len(header)}. "
+                    f"the header has {len(header)} fields, and this row {len(row)}. "
                     f"Put double quotes around text that holds {delimiter!r} or a line break"
                 )
             elif width > 1 and list(map(plain, row)) == list(map(plain, header)):
@@ -85,5 +85,5 @@ def _find_header(head: list[str], source: Source) -> tuple[int, str, list[str]]:
 
 def _header_fields(line: str, delimiter: str, source: Source) -> list[str]:
     """Spaces before a field stay, and quotes after them go."""
-    fields = next(_reader([line.rstrip("\n")], delimiter, source), [])
+    fields: list[str] = next(_reader([line.rstrip("\n")], delimiter, source), [])
     return [f" {field.strip()[1:-1]}" if field.startswith(' "') and source.quoted else field for field in fields]

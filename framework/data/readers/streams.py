@@ -16,7 +16,7 @@ import fsspec
 
 from framework.data.readers import reading as limits
 from framework.data.readers.reading import Broken, Reading, is_unicode, too_long
-from framework.errors import first_line
+from framework.errors import UserError, first_line
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -41,14 +41,22 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
 }
 # Decoding runs ahead of the line being read. A mark in place of the bad bytes lets the right line take the blame.
-codecs.register_error("framework.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("framework.mark", lambda error: ("\udcff", error.end))
+
+
+def unreadable(url: str, error: OSError) -> UserError:
+    """Never skipped as a broken file is: a fault that passes must not leave a shorter corpus in the cache."""
+    return UserError(f"Cannot read {url}: {error.strerror or first_line(error)}. What is prepared so far is kept.")
 
 
 def open_raw(url: str) -> IO[bytes]:
-    if "://" not in url:
-        return open(url, "rb")
-    system, path = fsspec.url_to_fs(url)
-    return system.open(path, "rb")
+    try:
+        if "://" not in url:
+            return open(url, "rb")
+        system, path = fsspec.url_to_fs(url)
+        return system.open(path, "rb")
+    except OSError as error:
+        raise unreadable(url, error) from None
 
 
 def read_head(url: str) -> bytes:
@@ -72,17 +80,20 @@ def encoding_of(head: bytes, stated: str) -> str:
 class _Window(io.RawIOBase):
     """The next `size` bytes of a file, reported as they are read."""
 
-    def __init__(self, file: IO[bytes], size: int, advance: Callable[[int], None]) -> None:
-        self._file, self._left, self._advance = file, size, advance
+    def __init__(self, file: IO[bytes], size: int, reading: Reading) -> None:
+        self._file, self._left, self._reading = file, size, reading
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        content = self._file.read(min(len(buffer), self._left))
+        try:
+            content = self._file.read(min(len(buffer), self._left))
+        except OSError as error:
+            raise unreadable(self._reading.url, error) from None
         buffer[: len(content)] = content
         self._left -= len(content)
-        self._advance(len(content))
+        self._reading.advance(len(content))
         return len(content)
 
 
@@ -95,7 +106,7 @@ def open_bytes(url: str, span: Span, reading: Reading) -> Iterator[io.BufferedRe
             if span:
                 stop, start = _line_start(raw, span[1]), _line_start(raw, span[0])
                 size, reading.before = stop - raw.seek(start), lambda: _count_lines(url, start)
-            stream = io.BufferedReader(_Window(raw, size, reading.advance), _BUFFER)
+            stream: Any = io.BufferedReader(_Window(raw, size, reading), _BUFFER)
             refuse_pointer(head := stream.peek(HEAD))
             for magic, decompress in _ARCHIVES.items():
                 if not span and re.match(magic, head):
@@ -104,7 +115,7 @@ def open_bytes(url: str, span: Span, reading: Reading) -> Iterator[io.BufferedRe
     except EOFError:
         raise Broken("the archive is cut short. Download or copy it again") from None
     except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-        raise Broken(f"the file is damaged or cannot be read ({first_line(error)})") from None
+        raise Broken(f"the archive is damaged ({first_line(error)})") from None
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from framework.data.lance import open_dataset
 from framework.data.readers.reading import Broken, Reading, Record, find_column
-from framework.data.readers.streams import Span, is_archive, open_bytes, open_raw, read_head, refuse_pointer
+from framework.data.readers.streams import Span, is_archive, open_bytes, open_raw, read_head, refuse_pointer, unreadable
 from framework.errors import first_line
 
 _ROWS = 256
@@ -28,15 +28,17 @@ def _seekable(url: str, kind: str, reading: Reading) -> Iterator[IO[bytes]]:
                 file.seek(0)
             yield file
     except (pyarrow.ArrowException, OSError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise unreadable(url, error) from None
         raise Broken(f"it is cut short, damaged or not {kind} ({first_line(error)})") from None
 
 
-def row_group_sizes(url: str, reading: Reading) -> list[int]:
+def row_groups(url: str, reading: Reading) -> list[Any]:
     from pyarrow import parquet
 
     with _seekable(url, "Parquet", reading) as file:
         metadata = parquet.read_metadata(file)
-        return [metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups)]
+        return [metadata.row_group(index) for index in range(metadata.num_row_groups)]
 
 
 def read_parquet(url: str, span: Span, reading: Reading) -> Iterator[Record]:
