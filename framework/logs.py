@@ -15,7 +15,7 @@ _logger = logging.getLogger("framework")
 
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if getattr(record, "file_only", False):
+        if getattr(record, "file_only", False) or (getattr(record, "on_bar", False) and console.is_terminal):
             return
         if record.levelno >= logging.WARNING:
             console.print(f"{record.levelname.lower()}: {record.getMessage()}", style="yellow")

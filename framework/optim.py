@@ -8,26 +8,57 @@ from torch import Tensor, nn
 
 from framework.config.schema import OptimizerConfig
 
-Role = Literal["matrix", "embedding", "head", "exempt"]
+Role = Literal["matrix", "filter", "embedding", "head", "exempt"]
 
 
 def parameter_groups(roles: dict[nn.Parameter, Role], config: OptimizerConfig) -> list[dict[str, Any]]:
-    decaying = {"matrix", "head", "embedding"} if config.decay_embeddings else {"matrix", "head"}
-    groups = [
-        {"params": [p for p, role in roles.items() if role in decaying], "weight_decay": config.weight_decay},
-        {"params": [p for p, role in roles.items() if role not in decaying], "weight_decay": 0.0},
+    """Each group's rate is the schedule's, times its `lr_ratio`."""
+    decaying = {"matrix", "filter", "head"} | ({"embedding"} if config.decay_embeddings else set())
+    members: dict[tuple[bool, bool], list[nn.Parameter]] = {}
+    for parameter, role in roles.items():
+        members.setdefault((role in decaying, role == "matrix" and config.name == "muon"), []).append(parameter)
+    return [
+        {
+            "params": parameters,
+            "weight_decay": config.weight_decay if decays else 0.0,
+            "orthogonalize": orthogonalize,
+            "lr_ratio": config.muon_lr_ratio if orthogonalize else 1.0,
+        }
+        for (decays, orthogonalize), parameters in members.items()
     ]
-    return [group for group in groups if group["params"]]
 
 
-def moments(optimizer: torch.optim.Optimizer, weight: Tensor) -> dict[str, Tensor]:
+@dataclass(frozen=True)
+class Fragment:
+    """A rank's share of a parameter: `length` values from `offset` on, which lie at `start` in the optimizer's `flat`."""
+
+    shape: torch.Size
+    flat: Tensor
+    start: int
+    length: int
+    offset: int
+
+    def of(self, like_flat: Tensor) -> Tensor:
+        return like_flat.view(-1)[self.start : self.start + self.length]
+
+
+def moments(optimizer: torch.optim.Optimizer, weight: Tensor, names: tuple[str, ...]) -> dict[str, Tensor]:
     """The state that has `weight`'s shape. Optimizers create it in their first step; a resume needs it before."""
     state = optimizer.state[weight]
     if not state:
         # torch's fused kernel counts in a tensor, DeepSpeed's in an int.
         state["step"] = torch.zeros((), device=weight.device) if isinstance(optimizer, torch.optim.AdamW) else 0
-        state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(weight), torch.zeros_like(weight)
-    return {name: value for name, value in state.items() if name != "step"}
+        state.update({name: torch.zeros_like(weight) for name in names})
+    return {name: state[name] for name in names}
+
+
+def moment_names(optimizer: torch.optim.Optimizer) -> dict[Tensor, tuple[str, ...]]:
+    """What the optimizer keeps for each parameter. Ask before ZeRO puts flat tensors in their place."""
+    return {
+        parameter: ("momentum",) if group["orthogonalize"] else ("exp_avg", "exp_avg_sq")
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+    }
 
 
 def set_update_count(optimizer: torch.optim.Optimizer, updates: int) -> None:
@@ -49,12 +80,18 @@ class LossScale:
     finite_steps: int = 0
     overflows: int = 0
 
+    def going_on_from(self, saved: "LossScale | None") -> Self:
+        """This rule, at the point that a checkpoint has reached."""
+        if saved is None or self.window is None:
+            return self
+        return replace(self, value=saved.value, finite_steps=saved.finite_steps, overflows=saved.overflows)
+
     def after(self, finite: bool) -> Self:
         if self.window is None:
             return self
         if not finite:
             value = max(self.value / 2, self.floor) if self.overflows + 1 >= self.hysteresis else self.value
             return replace(self, value=value, finite_steps=0, overflows=self.overflows + 1)
-        if self.finite_steps + 1 == self.window:
+        if self.finite_steps + 1 >= self.window:
             return replace(self, value=self.value * 2, finite_steps=0, overflows=0)
         return replace(self, finite_steps=self.finite_steps + 1)

@@ -34,7 +34,13 @@ class Pace:
         return math.ceil(span.amount / self.per_step(span, key, total) - _SLACK)
 
     def per_step(self, span: Span, key: str, total: int = 0) -> float:
-        rates = {"steps": 1, "%": 100 / max(total, 1), "tokens": self.tokens, "words": self.words, "epochs": self.epochs}
+        rates = {
+            "steps": 1,
+            "%": 100 / max(total, 1),
+            "tokens": self.tokens,
+            "words": self.words,
+            "epochs": self.epochs,
+        }
         if not (rate := rates[span.unit]):
             raise UserError(f"{key} is {span}, but this data has no count of {span.unit}. Give it in steps or tokens.")
         return rate

@@ -1,0 +1,1 @@
+"""What happens around the steps: saving, evaluation, samples, metrics, stopping and stability."""

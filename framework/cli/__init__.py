@@ -1,12 +1,16 @@
 """The `pretrain` command. Each subcommand imports its heavy parts when it runs, so that help comes at once."""
 
 import sys
+import time
 
 import typer
 
 from framework.cli import inspect, prepare, run
+from framework.cluster.environment import rank_of_process
 from framework.errors import Failure
 from framework.logs import log_to_console
+
+_TURN_SECONDS = 5
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(run.run)
@@ -24,5 +28,8 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="pretrain")
     except Failure as failure:
-        print(f"error: {failure}", file=sys.stderr)
+        rank = rank_of_process()
+        if rank:  # Rank 0 most likely says the same, and the launcher then ends the others.
+            time.sleep(_TURN_SECONDS)
+        print(f"error{f' on rank {rank}' if rank else ''}: {failure}", file=sys.stderr)
         sys.exit(failure.exit_status)

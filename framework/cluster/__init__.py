@@ -1,0 +1,1 @@
+"""Launchers, schedulers, and keeping a job honest about being alive."""

@@ -112,6 +112,8 @@ class TrainConfig(Section):
     """Use only deterministic kernels. A resume on CUDA is bit-equal only with this on."""
     deepspeed: str | None = None
     """A DeepSpeed JSON file, or the name of one in `ds_configs/`. By default the launcher's, if it has one."""
+    z_loss: NonNegative = 0.0
+    """Adds this times the squared log of the softmax's sum, which keeps the logits small. `train/loss` includes it."""
     skip_steps: tuple[tuple[Count, Count], ...] = ()
     """Ranges of steps, as `[first, last]`, that pass without training on their batches."""
 
@@ -124,8 +126,8 @@ class TrainConfig(Section):
 
 
 class OptimizerConfig(Section):
-    name: Literal["adamw"] = "adamw"
-    """The update rule."""
+    name: Literal["adamw", "muon"] = "adamw"
+    """`muon` orthogonalises the updates of the hidden matrices, and leaves the other weights to AdamW."""
     implementation: Literal["auto", "torch", "fused_adam", "cpu_adam"] = "auto"
     """`auto` is DeepSpeed's FusedAdam on CUDA, its CPUAdam under offload from a GPU, and else torch's fused AdamW."""
     lr: NonNegative = 3e-4
@@ -140,6 +142,19 @@ class OptimizerConfig(Section):
     """Whether embeddings decay too."""
     max_grad_norm: Positive | None = 1.0
     """Clip the global gradient norm to this."""
+    muon_momentum: Beta = 0.95
+    """Muon's Nesterov momentum."""
+    muon_lr_ratio: Positive = 1.0
+    """Muon's rate, as a multiple of `lr`. At 1 its updates are about as large as AdamW's."""
+
+    @model_validator(mode="after")
+    def _keys_fit_the_rule(self) -> Self:
+        if self.name == "muon" and self.implementation not in ("auto", "torch"):
+            raise ValueError(f"muon does not pair with the implementation {self.implementation}: set that to auto")
+        for key in ("muon_momentum", "muon_lr_ratio"):
+            if self.name != "muon" and getattr(self, key) != OptimizerConfig.model_fields[key].default:
+                raise ValueError(f"{key} has no effect on {self.name}: set name to muon, or leave {key} out")
+        return self
 
 
 class ScheduleConfig(Section):
@@ -158,7 +173,11 @@ class ScheduleConfig(Section):
 
     @model_validator(mode="after")
     def _keys_fit_the_shape(self) -> Self:
-        for key, name in {"decay": "wsd", "first_period": "cosine_restarts", "period_multiplier": "cosine_restarts"}.items():
+        for key, name in {
+            "decay": "wsd",
+            "first_period": "cosine_restarts",
+            "period_multiplier": "cosine_restarts",
+        }.items():
             if getattr(self, key) is not None and self.name != name:
                 raise ValueError(f"{key} belongs to the schedule '{name}', not '{self.name}': set it to null")
         if self.name == "cosine_restarts" and self.first_period is None:
@@ -264,6 +283,8 @@ class LogConfig(Section):
     """Track the run in Weights & Biases. `{}` takes the defaults."""
     tensorboard: bool = False
     """Track the run in TensorBoard, under `tensorboard/`."""
+    profile: tuple[Count, ...] = ()
+    """Steps of which to write a torch profiler trace, under `profile/`."""
 
 
 class Config(Section):
@@ -280,6 +301,10 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
+
+    @property
+    def log_dir(self) -> Path:
+        return self.log.dir or self.run.dir
 
     @model_validator(mode="after")
     def _branch_has_a_parent(self) -> Self:

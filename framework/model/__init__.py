@@ -1,0 +1,1 @@
+"""Building a model and its tokenizer, its loss, and estimates of its cost."""

@@ -61,7 +61,9 @@ def _published(source: str, key: str, trust_remote_code: bool) -> PreTrainedConf
         ) from None
     except ValueError as error:
         if "trust_remote_code" in str(error):
-            raise UserError(f"{key}: '{source}' brings its own code. To run it, set model.trust_remote_code=true.") from None
+            raise UserError(
+                f"{key}: '{source}' brings its own code. To run it, set model.trust_remote_code=true."
+            ) from None
         raise UserError(f"{key}: {first_line(error)}") from None
 
 
@@ -74,16 +76,21 @@ def _check_keys(cls: type, settings: dict[str, Any], key: str, present: dict[str
         log.warning("%s.%s is not a key of %s, so the model may not use it", key, name, cls.__name__)
 
 
-def rows_needed(architecture: PreTrainedConfig, config: ModelConfig, tokenizer: PreTrainedTokenizerBase) -> int:
+def rows_needed(architecture: PreTrainedConfig, config: ModelConfig, tokens: int) -> int:
     """The vocabulary follows the tokenizer, but a stated or pretrained size never shrinks."""
     unstated = isinstance(config.config, dict) and "vocab_size" not in {**config.config, **config.overrides}
-    rows = max(vocabulary_size(tokenizer), 0 if unstated else architecture.get_text_config().vocab_size)
+    if unstated and not tokens:
+        raise UserError("Without a tokenizer, model.config needs a vocab_size")
+    return padded(max(tokens, 0 if unstated else architecture.get_text_config().vocab_size), config)
+
+
+def padded(rows: int, config: ModelConfig) -> int:
     return -(-rows // config.pad_vocab_to) * config.pad_vocab_to
 
 
-def vocabulary_size(tokenizer: PreTrainedTokenizerBase) -> int:
+def vocabulary_size(tokenizer: PreTrainedTokenizerBase | None) -> int:
     """One more than the highest id, which is more than `len` where ids have gaps."""
-    return max(tokenizer.get_vocab().values()) + 1
+    return 0 if tokenizer is None else max(tokenizer.get_vocab().values()) + 1
 
 
 def adopt_special_ids(architecture: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:

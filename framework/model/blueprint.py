@@ -33,13 +33,15 @@ _INCIDENTAL = {"_name_or_path", "architectures", "auto_map", "dtype", "transform
 class Blueprint:
     """`skeleton` is the model that `build` returns, with its parameters on the meta device."""
 
-    def __init__(self, config: Config, tokenizer: PreTrainedTokenizerBase, given: nn.Module | None = None) -> None:
+    def __init__(
+        self, config: Config, tokenizer: PreTrainedTokenizerBase | None, given: nn.Module | None = None
+    ) -> None:
         self._config, self._tokenizer = config, tokenizer
         self._tokens = architecture.vocabulary_size(tokenizer)
         if given is None and config.model.factory:
             seed_everything(config.run.seed, "factory")
-            padded = -(-self._tokens // config.model.pad_vocab_to) * config.model.pad_vocab_to
-            given = call_factory(config.model, vocab_size=padded, seq_len=config.data.seq_len)
+            rows = {"vocab_size": architecture.padded(self._tokens, config.model)} if self._tokens else {}
+            given = call_factory(config.model, **rows, seq_len=config.data.seq_len)
         self._given = getattr(given, "_orig_mod", given)  # A compiled model prefixes every name.
         self._new_rows: range | None = None
         self.skeleton: Any = self._empty() if self._given is None else skeleton_of(self._given)
@@ -47,10 +49,24 @@ class Blueprint:
             self._fit_skeleton()
         elif config.model.lora or config.model.attention != "auto":
             raise UserError("model.lora and model.attention need a transformers model, not your own module")
+
+    @property
+    def vocabulary(self) -> int:
+        """How many ids the model takes."""
+        embeddings = (len(module.weight) for module in self.skeleton.modules() if isinstance(module, nn.Embedding))
+        stated = isinstance(self.skeleton, PreTrainedModel) and self.skeleton.config.get_text_config().vocab_size
+        return stated or self._tokens or next(embeddings)
+
+    @property
+    def tokens(self) -> int:
+        """How many of them stand for something."""
+        return self._tokens or self.vocabulary
+
+    def check_context(self, seq_len: int) -> None:
         context = architecture.context_of(self.skeleton)
-        if context and config.data.seq_len > context:
+        if context and seq_len > context:
             raise UserError(
-                f"data.seq_len is {config.data.seq_len}, but the model's context is {context}. Lower data.seq_len, "
+                f"data.seq_len is {seq_len}, but the model's context is {context}. Lower data.seq_len, "
                 "or give a fresh model more max_position_embeddings."
             )
 
@@ -58,9 +74,10 @@ class Blueprint:
         settings = self._config.model
         self._architecture = architecture.read_architecture(settings)
         if not settings.pretrained:
-            rows = architecture.rows_needed(self._architecture, settings, self._tokenizer)
+            rows = architecture.rows_needed(self._architecture, settings, self._tokens)
             self._architecture.get_text_config().vocab_size = rows
-        if not settings.pretrained or self._config.tokenizer.pretrained or self._config.tokenizer.train:
+        has_own_ids = settings.pretrained and not (self._config.tokenizer.pretrained or self._config.tokenizer.train)
+        if self._tokenizer is not None and not has_own_ids:
             architecture.adopt_special_ids(self._architecture, self._tokenizer)
         return self._hollow_model()
 
@@ -75,16 +92,18 @@ class Blueprint:
                     trust_remote_code=self._config.model.trust_remote_code,
                 )
         except ValueError as error:
-            raise UserError(f"model: cannot build a causal language model from this config: {first_line(error)}") from None
+            raise UserError(
+                f"model: cannot build a causal language model from this config: {first_line(error)}"
+            ) from None
         model.tie_weights()
         return model
 
     def _fit_skeleton(self) -> None:
         """Give the skeleton the rows and adapters that `build` gives the model."""
         model, settings = self.skeleton, self._config.model
-        if settings.pretrained or self._given is not None:
+        if self._tokenizer is not None and (settings.pretrained or self._given is not None):
             present = model.config.get_text_config().vocab_size
-            rows = -(-max(present, self._tokens) // settings.pad_vocab_to) * settings.pad_vocab_to
+            rows = architecture.padded(max(present, self._tokens), settings)
             trained = trained_rows(model.name_or_path, present, self._tokenizer, self._config)
             if rows > present or self._tokens > trained:
                 self._new_rows = range(trained, rows)

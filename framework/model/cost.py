@@ -76,6 +76,11 @@ class Cost:
         total, trainable = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
         return cls(seq_len, total, trainable, max(parts), vocabulary, width, tuple(activations), flops)
 
+    def micro_batches(self, rows: int, capacity: int, sharding: Sharding, **settings: bool) -> list[int]:
+        """The divisors of `rows` that fit in `capacity` bytes."""
+        divisors = (size for size in range(1, rows + 1) if rows % size == 0)
+        return [size for size in divisors if self.memory(sharding, micro_batch=size, **settings).total <= capacity]
+
     def memory(self, sharding: Sharding, *, half: bool, micro_batch: int, recompute: bool, chunked: bool) -> Memory:
         ranks, stage = sharding.ranks, sharding.stage
         value = 2 if half else 4
@@ -94,10 +99,14 @@ class Cost:
         kept = len(blocks) * self.width + max(blocks, default=0) if recompute else sum(blocks)
         activations = tokens * value * (kept + 4 * self.width)
 
-        logits = min(tokens * self.vocabulary, 2**28) * (4 + value) if chunked else tokens * self.vocabulary * (8 + value)
+        logits = (
+            min(tokens * self.vocabulary, 2**28) * (4 + value) if chunked else tokens * self.vocabulary * (8 + value)
+        )
         workspace = logits + 4 * self.vocabulary * self.width
         if stage:  # A part in flight as weights and as gradients, and the flat gradient that the optimizer is given.
-            workspace += (weight + 4) * self.largest_part * (2 if stage == 3 else 1) + (optimizer // 3 if stage < 3 else 0)
+            workspace += (weight + 4) * self.largest_part * (2 if stage == 3 else 1) + (
+                optimizer // 3 if stage < 3 else 0
+            )
         else:  # Autocast's copy of the weights, and DDP's buckets.
             workspace += (2 * self.parameters if half else 0) + (gradients if ranks > 1 else 0)
         return Memory(parameters, gradients, optimizer, activations, workspace)

@@ -70,5 +70,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        scaled = [g if g is None else g.float().mul_(scale).to(dtype) for g, dtype in zip(gradients, ctx.dtypes, strict=True)]
+        scaled = [
+            g if g is None else g.float().mul_(scale).to(dtype) for g, dtype in zip(gradients, ctx.dtypes, strict=True)
+        ]
         return *scaled, None, None, None, None

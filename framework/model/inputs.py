@@ -33,7 +33,9 @@ class MicroBatch:
         width = batch.labels.shape[1]
         if trim:
             width = max(2, int(np.flatnonzero((batch.labels[rows] != IGNORE).any(0)).max(initial=0)) + 1)
-        input_ids, labels, positions = (part[rows, :width] for part in (batch.input_ids, batch.labels, batch.position_ids))
+        input_ids, labels, positions = (
+            part[rows, :width] for part in (batch.input_ids, batch.labels, batch.position_ids)
+        )
         targets = np.flatnonzero(labels != IGNORE)
         starts = np.flatnonzero(np.diff(positions, prepend=-2) != 1)
         bounds = np.append(starts, positions.size).astype(np.int32)

@@ -13,10 +13,7 @@ ADAPTER = "default"
 
 def add_adapters(model: PreTrainedModel, config: Lora, train_embeddings: bool) -> None:
     """Freeze `model` and adapt it in place, so that it stays a transformers model."""
-    try:
-        import peft
-    except ImportError:
-        raise UserError("model.lora needs peft: install the 'lora' extra") from None
+    import peft
 
     settings = peft.LoraConfig(
         r=config.r,
@@ -44,13 +41,3 @@ def adapter_settings(model: Any) -> Any:
 def adapter_key(name: str) -> str:
     """A parameter's name in peft's adapter file."""
     return "base_model.model." + name.replace(f".{ADAPTER}.", ".").removesuffix(f".{ADAPTER}")
-
-
-def merge_adapters(model: PreTrainedModel) -> None:
-    from peft.tuners.lora import LoraLayer
-
-    for name, module in list(model.named_modules()):
-        if isinstance(module, LoraLayer):
-            module.merge(safe_merge=True)
-            model.set_submodule(name, module.get_base_layer())
-    del model.peft_config

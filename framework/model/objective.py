@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Self
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -103,7 +102,9 @@ def _unpack(result: Any) -> Output:
     if isinstance(result, Mapping):
         logits, loss, router_loss = result.get("logits"), result.get("loss"), result.get("aux_loss")
     else:
-        items = [item for item in (result if isinstance(result, tuple | list) else [result]) if isinstance(item, Tensor)]
+        items = [
+            item for item in (result if isinstance(result, tuple | list) else [result]) if isinstance(item, Tensor)
+        ]
         logits = next((item for item in items if item.ndim > 1), getattr(result, "logits", None))
         loss, router_loss = next((item for item in items if item.ndim == 0), getattr(result, "loss", None)), None
     if logits is None:

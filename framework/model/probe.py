@@ -129,7 +129,9 @@ def isolates(objective: Objective, tokens: int, width: int, device: torch.device
         return True
     name = type(objective.model).__name__
     if wanted is True:
-        raise UserError(f"data.isolate_documents is true, but {name} lets packed documents see each other. Set it to auto.")
+        raise UserError(
+            f"data.isolate_documents is true, but {name} lets packed documents see each other. Set it to auto."
+        )
     log.info("Documents are not isolated, because %s lets packed documents see each other", name)
     return False
 

@@ -55,6 +55,8 @@ def roles_of(model: nn.Module) -> dict[nn.Parameter, Role]:
             or len(shape_of(parameter)) < 2
         ):
             roles[parameter] = "exempt"
+        elif isinstance(model.get_submodule(owner), nn.modules.conv._ConvNd):
+            roles[parameter] = "filter"
         else:
             roles[parameter] = "embedding" if parameter in embeddings else "head" if parameter is head else "matrix"
     return roles

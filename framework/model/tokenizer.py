@@ -100,11 +100,12 @@ def _load(name: str, key: str, trust_remote_code: bool = False) -> PreTrainedTok
 def _trained(training: TokenizerTraining, data: DataConfig) -> PreTrainedTokenizerBase:
     sample = Sample(data, training.sample_size)
     folder = cache_root(data) / "tokenizers" / digest(training.model_dump(), sample.key)
-    if not folder.exists():
+    exists = folder.exists()  # A scratch disk's cleaner may take the file and leave the folder.
+    if not (exists and (folder / "tokenizer.json").exists()):
         log.info(f"Training a {training.kind} tokenizer of up to {training.vocab_size:,} tokens")
         backend = (_byte_pairs if training.kind == "bpe" else _characters)(sample, training.vocab_size)
         try:
-            with files.new_folder(folder) as draft:
+            with files.new_folder(folder, replace=exists) as draft:
                 backend.save(str(draft / "tokenizer.json"))
         except OSError as error:
             raise RunError(f"Cannot write the tokenizer in {cache_root(data)} (data.cache_dir): {error}") from None

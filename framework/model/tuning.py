@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -47,8 +48,13 @@ def missing_compiler(device: torch.device) -> str | None:
 
 
 @contextmanager
-def compiled_blocks(model: nn.Module) -> Iterator[None]:
+def compiled_blocks(model: nn.Module, cache: Path) -> Iterator[None]:
     """Blocks share one compilation, whatever the depth, and the names of their parameters stay."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    # torch's own place is in /tmp, which a requeued job does not find again.
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
     blocks = [block for _, block in blocks_of(model)] or [model]
     for block in blocks:
         # Kernels for static shapes do not depend on which shapes came first, which a resume would change.

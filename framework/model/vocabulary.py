@@ -9,6 +9,7 @@ from framework.config import Config
 from framework.errors import first_line
 from framework.model.architecture import vocabulary_size
 from framework.model.placement import Placement
+from framework.model.tokenizer import added_tokens
 from framework.seeds import derive_seed
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ def trained_rows(name: str, rows: int, tokenizer: PreTrainedTokenizerBase, confi
             return min(rows, vocabulary_size(own))
     except (OSError, ValueError, TypeError) as error:
         log.debug("%s has no tokenizer: %s", name, first_line(error))
-    added = [index for token, index in tokenizer.get_added_vocab().items() if token in config.tokenizer_additions]
+    added = [index for token, index in tokenizer.get_added_vocab().items() if token in added_tokens(config)]
     return min([rows, *added])
 
 

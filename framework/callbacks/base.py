@@ -1,0 +1,106 @@
+"""The hooks, and the run that they are given."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from framework.config import Config
+from framework.config.values import Span
+from framework.engine import World
+from framework.folder import RunFolder
+from framework.progress import Progress, times_reached
+from framework.state import State
+
+
+class Callback:
+    """Every rank calls every hook, in the same order and at the same step."""
+
+    def on_start(self, run: "Run") -> None:
+        """Before this job's first step, once any checkpoint has been loaded."""
+
+    def on_step(self, run: "Run") -> None:
+        """After each optimizer step."""
+
+    def on_evaluate(self, run: "Run") -> None:
+        """After each evaluation, whose results are in `run.metrics`."""
+
+    def on_save(self, run: "Run") -> None:
+        """Once `run.checkpoint` is on disk. With background saving that may be some steps after its own."""
+
+    def on_end(self, run: "Run") -> None:
+        """After the run has finished or stopped, and all is written."""
+
+
+@dataclass
+class Requests:
+    save: bool = False
+    evaluate: bool = False
+    stop: str | None = None
+    """Why."""
+
+
+@dataclass
+class Run:
+    """docs/python.md lists the members that users' callbacks may rely on."""
+
+    config: Config
+    model: nn.Module
+    tokenizer: Any
+    total_steps: int
+    world: World
+    state: State
+    metrics: dict[str, float] = field(default_factory=dict)
+    """This step's own values, under their names in `metrics.jsonl`."""
+    checkpoint: Path | None = None
+    """The run's newest checkpoint."""
+    stopped: str | None = None
+    """Why the job leaves before the run's end."""
+    before: Progress = field(default_factory=Progress)
+    """The progress one step ago."""
+    targets: float = 0.0
+    """How many targets this step had."""
+    requests: Requests = field(default_factory=Requests)
+
+    @property
+    def step(self) -> int:
+        return self.state.progress.step
+
+    @property
+    def rank(self) -> int:
+        return self.world.rank
+
+    @property
+    def world_size(self) -> int:
+        return self.world.size
+
+    def request_save(self) -> None:
+        self.requests.save = True
+
+    def request_evaluate(self) -> None:
+        self.requests.evaluate = True
+
+    def request_stop(self, reason: str = "a callback asked for it") -> None:
+        """Save and leave. Starting the run again goes on from there."""
+        self.requests.stop = self.requests.stop or reason
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        """Add values to the next row of metrics. Rank 0's are the ones that are written."""
+        self.state.unlogged |= {name: float(value) for name, value in metrics.items()}
+
+    @property
+    def at_end(self) -> bool:
+        return self.step >= self.total_steps
+
+    def crossed(self, interval: Span | None) -> bool:
+        """Whether this step passed a multiple of `interval`."""
+        if interval is None:
+            return False
+        before, now = (times_reached(interval, at, self.total_steps) for at in (self.before, self.state.progress))
+        return now > before
+
+    def record(self, event: str, **facts: Any) -> None:
+        if self.world.is_first:
+            RunFolder(self.config.run.dir).events.append({"step": self.step, "event": event, **facts})

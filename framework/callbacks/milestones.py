@@ -1,0 +1,47 @@
+"""Which exports a step owes."""
+
+import logging
+
+from framework.callbacks.base import Run
+from framework.checkpoint.manifest import name_of
+from framework.config.schema import CheckpointConfig
+from framework.config.values import Span
+from framework.progress import Pace, times_reached
+
+log = logging.getLogger(__name__)
+
+BABYLM = tuple(
+    Span(millions * 10**6, "words") for millions in (*range(1, 10), *range(10, 100, 10), *range(100, 1001, 100))
+)
+_WORD_TOLERANCE = 0.01
+"""A corpus of "10M words" has a few less. Its last epoch still earns the milestone that it was made for."""
+
+
+def milestones_of(config: CheckpointConfig) -> tuple[Span, ...]:
+    return BABYLM if config.milestones == "babylm" else tuple(config.milestones or ())
+
+
+def check_milestones(config: CheckpointConfig, pace: Pace, total: int) -> None:
+    for span in milestones_of(config):
+        if pace.steps(span, "checkpoint.milestones") > total * (1 + _WORD_TOLERANCE) and config.milestones != "babylm":
+            log.warning("checkpoint.milestones: the run ends before %s", span)
+
+
+def exports_due(run: Run) -> list[str]:
+    config, now = run.config.checkpoint, run.state.progress
+    names = [name_of(run.step)] if run.crossed(config.export_every) else []
+    for span in milestones_of(config):
+        nearly = run.at_end and span.unit == "words" and now.words >= span.amount * (1 - _WORD_TOLERANCE)
+        if not times_reached(span, run.before, run.total_steps) and (nearly or run.crossed(span)):
+            names.append(export_name(span))
+    return list(dict.fromkeys(names))
+
+
+def export_name(span: Span) -> str:
+    if span.unit == "steps":
+        return name_of(int(span.amount))
+    # BabyLM's evaluation scripts expect `chck_1000M`, not `chck_1B`.
+    scales = {"M": 10**6, "K": 10**3} if span.unit == "words" else {"T": 10**12, "B": 10**9, "M": 10**6, "K": 10**3}
+    letter = next((letter for letter, scale in scales.items() if span.amount % scale == 0), "")
+    amount = f"{span.amount / scales.get(letter, 1):.12g}{letter}"
+    return f"chck_{amount}" if span.unit == "words" else f"chck_{amount}_{span.unit}"

@@ -1,0 +1,52 @@
+"""Noticing that a run diverges."""
+
+import logging
+import math
+import statistics
+
+from framework.callbacks.base import Callback, Run
+from framework.errors import RunError
+
+log = logging.getLogger(__name__)
+
+
+class Stability(Callback):
+    """Counts the steps whose gradient the engine refused."""
+
+    def on_step(self, run: Run) -> None:
+        state, norm = run.state, run.metrics.get("train/grad_norm")
+        if norm is None:
+            return
+        if math.isfinite(norm):
+            state.nonfinite_streak = 0
+            return
+        state.nonfinite_streak += 1
+        state.skipped_steps += 1
+        cause = _cause(run)
+        run.record("skip", reason=cause)
+        log.warning("Step %d is skipped: %s", run.step, cause)
+        if state.nonfinite_streak >= run.config.stability.max_nonfinite_steps:
+            raise RunError(
+                f"The gradient was not finite at {state.nonfinite_streak} steps in a row, up to step {run.step}: {cause}. "
+                "No such step reached the weights. Lower optimizer.lr, use bf16 in place of fp16, or look at the "
+                "batches with `pretrain inspect` and pass over them with train.skip_steps."
+            )
+
+
+def _cause(run: Run) -> str:
+    if not math.isfinite(loss := run.metrics["train/loss"]):
+        return f"the loss is {loss}"
+    if scale := run.metrics.get("train/loss_scale"):
+        return f"the gradient overflows fp16 at the loss scale {scale:g}"
+    return f"the loss is {loss:.4f}, but the backward pass gives a gradient that is not finite"
+
+
+def is_spike(run: Run) -> bool:
+    """Judge this step's loss, and remember it. Every rank has the same losses, and so the same answer."""
+    rule, loss, recent = run.config.stability.rollback, run.metrics.get("train/loss"), run.state.recent_losses
+    if rule is None or loss is None or not math.isfinite(loss):
+        return False
+    if len(recent) >= rule.window and loss > statistics.fmean(recent) + rule.sigma * statistics.pstdev(recent):
+        return True
+    recent[:] = [*recent, loss][-rule.window :]
+    return False

@@ -1,0 +1,76 @@
+"""Every reason to save and leave before the run's end."""
+
+import logging
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+from typing import Any, Self
+
+from framework.callbacks.base import Callback, Run
+from framework.cluster.spawn import STOP_SIGNALS
+
+log = logging.getLogger(__name__)
+
+# When one of these dies of a signal that it does not forward, its ranks would train on with nobody to stop them.
+_PARENT_LAUNCHERS = ("torchrun", "deepspeed", "pretrain run")
+
+
+class Stopping(Callback):
+    def __init__(self, stop_file: Path, started: float) -> None:
+        self._stop_file, self._started = stop_file, started
+        self._signal: str | None = None
+        self._parent = os.getppid()
+        self._handlers: dict[signal.Signals, Any] = {}
+        self._save_seconds = self._step_seconds = 0.0
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._handlers = {number: signal.signal(number, self._receive) for number in STOP_SIGNALS}
+        else:
+            log.warning(
+                "Outside the main thread, a signal cannot make the run save. Create %s instead.", self._stop_file
+            )
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+    def _receive(self, number: int, _frame: object) -> None:
+        self._signal = signal.Signals(number).name
+        if number == signal.SIGINT:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            os.write(2, b"Saving, then stopping. Ctrl-C again leaves at once.\n")
+
+    def on_start(self, run: Run) -> None:
+        self._check(run)
+
+    def on_step(self, run: Run) -> None:
+        self._step_seconds = run.metrics["perf/step_seconds"]
+        self._check(run)
+
+    def on_evaluate(self, run: Run) -> None:
+        self._check(run)
+
+    def on_save(self, run: Run) -> None:
+        self._save_seconds = max(self._save_seconds, run.state.unlogged["checkpoint/write_seconds"])
+
+    def on_end(self, run: Run) -> None:
+        if run.world.is_first:
+            self._stop_file.unlink(missing_ok=True)
+
+    def _check(self, run: Run) -> None:
+        config = run.config.run
+        margin = 2 * (self._step_seconds + self._save_seconds)
+        if self._signal:
+            run.request_stop(f"rank {run.rank} got {self._signal}")
+        elif config.stop_after_step and run.step >= config.stop_after_step:
+            run.request_stop(f"run.stop_after_step is {config.stop_after_step}")
+        elif config.time_limit and time.perf_counter() - self._started + margin >= config.time_limit.seconds:
+            run.request_stop(f"run.time_limit is {config.time_limit}")
+        elif run.world.is_first and self._stop_file.exists():
+            run.request_stop(f"{self._stop_file.name} was found in the run's folder")
+        elif run.world.launch.launcher in _PARENT_LAUNCHERS and os.getppid() != self._parent:
+            run.request_stop("the launcher has gone")

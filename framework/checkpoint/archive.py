@@ -1,0 +1,89 @@
+"""Rank 0's care of a run's checkpoints: exporting milestones, rotating, and clearing up after a kill."""
+
+import logging
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from framework.checkpoint.export import export, origin_of
+from framework.checkpoint.manifest import Checkpoint, Damaged, checkpoints_in, name_of, step_of
+from framework.config import Config
+from framework.files import remove_folder
+from framework.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+class Archive:
+    def __init__(self, config: Config, skeleton: nn.Module, dtype: torch.dtype) -> None:
+        self._folder, self._skeleton, self._dtype = RunFolder(config.run.dir), skeleton, dtype
+        self._keep, self._rollback = config.checkpoint.keep, config.stability.rollback
+        self._merge = bool(config.model.lora and config.model.lora.merge)
+        self._exported: set[Path] = set()
+
+    def tidy(self) -> None:
+        """Export what is owed, and only then rotate. A kill in between loses nothing: the manifests say what is owed."""
+        paths = checkpoints_in(self._folder.checkpoints)
+        for path in paths:
+            if path not in self._exported:
+                self._export_milestones(path)
+        self._exported = set(paths)
+        for path in self._expendable(paths):
+            remove_folder(path)
+
+    def _export_milestones(self, path: Path) -> None:
+        try:
+            checkpoint = Checkpoint.open(path)
+            for name in checkpoint.manifest["exports"]:
+                if origin_of(self._folder.exports / name).get("checkpoints") != [checkpoint.manifest["checksum"]]:
+                    export([checkpoint], self._folder.exports / name, self._skeleton, self._dtype)
+                    log.info("Exported step %d to %s", checkpoint.step, self._folder.exports / name)
+        except Damaged as error:
+            log.warning("%s. No milestone can be exported from it.", error)
+
+    def _expendable(self, paths: list[Path]) -> list[Path]:
+        old = paths[: -self._keep] if self._keep else []
+        if self._rollback and old:  # The next step may be a spike.
+            needed = rollback_target(paths, (step_of(paths[-1]) or 0) + 1 - self._rollback.skip_before)
+            old = [path for path in old if path != needed]
+        return old
+
+    def forget(self, paths: Iterable[Path]) -> None:
+        """Remove the checkpoints of steps that will be taken again."""
+        for path in paths:
+            remove_folder(path)
+            self._exported.discard(path)
+
+    def export_final(self, step: int) -> None:
+        checkpoint = Checkpoint.open(self._folder.checkpoints / name_of(step))
+        export([checkpoint], self._folder.final, self._skeleton, self._dtype, merge=self._merge)
+
+
+def rollback_target(paths: list[Path], first_skipped: int) -> Path:
+    """The newest checkpoint before a step, or else the oldest."""
+    return next((path for path in reversed(paths) if (step_of(path) or 0) < first_skipped), paths[0])
+
+
+def clear_drafts(folder: RunFolder) -> None:
+    """Remove what a killed job left half written."""
+    for parent in (folder.path, folder.checkpoints, folder.exports):
+        for draft in parent.glob(".*.tmp"):
+            shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+
+
+def set_aside(path: Path) -> Path:
+    names = (path.with_name(f"damaged-{path.name}" + f"-{count}" * (count > 1)) for count in range(1, 1000))
+    return path.rename(next(name for name in names if not name.exists()))
+
+
+def shelve_final(folder: RunFolder) -> None:
+    """A run that is extended is no longer finished, but what it had finished as is kept."""
+    if folder.final.exists():
+        shelf = folder.exports / f"final-{name_of(origin_of(folder.final).get('step', 0))}"
+        folder.exports.mkdir(exist_ok=True)
+        if shelf.exists():
+            remove_folder(shelf)
+        log.info("The run goes on, so its earlier final model is now %s", folder.final.rename(shelf))

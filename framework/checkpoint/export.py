@@ -1,0 +1,165 @@
+"""From checkpoints to a Hugging Face folder, in one process and one shard at a time."""
+
+import copy
+import json
+import logging
+import math
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
+
+from framework.checkpoint.manifest import Checkpoint
+from framework.checkpoint.reading import Reader
+from framework.checkpoint.tensors import write_tensors
+from framework.errors import UserError
+from framework.files import new_folder
+from framework.model.lora import adapter_key, adapter_settings
+from framework.model.structure import blocks_of, fill, skeleton_of
+
+log = logging.getLogger(__name__)
+
+SHARD_BYTES = 5 * 10**9
+ORIGIN = "training.json"
+"""Says which checkpoints an export came from."""
+_ADAPTER_CONFIG = "adapter_config.json"
+
+
+def describe_model(folder: Path, skeleton: Any, tokenizer: PreTrainedTokenizerBase | None) -> None:
+    """Write all of a Hugging Face folder but the weights, so that exports need nothing from outside the run."""
+    with new_folder(folder, replace=True) as draft:
+        if tokenizer is not None:
+            tokenizer.save_pretrained(draft)
+        if not isinstance(skeleton, PreTrainedModel):
+            return
+        config = copy.deepcopy(skeleton.config)
+        config.architectures = [type(skeleton).__name__]
+        if skeleton.is_remote_code():
+            custom_object_save(skeleton, draft, config=config)
+        config.save_pretrained(draft)
+        if skeleton.can_generate():
+            skeleton.generation_config.save_pretrained(draft)
+        if adapter := adapter_settings(skeleton):
+            adapter.save_pretrained(draft)
+
+
+def export(
+    checkpoints: Sequence[Checkpoint],
+    destination: Path,
+    skeleton: nn.Module | None,
+    dtype: torch.dtype,
+    *,
+    merge: bool = False,
+    shard_bytes: int = SHARD_BYTES,
+) -> None:
+    """Export the mean of the checkpoints' weights. `merge` folds adapters into their base model."""
+    weights, last = _Weights(checkpoints, dtype, skeleton), checkpoints[-1]
+    with new_folder(destination, replace=True) as draft:
+        shutil.copytree(last.run.model, draft, dirs_exist_ok=True)
+        if (draft / _ADAPTER_CONFIG).exists():
+            _write_adapter(draft, weights, dtype, merge, shard_bytes, last)
+        elif hasattr(skeleton, "save_pretrained") and not isinstance(skeleton, PreTrainedModel):
+            _filled(skeleton, weights).save_pretrained(str(draft))
+        else:
+            _write_shards(draft, weights, skeleton, shard_bytes)
+            if isinstance(skeleton, PreTrainedModel):
+                config = json.loads((draft / "config.json").read_text()) | {"dtype": str(dtype).removeprefix("torch.")}
+                (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        origin = {**last.manifest["state"]["progress"], "checkpoints": [c.manifest["checksum"] for c in checkpoints]}
+        (draft / ORIGIN).write_text(json.dumps(origin, indent=2) + "\n")
+
+
+def origin_of(folder: Path) -> dict[str, Any]:
+    """Empty if `folder` is not an export of ours."""
+    return json.loads((folder / ORIGIN).read_text()) if (folder / ORIGIN).exists() else {}
+
+
+class _Weights:
+    def __init__(self, checkpoints: Sequence[Checkpoint], dtype: torch.dtype, skeleton: nn.Module | None) -> None:
+        self._readers, self._dtype = [Reader(checkpoint) for checkpoint in checkpoints], dtype
+        self._buffers = dict(skeleton.named_buffers()) if skeleton is not None else {}
+        shapes = [{name: entry["shape"] for name, entry in reader.weights.items()} for reader in self._readers]
+        if any(other != shapes[0] for other in shapes):
+            raise UserError("Cannot average checkpoints of different models")
+        self.bytes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes[0].items()}
+
+    def __getitem__(self, name: str) -> Tensor:
+        values = self._readers[-1].weight(name)
+        if not values.is_floating_point():
+            return values
+        stored, values = values.dtype, values.float() if len(self._readers) > 1 else values
+        for reader in self._readers[:-1]:
+            values += reader.weight(name)
+        return values.div_(len(self._readers)).to(stored if name in self._buffers else self._dtype)
+
+
+def _write_shards(folder: Path, weights: _Weights, skeleton: nn.Module | None, shard_bytes: int) -> None:
+    shards = list(_shards(weights.bytes, [name for name, _ in blocks_of(skeleton)] if skeleton else [], shard_bytes))
+    places, total = {}, 0
+    for number, names in enumerate(shards, 1):
+        tensors = {name: weights[name] for name in names}
+        if isinstance(skeleton, PreTrainedModel):  # Some families are stored under other names, experts among them.
+            tensors = revert_weight_conversion(skeleton, tensors)
+        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
+        write_tensors(folder / file, tensors)
+        places |= dict.fromkeys(tensors, file)
+        total += sum(tensor.nbytes for tensor in tensors.values())
+        del tensors
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _shards(sizes: dict[str, int], blocks: list[str], limit: int) -> Iterator[list[str]]:
+    """A block stays in one shard, since converting one of its weights may need another."""
+    parts: dict[str, list[str]] = {}
+    for name in sizes:
+        parts.setdefault(next((block for block in blocks if name.startswith(f"{block}.")), name), []).append(name)
+    shard: list[str] = []
+    for names in parts.values():
+        if shard and sum(sizes[name] for name in shard + names) > limit:
+            yield shard
+            shard = []
+        shard += names
+    yield shard
+
+
+def _filled(skeleton: Any, weights: _Weights) -> Any:
+    module = skeleton_of(skeleton)
+    for name, parameter in module.named_parameters():
+        fill(parameter, weights[name])
+    for name, buffer in module.named_buffers():
+        if name in weights.bytes:
+            buffer.copy_(weights[name])
+    return module
+
+
+def _write_adapter(
+    folder: Path, weights: _Weights, dtype: torch.dtype, merge: bool, shard_bytes: int, checkpoint: Checkpoint
+) -> None:
+    adapter_file = folder / "adapter_model.safetensors"
+    write_tensors(adapter_file, {adapter_key(name): weights[name] for name in weights.bytes})
+    # With a config beside it, transformers would look for the base model's weights in this folder.
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").unlink()
+    if not merge:
+        return
+    import peft
+
+    base = AutoModelForCausalLM.from_pretrained(
+        json.loads((folder / _ADAPTER_CONFIG).read_text())["base_model_name_or_path"],
+        dtype=dtype,
+        trust_remote_code=checkpoint.manifest["config"]["model"]["trust_remote_code"],
+        use_safetensors=True,
+    )
+    base.resize_token_embeddings(config.get("text_config", config)["vocab_size"], mean_resizing=False)
+    merged = peft.PeftModel.from_pretrained(base, folder).merge_and_unload(safe_merge=True)
+    adapter_file.unlink()
+    (folder / _ADAPTER_CONFIG).unlink()
+    merged.save_pretrained(folder, max_shard_size=shard_bytes)

@@ -1,0 +1,93 @@
+"""What may change between a checkpoint and the job that goes on from it."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from framework.checkpoint.manifest import Checkpoint
+from framework.config import Config
+from framework.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_FIXED_KEYS = ("run.seed", "train.global_batch_size", "data.seq_len", "data.packing", "data.fim", "optimizer.name")
+_FREE_IN_A_BRANCH = ("run.seed", "data.fim")
+# Changes to these alter what is learnt, so the log must show them.
+_DELIBERATE = (
+    "optimizer",
+    "schedule",
+    "stability",
+    "train.duration",
+    "train.skip_steps",
+    "train.z_loss",
+    "train.precision",
+)
+_DELIBERATE += ("data.stages", "data.isolate_documents", "data.sources")
+
+
+def check_config(checkpoint: Checkpoint, config: Config, *, branch: bool) -> None:
+    old, new = checkpoint.manifest["config"], config.model_dump(mode="json")
+    changes = list(_differences(_with_defaults(old, new), new))
+    fixed = [key for key in _FIXED_KEYS if not (branch and key in _FREE_IN_A_BRANCH)]
+    _refuse(checkpoint, [text for key, text in changes if _within(key, fixed)], branch)
+    for key, text in changes:
+        if _within(key, _DELIBERATE + _FREE_IN_A_BRANCH):
+            log.info("Changed since step %d: %s", checkpoint.step, text)
+
+
+def check_identity(checkpoint: Checkpoint, part: str, identity: dict[str, Any], *, branch: bool) -> None:
+    """`part` is the model or the tokenizer. A key that only one side has comes from another release of a library."""
+    old = checkpoint.manifest["identity"][part]
+    shared = old.keys() & identity.keys()
+    pairs = [{key: side[key] for key in side if key in shared} for side in (old, identity)]
+    _refuse(checkpoint, [text for _, text in _differences(*pairs, f"the {part}'s ")], branch)
+
+
+def check_corpus(checkpoint: Checkpoint, identity: dict[str, str]) -> None:
+    """Sources may be added, moved and renamed, but each that the run has read must still be there as it was."""
+    lost = [
+        name for name, content in checkpoint.manifest["identity"]["corpus"].items() if content not in identity.values()
+    ]
+    problems = [
+        f"the corpus: source '{name}' "
+        + ("has other content, or another share held out" if name in identity else "is gone (give it weight 0 instead)")
+        for name in lost
+    ]
+    _refuse(checkpoint, problems, branch=False)
+
+
+def _refuse(checkpoint: Checkpoint, problems: list[str], branch: bool) -> None:
+    if problems:
+        advice = (
+            "Undo that, or set run.init_weights_only=true to take only the weights."
+            if branch
+            else "Undo that, or choose a new run.dir. To build on this run there, set run.init_from."
+        )
+        raise UserError(
+            "\n  ".join([f"Cannot go on from {checkpoint.path}, because these changed:", *problems]) + f"\n{advice}"
+        )
+
+
+def _with_defaults(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """Keys that were added to the schema after the checkpoint was written do not count as changes."""
+    return {section: keys | old.get(section, {}) for section, keys in new.items()}
+
+
+def _within(key: str, prefixes: tuple[str, ...] | list[str]) -> bool:
+    return any(key == prefix or key.startswith(f"{prefix}.") for prefix in prefixes)
+
+
+def _differences(old: Any, new: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(old, list) and isinstance(new, list) and any(isinstance(item, dict) for item in old + new):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from _differences(old.get(key), new.get(key), f"{prefix}{key}.")
+    elif old != new:
+        yield prefix[:-1], f"{prefix[:-1]} was {_shown(old)}, and is {_shown(new)}"
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, dict):
+        return str(value.get("path") or {key: item for key, item in value.items() if item is not None})
+    return "not set" if value is None else str(value)

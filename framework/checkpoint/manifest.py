@@ -1,0 +1,86 @@
+"""A checkpoint's index, and finding the checkpoints of a run. docs/resuming.md describes the format."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import xxhash
+
+from framework.errors import RunError, UserError, first_line
+from framework.files import write_text
+from framework.folder import RunFolder
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+class Damaged(RunError):
+    """A checkpoint is not as it was written."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        try:
+            manifest = json.loads((path / MANIFEST).read_bytes())
+            version = manifest["format_version"]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise Damaged(f"{path} is damaged: cannot read {MANIFEST} ({first_line(error)})") from None
+        if version != FORMAT_VERSION:
+            raise UserError(
+                f"{path} has format version {version}, and this release reads version {FORMAT_VERSION}. "
+                "Upgrade pretrain-framework."
+            )
+        if manifest.get("checksum") != _checksum(manifest):
+            raise Damaged(f"{path} is damaged: {MANIFEST} does not match its checksum")
+        return cls(path, manifest)
+
+    @classmethod
+    def find(cls, path: Path) -> Self:
+        """The checkpoint at `path`, or the newest of the run there."""
+        if not path.is_dir():
+            raise UserError(f"{path} does not exist")
+        if (path / MANIFEST).exists() or step_of(path) is not None:
+            return cls.open(path)
+        if not (found := checkpoints_in(RunFolder(path).checkpoints)):
+            raise UserError(f"{path} is neither a checkpoint nor a run that has one")
+        return cls.open(found[-1])
+
+    @property
+    def step(self) -> int:
+        return self.manifest["step"]
+
+    @property
+    def run(self) -> RunFolder:
+        return RunFolder(self.path.resolve().parents[1])
+
+
+def write_manifest(folder: Path, content: dict[str, Any]) -> None:
+    manifest = json.loads(json.dumps({"format_version": FORMAT_VERSION, **content}))
+    write_text(folder / MANIFEST, json.dumps(manifest | {"checksum": _checksum(manifest)}))
+
+
+def _checksum(manifest: dict[str, Any]) -> str:
+    content = {key: value for key, value in manifest.items() if key != "checksum"}
+    return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())
+
+
+def name_of(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def step_of(path: Path) -> int | None:
+    match = re.fullmatch(r"step-(\d{8,})", path.name)
+    return int(match[1]) if match else None
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Oldest first."""
+    steps = {path: step for path in folder.glob("step-*") if (step := step_of(path)) is not None}
+    return sorted(steps, key=steps.__getitem__)

@@ -1,0 +1,102 @@
+"""One live job for each run folder. File locks may be local to a node, so this is a folder with a heartbeat."""
+
+import json
+import logging
+import os
+import shutil
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from framework.errors import UserError
+from framework.files import new_folder, remove_folder
+
+log = logging.getLogger(__name__)
+
+BEAT_SECONDS = 2.0
+SILENCE_SECONDS = 20.0
+"""A job on another host counts as dead once its heartbeat has stood still for this long."""
+
+
+@contextmanager
+def hold(path: Path) -> Iterator[str]:
+    """Take the lease, and yield the token that names this holder."""
+    me: dict[str, Any] = {"token": uuid.uuid4().hex[:8], "host": socket.gethostname(), "pid": os.getpid()}
+    me |= {"started": psutil.Process().create_time(), "processes": _process_table()}
+    while (owner := owner_of(path)) != me:
+        if owner and is_alive(path, owner):
+            raise UserError(
+                f"run.dir: {path.parent} is in use by process {owner['pid']} on {owner['host']}. "
+                "Stop that job, or choose another folder."
+            )
+        if path.exists() and owner_of(path) == owner:
+            log.info("Taking over from a job that was killed")
+            with suppress(FileNotFoundError):
+                remove_folder(path)
+        with new_folder(path) as draft:
+            (draft / "owner.json").write_text(json.dumps(me))
+    released = threading.Event()
+    heart = threading.Thread(target=_beat, args=(path, me, released), name="heartbeat", daemon=True)
+    heart.start()
+    try:
+        yield me["token"]
+    finally:
+        released.set()
+        heart.join()
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def owner_of(path: Path) -> dict[str, Any] | None:
+    try:
+        return json.loads((path / "owner.json").read_text())
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def is_alive(path: Path, owner: dict[str, Any]) -> bool:
+    if owner["processes"] == _process_table():
+        try:
+            process = psutil.Process(owner["pid"])
+            return abs(process.create_time() - owner["started"]) < 5 and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+    # Hosts' clocks differ, so watch the heartbeat move instead of reading its age.
+    log.info("Listening up to %.0f s for the heartbeat of the job on %s", SILENCE_SECONDS, owner["host"])
+    first, deadline = _pulse(path), time.monotonic() + SILENCE_SECONDS
+    while _pulse(path) == first and time.monotonic() < deadline:
+        time.sleep(BEAT_SECONDS / 10)
+    return _pulse(path) not in (first, None)
+
+
+def _process_table() -> str:
+    """Equal for two processes only if each can look the other up by its id."""
+    table = socket.gethostname()
+    with suppress(OSError):
+        table += Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
+    return table
+
+
+def _pulse(path: Path) -> int | None:
+    try:
+        with (path / "owner.json").open() as file:  # Opening makes NFS look again.
+            return os.fstat(file.fileno()).st_mtime_ns
+    except FileNotFoundError:
+        return None
+
+
+def _beat(path: Path, me: dict[str, Any], released: threading.Event) -> None:
+    while not released.wait(BEAT_SECONDS):
+        try:
+            if owner_of(path) != me:
+                log.error("%s was removed or taken over by another job, so this job ends here", path.parent)
+                os._exit(1)
+            os.utime(path / "owner.json")
+        except OSError as error:
+            log.warning("Missed a heartbeat: %s", error)

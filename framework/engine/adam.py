@@ -1,0 +1,91 @@
+"""Choosing and building the optimizer's implementation."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from framework.config.schema import OptimizerConfig
+from framework.engine.layout import Layout
+from framework.engine.muon import Muon
+from framework.engine.world import World
+from framework.errors import UserError, first_line
+from framework.optim import Role, parameter_groups
+
+log = logging.getLogger(__name__)
+
+_OPS = {"fused_adam": "FusedAdam", "cpu_adam": "DeepSpeedCPUAdam"}
+
+
+def build_optimizer(
+    roles: dict[torch.nn.Parameter, Role], config: OptimizerConfig, layout: Layout, world: World
+) -> torch.optim.Optimizer:
+    groups = parameter_groups(roles, config)
+    settings: dict[str, Any] = {"lr": config.lr, "betas": config.betas, "eps": config.eps}
+    if config.name == "muon":
+        log.info("Optimizer: Muon for the hidden matrices, and torch's fused AdamW for the rest")
+        return Muon(groups, config, world, layout.dtype)
+    if op := _choose_op(config.implementation, layout, world):
+        from deepspeed.ops import adam
+
+        log.info("Optimizer: DeepSpeed's %s", _OPS[op])
+        return getattr(adam, _OPS[op])(groups, **settings)
+    log.info("Optimizer: torch's fused AdamW")
+    return torch.optim.AdamW(groups, fused=True, **settings)
+
+
+def _choose_op(wanted: str, layout: Layout, world: World) -> str | None:
+    on_gpu = world.device.type == "cuda"
+    fitting = "cpu_adam" if layout.sharding.offload_optimizer else "fused_adam"
+    if wanted == "torch" or (wanted == "auto" and not on_gpu):
+        return None
+    if wanted != "auto" and on_gpu and wanted != fitting:
+        raise UserError(f"optimizer.implementation is {wanted}, which cannot reach the state here. Use {fitting}.")
+    op = fitting if wanted == "auto" else wanted
+    # One rank builds, so that the others find it done.
+    obstacle = world.on_first(lambda: _load(op)) or next(filter(None, world.gather(_load(op))), None)
+    if obstacle and wanted != "auto":
+        raise UserError(f"optimizer.implementation is {wanted}, but DeepSpeed cannot build it: {obstacle}")
+    if obstacle:
+        log.warning("DeepSpeed cannot build %s here: %s", _OPS[op], obstacle)
+    return None if obstacle else op
+
+
+def _load(op: str) -> str | None:
+    """Build or load a DeepSpeed op, and return what went wrong."""
+    try:
+        from deepspeed.ops.op_builder import CPUAdamBuilder, FusedAdamBuilder
+
+        builder = FusedAdamBuilder() if op == "fused_adam" else CPUAdamBuilder()
+        if builder.name not in builder._loaded_ops:
+            log.info("Loading DeepSpeed's %s. The first time it is compiled, which takes a minute or two.", _OPS[op])
+            with _building(builder.name):
+                builder.load()
+    except Exception as error:  # noqa: BLE001 - DeepSpeed raises plain Exception when it finds no CUDA toolkit.
+        return first_line(error)
+    return None
+
+
+@contextmanager
+def _building(name: str) -> Iterator[None]:
+    from torch.utils.cpp_extension import _get_build_directory
+
+    # A killed build leaves this file behind, and torch would wait for it for ever, in silence.
+    lock = Path(_get_build_directory(name, verbose=False), "lock")
+    if lock.exists() and lock.stat().st_mtime < psutil.Process().create_time() - 15 * 60:
+        log.warning("Removing %s, which a killed build left behind", lock)
+        lock.unlink(missing_ok=True)
+    elif lock.exists():
+        log.warning("Waiting for another process to build %s. If none is, remove %s.", name, lock)
+    # The environment's own ninja comes first, also when the environment is not activated: another one rebuilds.
+    path, os.environ["PATH"] = os.environ["PATH"], f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    try:
+        yield
+    finally:
+        os.environ["PATH"] = path

@@ -1,0 +1,100 @@
+"""What a device can hold and do, and the process-wide switches that decide how it computes."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from framework.config.schema import TrainConfig
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Gpu:
+    gibibytes: float
+    teraflops: float
+    """The maker's dense peak in half precision, with fp32 accumulation."""
+
+
+# A device is the entry with the most words, among those whose every word is in its name.
+GPUS = {
+    "V100": Gpu(16, 125),
+    "V100-32GB": Gpu(32, 125),
+    "T4": Gpu(15, 65),
+    "A100-40GB": Gpu(39.5, 312),
+    "A100-80GB": Gpu(79, 312),
+    "L4": Gpu(22, 121),
+    "L40S": Gpu(44.5, 362),
+    "RTX-3090": Gpu(23.5, 71),
+    "RTX-4090": Gpu(23.5, 165),
+    "H100": Gpu(79, 989),
+    "H100-PCIe": Gpu(79, 756),
+    "H100-NVL": Gpu(93, 835),
+    "H200": Gpu(139, 989),
+    "B200": Gpu(178, 2250),
+    "MI300X": Gpu(191, 1307),
+}
+
+
+def known_gpu(name: str) -> Gpu | None:
+    words = set(name.upper().replace("-", " ").split())
+    matches = [key for key in GPUS if set(key.upper().split("-")) <= words]
+    return GPUS[max(matches, key=len)] if matches else None
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The maker's figure where we know it, and else the measured rate of a matrix product."""
+    gpu = known_gpu(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    return gpu.teraflops * 1e12 if gpu and dtype != torch.float32 else matmul_flops(device, dtype)
+
+
+def matmul_flops(device: torch.device, dtype: torch.dtype, seconds: float = 0.05) -> float:
+    side = 4096 if device.type == "cuda" else 512
+    matrix = torch.full((side, side), 1 / side, device=device, dtype=dtype)
+    times: list[float] = []
+    while sum(times[1:]) < seconds:
+        start = clock(device)
+        matrix @ matrix
+        times.append(clock(device) - start)
+    return 2 * side**3 / min(times)
+
+
+def clock(device: torch.device) -> float:
+    """The time at which the device has done all that it was given."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def usable_memory(device: torch.device, ranks_on_host: int) -> int:
+    """The bytes that one rank may plan with. It ignores what is free just now, so that a choice repeats."""
+    if device.type == "cuda":
+        return int(0.85 * torch.cuda.get_device_properties(device).total_memory)
+    total = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):  # No such file, or "max", means no limit.
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total // 2 // ranks_on_host
+
+
+@contextmanager
+def computing(config: TrainConfig, device: torch.device, ranks_on_host: int) -> Iterator[None]:
+    with ExitStack() as undo:
+        if device.type == "cpu" and ranks_on_host > 1 and "OMP_NUM_THREADS" not in os.environ:
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(max(1, torch.get_num_threads() // ranks_on_host))
+        if device.type == "cuda":
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("high" if config.tf32 else "highest")
+        # On CPU the deterministic kernels cost next to nothing, and experts' scattered sums need them.
+        if (config.deterministic or device.type == "cpu") and not torch.are_deterministic_algorithms_enabled():
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            undo.callback(torch.use_deterministic_algorithms, False)
+            torch.use_deterministic_algorithms(True, warn_only=not config.deterministic)
+            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        yield

@@ -1,0 +1,166 @@
+"""The ranks of a job, and the little that they tell each other outside a step."""
+
+import logging
+import os
+import socket
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import cache
+from typing import Any, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from framework.cluster.environment import Launch
+from framework.errors import Failure, RunError, UserError, first_line
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+NEVER = timedelta(days=30)
+"""The watchdog ends a hung job, so collectives wait as long as tokenizing may take."""
+_MEETING = timedelta(minutes=30)
+
+
+@dataclass(frozen=True)
+class World:
+    launch: Launch
+    device: torch.device
+    hosts: tuple[str, ...] = ()
+    """The host of each rank."""
+    channel: str = "control"
+    """Each thread that talks needs a group of its own."""
+
+    @classmethod
+    def join(cls, launch: Launch, device: torch.device | None = None) -> Self:
+        if device is None:
+            cuda = torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() != "true"
+            device = torch.device("cuda", _gpu_of(launch)) if cuda else torch.device("cpu")
+        if device.type == "cuda":
+            device = torch.device("cuda", device.index or 0)
+            torch.cuda.set_device(device)
+        if dist.is_initialized():
+            launch = replace(launch, rank=dist.get_rank(), size=dist.get_world_size())
+        world = cls(launch, device)
+        if launch.launcher:
+            world.connect()
+        return replace(world, hosts=tuple(world.gather(socket.gethostname())))
+
+    def connect(self) -> None:
+        """Start the training process group, which then lasts as long as the process."""
+        if dist.is_initialized():
+            return
+        launch = self.launch
+        store: dist.Store = dist.HashStore()
+        if self.size > 1:
+            if not (launch.address and launch.port):
+                raise UserError(f"The {self.size} ranks need MASTER_ADDR and MASTER_PORT, of rank 0's host, to meet")
+            url = f"tcp://{f'[{launch.address}]' if ':' in launch.address else launch.address}:{launch.port}"
+            try:
+                store = next(dist.rendezvous(url, self.rank, self.size, timeout=_MEETING))[0]
+            except dist.DistError as error:
+                raise RunError(f"The {self.size} ranks did not meet at {url}: {first_line(error)}") from None
+            store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        # DeepSpeed makes groups of its own, which take their timeouts from these.
+        dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = NEVER
+        backend = "nccl" if self.device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=NEVER)
+
+    @property
+    def rank(self) -> int:
+        return self.launch.rank
+
+    @property
+    def size(self) -> int:
+        return self.launch.size
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def local_size(self) -> int:
+        return self.hosts.count(self.hosts[self.rank])
+
+    def for_thread(self, channel: str) -> Self:
+        """The same ranks, for use in another thread. Every rank must call this at the same point."""
+        if self.size > 1:
+            _group(channel)
+        return replace(self, channel=channel)
+
+    def sum(self, *values: float | torch.Tensor) -> list[float]:
+        """Over the training group, so only from the main thread."""
+        numbers = [float(value) for value in values]
+        if self.size == 1:
+            return numbers
+        totals = torch.tensor(numbers, dtype=torch.float64, device=self.device)
+        dist.all_reduce(totals)
+        return totals.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=_group(self.channel))
+        return values
+
+    def any(self, flag: bool) -> bool:
+        flags = torch.tensor([int(flag)])
+        dist.all_reduce(flags, group=_group(self.channel))
+        return bool(flags)
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Do work that makes no collective call. If it fails on one rank, it fails on all."""
+        try:
+            result = work()
+        except Exception as error:
+            self.gather(self._for_others(error))
+            raise
+        _raise_first(self.gather(None))
+        return result
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Rank 0 does the work. All get its result, or its failure."""
+        message: list[Any] = [self.together(work if self.is_first else lambda: None)]
+        if self.size > 1:
+            dist.broadcast_object_list(message, src=0, group=_group(self.channel))
+        return message[0]
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's value, on rank 0 alone."""
+        values: list[Any] = [value] * self.size if self.is_first else []
+        if self.size > 1:
+            dist.gather_object(value, values or None, dst=0, group=_group(self.channel))
+        return values
+
+    def describe(self) -> str:
+        names = self.gather(torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU")
+        lines = [f"{self.size} rank{'s' * (self.size > 1)}, started by {self.launch.launcher or 'python'}"]
+        for host in dict.fromkeys(self.hosts):
+            ranks = [rank for rank, other in enumerate(self.hosts) if other == host]
+            lines.append(f"  {host}: rank {', '.join(map(str, ranks))} on {names[ranks[0]]}")
+        return "\n".join(lines)
+
+    def _for_others(self, error: Exception) -> Failure:
+        if isinstance(error, Failure):
+            return error
+        return RunError(f"Rank {self.rank} failed with {type(error).__name__}: {first_line(error)}")
+
+
+@cache
+def _group(channel: str) -> Any:
+    return dist.new_group(backend="gloo", timeout=NEVER, group_desc=channel)
+
+
+def _raise_first(failures: Sequence[Failure | None]) -> None:
+    for failure in filter(None, failures):
+        raise failure
+
+
+def _gpu_of(launch: Launch) -> int:
+    visible = torch.cuda.device_count()
+    if launch.launcher == "srun" and visible == 1:  # Slurm may bind one GPU to each task.
+        return 0
+    if launch.local_rank >= visible:
+        raise UserError(f"More ranks were started on {socket.gethostname()} than it has GPUs ({visible})")
+    return launch.local_rank

@@ -1,0 +1,162 @@
+"""Accelerate with DeepSpeed ZeRO. Checkpoints reach the partitions through DeepSpeed's private attributes."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.utils import groups, set_z3_leaf_module
+from torch import Tensor, nn
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+
+from framework.engine.base import Engine, Loss, Piece
+from framework.engine.layout import Layout
+from framework.engine.muon import Muon
+from framework.engine.world import World
+from framework.model.placement import Placement
+from framework.model.structure import blocks_of, shape_of
+from framework.optim import Fragment, moment_names, moments
+
+
+class ZeroEngine(Engine):
+    """Stages 1 and 2, in which every rank has the whole working weights."""
+
+    def __init__(self, world: World, layout: Layout, accelerator: Any) -> None:
+        super().__init__(world, layout, accelerator)
+        self.placement = Placement(layout.dtype)
+
+    def prepare(self, model: nn.Module, optimizer: Callable[[], torch.optim.Optimizer]) -> None:
+        self.model, self.optimizer = model, optimizer()
+        self._moments = moment_names(self.optimizer)
+        self._engine, _ = self.accelerator.prepare(model, self.optimizer)
+        self._zero = self._engine.optimizer
+        self._fragments = dict(self._locate())
+        if isinstance(self.optimizer, Muon):
+            self.optimizer.fragments = list(self._fragments.values())
+
+    def _locate(self) -> Iterator[tuple[nn.Parameter, Fragment]]:
+        """Where this rank's share of each trained parameter lies in the optimizer's flat tensors."""
+        # Stage 1 in bf16 has an optimizer class of its own.
+        members = getattr(self._zero, "bit16_groups", None) or self._zero.bf16_groups
+        for group, parameters in zip(self.optimizer.param_groups, members, strict=True):
+            for parameter in parameters:
+                place = (0, 0, 0)
+                if mapping := parameter._hp_mapping:
+                    inside = mapping.hp_fragment_address
+                    place = (inside.start, inside.numel, mapping.lp_fragment_address.start)
+                yield parameter, Fragment(parameter.shape, group["params"][0], *place)
+
+    def _accumulate(self, loss: Loss, weight: float, loss_scale: float, *, last: bool) -> Tensor:
+        if self.layout.loss_scale:
+            self._zero.loss_scale = loss_scale
+        self._engine.set_gradient_accumulation_boundary(last)
+        value = loss(self._engine)
+        self._engine.backward(value * (weight * self.layout.accumulation))  # DeepSpeed divides by the accumulation.
+        return value.detach()
+
+    def _update(self, loss_scale: float) -> float:
+        self._engine.step()
+        # After an overflow, stage 3 still reports the norm of the step before.
+        return math.inf if self._zero.overflow else float(self._engine.get_global_grad_norm())
+
+    def _trained_pieces(self, name: str, parameter: nn.Parameter) -> Iterator[Piece]:
+        fragment = self._fragments[parameter]
+        state = moments(self.optimizer, fragment.flat, self._moments[parameter])
+        for kind, flat in {"weight": fragment.flat, **state}.items():
+            yield Piece(kind, name, tuple(fragment.shape), fragment.of(flat.detach()), fragment.offset)
+
+    def restored(self, updates: int) -> None:
+        super().restored(updates)
+        self._refresh_working_weights()
+
+    def _refresh_working_weights(self) -> None:
+        self._zero.update_lp_params()
+
+    def close(self) -> None:
+        if hasattr(self, "_engine"):
+            self._engine.destroy()
+
+
+class Zero3Engine(ZeroEngine):
+    """Stage 3, in which the working weights are partitioned too."""
+
+    def __init__(self, world: World, layout: Layout, accelerator: Any) -> None:
+        super().__init__(world, layout, accelerator)
+        self.placement = _Partitioning(layout)
+
+    def prepare(self, model: nn.Module, optimizer: Callable[[], torch.optim.Optimizer]) -> None:
+        # A block is gathered as a whole. Gathering its parts would hang when ranks route to different experts,
+        # and would miss the weights that a layer reads without calling their module, as Mamba does.
+        for _, block in blocks_of(model):
+            set_z3_leaf_module(block, True)
+        super().prepare(model, optimizer)
+
+    def _locate(self) -> Iterator[tuple[nn.Parameter, Fragment]]:
+        for flat, parameters in zip(self._zero.fp32_partitioned_groups_flat, self._zero.fp16_groups, strict=True):
+            for parameter in parameters:
+                start = self._zero.grad_position[self._zero.get_param_id(parameter)][1]
+                yield parameter, Fragment(shape_of(parameter), flat, start, *self._share(parameter))
+
+    def _share(self, parameter: Any) -> tuple[int, int]:
+        """The length, without padding, and the offset of this rank's partition."""
+        size = parameter.partition_numel()
+        offset = min(self.world.rank * size, parameter.ds_numel)
+        return min(size, parameter.ds_numel - offset), offset
+
+    def _frozen_pieces(self, name: str, parameter: Any) -> Iterator[Piece]:
+        length, offset = self._share(parameter)
+        yield Piece("weight", name, tuple(shape_of(parameter)), parameter.ds_tensor.detach()[:length], offset)
+
+    def _refresh_working_weights(self) -> None:
+        for index in range(len(self._zero.fp16_groups)):
+            self._zero._reassign_or_swap_out_partitioned_parameters(index)
+        self._zero.empty_partition_cache()
+        for parameter in self.model.parameters():
+            parameter.ds_secondary_tensor = None  # type: ignore[attr-defined]
+
+    @property
+    def in_lockstep(self) -> bool:
+        return True
+
+
+class _Partitioning(Placement):
+    """Partitions each weight as soon as it has its values."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout.dtype)
+        self._settings = layout.deepspeed
+        self._partitioned: Any = None
+
+    def keep(self, parameters: Iterable[nn.Parameter]) -> None:
+        new = []
+        for parameter in parameters:
+            if hasattr(parameter, "ds_id"):
+                self._partitioned = parameter
+            else:
+                new.append(parameter)
+        super().keep(new)
+        if self._partitioned is None:
+            _forget_secondary_group()
+            deepspeed.zero.Init(module=nn.ParameterList(new), config_dict_or_path=self._settings)
+            self._partitioned = new[0]
+        else:
+            self._partitioned.convert_to_zero_parameters(param_list=new)
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        _forget_secondary_group()
+        _alive = HfDeepSpeedConfig(self._settings)  # transformers holds only a weak reference to it.
+        try:
+            yield
+        finally:
+            unset_hf_deepspeed_config()
+
+    def whole(self, parameters: list[nn.Parameter]) -> AbstractContextManager[object]:
+        return deepspeed.zero.GatheredParameters(parameters, modifier_rank=0)
+
+
+def _forget_secondary_group() -> None:
+    """Under hierarchical partitioning, `zero.Init` fails an assertion if an earlier one has made the group."""
+    groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None

@@ -1,0 +1,198 @@
+"""DeepSpeed's JSON: finding it, reading what it decides, and filling it in from the run's config."""
+
+import copy
+import logging
+import os
+from dataclasses import dataclass
+from typing import Any, Self
+
+from framework.config import Config
+from framework.config.loading import read_mapping
+from framework.config.presets import find_preset
+from framework.config.schema import OptimizerConfig, TrainConfig
+from framework.errors import UserError
+from framework.model.cost import Cost, Sharding
+from framework.optim import LossScale
+
+log = logging.getLogger(__name__)
+
+_REFUSED = {
+    "scheduler": "the run's `schedule` sets the rate",
+    "amp": "train.precision sets the precision",
+    "torch_autocast.enabled": "train.precision sets the precision",
+    "tensor_parallel": "only data parallelism is supported",
+    "pipeline": "only data parallelism is supported",
+    "expert_parallel": "only data parallelism is supported",
+    "zero_optimization.zenflow": "its updates cannot be resumed exactly",
+    "zero_optimization.zero_quantized_nontrainable_weights": "checkpoints cannot hold quantized weights",
+}
+
+
+@dataclass(frozen=True)
+class ZeroConfig:
+    name: str
+    """Where it came from, for messages."""
+    tree: dict[str, Any]
+
+    @classmethod
+    def find(cls, config: TrainConfig, plugin: Any = None) -> Self | None:
+        """From the DeepSpeed plugin of a user's own Accelerator, or the run's config, or the launcher."""
+        if plugin is not None:
+            if config.deepspeed:
+                raise UserError("train.deepspeed is set, and your Accelerator has a DeepSpeed plugin too: keep one")
+            return cls("Your Accelerator's DeepSpeed plugin", copy.deepcopy(plugin.deepspeed_config))
+        launched = os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
+        launchers = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none") if launched else "none"
+        if config.deepspeed or launchers != "none":
+            path = find_preset(config.deepspeed or launchers, "ds_configs", ".json")
+            if launched and config.deepspeed and path.name != os.path.basename(launchers):
+                log.warning(
+                    "train.deepspeed (%s) takes the place of the launcher's DeepSpeed settings", config.deepspeed
+                )
+            return cls(path.name, read_mapping(path))
+        return cls("The launcher's DeepSpeed config", _inline()) if launched else None
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """The value at a dotted key. `auto` counts as not given."""
+        node: Any = self.tree
+        for part in key.split("."):
+            node = node.get(part) if isinstance(node, dict) else None
+        return default if node in (None, "auto") else node
+
+    @property
+    def precision(self) -> str | None:
+        enabled = [name for name in ("bf16", "fp16") if self.get(f"{name}.enabled")]
+        both_off = all(self.get(f"{name}.enabled") is False for name in ("bf16", "fp16"))
+        return enabled[0] if enabled else "fp32" if both_off else None
+
+    @property
+    def loss_scale(self) -> LossScale:
+        if fixed := self.get("fp16.loss_scale"):
+            return LossScale(fixed, window=None)
+        return LossScale(
+            2.0 ** self.get("fp16.initial_scale_power", 16),
+            self.get("fp16.loss_scale_window", 1000),
+            self.get("fp16.min_loss_scale", 1.0),
+            self.get("fp16.hysteresis", 1),
+        )
+
+    def micro_batch(self, rows_per_rank: int) -> int | None:
+        accumulation = self.get("gradient_accumulation_steps")
+        implied = rows_per_rank // accumulation if accumulation and rows_per_rank % accumulation == 0 else None
+        return self.get("train_micro_batch_size_per_gpu", implied)
+
+    def sharding(self, ranks: int, ranks_on_host: int) -> Sharding:
+        for key, reason in _REFUSED.items():
+            if self.get(key):
+                raise UserError(f"{self.name} sets {key}, but {reason}. Remove it.")
+        stage = self.get("zero_optimization.stage", 0)
+        if stage not in range(4):
+            raise UserError(f"{self.name}: zero_optimization.stage must be 0, 1, 2 or 3, not {stage!r}")
+        offloads = []
+        for part in ("offload_optimizer", "offload_param"):
+            device = self.get(f"zero_optimization.{part}.device", "none")
+            if device not in ("none", "cpu") or self.get(f"zero_optimization.{part}.ratio", 1) != 1:
+                raise UserError(
+                    f"{self.name}: {part} can only go wholly to the device 'cpu', where checkpoints reach it"
+                )
+            if device == "cpu" and stage < (3 if part == "offload_param" else 1):
+                raise UserError(f"{self.name}: {part} has no effect at stage {stage}. Raise the stage, or remove it.")
+            offloads.append(device == "cpu")
+        secondary = self.tree.get("zero_optimization", {}).get("zero_hpz_partition_size", 1)
+        secondary = ranks_on_host if secondary == "auto" else secondary
+        if ranks % secondary:
+            raise UserError(f"{self.name}: zero_hpz_partition_size is {secondary}, which does not divide {ranks} ranks")
+        return Sharding(
+            ranks, stage, offloads[0], offloads[1], secondary if stage == 3 and 1 < secondary < ranks else None
+        )
+
+    def filled(
+        self, config: Config, precision: str, micro_batch: int, sharding: Sharding, cost: Cost
+    ) -> dict[str, Any]:
+        """What DeepSpeed is given. A value that contradicts the run's config is an error."""
+        batch = config.train.global_batch_size
+        accumulation = batch // sharding.ranks // micro_batch
+        derived = (
+            f"train.global_batch_size {batch}, on {sharding.ranks} ranks in micro-batches of {micro_batch}, makes it"
+        )
+        tree = copy.deepcopy(self.tree)
+        self._check_optimizer(tree.pop("optimizer", None), config.optimizer)
+        for key, value, source in [
+            ("train_batch_size", batch, "train.global_batch_size is"),
+            ("train_micro_batch_size_per_gpu", micro_batch, "train.micro_batch_size is"),
+            ("gradient_accumulation_steps", accumulation, derived),
+            ("gradient_clipping", config.optimizer.max_grad_norm or 0.0, "optimizer.max_grad_norm is"),
+            ("bf16.enabled", precision == "bf16", f"train.precision {precision} makes it"),
+            ("fp16.enabled", precision == "fp16", f"train.precision {precision} makes it"),
+        ]:
+            self._agree(key, value, source)
+            _put(tree, key, value)
+        # Large enough for the network, and small enough that a bucket leaves while the backward pass goes on.
+        bucket = max(cost.width**2, min(cost.trainable // 8, 2**26), 2**16)
+        defaults = {
+            "data_types.grad_accum_dtype": "fp32",
+            "data_types.keep_in_fp32_modules": [],
+            "communication_data_type": "fp32",
+            "zero_optimization.reduce_bucket_size": bucket,
+            "zero_optimization.allgather_bucket_size": 8 * bucket,
+            "zero_optimization.stage3_prefetch_bucket_size": bucket,
+            "zero_optimization.stage3_param_persistence_threshold": 10 * cost.width,
+        }
+        forced = {
+            "zero_force_ds_cpu_optimizer": False,  # Otherwise Accelerate swaps AdamW for Adam with L2 decay.
+            "zero_optimization.zero_hpz_partition_size": sharding.secondary_ranks or 1,
+            "bf16.check_grad_overflow": True,
+            "fp16.loss_scale": 1,  # Fixed as far as DeepSpeed knows: the engine sets it before each step.
+            "fp16.auto_cast": False,
+        }
+        for key, value in ({key: self.get(key, default) for key, default in defaults.items()} | forced).items():
+            _put(tree, key, value)
+        return _without_auto(tree)
+
+    def _agree(self, key: str, value: Any, source: str) -> None:
+        given = self.get(key, value)
+        if (tuple(given) if isinstance(given, list) else given) != value:
+            raise UserError(f'{self.name} sets {key} to {given}, but {source} {value}. Change one, or write "auto".')
+
+    def _check_optimizer(self, block: dict[str, Any] | None, config: OptimizerConfig) -> None:
+        if block is None:
+            return
+        kind = str(block.get("type"))
+        if kind.lower() not in ("adam", "adamw", "fusedadam") or config.name != "adamw":
+            raise UserError(
+                f"{self.name} sets the optimizer {kind}, but optimizer.name is {config.name}. Remove the block."
+            )
+        for key in ("lr", "betas", "eps", "weight_decay"):
+            self._agree(f"optimizer.params.{key}", getattr(config, key), f"optimizer.{key} is")
+        self._agree("optimizer.params.adam_w_mode", True, "optimizer.name adamw makes it")
+
+
+def _inline() -> dict[str, Any]:
+    """The settings of an Accelerate YAML that names no JSON file."""
+    tree: dict[str, Any] = {}
+    for variable, key, kind, default in [
+        ("DEEPSPEED_ZERO_STAGE", "zero_optimization.stage", int, "2"),
+        ("DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE", "zero_optimization.offload_optimizer.device", str, "none"),
+        ("DEEPSPEED_OFFLOAD_PARAM_DEVICE", "zero_optimization.offload_param.device", str, "none"),
+        ("GRADIENT_ACCUMULATION_STEPS", "gradient_accumulation_steps", int, "none"),
+        ("GRADIENT_CLIPPING", "gradient_clipping", float, "none"),
+    ]:
+        if (text := os.environ.get(f"ACCELERATE_{variable}", default)) not in ("none", "auto"):
+            _put(tree, key, kind(text))
+    return tree
+
+
+def _put(tree: dict[str, Any], key: str, value: Any) -> None:
+    *parents, leaf = key.split(".")
+    for part in parents:
+        tree = tree.setdefault(part, {})
+    tree[leaf] = value
+
+
+def _without_auto(tree: dict[str, Any]) -> dict[str, Any]:
+    """Any other `auto` leaves the choice to DeepSpeed."""
+    return {
+        key: _without_auto(value) if isinstance(value, dict) else value
+        for key, value in tree.items()
+        if value != "auto"
+    }

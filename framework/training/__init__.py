@@ -1,0 +1,1 @@
+"""The parts of a training job that the Trainer puts together."""

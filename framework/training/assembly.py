@@ -1,0 +1,216 @@
+"""Making a job's parts from its config, cheapest first, and checking each against the checkpoint that it goes on from."""
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+
+from framework.callbacks.milestones import check_milestones
+from framework.checkpoint import guards
+from framework.checkpoint.export import origin_of
+from framework.config.data import DataConfig
+from framework.data import ORDER_VERSION, open_corpus, prepare, tokenizer_fingerprint
+from framework.data.feed import CorpusFeed, Feed, ValidationSet
+from framework.data.user import Examples, IndexedFeed, IterableFeed, ValidationRows
+from framework.engine import Layout
+from framework.engine.layout import rows_per_rank
+from framework.errors import UserError
+from framework.model.architecture import context_of
+from framework.model.blueprint import Blueprint
+from framework.model.cost import Cost
+from framework.model.generation import encode_prompt
+from framework.model.tokenizer import build_tokenizer, complete_tokenizer
+from framework.training.job import Job
+from framework.training.recovery import Origin, find_origin
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Given:
+    """What the user passed to the Trainer."""
+
+    model: nn.Module | None = None
+    tokenizer: Any = None
+    train_data: Any = None
+    eval_data: Any = None
+    accelerator: Any = None
+
+
+@dataclass(frozen=True)
+class Course:
+    """The data, and how many steps the run takes through it."""
+
+    feed: Feed
+    validation: dict[str, ValidationSet]
+    total_steps: int
+    padded: bool
+    """Whether most rows end in padding."""
+
+
+class Assembly:
+    """Each part is made when it is first needed. Every rank must ask for them in the same order."""
+
+    def __init__(self, job: Job, given: Given) -> None:
+        self.job, self.given, self.config, self.world = job, given, job.config, job.world
+        self._rows = rows_per_rank(job.config, job.world.size)
+        self._courses: dict[bool, Course] = {}
+
+    @cached_property
+    def origin(self) -> Origin:
+        origin = self.world.on_first(lambda: find_origin(self.config))
+        if origin.continued:
+            guards.check_config(origin.continued, self.config, branch=origin.is_branch)
+        return origin
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """None if the user brings token ids and names no tokenizer."""
+        config, given = self.config, self.given
+        if given.tokenizer is not None:
+            return complete_tokenizer(given.tokenizer, config)
+        named = config.tokenizer.pretrained or config.tokenizer.train
+        if not named and (name := getattr(given.model, "name_or_path", None)):
+            config = config.model_copy(update={"tokenizer": config.tokenizer.model_copy(update={"pretrained": name})})
+        elif given.train_data is not None and not (
+            named or config.model.pretrained or isinstance(config.model.config, str)
+        ):
+            return None
+        saved = self.origin.checkpoint.run.model if self.origin.checkpoint else None
+        # Rank 0 trains or downloads it first, and the others find it in the cache.
+        first = self.world.together(lambda: build_tokenizer(config, saved) if self.world.is_first else None)
+        return self.world.together(lambda: first if self.world.is_first else build_tokenizer(config, saved))
+
+    @cached_property
+    def blueprint(self) -> Blueprint:
+        blueprint = Blueprint(self.config, self.tokenizer, self.given.model)
+        if self.given.train_data is None:
+            blueprint.check_context(self.config.data.seq_len)
+        return blueprint
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        tokenizer: dict[str, Any] = {
+            "training": self.config.tokenizer.train and self.config.tokenizer.train.model_dump()
+        }
+        if self.tokenizer is not None:
+            tokenizer |= {"size": len(self.tokenizer), "fingerprint": tokenizer_fingerprint(self.tokenizer)}
+        identity = {
+            "tokenizer": tokenizer,
+            "model": self.blueprint.identity(),
+            "data order": {"version": ORDER_VERSION},
+        }
+        if self.origin.continued:
+            for part, facts in identity.items():
+                guards.check_identity(self.origin.continued, part, facts, branch=self.origin.is_branch)
+        return identity
+
+    @cached_property
+    def cost(self) -> Cost:
+        width = self.config.data.seq_len if self.given.train_data is None else self.course(False).feed.width
+        return Cost.of(self.blueprint.skeleton, width)
+
+    @cached_property
+    def layout(self) -> Layout:
+        skeleton, kept = self.blueprint.skeleton, self.origin.state.micro_batch
+        return Layout.choose(self.config, self.world, skeleton, self.cost, self.given.accelerator, kept)
+
+    @cached_property
+    def prompts(self) -> dict[str, list[int]]:
+        if self.config.eval.prompts and self.tokenizer is None:
+            raise UserError("eval.prompts needs a tokenizer. Pass one, or set tokenizer.pretrained.")
+        context = context_of(self.blueprint.skeleton)
+        return {prompt: encode_prompt(prompt, self.tokenizer, context) for prompt in self.config.eval.prompts}
+
+    def check(self) -> int:
+        """Find every mistake that can be found without weights, and return the run's length in steps."""
+        _ = self.origin, self.identity, self.layout, self.prompts
+        total = self.course(bool(self.origin.state.isolated)).total_steps
+        if self.origin.is_branch and self.origin.state.progress.step >= total:
+            raise UserError(
+                f"train.duration is {total} steps, counted from the parent's start, and run.init_from is at step "
+                f"{self.origin.state.progress.step} already. Lengthen it, or set run.init_weights_only=true."
+            )
+        return total
+
+    def finished_at(self) -> int | None:
+        """The step of `final/`, if the config asks for no more."""
+        step = self.world.on_first(lambda: origin_of(self.job.folder.final).get("step"))
+        if step is None:
+            return None
+        if step >= self.check():
+            return step
+        if not self.origin.is_own:
+            raise UserError(
+                f"{self.job.folder.path} has a final model but no checkpoint to go on from. Choose a new run.dir."
+            )
+        return None
+
+    def course(self, isolated: bool) -> Course:
+        """Isolation decides whether examples share rows, and so how many steps an epoch has."""
+        if isolated not in self._courses:
+            self._courses[isolated] = course = self._make_course(isolated)
+            self._check_course(course, isolated)
+        return self._courses[isolated]
+
+    @cached_property
+    def _prepared(self) -> DataConfig | None:
+        data, given = self.config.data, self.given
+        if given.train_data is not None:
+            if data.fim or data.stages or data.isolate_documents is True:
+                raise UserError(
+                    "data.fim, data.stages and data.isolate_documents apply to data.sources, not to train_data"
+                )
+            if given.eval_data is not None or not (data.validation and data.validation.sources):
+                return None
+            data = data.model_copy(update={"sources": data.validation.sources})
+        elif given.eval_data is not None:
+            data = data.model_copy(update={"validation": None})
+        tokenizer = self.tokenizer
+        self.world.on_first(lambda: prepare(data, tokenizer))
+        return data
+
+    def _make_course(self, isolated: bool) -> Course:
+        config, given, data = self.config, self.given, self._prepared
+        seed, batch_size = config.run.seed, config.train.global_batch_size
+        rows = range(self.world.rank * self._rows, (self.world.rank + 1) * self._rows)
+        validation: dict[str, ValidationSet] = {}
+        feed: Feed
+        if data:
+            tokenizer = self.tokenizer
+            corpus = self.world.together(lambda: open_corpus(data, tokenizer, seed=seed, isolated=isolated))
+            validation = dict(corpus.validation)
+        if given.train_data is None:
+            feed = CorpusFeed(corpus, config.train.duration, batch_size, rows)
+        elif (examples := self._examples(given.train_data, "train_data")).indexable:
+            feed = IndexedFeed(examples, seed, batch_size, rows)
+        else:
+            feed = IterableFeed(examples, seed, batch_size, rows, config.data.seq_len)
+        if given.eval_data is not None:
+            limit = config.eval.max_tokens and max(1, config.eval.max_tokens // feed.width)
+            validation = {"eval_data": ValidationRows(self._examples(given.eval_data, "eval_data"), limit)}
+        has_examples = any(source.has_examples for source in config.data.sources)
+        padded = given.train_data is not None or not config.data.packing or (has_examples and not isolated)
+        return Course(feed, validation, feed.pace.steps(config.train.duration, "train.duration"), padded)
+
+    def _examples(self, data: Any, name: str) -> Examples:
+        return Examples(data, name, self.blueprint.vocabulary, context_of(self.blueprint.skeleton))
+
+    def _check_course(self, course: Course, isolated: bool) -> None:
+        config, pace = self.config, course.feed.pace
+        if self.origin.is_own and self.origin.continued and isolated == self.origin.state.isolated:
+            guards.check_corpus(self.origin.continued, course.feed.identity)
+        spans = {
+            "schedule.warmup": config.schedule.warmup,
+            "checkpoint.every": config.checkpoint.every,
+            "checkpoint.export_every": config.checkpoint.export_every,
+            "eval.every": config.eval.every,
+            "log.every": config.log.every,
+        }
+        for key, span in spans.items():
+            if span and not span.is_time:
+                pace.per_step(span, key)
+        if len(self._courses) == 1:
+            check_milestones(config.checkpoint, pace, course.total_steps)

@@ -1,0 +1,125 @@
+"""One start of a run: its ranks, its hold on the folder, its logs, and what it says when it fails."""
+
+import errno
+import logging
+import re
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from framework.checkpoint.archive import clear_drafts
+from framework.cluster import lease
+from framework.cluster.environment import read_launch
+from framework.cluster.watchdog import Watchdog
+from framework.config import Config
+from framework.engine import World, take_over
+from framework.engine.devices import computing
+from framework.errors import Failure, RunError, UserError, first_line
+from framework.folder import RunFolder
+from framework.logs import log_to_console, log_to_file
+
+log = logging.getLogger(__name__)
+
+_SHARING_SECONDS = 10
+"""How long a network file system may take to show a new file."""
+
+
+@dataclass
+class Job:
+    config: Config
+    world: World
+    watchdog: Watchdog
+    token: str
+    """Names this job in the lease and in its drafts."""
+    started: float
+    resources: ExitStack
+    """Closed when the job ends, last in first out."""
+    _logs: ExitStack
+    has_begun: bool = False
+
+    @cached_property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.config.run.dir)
+
+    def begin(self) -> None:
+        """Until this, nothing in the folder has changed."""
+        name = "train.log" if self.world.is_first else f"logs/rank-{self.world.rank:05d}.log"
+        self._logs.enter_context(log_to_file(self.config.log_dir / name))
+        self.has_begun = True
+        log.info(self.world.describe())
+        self.world.on_first(self._clear_up)
+
+    def _clear_up(self) -> None:
+        clear_drafts(self.folder)
+        if self.folder.stop_file.exists():
+            log.warning("Removing %s, which is older than this job", self.folder.stop_file)
+            self.folder.stop_file.unlink()
+        self.folder.update_status(state="running", reason=None, hosts=list(dict.fromkeys(self.world.hosts)))
+
+
+@contextmanager
+def open_job(config: Config, accelerator: Any) -> Iterator[Job]:
+    started, launch = time.perf_counter(), read_launch(config.run.dir)
+    log_to_console(launch.rank)
+    world = World.join(launch, take_over(accelerator))
+    log_to_console(world.rank)
+    with ExitStack() as outer:
+        outer.enter_context(computing(config.train, world.device, world.local_size))
+        pulse = world.for_thread("pulse").any if world.size > 1 else None
+        watchdog = outer.enter_context(Watchdog(config.run, pulse))
+        token = world.on_first(lambda: _take_folder(RunFolder(config.run.dir), outer))
+        world.together(lambda: _check_shared(RunFolder(config.run.dir), token, world))
+        job = Job(config, world, watchdog, token, started, ExitStack(), outer)
+        try:
+            with job.resources:
+                yield job
+        except Exception as error:
+            failure = _explained(error, config)
+            if job.has_begun:
+                log.error("%s", failure or error, exc_info=failure is not error, extra={"file_only": True})
+            if job.has_begun and world.is_first:
+                with suppress(OSError):  # The disk may be what failed. The error itself is raised below.
+                    job.folder.update_status(state="failed", reason=str(failure or first_line(error)))
+            if failure in (None, error):
+                raise
+            raise failure from error  # type: ignore[misc]
+
+
+def _take_folder(folder: RunFolder, held: ExitStack) -> str:
+    try:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        return held.enter_context(lease.hold(folder.lease))
+    except OSError as error:
+        raise UserError(f"run.dir: cannot write in {folder.path}: {error.strerror}") from None
+
+
+def _check_shared(folder: RunFolder, token: str, world: World) -> None:
+    deadline = time.monotonic() + _SHARING_SECONDS
+    while (lease.owner_of(folder.lease) or {}).get("token") != token:
+        if time.monotonic() > deadline:
+            raise UserError(
+                f"run.dir: {world.hosts[world.rank]} does not see what {world.hosts[0]} writes in "
+                f"{folder.path.resolve()}. Put the run on a file system that all nodes share."
+            )
+        time.sleep(0.2)
+
+
+def _explained(error: Exception, config: Config) -> Failure | None:
+    """Our own words for the failures that a traceback would not help with."""
+    if isinstance(error, Failure):
+        return error
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+        return UserError(
+            "Out of memory. In this order: lower train.micro_batch_size, set model.gradient_checkpointing=true, move "
+            f"train.deepspeed up (zero2, zero3, zero3_offload). `pretrain plan` shows what fits. ({first_line(error)})"
+        )
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return RunError(f"Cannot write in {config.run.dir}: {error.strerror}. The checkpoints are whole. Make room.")
+    if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer|Broken pipe", str(error)):
+        return RunError(f"Another rank has died. Its log is in {config.log_dir}, as train.log or under logs/.")
+    return None

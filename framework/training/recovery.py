@@ -1,0 +1,157 @@
+"""Going back to a checkpoint: at a resume, for a branch, and after a loss spike."""
+
+import logging
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from framework.callbacks.base import Run
+from framework.checkpoint.archive import Archive, rollback_target, set_aside
+from framework.checkpoint.manifest import Checkpoint, Damaged, checkpoints_in
+from framework.checkpoint.reading import Reader
+from framework.config import Config
+from framework.data.feed import Feed
+from framework.engine import Engine
+from framework.errors import RunError, UserError
+from framework.folder import RunFolder
+from framework.state import State, Tally
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a job starts from, as far as a manifest tells."""
+
+    checkpoint: Checkpoint | None = None
+    is_own: bool = False
+    weights_only: bool = False
+
+    @property
+    def continued(self) -> Checkpoint | None:
+        """The checkpoint whose optimizer and place in the data are kept."""
+        return None if self.weights_only else self.checkpoint
+
+    @property
+    def is_branch(self) -> bool:
+        return self.continued is not None and not self.is_own
+
+    @cached_property
+    def state(self) -> State:
+        return State.from_json(self.continued.manifest["state"]) if self.continued else State()
+
+
+def find_origin(config: Config) -> Origin:
+    problems = []
+    for path in reversed(checkpoints_in(RunFolder(config.run.dir).checkpoints)):
+        try:
+            return Origin(Checkpoint.open(path), is_own=True)
+        except Damaged as damage:
+            problems.append(damage)
+    if problems:
+        raise _all_damaged(problems)
+    if config.run.init_from is None:
+        return Origin()
+    try:
+        return Origin(Checkpoint.find(config.run.init_from), weights_only=config.run.init_weights_only)
+    except UserError as error:
+        raise UserError(f"run.init_from: {error}") from None
+
+
+class Recovery:
+    def __init__(self, run: Run, engine: Engine, feed: Feed, archive: Archive) -> None:
+        self._run, self._engine, self._feed, self._archive = run, engine, feed, archive
+        self._folder = RunFolder(run.config.run.dir)
+
+    def start(self, origin: Origin) -> None:
+        run = self._run
+        if origin.is_own:
+            self._load_newest(self._own_checkpoints())
+            log.info("Resuming from step %d, in %s", run.step, run.checkpoint)
+        elif origin.checkpoint:
+            self._load(origin.checkpoint, weights_only=origin.weights_only)
+            branch = (run.step, run.state.lr)
+            run.state = replace(run.state, branch=branch, rollbacks=0, since_row=Tally(), unlogged={})
+            log.info("Starting from %s%s", "the weights of " * origin.weights_only, origin.checkpoint.path)
+        if run.step > run.total_steps:
+            raise UserError(f"train.duration is {run.total_steps} steps, but the run is at step {run.step} already")
+        for first, last in run.config.train.skip_steps:
+            if (first, last) not in run.state.skips:
+                if first <= run.step:
+                    log.warning(
+                        "train.skip_steps has [%d, %d], but the steps up to %d are taken", first, last, run.step
+                    )
+                run.state.skips.append((first, last))
+        self._rewind()
+        run.record("resume" if origin.is_own else "start", ranks=run.world_size, layout=str(self._engine.layout))
+
+    def roll_back(self) -> None:
+        """Undo the steps that led to a spike at this one, and pass over their batches."""
+        run, rule, abandoned = self._run, self._run.config.stability.rollback, self._run.state
+        assert rule is not None
+        spike = f"The loss spiked to {run.metrics['train/loss']:.4f} at step {run.step}"
+        if abandoned.rollbacks >= rule.limit:
+            raise RunError(
+                f"{spike}, after {rule.limit} rollbacks. Lower optimizer.lr, or raise stability.rollback.limit."
+            )
+        paths, last = self._own_checkpoints(), run.step
+        kept = paths.index(rollback_target(paths, last - rule.skip_before)) + 1
+        self._load_newest(paths[:kept])
+        run.world.on_first(lambda: self._archive.forget(reversed(paths[kept:])))
+        first = max(last - rule.skip_before, run.step + 1)
+        run.state.skips, run.state.rollbacks = [*abandoned.skips, (first, last)], abandoned.rollbacks + 1
+        self._rewind()
+        log.warning("%s. Going back to step %d, and skipping steps %d to %d.", spike, run.step, first, last)
+        run.record("rollback", spike=last, skips=[first, last])
+
+    def _own_checkpoints(self) -> list[Path]:
+        return self._run.world.on_first(lambda: checkpoints_in(self._folder.checkpoints))
+
+    def _load_newest(self, paths: list[Path]) -> None:
+        world, damaged = self._run.world, {}
+        for path in reversed(paths):
+            try:
+                self._load(world.on_first(lambda path=path: Checkpoint.open(path)))  # type: ignore[misc]
+                break
+            except Damaged as damage:
+                damaged[path] = damage
+        else:  # They stay where they are, so that the next start cannot take the folder for a new run.
+            raise _all_damaged(list(damaged.values()))
+        self._run.checkpoint = path
+        places = world.on_first(lambda: [set_aside(path) for path in damaged])
+        for damage, place in zip(damaged.values(), places, strict=True):
+            log.warning("%s. It is set aside as %s.", damage, place.name)
+
+    def _load(self, checkpoint: Checkpoint, *, weights_only: bool = False) -> None:
+        run, chosen = self._run, self._run.state
+        pieces = self._engine.pieces(frozen=not run.config.model.lora)
+        run.world.together(lambda: Reader(checkpoint).load(p for p in pieces if p.kind == "weight" or not weights_only))
+        if not weights_only:
+            state = State.from_json(checkpoint.manifest["state"])
+            scale = chosen.loss_scale and chosen.loss_scale.going_on_from(state.loss_scale)
+            run.state = replace(
+                state,
+                isolated=chosen.isolated,
+                micro_batch=chosen.micro_batch,
+                compiled=chosen.compiled,
+                loss_scale=scale,
+            )
+        self._engine.restored(run.state.updates)
+
+    def _rewind(self) -> None:
+        """Put the data and the history back to this step."""
+        run = self._run
+        run.before, run.metrics = run.state.progress, {}
+        last = run.step if run.checkpoint else -1
+        self._feed.seek(run.step, run.state.data)
+
+        def forget_later_steps() -> None:
+            self._folder.metrics.keep(lambda row: row["step"] <= last)
+            self._folder.events.keep(lambda row: row["step"] <= last or row["event"] == "rollback")
+
+        run.world.on_first(forget_later_steps)
+
+
+def _all_damaged(problems: list[Damaged]) -> RunError:
+    lines = ["Every checkpoint is damaged:", *map(str, problems)]
+    return RunError("\n  ".join(lines) + "\nRestore one from a backup, or choose a new run.dir to start again.")

@@ -1,0 +1,15 @@
+"""What the fork server of `ranks` imports once."""
+
+import gc
+
+import deepspeed  # noqa: F401
+import peft  # noqa: F401
+import pytest  # noqa: F401
+import torch._dynamo
+import torch._inductor.config  # noqa: F401
+from transformers import AutoModelForCausalLM, GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
+
+import framework.engine.zero
+import framework.trainer  # noqa: F401
+
+gc.freeze()  # DeepSpeed collects often, and each collection would walk, and so copy, all of this.

@@ -1,0 +1,89 @@
+"""Tiny runs, and reading what they leave."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from ranks import on_ranks
+
+from framework import Callback, Trainer, load_config
+from framework.checkpoint.manifest import Checkpoint
+from framework.checkpoint.reading import Reader
+
+HERE = Path(__file__).parent
+ROOT = HERE.parent
+ZERO3 = f"train.deepspeed={HERE / 'zero3_tight.json'}"
+"""ZeRO-3 that keeps nothing gathered, since a tiny model would otherwise hide a hang."""
+DROPOUT = "model.config.attention_dropout=0.2"
+
+
+def write_corpus(path, documents=300, seed=0):
+    rng = random.Random(seed)
+    words = [["the cat", "a dog", "my friend"], ["sees", "likes", "follows"], ["the moon", "a bird", "the river"]]
+    texts = (
+        " ".join(" ".join(map(rng.choice, words)) + "." for _ in range(rng.randint(1, 3))) for _ in range(documents)
+    )
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+def tiny_config(folder, corpus, *overrides):
+    return load_config(HERE / "tiny.yaml", [f"run.dir={folder}", f"data.sources.0.path={corpus}", *overrides])
+
+
+def train(config, ranks=1, **given):
+    """Train, and return the rows of metrics. Several ranks, or DeepSpeed, get processes of their own."""
+    if ranks == 1 and not config.train.deepspeed:
+        Trainer(config, **given).train()
+    else:
+        on_ranks(ranks, lambda: Trainer(config, **given).train())
+    return metrics(config)
+
+
+def metrics(config):
+    return [json.loads(line) for line in (config.run.dir / "metrics.jsonl").read_text().splitlines()]
+
+
+def curve(rows):
+    """The rows without what depends on the clock."""
+    return [{key: value for key, value in row.items() if not key.startswith(("perf/", "checkpoint/"))} for row in rows]
+
+
+def assert_close(rows, expected, tolerance=1e-5):
+    assert [row["step"] for row in rows] == [row["step"] for row in expected]
+    for row, other in zip(rows, expected, strict=True):
+        for key in {"train/loss", "train/grad_norm", "eval/loss", "train/lr"} & other.keys():
+            assert row[key] == pytest.approx(other[key], abs=tolerance, rel=0), (row["step"], key)
+
+
+def assert_same_run(config, other):
+    """Bit for bit: every row of metrics, and every weight."""
+    assert curve(metrics(config)) == curve(metrics(other))
+    torch.testing.assert_close(weights(config), weights(other), rtol=0, atol=0)
+
+
+def weights(config):
+    """Those of the newest checkpoint."""
+    reader = Reader(Checkpoint.find(config.run.dir))
+    return {name: reader.weight(name) for name in reader.weights}
+
+
+def saved_steps(config):
+    return sorted(int(path.name[5:]) for path in (config.run.dir / "checkpoints").glob("step-*"))
+
+
+def log_of(config):
+    return (config.run.dir / "train.log").read_text()
+
+
+class At(Callback):
+    """Calls `action(run)` after `step`, on one rank or on all."""
+
+    def __init__(self, step, action, rank=None):
+        self.step, self.action, self.rank = step, action, rank
+
+    def on_step(self, run):
+        if run.step == self.step and self.rank in (None, run.rank):
+            self.action(run)
