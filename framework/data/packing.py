@@ -38,8 +38,9 @@ class Packing:
     def __init__(self, store: Store, documents: Selection, seq_len: int, *, shared: bool) -> None:
         self._store, self._documents, self._seq_len, self._shared = store, documents, seq_len, shared
         folder = store.root / "rows" / digest(ORDER_VERSION, store.checksum, documents.ranges, seq_len, shared)
-        if not folder.exists():
-            with files.new_folder(folder) as draft:
+        exists = folder.exists()  # A scratch disk's cleaner may take the files and leave the folder.
+        if not (exists and all((folder / name).exists() for name in ("rows.json", "edges.bin", "members.bin"))):
+            with files.new_folder(folder, replace=exists) as draft:
                 self._write(draft)
         totals = read_json(folder / "rows.json") or {}
         self.rows: int = totals["rows"]

@@ -96,6 +96,13 @@ def test_a_damaged_shard_alone_is_made_again(tmp_path, source, made):
     assert made == [damaged]
 
 
+def test_a_cache_that_has_lost_its_files_but_not_its_folders_is_made_again(tmp_path, source):
+    before = targets(epoch(corpus_of(tmp_path, source, packing=False)))
+    for path in [*(tmp_path / "cache").rglob("*.bin"), *(tmp_path / "cache").rglob("rows.json")]:
+        path.unlink()
+    assert targets(epoch(corpus_of(tmp_path, source, packing=False))) == before
+
+
 def test_only_old_drafts_are_cleared(tmp_path, source):
     old, young = (tmp_path / f"cache/shards/.{name}.tmp" for name in ("old", "young"))
     old.mkdir(parents=True)

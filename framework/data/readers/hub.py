@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from framework.config.data import Source
 from framework.data.encoder import digest
 from framework.data.listing import File, absolute, list_files
-from framework.data.readers.reading import Reading, Record
+from framework.data.readers.reading import Reading, Record, find_column
 from framework.data.readers.streams import Span
 from framework.errors import UserError, first_line
 
@@ -33,6 +34,7 @@ def locate(source: Source) -> File:
     return File(source.path, "hub", 0, str(commit))
 
 
+@lru_cache(8)  # Listing a large dataset's files takes minutes, and each of them is a part.
 def open_stream(file: File, source: Source) -> Any:
     import datasets
 
@@ -55,6 +57,8 @@ def read_hub(file: File, span: Span, reading: Reading) -> Iterator[Record]:
     reading.unit = "row"
     if span:
         stream, reading.unit = stream.shard(span[1], span[0]), f"file {span[0] + 1}, row"
+    if names := stream.column_names:
+        stream = stream.select_columns(sorted({find_column(column, names) for column in reading.source.columns}))
     try:
         for record in stream:
             reading.at += 1
