@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
-from itertools import islice
+from itertools import combinations, islice, product
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -45,7 +45,7 @@ def prepare(data: DataConfig, tokenizer: "PreTrainedTokenizerBase", shard: tuple
     # All are listed first, so that a wrong path is not found hours in.
     training = [_Preparation(name, source, data, encoder) for name, source in data.training_sources.items()]
     validation = [_Preparation(name, source, data, encoder) for name, source in data.validation_sources.items()]
-    _refuse_overlap(training, validation)
+    _refuse_overlap(training, validation, holds_out=bool(data.validation and data.validation.fraction))
     everything = training + validation
     try:
         done = [source.run((shard[0] + turn) % shard[1], shard[1]) for turn, source in enumerate(everything)]
@@ -57,15 +57,20 @@ def prepare(data: DataConfig, tokenizer: "PreTrainedTokenizerBase", shard: tuple
         raise RunError(f"Cannot write the token store in {cache_root(data)} (data.cache_dir): {error}") from None
 
 
-def _refuse_overlap(training: list["_Preparation"], validation: list["_Preparation"]) -> None:
-    for held in validation:
-        for trained in training:
-            same = all(getattr(held.source, key) == getattr(trained.source, key) for key in ("columns", "config"))
-            if same and (both := held.places & trained.places):
-                raise UserError(
-                    f"{min(both)[0]} is in both the training source {trained.name} and the validation source "
-                    f"{held.name}. Keep them apart, or hold out a part with data.validation.fraction."
-                )
+def _refuse_overlap(training: list["_Preparation"], validation: list["_Preparation"], *, holds_out: bool) -> None:
+    for trained, held in product(training, validation):
+        if url := trained.shared_file(held):
+            raise UserError(
+                f"{url} is in both the training source {trained.name} and the validation source {held.name}. "
+                "Keep them apart, or hold out a part with data.validation.fraction."
+            )
+    for one, other in combinations(training if holds_out else [], 2):
+        # Sources of the very same documents hold out the same ones.
+        if (url := one.shared_file(other)) and one.documents != other.documents:
+            raise UserError(
+                f"{url} is in both {one.name} and {other.name}, so one would train on what the other holds out. "
+                "Keep them apart, or validate on data.validation.sources."
+            )
 
 
 class _Preparation:
@@ -89,8 +94,15 @@ class _Preparation:
         self._inputs = inputs_of(self._files) if self._files else None
 
     @property
-    def places(self) -> set[tuple[str, str]]:
-        return {(file.url, self.source.split or "train") for file in self._files}
+    def documents(self) -> tuple[object, ...]:
+        """All that decides which documents the source has."""
+        return self._inputs, self._settings, self.source.limit
+
+    def shared_file(self, other: "_Preparation") -> str | None:
+        """A file from which both read the same text."""
+        ours, theirs = ((one.columns, one.config, one.split or "train") for one in (self.source, other.source))
+        both = {file.url for file in self._files} & {file.url for file in other._files}
+        return min(both) if both and ours == theirs else None
 
     def run(self, job: int, jobs: int) -> bool:
         """Make this job's shards. Returns whether the store is complete."""

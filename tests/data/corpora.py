@@ -3,11 +3,12 @@
 import csv
 import json
 import random
-import struct
+import warnings
 from functools import cache
 
 import numpy as np
 import pyarrow
+import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
@@ -116,15 +117,14 @@ def write_jsonl(path, records):
     return path
 
 
-def write_megatron(prefix, docs, dtype="<u2", code=8, sequence=5):
-    """Each document is cut into sequences, as Megatron's sentence splitting does."""
-    sequences = [[ids[at : at + sequence] for at in range(0, len(ids), sequence)] for ids in docs]
-    lengths = np.array([len(ids) for ids in flat(sequences)], "<i4")
-    offsets = (np.cumsum(lengths, dtype="<i8") - lengths) * np.dtype(dtype).itemsize
-    bounds = np.cumsum([0, *map(len, sequences)], dtype="<i8")
-    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(lengths), len(bounds))
-    prefix.with_suffix(".idx").write_bytes(header + lengths.tobytes() + offsets.tobytes() + bounds.tobytes())
-    np.array(flat(docs), dtype).tofile(prefix.with_suffix(".bin"))
+def write_megatron(prefix, docs, dtype="<u2"):
+    """Each document is cut into sequences of five, as Megatron's sentence splitting might."""
+    with warnings.catch_warnings(action="ignore"):  # It names each optional kernel that is not installed.
+        datasets = pytest.importorskip("megatron.core.datasets.indexed_dataset")
+    builder = datasets.IndexedDatasetBuilder(f"{prefix}.bin", np.dtype(dtype).type)
+    for ids in docs:
+        builder.add_document(ids, [len(ids[at : at + 5]) for at in range(0, len(ids), 5)])
+    builder.finalize(f"{prefix}.idx")
     return prefix.with_suffix(".bin")
 
 
@@ -133,9 +133,15 @@ def write_llmc(path, ids, magic=20240520, version=1, dtype="<u2"):
     return path
 
 
-def write_datatrove(path, docs, dtype="<u2"):
-    np.array(flat(docs), dtype).tofile(path)
-    np.cumsum([len(ids) for ids in docs]).astype("<u8").tofile(f"{path}.index")
+def write_datatrove(path, docs, width=2):
+    from datatrove.pipeline.tokens.tokenizer import TokenizedFile
+
+    file = TokenizedFile(
+        str(path.parent), path.name, tokenizer_name_or_path="a/b", save_final_metadata=True, token_size=width
+    )
+    for ids in docs:
+        file.write(ids, None)
+    file.close()
     return path
 
 
@@ -189,7 +195,7 @@ def write_text_format(kind, folder, texts):
 
 
 def write_token_format(kind, folder, docs):
-    """A source of token ids. Only Lance has a library that is light enough to install for a test."""
+    """A source of token ids. nanoGPT and llm.c have no library to write them with."""
     if kind == "megatron":
         path = write_megatron(folder / "corpus", docs)
     elif kind == "nanogpt":

@@ -215,6 +215,12 @@ def test_a_file_cannot_be_both_trained_and_validated_on(tmp_path, source):
         corpus_of(tmp_path, tmp_path / "*.jsonl", validation={"sources": [{"path": str(source)}]})
 
 
+def test_one_source_cannot_train_on_what_another_holds_out(tmp_path, source):
+    corpus_of(tmp_path, source, source, validation={"fraction": 0.1})
+    with pytest.raises(UserError, match="one would train on what the other holds out"):
+        corpus_of(tmp_path, source, {"path": source, "limit": 40}, validation={"fraction": 0.1})
+
+
 UNGUARDED = """
 import os, sys
 from pathlib import Path

@@ -72,11 +72,11 @@ def test_end_token_names_another_separator(tmp_path):
     assert in_order(corpus_of(tmp_path, source, seq_len=6)).position_ids.tolist() == [[0, 0, 1, 2, 0, 1]]
 
 
-@pytest.mark.parametrize(("code", "dtype"), [(1, "u1"), (2, "i1"), (3, "<i2"), (4, "<i4"), (5, "<i8"), (8, "<u2")])
+@pytest.mark.parametrize("dtype", ["u1", "i1", "<i2", "<i4", "<i8", "<u2"])
 @pytest.mark.parametrize("suffix", ["", ".idx"])
-def test_megatron_is_read_in_each_type_by_prefix_or_index(tmp_path, code, dtype, suffix):
+def test_megatron_is_read_in_each_type_by_prefix_or_index(tmp_path, dtype, suffix):
     docs = [[id % 128 for id in ids] for ids in DOCS]
-    write_megatron(tmp_path / "corpus", docs, dtype, code)
+    write_megatron(tmp_path / "corpus", docs, dtype)
     assert stored(corpus_of(tmp_path, tmp_path / f"corpus{suffix}")) == docs
 
 
@@ -86,10 +86,9 @@ def test_wide_ids_and_documents_that_span_files_are_read(tmp_path):
         write_llmc(tmp_path / f"llmc/{index}.bin", ids, 20240801, 7, "<u4")
     (tmp_path / "llmc/meta.pkl").write_bytes(b"not to be loaded")
     assert flat(targets(in_order(corpus_of(tmp_path, tmp_path / "llmc")))) == IDS
-    path = write_datatrove(tmp_path / "a.ds", DOCS, "<u4")
+    path = write_datatrove(tmp_path / "a.ds", DOCS, 4)
     assert stored(corpus_of(tmp_path, path)) == DOCS
     os.remove(f"{path}.index")
-    Path(f"{path}.metadata").write_text("some/tokenizer|4\n123\n")
     assert flat(targets(in_order(corpus_of(tmp_path, path)))) == IDS
 
 
