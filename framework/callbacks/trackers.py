@@ -124,7 +124,6 @@ def _started(kind: Any, *arguments: Any, **settings: Any) -> Any:
     from wandb.errors import Error
 
     tracker = kind(*arguments, **settings)
-    tracker.main_process_only = False  # Otherwise each call would set up Accelerate's global state.
     try:
         tracker.start()
     except Error as error:

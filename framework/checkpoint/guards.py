@@ -1,6 +1,5 @@
 """What may change between a checkpoint and the job that goes on from it."""
 
-import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,31 +7,22 @@ from framework.checkpoint.manifest import Checkpoint
 from framework.config import Config
 from framework.errors import UserError
 
-log = logging.getLogger(__name__)
-
 _FIXED_KEYS = ("run.seed", "train.global_batch_size", "data.seq_len", "data.packing", "data.fim", "optimizer.name")
 _FREE_IN_A_BRANCH = ("run.seed", "data.fim")
 # Changes to these alter what is learnt, so the log must show them.
 _DELIBERATE = (
-    "optimizer",
-    "schedule",
-    "stability",
-    "train.duration",
-    "train.skip_steps",
-    "train.z_loss",
-    "train.precision",
+    *("optimizer", "schedule", "stability", "data.sources", "data.stages", "data.isolate_documents"),
+    *("train.duration", "train.skip_steps", "train.z_loss", "train.precision"),
 )
-_DELIBERATE += ("data.stages", "data.isolate_documents", "data.sources")
 
 
 def check_config(checkpoint: Checkpoint, config: Config, *, branch: bool) -> None:
-    old, new = checkpoint.manifest["config"], config.model_dump(mode="json")
-    changes = list(_differences(_with_defaults(old, new), new))
-    fixed = [key for key in _FIXED_KEYS if not (branch and key in _FREE_IN_A_BRANCH)]
-    _refuse(checkpoint, [text for key, text in changes if _within(key, fixed)], branch)
-    for key, text in changes:
-        if _within(key, _DELIBERATE + _FREE_IN_A_BRANCH):
-            log.info("Changed since step %d: %s", checkpoint.step, text)
+    fixed = tuple(key for key in _FIXED_KEYS if not (branch and key in _FREE_IN_A_BRANCH))
+    _refuse(checkpoint, _changes(checkpoint, config, fixed), branch)
+
+
+def deliberate_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
+    return _changes(checkpoint, config, _DELIBERATE + _FREE_IN_A_BRANCH)
 
 
 def check_identity(checkpoint: Checkpoint, part: str, identity: dict[str, Any], *, branch: bool) -> None:
@@ -68,13 +58,11 @@ def _refuse(checkpoint: Checkpoint, problems: list[str], branch: bool) -> None:
         )
 
 
-def _with_defaults(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-    """Keys that were added to the schema after the checkpoint was written do not count as changes."""
-    return {section: keys | old.get(section, {}) for section, keys in new.items()}
-
-
-def _within(key: str, prefixes: tuple[str, ...] | list[str]) -> bool:
-    return any(key == prefix or key.startswith(f"{prefix}.") for prefix in prefixes)
+def _changes(checkpoint: Checkpoint, config: Config, keys: tuple[str, ...]) -> list[str]:
+    new = config.model_dump(mode="json")
+    # A key that the schema gained after the checkpoint was written is no change.
+    old = {section: values | checkpoint.manifest["config"].get(section, {}) for section, values in new.items()}
+    return [text for key, text in _differences(old, new) if f"{key}.".startswith(tuple(f"{k}." for k in keys))]
 
 
 def _differences(old: Any, new: Any, prefix: str = "") -> Iterator[tuple[str, str]]:

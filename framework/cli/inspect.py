@@ -1,53 +1,38 @@
 """`pretrain inspect`: show the batch of any step."""
 
 import json
-from dataclasses import dataclass
 from itertools import groupby
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from framework.cli.arguments import ConfigArguments, config_from
 
 if TYPE_CHECKING:
-    from framework.config import Config
     from framework.data import Batch, Corpus
 
 Step = Annotated[int, typer.Option(min=1, metavar="N", help="The optimizer step, counted from 1.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print input_ids, labels and position_ids, each a list of rows.")]
 
 
-@dataclass(frozen=True)
-class _Past:
-    """What a run has settled that its config does not say."""
-
-    isolated: bool
-    history: list[dict[str, Any]] | None = None
-    position: int = 0
-    """The samples that it has consumed."""
-    tokenizer: Path | None = None
-
-
-def _past(config: "Config") -> _Past:
-    """Only a model can tell whether it honours isolation. Before there is a run, `auto` is taken to."""
-    return _Past(isolated=config.data.isolate_documents is not False)
-
-
 def inspect(arguments: ConfigArguments = None, *, step: Step, as_json: AsJson = False) -> None:
     """Show the batch that a step trains on."""
     config = config_from(arguments)
 
+    from framework.checkpoint.origin import find_origin
     from framework.data import open_corpus, prepare
+    from framework.data.feed import CorpusFeed
     from framework.model.tokenizer import build_tokenizer
 
-    past, size = _past(config), config.train.global_batch_size
-    tokenizer = build_tokenizer(config, past.tokenizer)
+    origin, size, wanted = find_origin(config), config.train.global_batch_size, config.data.isolate_documents
+    tokenizer = build_tokenizer(config, origin.model_folder)
     prepare(config.data, tokenizer)
-    corpus = open_corpus(config.data, tokenizer, seed=config.run.seed, isolated=past.isolated)
-    pace = corpus.pace(size)
-    total = pace.steps(config.train.duration, "train.duration")
-    stream = corpus.stream(lambda start: size * pace.steps(start, "data.stages", total), past.history, past.position)
+    # Only a model can tell whether it honours isolation. Before there is a run, `auto` is taken to.
+    isolated = origin.state.isolated is not False if wanted == "auto" else wanted
+    corpus = open_corpus(config.data, tokenizer, seed=config.run.seed, isolated=isolated)
+    feed = CorpusFeed(corpus, config.train.duration, size, range(size))
+    feed.seek(origin.state.progress.step, origin.state.data)
+    stream = feed.stream
     samples = range((step - 1) * size, step * size)
     batch = stream.batch(samples.start, samples.stop)
     if as_json:

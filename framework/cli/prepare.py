@@ -21,4 +21,4 @@ def prepare(arguments: ConfigArguments = None, shard: Job = "0/1") -> None:
     from framework import data
     from framework.model.tokenizer import build_tokenizer
 
-    data.prepare(config.data, build_tokenizer(config), (int(match[1]), int(match[2])))
+    data.prepare(config.data, build_tokenizer(config, find_origin(config).model_folder), (int(match[1]), int(match[2])))

@@ -17,8 +17,16 @@ Unit = Literal["steps", "tokens", "words", "epochs", "s", "min", "h", "%"]
 SECONDS = {"s": 1, "min": 60, "h": 3600}
 UNIT_SPELLINGS = {
     **{unit: unit for unit in get_args(Unit)},
-    **{"step": "steps", "token": "tokens", "word": "words", "epoch": "epochs"},
-    **{"second": "s", "seconds": "s", "minute": "min", "minutes": "min", "hour": "h", "hours": "h"},
+    "step": "steps",
+    "token": "tokens",
+    "word": "words",
+    "epoch": "epochs",
+    "second": "s",
+    "seconds": "s",
+    "minute": "min",
+    "minutes": "min",
+    "hour": "h",
+    "hours": "h",
 }
 
 

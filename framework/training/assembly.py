@@ -1,4 +1,4 @@
-"""Making a job's parts from its config, cheapest first, and checking each against the checkpoint that it goes on from."""
+"""Making a job's parts from its config, cheapest first, and checking each against its checkpoint."""
 
 import logging
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from torch import nn
 from framework.callbacks.milestones import check_milestones
 from framework.checkpoint import guards
 from framework.checkpoint.export import origin_of
+from framework.checkpoint.origin import Origin, find_origin
 from framework.config.data import DataConfig
 from framework.data import ORDER_VERSION, open_corpus, prepare, tokenizer_fingerprint
 from framework.data.feed import CorpusFeed, Feed, ValidationSet
@@ -23,7 +24,6 @@ from framework.model.cost import Cost
 from framework.model.generation import encode_prompt
 from framework.model.tokenizer import build_tokenizer, complete_tokenizer
 from framework.training.job import Job
-from framework.training.recovery import Origin, find_origin
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class Assembly:
             named or config.model.pretrained or isinstance(config.model.config, str)
         ):
             return None
-        saved = self.origin.checkpoint.run.model if self.origin.checkpoint else None
+        saved = self.origin.model_folder
         # Rank 0 trains or downloads it first, and the others find it in the cache.
         first = self.world.together(lambda: build_tokenizer(config, saved) if self.world.is_first else None)
         return self.world.together(lambda: first if self.world.is_first else build_tokenizer(config, saved))

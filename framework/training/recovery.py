@@ -1,15 +1,15 @@
 """Going back to a checkpoint: at a resume, for a branch, and after a loss spike."""
 
 import logging
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
 
 from framework.callbacks.base import Run
 from framework.checkpoint.archive import Archive, rollback_target, set_aside
+from framework.checkpoint.guards import deliberate_changes
 from framework.checkpoint.manifest import Checkpoint, Damaged, checkpoints_in
+from framework.checkpoint.origin import Origin, all_damaged
 from framework.checkpoint.reading import Reader
-from framework.config import Config
 from framework.data.feed import Feed
 from framework.engine import Engine
 from framework.errors import RunError, UserError
@@ -17,45 +17,6 @@ from framework.folder import RunFolder
 from framework.state import State, Tally
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Origin:
-    """What a job starts from, as far as a manifest tells."""
-
-    checkpoint: Checkpoint | None = None
-    is_own: bool = False
-    weights_only: bool = False
-
-    @property
-    def continued(self) -> Checkpoint | None:
-        """The checkpoint whose optimizer and place in the data are kept."""
-        return None if self.weights_only else self.checkpoint
-
-    @property
-    def is_branch(self) -> bool:
-        return self.continued is not None and not self.is_own
-
-    @cached_property
-    def state(self) -> State:
-        return State.from_json(self.continued.manifest["state"]) if self.continued else State()
-
-
-def find_origin(config: Config) -> Origin:
-    problems = []
-    for path in reversed(checkpoints_in(RunFolder(config.run.dir).checkpoints)):
-        try:
-            return Origin(Checkpoint.open(path), is_own=True)
-        except Damaged as damage:
-            problems.append(damage)
-    if problems:
-        raise _all_damaged(problems)
-    if config.run.init_from is None:
-        return Origin()
-    try:
-        return Origin(Checkpoint.find(config.run.init_from), weights_only=config.run.init_weights_only)
-    except UserError as error:
-        raise UserError(f"run.init_from: {error}") from None
 
 
 class Recovery:
@@ -73,6 +34,8 @@ class Recovery:
             branch = (run.step, run.state.lr)
             run.state = replace(run.state, branch=branch, rollbacks=0, since_row=Tally(), unlogged={})
             log.info("Starting from %s%s", "the weights of " * origin.weights_only, origin.checkpoint.path)
+        for change in deliberate_changes(origin.continued, run.config) if origin.continued else ():
+            log.info("Changed from here on: %s", change)
         if run.step > run.total_steps:
             raise UserError(f"train.duration is {run.total_steps} steps, but the run is at step {run.step} already")
         for first, last in run.config.train.skip_steps:
@@ -116,7 +79,7 @@ class Recovery:
             except Damaged as damage:
                 damaged[path] = damage
         else:  # They stay where they are, so that the next start cannot take the folder for a new run.
-            raise _all_damaged(list(damaged.values()))
+            raise all_damaged(list(damaged.values()))
         self._run.checkpoint = path
         places = world.on_first(lambda: [set_aside(path) for path in damaged])
         for damage, place in zip(damaged.values(), places, strict=True):
@@ -150,8 +113,3 @@ class Recovery:
             self._folder.events.keep(lambda row: row["step"] <= last or row["event"] == "rollback")
 
         run.world.on_first(forget_later_steps)
-
-
-def _all_damaged(problems: list[Damaged]) -> RunError:
-    lines = ["Every checkpoint is damaged:", *map(str, problems)]
-    return RunError("\n  ".join(lines) + "\nRestore one from a backup, or choose a new run.dir to start again.")

@@ -41,13 +41,13 @@ _COMPILE_FROM_FLOPS = {"cpu": 6e13, "cuda": 3e16}
 def wire(parts: Assembly, callbacks: Sequence[Callback]) -> Loop:
     job, config, world, layout = parts.job, parts.config, parts.world, parts.layout
     keep = job.resources.enter_context
+    engine = keep(open_engine(world, layout, parts.given.accelerator))
     trackers = keep(Trackers(config))
     world.on_first(trackers.connect)
     log.info(parts.blueprint.summary())
     log.info("%s", layout)
 
     with job.watchdog.timing("Building the model"):
-        engine = keep(open_engine(world, layout, parts.given.accelerator))
         _give_model(engine, parts)
         objective, isolated = _probe(engine, parts)
     course = parts.course(isolated)
