@@ -30,7 +30,7 @@ def parameter_groups(roles: dict[nn.Parameter, Role], config: OptimizerConfig) -
 
 @dataclass(frozen=True)
 class Fragment:
-    """A rank's share of a parameter: `length` values from `offset` on, which lie at `start` in the optimizer's `flat`."""
+    """A rank's share of a parameter: `length` values from `offset` on, at `start` in the optimizer's `flat`."""
 
     shape: torch.Size
     flat: Tensor

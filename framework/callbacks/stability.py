@@ -27,9 +27,9 @@ class Stability(Callback):
         log.warning("Step %d is skipped: %s", run.step, cause)
         if state.nonfinite_streak >= run.config.stability.max_nonfinite_steps:
             raise RunError(
-                f"The gradient was not finite at {state.nonfinite_streak} steps in a row, up to step {run.step}: {cause}. "
-                "No such step reached the weights. Lower optimizer.lr, use bf16 in place of fp16, or look at the "
-                "batches with `pretrain inspect` and pass over them with train.skip_steps."
+                f"The gradient was not finite at {state.nonfinite_streak} steps in a row, up to step {run.step}: "
+                f"{cause}. No such step reached the weights. Lower optimizer.lr, use bf16 in place of fp16, or "
+                "look at the batches with `pretrain inspect` and pass over them with train.skip_steps."
             )
 
 

@@ -74,7 +74,7 @@ class Trackers(Callback):
             allow_val_change=True,
             settings=wandb.Settings(console="off", quiet=True),
         )
-        self._wandb, self._wandb_has = tracker, max(sent, tracker.run.starting_step - 1)
+        self._wandb, self._wandb_has = tracker, max(sent, tracker.run.step - 1)
 
     def on_start(self, run: Run) -> None:
         if self._wandb and self._config.log.wandb:

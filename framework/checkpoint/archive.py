@@ -25,7 +25,7 @@ class Archive:
         self._exported: set[Path] = set()
 
     def tidy(self) -> None:
-        """Export what is owed, and only then rotate. A kill in between loses nothing: the manifests say what is owed."""
+        """Export what is owed, and only then rotate. A kill loses nothing, as the manifests say what is owed."""
         paths = checkpoints_in(self._folder.checkpoints)
         for path in paths:
             if path not in self._exported:

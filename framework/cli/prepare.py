@@ -19,6 +19,7 @@ def prepare(arguments: ConfigArguments = None, shard: Job = "0/1") -> None:
     config = config_from(arguments)
 
     from framework import data
+    from framework.checkpoint.origin import find_origin
     from framework.model.tokenizer import build_tokenizer
 
     data.prepare(config.data, build_tokenizer(config, find_origin(config).model_folder), (int(match[1]), int(match[2])))

@@ -116,6 +116,8 @@ class IterableFeed:
 
     def seek(self, step: int, state: Any) -> None:
         state = state if isinstance(state, dict) else None  # A branch's parent may have had other data.
+        self._epoch: int
+        self._read: int
         self._epoch, self._read = (state["epoch"], state["read"]) if state else (0, 0)
         own_state = state["dataset"] if state else self._beginning
         if self._stateful and own_state is not None:

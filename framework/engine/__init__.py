@@ -45,10 +45,8 @@ def open_engine(world: World, layout: Layout, accelerator: Any = None) -> Iterat
             accelerator.deepspeed_plugin.deepspeed_config.update(layout.deepspeed)
         elif accelerator.deepspeed_plugin:
             raise UserError("Your Accelerator's DeepSpeed plugin has ZeRO stage 0. Leave the plugin out.")
-        if not layout.deepspeed and accelerator.num_processes != world.size:
-            raise UserError(
-                f"Your Accelerator sees {accelerator.num_processes} of the {world.size} ranks. On CPU, give it cpu=True."
-            )
+        if (seen := accelerator.num_processes) != world.size and not layout.deepspeed:
+            raise UserError(f"Your Accelerator sees {seen} of the {world.size} ranks. On CPU, give it cpu=True.")
         engine = kind(world, layout, accelerator)
         stack.callback(engine.close)
         yield engine

@@ -40,8 +40,8 @@ def find_objective(model: nn.Module, micro: MicroBatch, tokens: int, chunked: Sw
     logits = objective.run(model, micro).logits
     if logits.shape[:-1] != micro.input_ids.shape or logits.shape[-1] < tokens:
         raise UserError(
-            f"The model returned logits of shape {list(logits.shape)} for inputs of shape {list(micro.input_ids.shape)}. "
-            f"Training needs a row for every position, with a column for each of the tokenizer's {tokens} tokens."
+            f"The model returned logits of shape {list(logits.shape)} for inputs of {list(micro.input_ids.shape)}. "
+            f"Training needs a row for every position, and a column for each of the {tokens} tokens."
         )
     objective, obstacle = _study_head(objective, micro)
     if chunked is False:

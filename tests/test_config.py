@@ -1,0 +1,91 @@
+"""Reading a config."""
+
+import json
+
+import pytest
+
+from framework import load_config
+from framework.config import dump_config
+from framework.config.values import Span
+from framework.errors import UserError
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, *overrides, name="run.yaml"):
+        (tmp_path / name).write_text(text)
+        return load_config(tmp_path / name, overrides)
+
+    return load
+
+
+def test_numbers_are_read_as_people_write_them(load):
+    config = load(
+        "optimizer: {lr: 3e-4}\ntrain: {duration: 2.5B tokens}\ncheckpoint: {every: 10_000}", "eval.max_tokens=1.5M"
+    )
+    assert (config.optimizer.lr, config.eval.max_tokens) == (0.0003, 1_500_000)
+    assert (config.train.duration, config.checkpoint.every) == (Span(2_500_000_000, "tokens"), Span(10_000))
+
+
+def test_text_stays_text_whatever_it_looks_like(load):
+    config = load("run: {dir: 1e3}\neval: {prompts: [no, 12:30, 007]}", "log.wandb.name=a: b # c")
+    assert (str(config.run.dir), config.eval.prompts, config.log.wandb.name) == (
+        "1e3",
+        ("no", "12:30", "007"),
+        "a: b # c",
+    )
+
+
+def test_json_and_yaml_give_the_same_config(load):
+    tree = {"optimizer": {"lr": 1e-5, "betas": [0.8, 0.9]}, "model": {"config": {"model_type": "gpt2", "n_embd": 64}}}
+    text = "optimizer: {lr: 1e-5, betas: [0.8, 0.9]}\nmodel: {config: {model_type: gpt2, n_embd: 64}}"
+    assert load(json.dumps(tree), name="run.json") == load(text)
+
+
+def test_overrides_reach_into_lists_and_can_append(load):
+    config = load("data: {sources: [{path: a, column: body}]}", "data.sources.0.path=x", "data.sources.1.path=y")
+    assert [(source.path, source.column) for source in config.data.sources] == [("x", "body"), ("y", None)]
+
+
+def test_an_override_of_the_models_origin_replaces_the_files():
+    config = load_config("demo", ["model.pretrained=gpt2"])
+    assert (config.model.pretrained, config.model.config) == ("gpt2", None)
+
+
+def test_a_resolved_config_loads_as_itself(load):
+    config = load_config("demo", ["run.dir=1e3", "run.time_limit=23.5 h", "eval.prompts=['1', 'null', 'a\n b']"])
+    assert load(dump_config(config)) == config
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "message"),
+    [
+        ("optimizer: {weight_dekay: 0}", [], "optimizer: unknown key 'weight_dekay'. Did you mean 'weight_decay'?"),
+        ("{}", ["trian.duration=5"], "Did you mean 'train'?"),
+        ("run:\n  seed: 1\n  seed: 2", [], "line 3: the key 'seed' is given twice"),
+        ("run: [", [], "run.yaml, line 1"),
+        ("- a", [], "must hold a mapping"),
+        ("{}", ["optimizer.lr=fast"], 'optimizer.lr: got "fast"'),
+        ("{}", ["optimizer.lr=true"], "optimizer.lr: expected a number"),
+        ("{}", ["train.duration=3 min"], r"train.duration: expected a number of steps, or .*tokens"),
+        ("{}", ["train.global_batch_size=0"], "train.global_batch_size: got .*greater than 0"),
+        ("{}", ["data.sources.2.path=x"], "use an index from 0 to 0"),
+        ("{}", ["optimizer.lr"], "write key=value"),
+        ("model: {pretrained: a, config: b}", [], "pretrained and config exclude each other"),
+        ("{}", ["eval.generation.temperature=0.5"], "no effect without sampling"),
+        ("{}", ["optimizer={name: muon, implementation: fused_adam}"], "muon does not pair with .*fused_adam"),
+    ],
+)
+def test_a_mistake_is_named(load, text, overrides, message):
+    with pytest.raises(UserError, match=message):
+        load(text, *overrides)
+
+
+def test_a_doubled_key_in_json_is_an_error(load):
+    with pytest.raises(UserError, match="'seed' is given twice"):
+        load('{"run": {"seed": 1, "seed": 2}}', name="run.json")
+
+
+def test_a_misspelt_recipe_gets_a_suggestion():
+    with pytest.raises(UserError, match="Did you mean 'demo'"):
+        load_config("deno")

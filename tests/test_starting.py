@@ -1,0 +1,182 @@
+"""The real launchers, an installed package, and mistakes at the command line."""
+
+import json
+import os
+import pty
+import re
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+import yaml
+from ranks import on_ranks, wait_for
+from runs import HERE, ROOT, assert_close, log_of, metrics, saved_steps, train
+
+from framework.checkpoint.manifest import Checkpoint
+from framework.cli import main
+
+BIN = Path(sys.executable).parent
+SCRIPT = ROOT / "launch/pretrain.py"
+PRESETS = {path.stem: yaml.safe_load(path.read_text()) for path in sorted((ROOT / "accelerate_configs").glob("*.yaml"))}
+
+
+def arguments(config):
+    return [str(HERE / "tiny.yaml"), f"run.dir={config.run.dir}", f"data.sources.0.path={config.data.sources[0].path}"]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def call(*command, cwd):
+    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def assert_ran_as(config, tiny, ranks, stage):
+    manifest = Checkpoint.find(config.run.dir).manifest
+    assert (manifest["world_size"], manifest["zero_stage"]) == (ranks, stage)
+    assert_close(metrics(config), train(tiny("reference")))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, preset in PRESETS.items() if preset["num_machines"] == 1])
+def test_each_accelerate_preset_starts_the_ranks_that_it_names(tiny, tmp_path, name):
+    config, preset = tiny(), ROOT / f"accelerate_configs/{name}.yaml"
+    call(
+        BIN / "accelerate",
+        "launch",
+        "--config_file",
+        preset,
+        "--main_process_port",
+        free_port(),
+        SCRIPT,
+        *arguments(config),
+        cwd=tmp_path,
+    )
+    assert_ran_as(config, tiny, PRESETS[name]["num_processes"], int(name[4]) if "zero" in name else 0)
+    assert ("with offload" in log_of(config)) == ("offload" in name)
+
+
+@pytest.mark.slow
+def test_an_accelerate_config_with_inline_deepspeed_settings_works(tiny, tmp_path):
+    inline = {"zero_stage": 3, "gradient_accumulation_steps": 3, "gradient_clipping": 1.0, "zero3_init_flag": True}
+    preset = PRESETS["zero3"] | {
+        "deepspeed_config": inline,
+        "mixed_precision": "bf16",
+        "main_process_port": free_port(),
+    }
+    (tmp_path / "own.yaml").write_text(yaml.dump(preset))
+    call(BIN / "accelerate", "launch", "--config_file", "own.yaml", SCRIPT, *arguments(tiny()), cwd=tmp_path)
+    assert "ZeRO-3, bf16, micro-batch 1, accumulation 3" in log_of(tiny())
+
+
+@pytest.mark.slow
+def test_the_deepspeed_launcher_works(tiny, tmp_path):
+    call(
+        BIN / "deepspeed",
+        "--num_gpus=2",
+        f"--master_port={free_port()}",
+        SCRIPT,
+        *arguments(tiny()),
+        "train.deepspeed=zero2",
+        cwd=tmp_path,
+    )
+    assert_ran_as(tiny(), tiny, 2, 2)
+
+
+@pytest.mark.slow
+def test_our_own_launcher_lets_the_ranks_save_on_a_signal(tiny):
+    config = tiny()
+    with subprocess.Popen(
+        [BIN / "pretrain", "run", *arguments(config), "train.duration=1M", "checkpoint.every=null", "--nproc", "2"]
+    ) as job:
+        try:
+            wait_for((config.run.dir / "metrics.jsonl").exists, timeout=240)
+        finally:
+            job.send_signal(signal.SIGTERM)
+        assert job.wait(60) == 0
+    assert saved_steps(config) == [metrics(config)[-1]["step"]]
+    assert Checkpoint.find(config.run.dir).manifest["world_size"] == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_package_trains_from_an_empty_folder(tmp_path, source):
+    """The new environment borrows this one's dependencies, but not its editable install."""
+    target = f"git+file://{ROOT}"
+    if source == "wheel":
+        call(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT, cwd=tmp_path)
+        (target,) = tmp_path.glob("*.whl")
+    call(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)
+    call(sys.executable, "-m", "pip", "--python", "venv/bin/python", "install", "--no-deps", target, cwd=tmp_path)
+    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    (empty := tmp_path / "empty").mkdir()
+    small = ["train.duration=2", "train.deepspeed=zero2", "data.sources.0.limit=20", "eval.max_tokens=500"]
+    output = call(tmp_path / "venv/bin/pretrain", "run", *small, cwd=empty)
+    assert "Sample at step 2" in output and (empty / "runs/demo/final/tokenizer.json").exists()
+    assert str(packages) in call(
+        tmp_path / "venv/bin/python", "-c", "import framework; print(framework.__file__)", cwd=empty
+    )
+
+
+def test_help_imports_nothing_heavy(tmp_path):
+    output = call(sys.executable, "-X", "importtime", "-m", "framework", "--help", cwd=tmp_path)
+    assert "verify" in output and not re.search(r"\| +(torch|transformers|numpy|datasets)\b", output)
+
+
+def test_a_terminal_gets_a_progress_bar_and_a_batch_log_gets_plain_lines(tiny, capfd):
+    def on_a_terminal():
+        ours, theirs = pty.openpty()
+        os.dup2(theirs, 2)
+        os.environ["TERM"] = "xterm"
+        Trainer(tiny("bar")).train()
+        return os.read(ours, 2**16).decode(errors="replace")
+
+    from framework import Trainer
+
+    (shown,) = on_ranks(1, on_a_terminal)
+    assert "\x1b[" in shown and "Step 1/8" not in shown
+    train(tiny("lines"))
+    written = capfd.readouterr().err
+    assert "Step 1/8: loss" in written and "\x1b[" not in written
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.sources.0.path=nowhere.txt", "nowhere.txt"),
+        ("model.config.model_type=lama", "no causal language model 'lama'. Did you mean 'llama'"),
+        ("model.pretrained=./nowhere", "model.pretrained: './nowhere' does not exist"),
+        ("model.config.hiden_size=8", "Did you mean 'hidden_size'"),
+        ("train.micro_batch_size=4", "train.micro_batch_size is 4, which does not divide each rank's 6"),
+        ("model.config.max_position_embeddings=16", "data.seq_len is 24, but the model's context is 16"),
+        ("data.sources.0={path: short.txt}", "fewer than one window of 24"),
+        ("train.deepspeed=zero4", "'zero4' is neither a file nor one of the ds_configs"),
+        ("run.init_from=nowhere", "run.init_from: nowhere does not exist"),
+    ],
+)
+def test_a_mistake_exits_with_status_2_and_a_short_message(tiny, tmp_path, monkeypatch, capfd, override, message):
+    monkeypatch.chdir(tmp_path)
+    Path("short.txt").write_text("the cat")
+    with pytest.raises(SystemExit, match="2"):
+        main(["run", *arguments(tiny()), override])
+    output = capfd.readouterr().err
+    assert "Traceback" not in output and "parameters" not in output
+    assert message in (error := output[output.index("error: ") :]) and len(error) < 400
+
+
+def test_a_batch_that_the_ranks_cannot_share_is_refused(tiny):
+    from framework.errors import UserError
+
+    with pytest.raises(UserError, match="is 5, which 2 ranks cannot share evenly. Make it a multiple, such as 6"):
+        train(tiny("run", "train.global_batch_size=5"), 2)
+    assert json.loads((tiny().run.dir / "status.json").read_text())["state"] == "failed"

@@ -1,0 +1,90 @@
+"""What a run reports."""
+
+import gzip
+import json
+import math
+
+import pytest
+import torch
+from runs import log_of, train, write_corpus
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from framework import Trainer
+from framework.errors import UserError
+
+
+def test_a_row_holds_the_mean_since_the_last_and_totals_since_the_start(tiny):
+    each, some = train(tiny("each")), train(tiny("some", "log.every=3", "eval.every=null"))
+    assert [row["step"] for row in some] == [3, 6, 8]
+    assert some[1]["train/loss"] == pytest.approx(sum(row["train/loss"] for row in each[3:6]) / 3, rel=1e-3)
+    assert [row["train/tokens"] for row in some] == [each[step - 1]["train/tokens"] for step in (3, 6, 8)]
+    last = some[-1]
+    assert last["perf/tokens_per_second"] * last["perf/step_seconds"] * 2 == pytest.approx(
+        last["train/tokens"] - some[1]["train/tokens"]
+    )
+    parts = sum(last[f"perf/{part}_seconds"] for part in ("data", "forward_backward", "optimizer"))
+    assert 0 < parts < last["perf/step_seconds"] < last["perf/elapsed_seconds"]
+    assert last["perf/mfu"] > 0 and last["train/words"] > 0 and 0 < last["train/epoch"] < 1
+
+
+def test_validation_is_what_transformers_gives_for_the_same_text(tiny, tmp_path):
+    texts = ["the cat sees a bird.", "my friend likes the moon."]
+    sources = []
+    for number, text in enumerate(texts):
+        (tmp_path / f"{number}.txt").write_text(text)
+        sources.append(f"{{name: v{number}, path: {tmp_path / f'{number}.txt'}}}")
+    config = tiny("run", "data.seq_len=32", f"data.validation={{sources: [{', '.join(sources)}]}}")
+    row = train(config)[-1]
+    tokenizer, model = (
+        kind.from_pretrained(config.run.dir / "final") for kind in (AutoTokenizer, AutoModelForCausalLM)
+    )
+    end = [tokenizer.eos_token_id]
+    rows = [torch.tensor([end + tokenizer(text)["input_ids"] + end]) for text in texts]
+    nats = [model(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in rows]
+    assert row["eval/v1/loss"] == pytest.approx(nats[1] / (len(texts[1]) + 1), abs=1e-5)
+    assert row["eval/perplexity"] == pytest.approx(math.exp(sum(nats) / (len("".join(texts)) + 2)), rel=1e-5)
+    assert row["eval/bits_per_byte"] == pytest.approx(sum(nats) / math.log(2) / len("".join(texts)), rel=1e-5)
+
+
+def test_each_source_reports_its_epochs(tiny, tmp_path):
+    small = write_corpus(tmp_path / "small.jsonl", documents=30, seed=1)
+    row = train(tiny("run", "data.sources.0.weight=1", f"data.sources.1={{name: small, path: {small}, weight: 1}}"))[-1]
+    assert row["train/small/epoch"] == pytest.approx(10 * row["train/text/epoch"], rel=0.2)
+
+
+def test_logs_can_go_elsewhere_with_a_trace_of_chosen_steps(tiny, tmp_path):
+    train(tiny("run", f"log.dir={tmp_path / 'logs'}", "log.profile=[1, 3]"))
+    assert "Step 8/8" in (tmp_path / "logs/train.log").read_text()
+    traces = sorted((tmp_path / "logs/profile").glob("*.json.gz"))
+    assert [trace.name for trace in traces] == ["step-00000001.json.gz", "step-00000003.json.gz"]
+    events = json.loads(gzip.decompress(traces[1].read_bytes()))["traceEvents"]
+    assert sum(event["name"].startswith("Optimizer.step") for event in events) == 1
+
+
+def test_running_out_of_memory_says_what_to_change(tiny):
+    from runs import At
+
+    config = tiny()
+    with pytest.raises(UserError, match=r"Out of memory.*train.micro_batch_size.*gradient_checkpointing"):
+        Trainer(config, callbacks=[At(2, lambda _: torch.empty(2**60, dtype=torch.uint8))]).train()
+    assert "Out of memory" in log_of(config)
+
+
+def test_the_micro_batch_is_the_largest_that_the_smallest_rank_can_hold(tiny):
+    from ranks import on_ranks
+
+    from framework.engine import layout
+    from framework.model.cost import Cost
+
+    config = tiny("run", "train.global_batch_size=24", "train.duration=1")
+
+    def work():
+        import os
+        from types import SimpleNamespace
+
+        Cost.memory = lambda *_, micro_batch, **__: SimpleNamespace(total=micro_batch)
+        layout.usable_memory = lambda *_: 5 if os.environ["RANK"] == "1" else 100
+        Trainer(config).train()
+
+    on_ranks(2, work)
+    assert "micro-batch 4, accumulation 3" in log_of(config)
