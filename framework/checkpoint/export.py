@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
@@ -20,7 +20,7 @@ from framework.checkpoint.reading import Reader
 from framework.checkpoint.tensors import write_tensors
 from framework.errors import UserError
 from framework.files import new_folder
-from framework.model.lora import adapter_key, adapter_settings
+from framework.model.lora import adapter_key, adapter_settings, base_fingerprint
 from framework.model.structure import blocks_of, fill, skeleton_of
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 SHARD_BYTES = 5 * 10**9
 ORIGIN = "training.json"
 """Says which checkpoints an export came from."""
-_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 def describe_model(folder: Path, skeleton: Any, tokenizer: PreTrainedTokenizerBase | None) -> None:
@@ -63,7 +63,11 @@ def export(
     with new_folder(destination, replace=True) as draft:
         shutil.copytree(last.run.model, draft, dirs_exist_ok=True)
         if (draft / _ADAPTER_CONFIG).exists():
-            _write_adapter(draft, weights, dtype, merge, shard_bytes, last)
+            _write_adapter(draft, weights, trim=not merge)
+            if merge:
+                _merge_adapter(draft, dtype, shard_bytes, last)
+            else:  # With a config beside it, transformers would look for the base model's weights in this folder.
+                (draft / "config.json").unlink()
         elif hasattr(skeleton, "save_pretrained") and not isinstance(skeleton, PreTrainedModel):
             _filled(skeleton, weights).save_pretrained(str(draft))
         else:
@@ -101,7 +105,8 @@ class _Weights:
 
 def _write_shards(folder: Path, weights: _Weights, skeleton: nn.Module | None, shard_bytes: int) -> None:
     shards = list(_shards(weights.bytes, [name for name, _ in blocks_of(skeleton)] if skeleton else [], shard_bytes))
-    places, total = {}, 0
+    places: dict[str, str] = {}
+    total = 0
     for number, names in enumerate(shards, 1):
         tensors = {name: weights[name] for name in names}
         if isinstance(skeleton, PreTrainedModel):  # Some families are stored under other names, experts among them.
@@ -140,26 +145,32 @@ def _filled(skeleton: Any, weights: _Weights) -> Any:
     return module
 
 
-def _write_adapter(
-    folder: Path, weights: _Weights, dtype: torch.dtype, merge: bool, shard_bytes: int, checkpoint: Checkpoint
-) -> None:
-    adapter_file = folder / "adapter_model.safetensors"
-    write_tensors(adapter_file, {adapter_key(name): weights[name] for name in weights.bytes})
-    # With a config beside it, transformers would look for the base model's weights in this folder.
+def _write_adapter(folder: Path, weights: _Weights, *, trim: bool) -> None:
+    """`trim` leaves out the rows that pad a grown embedding, which peft would find no place for."""
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").unlink()
-    if not merge:
-        return
+    rows = config.get("adapter_vocab_size") if trim else None
+    tensors = {adapter_key(name): weights[name][: None if ".lora_" in name else rows] for name in weights.bytes}
+    write_tensors(folder / _ADAPTER_WEIGHTS, tensors)
+
+
+def _merge_adapter(folder: Path, dtype: torch.dtype, shard_bytes: int, checkpoint: Checkpoint) -> None:
+    """Unlike other exports, this holds the whole model in memory."""
     import peft
 
-    base = AutoModelForCausalLM.from_pretrained(
-        json.loads((folder / _ADAPTER_CONFIG).read_text())["base_model_name_or_path"],
-        dtype=dtype,
-        trust_remote_code=checkpoint.manifest["config"]["model"]["trust_remote_code"],
-        use_safetensors=True,
-    )
-    base.resize_token_embeddings(config.get("text_config", config)["vocab_size"], mean_resizing=False)
+    name = json.loads((folder / _ADAPTER_CONFIG).read_text())["base_model_name_or_path"]
+    if base_fingerprint(name) != checkpoint.manifest["identity"]["model"]["base weights"]:
+        raise UserError(
+            f"Cannot merge: {name} no longer holds the weights that the adapter was trained on. Restore it."
+        )
+    trust = {"trust_remote_code": checkpoint.manifest["config"]["model"]["trust_remote_code"]}
+    config = AutoConfig.from_pretrained(folder, **trust)  # Ours, since it has model.overrides.
+    vars(config).pop("adapter_vocab_size", None)
+    text = config.get_text_config()
+    rows, text.vocab_size = text.vocab_size, AutoConfig.from_pretrained(name, **trust).get_text_config().vocab_size
+    config.name_or_path = name
+    base = AutoModelForCausalLM.from_pretrained(name, config=config, dtype=dtype, use_safetensors=True, **trust)
+    base.resize_token_embeddings(rows, mean_resizing=False)
     merged = peft.PeftModel.from_pretrained(base, folder).merge_and_unload(safe_merge=True)
-    adapter_file.unlink()
-    (folder / _ADAPTER_CONFIG).unlink()
+    for file in (_ADAPTER_CONFIG, _ADAPTER_WEIGHTS):
+        (folder / file).unlink()
     merged.save_pretrained(folder, max_shard_size=shard_bytes)

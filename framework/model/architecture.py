@@ -52,6 +52,8 @@ def _from_mapping(settings: dict[str, Any]) -> PreTrainedConfig:
 def _published(source: str, key: str, trust_remote_code: bool) -> PreTrainedConfig:
     if source.startswith((".", "/", "~")) and not Path(source).exists():
         raise UserError(f"{key}: '{source}' does not exist")
+    if Path(source, "adapter_config.json").exists():
+        raise UserError(f"{key}: '{source}' holds an adapter. Name its base model, or an export with merged weights.")
     try:
         return AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
     except OSError as error:

@@ -18,7 +18,8 @@ from framework.errors import UserError, first_line
 from framework.model import architecture
 from framework.model.factory import call_factory
 from framework.model.fresh import materialize
-from framework.model.lora import add_adapters
+from framework.model.lora import adapter_settings, add_adapters, base_fingerprint
+from framework.model.mamba import speed_up_scans
 from framework.model.placement import Placement
 from framework.model.structure import persistent_buffers, skeleton_of
 from framework.model.vocabulary import grow_vocabulary, trained_rows
@@ -47,8 +48,8 @@ class Blueprint:
         self.skeleton: Any = self._empty() if self._given is None else skeleton_of(self._given)
         if isinstance(self.skeleton, PreTrainedModel):
             self._fit_skeleton()
-        elif config.model.lora or config.model.attention != "auto":
-            raise UserError("model.lora and model.attention need a transformers model, not your own module")
+        else:
+            self._check_own_module()
 
     @property
     def vocabulary(self) -> int:
@@ -68,6 +69,22 @@ class Blueprint:
             raise UserError(
                 f"data.seq_len is {seq_len}, but the model's context is {context}. Lower data.seq_len, "
                 "or give a fresh model more max_position_embeddings."
+            )
+
+    def _check_own_module(self) -> None:
+        settings = self._config.model
+        if settings.lora or settings.attention != "auto":
+            raise UserError("model.lora and model.attention need a transformers model, not your own module")
+        sizes = {size for parameter in self.skeleton.parameters() for size in parameter.shape}
+        if sizes and max(sizes) < self._tokens:
+            raise UserError(
+                f"The tokenizer has {self._tokens:,} tokens, but your module has rows for at most {max(sizes):,}, and "
+                "only a transformers model can be resized. Build it larger: a factory gets vocab_size if it takes one."
+            )
+        if sizes and not any(size >= self._tokens and size % settings.pad_vocab_to == 0 for size in sizes):
+            raise UserError(
+                f"model.pad_vocab_to is {settings.pad_vocab_to}, but your module's rows are no multiple of that. "
+                "Set it to 1, or build the module with the vocab_size that a factory gets."
             )
 
     def _empty(self) -> PreTrainedModel:
@@ -101,13 +118,17 @@ class Blueprint:
     def _fit_skeleton(self) -> None:
         """Give the skeleton the rows and adapters that `build` gives the model."""
         model, settings = self.skeleton, self._config.model
+        if hasattr(model, "peft_config"):
+            raise UserError("Your model has adapters already. Pass it as it was loaded, and set model.lora.")
         if self._tokenizer is not None and (settings.pretrained or self._given is not None):
             present = model.config.get_text_config().vocab_size
             rows = architecture.padded(max(present, self._tokens), settings)
-            trained = trained_rows(model.name_or_path, present, self._tokenizer, self._config)
+            trained = trained_rows(model, self._tokenizer, self._config, given=self._given is not None)
             if rows > present or self._tokens > trained:
                 self._new_rows = range(trained, rows)
                 model.resize_token_embeddings(rows, mean_resizing=False)
+                if settings.lora:  # peft resizes a base model to this, and so an exported adapter must have as many.
+                    model.config.adapter_vocab_size = max(present, self._tokens)
         if settings.lora:
             add_adapters(model, settings.lora, train_embeddings=bool(self._new_rows))
 
@@ -120,7 +141,7 @@ class Blueprint:
         seed_everything(seed, "model")
         try:
             if self._given is not None:
-                model = self._given
+                model: Any = self._given
                 if attention:
                     model.set_attn_implementation(attention)
             elif settings.pretrained:
@@ -135,6 +156,8 @@ class Blueprint:
         if settings.lora:
             seed_everything(seed, "adapters")
             add_adapters(model, settings.lora, train_embeddings=bool(self._new_rows))
+        if isinstance(model, PreTrainedModel):
+            speed_up_scans(model)
         placement.keep(model.parameters())
         return model
 
@@ -167,6 +190,8 @@ class Blueprint:
             "lora": lora and lora.model_dump(exclude={"merge"}),
             "parameter shapes": xxhash.xxh3_64_hexdigest(json.dumps(shapes).encode()),
         }
+        if lora:
+            identity["base weights"] = base_fingerprint(adapter_settings(self.skeleton).base_model_name_or_path)
         return json.loads(json.dumps(identity, default=str))
 
     def summary(self) -> str:

@@ -1,12 +1,14 @@
 """Building a user's own torch module from `model.factory`."""
 
-import importlib
+import importlib.util
 import inspect
 import sys
 from functools import reduce
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+import xxhash
 from torch import nn
 
 from framework.config.schema import ModelConfig
@@ -32,10 +34,37 @@ def _find(reference: str) -> Any:
     where, _, attributes = reference.rpartition(":")
     if not where or not attributes:
         raise UserError(f"model.factory: write package.module:function or file.py:function, not '{reference}'")
-    folder, name = (Path(where).parent, Path(where).stem) if where.endswith(".py") else (Path(), where)
-    if str(folder.resolve()) not in sys.path:
-        sys.path.insert(0, str(folder.resolve()))
     try:
-        return reduce(getattr, attributes.split("."), importlib.import_module(name))
-    except (ModuleNotFoundError, AttributeError) as error:
+        module = _import_file(Path(where).expanduser()) if where.endswith(".py") else _import_name(where)
+    except ModuleNotFoundError as error:
+        raise UserError(f"model.factory: cannot import '{where}': {error}") from None
+    try:
+        found = reduce(getattr, attributes.split("."), module)
+    except AttributeError as error:
         raise UserError(f"model.factory: cannot find '{reference}': {error}") from None
+    if not callable(found) or isinstance(found, nn.Module):
+        raise UserError(f"model.factory: '{reference}' is not a function or a class. Name one that builds the module.")
+    return found
+
+
+def _import_name(name: str) -> ModuleType:
+    _search_in(Path.cwd())
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Under a name of its own, since `model.py` or `code.py` may be the name of something else as well."""
+    if not path.is_file():
+        raise UserError(f"model.factory: '{path}' does not exist")
+    path = path.resolve()
+    _search_in(path.parent)
+    name = f"{path.stem}_{xxhash.xxh32_hexdigest(bytes(path))}"
+    spec: Any = importlib.util.spec_from_file_location(name, path)
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _search_in(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))

@@ -16,18 +16,36 @@ log = logging.getLogger(__name__)
 
 COVARIANCE_SHARE = 1e-5
 """transformers draws new rows with 1e-9 of the covariance, and they then coincide in bf16."""
+_ROWS_AT_ONCE = 256
 
 
-def trained_rows(name: str, rows: int, tokenizer: PreTrainedTokenizerBase, config: Config) -> int:
-    """How many of a pretrained embedding's `rows` stand for tokens. The others are padding, and were never trained."""
+def trained_rows(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, config: Config, *, given: bool) -> int:
+    """How many rows of the embedding stand for tokens that the model knows. The others are new, or padding."""
+    rows, vocabulary = model.config.get_text_config().vocab_size, tokenizer.get_vocab()
+    # Only at the end: a tokenizer that has sentinels of its own may keep them anywhere.
+    added, known = {vocabulary.get(token) for token in added_tokens(config)}, vocabulary_size(tokenizer)
+    while known - 1 in added:
+        known -= 1
+    own = _own_tokenizer(model.name_or_path, config.model.trust_remote_code)
+    if own is None:
+        return min(rows, known)
+    if moved := sum(vocabulary.get(token) != index for token, index in own.get_vocab().items()):
+        log.warning(
+            f"The tokenizer is not that of {model.name_or_path}: {moved:,} of its tokens are missing or have other "
+            "ids, so the model must learn their rows anew. For fresh weights, use model.config."
+        )
+    # A model that is passed in may have been resized and trained since it was loaded.
+    return min(rows, max(vocabulary_size(own), known if given else 0))
+
+
+def _own_tokenizer(name: str, trust_remote_code: bool) -> PreTrainedTokenizerBase | None:
     try:
-        own = AutoTokenizer.from_pretrained(name, trust_remote_code=config.model.trust_remote_code)
-        if len(own) > len(own.all_special_ids):  # A folder without tokenizer files gives one of special tokens alone.
-            return min(rows, vocabulary_size(own))
+        own = name and AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     except (OSError, ValueError, TypeError) as error:
-        log.debug("%s has no tokenizer: %s", name, first_line(error))
-    added = [index for token, index in tokenizer.get_added_vocab().items() if token in added_tokens(config)]
-    return min([rows, *added])
+        log.info("%s has no tokenizer to say which of its rows are trained: %s", name, first_line(error))
+        return None
+    # A folder without tokenizer files gives one of special tokens alone.
+    return own if own and len(own) > len(own.added_tokens_decoder) else None
 
 
 @torch.no_grad()
@@ -41,8 +59,9 @@ def grow_vocabulary(model: PreTrainedModel, trained: int, rows: int, placement: 
     for index, parameter in enumerate(dict.fromkeys(p for p in candidates if p is not None)):
         with placement.whole([parameter]):
             old = parameter[:trained].float().cpu()
-            generator = torch.Generator().manual_seed(derive_seed(seed, "new rows", index))
-            # A random combination of the centred rows has their covariance, with no matrix to factorise.
-            mix = torch.randn(rows - trained, trained, generator=generator) * (COVARIANCE_SHARE / trained) ** 0.5
-            parameter[trained:] = (old.mean(0) + mix @ (old - old.mean(0))).to(parameter)
+            mean, generator = old.mean(0), torch.Generator().manual_seed(derive_seed(seed, "new rows", index))
+            spread = (old - mean).mul_((COVARIANCE_SHARE / trained) ** 0.5)
+            for new in parameter[trained:].split(_ROWS_AT_ONCE):
+                # A random combination of the centred rows has their covariance, with no matrix to factorise.
+                new.copy_(mean + torch.randn(len(new), trained, generator=generator) @ spread)
     log.info("Drew %d new embedding rows after the %d trained ones", rows - trained, trained)

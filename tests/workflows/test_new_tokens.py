@@ -1,0 +1,85 @@
+"""Fitting a pretrained model's embedding to a tokenizer that has grown."""
+
+import pytest
+import torch
+from bases import load_strictly, logits_of, pretrained, save_base, small_tokenizer
+from runs import ZERO3, assert_close, log_of, train
+
+from framework.model.blueprint import Blueprint
+from framework.model.placement import Placement
+from framework.model.tokenizer import build_tokenizer
+
+FIM = "data.fim={rate: 0.9}"
+
+
+def built(config, given=None, dtype=torch.float32):
+    return Blueprint(config, build_tokenizer(config), given).build(Placement(dtype))
+
+
+def matrices(model):
+    return [module.weight.detach() for module in (model.get_input_embeddings(), model.get_output_embeddings())]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("has_tokenizer", [True, False])
+def test_four_tokens_take_spare_rows_and_are_drawn_distinct(tiny, tmp_path, dtype, has_tokenizer):
+    base = save_base(tmp_path / "base", rows=128, tokenizer=has_tokenizer)
+    small_tokenizer().save_pretrained(tmp_path / "tokenizer")
+    model = built(tiny("run", *pretrained(base), f"tokenizer.pretrained={tmp_path / 'tokenizer'}", FIM), dtype=dtype)
+    for old, new in zip(matrices(load_strictly(base)), matrices(model), strict=True):
+        assert len(new) == 128
+        assert torch.equal(new[:100], old[:100].to(dtype))
+        assert len(new[100:104].unique(dim=0)) == 4
+        assert (new[100:104] - old[:100].mean(0)).abs().max() < 0.02 * old.std()
+
+
+def test_new_rows_have_the_old_mean_and_a_hundred_thousandth_of_the_covariance(tiny, tmp_path):
+    base = save_base(tmp_path / "base", tie_word_embeddings=True)
+    model = load_strictly(base)
+    old = model.lm_head.weight.data
+    old.copy_(old @ torch.randn(18, 18) + torch.randn(18))  # Correlated, and off centre.
+    model.save_pretrained(base)
+    new = matrices(built(tiny("run", *pretrained(base), FIM, "model.pad_vocab_to=20000")))[0][100:].double()
+    assert len(new) == 19900
+    covariance = old.double().T.cov()
+    assert (new.T.cov() / 1e-5 - covariance).norm() < 0.05 * covariance.norm()
+    torch.testing.assert_close(new.mean(0), old.double().mean(0), atol=1e-4, rtol=0)
+
+
+def test_a_tokenizer_with_its_own_sentinels_leaves_every_row_alone(tiny, tmp_path):
+    base = save_base(tmp_path / "base", tokenizer=False)
+    small_tokenizer(["<fim_prefix>", "<fim_middle>", "<fim_suffix>", "<fim_pad>"]).save_pretrained(tmp_path / "own")
+    model = built(tiny("run", *pretrained(base), f"tokenizer.pretrained={tmp_path / 'own'}", FIM))
+    torch.testing.assert_close(matrices(model), matrices(load_strictly(base)), rtol=0, atol=0)
+
+
+def test_rows_that_a_user_has_added_are_kept(tiny, tmp_path):
+    base, tokenizer = save_base(tmp_path / "base"), small_tokenizer()
+    tokenizer.add_tokens(["mine"])
+    model = load_strictly(base)
+    model.resize_token_embeddings(101, mean_resizing=False)
+    before = [matrix.clone() for matrix in matrices(model)]
+    Blueprint(tiny("run", *pretrained(base)), tokenizer, model).build(Placement())
+    torch.testing.assert_close(matrices(model), before, rtol=0, atol=0)
+
+
+def test_another_tokenizer_gets_a_warning_and_its_special_ids(tiny, tmp_path):
+    small_tokenizer(["<pad>"]).save_pretrained(tmp_path / "other")
+    base = save_base(tmp_path / "base")
+    train(config := tiny("run", *pretrained(base), f"tokenizer.pretrained={tmp_path / 'other'}", "train.duration=1"))
+    assert "The tokenizer is not that of" in log_of(config)
+    model = load_strictly(config.run.dir / "final")
+    assert model.config.eos_token_id == model.generation_config.eos_token_id == 1
+
+
+def test_a_transformer_learns_infilling_alike_under_zero3_and_its_export_goes_on(tiny, tmp_path):
+    settings = [*pretrained(save_base(tmp_path / "base", "gpt2", resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)), FIM]
+    settings += ["data.fim.evaluate=middles", "eval.at_start=true", "model.pad_vocab_to=7"]
+    expected = train(tiny("alone", *settings))
+    assert expected[-1]["eval/loss"] < expected[0]["eval/loss"]
+    assert_close(train(config := tiny("zero", *settings, ZERO3), 2), expected)
+    exported = load_strictly(config.run.dir / "final")
+    assert exported.lm_head.weight is exported.transformer.wte.weight
+    assert exported.lm_head.weight.shape == (105, 18)
+    again = built(tiny("again", *pretrained(config.run.dir / "final"), FIM))
+    assert torch.equal(logits_of(again), logits_of(exported)), "trained sentinels are not drawn again"
