@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 BABYLM = tuple(
     Span(millions * 10**6, "words") for millions in (*range(1, 10), *range(10, 100, 10), *range(100, 1001, 100))
 )
+_BABYLM_EPOCHS = Span(10, "epochs")
 _WORD_TOLERANCE = 0.01
 """A corpus of "10M words" has a few less. Its last epoch still earns the milestone that it was made for."""
 
@@ -22,17 +23,32 @@ def milestones_of(config: CheckpointConfig) -> tuple[Span, ...]:
 
 
 def check_milestones(config: CheckpointConfig, pace: Pace, total: int) -> None:
-    for span in milestones_of(config):
-        if pace.steps(span, "checkpoint.milestones") > total * (1 + _WORD_TOLERANCE) and config.milestones != "babylm":
-            log.warning("checkpoint.milestones: the run ends before %s", span)
+    """Say which milestones a run of `total` steps will not reach. BabyLM's list is longer than most runs."""
+    spans, key = milestones_of(config), "checkpoint.milestones"
+    missed = [span for span in spans if pace.steps(_least(span), key) > total]
+    if config.milestones != "babylm":
+        for span in missed:
+            log.warning("%s: the run ends before %s", key, span)
+        return
+    if reached := [export_name(span) for span in spans if span not in missed]:
+        log.info("BabyLM milestones: %d, up to %s", len(reached), reached[-1])
+    else:
+        log.warning("%s: the run ends before the first, at 1M words", key)
+    if pace.epochs and total > pace.steps(_BABYLM_EPOCHS, key):
+        log.warning("train.duration is %.1f epochs, and BabyLM allows %s", total * pace.epochs, _BABYLM_EPOCHS)
+
+
+def _least(span: Span) -> Span:
+    """What a run's last step must reach to earn a milestone."""
+    return Span(span.amount * (1 - _WORD_TOLERANCE), "words") if span.unit == "words" else span
 
 
 def exports_due(run: Run) -> list[str]:
     config, now = run.config.checkpoint, run.state.progress
     names = [name_of(run.step)] if run.crossed(config.export_every) else []
     for span in milestones_of(config):
-        nearly = run.at_end and span.unit == "words" and now.words >= span.amount * (1 - _WORD_TOLERANCE)
-        if not times_reached(span, run.before, run.total_steps) and (nearly or run.crossed(span)):
+        reached = times_reached(_least(span) if run.at_end else span, now, run.total_steps)
+        if reached and not times_reached(span, run.before, run.total_steps):
             names.append(export_name(span))
     return list(dict.fromkeys(names))
 
