@@ -5,7 +5,7 @@ import time
 
 import typer
 
-from framework.cli import inspect, prepare, run, verify
+from framework.cli import evaluate, export, generate, inspect, plan, prepare, report, run, status, submit, verify
 from framework.cluster.environment import rank_of_process
 from framework.errors import Failure
 from framework.logs import log_to_console
@@ -14,9 +14,17 @@ _TURN_SECONDS = 5
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(run.run)
+app.command()(submit.submit)
+app.command(hidden=True)(submit.keep_alive)
+app.command()(status.status)
 app.command()(verify.verify)
 app.command()(prepare.prepare)
 app.command()(inspect.inspect)
+app.command()(plan.plan)
+app.command()(report.report)
+app.command("eval")(evaluate.evaluate)
+app.command()(generate.generate)
+app.command()(export.export)
 
 
 @app.callback()

@@ -1,11 +1,16 @@
 """`pretrain run`."""
 
+import socket
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from framework.cli.arguments import ConfigArguments, config_from
+from framework.cluster.environment import rank_of_process, read_launch
+from framework.cluster.spawn import spawn
+from framework.errors import UserError
 
 
 def run(
@@ -15,11 +20,16 @@ def run(
 ) -> None:
     """Train, or go on training. With no CONFIG, run the demo."""
     del local_rank  # `deepspeed` passes it, and also sets LOCAL_RANK.
+    arguments = arguments or []
+    if rank_of_process() and arguments and arguments[0].startswith("/") and not Path(arguments[0]).exists():
+        raise UserError(
+            f"{socket.gethostname()} does not see {arguments[0]}. "
+            "Put the config and run.dir on a file system that all nodes share."
+        )
     config = config_from(arguments)
     if nproc and nproc > 1:
-        from framework.cluster.spawn import spawn
-
-        raise typer.Exit(spawn([sys.executable, "-m", "framework", "run", *(arguments or [])], nproc))
+        command = [sys.executable, "-m", "framework", "run", *arguments]
+        raise typer.Exit(spawn(command, nproc, read_launch(config.run.dir)))
     from framework.trainer import Trainer
 
     Trainer(config).train()

@@ -32,32 +32,72 @@ class Launch:
 def read_launch(run_dir: Path) -> Launch:
     """MPI does not say where rank 0 is, so its ranks find that in `run_dir`."""
     env = os.environ
-    address, port = env.get("MASTER_ADDR"), int(env.get("MASTER_PORT", 0)) or None
+    address, port = env.get("MASTER_ADDR"), _number("MASTER_PORT", 0) or None
     if "RANK" in env and "WORLD_SIZE" in env:
         launcher = "torchrun" if "TORCHELASTIC_RUN_ID" in env else "deepspeed" if "LOCAL_SIZE" in env else "environment"
-        rank, size, local_rank = int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0))
+        rank, size, local_rank = _number("RANK"), _number("WORLD_SIZE"), _number("LOCAL_RANK", 0)
+        if not 0 <= rank < size:
+            raise UserError(f"RANK is {rank} and WORLD_SIZE is {size}. Ranks, and nodes too, are counted from 0.")
+        _refuse_copies(launcher, size)
         return Launch(env.get("PRETRAIN_LAUNCHER", launcher), rank, size, local_rank, address, port)
     if "OMPI_COMM_WORLD_SIZE" in env:
-        rank, size, local_rank = (int(env[f"OMPI_COMM_WORLD_{name}"]) for name in ("RANK", "SIZE", "LOCAL_RANK"))
-        job, one_host = _port_for(env.get("PMIX_NAMESPACE", "")), int(env["OMPI_COMM_WORLD_LOCAL_SIZE"]) == size
+        rank, size, local_rank = (_number(f"OMPI_COMM_WORLD_{name}") for name in ("RANK", "SIZE", "LOCAL_RANK"))
+        job, one_host = _port_for(env.get("PMIX_NAMESPACE", "")), _number("OMPI_COMM_WORLD_LOCAL_SIZE") == size
         address = address or ("127.0.0.1" if one_host else _posted_address(run_dir / f".meeting-{job}.tmp", rank))
         return Launch("mpirun", rank, size, local_rank, address, port or job)
-    # A batch script's own shell has SLURM_PROCID too, and an interactive one stands for all the step's tasks.
-    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_PTY_PORT" not in env:
-        rank, size, local_rank = (int(env[f"SLURM_{name}"]) for name in ("PROCID", "STEP_NUM_TASKS", "LOCALID"))
+    if "MPI_LOCALRANKID" in env:  # MPICH and Intel MPI, which give a job no name to derive a port from.
+        return Launch("mpiexec", _number("PMI_RANK"), _number("PMI_SIZE"), _number("MPI_LOCALRANKID"), address, port)
+    if _srun_tasks() > 1:
+        rank, local_rank = _number("SLURM_PROCID"), _number("SLURM_LOCALID")
         first_host = re.sub(r"\[(\d+)[^\]]*\]", r"\1", env["SLURM_STEP_NODELIST"]).split(",")[0]
         port = port or _port_for(f"{env['SLURM_JOB_ID']}.{env['SLURM_STEP_ID']}")
-        return Launch("srun", rank, size, local_rank, address or first_host, port)
+        return Launch("srun", rank, _srun_tasks(), local_rank, address or first_host, port)
     if address and "ACCELERATE_MIXED_PRECISION" in env:
         raise UserError(
-            "accelerate launch was asked for several processes, but on CPU it starts each as a run of its own. "
-            "Use --config_file accelerate_configs/ddp.yaml, which also works on CPU. For one process, unset MASTER_ADDR."
+            "accelerate launch was asked for several processes, but on CPU it starts each as a run of its own. Use "
+            "--config_file accelerate_configs/ddp.yaml, which also works on CPU. For one process, unset MASTER_ADDR."
         )
+    for name in ("WORLD_SIZE", "PMI_SIZE"):
+        if _number(name, 1) > 1:
+            raise UserError(
+                f"{name} is {env[name]}, but nothing says which rank this process is. Set RANK, LOCAL_RANK, "
+                f"WORLD_SIZE, MASTER_ADDR and MASTER_PORT. For one process, unset {name}."
+            )
     return Launch()
 
 
 def rank_of_process() -> int:
-    return int(next(filter(None, map(os.environ.get, ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"))), 0))
+    """For messages, so it never fails."""
+    ranks = (os.environ.get(name, "") for name in ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"))
+    return int(next(filter(str.isdecimal, ranks), 0))
+
+
+def allocated_nodes() -> int:
+    return _number("SLURM_JOB_NUM_NODES", 1)
+
+
+def _number(name: str, default: int | None = None) -> int:
+    try:
+        return int(os.environ.get(name) or str(default))
+    except ValueError:
+        raise UserError(f"The environment variable {name} must be a number, not {os.environ.get(name)!r}") from None
+
+
+def _srun_tasks() -> int:
+    # A batch script's own shell has SLURM_PROCID too, and an interactive one stands for all the step's tasks.
+    return 1 if "SLURM_PTY_PORT" in os.environ else _number("SLURM_STEP_NUM_TASKS", 1)
+
+
+def _refuse_copies(launcher: str, size: int) -> None:
+    """Such as `srun torchrun --standalone`, which makes a whole job of each node."""
+    name, local_size = "mpirun", _number("LOCAL_WORLD_SIZE", _number("LOCAL_SIZE", 0))
+    if not (copies := _number("OMPI_COMM_WORLD_SIZE", 0)):
+        name, copies = "srun", _srun_tasks()
+    if copies > 1 and size in (1, local_size) and launcher != "environment":
+        raise UserError(
+            f"{name} started {copies} copies of {launcher}, and each believes that it is the whole job. Tell "
+            f"{launcher} the number of nodes and each node's rank, or use `{name} pretrain run --nproc N`."
+        )
 
 
 def _posted_address(notice: Path, rank: int) -> str:

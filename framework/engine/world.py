@@ -12,7 +12,8 @@ from typing import Any, Self, TypeVar
 import torch
 import torch.distributed as dist
 
-from framework.cluster.environment import Launch
+from framework.cluster.environment import Launch, allocated_nodes
+from framework.cluster.meeting import meet
 from framework.errors import Failure, RunError, UserError, first_line
 
 log = logging.getLogger(__name__)
@@ -20,7 +21,6 @@ T = TypeVar("T")
 
 NEVER = timedelta(days=30)
 """The watchdog ends a hung job, so collectives wait as long as tokenizing may take."""
-_MEETING = timedelta(minutes=30)
 
 
 @dataclass(frozen=True)
@@ -51,17 +51,7 @@ class World:
         """Start the training process group, which then lasts as long as the process."""
         if dist.is_initialized():
             return
-        launch = self.launch
-        store: dist.Store = dist.HashStore()
-        if self.size > 1:
-            if not (launch.address and launch.port):
-                raise UserError(f"The {self.size} ranks need MASTER_ADDR and MASTER_PORT, of rank 0's host, to meet")
-            url = f"tcp://{f'[{launch.address}]' if ':' in launch.address else launch.address}:{launch.port}"
-            try:
-                store = next(dist.rendezvous(url, self.rank, self.size, timeout=_MEETING))[0]
-            except dist.DistError as error:
-                raise RunError(f"The {self.size} ranks did not meet at {url}: {first_line(error)}") from None
-            store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        store = meet(self.launch) if self.size > 1 else dist.HashStore()
         # DeepSpeed makes groups of its own, which take their timeouts from these.
         dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = NEVER
         backend = "nccl" if self.device.type == "cuda" else "gloo"
@@ -134,12 +124,20 @@ class World:
         return values
 
     def describe(self) -> str:
-        names = self.gather(torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU")
+        names = self.gather(self._device_name())
         lines = [f"{self.size} rank{'s' * (self.size > 1)}, started by {self.launch.launcher or 'python'}"]
         for host in dict.fromkeys(self.hosts):
             ranks = [rank for rank, other in enumerate(self.hosts) if other == host]
             lines.append(f"  {host}: rank {', '.join(map(str, ranks))} on {names[ranks[0]]}")
+        if (idle := allocated_nodes() - len(set(self.hosts))) > 0:
+            lines.append(f"  The allocation has {idle} more node{'s' * (idle > 1)}, which this run does not use")
         return "\n".join(lines)
+
+    def _device_name(self) -> str:
+        if self.device.type != "cuda":
+            return "CPU"
+        idle = torch.cuda.device_count() - self.local_size
+        return torch.cuda.get_device_name(self.device) + f", leaving {idle} of its GPUs unused" * (idle > 0)
 
     def _for_others(self, error: Exception) -> Failure:
         if isinstance(error, Failure):

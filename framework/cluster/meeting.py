@@ -1,0 +1,91 @@
+"""The ranks finding each other. A roll call turns launches that would hang, or half work, into errors."""
+
+import ipaddress
+import json
+import logging
+import os
+import socket
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from framework.cluster.environment import Launch
+from framework.errors import RunError, UserError, first_line
+
+log = logging.getLogger(__name__)
+
+_PATIENCE = timedelta(minutes=30)
+_REMINDER_SECONDS = 60
+
+
+class Arrival(NamedTuple):
+    rank: int
+    size: int
+    host: str
+    on_loopback: bool
+    """Whether gloo would offer its peers an address that only this host can reach."""
+
+
+def meet(launch: Launch) -> dist.Store:
+    """Wait until every rank is there, and return the store that they share."""
+    if not (launch.address and launch.port):
+        raise UserError(f"The {launch.size} ranks need MASTER_ADDR and MASTER_PORT, of rank 0's host, to meet")
+    serves = launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    try:
+        server = dist.TCPStore(
+            launch.address, launch.port, is_master=serves, timeout=_PATIENCE, wait_for_workers=False, multi_tenant=True
+        )
+        store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", server)
+        _call_roll(store, Arrival(launch.rank, launch.size, socket.gethostname(), _on_loopback()))
+    except (dist.DistError, TimeoutError) as error:
+        place = f"{launch.address}, port {launch.port}"
+        raise RunError(f"The {launch.size} ranks did not meet at {place}: {first_line(error)}") from None
+    return store
+
+
+def _call_roll(store: dist.Store, me: Arrival) -> None:
+    store.append("roll", json.dumps(me) + "\n")
+    started, reminders = time.monotonic(), 0
+    while missing := absent([Arrival(*json.loads(line)) for line in store.get("roll").splitlines()]):
+        waited = time.monotonic() - started
+        ranks = f"rank {', '.join(map(str, missing[:16]))}{' and more' * (len(missing) > 16)}"
+        if waited > _PATIENCE.total_seconds():
+            raise TimeoutError(f"{ranks} never came")
+        if waited // _REMINDER_SECONDS > reminders:
+            reminders += 1
+            log.warning("Still waiting for %s of the %d", ranks, me.size)
+        time.sleep(0.02 + me.size / 500)  # Each look sends the whole roll.
+
+
+def absent(roll: Sequence[Arrival]) -> list[int]:
+    """The ranks that are still to come, if those on the roll can be one job."""
+    first, hosts = roll[0], dict[int, str]()
+    several_hosts = any(arrival.host != first.host for arrival in roll)
+    for rank, size, host, on_loopback in roll:
+        if size != first.size:
+            raise UserError(
+                f"{first.host} was started as part of {first.size} ranks, but {host} as part of {size}. "
+                "Give every node the same number of nodes, and of ranks on a node."
+            )
+        if rank in hosts:
+            raise UserError(f"Rank {rank} was started on {hosts[rank]} and on {host}. Give each node its own rank.")
+        if on_loopback and several_hosts:
+            raise UserError(
+                f"{host} would offer the other nodes its loopback address, which they cannot reach. Set "
+                "GLOO_SOCKET_IFNAME to the interface between the nodes, such as eth0 (`ip -br address` lists them)."
+            )
+        hosts[rank] = host
+    return [rank for rank in range(first.size) if rank not in hosts]
+
+
+def _on_loopback() -> bool:
+    if interface := os.environ.get("GLOO_SOCKET_IFNAME"):
+        return interface == "lo"
+    try:
+        address = socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)[0][4][0]
+    except socket.gaierror:  # gloo then falls back to loopback.
+        return True
+    return ipaddress.ip_address(address).is_loopback

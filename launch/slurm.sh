@@ -1,0 +1,41 @@
+#!/bin/bash
+# Trains to the end, across time limits, preemptions and crashes. `pretrain submit` writes the same script.
+#
+#   sbatch launch/slurm.sh [CONFIG] [key=value ...]
+#
+#SBATCH --job-name=pretrain
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --cpus-per-task=32
+#SBATCH --gpus-per-node=8
+#SBATCH --time=24:00:00
+#SBATCH --signal=B:USR1@600
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -e
+
+directory=$PWD
+python=${PYTHON:-.venv/bin/python}
+(($#)) || set -- demo
+arguments=("$@")
+
+set_up() {
+  : # Such as `module load cuda`, or `export NCCL_SOCKET_IFNAME=ib0`.
+}
+
+ranks_per_node=8
+retries=10
+
+cd "$directory"
+unset MASTER_ADDR MASTER_PORT RANK WORLD_SIZE # Those of the shell that submitted.
+set_up
+hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
+export MASTER_ADDR=${MASTER_ADDR:-${hosts%%$'\n'*}} MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
+
+# srun starts `pretrain run` once on each node, and a task's number is its node's rank.
+launcher="srun --ntasks=$SLURM_JOB_NUM_NODES --ntasks-per-node=1 --cpus-per-task=${SLURM_CPUS_PER_TASK:-1}"
+launcher+=" --export=ALL --kill-on-bad-exit=1"
+
+# On Slurm's warning this makes the ranks save. It then runs `scontrol requeue` if the run should go on.
+exec "$python" -m framework keep-alive "${arguments[@]}" \
+  --launcher "$launcher" --nproc "$ranks_per_node" --retries "$retries"

@@ -1,0 +1,134 @@
+"""Every launcher and wrapper, for real, on two hosts."""
+
+import signal
+import sys
+
+import psutil
+import pytest
+from lab import NODES, finish, script
+from runs import ROOT, ZERO3, saved_steps
+
+pytestmark = [pytest.mark.cluster, pytest.mark.slow, pytest.mark.xdist_group("cluster"), pytest.mark.timeout(1200)]
+
+SCRIPT = ROOT / "launch" / "pretrain.py"
+AWKWARD = """it's a "run" $HOME `id` 100%j é"""
+SECRET = {"WANDB_API_KEY": "made-up-for-this-test"}
+
+# Where each starts, its command with {node} for the node's rank, and the ZeRO settings.
+WAYS = {
+    "accelerate": (
+        NODES,
+        f"accelerate launch --config_file {ROOT}/accelerate_configs/multinode.yaml"
+        " --num_processes 2 --main_process_ip n1 --machine_rank {node}",
+        "train.deepspeed=null",
+        "torchrun",
+        3,
+    ),
+    "deepspeed-pdsh": (["head"], "deepspeed --hostfile hosts", "train.deepspeed=zero2", "deepspeed", 2),
+    "deepspeed-no-ssh": (
+        NODES,
+        "deepspeed --hostfile hosts --no_ssh --master_addr n1 --master_port 29501 --node_rank {node}",
+        "train.deepspeed=zero1",
+        "deepspeed",
+        1,
+    ),
+    "torchrun": (
+        NODES,
+        "torchrun --nnodes 2 --master_addr n1 --master_port 29502 --node_rank {node}",
+        "train.deepspeed=zero2",
+        "torchrun",
+        2,
+    ),
+    "srun": (["head"], "srun --nodes=2 --ntasks-per-node=1 --cpus-per-task=1 python", ZERO3, "srun", 3),
+    "mpirun": (["head"], "mpirun --allow-run-as-root --hostfile hosts python", "train.deepspeed=zero2", "mpirun", 2),
+}
+
+
+def assert_no_secret_in(folder):
+    stored = [path for path in folder.rglob("*") if path.is_file() and b"made-up-for-this-test" in path.read_bytes()]
+    assert not stored
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_each_launcher_forms_one_job_on_the_single_process_curve(lab, trial, tmp_path, way):
+    hosts, command, zero, launcher, stage = WAYS[way]
+    (tmp_path / "hosts").write_text("n1 slots=1\nn2 slots=1\n")
+    (tmp_path / "ds_configs").symlink_to(ROOT / "ds_configs")
+    launchers = [
+        lab.start(host, *command.format(node=node).split(), SCRIPT, *trial.arguments, zero, cwd=tmp_path, env=SECRET)
+        for node, host in enumerate(hosts)
+    ]
+    for process in launchers:
+        finish(process)
+    trial.assert_finished_on_the_curve()
+    opening = trial.log.splitlines()[:3]
+    assert opening[0].endswith(f"2 ranks, started by {launcher}")
+    assert opening[1:] == ["  n1: rank 0 on CPU", "  n2: rank 1 on CPU"]
+    assert f"ZeRO-{stage}" in trial.log
+    assert (trial.folder / "logs" / "rank-00001.log").exists()
+    assert_no_secret_in(tmp_path)
+
+
+@pytest.mark.parametrize("trial", [AWKWARD], indirect=True, ids=["awkward"])
+def test_the_hostfile_wrapper_runs_hierarchical_zero_and_carries_the_environment(lab, trial, tmp_path):
+    (tmp_path / "hosts").write_text("# Two ranks each.\nn1 slots=2\n\nn2   # as PBS writes it\nn2\n")
+    trial.hold_after(2)
+    command = ROOT / "launch/hostfile.sh", "hosts", *trial.arguments, "train.deepspeed=zero3_multinode"
+    wrapper = lab.start("head", *command, cwd=tmp_path, env=SECRET | {"PYTHON": sys.executable})
+    trial.wait_until_held()
+    last_rank = (trial.folder / "pid-3").read_text()
+    assert SECRET["WANDB_API_KEY"] in lab.run("n2", "cat", f"/proc/{last_rank}/environ")
+    for host in ("head", *NODES):
+        assert SECRET["WANDB_API_KEY"] not in lab.run(host, "ps", "-ewwo", "args")
+    (trial.folder / "hold").unlink()
+    finish(wrapper)
+    trial.assert_finished_on_the_curve()
+    assert "n1: rank 0, 1 on CPU\n  n2: rank 2, 3 on CPU" in trial.log
+    assert_no_secret_in(tmp_path)
+
+
+def test_a_folder_that_the_nodes_do_not_share_is_found_at_the_start(lab, trial, tmp_path):
+    (tmp_path / "hosts").write_text("n1\nn2\n")
+    command = ROOT / "launch/hostfile.sh", "hosts", *trial.arguments, f"run.dir={lab.private}/run"
+    output = lab.run("head", *command, cwd=tmp_path, env={"PYTHON": sys.executable}, status=2)
+    assert "run.dir: n2 does not see what n1 writes" in output
+    assert "Traceback" not in output
+
+
+def test_a_node_that_cannot_start_ends_the_others(lab, tmp_path):
+    (tmp_path / "hosts").write_text("n1\nn2\n")
+    python = script(tmp_path / "python", '[[ $RANK == 1 ]] && { echo "no such module" >&2; exit 7; }\nexec sleep 9999')
+    output = lab.run("head", ROOT / "launch/hostfile.sh", "hosts", cwd=tmp_path, env={"PYTHON": python}, status=1)
+    assert "no such module\n" in output
+    assert "error: n2 ended with status 7" in output
+    assert "sleep 9999" not in lab.run("n1", "ps", "-eo", "args")
+
+
+@pytest.mark.parametrize("trial", [AWKWARD], indirect=True, ids=["awkward"])
+def test_the_pbs_script_trains_and_stops_and_the_lsf_script_goes_on(lab, trial, tmp_path, pretrain):
+    # Neither scheduler can be installed. These two start a task as their manuals say, and note that they did.
+    remote = 'touch "$0.used"; host=$(sed -n "$(($2 + 1))p" "$PBS_NODEFILE"); shift 3; ssh -n "$host" "${*@Q}"'
+    script(tmp_path / "bin/pbsdsh", remote + ' || echo "pbsdsh: task 0x00000002 exit status $?"')
+    script(tmp_path / "bin/blaunch", 'touch "$0.used"; exec ssh "$@"')
+    (tmp_path / "nodes").write_text("n1\nn2\n")
+    env = {"PATH": f"{tmp_path}/bin:{lab.env['PATH']}", "PBS_NODEFILE": tmp_path / "nodes"}
+    env |= {"LSB_MCPU_HOSTS": "n1 4 n2 4 "}
+    for scheduler in ("pbs", "lsf"):
+        options = f"--scheduler={scheduler}", "--nodes=2", "--time=1h", "--dry-run"
+        setup = f"--setup=touch {tmp_path}/set-up-{scheduler}-$(hostname)"
+        text = pretrain("submit", *trial.arguments, "train.deepspeed=zero2", *options, setup)
+        (tmp_path / f"{scheduler}.sh").write_text(text)
+
+    trial.hold_after(2)
+    job = lab.start("n1", "bash", tmp_path / "pbs.sh", env=env)
+    trial.wait_until_held()
+    psutil.Process(job.pid).children()[0].send_signal(signal.SIGTERM)
+    finish(job)
+    assert saved_steps(trial.config) == [3]
+    assert "stopped: rank 0 got SIGTERM" in pretrain("status", trial.folder)
+
+    lab.run("n1", "bash", tmp_path / "lsf.sh", env=env)
+    trial.assert_finished_on_the_curve()
+    assert trial.log.count("n1: rank 0 on CPU\n  n2: rank 1 on CPU") == 2
+    assert len(list(tmp_path.glob("set-up-*-n?"))) == 4
+    assert len(list(tmp_path.glob("bin/*.used"))) == 2
