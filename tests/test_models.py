@@ -29,7 +29,7 @@ FAMILIES = {
     "opt": (
         "hidden_size: 16, ffn_dim: 24, num_hidden_layers: 2, num_attention_heads: 2, word_embed_proj_dim: 8",
         True,
-        False,
+        True,
     ),
     "bloom": ("hidden_size: 16, n_layer: 2, n_head: 2", True, False),
     "gemma2": (GROUPED, False, True),
@@ -251,7 +251,9 @@ def test_compiled_blocks_match_eager_ones_and_resume_bit_for_bit(tiny):
 
     def compiling(config):
         Trainer(config).train()
-        return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        from torch._dynamo.utils import counters
+
+        return counters["stats"]["unique_graphs"]
 
     compiled = tiny("compiled", *zero2)
     assert on_ranks(1, lambda: compiling(compiled), timeout=280) == [1]
@@ -265,7 +267,9 @@ def test_without_a_compiler_the_run_warns_and_trains(tiny):
     config = tiny("run", "model.compile=true")
 
     def work():
-        torch._inductor.config.cpp.cxx = (None, "no-such-compiler")
+        from torch._inductor import config as inductor
+
+        inductor.cpp.cxx = (None, "no-such-compiler")
         Trainer(config).train()
 
     on_ranks(1, work)

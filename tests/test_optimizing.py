@@ -70,7 +70,7 @@ def test_muon_moves_matrices_as_torchs_muon_does_and_the_rest_as_adamw():
 
 @pytest.mark.parametrize("engine", ["train.deepspeed=null", "train.deepspeed=zero2_offload", ZERO3])
 def test_muon_makes_the_same_update_on_every_engine_with_experts_too(tiny, engine):
-    model = "model.config={model_type: mixtral, hidden_size: 18, intermediate_size: 7, num_hidden_layers: 2, "
+    model = "model.config={model_type: mixtral, hidden_size: 12, intermediate_size: 20, num_hidden_layers: 2, "
     model += "num_attention_heads: 3, num_key_value_heads: 1, num_local_experts: 3}"
     overrides = ["optimizer.name=muon", "optimizer.muon_lr_ratio=2", model, "train.duration=5"]
     assert_close(train(tiny("spread", engine, *overrides), 2), train(tiny("alone", *overrides)))

@@ -33,7 +33,9 @@ def test_validation_is_what_transformers_gives_for_the_same_text(tiny, tmp_path)
     for number, text in enumerate(texts):
         (tmp_path / f"{number}.txt").write_text(text)
         sources.append(f"{{name: v{number}, path: {tmp_path / f'{number}.txt'}}}")
-    config = tiny("run", "data.seq_len=32", f"data.validation={{sources: [{', '.join(sources)}]}}")
+    config = tiny(
+        "run", "data.seq_len=32", "data.isolate_documents=false", f"data.validation={{sources: [{', '.join(sources)}]}}"
+    )
     row = train(config)[-1]
     tokenizer, model = (
         kind.from_pretrained(config.run.dir / "final") for kind in (AutoTokenizer, AutoModelForCausalLM)

@@ -26,7 +26,11 @@ _TAG = "tag:yaml.org,2002:"
 
 def load_config(source: str | Path | None = None, overrides: Iterable[str] = ()) -> Config:
     """Read a YAML or JSON file, or the recipe of that name (by default `demo`), and apply `key=value` overrides."""
-    tree = read_mapping(find_preset(source or "demo", "recipes", ".yaml"))
+    return parse_config(read_mapping(find_preset(source or "demo", "recipes", ".yaml")), overrides)
+
+
+def parse_config(tree: dict[str, Any], overrides: Iterable[str] = ()) -> Config:
+    tree = dict(tree)
     for override in overrides:
         _override(tree, override)
     try:

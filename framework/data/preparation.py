@@ -34,19 +34,22 @@ log = logging.getLogger(__name__)
 _ABANDONED_SECONDS = 24 * 3600
 
 
-def prepare(data: DataConfig, tokenizer: "PreTrainedTokenizerBase", shard: tuple[int, int] = (0, 1)) -> None:
+def prepare(
+    data: DataConfig, tokenizer: "PreTrainedTokenizerBase", shard: tuple[int, int] = (0, 1), *, training: bool = True
+) -> None:
     """Tokenize what is not yet in the cache, and report on each source.
 
     With `shard=(i, n)` this is job `i` of `n`, counted from 0. Whichever job finishes last completes the stores.
+    Without `training`, validation sources alone will do.
     """
-    if not data.sources:
+    if training and not data.sources:
         raise UserError("The config names no data. Set data.sources, such as data.sources.0.path=corpus.txt")
     encoder = Encoder(tokenizer)
     # All are listed first, so that a wrong path is not found hours in.
-    training = [_Preparation(name, source, data, encoder) for name, source in data.training_sources.items()]
+    trained = [_Preparation(name, source, data, encoder) for name, source in data.training_sources.items()]
     validation = [_Preparation(name, source, data, encoder) for name, source in data.validation_sources.items()]
-    _refuse_overlap(training, validation, holds_out=bool(data.validation and data.validation.fraction))
-    everything = training + validation
+    _refuse_overlap(trained, validation, holds_out=bool(data.validation and data.validation.fraction))
+    everything = trained + validation
     try:
         done = [source.run((shard[0] + turn) % shard[1], shard[1]) for turn, source in enumerate(everything)]
         if all(done) or all(source.finish() for source in everything):

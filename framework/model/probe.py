@@ -5,6 +5,7 @@ Every rank makes the same calls, as ZeRO-3 needs. Callers provide evaluation mod
 
 import inspect
 import logging
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +19,7 @@ from framework.config.values import Switch
 from framework.data.batch import Batch
 from framework.errors import UserError, first_line
 from framework.model.inputs import MicroBatch
-from framework.model.objective import Objective, attention_of, replaced_forward
+from framework.model.objective import Objective, Output, attention_of, replaced_forward
 from framework.model.structure import head_of, shape_of
 
 log = logging.getLogger(__name__)
@@ -78,12 +79,11 @@ def _study_head(objective: Objective, micro: MicroBatch) -> tuple[Objective, str
         planted.append((20 * torch.randn(shape, generator=torch.Generator().manual_seed(0))).to(hidden))
         return planted[-1].clone()
 
-    if type(head) is nn.Linear:
-        with replaced_forward(head, plant):
-            output = objective.run(model, micro, with_loss=True)
-    else:
-        output = objective.run(model, micro, with_loss=True)
+    def trial(micro: MicroBatch) -> Output:
+        with replaced_forward(head, plant) if type(head) is nn.Linear else nullcontext():
+            return objective.run(model, micro, with_loss=True)
 
+    output = trial(micro)
     if output.loss is not None:
         # A few models take labels that are shifted already, and some compute their loss in half precision.
         unshifted = F.cross_entropy(output.logits.flatten(0, 1).float(), micro.input_ids.flatten())
@@ -94,6 +94,13 @@ def _study_head(objective: Objective, micro: MicroBatch) -> tuple[Objective, str
         if output.router_loss is not None and abs(added[0] - weight * float(output.router_loss)) <= tolerance:
             objective = replace(objective, router_weight=weight)
         elif min(map(abs, added)) > tolerance:
+            if objective.call == "inputs and targets":  # A term that is added does not change with the targets.
+                other = trial(changed := replace(micro, labels=micro.labels.flip(1)))
+                if not abs(other.loss - objective.plain_loss(other.logits, changed) - added[0]) <= 2 * tolerance:  # type: ignore[operator]
+                    log.warning(
+                        "Your module's own loss is not used: it is not the mean cross-entropy of shifted targets"
+                    )
+                    return objective, "the model is your own module"
             return replace(objective, own_terms=True), "the model adds terms of its own to the loss"
 
     if objective.call != "transformers":

@@ -25,14 +25,14 @@ _ADDED_END = "<|end_of_document|>"
 """A spelling of our own, so that a pretrained model's end token is never taken for a new one."""
 
 
-def build_tokenizer(config: Config, saved: Path | None = None) -> PreTrainedTokenizerBase:
+def build_tokenizer(config: Config, saved: Path | None = None, *, may_train: bool = True) -> PreTrainedTokenizerBase:
     """`saved` holds the tokenizer of the run's first start. A trained one stays that, though the sources change."""
     if config.tokenizer.train is None:
         tokenizer = _pretrained(config)
     elif saved and (saved / "tokenizer.json").exists():
         tokenizer = _load(str(saved), "The run's tokenizer")
     else:
-        tokenizer = _trained(config.tokenizer.train, config.data)
+        tokenizer = _trained(config.tokenizer.train, config.data, may_train)
     return complete_tokenizer(tokenizer, config)
 
 
@@ -97,11 +97,13 @@ def _load(name: str, key: str, trust_remote_code: bool = False) -> PreTrainedTok
     return tokenizer
 
 
-def _trained(training: TokenizerTraining, data: DataConfig) -> PreTrainedTokenizerBase:
+def _trained(training: TokenizerTraining, data: DataConfig, may_train: bool) -> PreTrainedTokenizerBase:
     sample = Sample(data, training.sample_size)
     folder = cache_root(data) / "tokenizers" / digest(training.model_dump(), sample.key)
     exists = folder.exists()  # A scratch disk's cleaner may take the file and leave the folder.
     if not (exists and (folder / "tokenizer.json").exists()):
+        if not may_train:
+            raise UserError("The tokenizer is not trained yet")
         log.info(f"Training a {training.kind} tokenizer of up to {training.vocab_size:,} tokens")
         backend = (_byte_pairs if training.kind == "bpe" else _characters)(sample, training.vocab_size)
         try:

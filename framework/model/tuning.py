@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 def checkpoint_gradients(model: nn.Module) -> None:
     if isinstance(model, PreTrainedModel) and model.supports_gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable({"use_reentrant": False})
         return
     blocks = [block for _, block in blocks_of(model)]
     if not blocks:

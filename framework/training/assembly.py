@@ -55,7 +55,6 @@ class Assembly:
 
     def __init__(self, job: Job, given: Given) -> None:
         self.job, self.given, self.config, self.world = job, given, job.config, job.world
-        self._rows = rows_per_rank(job.config, job.world.size)
         self._courses: dict[bool, Course] = {}
 
     @cached_property
@@ -110,7 +109,7 @@ class Assembly:
     @cached_property
     def cost(self) -> Cost:
         width = self.config.data.seq_len if self.given.train_data is None else self.course(False).feed.width
-        return Cost.of(self.blueprint.skeleton, width)
+        return Cost.of(self.blueprint.skeleton, width, self.config, self.world.device.type)
 
     @cached_property
     def layout(self) -> Layout:
@@ -126,6 +125,7 @@ class Assembly:
 
     def check(self) -> int:
         """Find every mistake that can be found without weights, and return the run's length in steps."""
+        rows_per_rank(self.config, self.world.size)
         _ = self.origin, self.identity, self.layout, self.prompts
         total = self.course(bool(self.origin.state.isolated)).total_steps
         if self.origin.is_branch and self.origin.state.progress.step >= total:
@@ -175,7 +175,8 @@ class Assembly:
     def _make_course(self, isolated: bool) -> Course:
         config, given, data = self.config, self.given, self._prepared
         seed, batch_size = config.run.seed, config.train.global_batch_size
-        rows = range(self.world.rank * self._rows, (self.world.rank + 1) * self._rows)
+        share = rows_per_rank(config, self.world.size)
+        rows = range(self.world.rank * share, (self.world.rank + 1) * share)
         validation: dict[str, ValidationSet] = {}
         feed: Feed
         if data:
