@@ -13,6 +13,8 @@ import torch
 from framework.config.schema import TrainConfig
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+USABLE_SHARE = 0.85
+"""Of a GPU's memory. The rest is for CUDA, NCCL, fragmentation and the estimate's error."""
 
 
 @dataclass(frozen=True)
@@ -20,15 +22,17 @@ class Gpu:
     gibibytes: float
     teraflops: float
     """The maker's dense peak in half precision, with fp32 accumulation."""
+    bf16: bool = True
 
 
 # A device is the entry with the most words, among those whose every word is in its name.
 GPUS = {
-    "V100": Gpu(16, 125),
-    "V100-32GB": Gpu(32, 125),
-    "T4": Gpu(15, 65),
-    "A100-40GB": Gpu(39.5, 312),
+    "V100": Gpu(16, 125, bf16=False),
+    "V100-32GB": Gpu(32, 125, bf16=False),
+    "T4": Gpu(15, 65, bf16=False),
+    "A100": Gpu(39.5, 312),
     "A100-80GB": Gpu(79, 312),
+    "A40": Gpu(44.5, 150),
     "L4": Gpu(22, 121),
     "L40S": Gpu(44.5, 362),
     "RTX-3090": Gpu(23.5, 71),
@@ -37,6 +41,7 @@ GPUS = {
     "H100-PCIe": Gpu(79, 756),
     "H100-NVL": Gpu(93, 835),
     "H200": Gpu(139, 989),
+    "H200-NVL": Gpu(139, 835),
     "B200": Gpu(178, 2250),
     "MI300X": Gpu(191, 1307),
 }
@@ -75,7 +80,7 @@ def clock(device: torch.device) -> float:
 def usable_memory(device: torch.device, ranks_on_host: int) -> int:
     """The bytes that one rank may plan with. It ignores what is free just now, so that a choice repeats."""
     if device.type == "cuda":
-        return int(0.85 * torch.cuda.get_device_properties(device).total_memory)
+        return int(USABLE_SHARE * torch.cuda.get_device_properties(device).total_memory)
     total = psutil.virtual_memory().total
     with suppress(OSError, ValueError):  # No such file, or "max", means no limit.
         total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))

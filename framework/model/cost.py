@@ -3,9 +3,15 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+import torch
 from torch import nn
 
-from framework.model.structure import blocks_of, head_of
+from framework.config import Config
+from framework.model.cross_entropy import _CHUNK_ELEMENTS
+from framework.model.structure import blocks_of, head_of, roles_of
+
+# As DeepSpeed's defaults and the files in ds_configs/ have them, in parameters.
+_BUCKET, _SUB_GROUP, _REUSE_DISTANCE = 2**26, 10**9, 10**9
 
 
 @dataclass(frozen=True)
@@ -15,8 +21,10 @@ class Memory:
     parameters: int
     gradients: int
     optimizer: int
+    """The moments, and ZeRO's fp32 master weights."""
     activations: int
     workspace: int
+    """What lives briefly: logits, buckets, gathered weights and copies."""
 
     @property
     def total(self) -> int:
@@ -38,43 +46,48 @@ class Sharding:
 @dataclass(frozen=True)
 class Cost:
     seq_len: int
+    device: str
     parameters: int
     trainable: int
+    moments: int
+    """The values that the optimizer keeps: two for each of AdamW's parameters, and one for each of Muon's."""
     largest_part: int
     """The most parameters that ZeRO-3 gathers at once."""
     vocabulary: int
     width: int
     block_activations: tuple[int, ...]
     """The values that each block keeps for its backward pass, for one token."""
+    score_bytes: int
+    """What each block keeps beside them where attention has no fused kernel."""
     flops_per_token: int
     """Of training: forward and backward, without recomputation."""
 
     @classmethod
-    def of(cls, skeleton: nn.Module, seq_len: int) -> Self:
-        config: Any = getattr(skeleton, "config", None)
-        config = config.get_text_config() if hasattr(config, "get_text_config") else config
-        chosen = getattr(config, "num_experts_per_tok", None) or 1
+    def of(cls, skeleton: nn.Module, seq_len: int, config: Config | None = None, device: str | None = None) -> Self:
+        """`device` is a type, by default this machine's."""
+        config, device = config or Config(), device or ("cuda" if torch.cuda.is_available() else "cpu")
+        shape: Any = getattr(skeleton, "config", None)
+        shape = shape.get_text_config() if hasattr(shape, "get_text_config") else shape
         embeddings = [module.weight for module in skeleton.modules() if isinstance(module, nn.Embedding)]
         head = getattr(head_of(skeleton), "weight", embeddings[0] if embeddings else None)
         vocabulary, width = (0, 0) if head is None else head.shape
-        flops = 0 if head is None else (6 if head.requires_grad else 4) * head.numel()
-        activations, parts = [], [p.numel() for p in skeleton.parameters()]
-        for _, block in blocks_of(skeleton):
-            kept = 0
-            for name, p in block.named_parameters():
-                if name.endswith("A_log"):  # A state-space scan keeps a few copies of its state for each token.
-                    kept += 4 * p.numel()
-                elif p.ndim >= 2 and "conv" not in name:
-                    copies = chosen if p.ndim == 3 else 1  # Experts are stacked along a third dimension.
-                    flops += (6 if p.requires_grad else 4) * copies * p.shape[-2] * p.shape[-1]
-                    kept += copies * (p.shape[-2] + p.shape[-1])
-            if any("attention" in type(module).__name__.lower() for module in block.modules()):
-                flops += 6 * width * seq_len  # Causal attention does half of the full square.
-            activations.append(kept * 4 // 3)  # Norms and activation functions keep about a third more.
-            parts.append(sum(p.numel() for p in block.parameters()))
-        parameters = list(skeleton.parameters())
-        total, trainable = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
-        return cls(seq_len, total, trainable, max(parts), vocabulary, width, tuple(activations), flops)
+        blocks = [block for _, block in blocks_of(skeleton)]
+        work = [_per_token(block, getattr(shape, "num_experts_per_tok", None) or 1, width, seq_len) for block in blocks]
+        roles = roles_of(skeleton)
+        single = {"matrix"} if config.optimizer.name == "muon" else set()
+        return cls(
+            seq_len,
+            device,
+            parameters=_size(skeleton),
+            trainable=sum(p.numel() for p in roles),
+            moments=sum(p.numel() * (1 if role in single else 2) for p, role in roles.items()),
+            largest_part=max([*map(_size, blocks), *(p.numel() for p in skeleton.parameters())]),
+            vocabulary=vocabulary,
+            width=width,
+            block_activations=tuple(kept for kept, _ in work),
+            score_bytes=seq_len * _bytes_per_key(shape, config.model.attention, device),
+            flops_per_token=sum(flops for _, flops in work) + (0 if head is None else _passes(head) * head.numel()),
+        )
 
     def micro_batches(self, rows: int, capacity: int, sharding: Sharding, **settings: bool) -> list[int]:
         """The divisors of `rows` that fit in `capacity` bytes."""
@@ -82,31 +95,88 @@ class Cost:
         return [size for size in divisors if self.memory(sharding, micro_batch=size, **settings).total <= capacity]
 
     def memory(self, sharding: Sharding, *, half: bool, micro_batch: int, recompute: bool, chunked: bool) -> Memory:
-        ranks, stage = sharding.ranks, sharding.stage
-        value = 2 if half else 4
-        weight = value if stage else 4  # Without ZeRO the weights stay in fp32, under autocast.
-        parameters = weight * self.parameters // (ranks if stage == 3 else 1)
-        if sharding.offload_parameters:
+        parameters, gradients, optimizer = self._state(sharding, half)
+        tokens, value = micro_batch * self.seq_len, 2 if half else 4
+        blocks = [value * kept + self.score_bytes for kept in self.block_activations]
+        kept = len(blocks) * value * self.width + max(blocks, default=0) if recompute else sum(blocks)
+        activations = tokens * (kept + 4 * value * self.width)
+        in_backward = self._loss(tokens, half, chunked) + self._in_flight(sharding, half)
+        # The optimizer is given a flat copy of the gradient, but only once the activations are gone.
+        flat = self.trainable // sharding.ranks if sharding.stage else 0
+        in_update = 4 * (min(flat, _SUB_GROUP) if sharding.stage == 3 else flat)
+        if self.device != "cpu" and sharding.offload_optimizer:
+            gradients, optimizer, in_update = gradients if sharding.stage == 1 else 0, 0, 0
+        if self.device != "cpu" and sharding.offload_parameters:
             parameters = 0
         if sharding.secondary_ranks:
-            parameters += weight * self.parameters // sharding.secondary_ranks
-        gradients = 4 * self.trainable // (ranks if stage >= 2 else 1)
-        optimizer = 12 * self.trainable // ranks if stage else 8 * self.trainable
-        if sharding.offload_optimizer:
-            optimizer, gradients = 0, gradients if stage == 1 else 0
+            parameters += value * self.parameters // sharding.secondary_ranks
+        return Memory(parameters, gradients, optimizer, activations, max(in_backward, in_update - activations))
 
-        tokens, blocks = micro_batch * self.seq_len, self.block_activations
-        kept = len(blocks) * self.width + max(blocks, default=0) if recompute else sum(blocks)
-        activations = tokens * value * (kept + 4 * self.width)
+    def offloaded(self, sharding: Sharding, *, half: bool) -> int:
+        """The bytes that each rank moves from its GPU to host memory."""
+        if self.device == "cpu":
+            return 0
+        parameters, _, optimizer = self._state(sharding, half)
+        gradients = 4 * self.trainable // sharding.ranks
+        return parameters * sharding.offload_parameters + (gradients + optimizer) * sharding.offload_optimizer
 
-        logits = (
-            min(tokens * self.vocabulary, 2**28) * (4 + value) if chunked else tokens * self.vocabulary * (8 + value)
+    def _state(self, sharding: Sharding, half: bool) -> tuple[int, int, int]:
+        """One rank's bytes of parameters, gradients and optimizer state."""
+        ranks, stage = sharding.ranks, sharding.stage
+        if not stage:  # The weights stay in fp32, under autocast.
+            return 4 * self.parameters, 4 * self.trainable, 4 * self.moments
+        # In fp32, stage 3's partition is its own master. In half precision, stage 1 keeps both kinds of gradient.
+        master = 0 if stage == 3 and not half else self.trainable
+        return (
+            (2 if half else 4) * self.parameters // (ranks if stage == 3 else 1),
+            (6 if half else 4) * self.trainable if stage == 1 else 4 * self.trainable // ranks,
+            4 * (master + self.moments) // ranks,
         )
-        workspace = logits + 4 * self.vocabulary * self.width
-        if stage:  # A part in flight as weights and as gradients, and the flat gradient that the optimizer is given.
-            workspace += (weight + 4) * self.largest_part * (2 if stage == 3 else 1) + (
-                optimizer // 3 if stage < 3 else 0
-            )
-        else:  # Autocast's copy of the weights, and DDP's buckets.
-            workspace += (2 * self.parameters if half else 0) + (gradients if ranks > 1 else 0)
-        return Memory(parameters, gradients, optimizer, activations, workspace)
+
+    def _loss(self, tokens: int, half: bool, chunked: bool) -> int:
+        """The logits, and the gradients of the head and the embedding before they are added up."""
+        logits = tokens * self.vocabulary
+        held = min(logits, _CHUNK_ELEMENTS[self.device]) * (8 if half else 4) if chunked else 12 * logits
+        return held + 8 * self.vocabulary * self.width
+
+    def _in_flight(self, sharding: Sharding, half: bool) -> int:
+        if not sharding.stage:  # Autocast's copy of the weights, and DDP's buckets.
+            return 2 * self.parameters * half + 4 * self.trainable * (sharding.ranks > 1)
+        value, bucket = 2 if half else 4, min(self.trainable // 8, _BUCKET)
+        reducing = 8 * bucket + (value + 4) * min(self.largest_part, self.trainable)
+        # What the backward pass needs soon after the forward pass stays gathered.
+        gathered = min(self.parameters, _REUSE_DISTANCE // 2 + 2 * self.largest_part)
+        return reducing + value * gathered * (sharding.stage == 3)
+
+
+def _size(module: nn.Module) -> int:
+    return sum(p.numel() for p in module.parameters())
+
+
+def _passes(weight: torch.Tensor) -> int:
+    """Operations for each value: two forward, two for the input's gradient, and two for its own."""
+    return 6 if weight.requires_grad else 4
+
+
+def _per_token(block: nn.Module, experts: int, width: int, seq_len: int) -> tuple[int, int]:
+    """The values that a block keeps, and its operations."""
+    kept = flops = 0
+    for name, p in block.named_parameters():
+        if name.endswith("A_log"):  # A state-space scan keeps a few copies of its state for each token.
+            kept += 4 * p.numel()
+        elif p.ndim >= 2 and "conv" not in name:
+            copies = experts if p.ndim == 3 else 1  # Experts are stacked along a third dimension.
+            flops += _passes(p) * copies * p.shape[-2] * p.shape[-1]
+            kept += copies * (p.shape[-2] + p.shape[-1]) * ("lora_" not in name)  # An adapter shares its layer's.
+    if any("attention" in type(module).__name__.lower() for module in block.modules()):
+        flops += 6 * width * seq_len  # Causal attention does half of the full square.
+    return kept * 4 // 3, flops  # Norms and activation functions keep about a third more.
+
+
+def _bytes_per_key(shape: Any, attention: str, device: str) -> int:
+    """For one query, over all heads. The CPU's fused kernel cannot do dropout."""
+    dropout = any(getattr(shape, key, None) for key in ("attention_dropout", "attn_pdrop"))
+    eager = "eager" in (attention, getattr(shape, "_attn_implementation", None))
+    if not (eager or (dropout and device == "cpu")):
+        return 0
+    return getattr(shape, "num_attention_heads", 0) * (12 if dropout else 6)

@@ -1,0 +1,40 @@
+"""`pretrain eval`."""
+
+import json
+import math
+from typing import Annotated
+
+import typer
+
+from framework.cli.output import libraries_aside
+from framework.errors import UserError
+
+Model = Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run, a checkpoint, a model's folder or a hub id.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]", help="Changes to the run's config.")]
+Data = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATH", help="A source to score, in place of the run's validation text. May be repeated."),
+]
+Tasks = Annotated[
+    str | None, typer.Option(metavar="A,B", help="Tasks of lm-evaluation-harness, by name or as YAML files.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]
+
+
+def evaluate(
+    model: Model, overrides: Overrides = None, data: Data = None, tasks: Tasks = None, as_json: AsJson = False
+) -> None:
+    """Give a model's loss, perplexity and bits per byte, or its scores on tasks."""
+    names = [name.strip() for name in (tasks or "").split(",") if name.strip()]
+    if tasks is not None and not names:
+        raise UserError("--tasks is empty: name some, such as hellaswag,lambada_openai")
+
+    from framework.tools.scoring import score_model
+
+    with libraries_aside():
+        figures = score_model(model, overrides or [], data or [], names)
+    if as_json:
+        print(json.dumps({name: value if math.isfinite(value) else None for name, value in figures.items()}, indent=1))
+        return
+    for name, value in figures.items():
+        print(f"{name:<{max(map(len, figures))}}  {value:,{'d' if isinstance(value, int) else '.4f'}}")

@@ -1,0 +1,52 @@
+"""`pretrain generate`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from framework.cli.evaluate import Model, Overrides
+from framework.cli.output import libraries_aside
+from framework.errors import UserError
+
+Prompt = Annotated[str, typer.Option(metavar="TEXT", help="The text to continue; - reads it from standard input.")]
+Suffix = Annotated[str | None, typer.Option(metavar="TEXT", help="Fill the middle between the prompt and this.")]
+MaxNewTokens = Annotated[int, typer.Option(min=1, metavar="N", help="The most tokens to write.")]
+Temperature = Annotated[float, typer.Option(min=0, metavar="T", help="Above 0, sample; else take the likeliest.")]
+TopP = Annotated[float | None, typer.Option(metavar="P", help="Sample among the likeliest tokens that add up to this.")]
+Seed = Annotated[int, typer.Option(metavar="N", help="Decides the sample.")]
+
+
+def generate(
+    model: Model,
+    overrides: Overrides = None,
+    prompt: Prompt = "",
+    suffix: Suffix = None,
+    max_new_tokens: MaxNewTokens = 64,
+    temperature: Temperature = 0.0,
+    top_p: TopP = None,
+    seed: Seed = 0,
+) -> None:
+    """Continue a prompt, or fill a middle."""
+    if top_p is not None and not (0 < top_p <= 1 and temperature):
+        raise UserError("--top-p must be above 0 and up to 1, and needs a --temperature above 0")
+    if not 0 <= temperature < float("inf"):
+        raise UserError(f"--temperature is {temperature}: give a number, such as 0.8")
+    if text := next((word for word in overrides or [] if "=" not in word), None):
+        raise UserError(f"'{text}' is not an override. If it is the prompt, put --prompt before it.")
+    prompt = sys.stdin.read() if prompt == "-" else prompt
+
+    from framework.config.schema import Generation
+    from framework.tools.prompting import write
+
+    # Without `top_k=0`, transformers samples among 50 tokens.
+    sampling = {"do_sample": True, "temperature": temperature, "top_p": top_p, "top_k": 0} if temperature else {}
+    settings = Generation.model_validate({"max_new_tokens": max_new_tokens, **sampling})
+    with libraries_aside():
+        text = prompt + write(model, overrides or [], prompt, suffix, settings, seed) + (suffix or "")
+    print(_harmless(text) if sys.stdout.isatty() else text)
+
+
+def _harmless(text: str) -> str:
+    """With no control character for a terminal to obey."""
+    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)

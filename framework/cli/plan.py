@@ -1,0 +1,35 @@
+"""`pretrain plan`."""
+
+from typing import Annotated
+
+import typer
+
+from framework.cli.arguments import ConfigArguments, config_from
+from framework.cli.output import libraries_aside
+from framework.errors import UserError
+
+Gpus = Annotated[int | None, typer.Option(min=1, metavar="N", help="The ranks over all nodes.")]
+GpuType = Annotated[str | None, typer.Option(metavar="T", help="Such as H100 or A100-80GB. By default this machine.")]
+Mfu = Annotated[float, typer.Option(metavar="SHARE", help="The share of the peak rate that the hours assume.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the figures as JSON, with sizes in bytes.")]
+
+
+def plan(
+    arguments: ConfigArguments = None,
+    gpus: Gpus = None,
+    gpu_type: GpuType = None,
+    mfu: Mfu = 0.4,
+    as_json: AsJson = False,
+) -> None:
+    """Tell whether a run fits, how long it takes and what it sees."""
+    if not 0 < mfu <= 1:
+        raise UserError(f"--mfu is {mfu:g}: give a share above 0 and up to 1, such as 0.4")
+    config = config_from(arguments)
+
+    from framework.tools.hardware import Hardware
+    from framework.tools.plan_text import as_json_text, as_text
+    from framework.tools.planning import make_plan
+
+    with libraries_aside():
+        made = make_plan(config, Hardware.of(gpus, gpu_type), mfu)
+    print(as_json_text(made) if as_json else as_text(made, config))

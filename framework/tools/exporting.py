@@ -1,0 +1,78 @@
+"""A Hugging Face folder from any checkpoints of a run, after the fact."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch import nn
+
+from framework.checkpoint.export import export
+from framework.checkpoint.manifest import Checkpoint, checkpoints_in, name_of
+from framework.engine.devices import DTYPES
+from framework.errors import RunError, UserError
+from framework.folder import RunFolder
+from framework.tools.loading import blueprint_of, tokenizer_of, without_weights
+from framework.tools.locating import ADAPTER_CONFIG, BUILDING_KEYS, Located
+
+log = logging.getLogger(__name__)
+
+
+def choose_checkpoints(paths: Sequence[Path], newest: int | None) -> list[Checkpoint]:
+    """Those at `paths`, or the `newest` of the one run there. Oldest first."""
+    if newest:
+        found = checkpoints_in(RunFolder(paths[0]).checkpoints)
+        if len(paths) > 1 or not found:
+            raise UserError("--average takes the newest checkpoints of one run: name its folder, and nothing else")
+        if len(found) < newest:
+            raise UserError(f"--average is {newest}, but {paths[0]} has only {len(found)} (see checkpoint.keep)")
+        paths = found[-newest:]
+    checkpoints = sorted(map(Checkpoint.find, paths), key=lambda checkpoint: checkpoint.step)
+    last = checkpoints[-1]
+    for checkpoint in checkpoints[:-1]:
+        if different := next((part for part in ("tokenizer", "model") if _differ(checkpoint, last, part)), None):
+            raise UserError(f"Cannot average {checkpoint.path} and {last.path}: they have another {different}")
+    return checkpoints
+
+
+def export_checkpoints(
+    checkpoints: Sequence[Checkpoint],
+    overrides: Sequence[str],
+    destination: Path | None,
+    *,
+    precision: str | None,
+    shard_bytes: int,
+    merge: bool,
+) -> Path:
+    last = checkpoints[-1]
+    located = Located.find(str(last.path), overrides, BUILDING_KEYS)
+    is_adapter = (Path(located.files) / ADAPTER_CONFIG).exists()
+    if merge and not is_adapter:
+        raise UserError("--merge folds an adapter into its base model, but this run has no model.lora")
+    name = "merged-" * merge + f"mean-of-{len(checkpoints)}-" * (len(checkpoints) > 1) + name_of(last.step)
+    destination = destination or last.run.exports / (f"{name}-{precision}" if precision else name)
+    if destination.is_symlink() or (destination.exists() and (destination.is_file() or any(destination.iterdir()))):
+        raise UserError(f"{destination} exists, and is left as it is. Remove it, or name another folder with --out.")
+    precision = precision or last.manifest["config"]["checkpoint"]["export_precision"] or last.manifest["precision"]
+    skeleton = None if is_adapter else _skeleton(located)
+    try:
+        export(checkpoints, destination.resolve(), skeleton, DTYPES[precision], merge=merge, shard_bytes=shard_bytes)
+    except OSError as error:
+        raise RunError(f"Cannot export to {destination}: {error}") from None
+    steps = ", ".join(str(checkpoint.step) for checkpoint in checkpoints)
+    log.info("Exported %s %s in %s", "the mean of steps" if len(checkpoints) > 1 else "step", steps, precision)
+    return destination
+
+
+def _differ(one: Checkpoint, other: Checkpoint, part: str) -> bool:
+    """A key that only one side has comes from another release of a library."""
+    ours, theirs = (checkpoint.manifest["identity"][part] for checkpoint in (one, other))
+    return any(ours[key] != theirs[key] for key in ours.keys() & theirs.keys())
+
+
+def _skeleton(located: Located) -> nn.Module | None:
+    if not located.config.model.factory and not (Path(located.files) / "config.json").exists():
+        log.info("The run's module was passed in Python, so the export is its state dict, without a config")
+        return None
+    tokenizer = tokenizer_of(located) if located.config.model.factory else None
+    with without_weights():
+        return blueprint_of(located, tokenizer).skeleton

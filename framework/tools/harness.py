@@ -1,0 +1,92 @@
+"""Scoring a model with EleutherAI's lm-evaluation-harness."""
+
+import difflib
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from framework.errors import UserError, first_line
+from framework.model.inputs import MicroBatch
+from framework.tools.loading import Loaded
+from framework.tools.locating import Located
+
+
+class Harness:
+    """Loads the tasks at once, so that a mistake in them comes before the model is loaded."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        try:
+            from lm_eval.tasks import TaskManager
+        except ImportError:
+            raise UserError(
+                '--tasks needs lm-evaluation-harness. In the project\'s folder, run: pip install -e ".[harness]"'
+            ) from None
+        files = [Path(name) for name in names if Path(name).is_file()]
+        # Indexing the harness's own thousands of tasks takes a while.
+        self._manager = TaskManager(include_defaults=len(files) < len(names) or any(map(_is_group, files)))
+        for name in names:
+            if not Path(name).is_file() and name not in self._manager.all_tasks:
+                near = difflib.get_close_matches(name, self._manager.all_tasks, 1)
+                hint = f"Did you mean '{near[0]}'?" if near else "`lm-eval ls tasks` lists the tasks."
+                raise UserError(f"--tasks: '{name}' is neither a task of the harness nor a YAML file. {hint}")
+        try:
+            self._tasks = self._manager.load(list(names))
+        except (OSError, KeyError, ValueError) as error:
+            raise UserError(f"--tasks: cannot load {', '.join(names)}: {first_line(error)}") from None
+
+    def score(self, loaded: Loaded, located: Located) -> dict[str, float]:
+        """Each figure as `tasks/TASK/METRIC`."""
+        from lm_eval import simple_evaluate
+        from lm_eval.models.huggingface import HFLM
+
+        model: Any = loaded.objective.model
+        if loaded.objective.call != "transformers":
+            model = _AsTransformers(loaded)
+        micro_batch = located.config.train.micro_batch_size
+        knows_window = located.has_run or "data.seq_len" in located.overridden
+        # It would warn that it is given a model and not a name.
+        logging.getLogger("lm_eval.models.huggingface").addFilter(_about_more_than_the_model_object)
+        scorer = HFLM(
+            model,
+            backend="causal",
+            tokenizer=loaded.tokenizer,
+            max_length=loaded.window if knows_window else None,
+            batch_size=1 if micro_batch == "auto" else micro_batch,
+        )
+        results = simple_evaluate(scorer, tasks=self._roots(), task_manager=self._manager, log_samples=False)
+        return {
+            f"tasks/{task}/{key.removesuffix(',none')}": float(value)
+            for task, figures in results["results"].items()
+            for key, value in figures.items()
+            if "," in key and isinstance(value, int | float)
+        }
+
+    def _roots(self) -> list[Any]:
+        """The loaded tasks and groups that are in no group."""
+        members = {name for names in self._tasks["group_map"].values() for name in names}
+        return [item for name, item in (self._tasks["tasks"] | self._tasks["groups"]).items() if name not in members]
+
+
+def _is_group(file: Path) -> bool:
+    return any(line.startswith("group:") for line in file.read_text(errors="replace").splitlines())
+
+
+def _about_more_than_the_model_object(record: logging.LogRecord) -> bool:
+    return not record.getMessage().startswith(("`pretrained` model kwarg", "Passed an already-initialized"))
+
+
+class _AsTransformers:
+    """A user's own module, with as much of a transformers model as the harness needs to score text."""
+
+    def __init__(self, loaded: Loaded) -> None:
+        self._objective, self.device, self.config = loaded.objective, loaded.world.device, PreTrainedConfig()
+
+    def __call__(self, ids: Tensor) -> Any:
+        return self._objective.run(self._objective.model, MicroBatch(ids, ids, ids, 0, None, None, 0))
+
+    def generate(self, **_: Any) -> None:
+        raise UserError("--tasks: a task that generates text needs a transformers model, not your own module")

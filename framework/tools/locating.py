@@ -1,0 +1,93 @@
+"""From what the user names, a run, a checkpoint or a Hugging Face model, to the config that describes it."""
+
+import copy
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from framework.checkpoint.export import origin_of
+from framework.checkpoint.manifest import Checkpoint, checkpoints_in
+from framework.config import Config
+from framework.config.loading import parse_config, read_mapping
+from framework.errors import UserError
+from framework.folder import RunFolder
+
+BUILDING_KEYS = ("model.factory", "model.factory_args", "model.trust_remote_code")
+RUNNING_KEYS = (*BUILDING_KEYS, "model.pretrained", "model.attention", "tokenizer.pretrained", "train.precision")
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+@dataclass(frozen=True)
+class Located:
+    files: str
+    """The folder or hub id that has the model's config and tokenizer, and without a checkpoint its weights."""
+    checkpoint: Checkpoint | None
+    config: Config
+    """That of its run, or the defaults, with the user's overrides."""
+    has_run: bool
+    overridden: frozenset[str]
+
+    @classmethod
+    def find(cls, name: str, overrides: Sequence[str], allowed: Sequence[str]) -> Self:
+        """`allowed` are the keys that make a difference to the caller."""
+        keys = frozenset(override.partition("=")[0] for override in overrides)
+        for key in sorted(keys):
+            if not any(f"{key}.".startswith(f"{prefix}.") for prefix in allowed):
+                raise UserError(f"'{key}' has no effect on this command, which takes: {', '.join(allowed)}")
+        path = Path(name).expanduser()
+        if (run := RunFolder(path)).final.is_dir() and not checkpoints_in(run.checkpoints):
+            path = run.final
+        checkpoint, tree = None, {}
+        if _is_ours(name, path):
+            checkpoint = Checkpoint.find(path)
+            path, tree = model_folder(checkpoint), copy.deepcopy(checkpoint.manifest["config"])
+            tree["data"]["isolate_documents"] = bool(checkpoint.manifest["state"]["isolated"])
+        elif parent := _run_around(path):
+            tree = read_mapping(parent.config)
+        has_run = bool(tree)
+        tree = _for_inference(tree or {"data": {"isolate_documents": False}}, path, checkpoint)
+        return cls(str(path) if path.exists() else name, checkpoint, parse_config(tree, overrides), has_run, keys)
+
+
+def model_folder(checkpoint: Checkpoint) -> Path:
+    folder = checkpoint.run.model
+    if not folder.is_dir():
+        raise UserError(
+            f"{checkpoint.path} needs {folder}, which describes its model. Keep a checkpoint in RUN_DIR/checkpoints/, "
+            "and copy RUN_DIR/model/ along with it."
+        )
+    return folder
+
+
+def _is_ours(name: str, path: Path) -> bool:
+    """Whether to look for a checkpoint. What does not exist is taken for a hub id if it may be one."""
+    if not path.exists():
+        return name.startswith((".", "/", "~")) or name.count("/") > 1 or ("/" in name and path.parent.is_dir())
+    if path.is_file():
+        raise UserError(f"{path} is a file. Name the folder of a run, a checkpoint or a model.")
+    if (path / "config.json").exists() or (path / ADAPTER_CONFIG).exists():
+        return False
+    if origin_of(path):
+        raise UserError(f"{path} holds the weights of your own module, but not how to build it. Name the run instead.")
+    return True
+
+
+def _run_around(export: Path) -> RunFolder | None:
+    runs = (RunFolder(parent) for parent in export.resolve().parents[:2] if origin_of(export))
+    return next((run for run in runs if run.config.is_file()), None)
+
+
+def _for_inference(tree: dict[str, Any], folder: Path, checkpoint: Checkpoint | None) -> dict[str, Any]:
+    """The run's config, less what belonged to its training or its machine. Only an adapter has `model.pretrained`."""
+    trained = tree.get("model", {})
+    model = {key: trained[key] for key in ("trust_remote_code", "pad_vocab_to") if key in trained}
+    if (folder / ADAPTER_CONFIG).exists():
+        model["pretrained"] = json.loads((folder / ADAPTER_CONFIG).read_text())["base_model_name_or_path"]
+        model |= {"overrides": trained.get("overrides", {}), "lora": trained.get("lora") if checkpoint else None}
+    elif checkpoint:
+        model |= {key: trained[key] for key in ("factory", "factory_args")}
+    seed, added = tree.get("run", {}).get("seed", 0), tree.get("tokenizer", {}).get("add_tokens", [])
+    kept = {section: tree[section] for section in ("data", "eval") if section in tree}
+    return kept | {"model": model, "run": {"seed": seed}, "tokenizer": {"add_tokens": added}}

@@ -1,0 +1,119 @@
+"""A plan as the terminal shows it, and as JSON."""
+
+import io
+import json
+from dataclasses import asdict, astuple
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from framework.config import Config
+from framework.tools.planning import Plan, Setting
+from framework.tools.units import count, duration, size, three_digits
+
+_UNKNOWN = "unknown"
+
+
+def as_json_text(plan: Plan) -> str:
+    def described(setting: Setting) -> dict[str, Any]:
+        keys = ("deepspeed", "gradient_checkpointing", "micro_batch_size", "host", "total", "fits")
+        return {key: getattr(setting, key) for key in keys} | asdict(setting.memory)
+
+    keys = ("precision", "parameters", "trainable", "flops_per_token", "checkpoint_bytes", "export_bytes")
+    figures = {key: getattr(plan, key) for key in (*keys, "peak_flops", "mfu", "hours", "notes")}
+    figures |= {"ranks": plan.hardware.ranks, "capacity": plan.hardware.capacity, **asdict(plan.diet)}
+    figures |= {"configured": described(plan.configured), "fastest": plan.fastest and described(plan.fastest)}
+    return json.dumps(figures | {"settings": list(map(described, plan.settings))}, indent=1)
+
+
+def as_text(plan: Plan, config: Config) -> str:
+    key = "A figure marked ~ is an estimate. The others are counted."
+    parts = [_overview(plan, config), _memory(plan), _verdict(plan), _sources(plan), "\n".join([key, *plan.notes])]
+    return "\n\n".join(filter(None, parts))
+
+
+def _overview(plan: Plan, config: Config) -> str:
+    hardware, diet, keep = plan.hardware, plan.diet, config.checkpoint.keep
+    about = "" if diet.counted or config.train.duration.unit != "epochs" else "~"
+    steps = f"{about}{diet.steps:,}" if diet.steps else "an unknown number"
+    tokens = time = _UNKNOWN
+    if diet.tokens:
+        tokens = f"{about}{count(diet.tokens)}, or {about}{three_digits(diet.tokens / plan.parameters)} a parameter"
+    if plan.hours:
+        peak = f"{three_digits(plan.peak_flops / 1e12)} TFLOP/s"
+        time = f"~{duration(plan.hours * 3600)} at {plan.mfu:.0%} MFU of {peak}"
+        time += f", or ~{three_digits(plan.hours * hardware.ranks)} GPU-hours" * (hardware.device != "cpu")
+    trained = f", of which {plan.trainable:,} train" * (plan.trainable < plan.parameters)
+    kept = f", {size(keep * plan.checkpoint_bytes)} for the {keep} that are kept" if keep and keep > 1 else ""
+    where = "" if hardware.gpu else ", as on this machine (--gpu-type plans for another)"
+    lines = {
+        "Hardware": f"{hardware.ranks} x {hardware.name} in {plan.precision}{where}",
+        "Parameters": "~" * (not plan.vocabulary_known) + f"{plan.parameters:,}{trained}",
+        "Steps": f"{steps} of {config.train.global_batch_size:,} x {config.data.seq_len:,} tokens",
+        "Tokens": tokens,
+        "Time": time,
+        "Checkpoint": f"{size(plan.checkpoint_bytes)}{kept}; an export is {size(plan.export_bytes)}",
+    }
+    return "\n".join(f"{name:<12}{text}" for name, text in lines.items())
+
+
+def _memory(plan: Plan) -> str:
+    hardware = plan.hardware
+    unit, scale = ("GiB", 2**30) if plan.settings[0].memory.total >= 2**30 else ("MiB", 2**20)
+    rows = []
+    for setting in plan.settings:
+        sizes = (*astuple(setting.memory), setting.total, setting.host)
+        marks = {"configured": setting == plan.configured, "fastest": setting == plan.fastest}
+        rows.append(
+            [
+                setting.deepspeed or "null",
+                "on" if setting.gradient_checkpointing else "off",
+                str(setting.micro_batch_size),
+                *(f"{value / scale:,.1f}" for value in sizes),
+                ", ".join(["yes" if setting.fits else "no", *(mark for mark in marks if marks[mark])]),
+            ]
+        )
+    header = ["deepspeed", "recompute", "micro", "params", "grads", "optim", "~activ", "~work", "~total", "~host"]
+    title = f"Memory a GPU in {unit}, of which {hardware.capacity / scale:,.1f} may be used"
+    if hardware.device == "cpu":
+        title = f"Memory a rank in {unit}. A step may use {hardware.capacity / scale:,.1f}; the total includes host"
+    return f"{title}\n{_table([*header, 'fits'], rows, left={0, 1, 10})}"
+
+
+def _verdict(plan: Plan) -> str:
+    fastest, verdict = plan.fastest, f"The config {'fits' if plan.configured.fits else 'does not fit'}"
+    if fastest is None:
+        return f"{verdict}, nor does any other setting. Add GPUs, or lower data.seq_len or train.micro_batch_size."
+    if fastest == plan.configured:
+        return f"{verdict}, and is likely the fastest setting that does."
+    recompute = str(fastest.gradient_checkpointing).lower()
+    return (
+        f"{verdict}. The fastest setting that does is likely:\n"
+        f"  train.deepspeed={fastest.deepspeed or 'null'} model.gradient_checkpointing={recompute}"
+    )
+
+
+def _sources(plan: Plan) -> str:
+    about = "" if plan.diet.counted else "~"
+    rows = [
+        [
+            name,
+            _UNKNOWN if portion.tokens is None else about + count(portion.tokens),
+            _UNKNOWN if portion.share is None else f"{portion.share:.1%}",
+            _UNKNOWN if portion.epochs is None else about + three_digits(portion.epochs),
+        ]
+        for name, portion in plan.diet.sources.items()
+    ]
+    return _table(["source", "tokens", "share", "epochs"], rows, left={0}) if rows else ""
+
+
+def _table(header: list[str], rows: list[list[str]], left: set[int]) -> str:
+    table = Table(box=None, pad_edge=False)
+    for index, name in enumerate(header):
+        table.add_column(name, justify="left" if index in left else "right")
+    for row in rows:
+        table.add_row(*row)
+    text = io.StringIO()  # Wider than any terminal, so that no figure is cut short.
+    Console(file=text, width=1000, markup=False, emoji=False, color_system=None).print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())

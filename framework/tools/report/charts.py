@@ -1,0 +1,93 @@
+"""The report's charts, as SVG. They hold only numbers: all text of a user's goes through the page's escaping."""
+
+import io
+from collections.abc import Sequence
+
+import matplotlib
+import numpy as np
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from framework.tools.report.history import History, Series
+from framework.tools.units import count
+
+COLORS = ("#2a6fdb", "#e8710a", "#1e9e6a", "#a347ba", "#00a3b5", "#b08900", "#d94f8c", "#6b7785")
+_INK, _GRID, _ALARM = "#5b6573", "#e6e9ee", "#d62f2f"
+_POINTS = 500
+"""About a chart's width in pixels. However long the run, no line or row of marks has more."""
+_DOTS_UP_TO = 40
+_LOGARITHMIC_FROM = 30
+_NO_METADATA = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "report",
+    "font.family": "sans-serif",
+    "font.size": 9,
+    "axes.edgecolor": _GRID,
+    "axes.labelcolor": _INK,
+    "xtick.color": _INK,
+    "ytick.color": _INK,
+    "xtick.major.pad": 6,
+    **{f"axes.spines.{side}": False for side in ("top", "right", "left")},
+    **{f"{axis}tick.{kind}.size": 0 for axis in "xy" for kind in ("major", "minor")},
+}
+
+
+def color_of(index: int) -> str:
+    return COLORS[index % len(COLORS)]
+
+
+def chart(runs: Sequence[History], metric: str, *, from_zero: bool) -> str:
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=(4.4, 2.3), layout="constrained")
+        axes = figure.subplots()
+        for index, run in enumerate(runs):
+            if metric in run.series:
+                _draw(axes, run.series[metric], color_of(index))
+        _scale(axes, np.concatenate([run.series[metric].values for run in runs if metric in run.series]), from_zero)
+        last = max(1, *(run.latest.get("step", 0) for run in runs))
+        for index, run in enumerate(runs):
+            _mark(axes, run, color_of(index), last)
+        axes.set_xlim(-0.015 * last, 1.015 * last)
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_formatter(lambda step, _: count(step))
+        axes.set_xlabel("step", loc="right", labelpad=1)
+        svg = io.StringIO()
+        figure.savefig(svg, format="svg", transparent=True, metadata=_NO_METADATA)
+    return svg.getvalue()[svg.getvalue().index("<svg") :]
+
+
+def _draw(axes: Axes, series: Series, color: str) -> None:
+    steps, means, lows, highs = series.thinned(_POINTS)
+    dots = "o" if len(steps) <= _DOTS_UP_TO else None
+    axes.plot(steps, means, color=color, linewidth=1.5, marker=dots, markersize=3)
+    if len(steps) < len(series.steps):
+        axes.fill_between(steps, lows, highs, color=color, alpha=0.22, linewidth=0)
+
+
+def _scale(axes: Axes, values: np.ndarray, from_zero: bool) -> None:
+    values = values[np.isfinite(values)]
+    if from_zero:
+        axes.set_ylim(0, 1.08 * values.max(initial=0) or 1)
+    elif len(values) and 0 < _LOGARITHMIC_FROM * values.min() < values.max():
+        axes.set_yscale("log")
+        axes.yaxis.set_minor_formatter(ticker.NullFormatter())
+    axes.yaxis.set_major_formatter(lambda value, _: count(value) if abs(value) >= 1e4 else f"{value:.5g}")
+    axes.grid(axis="y", color=_GRID)
+    axes.set_axisbelow(True)
+
+
+def _mark(axes: Axes, run: History, color: str, last: int) -> None:
+    def steps(event: str, key: str = "step") -> list[int]:
+        return list({row[key] * _POINTS // last: row[key] for row in run.events[event]}.values())
+
+    along = axes.get_xaxis_transform()  # Steps across, and shares of the height up.
+    lines = [(steps("resume"), color, "--", "resume"), (steps("rollback", "spike"), _ALARM, ":", "rollback")]
+    for places, ink, style, name in lines:
+        if places:
+            axes.vlines(places, 0, 1, ink, style, transform=along, linewidth=1, alpha=0.7, gid=f"{name}-marks")
+    for name, height, ink, marker in (("checkpoint", 0, color, "^"), ("skip", 1, _ALARM, "x")):
+        if places := steps(name):
+            heights = [height] * len(places)
+            axes.plot(places, heights, marker, color=ink, transform=along, ms=5, clip_on=False, gid=f"{name}-marks")

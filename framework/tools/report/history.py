@@ -1,0 +1,68 @@
+"""What a run's folder says of it. Reading changes nothing, so the run may be going on."""
+
+import math
+from array import array
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from framework.config.loading import read_mapping
+from framework.folder import Row, RunFolder
+
+_KEPT = {"train/loss", "train/lr", "train/grad_norm", "perf/tokens_per_second"}
+
+
+@dataclass(frozen=True)
+class Series:
+    steps: NDArray[np.float64]
+    values: NDArray[np.float64]
+    """NaN where the value was not finite."""
+
+    def thinned(self, points: int) -> tuple[NDArray[np.float64], ...]:
+        """Steps, means, lows and highs of at most `points` stretches. A spike of one row still shows in the highs."""
+        starts = np.arange(0, len(self.steps), math.ceil(len(self.steps) / points))
+        finite = np.isfinite(self.values)
+        counts = np.add.reduceat(finite.astype(float), starts)
+        means = np.add.reduceat(np.where(finite, self.values, 0), starts) / np.where(counts, counts, np.nan)
+        middles = np.add.reduceat(self.steps, starts) / np.diff(starts, append=len(self.steps))
+        return middles, means, np.fmin.reduceat(self.values, starts), np.fmax.reduceat(self.values, starts)
+
+
+@dataclass(frozen=True)
+class History:
+    name: str
+    series: dict[str, Series]
+    latest: Row
+    """The newest value of each metric."""
+    events: dict[str, list[Row]]
+    status: Row
+    config_text: str
+    config: dict[str, Any]
+    """By dotted key."""
+
+    @classmethod
+    def read(cls, folder: RunFolder, name: str) -> Self:
+        columns: dict[str, array[float]] = defaultdict(lambda: array("d"))
+        latest: Row = {}
+        for row in folder.metrics:
+            latest |= row
+            for key, value in row.items():
+                if key in _KEPT or key.startswith("eval/"):
+                    columns[key].extend((row["step"], math.nan if value is None else value))
+        series = {key: Series(*np.array(column).reshape(-1, 2).T) for key, column in columns.items()}
+        events = defaultdict(list)
+        for event in folder.events:
+            events[event["event"]].append(event)
+        text, config = folder.config.read_text(encoding="utf-8"), _flat(read_mapping(folder.config))
+        return cls(name, series, latest, events, folder.read_status(), text, config)
+
+
+def _flat(node: Any, prefix: str = "") -> dict[str, Any]:
+    if isinstance(node, list) and any(isinstance(item, dict) for item in node):
+        node = dict(enumerate(node))
+    if not (isinstance(node, dict) and node):
+        return {prefix[:-1]: node}
+    return {key: value for name, item in node.items() for key, value in _flat(item, f"{prefix}{name}.").items()}

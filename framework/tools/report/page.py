@@ -1,0 +1,151 @@
+"""Putting the report together."""
+
+import json
+import os
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jinja2
+import numpy as np
+from markupsafe import Markup
+
+from framework.errors import UserError
+from framework.files import write_text
+from framework.folder import Row, RunFolder
+from framework.tools.report.charts import chart, color_of
+from framework.tools.report.history import History
+from framework.tools.units import count, duration, size
+
+T = TypeVar("T")
+
+_SIGNATURE = '<meta name="generator" content="pretrain report">'
+_CHARTS = {
+    "train/loss": "Training loss",
+    "eval/loss": "Validation loss",
+    "eval/bits_per_byte": "Validation bits per byte",
+    "train/lr": "Learning rate",
+    "train/grad_norm": "Gradient norm",
+    "perf/tokens_per_second": "Tokens a second",
+}
+_FROM_ZERO = ("train/lr", "perf/tokens_per_second")
+_SAMPLES_IN_VIEW, _SAMPLES, _EVENTS = 4, 40, 100
+"""The most that are shown, for each prompt and for each run."""
+
+
+def write_report(paths: Sequence[Path], out: Path | None) -> Path:
+    folders = [RunFolder.existing(path) for path in {path.resolve(): path for path in paths}.values()]
+    out = out or paths[0] / "report.html"
+    try:
+        if out.exists() and not _is_a_report(out):
+            raise UserError(f"{out} exists and is not a report, so it is left as it is. Name another file with --out.")
+        page = render([History.read(folder, name) for folder, name in zip(folders, _names(folders), strict=True)])
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_text(out, page)
+    except OSError as error:
+        raise UserError(f"Cannot write {out}: {error}. Name another file with --out.") from None
+    return out
+
+
+def render(runs: Sequence[History]) -> str:
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+    page = template.render(
+        signature=Markup(_SIGNATURE),
+        written=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
+        runs=[_view(run, color_of(index)) for index, run in enumerate(runs)],
+        charts={title: Markup(chart(runs, key, from_zero=key in _FROM_ZERO)) for key, title in _titles(runs).items()},
+        differences=_differences(runs),
+    )
+    return page.encode(errors="backslashreplace").decode()  # JSON may hold half of a surrogate pair.
+
+
+def _is_a_report(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return _SIGNATURE.encode() in file.read(1000)
+
+
+def _names(folders: Sequence[RunFolder]) -> list[str]:
+    """As much of the end of each path as tells them apart."""
+    paths = [folder.path.resolve() for folder in folders]
+    shared = os.path.commonpath([path.parent for path in paths])
+    return [str(path.relative_to(shared)) for path in paths]
+
+
+def _titles(runs: Sequence[History]) -> dict[str, str]:
+    present = dict.fromkeys(key for run in runs for key in run.series)
+    sources = [key for key in present if key.endswith("/loss") and key not in _CHARTS]
+    titles = _CHARTS | {key: f"Validation loss of {key.removeprefix('eval/').removesuffix('/loss')}" for key in sources}
+    return {key: title for key, title in titles.items() if key in present}
+
+
+def _view(run: History, color: str) -> dict[str, Any]:
+    prompts: dict[str, list[Row]] = {}
+    for sample in run.events["sample"]:
+        prompts.setdefault(sample["prompt"], []).append(sample)
+    events = sorted((row for kind in run.events if kind != "sample" for row in run.events[kind]), key=_in_order)
+    notable = events if len(events) <= _EVENTS else [row for row in events if row["event"] != "checkpoint"]
+    return {
+        "name": run.name,
+        "color": color,
+        "state": run.status.get("state", "unknown"),
+        "reason": run.status.get("reason"),
+        "figures": _figures(run),
+        "samples": [(_spread(rows, _SAMPLES_IN_VIEW), _spread(rows, _SAMPLES), len(rows)) for rows in prompts.values()],
+        "events": [(row["step"], row["event"], _details(row)) for row in notable[-_EVENTS:]],
+        "event_count": len(events),
+        "config": run.config_text,
+    }
+
+
+def _figures(run: History) -> dict[str, str]:
+    def shown(key: str, form: Any) -> str:
+        return "" if key not in run.latest else "not finite" if run.latest[key] is None else form(run.latest[key])
+
+    step, total = max(run.latest.get("step", 0), run.status.get("step", 0)), run.status.get("total_steps")
+    rates = run.series.get("perf/tokens_per_second")
+    return {
+        "Step": f"{step:,} of {total:,}" if total else f"{step:,}",
+        "Tokens": shown("train/tokens", count),
+        "Loss": shown("train/loss", "{:.4f}".format),
+        "Validation": shown("eval/loss", "{:.4f}".format),
+        "Bits per byte": shown("eval/bits_per_byte", "{:.4f}".format),
+        "Median tokens/s": count(np.nanmedian(rates.values)) if rates else "",
+        "Time": shown("perf/elapsed_seconds", duration),
+    }
+
+
+def _in_order(event: Row) -> tuple[int, bool, bool]:
+    """At one step a job saves, then stops, and the next resumes."""
+    return event["step"], event["event"] in ("resume", "rollback"), event["event"] == "stop"
+
+
+def _details(event: Row) -> str:
+    match event["event"]:
+        case "start" | "resume":
+            return f"{event['ranks']} rank{'s' * (event['ranks'] > 1)}: {event['layout']}"
+        case "checkpoint":
+            return f"{size(event['bytes'])} in {duration(event['seconds'])}"
+        case "rollback":
+            return "after a spike at step {:,}; steps {:,} to {:,} are skipped".format(event["spike"], *event["skips"])
+    return event.get("reason", "")
+
+
+def _spread(items: list[T], most: int) -> list[T]:
+    """Evenly, from the first to the last."""
+    return [items[round(at)] for at in np.linspace(0, len(items) - 1, min(most, len(items)))]
+
+
+def _differences(runs: Sequence[History]) -> dict[str, list[str]]:
+    keys = dict.fromkeys(key for run in runs for key in run.config if key != "run.dir")
+    values = {key: [_written(run.config.get(key)) for run in runs] for key in keys}
+    return {key: texts for key, texts in values.items() if len(set(texts)) > 1}
+
+
+def _written(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_written, value))}]"
+    return value if isinstance(value, str) else json.dumps(value)
