@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from framework.checkpoint.guards import check_config
+from framework.checkpoint.origin import find_origin
 from framework.config import Config
 from framework.config.data import Source
 from framework.data.parts import holds_tokens, source_files
@@ -19,7 +20,6 @@ from framework.errors import UserError
 from framework.model.blueprint import Blueprint
 from framework.model.cost import Cost
 from framework.model.tokenizer import END_OF_TEXT, build_tokenizer, complete_tokenizer
-from framework.training.recovery import find_origin
 
 log = logging.getLogger(__name__)
 

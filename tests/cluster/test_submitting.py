@@ -1,0 +1,178 @@
+"""What `pretrain submit` checks and writes. None of this needs a scheduler."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from lab import script
+from runs import HERE, ROOT
+
+from framework import load_config
+from framework.cluster.scripts import examples, parse_time
+
+AWKWARD = """a b'c"d $HOME $(touch oops) `touch oops` \\n * #\nnext"""
+
+
+@pytest.fixture
+def submit(pretrain, tmp_path, corpus, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = HERE / "tiny.yaml", "run.dir=run", f"data.sources.0.path={corpus}"
+    return lambda *words, status=0: pretrain("submit", *config, *words, status=status)
+
+
+@pytest.fixture
+def tools(tmp_path, monkeypatch):
+    """A folder that comes first on PATH, for stand-ins of a scheduler's commands."""
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+    return tmp_path / "bin"
+
+
+def test_the_examples_are_what_the_templates_give():
+    written = {path.name: path.read_text() for path in (ROOT / "launch").glob("*.sh")}
+    assert written == examples(), "run: python -m framework.cluster.scripts launch"
+
+
+def test_every_script_passes_shellcheck(submit, tmp_path, tools):
+    if not shutil.which("shellcheck"):
+        (pytest.fail if os.environ.get("PRETRAIN_REQUIRE_CLUSTER") == "1" else pytest.skip)("needs shellcheck")
+    for scheduler, command, answer in [("slurm", "sbatch", "1"), ("pbs", "qsub", "1.x"), ("lsf", "bsub", "Job <1>")]:
+        script(tools / command, f"echo '{answer}'")
+        submit(f"--scheduler={scheduler}", f"run.dir={scheduler}", "--prepare", "--setup=module load cuda")
+    scripts = [*(ROOT / "launch").glob("*.sh"), *tmp_path.glob("*/*.sh")]
+    assert len(scripts) == 10
+    checked = subprocess.run(["shellcheck", *scripts], capture_output=True, text=True, timeout=120)
+    assert not checked.returncode, checked.stdout
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "directives"),
+    [
+        ("slurm", "--nodes=3|--gpus-per-node=2|--cpus-per-task=8|--time=36:00:00|--partition=big|--account=us|-x y"),
+        ("pbs", "-l select=3:ncpus=8:mpiprocs=2:ngpus=2|-l walltime=36:00:00|-q big|-A us|-x y"),
+        ("lsf", '-n 24|-R "span[ptile=8]"|-gpu "num=2"|-W 36:00|-q big|-P us|-x y'),
+    ],
+)
+def test_a_dry_run_prints_the_directives_and_writes_nothing(submit, tmp_path, monkeypatch, scheduler, directives):
+    monkeypatch.setenv("PRETRAIN_CACHE", str(tmp_path / "cache"))
+    options = "--nodes=3", "--gpus-per-node=2", "--time=1-12:00:00", "--partition=big", "--account=us"
+    text = submit(f"--scheduler={scheduler}", *options, "--directive=-x y", "--dry-run")
+    header = text.partition("\nset -e")[0].splitlines()
+    assert header[0] == "#!/bin/bash"
+    assert {line.partition(" ")[2] for line in header} >= set(directives.split("|"))
+    assert not list(tmp_path.iterdir())
+
+
+def what_the_job_runs(text, tmp_path, tools):
+    """The config that a script hands on, and the folder in which it does."""
+    python = script(tools / "python", f'printf "%s\\0" "$PWD" "$@" >{tmp_path}/words')
+    script(tools / "scontrol", "echo localhost")
+    (tmp_path / "nodes").write_text("localhost\n")
+    env = os.environ | {"PBS_NODEFILE": str(tmp_path / "nodes"), "LSB_MCPU_HOSTS": "localhost 4", "SLURM_JOB_ID": "1"}
+    subprocess.run(["bash", "-c", text.replace(sys.executable, str(python))], cwd="/", env=env, check=True, timeout=60)
+    folder, _, _, _, source, *words = (tmp_path / "words").read_text().split("\0")
+    overrides = words[: next(index for index, word in enumerate(words) if word.startswith("--"))]
+    return load_config(source, overrides), folder
+
+
+@pytest.mark.parametrize("scheduler", ["slurm", "pbs", "lsf"])
+def test_paths_and_overrides_stay_text(submit, tmp_path, tools, monkeypatch, scheduler):
+    (here := tmp_path / AWKWARD).mkdir()
+    monkeypatch.chdir(here)
+    text = submit(f"--scheduler={scheduler}", f"run.dir={AWKWARD}", f"eval.prompts.0={AWKWARD}", "--dry-run")
+    config, folder = what_the_job_runs(text, tmp_path, tools)
+    assert (str(config.run.dir), config.eval.prompts, folder) == (AWKWARD, (AWKWARD,), str(here))
+    assert not list(tmp_path.rglob("oops"))
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "own", "seconds"), [("pbs", "null", 6600), ("lsf", "9h", 6600), ("pbs", "1h", 3600)]
+)
+def test_without_a_warning_the_run_stops_itself_before_the_limit(submit, tmp_path, tools, scheduler, own, seconds):
+    text = submit(f"--scheduler={scheduler}", f"run.time_limit={own}", "--time=2h", "--dry-run")
+    assert what_the_job_runs(text, tmp_path, tools)[0].run.time_limit.seconds == seconds
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["optimizer.lrr=1"], "unknown key 'lrr'"),
+        (["--nodes=2", "--gpus-per-node=2"], "which 4 ranks cannot share evenly"),
+        (["--nodes=2", "train.micro_batch_size=2"], "does not divide each rank's 3 sequences"),
+        (["data.sources.0.path=gone.txt"], "gone.txt"),
+        (["data.sources.0.column=body"], "body"),
+        (["model.config.model_type=lama"], "Did you mean 'llama'"),
+        (["model.config.max_position_embeddings=8"], "the model's context is 8"),
+        (["tokenizer.pretrained=./gone"], "tokenizer.pretrained: './gone' does not exist"),
+        (["train.deepspeed=zero9"], "'zero9' is neither a file"),
+        (["run.init_from=gone"], "run.init_from: gone does not exist"),
+        (["--time=12:00"], "--time is '12:00'"),
+        (["--partition=a b"], "--partition"),
+        (["--directive=--qos=high\nrm x"], "is not a directive"),
+        (["--scheduler=pbs", "--retries=1"], "only a Slurm job requeues"),
+        (["--prepare-directive=--qos=low"], "needs --prepare"),
+        (["--setup=export HF_TOKEN=made-up"], "holds a secret (HF_TOKEN)"),
+        (["--setup=login made-up-for-this-test"], "holds a secret (WANDB_API_KEY)"),
+        (["--setup=export https_proxy=http://me:made-up@proxy"], "a password in a URL"),
+    ],
+)
+def test_a_mistake_is_found_before_anything_is_written_or_queued(submit, tmp_path, tools, monkeypatch, words, message):
+    monkeypatch.setenv("WANDB_API_KEY", "made-up-for-this-test")
+    for command in ("sbatch", "qsub"):
+        script(tools / command, f"touch {tmp_path}/queued; echo 1")
+    output = submit(*words, status=2)
+    assert message in output
+    assert "made-up" not in output
+    assert [path.name for path in tmp_path.iterdir()] == ["bin"]
+
+
+def test_a_line_that_only_fetches_a_secret_is_allowed(submit):
+    lines = 'export HF_TOKEN="$(cat ~/token)"', "export TOKENIZERS_PARALLELISM=false HF_TOKEN_PATH=/keys/hf"
+    text = submit(*(f"--setup={line}" for line in lines), "--dry-run")
+    assert all(line in text for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "submits", "dependency", "asks"),
+    [
+        ("pbs", ("qsub", "$n.server"), "-W depend=afterok:1.server", ("qstat", "Job Id: 2\n    job_state = H")),
+        ("lsf", ("bsub", "Job <$n> is submitted to queue <normal>."), "-w done(1) -ti", ("bjobs", "PEND")),
+    ],
+)
+def test_training_waits_for_the_tokenizing_job(submit, pretrain, tmp_path, tools, scheduler, submits, dependency, asks):
+    script(tools / submits[0], f'echo "$*" >>calls; n=$(grep -c "" calls); cat >"got-$n"; echo "{submits[1]}"')
+    script(tools / asks[0], f"echo '{asks[1]}'")
+    submit(f"--scheduler={scheduler}", "--nodes=3", "--gpus-per-node=2", "--partition=gpus", "--prepare")
+    first, second = ((tmp_path / "run" / name).read_text() for name in ("got-1", "got-2"))
+    assert (tmp_path / "run/calls").read_text().splitlines() == ["", dependency]
+    assert "framework prepare" in first
+    assert "gpu" not in first.partition("set -e")[0]
+    assert second == (tmp_path / "run/job.sh").read_text()
+    assert json.loads(pretrain("status", "run", "--json"))["state"] == "queued"
+
+
+def test_a_queued_job_keeps_the_config_that_was_submitted(pretrain, tmp_path, tools, corpus):
+    script(tools / "sbatch", "echo 1")
+    source = shutil.copy(HERE / "tiny.yaml", tmp_path / "mine.yaml")
+    pretrain("submit", source, f"run.dir={tmp_path}/run", f"data.sources.0.path={corpus}")
+    source.write_text("train: {duration: 99}")
+    config, _ = what_the_job_runs((tmp_path / "run/job.sh").read_text(), tmp_path, tools)
+    assert config.train.duration.amount == 8
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("90min", 5400), ("1.5 h", 5400), ("01:30:00", 5400), ("2-00:00:01", 172801)]
+)
+def test_time_limits(text, seconds):
+    assert parse_time(text) == seconds
+
+
+@pytest.mark.parametrize("lines", ["", "# none\n", "a slots=2\nb slots=1\n", "a slots=many\n"])
+def test_a_hostfile_must_give_each_host_the_same_slots(tmp_path, tools, lines):
+    script(tools / "ssh", "exit 9")
+    (tmp_path / "hosts").write_text(lines)
+    done = subprocess.run([ROOT / "launch/hostfile.sh", tmp_path / "hosts"], capture_output=True, text=True, timeout=60)
+    assert done.returncode == 2
+    assert "the same number of slots" in done.stderr
