@@ -6,11 +6,13 @@ import pathlib
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
 from ranks import Exited, Ranks, on_ranks
-from runs import DROPOUT, At, assert_same_run, log_of, metrics, saved_steps, train
+from runs import DROPOUT, ROOT, At, assert_same_run, log_of, metrics, saved_steps, train
 
 from framework import Trainer
 from framework.callbacks.trackers import offline_records
@@ -230,3 +232,11 @@ def test_a_run_that_died_after_its_checkpoint_has_one_history(tiny):
 
     scalars = EventAccumulator(str(config.run.dir / "tensorboard")).Reload().Scalars("train/loss")
     assert [(s.step, s.value) for s in scalars] == [(row["step"], pytest.approx(row["train/loss"])) for row in rows]
+
+
+@pytest.mark.slow
+def test_a_run_killed_at_random_moments_ends_bit_equal():
+    done = subprocess.run(
+        [sys.executable, ROOT / "benchmarks/kills.py", "--kills=8"], capture_output=True, text=True, timeout=280
+    )
+    assert done.returncode == 0 and "Bit-equal" in done.stdout, done.stdout + done.stderr

@@ -15,8 +15,10 @@ import yaml
 from ranks import on_ranks, wait_for
 from runs import HERE, ROOT, assert_close, log_of, metrics, saved_steps, train
 
+from framework import Trainer
 from framework.checkpoint.manifest import Checkpoint
 from framework.cli import main
+from framework.errors import UserError
 
 BIN = Path(sys.executable).parent
 SCRIPT = ROOT / "launch/pretrain.py"
@@ -140,8 +142,6 @@ def test_a_terminal_gets_a_progress_bar_and_a_batch_log_gets_plain_lines(tiny, c
         Trainer(tiny("bar")).train()
         return os.read(ours, 2**16).decode(errors="replace")
 
-    from framework import Trainer
-
     (shown,) = on_ranks(1, on_a_terminal)
     assert "\x1b[" in shown and "Step 1/8" not in shown
     train(tiny("lines"))
@@ -174,7 +174,11 @@ def test_a_mistake_exits_with_status_2_and_a_short_message(tiny, tmp_path, monke
 
 
 def test_a_batch_that_the_ranks_cannot_share_is_refused(tiny):
-    from framework.errors import UserError
-
     with pytest.raises(UserError, match=r"is 5, which 2 ranks cannot share evenly\. Make it a multiple, such as 6"):
         train(tiny("run", "train.global_batch_size=5"), 2)
+
+
+def test_ranks_with_different_configs_are_refused(tiny):
+    configs = [tiny("run", f"optimizer.lr={lr}") for lr in (0.1, 0.2)]
+    with pytest.raises(UserError, match=r"has 'lr: 0\.2' where rank 0 has 'lr: 0\.1'"):
+        on_ranks(2, lambda: Trainer(configs[int(os.environ["RANK"])]).train())

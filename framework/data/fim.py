@@ -84,7 +84,7 @@ class Infiller:
             return None
         head, text, tail = whole
         first, second = (min(int(cut * (len(text) + 1)), len(text)) for cut in cuts)
-        prefix, middle, suffix = self._encode([text[:first], text[first:second], text[second:]])
+        prefix, middle, suffix = self.encode([text[:first], text[first:second], text[second:]])
         prefix, suffix = head + prefix, suffix + tail
 
         # What does not fit comes off the far end of the suffix, then of the prefix, and never off the middle.
@@ -109,7 +109,7 @@ class Infiller:
             start, stop = start + text.startswith(_BROKEN), stop - text.endswith(_BROKEN)
         return None
 
-    def _encode(self, texts: list[str]) -> list[list[int]]:
+    def encode(self, texts: list[str]) -> list[list[int]]:
         skip = len(self._anchor_ids)
         anchored = self._encoder.encode([self._anchor + text for text in texts])
         return [

@@ -31,6 +31,8 @@ class Objective:
     own_terms: bool = False
     """The model adds something else to its loss, which only its own loss can give."""
     z_loss: float = 0.0
+    compiled: bool = False
+    """The chunked loss compiles its passes over the logits."""
 
     def for_evaluation(self) -> Self:
         """The cross-entropy alone."""
@@ -45,7 +47,8 @@ class Objective:
             # Inside the head's own call, its weight is gathered under ZeRO-3 and its gradient is seen by DDP.
             def loss_as_logits(hidden: Tensor) -> Tensor:
                 rows = micro.at_targets(hidden)
-                return linear_cross_entropy(rows, head.weight, head.bias, targets, self.z_loss).view(1, 1, 1)
+                loss = linear_cross_entropy(rows, head.weight, head.bias, targets, self.z_loss, compiled=self.compiled)
+                return loss.view(1, 1, 1)
 
             with replaced_forward(head, loss_as_logits):
                 output = self.run(forward, micro)

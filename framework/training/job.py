@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from framework.checkpoint.archive import clear_drafts
 from framework.cluster import lease
 from framework.cluster.environment import read_launch
 from framework.cluster.watchdog import Watchdog
-from framework.config import Config
+from framework.config import Config, dump_config
 from framework.engine import World, take_over
 from framework.engine.devices import computing
 from framework.errors import Failure, RunError, UserError, first_line
@@ -59,7 +60,9 @@ class Job:
         if self.folder.stop_file.exists():
             log.warning("Removing %s, which is older than this job", self.folder.stop_file)
             self.folder.stop_file.unlink()
-        self.folder.update_status(state="running", reason=None, hosts=list(dict.fromkeys(self.world.hosts)))
+        self.folder.update_status(
+            state="running", reason=None, seconds_left=None, hosts=list(dict.fromkeys(self.world.hosts))
+        )
 
 
 @contextmanager
@@ -72,6 +75,7 @@ def open_job(config: Config, accelerator: Any) -> Iterator[Job]:
         outer.enter_context(computing(config.train, world.device, world.local_size))
         pulse = world.for_thread("pulse").any if world.size > 1 else None
         watchdog = outer.enter_context(Watchdog(config.run, pulse))
+        _check_same_config(config, world)
         token = world.on_first(lambda: _take_folder(RunFolder(config.run.dir), outer))
         world.together(lambda: _check_shared(RunFolder(config.run.dir), token, world))
         job = Job(config, world, watchdog, token, started, ExitStack(), outer)
@@ -88,6 +92,21 @@ def open_job(config: Config, accelerator: Any) -> Iterator[Job]:
             if failure in (None, error):
                 raise
             raise failure from error  # type: ignore[misc]
+
+
+def _check_same_config(config: Config, world: World) -> None:
+    mine = dump_config(config).splitlines()
+    first = world.on_first(lambda: mine)
+
+    def compare() -> None:
+        for theirs, line in zip_longest(first, mine, fillvalue=""):
+            if line != theirs:
+                raise UserError(
+                    f"Rank {world.rank} on {world.hosts[world.rank]} has '{line.strip()}' where rank 0 has "
+                    f"'{theirs.strip()}'. Start every rank with the same config and overrides."
+                )
+
+    world.together(compare)
 
 
 def _take_folder(folder: RunFolder, held: ExitStack) -> str:

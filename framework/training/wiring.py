@@ -53,6 +53,7 @@ def wire(parts: Assembly, callbacks: Sequence[Callback]) -> Loop:
     course = parts.course(isolated)
     state = State(loss_scale=layout.loss_scale, isolated=isolated, micro_batch=layout.micro_batch)
     state.compiled = _compile(engine, parts, course)
+    objective = replace(objective, compiled=state.compiled and world.device.type == "cuda")
     run = Run(config, engine.model, parts.tokenizer, course.total_steps, world, state)
     archive = Archive(config, parts.blueprint.skeleton, DTYPES[config.checkpoint.export_precision or layout.precision])
     recovery = Recovery(run, engine, course.feed, archive)

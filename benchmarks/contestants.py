@@ -1,0 +1,174 @@
+"""The training loops that `speed.py` compares. Each trains for ever, and calls `turn()` after every step."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+Turn = Callable[[], None]
+ADAMW: dict[str, Any] = {"lr": 3e-4, "betas": (0.9, 0.95), "weight_decay": 0.1}
+STEPS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Work:
+    model: dict[str, Any]
+    rows: int
+    """On each rank."""
+    seq_len: int
+    precision: str
+    folder: Path
+
+    @property
+    def tokens(self) -> Path:
+        return self.folder / "tokens.bin"
+
+    @property
+    def device(self) -> torch.device:
+        return (
+            torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+            if torch.cuda.is_available()
+            else torch.device("cpu")
+        )
+
+    def build(self) -> Any:
+        config = transformers.AutoConfig.for_model(**self.model, use_cache=False)
+        return transformers.AutoModelForCausalLM.from_config(config)
+
+    def sequences(self) -> torch.Tensor:
+        ids = torch.from_numpy(np.fromfile(self.tokens, np.uint16).astype(np.int64))
+        return ids[: len(ids) // self.seq_len * self.seq_len].view(-1, self.seq_len)
+
+    def batches(self) -> Iterator[torch.Tensor]:
+        return itertools.cycle(self.sequences().to(self.device).split(self.rows)[:-1])
+
+    def autocast(self) -> Any:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16")
+
+
+def _our_trainer(work: Work, *overrides: str) -> tuple[Any, Any]:
+    from tokenizers import Tokenizer, models
+
+    from framework.config.loading import parse_config
+
+    vocabulary = {str(id): id for id in range(work.model["vocab_size"])}
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer(models.WordLevel(vocabulary, "0")), eos_token="0"
+    )
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    sources = [{"path": str(work.tokens), "format": "nanogpt"}]
+    tree = {
+        "run": {"dir": str(work.folder / f"run-{os.environ['CONTESTANT']}")},
+        "model": {"config": work.model},
+        # The peers let packed documents see each other, so we do the same work.
+        "data": {"seq_len": work.seq_len, "sources": sources, "validation": None, "isolate_documents": False},
+        "train": {"duration": STEPS, "global_batch_size": ranks * work.rows, "precision": work.precision},
+        "checkpoint": {"every": None},
+    }
+    return parse_config(tree, overrides), tokenizer
+
+
+def ours(work: Work, turn: Turn, *overrides: str) -> None:
+    from framework import Callback, Trainer
+
+    class Turns(Callback):
+        def on_step(self, run: object) -> None:
+            turn()
+
+    config, tokenizer = _our_trainer(work, *overrides)
+    Trainer(config, tokenizer=tokenizer, callbacks=[Turns()]).train()
+
+
+def our_step_in_a_bare_loop(work: Work, turn: Turn) -> None:
+    """Our engine and loss on a batch that is ready, with no data, seeding, metrics or callbacks."""
+    from framework.model.inputs import MicroBatch
+    from framework.training.assembly import Assembly, Given
+    from framework.training.job import open_job
+    from framework.training.wiring import wire
+
+    config, tokenizer = _our_trainer(work)
+    with open_job(config, None) as job:
+        stepper = wire(Assembly(job, Given(tokenizer=tokenizer)), []).stepper
+        batches = [MicroBatch.of(stepper._feed.batch(step), slice(None), job.world.device) for step in range(1, 50)]
+        for step, micro in enumerate(itertools.cycle(batches), 1):
+            stepper._engine.step(
+                [partial(stepper._objective, micro=micro)], micro.targets, 3e-4 * min(step / 100, 1), 1.0
+            )
+            turn()
+
+
+def hugging_face_trainer(work: Work, turn: Turn, compiled: bool = False) -> None:
+    class Turns(transformers.TrainerCallback):
+        def on_step_end(self, *_: object, **__: object) -> None:
+            turn()
+
+    arguments = transformers.TrainingArguments(
+        work.folder / f"trainer-{compiled}",
+        per_device_train_batch_size=work.rows,
+        max_steps=STEPS,
+        learning_rate=ADAMW["lr"],
+        adam_beta2=ADAMW["betas"][1],
+        weight_decay=ADAMW["weight_decay"],
+        bf16=work.precision == "bf16",
+        tf32=True if work.device.type == "cuda" else None,
+        use_cpu=work.device.type == "cpu",
+        torch_compile=compiled,
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    data = [{"input_ids": ids, "labels": ids} for ids in work.sequences()]
+    transformers.Trainer(work.build(), arguments, train_dataset=data, callbacks=[Turns()]).train()
+
+
+def compiled_loop(work: Work, turn: Turn) -> None:
+    torch.set_float32_matmul_precision("high" if work.device.type == "cuda" else "highest")
+    model = torch.compile(work.build().to(work.device))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
+    for ids in work.batches():
+        with work.autocast():
+            loss = model(input_ids=ids, labels=ids).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        turn()
+
+
+def accelerate_zero2_loop(work: Work, turn: Turn) -> None:
+    import deepspeed
+    from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs
+
+    on_cpu = work.device.type == "cpu"
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # As for us: it does not work across hosts.
+    plugin = DeepSpeedPlugin(zero_stage=2, gradient_accumulation_steps=1, gradient_clipping=1.0)
+    plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = work.rows
+    accelerator = Accelerator(
+        mixed_precision="bf16" if work.precision == "bf16" else "no",
+        deepspeed_plugin=plugin,
+        kwargs_handlers=[InitProcessGroupKwargs(backend="gloo")] if on_cpu else [],
+    )
+    model = work.build()
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), fused=True, **ADAMW))
+    for ids in itertools.islice(work.batches(), accelerator.process_index, None, accelerator.num_processes):
+        accelerator.backward(model(input_ids=ids, labels=ids).loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        turn()
+
+
+CONTESTANTS: dict[str, Callable[[Work, Turn], None]] = {
+    "ours": ours,
+    "ours, ZeRO-2": lambda work, turn: ours(work, turn, "train.deepspeed=zero2"),
+    "our step, bare loop": our_step_in_a_bare_loop,
+    "Trainer": hugging_face_trainer,
+    "Trainer, compiled": partial(hugging_face_trainer, compiled=True),
+    "bare loop, compiled": compiled_loop,
+    "Accelerate, ZeRO-2": accelerate_zero2_loop,
+}

@@ -1,0 +1,80 @@
+"""How long a save holds training up, beside `accelerator.save_state` in the same run: python benchmarks/saving.py"""
+
+import argparse
+import os
+import shutil
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+from accelerate import Accelerator
+from speed import RACES
+
+from framework import Callback
+from framework.callbacks.base import Run
+from framework.config.loading import parse_config
+from framework.folder import RunFolder
+from framework.training.assembly import Assembly, Given
+from framework.training.job import open_job
+from framework.training.wiring import wire
+
+
+class TakeTurns(Callback):
+    """Each round is a save of ours, the steps during which it is written, and then a save of Accelerate's."""
+
+    def __init__(self, folder: Path, rounds: int) -> None:
+        self.folder, self.rounds, self.optimizer = folder, rounds, None
+        self.theirs: list[float] = []
+        self.memory: list[int] = []
+        self.writing = False
+
+    def on_step(self, run: Run) -> None:
+        if not self.writing and run.step > 1:
+            self.memory.append(psutil.Process().memory_info().rss)
+            self.writing = True
+            run.request_save()
+            if len(self.theirs) + 1 == self.rounds:
+                run.request_stop()
+
+    def on_save(self, run: Run) -> None:
+        accelerator = Accelerator()
+        accelerator.prepare(run.model, self.optimizer)
+        start = time.perf_counter()
+        accelerator.save_state(str(self.folder))
+        self.theirs.append(time.perf_counter() - start)
+        shutil.rmtree(self.folder)
+        os.sync()
+        self.writing = False
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--dir", type=Path, help="where to write; by default the temporary folder")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=arguments.dir) as folder:
+        tree = {
+            "run": {"dir": f"{folder}/run"},
+            "model": {"config": RACES["135m"].model, "compile": False},
+            "data": {"seq_len": 64},
+            "train": {"global_batch_size": 1, "precision": "fp32"},
+            "checkpoint": {"every": None, "keep": 1},
+        }
+        turns = TakeTurns(Path(folder, "theirs"), arguments.rounds)
+        with open_job(parse_config(tree), None) as job:
+            loop = wire(Assembly(job, Given(train_data=[{"input_ids": list(range(65))}])), [turns])
+            turns.optimizer = loop.stepper._engine.optimizer
+            loop.train()
+        saves = [event for event in RunFolder(Path(folder, "run")).events if event["event"] == "checkpoint"]
+    print("round   our stall   our write   save_state   ratio")
+    ratios = [save["stall"] / theirs for save, theirs in zip(saves, turns.theirs, strict=True)]
+    for number, (save, theirs, ratio) in enumerate(zip(saves, turns.theirs, ratios, strict=True), 1):
+        print(f"{number:5} {save['stall']:9.2f} s {save['seconds']:9.2f} s {theirs:10.2f} s {ratio:7.2f}")
+    print(f"Median ratio {statistics.median(ratios):.2f}. A checkpoint has {saves[0]['bytes'] / 1e6:,.0f} MB.")
+    print(f"Host memory grew by {(turns.memory[1] - turns.memory[0]) / 1e6:,.0f} MB at the first save.")
+
+
+if __name__ == "__main__":
+    main()
