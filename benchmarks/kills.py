@@ -1,4 +1,4 @@
-"""Kill a 2-rank run at random moments, and check that it ends bit-equal to an unbroken one: python benchmarks/kills.py"""
+"""Kill a 2-rank run at random moments, and compare its end with an unbroken one: python benchmarks/kills.py"""
 
 import argparse
 import json

@@ -148,7 +148,8 @@ def tabulate(name: str, race: Race, work: Work, contestants: list[Contestant]) -
         flops = Cost.of(work.build(), race.seq_len).flops_per_token * race.rows * race.seq_len
     rate = matmul_flops(work.device, DTYPES[work.precision], seconds=2)
     flops *= race.ranks if work.device.type == "cpu" else 1  # CPU ranks share the one device.
-    title = f"{name}: {race.ranks} x {race.rows} x {race.seq_len} tokens, {work.precision}; products reach {rate / 1e9:,.0f} GFLOP/s"
+    title = f"{name}: {race.ranks} x {race.rows} x {race.seq_len} tokens, {work.precision}"
+    title += f"; products reach {rate / 1e9:,.0f} GFLOP/s"
     table = Table("", "step ms (range)", "our lead (range)", "start-up s", "peak MB", "of product rate", title=title)
     ours = contestants[0].seconds[WARM_UP_TURNS:]
     for contestant in contestants:

@@ -7,7 +7,7 @@ model:
     model_type: qwen3
     hidden_size: 128
     intermediate_size: 344
-    num_hidden_layers: 4
+    num_hidden_layers: 2
     num_attention_heads: 4
     num_key_value_heads: 4
     head_dim: 32

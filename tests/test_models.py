@@ -78,7 +78,8 @@ def test_the_loss_and_its_gradients_are_the_models_own(tiny, name, monkeypatch):
     ours = objective(model, probe.MicroBatch.of(batch, slice(None), cpu)) / 21
     theirs = model(micro.input_ids, labels=labels.roll(1, 1), use_cache=False).loss
     torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-6)
-    torch.testing.assert_close(gradients(model, ours), gradients(model, theirs), rtol=1e-4, atol=1e-5)
+    found, expected = gradients(model, ours), gradients(model, theirs)
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5 * max(g.abs().max().item() for g in expected))
 
 
 @pytest.mark.parametrize("name", FAMILIES)
