@@ -112,4 +112,5 @@ class Saving(Callback):
 
     def __exit__(self, *_: object) -> None:
         """A job that fails still lets the save in flight finish."""
-        wait([future for future in (self._writing, self._tidying) if future])
+        futures: list[Any] = [self._writing, self._tidying]
+        wait(filter(None, futures))

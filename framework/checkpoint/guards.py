@@ -29,8 +29,8 @@ def check_identity(checkpoint: Checkpoint, part: str, identity: dict[str, Any], 
     """`part` is the model or the tokenizer. A key that only one side has comes from another release of a library."""
     old = checkpoint.manifest["identity"][part]
     shared = old.keys() & identity.keys()
-    pairs = [{key: side[key] for key in side if key in shared} for side in (old, identity)]
-    _refuse(checkpoint, [text for _, text in _differences(*pairs, f"the {part}'s ")], branch)
+    was, now = ({key: side[key] for key in side if key in shared} for side in (old, identity))
+    _refuse(checkpoint, [text for _, text in _differences(was, now, f"the {part}'s ")], branch)
 
 
 def check_corpus(checkpoint: Checkpoint, identity: dict[str, str]) -> None:

@@ -66,9 +66,9 @@ class ModelConfig(Section):
     """Fresh weights, for a mapping with `model_type`, or the config of a hub id, folder or JSON file."""
     factory: str | None = None
     """Your own torch module: `package.module:build` or `file.py:build`."""
-    factory_args: Settings = Field({})
+    factory_args: Settings = Field(default={})
     """Keyword arguments of the factory. It also gets `vocab_size` and `seq_len` if it has those parameters."""
-    overrides: Settings = Field({})
+    overrides: Settings = Field(default={})
     """Changes to the config that `pretrained` or `config` names, such as `{attention_dropout: 0.1}`."""
     trust_remote_code: bool = False
     """Run the Python code that comes with a model or tokenizer."""

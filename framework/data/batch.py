@@ -21,3 +21,7 @@ class Batch:
     """How many tokens are not padding."""
     words: float = 0.0
     """How many words of the source text they stand for."""
+
+    @property
+    def targets(self) -> int:
+        return int(np.count_nonzero(self.labels != IGNORE))

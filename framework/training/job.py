@@ -91,7 +91,7 @@ def open_job(config: Config, accelerator: Any) -> Iterator[Job]:
                     job.folder.update_status(state="failed", reason=str(failure or first_line(error)))
             if failure in (None, error):
                 raise
-            raise failure from error  # type: ignore[misc]
+            raise failure from error
 
 
 def _check_same_config(config: Config, world: World) -> None:

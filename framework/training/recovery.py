@@ -82,8 +82,8 @@ class Recovery:
             raise all_damaged(list(damaged.values()))
         self._run.checkpoint = path
         places = world.on_first(lambda: [set_aside(path) for path in damaged])
-        for damage, place in zip(damaged.values(), places, strict=True):
-            log.warning("%s. It is set aside as %s.", damage, place.name)
+        for problem, place in zip(damaged.values(), places, strict=True):
+            log.warning("%s. It is set aside as %s.", problem, place.name)
 
     def _load(self, checkpoint: Checkpoint, *, weights_only: bool = False) -> None:
         run, chosen = self._run, self._run.state

@@ -8,11 +8,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from framework.callbacks.base import Run
-from framework.data import IGNORE, Batch
+from framework.data import Batch
 from framework.engine import Engine
 from framework.model.inputs import MicroBatch
 from framework.model.objective import Objective
@@ -41,7 +40,7 @@ class Stepper:
         batch = self._feed.batch(step)
         state.lr = self._schedule(step)
         run.metrics = {"train/lr": state.lr, "perf/data_seconds": time.perf_counter() - start}
-        run.targets, tokens, words = run.world.sum(np.count_nonzero(batch.labels != IGNORE), batch.tokens, batch.words)
+        run.targets, tokens, words = run.world.sum(batch.targets, batch.tokens, batch.words)
         if any(first <= step <= last for first, last in state.skips):
             tokens = words = 0
             self._skip(step, "it is in a skipped range")
