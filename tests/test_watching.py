@@ -1,15 +1,17 @@
 """What a run reports."""
 
 import gzip
+import itertools
 import json
 import math
+import time
 
 import pytest
 import torch
 from runs import log_of, train, write_corpus
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from framework import Trainer
+from framework import Callback, Trainer
 from framework.errors import UserError
 
 
@@ -25,6 +27,16 @@ def test_a_row_holds_the_mean_since_the_last_and_totals_since_the_start(tiny):
     parts = sum(last[f"perf/{part}_seconds"] for part in ("data", "forward_backward", "optimizer"))
     assert 0 < parts < last["perf/step_seconds"] < last["perf/elapsed_seconds"]
     assert last["perf/mfu"] > 0 and last["train/words"] > 0 and 0 < last["train/epoch"] < 1
+
+
+def test_evaluation_is_no_part_of_a_steps_time(tiny):
+    class Slow(Callback):
+        def on_evaluate(self, run):
+            time.sleep(0.5)
+
+    rows = train(tiny("run", "eval.at_start=true", "eval.every=1", "train.duration=2"), callbacks=[Slow()])
+    for before, row in itertools.pairwise(rows):
+        assert 0 < row["perf/step_seconds"] < row["perf/elapsed_seconds"] - before["perf/elapsed_seconds"] - 0.49
 
 
 def test_validation_is_what_transformers_gives_for_the_same_text(tiny, tmp_path):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -64,6 +65,9 @@ def _zero_engine(world: World, layout: Layout) -> type[Engine]:
     # This op takes over a minute to build, needs a compiler, and can crash across hosts.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     logging.getLogger("DeepSpeed").setLevel(logging.WARNING if world.is_first else logging.ERROR)
+    warnings.filterwarnings(
+        "ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning
+    )  # In DeepSpeed's calls.
     world.connect()
     return Zero3Engine if layout.sharding.stage == 3 else ZeroEngine
 

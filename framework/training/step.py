@@ -85,6 +85,6 @@ class Stepper:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Keep work such as evaluation out of the next step's time."""
-        start = time.perf_counter()
+        start, ended = time.perf_counter(), self._last_ended
         yield
-        self._last_ended += time.perf_counter() - start
+        self._last_ended = ended + time.perf_counter() - start
