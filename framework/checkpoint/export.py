@@ -68,7 +68,7 @@ def export(
                 _merge_adapter(draft, dtype, shard_bytes, last)
             else:  # With a config beside it, transformers would look for the base model's weights in this folder.
                 (draft / "config.json").unlink()
-        elif hasattr(skeleton, "save_pretrained") and not isinstance(skeleton, PreTrainedModel):
+        elif saves_itself(skeleton):
             _filled(skeleton, weights).save_pretrained(str(draft))
         else:
             _write_shards(draft, weights, skeleton, shard_bytes)
@@ -77,6 +77,11 @@ def export(
                 (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         origin = {**last.manifest["state"]["progress"], "checkpoints": [c.manifest["checksum"] for c in checkpoints]}
         (draft / ORIGIN).write_text(json.dumps(origin, indent=2) + "\n")
+
+
+def saves_itself(skeleton: nn.Module | None) -> bool:
+    """Whether an export runs a user's own `save_pretrained`."""
+    return hasattr(skeleton, "save_pretrained") and not isinstance(skeleton, PreTrainedModel)
 
 
 def origin_of(folder: Path) -> dict[str, Any]:
@@ -170,7 +175,12 @@ def _merge_adapter(folder: Path, dtype: torch.dtype, shard_bytes: int, checkpoin
     config.name_or_path = name
     base = AutoModelForCausalLM.from_pretrained(name, config=config, dtype=dtype, use_safetensors=True, **trust)
     base.resize_token_embeddings(rows, mean_resizing=False)
-    merged = peft.PeftModel.from_pretrained(base, folder).merge_and_unload(safe_merge=True)
+    embedding, head = base.get_input_embeddings(), base.get_output_embeddings()
+    adapted = peft.PeftModel.from_pretrained(base, folder)
+    if (embedding, head) != (base.get_input_embeddings(), base.get_output_embeddings()):
+        # An adapter on one of a tied pair must not be folded into the other.
+        head.weight, base.config.get_text_config().tie_word_embeddings = copy.deepcopy(head.weight), False
+    merged = adapted.merge_and_unload(safe_merge=True)
     for file in (_ADAPTER_CONFIG, _ADAPTER_WEIGHTS):
         (folder / file).unlink()
     merged.save_pretrained(folder, max_shard_size=shard_bytes)

@@ -10,7 +10,13 @@ import torchinfo
 import xxhash
 from accelerate import init_empty_weights
 from torch import nn
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoModelForCausalLM,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.utils import is_flash_attn_2_available
 
 from framework.config import Config
@@ -96,14 +102,27 @@ class Blueprint:
         has_own_ids = settings.pretrained and not (self._config.tokenizer.pretrained or self._config.tokenizer.train)
         if self._tokenizer is not None and not has_own_ids:
             architecture.adopt_special_ids(self._architecture, self._tokenizer)
-        return self._hollow_model()
+        model = self._hollow_model(self._architecture)
+        if settings.pretrained and settings.overrides:
+            self._check_shapes_are_kept(model)
+        return model
 
-    def _hollow_model(self, attention: str | None = None) -> PreTrainedModel:
+    def _check_shapes_are_kept(self, model: PreTrainedModel) -> None:
+        published = architecture.read_architecture(self._config.model.model_copy(update={"overrides": {}}))
+        shapes = {name: parameter.shape for name, parameter in self._hollow_model(published).named_parameters()}
+        for name, parameter in model.named_parameters():
+            if shapes.get(name, parameter.shape) != parameter.shape:
+                raise UserError(
+                    f"model.overrides makes {name} {list(parameter.shape)}, but the pretrained one is "
+                    f"{list(shapes[name])}. Leave the sizes alone, or use model.config for fresh weights."
+                )
+
+    def _hollow_model(self, described: PreTrainedConfig, attention: str | None = None) -> PreTrainedModel:
         seed_everything(self._config.run.seed, "buffers")
         try:
             with init_empty_weights(include_buffers=False):
                 model = AutoModelForCausalLM.from_config(
-                    copy.deepcopy(self._architecture),
+                    copy.deepcopy(described),
                     dtype=torch.float32,
                     attn_implementation=attention,
                     trust_remote_code=self._config.model.trust_remote_code,
@@ -147,7 +166,7 @@ class Blueprint:
             elif settings.pretrained:
                 model = self._pretrained(placement, attention)
             else:
-                model = self._hollow_model(attention)
+                model = self._hollow_model(self._architecture, attention)
                 materialize(model, placement, None if will_be_overwritten else seed)
         except ImportError as error:
             raise UserError(f"model: {first_line(error)}") from None
@@ -156,8 +175,7 @@ class Blueprint:
         if settings.lora:
             seed_everything(seed, "adapters")
             add_adapters(model, settings.lora, train_embeddings=bool(self._new_rows))
-        if isinstance(model, PreTrainedModel):
-            speed_up_scans(model)
+        speed_up_scans(model)
         placement.keep(model.parameters())
         return model
 
@@ -165,16 +183,22 @@ class Blueprint:
         settings = self._config.model
         try:
             with placement.loading():
-                model = AutoModelForCausalLM.from_pretrained(
+                model, report = AutoModelForCausalLM.from_pretrained(
                     settings.pretrained,
                     config=copy.deepcopy(self._architecture),
                     dtype=placement.dtype,
                     attn_implementation=attention,
                     trust_remote_code=settings.trust_remote_code,
                     use_safetensors=True,
+                    output_loading_info=True,
                 )
         except OSError as error:
             raise UserError(f"model.pretrained: cannot load safetensors weights: {first_line(error)}") from None
+        if missing := sorted(report["missing_keys"]):
+            problem = f"model.pretrained lacks {len(missing)} of the model's weights, such as {missing[0]}"
+            if settings.lora:
+                raise UserError(f"{problem}, and model.lora would leave them random. Set it to null.")
+            log.warning("%s. They start at random.", problem)
         if model.can_generate() and not (self._config.tokenizer.pretrained or self._config.tokenizer.train):
             self.skeleton.generation_config = GenerationConfig.from_dict(model.generation_config.to_dict())
         return model

@@ -23,8 +23,9 @@ _CHUNK = 16
 
 
 def speed_up_scans(model: nn.Module) -> None:
-    """Give each Mamba-1 layer of a transformers model our scan, unless the kernels can run."""
-    mixers = [m for m in model.modules() if hasattr(m, "A_log") and "mamba_selective_scan" in _namespace(m)]
+    """Give each of transformers' Mamba-1 layers in `model` our scan, unless the kernels can run."""
+    mixers = [m for m in model.modules() if hasattr(m, "A_log") and type(m).__module__.startswith("transformers.")]
+    mixers = [mixer for mixer in mixers if "mamba_selective_scan" in _namespace(mixer)]  # Mamba-2 has another.
     if not mixers:
         return
     if not (obstacle := _missing_kernels()):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from bases import IDS, load_strictly, logits_of, pretrained, save_base
 from ranks import on_ranks
-from runs import ZERO3, assert_close, assert_same_run, metrics, train, weights
+from runs import ZERO3, assert_close, assert_same_run, log_of, metrics, train, weights
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -60,7 +60,7 @@ def test_training_matches_a_plain_loop_on_a_peft_model(tiny, base):
 
 @pytest.mark.parametrize("engine", ["train.deepspeed=null", "train.deepspeed=zero1", "train.deepspeed=zero2", ZERO3])
 def test_every_engine_goes_on_from_one_process_as_it_would_have(tiny, base, engine):
-    settings = [*pretrained(base), *LORA, "model.gradient_checkpointing=true"]
+    settings = [*pretrained(base), *LORA]
     expected = train(tiny("alone", *settings))
     train(tiny("run", *settings, "run.stop_after_step=1"))
     assert_close(train(tiny("run", *settings, engine), 2), expected)
@@ -68,6 +68,7 @@ def test_every_engine_goes_on_from_one_process_as_it_would_have(tiny, base, engi
 
 def test_a_resume_under_zero3_in_bf16_is_bit_equal(tiny, base):
     settings = [*pretrained(base), *LORA, NEW_TOKENS, ZERO3, "model.lora.dropout=0.2", "train.precision=bf16"]
+    settings += ["model.gradient_checkpointing=true"]
     train(whole := tiny("whole", *settings), 2)
     train(tiny("broken", *settings, "run.stop_after_step=2"), 2)
     train(resumed := tiny("broken", *settings), 2)
@@ -108,8 +109,10 @@ def test_adapters_load_in_transformers_and_final_can_be_merged(tiny, tmp_path, k
     assert not list((config.run.dir / "final").glob("adapter*"))
 
 
-def test_merged_weights_keep_the_overrides(tiny, base):
-    config = tiny("run", *pretrained(base), *LORA, "model.lora.merge=true", "model.overrides.rms_norm_eps=0.01")
+@pytest.mark.parametrize("setting", ["model.overrides.rms_norm_eps=0.01", "model.lora.targets=[embed_tokens, lm_head]"])
+def test_merged_weights_follow_overrides_and_adapters_on_tied_weights(tiny, tmp_path, setting):
+    base = save_base(tmp_path / "base", tie_word_embeddings=True)
+    config = tiny("run", *pretrained(base), *LORA, "model.lora.merge=true", setting)
     train(config, callbacks=[KeepLogits()])
     torch.testing.assert_close(logits_of(load_strictly(config.run.dir / "final")), trained_logits(config))
 
@@ -146,6 +149,19 @@ def test_other_base_weights_are_refused_at_a_resume_and_a_merge(tiny, base, tmp_
 def test_targets_that_would_not_train_are_refused(tiny, tmp_path, kind, overrides, message):
     with pytest.raises(UserError, match=message):
         train(tiny("run", *pretrained(save_base(tmp_path / "base", kind)), *LORA, *overrides))
+
+
+def test_weights_that_a_base_lacks_are_reported_and_under_lora_refused(tiny, base):
+    deeper = [*pretrained(base), "model.overrides.num_hidden_layers=3", "train.duration=1"]
+    train(config := tiny("whole", *deeper))
+    assert "lacks 9 of the model's weights, such as model.layers.2" in log_of(config)
+    with pytest.raises(UserError, match="would leave them random"):
+        train(tiny("adapted", *deeper, *LORA))
+
+
+def test_overrides_cannot_resize_pretrained_weights(tiny, base):
+    with pytest.raises(UserError, match=r"model.overrides makes .*\[40, 18\], but the pretrained one is \[37, 18\]"):
+        train(tiny("run", *pretrained(base), "model.overrides.intermediate_size=40"))
 
 
 def test_an_adapter_needs_a_base_that_can_be_loaded_again(tiny, base):

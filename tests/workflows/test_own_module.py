@@ -138,6 +138,21 @@ def test_gpt2_chat_on_the_example_module_is_gpt2_chat_on_transformers(tmp_path, 
     assert samples(own) == samples(stock) != []
 
 
+def test_zero3_trains_blocks_that_follow_a_frozen_layer_or_are_called_by_keyword(tiny):
+    def module():
+        def forward(self, ids):
+            hidden = self.blocks[0](self.embedding(ids))
+            return self.head(self.blocks[1](input=hidden))
+
+        model = module_with(forward)
+        model.embedding.requires_grad_(False)
+        model.blocks = nn.ModuleList(nn.Sequential(nn.Linear(7, 7), nn.Tanh()) for _ in range(2))
+        return model
+
+    expected = train(tiny("alone", *WHOLE_BATCH), model=module(), train_data=ITEMS)
+    assert_close(train(tiny("zero", *WHOLE_BATCH, ZERO3), 2, model=module(), train_data=ITEMS), expected)
+
+
 def test_a_fresh_module_is_seeded_sized_and_resumed_bit_for_bit(tiny):
     settings = [f"model.factory={EXAMPLE}:GPT", "model.factory_args={width: 18, layers: 2, heads: 3}"]
     settings += ["model.pad_vocab_to=16", "model.gradient_checkpointing=true"]
@@ -147,6 +162,23 @@ def test_a_fresh_module_is_seeded_sized_and_resumed_bit_for_bit(tiny):
     assert_same_run(whole, resumed)
     exported = load_strictly(resumed.run.dir / "final").config
     assert (exported.vocab_size, exported.n_positions) == (32, 24)
+
+
+def test_a_save_pretrained_that_draws_random_numbers_leaves_dropout_alone(tiny):
+    """As one does that builds a transformers model to copy its weights into."""
+
+    class Saving(Bigrams):
+        def forward(self, ids):
+            return F.dropout(self.logits(ids), training=self.training)
+
+        def save_pretrained(self, folder):
+            for _ in range(20_000):
+                torch.rand(100)
+
+    settings = ["train.duration=40", "checkpoint.background=false"]
+    train(exporting := tiny("exporting", *settings, "checkpoint.export_every=10"), model=Saving())
+    train(plain := tiny("plain", *settings), model=Saving())
+    assert_same_run(exporting, plain)
 
 
 def test_a_factory_file_may_share_its_name_with_another_module(tiny, tmp_path, monkeypatch):

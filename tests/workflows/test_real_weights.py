@@ -1,0 +1,33 @@
+"""Weights from the hub."""
+
+import pytest
+import torch
+from runs import train
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from framework import load_config
+
+pytestmark = pytest.mark.slow
+
+CHAT = "### Human: What is {0} plus {0}?### Assistant: {0} plus {0} is {1}."
+
+
+def test_gpt2_starts_at_the_loss_that_transformers_gives_it_and_improves(tmp_path):
+    (tmp_path / "train.txt").write_text("\n".join(CHAT.format(n, 2 * n) for n in range(10)))
+    (tmp_path / "held.txt").write_text(held := CHAT.format(12, 24))
+    config = load_config(
+        "gpt2-chat",
+        [
+            f"run.dir={tmp_path / 'run'}",
+            f"data.sources=[{{path: {tmp_path / 'train.txt'}, document: line}}]",
+            f"data.validation.sources=[{{path: {tmp_path / 'held.txt'}}}]",
+            *("data.seq_len=32", "train={duration: 2, global_batch_size: 2}", "model.compile=false", "eval.prompts=[]"),
+            "model.lora={}",  # Its checkpoint is small.
+            "optimizer.lr=1e-3",
+        ],
+    )
+    first, last = train(config)
+    tokenizer, model = (kind.from_pretrained(config.model.pretrained) for kind in (AutoTokenizer, AutoModelForCausalLM))
+    ids = torch.tensor([[tokenizer.eos_token_id, *tokenizer.encode(held), tokenizer.eos_token_id]])
+    assert first["eval/loss"] == pytest.approx(model(ids, labels=ids).loss.item(), abs=1e-4)
+    assert last["eval/loss"] < first["eval/loss"] - 0.1
