@@ -26,7 +26,7 @@ optimizer: {lr: 5e-4, weight_decay: 0.1}
 schedule: {name: cosine, warmup: 2%}
 checkpoint:
   every: 1 epoch
-  keep: 10
+  keep: null # Milestones save too, and would rotate the early epochs away.
   milestones: babylm # exports/chck_1M, chck_2M and so on, by the words seen.
 eval:
   every: 1 epoch
