@@ -95,7 +95,7 @@ def main() -> None:
     for case in cases:
         estimate, peak = compare(arguments.ranks, CASES[case] + overrides)
         sizes = f"estimate {estimate / 2**30:.2f} GiB, peak {peak / 2**30:.2f} GiB"
-        print(f"{case}, {arguments.ranks} ranks: {sizes}, {estimate / peak - 1:+.0%}", flush=True)
+        print(f"{case} x {arguments.ranks}: {sizes}, {estimate / peak - 1:+.0%}", flush=True)
 
 
 if __name__ == "__main__":

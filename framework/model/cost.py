@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from framework.config import Config
-from framework.model.cross_entropy import _CHUNK_ELEMENTS
+from framework.model.cross_entropy import CHUNK_ELEMENTS
 from framework.model.structure import blocks_of, head_of, roles_of
 
 # As DeepSpeed's defaults and the files in ds_configs/ have them, in parameters.
@@ -136,7 +136,7 @@ class Cost:
     def _loss(self, tokens: int, half: bool, chunked: bool) -> int:
         """The logits, and the gradients of the head and the embedding before they are added up."""
         logits = tokens * self.vocabulary
-        held = min(logits, _CHUNK_ELEMENTS[self.device]) * (8 if half else 4) if chunked else 12 * logits
+        held = min(logits, CHUNK_ELEMENTS[self.device]) * (8 if half else 4) if chunked else 12 * logits
         return held + 8 * self.vocabulary * self.width
 
     def _in_flight(self, sharding: Sharding, half: bool) -> int:
@@ -168,7 +168,10 @@ def _per_token(block: nn.Module, experts: int, width: int, seq_len: int) -> tupl
             copies = experts if p.ndim == 3 else 1  # Experts are stacked along a third dimension.
             flops += _passes(p) * copies * p.shape[-2] * p.shape[-1]
             kept += copies * (p.shape[-2] + p.shape[-1]) * ("lora_" not in name)  # An adapter shares its layer's.
-    if any("attention" in type(module).__name__.lower() for module in block.modules()):
+    kinds = [type(module).__name__.lower() for module in block.modules()]
+    if "newgeluactivation" in kinds:  # GPT-2's is written out in steps, each of which keeps its input.
+        kept += 5 * width
+    if any("attention" in kind for kind in kinds):
         flops += 6 * width * seq_len  # Causal attention does half of the full square.
     return kept * 4 // 3, flops  # Norms and activation functions keep about a third more.
 

@@ -26,8 +26,9 @@ class Harness:
                 '--tasks needs lm-evaluation-harness. In the project\'s folder, run: pip install -e ".[harness]"'
             ) from None
         files = [Path(name) for name in names if Path(name).is_file()]
+        groups = [file.parent for file in files if _is_group(file)]  # Their members may lie beside them.
         # Indexing the harness's own thousands of tasks takes a while.
-        self._manager = TaskManager(include_defaults=len(files) < len(names) or any(map(_is_group, files)))
+        self._manager = TaskManager(include_path=groups, include_defaults=len(files) < len(names) or bool(groups))
         for name in names:
             if not Path(name).is_file() and name not in self._manager.all_tasks:
                 near = difflib.get_close_matches(name, self._manager.all_tasks, 1)
@@ -37,6 +38,9 @@ class Harness:
             self._tasks = self._manager.load(list(names))
         except (OSError, KeyError, ValueError) as error:
             raise UserError(f"--tasks: cannot load {', '.join(names)}: {first_line(error)}") from None
+        for name, task in self._tasks["tasks"].items():
+            if getattr(task, "UNSAFE_CODE", False):
+                raise UserError(f"--tasks: {name} runs code that the model writes. Use `lm-eval` itself on an export.")
 
     def score(self, loaded: Loaded, located: Located) -> dict[str, float]:
         """Each figure as `tasks/TASK/METRIC`."""

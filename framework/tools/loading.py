@@ -67,7 +67,7 @@ def without_weights() -> Iterator[None]:
     def hollow(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(hollow):
+    with nn.modules.module.register_module_parameter_registration_hook(hollow):  # type: ignore[arg-type]
         yield
 
 

@@ -1,7 +1,10 @@
 """Asking a trained model for a continuation, or for a middle."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
+
+from transformers import PreTrainedModel
 
 from framework.config.data import Infilling
 from framework.config.schema import Generation
@@ -14,6 +17,8 @@ from framework.seeds import seed_everything
 from framework.tools.loading import blueprint_of, load, needed_tokenizer
 from framework.tools.locating import RUNNING_KEYS, Located
 
+log = logging.getLogger(__name__)
+
 
 def write(name: str, overrides: Sequence[str], prompt: str, suffix: str | None, settings: Generation, seed: int) -> str:
     """The text that the model `name` puts after `prompt`, and before `suffix` if there is one."""
@@ -25,6 +30,8 @@ def write(name: str, overrides: Sequence[str], prompt: str, suffix: str | None, 
         ids = encode_prompt(prompt, tokenizer, context)
     else:
         ids = middle_prompt(prompt, suffix, tokenizer, located.config.data.fim, context)
+    if context and len(ids) + settings.max_new_tokens > context and isinstance(blueprint.skeleton, PreTrainedModel):
+        log.warning("The model's context of %d leaves room for %d new tokens", context, context - len(ids))
     with load(located, tokenizer, blueprint) as loaded:
         seed_everything(seed, "generate")
         return generate(loaded.objective, tokenizer, ids, settings, loaded.world.device, window=loaded.window)
@@ -48,4 +55,4 @@ def middle_prompt(prefix: str, suffix: str, tokenizer: Any, trained: Infilling |
 
 
 def _parts(texts: list[str], encoder: Encoder, trained: Infilling | None) -> list[list[int]]:
-    return Infiller(trained, encoder, 0)._encode(texts) if trained else encoder.encode(texts)
+    return Infiller(trained, encoder, 0).encode(texts) if trained else encoder.encode(texts)

@@ -7,10 +7,12 @@ import torch
 from commands import Bigram, figures, pretrain, refusal
 from ranks import on_ranks
 from runs import ROOT, train, write_corpus
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from framework import Trainer
 from framework.config import dump_config
 from framework.engine.devices import GPUS, known_gpu
+from framework.model.cost import Cost, Sharding
 
 LLAMA_70B = {
     "model_type": "llama",
@@ -211,6 +213,31 @@ def test_only_adapters_have_gradients_and_reach_a_checkpoint(trained):
 )
 def test_mistakes_are_named(tiny, file_of, arguments, message):
     assert message in refusal("plan", file_of(tiny()), *arguments)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"model_type": "llama", "intermediate_size": 256, "num_key_value_heads": 2},
+        {"model_type": "mixtral", "intermediate_size": 256, "num_key_value_heads": 2},
+        {"model_type": "gpt2", "attn_pdrop": 0.0},
+        {"model_type": "gpt2", "attn_pdrop": 0.1},
+    ],
+)
+def test_activations_are_within_a_quarter_of_what_autograd_keeps(shape):
+    config = AutoConfig.for_model(**shape, hidden_size=96, num_attention_heads=6, num_hidden_layers=4, vocab_size=64)
+    model, kept = AutoModelForCausalLM.from_config(config).train(), {}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        model(torch.zeros(2, 256, dtype=torch.long), use_cache=False)
+    weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
+    choices = {"half": False, "micro_batch": 2, "recompute": False, "chunked": True}
+    estimate = Cost.of(model, 256, device="cpu").memory(Sharding(), **choices).activations
+    assert estimate == pytest.approx(sum(kept[place] for place in kept.keys() - weights), rel=0.25)
 
 
 def test_gpus_are_known_by_the_names_that_cuda_gives():

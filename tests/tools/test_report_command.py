@@ -87,6 +87,11 @@ def test_a_live_run_is_reported_with_its_resume_skips_and_checkpoints(tiny):
     assert marks == {"resume": 6, "skip": 6, "checkpoint": 6, "rollback": 0}
 
 
+def test_a_killed_run_is_not_called_running(copy_of):
+    RunFolder(run := copy_of("plain")).update_status(state="running")
+    assert "it was killed" in page_of(run).text
+
+
 def test_torn_rows_lost_values_and_a_run_without_rows_are_reported(copy_of):
     folder = RunFolder(copy_of("plain"))
     folder.metrics.append({"step": 25, "train/loss": None, "train/grad_norm": None})

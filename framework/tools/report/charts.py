@@ -83,10 +83,9 @@ def _mark(axes: Axes, run: History, color: str, last: int) -> None:
         return list({row[key] * _POINTS // last: row[key] for row in run.events[event]}.values())
 
     along = axes.get_xaxis_transform()  # Steps across, and shares of the height up.
-    lines = [(steps("resume"), color, "--", "resume"), (steps("rollback", "spike"), _ALARM, ":", "rollback")]
-    for places, ink, style, name in lines:
-        if places:
-            axes.vlines(places, 0, 1, ink, style, transform=along, linewidth=1, alpha=0.7, gid=f"{name}-marks")
+    for name, key, ink, dashes in (("resume", "step", color, (4, 2)), ("rollback", "spike", _ALARM, (1, 1.5))):
+        if places := steps(name, key):
+            axes.vlines(places, 0, 1, ink, (0, dashes), transform=along, linewidth=1, alpha=0.7, gid=f"{name}-marks")
     for name, height, ink, marker in (("checkpoint", 0, color, "^"), ("skip", 1, _ALARM, "x")):
         if places := steps(name):
             heights = [height] * len(places)

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from framework.cluster.condition import Condition, condition_of
 from framework.config.loading import read_mapping
 from framework.folder import Row, RunFolder
 
@@ -39,6 +40,7 @@ class History:
     """The newest value of each metric."""
     events: dict[str, list[Row]]
     status: Row
+    condition: Condition
     config_text: str
     config: dict[str, Any]
     """By dotted key."""
@@ -57,7 +59,7 @@ class History:
         for event in folder.events:
             events[event["event"]].append(event)
         text, config = folder.config.read_text(encoding="utf-8"), _flat(read_mapping(folder.config))
-        return cls(name, series, latest, events, folder.read_status(), text, config)
+        return cls(name, series, latest, events, folder.read_status(), condition_of(folder), text, config)
 
 
 def _flat(node: Any, prefix: str = "") -> dict[str, Any]:

@@ -91,8 +91,8 @@ def _view(run: History, color: str) -> dict[str, Any]:
     return {
         "name": run.name,
         "color": color,
-        "state": run.status.get("state", "unknown"),
-        "reason": run.status.get("reason"),
+        "state": run.condition.state or "not started",
+        "reason": run.condition.reason,
         "figures": _figures(run),
         "samples": [(_spread(rows, _SAMPLES_IN_VIEW), _spread(rows, _SAMPLES), len(rows)) for rows in prompts.values()],
         "events": [(row["step"], row["event"], _details(row)) for row in notable[-_EVENTS:]],
