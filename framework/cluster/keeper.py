@@ -3,8 +3,10 @@
 import logging
 import math
 import os
+import re
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,11 +16,14 @@ from framework.cluster.condition import changed_at
 from framework.cluster.schedulers import Scheduler, Standing, Ticket, call
 from framework.errors import RunError, UserError
 from framework.folder import RunFolder
+from framework.threads import in_background
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _WARNINGS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
+_TASK_FAILED = re.compile(r"srun: error: (\S+: tasks? [\d,-]+: .+)")
+_SIGNALLED = re.compile(f"Terminated|User defined signal|exit code ({'|'.join(str(128 + n) for n in _WARNINGS)})$")
 _FRUITLESS_STARTS = 2
 _LAST_MOMENT_SECONDS = 20
 """Slurm kills a job 30 s after SIGTERM by default, and one that is to go on must have asked by then."""
@@ -28,8 +33,8 @@ _LAST_MOMENT_SECONDS = 20
 class Ending:
     """How one start of a job ended."""
 
-    status: int | None
-    """That of srun, or None if the ranks are still saving."""
+    failures: tuple[str, ...]
+    """In order, and in srun's words, such as `n2: task 1: Killed`."""
     state: str | None
     """This and `reason` are what the ranks wrote in the run's status during this start."""
     reason: str | None
@@ -40,23 +45,21 @@ class Ending:
 
 def judge(ticket: Ticket, ending: Ending, retries: int) -> Ticket:
     """The ticket after this start. Its state is `queued` if the job is to go on."""
-    status, reason, standing = ending.status, ending.reason or "", ending.standing
-    if status == 0 and ending.state != "stopped":
+    failures, reason, standing = ending.failures, ending.reason or "", ending.standing
+    if ending.state == "finished":
         return replace(ticket, state="finished", reason=None)
     if standing.state != "RUNNING" and standing.reason != "TimeLimit":
         return replace(ticket, state="stopped", reason="the job was cancelled, or Slurm took its nodes")
-    if status == UserError.exit_status:
+    if any(failure.endswith(f"exit code {UserError.exit_status}") for failure in failures):
         return replace(ticket, state="failed", reason=reason or "a mistake in the config, which the job's output names")
-    # A signal ends a rank that is still starting, and makes one that is training save.
-    signalled = status in [128 + number for number in _WARNINGS] or (status == 0 and " got SIG" in reason)
-    interrupted = ending.warned or signalled or standing.preempted or (status == 0 and "run.time_limit" in reason)
-    if status == 0 and not interrupted:
+    interruption = _interruption(ending)
+    if not failures and ending.state is None:  # Only a run that had finished before leaves without a word.
+        return replace(ticket, state="finished", reason=None)
+    if ending.state == "stopped" and not interruption:
         return replace(ticket, state="stopped", reason=reason)
-    crashes = ticket.crashes + (not interrupted)
+    cause = interruption or f"it crashed ({'; '.join(filter(None, [*failures[:1], reason]))})"
+    crashes = ticket.crashes + (not interruption)
     fruitless = 0 if ending.progressed else ticket.fruitless + (not standing.preempted)
-    cause = "it was preempted" if standing.preempted else "it was told to make way"
-    if not interrupted:
-        cause = f"it crashed with status {status}" + f" ({reason})" * bool(reason)
     ticket = replace(ticket, state="failed", crashes=crashes, fruitless=fruitless)
     if crashes > retries:
         return replace(ticket, reason=f"{cause}, and its {retries} retries are used up")
@@ -65,27 +68,40 @@ def judge(ticket: Ticket, ending: Ending, retries: int) -> Ticket:
     return replace(ticket, state="queued", reason=cause)
 
 
+def _interruption(ending: Ending) -> str | None:
+    """A signal makes a rank that is training save, and ends one that is still starting."""
+    stopped = (ending.state == "stopped" and ending.reason) or ""
+    if ending.standing.preempted:
+        return "it was preempted"
+    if ending.warned or stopped.startswith("run.time_limit"):
+        return "its time was up"
+    if ending.failures:  # After a first failure, srun itself signals the other ranks.
+        return "it got a signal" if _SIGNALLED.search(ending.failures[0]) else None
+    return "it got a signal" if " got SIG" in stopped else None
+
+
 def keep_alive(command: Sequence[str], folder: RunFolder, retries: int, saved_step: Callable[[], int]) -> int:
     """Run `command`, which starts the ranks, requeue this job if it should go on, and return its exit status."""
     received: dict[int, float] = {}
     for number in _WARNINGS:
         signal.signal(number, lambda number, _frame: received.setdefault(number, time.monotonic()))
-    ticket, step, said = _check_in(folder), saved_step(), changed_at(folder.status_file)
-    ranks = subprocess.Popen(command)
-    while ranks.poll() is None:
+    ticket, step, spoken = _check_in(folder), saved_step(), changed_at(folder.status_file)
+    failures: list[str] = []
+    srun = in_background(lambda: _relay(command, failures))
+    while not srun.done():
         if received:
             folder.stop_file.touch()  # Again and again, since ranks that are still starting take it for an old one.
         if time.monotonic() - received.get(signal.SIGTERM, math.inf) > _LAST_MOMENT_SECONDS:
             if _insist(ticket.standing).state != "RUNNING":
+                failures.append("the ranks did not leave in time")
                 break
             received[signal.SIGTERM] = time.monotonic()
         time.sleep(0.5)
     if received:
         folder.stop_file.unlink(missing_ok=True)
-    status = ranks.returncode and (ranks.returncode if ranks.returncode > 0 else 128 - ranks.returncode)
-    words = folder.read_status() if changed_at(folder.status_file) != said else {}
-    standing = _insist(ticket.standing)
-    ending = Ending(status, words.get("state"), words.get("reason"), bool(received), saved_step() > step, standing)
+    said = folder.read_status() if changed_at(folder.status_file) != spoken else {}
+    progressed, standing = saved_step() > step, _insist(ticket.standing)
+    ending = Ending(tuple(failures), said.get("state"), said.get("reason"), bool(received), progressed, standing)
     ticket = judge(ticket, ending, retries)
     ticket.write(folder.path)
     if ticket.state == "queued":
@@ -93,8 +109,21 @@ def keep_alive(command: Sequence[str], folder: RunFolder, retries: int, saved_st
         _insist(lambda: call("scontrol", "requeue", ticket.id))
     else:
         log.info("Job %s has %s%s", ticket.id, ticket.state, f": {ticket.reason}" * bool(ticket.reason))
-    ranks.wait()
-    return (status or 1) if ticket.state == "failed" else 0
+    srun.result()
+    return int(ticket.state == "failed")
+
+
+def _relay(command: Sequence[str], failures: list[str]) -> None:
+    """srun's own status is often that of a task that it ended itself. Only its messages tell the cause."""
+    try:
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, errors="replace") as srun:
+            for line in srun.stderr or ():
+                print(line, end="", file=sys.stderr, flush=True)
+                failures += _TASK_FAILED.findall(line)
+        if srun.returncode and not failures:
+            failures.append(f"{command[0]} ended with exit code {srun.returncode}")
+    except OSError as error:
+        failures.append(str(error))
 
 
 def _check_in(folder: RunFolder) -> Ticket:

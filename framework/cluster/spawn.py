@@ -46,9 +46,6 @@ def spawn(command: Sequence[str], ranks: int, node: Launch | None = None) -> int
         for worker in workers:
             worker.kill()
             worker.wait()
-    if -status in received:  # srun reports the highest exit status, so 143 would hide the node that failed first.
-        signal.signal(-status, signal.SIG_DFL)
-        signal.raise_signal(-status)
     return 128 - status if status < 0 else status
 
 

@@ -144,7 +144,7 @@ class Lab:
             self.run(node, "slurmd", "-c")
         until(lambda: self.run("head", "sinfo", "-h", "-pmain", "-tidle", "-o%D").strip() == "2", "the nodes")
         for client in ("sbatch", "squeue", "scancel"):  # With these on PATH, the test's own process is on a login node.
-            entry = shlex.join([*self.entry("head"), "env", f"SLURM_CONF={state}/slurm.conf"])
+            entry = shlex.join([*self.entry("head"), "env", f"PATH={self.env['PATH']}"])
             script(state / "login" / client, f'exec {entry} env --chdir="$PWD" /usr/bin/{client} "$@"')
 
     def start_ssh(self):

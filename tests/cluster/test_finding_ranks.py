@@ -89,13 +89,13 @@ def test_nproc_under_a_launcher_of_ranks_is_refused(pretrain, monkeypatch):
     assert "torchrun starts the ranks already" in pretrain("run", "--nproc=2", status=2)
 
 
-def test_a_node_numbers_its_ranks_and_ends_by_the_signal_that_ended_them(tmp_path):
+def test_a_node_numbers_its_ranks_and_passes_signals_on(tmp_path):
     rank = ["bash", "-c", 'touch "$RANK-of-$WORLD_SIZE-local-$LOCAL_RANK-at-$MASTER_ADDR"; exec sleep 999']
-    code = f"from framework.cluster.spawn import Launch, spawn; spawn({rank}, 2, Launch('srun', 2, 3, 0, 'a', 9))"
+    code = f"from framework.cluster.spawn import Launch, spawn; exit(spawn({rank}, 2, Launch('srun', 2, 3, 0, 'a', 9)))"
     with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path) as node:
         try:
             until(lambda: len(list(tmp_path.iterdir())) == 2, "the ranks")
         finally:
             node.terminate()
-        assert node.wait(timeout=60) == -signal.SIGTERM
+        assert node.wait(timeout=60) == 128 + signal.SIGTERM
     assert {path.name for path in tmp_path.iterdir()} == {"4-of-6-local-0-at-a", "5-of-6-local-1-at-a"}

@@ -16,8 +16,15 @@ from framework.cluster.schedulers import Standing, Ticket
 from framework.folder import RunFolder
 
 TICKET = Ticket("slurm", "7")
-STOPPED = Ending(0, "stopped", "STOP was found in the run's folder", False, True, Standing("RUNNING"))
-CRASHED = Ending(1, "failed", "a disk broke", False, True, Standing("RUNNING"))
+STOPPED = Ending((), "stopped", "STOP was found in the run's folder", False, True, Standing("RUNNING"))
+CRASHED = Ending(
+    ("n2: task 1: Exited with exit code 1", "n1: task 0: Terminated"),
+    "failed",
+    "a disk broke",
+    False,
+    True,
+    Standing("RUNNING"),
+)
 
 
 @pytest.mark.parametrize(
@@ -26,7 +33,7 @@ CRASHED = Ending(1, "failed", "a disk broke", False, True, Standing("RUNNING"))
         (replace(STOPPED, warned=True), "queued"),
         (replace(STOPPED, reason="rank 3 got SIGTERM"), "queued"),
         (replace(STOPPED, reason="run.time_limit is 2 h"), "queued"),
-        (replace(STOPPED, warned=True, status=None, standing=Standing("COMPLETING", "TimeLimit")), "queued"),
+        (replace(CRASHED, warned=True, standing=Standing("COMPLETING", "TimeLimit")), "queued"),
         (CRASHED, "queued"),
         (STOPPED, "stopped"),
         (replace(STOPPED, reason="run.stop_after_step is 5"), "stopped"),
@@ -34,7 +41,10 @@ CRASHED = Ending(1, "failed", "a disk broke", False, True, Standing("RUNNING"))
         (replace(CRASHED, standing=Standing("COMPLETING", preempted=True)), "stopped"),
         (replace(STOPPED, warned=True, state="finished", reason=None), "finished"),
         (replace(STOPPED, state=None, reason=None, progressed=False), "finished"),
-        (replace(CRASHED, status=2, warned=True), "failed"),
+        (
+            replace(CRASHED, failures=("n1: task 0: Killed", "n2: task 1: Exited with exit code 2"), warned=True),
+            "failed",
+        ),
     ],
 )
 def test_which_endings_requeue(ending, state):
@@ -49,8 +59,9 @@ def states_after(endings, retries):
 
 
 def test_time_limits_and_preemptions_use_up_no_retries():
-    preempted = Ending(143, None, None, False, False, Standing("RUNNING", preempted=True))
-    endings = [replace(STOPPED, warned=True)] * 20 + [preempted] * 20 + [CRASHED] * 2
+    preempted = Ending(("n1: task 0: Terminated",), None, None, False, False, Standing("RUNNING", preempted=True))
+    signalled = replace(CRASHED, failures=("n1: task 0: Exited with exit code 138", *CRASHED.failures))
+    endings = [replace(STOPPED, warned=True), preempted, preempted, signalled] * 10 + [CRASHED] * 2
     assert states_after(endings, retries=1) == ["queued"] * 41 + ["failed"]
 
 

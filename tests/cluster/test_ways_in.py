@@ -5,7 +5,7 @@ import sys
 
 import psutil
 import pytest
-from lab import NODES, finish, script
+from lab import NODES, finish, script, until
 from runs import ROOT, ZERO3, saved_steps
 
 pytestmark = [pytest.mark.cluster, pytest.mark.slow, pytest.mark.xdist_group("cluster"), pytest.mark.timeout(1200)]
@@ -14,7 +14,7 @@ SCRIPT = ROOT / "launch" / "pretrain.py"
 AWKWARD = """it's a "run" $HOME `id` 100%j é"""
 SECRET = {"WANDB_API_KEY": "made-up-for-this-test"}
 
-# Where each starts, its command with {node} for the node's rank, and the ZeRO settings.
+# Where each starts, its command with {node} for the node's rank, an override, and the launcher and stage in the log.
 WAYS = {
     "accelerate": (
         NODES,
@@ -102,6 +102,18 @@ def test_a_node_that_cannot_start_ends_the_others(lab, tmp_path):
     assert "no such module\n" in output
     assert "error: n2 ended with status 7" in output
     assert "sleep 9999" not in lab.run("n1", "ps", "-eo", "args")
+
+
+@pytest.mark.parametrize(("interrupt", "status"), [("-INT -- -", 0), ("-TERM ", 0), ("-KILL ", -signal.SIGKILL)])
+def test_the_nodes_get_to_save_when_the_wrapper_is_interrupted(lab, tmp_path, interrupt, status):
+    (tmp_path / "hosts").write_text("n1\nn2\n")
+    saving = "trap 'sleep 1; echo saved $RANK; exit 0' TERM; touch up-$RANK; while :; do sleep .1; done"
+    env = {"PYTHON": script(tmp_path / "python", saving)}
+    starter = script(tmp_path / "starter", f"echo $$ >pid; exec {ROOT}/launch/hostfile.sh hosts")
+    wrapper = lab.start("head", "setsid", "env", "--default-signal", starter, cwd=tmp_path, env=env)
+    until(lambda: len(list(tmp_path.glob("up-*"))) == 2, "the nodes")
+    lab.run("head", "bash", "-c", f"kill {interrupt}$(<pid)", cwd=tmp_path)
+    assert sorted(finish(wrapper, status).splitlines()) == ["saved 0", "saved 1"]
 
 
 @pytest.mark.parametrize("trial", [AWKWARD], indirect=True, ids=["awkward"])

@@ -1,0 +1,162 @@
+"""Jobs under real Slurm: first with real training, then with a stand-in for the ranks, which costs no imports."""
+
+import json
+import shlex
+import sys
+
+import pytest
+from lab import script, until
+from runs import HERE, ROOT, saved_steps
+
+from framework.cluster.schedulers import Ticket
+
+pytestmark = [pytest.mark.cluster, pytest.mark.slow, pytest.mark.xdist_group("cluster"), pytest.mark.timeout(1200)]
+
+AWKWARD = """it's a "run" $HOME `id` 100%j é"""
+
+
+@pytest.fixture
+def submit(on_login_node, pretrain, trial):
+    def command(*options):
+        pretrain("submit", *trial.arguments, "--scheduler=slurm", *options)
+        return Ticket.read(trial.folder).id
+
+    return command
+
+
+@pytest.fixture
+def status(on_login_node, pretrain):
+    return lambda folder: json.loads(pretrain("status", folder, "--json"))
+
+
+@pytest.mark.parametrize("trial", [AWKWARD], indirect=True, ids=["awkward"])
+def test_a_job_is_warned_saves_requeues_and_finishes(lab, trial, submit, status, pretrain, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "made-up-for-this-test")
+    trial.hold_after(2)
+    job = submit("train.deepspeed=zero2", "--nodes=2", "--time=10h", "--prepare")
+    assert status(trial.folder).items() >= {"state": "queued", "job": job}.items()
+    assert "is queued already" in pretrain("submit", *trial.arguments, status=2)
+    trial.wait_until_held()
+    assert status(trial.folder).items() >= {"state": "running", "step": 2, "hosts": ["n1", "n2"]}.items()
+
+    lab.run("head", "scontrol", "update", f"JobId={job}", "TimeLimit=10")  # The warning is now due, and Slurm sends it.
+    until(lambda: lab.slurm_state(job) == ("PENDING", 1), "the requeue")
+    lab.run("head", "scontrol", "update", f"JobId={job}", "TimeLimit=600")
+    assert saved_steps(trial.config) == [3]
+    assert status(trial.folder)["state"] == "queued"
+
+    assert lab.wait_until_over(job) == ("COMPLETED", 1)
+    trial.assert_finished_on_the_curve()
+    assert status(trial.folder).items() >= {"state": "finished", "step": 8, "total_steps": 8}.items()
+    assert (trial.folder / f"slurm-{job}.out").read_text().count("n1: rank 0 on CPU\n  n2: rank 1 on CPU") == 2
+    assert "Training a char tokenizer" not in trial.log
+    assert not [path for path in trial.folder.rglob("*") if path.is_file() and b"made-up-for" in path.read_bytes()]
+
+
+def test_a_job_that_loses_a_rank_recovers(lab, trial, submit):
+    trial.hold_after(5)
+    job = submit("train.deepspeed=zero3", "--nodes=2")
+    trial.wait_until_held()
+    until(lambda: saved_steps(trial.config) == [4], "the save")
+    lab.run("n2", "kill", "-KILL", (trial.folder / "pid-1").read_text())
+    (trial.folder / "hold").unlink()
+    assert lab.wait_until_over(job) == ("COMPLETED", 1)
+    trial.assert_finished_on_the_curve()
+    assert "Resuming from step 4" in trial.log
+    assert "n2: task 1: Killed" in (trial.folder / f"slurm-{job}.out").read_text()
+
+
+def test_a_job_cancelled_on_two_nodes_saves_stays_out_and_finishes_on_one(lab, trial, submit, status):
+    trial.hold_after(2)
+    job = submit("train.deepspeed=zero1", "--nodes=2")
+    trial.wait_until_held()
+    lab.run("head", "scancel", job)
+    assert lab.wait_until_over(job) == ("CANCELLED", 0)
+    assert status(trial.folder).items() >= {"state": "stopped", "step": 3}.items()
+    assert saved_steps(trial.config) == [3]
+
+    assert lab.wait_until_over(submit("--nodes=1")) == ("COMPLETED", 0)
+    trial.assert_finished_on_the_curve()
+    assert "Resuming from step 3" in trial.log
+
+
+def test_the_error_of_the_rank_that_failed_first_is_in_the_jobs_output(lab, trial, submit, status):
+    trial.folder.mkdir()
+    (trial.folder / "fail-1").touch()
+    job = submit("--nodes=2", "--retries=0")
+    assert lab.wait_until_over(job) == ("FAILED", 0)
+    for name in (f"slurm-{job}.out", "logs/rank-00001.log"):
+        assert "ZeroDivisionError: the model broke on rank 1" in (trial.folder / name).read_text()
+    facts = status(trial.folder)
+    assert facts["state"] == "failed"
+    assert "n2: task 1: Exited with exit code 1" in facts["reason"]
+
+
+@pytest.fixture
+def stand_in(lab, tmp_path):
+    """Queues a user's edited copy of launch/slurm.sh, whose nodes run some bash in place of the ranks."""
+
+    def queue(body, *options):
+        ranks = script(tmp_path / "ranks", f"cd {tmp_path}/run\nstart=${{SLURM_RESTART_COUNT:-0}}\n{body}")
+        text = (ROOT / "launch/slurm.sh").read_text().replace("#SBATCH --gpus-per-node=8\n", "")
+        text = text.replace("retries=10", "retries=2").replace('"$launcher"', f'"$launcher {ranks}"')
+        (tmp_path / "copy.sh").write_text(text)
+        command = "sbatch", "--parsable", "--cpus-per-task=16", *options, "copy.sh", HERE / "tiny.yaml", "run.dir=run"
+        return lab.run("head", *command, cwd=tmp_path, env={"PYTHON": sys.executable}).strip()
+
+    return queue
+
+
+@pytest.mark.parametrize(
+    ("body", "restarts", "reason"),
+    [
+        ("exit 1", 1, "2 starts in a row have added no checkpoint"),
+        ("mkdir -p checkpoints/step-0000000$((start + 1)); exit 1", 2, "its 2 retries are used up"),
+        ("((SLURM_PROCID)) && exec sleep 9999; exit 2", 0, "a mistake in the config"),
+    ],
+    ids=["no progress", "too many crashes", "config error"],
+)
+def test_a_job_gives_up(lab, stand_in, status, tmp_path, body, restarts, reason):
+    assert lab.wait_until_over(stand_in(body)) == ("FAILED", restarts)
+    facts = status(tmp_path / "run")
+    assert facts["state"] == "failed"
+    assert reason in facts["reason"]
+
+
+def test_a_warning_outlasts_ranks_that_take_it_for_an_old_one(lab, stand_in, tmp_path):
+    stopped = shlex.quote(json.dumps({"state": "stopped", "reason": "STOP was found in the run's folder"}))
+    wait = "until [[ -e STOP ]]; do sleep .1; done"
+    job = stand_in(f"((start)) && exit; touch up; {wait}; rm STOP; {wait}; echo {stopped} >status.json", "--nodes=1")
+    until((tmp_path / "run/up").exists, "the start")
+    lab.run("head", "scancel", "--batch", "--signal=USR1", job)
+    assert lab.wait_until_over(job) == ("COMPLETED", 1)
+
+
+def test_ranks_have_time_to_save_after_scancel(lab, stand_in, tmp_path):
+    job = stand_in("trap 'sleep 5; touch saved-$SLURM_PROCID; exit' TERM; touch up-$SLURM_PROCID; sleep 9999 & wait")
+    until(lambda: len(list(tmp_path.glob("run/up-*"))) == 2, "the start")
+    lab.run("head", "scancel", job)
+    assert lab.wait_until_over(job) == ("CANCELLED", 0)
+    assert len(list(tmp_path.glob("run/saved-*"))) == 2
+
+
+def test_a_preempted_job_comes_back_where_slurm_would_cancel_it(lab, stand_in, tmp_path):
+    job = stand_in("((start)) && exit; touch up; exec sleep 9999")
+    until((tmp_path / "run/up").exists, "the start")
+    lab.run("head", "sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true", cwd=tmp_path)
+    assert lab.wait_until_over(job) == ("COMPLETED", 1)
+    assert "because it was preempted" in (tmp_path / f"slurm-{job}.out").read_text()
+
+
+def test_a_job_that_overruns_its_limit_still_goes_on(lab, stand_in, tmp_path):
+    job = stand_in("((start)) && exit; trap '' USR1 TERM; touch up; exec sleep 9999")
+    until((tmp_path / "run/up").exists, "the start")
+    lab.run("head", "scontrol", "update", f"JobId={job}", "EndTime=now+2")
+    assert lab.wait_until_over(job) == ("COMPLETED", 1)
+    assert "DUE TO TIME LIMIT" in (tmp_path / f"slurm-{job}.out").read_text()
+
+
+def test_a_job_that_slurm_refuses_leaves_nothing_queued(lab, trial, on_login_node, pretrain):
+    options = "--prepare", "--prepare-directive=--hold", "--partition=nowhere"
+    assert "invalid partition" in pretrain("submit", *trial.arguments, *options, status=2)
+    assert not lab.run("head", "squeue", "-h")
