@@ -38,6 +38,11 @@ class Fragment:
     length: int
     offset: int
 
+    @property
+    def span(self) -> slice:
+        """Its place in the flattened parameter."""
+        return slice(self.offset, self.offset + self.length)
+
     def of(self, like_flat: Tensor) -> Tensor:
         return like_flat.view(-1)[self.start : self.start + self.length]
 

@@ -31,7 +31,7 @@ class Saving(Callback):
         if run.config.stability.rollback and run.checkpoint is None:
             run.request_save()
         if run.world.is_first:
-            self._tidying = in_background(self._archive.tidy)
+            self._tidy_next()
 
     def on_step(self, run: Run) -> None:
         self._exports = exports_due(run)
@@ -103,6 +103,8 @@ class Saving(Callback):
             self._archive.tidy()
 
         self._tidying = in_background(tidy)
+        if not self._archive.may_overlap_training:
+            self._tidying.result()
 
     def wait_until_tidy(self, run: Run) -> None:
         run.world.on_first(lambda: self._tidying and self._tidying.result())

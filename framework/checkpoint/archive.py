@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from framework.checkpoint.export import export, origin_of
+from framework.checkpoint.export import export, origin_of, saves_itself
 from framework.checkpoint.manifest import Checkpoint, Damaged, checkpoints_in, name_of, step_of
 from framework.config import Config
 from framework.files import remove_folder
@@ -23,6 +23,8 @@ class Archive:
         self._keep, self._rollback = config.checkpoint.keep, config.stability.rollback
         self._merge = bool(config.model.lora and config.model.lora.merge)
         self._exported: set[Path] = set()
+        self.may_overlap_training = not saves_itself(skeleton)
+        """A user's `save_pretrained` may draw from the generator that dropout uses."""
 
     def tidy(self) -> None:
         """Export what is owed, and only then rotate. A kill loses nothing, as the manifests say what is owed."""

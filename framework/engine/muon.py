@@ -57,27 +57,34 @@ class Muon(torch.optim.AdamW):
 
     def _apply(self, stacks: list[list[Fragment]], lr: float) -> None:
         """Rank r orthogonalises stack r, and sends the result to the others."""
-        world, directions = self._world, []
-        for owner, stack in enumerate(stacks):
-            rows = torch.zeros(len(stack), stack[0].shape.numel(), device=world.device)
-            for row, fragment in zip(rows, stack, strict=True):
-                row[fragment.offset : fragment.offset + fragment.length] = fragment.of(fragment.flat.grad)  # type: ignore[arg-type]
-            if self.fragments is not None:
-                dist.reduce(rows, owner)
-            directions.append(rows if owner == world.rank else None)
-        if world.rank < len(stacks):
-            mine = directions[world.rank].view(-1, *stacks[world.rank][0].shape[-2:])  # type: ignore[union-attr]
-            mine.copy_(orthogonalize(mine.to(self._dtype)))
-        for owner, stack in enumerate(stacks):
-            shape = stack[0].shape
-            update = mine.view(len(stack), -1) if owner == world.rank else rows.new_empty(len(stack), shape.numel())
+        world = self._world
+        directions = [self._collect(stack, owner) for owner, stack in enumerate(stacks)]
+        if (mine := directions[world.rank] if world.rank < len(stacks) else None) is not None:
+            matrices = mine.view(-1, *stacks[world.rank][0].shape[-2:])
+            matrices.copy_(orthogonalize(matrices.to(self._dtype)))
+        for owner, (stack, update) in enumerate(zip(stacks, directions, strict=True)):
+            update = self._room_for(stack) if update is None else update
             if world.size > 1:
                 dist.broadcast(update, owner)
             # This size is about that of an AdamW update, whichever way round the matrix is stored.
-            size = 0.2 * math.sqrt(max(shape[-2:]))
+            size = 0.2 * math.sqrt(max(stack[0].shape[-2:]))
             for row, fragment in zip(update, stack, strict=True):
-                share = row[fragment.offset : fragment.offset + fragment.length]
-                fragment.of(fragment.flat).add_(share.to(fragment.flat.device), alpha=-lr * size)
+                fragment.of(fragment.flat).add_(row[fragment.span].to(fragment.flat.device), alpha=-lr * size)
+
+    def _collect(self, stack: list[Fragment], owner: int) -> Tensor | None:
+        """The stack's whole directions, a row for each parameter, on its owner alone."""
+        is_owner, partitioned = owner == self._world.rank, self.fragments is not None
+        if not (is_owner or partitioned):
+            return None
+        rows = self._room_for(stack)
+        for row, fragment in zip(rows, stack, strict=True):
+            row[fragment.span] = fragment.of(fragment.flat.grad)  # type: ignore[arg-type]
+        if partitioned:
+            dist.reduce(rows, owner)
+        return rows if is_owner else None
+
+    def _room_for(self, stack: list[Fragment]) -> Tensor:
+        return torch.zeros(len(stack), stack[0].shape.numel(), device=self._world.device)
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:

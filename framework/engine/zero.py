@@ -91,6 +91,8 @@ class Zero3Engine(ZeroEngine):
         # and would miss the weights that a layer reads without calling their module, as Mamba does.
         for _, block in blocks_of(model):
             set_z3_leaf_module(block, True)
+        for buffer in model.buffers():  # DeepSpeed moves nothing of a model that comes partitioned.
+            buffer.data = buffer.data.to(self.world.device)
         super().prepare(model, optimizer)
 
     def _locate(self) -> Iterator[tuple[nn.Parameter, Fragment]]:

@@ -1,0 +1,58 @@
+"""What release 0.1 stored, which every later release must open, resume and reproduce.
+
+Never make fixtures/v1 again: a new format gets a new folder beside it. It holds a run of fixtures/v1/run.yaml that was
+stopped at step 4 on 2 ranks under ZeRO-2, its token store, and the batches and the curve of the unbroken run.
+"""
+
+import json
+import shutil
+
+import pytest
+from runs import HERE, assert_close, train
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from framework import load_config
+from framework.cli import main
+from framework.data import open_corpus
+from framework.data.feed import CorpusFeed
+
+
+@pytest.fixture
+def v1(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(HERE / "fixtures/v1", tmp_path / "v1"))
+    return tmp_path / "v1"
+
+
+def batches(config, tokenizer, steps):
+    corpus = open_corpus(config.data, tokenizer, seed=config.run.seed, isolated=True)
+    feed = CorpusFeed(corpus, config.train.duration, 4, range(4))
+    parts = ("input_ids", "labels", "position_ids")
+    return {str(step): {part: getattr(feed.batch(int(step)), part).tolist() for part in parts} for step in steps}
+
+
+def test_the_token_store_opens_without_its_sources_and_gives_the_same_batches(v1):
+    """The store was made from these URLs, which unlike paths are the same on every machine."""
+    config = load_config(
+        "run.yaml", ["data.sources.0.path=memory://text.jsonl", "data.sources.1.path=memory://pairs.jsonl"]
+    )
+    golden = json.loads((v1 / "batches.json").read_text())
+    assert batches(config, AutoTokenizer.from_pretrained("run/model"), golden) == golden
+
+
+def test_the_sources_give_the_same_batches_when_they_are_tokenized_anew(v1, capsys):
+    shutil.rmtree("store")
+    for step, batch in json.loads((v1 / "batches.json").read_text()).items():
+        with pytest.raises(SystemExit, match="0"):
+            main(["inspect", "run.yaml", "run.dir=new", "--step", step, "--json"])
+        assert json.loads(capsys.readouterr().out) == batch
+
+
+def test_the_checkpoint_resumes_on_its_curve_from_its_own_config(v1):
+    local = ["data.sources.0.path=text.jsonl", "data.sources.1.path=pairs.jsonl"]
+    config = load_config("run/config.yaml", [*local, "train.deepspeed=null", "run.stop_after_step=null"])
+    assert_close(train(config), json.loads((v1 / "curve.json").read_text()))
+    AutoModelForCausalLM.from_pretrained("run/final")
+
+
+def test_a_new_run_of_that_config_takes_the_same_course(v1):
+    assert_close(train(load_config("run.yaml", ["run.dir=new"])), json.loads((v1 / "curve.json").read_text()))
