@@ -62,6 +62,7 @@ instructions() {
 
 start() {
   local node=$1 host=${hosts[$1]}
+  trap : INT TERM USR1 USR2 # Wait for the node's save, even when a signal goes to every process.
   if [[ $host == localhost || ${host%%.*} == "$(hostname -s)" ]]; then
     bash -s < <(instructions "$node")
   elif command -v pbsdsh >/dev/null; then
@@ -72,6 +73,7 @@ start() {
     [[ -z $words ]] || echo "$words" >&2
     [[ $words != *"exit status"* ]]
   else
+    trap '' INT TERM USR1 USR2 # So must ssh, which carries the node's output.
     ssh -T -o BatchMode=yes "$host" bash -s < <(instructions "$node")
   fi
 }

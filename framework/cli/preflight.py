@@ -64,5 +64,5 @@ def _check_source(source: Source) -> None:
 
 def _stand_in(config: Config) -> PreTrainedTokenizerBase:
     """For a tokenizer that the job will train. No check depends on its size."""
-    backend = Tokenizer(models.WordLevel({END_OF_TEXT: 0, "word": 1}, END_OF_TEXT))
+    backend = Tokenizer(models.WordLevel({END_OF_TEXT: 0} | {f"<{id}>": id for id in range(1, 256)}, END_OF_TEXT))
     return complete_tokenizer(PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END_OF_TEXT), config)

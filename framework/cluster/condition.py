@@ -26,7 +26,7 @@ class Condition:
 def condition_of(folder: RunFolder) -> Condition:
     ticket, said = Ticket.read(folder.path), folder.read_status()
     noted, spoken = changed_at(Ticket.path(folder.path)), changed_at(folder.status_file)
-    standing = ticket and _ask(ticket)
+    standing = _ask(ticket) if ticket else None
     if ticket and standing and standing.is_waiting:
         reasons = (
             ticket.reason and f"again because {ticket.reason}",

@@ -47,7 +47,7 @@ def meet(launch: Launch) -> dist.Store:
 
 
 def _call_roll(store: dist.Store, me: Arrival) -> None:
-    store.append("roll", json.dumps(me) + "\n")
+    store.append("roll", json.dumps(me) + "\n")  # type: ignore[attr-defined]
     started, reminders = time.monotonic(), 0
     while missing := absent([Arrival(*json.loads(line)) for line in store.get("roll").splitlines()]):
         waited = time.monotonic() - started
