@@ -36,7 +36,8 @@ class GPT(nn.Module):
     def __init__(self, vocab_size: int, seq_len: int, width: int = 768, layers: int = 12, heads: int = 12) -> None:
         super().__init__()
         # The trainer checks data.seq_len against `config.max_position_embeddings`, if there is one.
-        self.config = GPT2Config(vocab_size=vocab_size, n_positions=seq_len, n_embd=width, n_layer=layers, n_head=heads)
+        sizes = {"vocab_size": vocab_size, "n_positions": seq_len, "n_embd": width, "n_layer": layers, "n_head": heads}
+        self.config = GPT2Config(**sizes, bos_token_id=None, eos_token_id=None)  # The tokenizer knows these.
         self.wte, self.wpe = nn.Embedding(vocab_size, width), nn.Embedding(seq_len, width)
         # Layers in a ModuleList are compiled, recomputed and gathered under ZeRO-3 one at a time.
         self.h = nn.ModuleList(Block(width, heads) for _ in range(layers))

@@ -22,6 +22,7 @@ def test_gpt2_starts_at_the_loss_that_transformers_gives_it_and_improves(tmp_pat
             f"data.sources=[{{path: {tmp_path / 'train.txt'}, document: line}}]",
             f"data.validation.sources=[{{path: {tmp_path / 'held.txt'}}}]",
             *("data.seq_len=32", "train={duration: 2, global_batch_size: 2}", "model.compile=false", "eval.prompts=[]"),
+            "data.isolate_documents=false",  # So that the text sees the end token before it, as it does below.
             "model.lora={}",  # Its checkpoint is small.
             "optimizer.lr=1e-3",
         ],
