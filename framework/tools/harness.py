@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -25,10 +26,11 @@ class Harness:
             raise UserError(
                 '--tasks needs lm-evaluation-harness. In the project\'s folder, run: pip install -e ".[harness]"'
             ) from None
-        files = [Path(name) for name in names if Path(name).is_file()]
-        groups = [file.parent for file in files if _is_group(file)]  # Their members may lie beside them.
-        # Indexing the harness's own thousands of tasks takes a while.
-        self._manager = TaskManager(include_path=groups, include_defaults=len(files) < len(names) or bool(groups))
+        # The harness loads a task from its file, but a group only by name, from a folder that it has indexed.
+        folders = [Path(name).parent for name in names if _group_in(Path(name))]
+        names = [_group_in(Path(name)) or name for name in names]
+        # Indexing its own thousands of tasks takes a while.
+        self._manager = TaskManager(include_path=folders, include_defaults=not all(Path(n).is_file() for n in names))
         for name in names:
             if not Path(name).is_file() and name not in self._manager.all_tasks:
                 near = difflib.get_close_matches(name, self._manager.all_tasks, 1)
@@ -75,8 +77,10 @@ class Harness:
         return [item for name, item in (self._tasks["tasks"] | self._tasks["groups"]).items() if name not in members]
 
 
-def _is_group(file: Path) -> bool:
-    return any(line.startswith("group:") for line in file.read_text(errors="replace").splitlines())
+def _group_in(file: Path) -> str | None:
+    """The name of the group that `file` defines, if it is such a file."""
+    found = file.is_file() and re.search(r"""(?m)^group: *["']?([^\s"']+)""", file.read_text(errors="replace"))
+    return found[1] if found else None
 
 
 def _about_more_than_the_model_object(record: logging.LogRecord) -> bool:

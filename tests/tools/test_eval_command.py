@@ -24,7 +24,9 @@ def by_transformers(name, text, window):
     end = tokenizer.eos_token_id
     ids = torch.tensor([end, *tokenizer.encode(text, add_special_tokens=False, verbose=False), end])
     rows = [ids[start : start + window + 1] for start in range(0, len(ids) - 1, window)]
-    losses = (F.cross_entropy(model(row[None, :-1]).logits[0], row[1:], reduction="sum").item() for row in rows)
+    losses = (
+        F.cross_entropy(model(row[None, :-1]).logits[0].double(), row[1:], reduction="sum").item() for row in rows
+    )
     return sum(losses), len(ids) - 1
 
 

@@ -63,7 +63,7 @@ def _draw(axes: Axes, series: Series, color: str) -> None:
     dots = "o" if len(steps) <= _DOTS_UP_TO else None
     axes.plot(steps, means, color=color, linewidth=1.5, marker=dots, markersize=3)
     if len(steps) < len(series.steps):
-        axes.fill_between(steps, lows, highs, color=color, alpha=0.22, linewidth=0)
+        axes.fill_between(steps, lows, highs, color=color, alpha=0.25, linewidth=1)  # The edge shows a lone spike.
 
 
 def _scale(axes: Axes, values: np.ndarray, from_zero: bool) -> None:
@@ -76,6 +76,7 @@ def _scale(axes: Axes, values: np.ndarray, from_zero: bool) -> None:
     axes.yaxis.set_major_formatter(lambda value, _: count(value) if abs(value) >= 1e4 else f"{value:.5g}")
     axes.grid(axis="y", color=_GRID)
     axes.set_axisbelow(True)
+    axes.spines["bottom"].set_zorder(0)
 
 
 def _mark(axes: Axes, run: History, color: str, last: int) -> None:
