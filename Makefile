@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
-.PHONY: setup demo test test-all test-gpu check
+.PHONY: setup demo test test-slow test-gpu check
 
 setup: .venv/.installed
 
@@ -15,14 +16,14 @@ demo: setup
 	$(BIN)/pretrain run demo
 
 test: setup
-	timeout 2100 $(BIN)/pytest -n 2 --dist worksteal -m "$(MARKERS)"
-test: MARKERS ?= not slow
+	timeout 1500 $(PYTEST) -m "not slow or cluster"
 
-test-all:
-	$(MAKE) test MARKERS=
+test-slow: setup
+	timeout 1200 $(PYTEST) -m "slow and not cluster"
 
 test-gpu: setup
-	timeout 1800 $(BIN)/pytest -m gpu
+	timeout 3600 $(BIN)/pytest -m gpu
+	timeout 3600 $(BIN)/python benchmarks/speed.py
 
 check: setup
 	$(BIN)/ruff check .
