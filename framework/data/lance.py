@@ -16,7 +16,7 @@ def open_dataset(url: str, version: int | None = None) -> Any:
     try:
         import lance
     except ImportError:
-        raise UserError(f"{url} is a Lance dataset: run `pip install 'pretrain-framework[lance]'`.") from None
+        raise UserError(f"{url} is a Lance dataset: run `pip install pylance`.") from None
     try:
         return lance.dataset(url, version=version)
     except (OSError, ValueError) as error:

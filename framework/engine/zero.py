@@ -1,5 +1,6 @@
 """Accelerate with DeepSpeed ZeRO. Checkpoints reach the partitions through DeepSpeed's private attributes."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -91,6 +92,7 @@ class Zero3Engine(ZeroEngine):
         # and would miss the weights that a layer reads without calling their module, as Mamba does.
         for _, block in blocks_of(model):
             set_z3_leaf_module(block, True)
+            block.register_forward_pre_hook(_input_with_gradient, with_kwargs=True)
         for buffer in model.buffers():  # DeepSpeed moves nothing of a model that comes partitioned.
             buffer.data = buffer.data.to(self.world.device)
         super().prepare(model, optimizer)
@@ -157,6 +159,18 @@ class _Partitioning(Placement):
 
     def whole(self, parameters: list[nn.Parameter]) -> AbstractContextManager[object]:
         return deepspeed.zero.GatheredParameters(parameters, modifier_rank=0)
+
+
+def _input_with_gradient(block: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    """DeepSpeed reduces a block's gradients when that of its positional input is ready. If none needs one, as after a
+    frozen embedding under LoRA, it does so before they exist.
+    """
+    if not arguments and (name := next(iter(inspect.signature(block.forward).parameters), "")) in named:
+        arguments = (named.pop(name),)
+    first = arguments[0] if arguments else None
+    if isinstance(first, Tensor) and first.is_floating_point() and torch.is_grad_enabled() and not first.requires_grad:
+        arguments = (first.detach().requires_grad_(), *arguments[1:])
+    return arguments, named
 
 
 def _forget_secondary_group() -> None:
