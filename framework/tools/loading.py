@@ -51,7 +51,12 @@ def tokenizer_of(located: Located) -> Any:
     config = located.config
     if located.checkpoint and not config.tokenizer.pretrained and not any(Path(located.files).glob("tokenizer*")):
         return None
-    return build_tokenizer(config if config.tokenizer.pretrained else _with_model(config, pretrained=located.files))
+    try:
+        return build_tokenizer(config if config.tokenizer.pretrained else _with_model(config, pretrained=located.files))
+    except UserError as error:
+        if config.tokenizer.pretrained or Path(located.files).exists():
+            raise
+        raise UserError(f"There is no folder {located.files}, so it was taken for a hub id. {error}") from None
 
 
 def needed_tokenizer(located: Located) -> Any:

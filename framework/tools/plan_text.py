@@ -36,7 +36,7 @@ def as_text(plan: Plan, config: Config) -> str:
 def _overview(plan: Plan, config: Config) -> str:
     hardware, diet, keep = plan.hardware, plan.diet, config.checkpoint.keep
     about = "" if diet.counted or config.train.duration.unit != "epochs" else "~"
-    steps = f"{about}{diet.steps:,}" if diet.steps else "an unknown number"
+    steps = f"{about}{diet.steps:,}" if diet.steps else "unknown, each"
     tokens = time = _UNKNOWN
     if diet.tokens:
         tokens = f"{about}{count(diet.tokens)}, or {about}{three_digits(diet.tokens / plan.parameters)} a parameter"

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from framework.config import Config
+from framework.config.schema import ModelConfig
 from framework.engine.devices import DTYPES
 from framework.engine.layout import rows_per_rank
 from framework.engine.zero_config import ZeroConfig
@@ -123,9 +124,15 @@ def _ready_tokenizer(config: Config, notes: list[str]) -> Any:
     except (UserError, OSError) as error:
         if training := config.tokenizer.train:
             notes.append(f"The tokenizer is not trained yet, and is taken to reach {training.vocab_size:,} tokens.")
-        else:
+        elif _states_vocabulary(config.model):
             notes.append(f"The vocabulary is taken to be the model's own. {error}")
+        else:
+            raise UserError(f"{error}\nTo plan without the tokenizer, give model.config.vocab_size=N.") from None
         return None
+
+
+def _states_vocabulary(model: ModelConfig) -> bool:
+    return not isinstance(model.config, dict) or "vocab_size" in model.config | model.overrides
 
 
 def _stand_in(config: Config) -> Any:

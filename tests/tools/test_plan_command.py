@@ -205,6 +205,7 @@ def test_only_adapters_have_gradients_and_reach_a_checkpoint(trained):
     ("arguments", "message"),
     [
         (["--gpu-type=H1000"], "--gpu-type: 'H1000' is not known"),
+        (["tokenizer.pretrained=/gone"], "give model.config.vocab_size=N"),
         (["--mfu=40"], "--mfu is 40"),
         (["--gpus=5"], "train.global_batch_size is 6"),
         (["train.micro_batch_size=4"], "train.micro_batch_size is 4"),
