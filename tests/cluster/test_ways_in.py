@@ -104,7 +104,9 @@ def test_a_node_that_cannot_start_ends_the_others(lab, tmp_path):
     assert "sleep 9999" not in lab.run("n1", "ps", "-eo", "args")
 
 
-@pytest.mark.parametrize(("interrupt", "status"), [("-INT -- -", 0), ("-TERM -- -", 0), ("-TERM ", 0), ("-KILL ", -signal.SIGKILL)])
+@pytest.mark.parametrize(
+    ("interrupt", "status"), [("-INT -- -", 0), ("-TERM -- -", 0), ("-TERM ", 0), ("-KILL ", -signal.SIGKILL)]
+)
 def test_the_nodes_get_to_save_when_the_wrapper_is_interrupted(lab, tmp_path, interrupt, status):
     (tmp_path / "hosts").write_text("n1\nn2\n")
     saving = "trap 'sleep 1; echo saved $RANK; exit 0' TERM; touch up-$RANK; while :; do sleep .1; done"
