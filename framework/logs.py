@@ -44,3 +44,8 @@ def log_to_file(path: Path) -> Iterator[None]:
     finally:
         _logger.removeHandler(handler)
         handler.close()
+
+
+def harmless(text: str) -> str:
+    """What a model wrote, with no control character for a terminal to obey."""
+    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)

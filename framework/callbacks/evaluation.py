@@ -2,6 +2,7 @@
 
 import logging
 import math
+import textwrap
 from collections.abc import Mapping
 
 import torch
@@ -10,6 +11,7 @@ from framework.callbacks.base import Callback, Run
 from framework.callbacks.trackers import Trackers
 from framework.data.feed import ValidationSet
 from framework.engine import Engine, World
+from framework.logs import harmless
 from framework.model.generation import generate
 from framework.model.inputs import MicroBatch
 from framework.model.objective import Objective
@@ -103,12 +105,8 @@ class Samples(Callback):
                     window=config.data.seq_len,
                 )
             run.record("sample", prompt=prompt, text=text)
-            log.info("Sample at step %d:\n%s", run.step, _quoted(prompt + text))
+            log.info(
+                "Sample at step %d:\n%s", run.step, textwrap.indent(harmless(prompt + text), "  | ", lambda _: True)
+            )
             samples.append((prompt, text))
         self._trackers.log_samples(run.step, samples)
-
-
-def _quoted(text: str) -> str:
-    """Set off from the log's own lines, and with no control character for a terminal to obey."""
-    shown = "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
-    return "\n".join(f"  | {line}" for line in shown.split("\n"))

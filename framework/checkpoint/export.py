@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 SHARD_BYTES = 5 * 10**9
 ORIGIN = "training.json"
 """Says which checkpoints an export came from."""
-_ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 def describe_model(folder: Path, skeleton: Any, tokenizer: PreTrainedTokenizerBase | None) -> None:
@@ -62,7 +62,7 @@ def export(
     weights, last = _Weights(checkpoints, dtype, skeleton), checkpoints[-1]
     with new_folder(destination, replace=True) as draft:
         shutil.copytree(last.run.model, draft, dirs_exist_ok=True)
-        if (draft / _ADAPTER_CONFIG).exists():
+        if (draft / ADAPTER_CONFIG).exists():
             _write_adapter(draft, weights, trim=not merge)
             if merge:
                 _merge_adapter(draft, dtype, shard_bytes, last)
@@ -155,14 +155,14 @@ def _write_adapter(folder: Path, weights: _Weights, *, trim: bool) -> None:
     config = json.loads((folder / "config.json").read_text())
     rows = config.get("adapter_vocab_size") if trim else None
     tensors = {adapter_key(name): weights[name][: None if ".lora_" in name else rows] for name in weights.bytes}
-    write_tensors(folder / _ADAPTER_WEIGHTS, tensors)
+    write_tensors(folder / ADAPTER_WEIGHTS, tensors)
 
 
 def _merge_adapter(folder: Path, dtype: torch.dtype, shard_bytes: int, checkpoint: Checkpoint) -> None:
     """Unlike other exports, this holds the whole model in memory."""
     import peft
 
-    name = json.loads((folder / _ADAPTER_CONFIG).read_text())["base_model_name_or_path"]
+    name = json.loads((folder / ADAPTER_CONFIG).read_text())["base_model_name_or_path"]
     if base_fingerprint(name) != checkpoint.manifest["identity"]["model"]["base weights"]:
         raise UserError(
             f"Cannot merge: {name} no longer holds the weights that the adapter was trained on. Restore it."
@@ -181,6 +181,6 @@ def _merge_adapter(folder: Path, dtype: torch.dtype, shard_bytes: int, checkpoin
         # An adapter on one of a tied pair must not be folded into the other.
         head.weight, base.config.get_text_config().tie_word_embeddings = copy.deepcopy(head.weight), False
     merged = adapted.merge_and_unload(safe_merge=True)
-    for file in (_ADAPTER_CONFIG, _ADAPTER_WEIGHTS):
+    for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
         (folder / file).unlink()
     merged.save_pretrained(folder, max_shard_size=shard_bytes)

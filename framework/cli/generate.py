@@ -8,6 +8,7 @@ import typer
 from framework.cli.evaluate import Model, Overrides
 from framework.cli.output import libraries_aside
 from framework.errors import UserError
+from framework.logs import harmless
 
 Prompt = Annotated[str, typer.Option(metavar="TEXT", help="The text to continue; - reads it from standard input.")]
 Suffix = Annotated[str | None, typer.Option(metavar="TEXT", help="Fill the middle between the prompt and this.")]
@@ -44,9 +45,4 @@ def generate(
     settings = Generation.model_validate({"max_new_tokens": max_new_tokens, **sampling})
     with libraries_aside():
         text = prompt + write(model, overrides or [], prompt, suffix, settings, seed) + (suffix or "")
-    print(_harmless(text) if sys.stdout.isatty() else text)
-
-
-def _harmless(text: str) -> str:
-    """With no control character for a terminal to obey."""
-    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
+    print(harmless(text) if sys.stdout.isatty() else text)

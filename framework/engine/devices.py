@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from framework.config.schema import TrainConfig
+from framework.model.cross_entropy import product
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 USABLE_SHARE = 0.85
@@ -65,7 +66,7 @@ def matmul_flops(device: torch.device, dtype: torch.dtype, seconds: float = 0.05
     times: list[float] = []
     while sum(times[1:]) < seconds:
         start = clock(device)
-        matrix @ matrix
+        product(matrix, matrix.T)
         times.append(clock(device) - start)
     return 2 * side**3 / min(times)
 

@@ -56,7 +56,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             chunk, home, place = hidden[rows], targets[rows, None] // width, targets[rows, None] % width
             logits, masses, picks = [], [], []
             for tile in tiles:
-                values = _product(chunk, weight[tile].T)
+                values = product(chunk, weight[tile].T)
                 logits.append(values if bias is None else values.add_(bias[tile]))
                 masses.append(log_mass(values))
                 picks.append(values.gather(1, place.clamp(max=values.shape[1] - 1)))
@@ -71,9 +71,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 column = place.clamp(max=d_logits.shape[1] - 1)
                 d_logits.scatter_(1, column, at_target.where(home == index, d_logits.gather(1, column)))
                 if d_hidden is not None:
-                    d_hidden[rows] += _product(d_logits, weight[tile])
+                    d_hidden[rows] += product(d_logits, weight[tile])
                 if d_weight is not None:
-                    d_weight[tile] += _product(d_logits.T, chunk)
+                    d_weight[tile] += product(d_logits.T, chunk)
                 if d_bias is not None:
                     d_bias[tile] += d_logits.sum(0, dtype=torch.float32)
         return total
@@ -102,8 +102,8 @@ def _fused() -> tuple[Any, Any]:
     return torch.compile(_log_mass, dynamic=True), torch.compile(_shares, dynamic=True)
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    # torch gives fp32 products to MKL, which runs at half of oneDNN's rate on AMD's processors.
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """torch gives fp32 products to MKL, which runs at half of oneDNN's rate on AMD's processors."""
     if (
         left.is_cpu
         and left.dtype == torch.float32

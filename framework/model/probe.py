@@ -25,6 +25,11 @@ from framework.model.structure import head_of, shape_of
 log = logging.getLogger(__name__)
 
 
+def width_for(seq_len: int) -> int:
+    """Short, and within any model's context."""
+    return max(2, min(16, seq_len - 1))
+
+
 def trial_batch(tokens: int, width: int, device: torch.device, *, first_document: int | None = None) -> MicroBatch:
     """Two rows. With `first_document`, each packs two documents, and that number decides the tokens of the first."""
     ids = np.random.default_rng(0).integers(tokens, size=(2, width + 1))

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from torch import nn
 
-from framework.checkpoint.export import export
+from framework.checkpoint.export import ADAPTER_CONFIG, export
 from framework.checkpoint.manifest import Checkpoint, checkpoints_in, name_of
 from framework.engine.devices import DTYPES
 from framework.errors import RunError, UserError
 from framework.folder import RunFolder
 from framework.tools.loading import blueprint_of, tokenizer_of, without_weights
-from framework.tools.locating import ADAPTER_CONFIG, BUILDING_KEYS, Located
+from framework.tools.locating import BUILDING_KEYS, Located
 
 log = logging.getLogger(__name__)
 

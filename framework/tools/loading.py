@@ -12,6 +12,7 @@ import torch
 from safetensors import safe_open
 from torch import nn
 
+from framework.checkpoint.export import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from framework.checkpoint.manifest import Checkpoint
 from framework.checkpoint.reading import Reader
 from framework.cluster.environment import Launch
@@ -28,11 +29,9 @@ from framework.model.objective import Objective
 from framework.model.placement import Placement
 from framework.model.structure import persistent_buffers
 from framework.model.tokenizer import build_tokenizer
-from framework.tools.locating import ADAPTER_CONFIG, Located
+from framework.tools.locating import Located
 
 log = logging.getLogger(__name__)
-
-PROBE_WIDTH = 16
 
 
 @dataclass(frozen=True)
@@ -109,7 +108,7 @@ def load(located: Located, tokenizer: Any, blueprint: Blueprint) -> Iterator[Loa
             model = _adapted(model, Path(located.files))
         model.to(world.device).eval()
         window = window_of(located, model)
-        trial = probe.trial_batch(blueprint.tokens, max(2, min(PROBE_WIDTH, window - 1)), world.device)
+        trial = probe.trial_batch(blueprint.tokens, probe.width_for(window), world.device)
         chunked = "auto" if hasattr(model, "get_output_embeddings") else False
         objective = probe.find_objective(model, trial, blueprint.tokens, chunked)  # type: ignore[arg-type]
         yield Loaded(objective.for_evaluation(), tokenizer, blueprint.tokens, world, window)
@@ -143,7 +142,7 @@ def _restore(model: nn.Module, checkpoint: Checkpoint) -> None:
 def _adapted(base: Any, folder: Path) -> nn.Module:
     import peft
 
-    file = folder / "adapter_model.safetensors"
+    file = folder / ADAPTER_WEIGHTS
     if not file.exists():
         raise UserError(f"{folder} has no {file.name}. Pickled weights are not loaded.")
     embedding = next(name for name, p in base.named_parameters() if p is base.get_input_embeddings().weight)

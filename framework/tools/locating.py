@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from framework.checkpoint.export import origin_of
+from framework.checkpoint.export import ADAPTER_CONFIG, origin_of
 from framework.checkpoint.manifest import Checkpoint, checkpoints_in
 from framework.config import Config
 from framework.config.loading import parse_config, read_mapping
@@ -16,7 +16,6 @@ from framework.folder import RunFolder
 
 BUILDING_KEYS = ("model.factory", "model.factory_args", "model.trust_remote_code")
 RUNNING_KEYS = (*BUILDING_KEYS, "model.pretrained", "model.attention", "tokenizer.pretrained", "train.precision")
-ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 from rich.progress import Progress
 
 from framework.callbacks.evaluation import evaluate
 from framework.config.data import DataConfig
-from framework.data import IGNORE, Batch, open_corpus, prepare
+from framework.data import Batch, open_corpus, prepare
 from framework.data.feed import ValidationSet
 from framework.errors import UserError
 from framework.logs import console
 from framework.model import probe
 from framework.tools.harness import Harness
-from framework.tools.loading import PROBE_WIDTH, Loaded, blueprint_of, load, needed_tokenizer, window_of
+from framework.tools.loading import Loaded, blueprint_of, load, needed_tokenizer, window_of
 from framework.tools.locating import RUNNING_KEYS, Located
 
 log = logging.getLogger(__name__)
@@ -66,7 +65,7 @@ def _prepared(located: Located, tokenizer: Any, window: int) -> DataConfig:
 def _score_text(loaded: Loaded, located: Located, data: DataConfig) -> dict[str, float]:
     """Under the names that `metrics.jsonl` has, and `eval/tokens` for the number of targets."""
     config, objective, world = located.config, loaded.objective, loaded.world
-    width = max(2, min(PROBE_WIDTH, data.seq_len - 1))
+    width = probe.width_for(data.seq_len)
     isolated = data.packing and probe.isolates(objective, loaded.tokens, width, world.device, data.isolate_documents)
     sets = open_corpus(data, loaded.tokenizer, seed=config.run.seed, isolated=isolated).validation
     max_rows = config.eval.max_tokens and max(1, config.eval.max_tokens // data.seq_len)
@@ -107,6 +106,6 @@ class _Watched:
     def batch(self, start: int, stop: int) -> Batch:
         batch = self.rows.batch(start, stop)
         self.read += stop - start
-        self.targets += int(np.count_nonzero(batch.labels != IGNORE))
+        self.targets += batch.targets
         self.advance(stop - start)
         return batch

@@ -33,7 +33,6 @@ from framework.training.step import Stepper
 
 log = logging.getLogger(__name__)
 
-_PROBE_WIDTH = 16
 # The arithmetic of one rank from which compiling repays itself: some ten minutes on CPU, and two on a GPU.
 _COMPILE_FROM_FLOPS = {"cpu": 6e13, "cuda": 3e16}
 
@@ -97,7 +96,7 @@ def _give_model(engine: Engine, parts: Assembly) -> None:
 
 def _probe(engine: Engine, parts: Assembly) -> tuple[Objective, bool]:
     config, device, tokens = parts.config, parts.world.device, parts.blueprint.tokens
-    width = max(2, min(_PROBE_WIDTH, parts.cost.seq_len - 1))
+    width = probe.width_for(parts.cost.seq_len)
     with engine.inference():
         objective = probe.find_objective(
             engine.model, probe.trial_batch(tokens, width, device), tokens, config.model.chunked_loss
