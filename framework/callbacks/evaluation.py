@@ -105,8 +105,7 @@ class Samples(Callback):
                     window=config.data.seq_len,
                 )
             run.record("sample", prompt=prompt, text=text)
-            log.info(
-                "Sample at step %d:\n%s", run.step, textwrap.indent(harmless(prompt + text), "  | ", lambda _: True)
-            )
+            shown = textwrap.indent(harmless(prompt + text), "  | ", lambda _: True)
+            log.info("Sample at step %d:\n%s", run.step, shown)
             samples.append((prompt, text))
         self._trackers.log_samples(run.step, samples)

@@ -51,13 +51,16 @@ class _LinearCrossEntropy(torch.autograd.Function):
         tiles = [slice(start, start + width) for start in range(0, vocabulary, width)]
         height = 2 ** max(0, (CHUNK_ELEMENTS[hidden.device.type] // vocabulary).bit_length() - 1)
         total = hidden.new_zeros((), dtype=torch.float32)
+        # Each tile makes way for its successor. Freed all at once, their pages would go back to the system.
+        logits: dict[int, Tensor] = {}
 
         for rows in (slice(start, start + height) for start in range(0, len(hidden), height)):
             chunk, home, place = hidden[rows], targets[rows, None] // width, targets[rows, None] % width
-            logits, masses, picks = [], [], []
-            for tile in tiles:
+            masses, picks = [], []
+            for index, tile in enumerate(tiles):
+                logits.pop(index, None)
                 values = product(chunk, weight[tile].T)
-                logits.append(values if bias is None else values.add_(bias[tile]))
+                logits[index] = values if bias is None else values.add_(bias[tile])
                 masses.append(log_mass(values))
                 picks.append(values.gather(1, place.clamp(max=values.shape[1] - 1)))
             log_z, chosen = torch.cat(masses, 1).logsumexp(1, keepdim=True), torch.cat(picks, 1).gather(1, home)
@@ -67,7 +70,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             factor = 1 + 2 * z_loss * log_z if z_loss else None
             at_target = (_shares(chosen.float(), log_z, factor) - 1).to(dtype)  # In fp32, where it does not cancel.
             for index, tile in reversed(list(enumerate(tiles))):
-                d_logits = shares(logits.pop(), log_z, factor)
+                d_logits = shares(logits[index], log_z, factor)
                 column = place.clamp(max=d_logits.shape[1] - 1)
                 d_logits.scatter_(1, column, at_target.where(home == index, d_logits.gather(1, column)))
                 if d_hidden is not None:
