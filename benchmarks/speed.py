@@ -22,7 +22,7 @@ from contestants import CONTESTANTS, Work
 from rich.console import Console
 from rich.table import Table
 
-WARM_UP_TURNS = 3
+WARM_UP_TURNS = 2
 TIMEOUT_SECONDS = 1800
 
 

@@ -1,4 +1,4 @@
-"""The script for `accelerate launch`, `deepspeed`, torchrun, `srun` and `mpirun`: pretrain.py [CONFIG] [key=value ...]"""
+"""What launchers start, such as: accelerate launch launch/pretrain.py [CONFIG] [key=value ...]"""
 
 import sys
 

@@ -17,7 +17,11 @@ ConfigArguments = Annotated[
 def config_from(arguments: list[str] | None) -> "Config":
     from framework.config import load_config
 
+    return load_config(*split(arguments))
+
+
+def split(arguments: list[str] | None) -> tuple[str, list[str]]:
+    """The config's name, and the overrides."""
     words = arguments or []
-    if words and ("=" not in words[0] or Path(words[0]).is_file()):
-        return load_config(words[0], words[1:])
-    return load_config(None, words)
+    named = bool(words) and ("=" not in words[0] or Path(words[0]).is_file())
+    return words[0] if named else "demo", words[named:]

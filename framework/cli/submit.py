@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from framework.cli.arguments import ConfigArguments, config_from
+from framework.cli.arguments import ConfigArguments, config_from, split
 from framework.cluster.schedulers import Scheduler, Ticket, cancel, enqueue
 from framework.errors import Failure, UserError
 from framework.files import write_text
@@ -46,13 +46,15 @@ def submit(
 ) -> None:
     """Check the config, and queue a job that trains it."""
     from framework.cluster.scripts import Request, parse_time, refuse_secrets, render
+    from framework.config.presets import find_preset
 
     if retries is not None and scheduler != Scheduler.SLURM:
         raise UserError("--retries: only a Slurm job requeues itself. Leave it out.")
     if prepare_directive and not prepare:
         raise UserError("--prepare-directive needs --prepare")
     config = config_from(arguments)
-    source, overrides = _split(arguments or [])
+    name, overrides = split(arguments)
+    source = find_preset(name, "recipes", ".yaml").absolute()
     run_dir = config.run.dir.absolute()
     # The job reads its config at every start, so it gets a copy that later edits do not reach.
     copy = (
@@ -82,7 +84,7 @@ def submit(
     if not dry_run:
         _refuse_second_job(RunFolder(run_dir))
 
-    from framework.cli.preflight import check
+    from framework.tools.preflight import check
 
     check(config, nodes, training.ranks_per_node)
     if dry_run:
@@ -111,13 +113,6 @@ def keep_alive(arguments: ConfigArguments = None, launcher: str = "srun", nproc:
         return max((step_of(path) or 0 for path in checkpoints_in(folder.checkpoints)), default=0)
 
     raise typer.Exit(keeper.keep_alive(command, folder, retries, saved_step))
-
-
-def _split(words: list[str]) -> tuple[Path, list[str]]:
-    from framework.config.presets import find_preset
-
-    named = bool(words) and ("=" not in words[0] or Path(words[0]).is_file())
-    return find_preset(words[0] if named else "demo", "recipes", ".yaml").absolute(), words[named:]
 
 
 def _stopping_in_time(request: "Request", config: "Config") -> "Request":

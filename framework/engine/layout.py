@@ -43,9 +43,7 @@ class Layout:
             )
         precision = choose_precision(config.train.precision, world.device, zero, accelerator)
         rows = rows_per_rank(config, world.size)
-        micro_batch = config.train.micro_batch_size
-        if micro_batch == "auto":
-            micro_batch = (zero and zero.micro_batch(rows)) or 0
+        micro_batch = stated_micro_batch(config, zero, rows)
         if not micro_batch:
             capacity = min(world.gather(usable_memory(world.device, world.local_size)))
             chunked = config.model.chunked_loss is not False and isinstance(skeleton, PreTrainedModel)
@@ -60,12 +58,6 @@ class Layout:
                     "By the estimate, even one sequence does not fit in memory. `pretrain plan` shows what would."
                 )
             micro_batch = kept if kept in fitting else max(fitting, default=1)
-        assert isinstance(micro_batch, int)
-        if rows % micro_batch:
-            raise UserError(
-                f"train.micro_batch_size is {micro_batch}, which does not divide each rank's {rows} sequences "
-                f"(train.global_batch_size {config.train.global_batch_size} over {world.size}). Set it to auto."
-            )
         filled = zero.filled(config, precision, micro_batch, sharding, cost) if zero else None
         scale = (zero.loss_scale if zero else LossScale()) if precision == "fp16" else None
         # DeepSpeed's stage 0 has no fp32 master weights in bf16, so Accelerate does that work alone.
@@ -91,6 +83,18 @@ def rows_per_rank(config: Config, ranks: int) -> int:
             f"Make it a multiple, such as {(rows + 1) * ranks}, or start another number of ranks."
         )
     return rows
+
+
+def stated_micro_batch(config: Config, zero: ZeroConfig | None, rows: int) -> int | None:
+    """The one that the config or DeepSpeed's JSON names for a rank's `rows`. None leaves it to the estimate."""
+    stated = config.train.micro_batch_size
+    micro_batch = (zero.micro_batch(rows) if zero else None) if stated == "auto" else stated
+    if micro_batch and rows % micro_batch:
+        raise UserError(
+            f"train.micro_batch_size is {micro_batch}, which does not divide each rank's {rows} sequences "
+            f"of the {config.train.global_batch_size} in train.global_batch_size. Set it to auto."
+        )
+    return micro_batch
 
 
 def choose_precision(wanted: str, device: torch.device, zero: ZeroConfig | None = None, accelerator: Any = None) -> str:

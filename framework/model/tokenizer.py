@@ -55,6 +55,15 @@ def complete_tokenizer(tokenizer: PreTrainedTokenizerBase, config: Config) -> Pr
     return tokenizer
 
 
+def stand_in_tokenizer(config: Config) -> PreTrainedTokenizerBase | None:
+    """As large as the one that the run will train, if it trains one. For sizing a model before that."""
+    if config.tokenizer.train is None:
+        return None
+    vocabulary = {END_OF_TEXT: 0} | {f"<{id}>": id for id in range(1, config.tokenizer.train.vocab_size)}
+    backend = Tokenizer(models.WordLevel(vocabulary, END_OF_TEXT))
+    return complete_tokenizer(PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END_OF_TEXT), config)
+
+
 def added_tokens(config: Config) -> list[str]:
     """The spellings that `complete_tokenizer` may add."""
     return [_ADDED_END, *config.tokenizer.add_tokens, *(sentinels(()).values() if config.data.fim else ())]

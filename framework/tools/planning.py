@@ -4,19 +4,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
-from tokenizers import Tokenizer, models
-from transformers import PreTrainedModel, PreTrainedTokenizerFast
+from transformers import PreTrainedModel
 
 from framework.config import Config
 from framework.config.schema import ModelConfig
 from framework.engine.devices import DTYPES
-from framework.engine.layout import rows_per_rank
+from framework.engine.layout import rows_per_rank, stated_micro_batch
 from framework.engine.zero_config import ZeroConfig
 from framework.errors import UserError
 from framework.folder import RunFolder
 from framework.model.blueprint import Blueprint
 from framework.model.cost import Cost, Memory, Sharding
-from framework.model.tokenizer import END_OF_TEXT, build_tokenizer, complete_tokenizer
+from framework.model.tokenizer import build_tokenizer, stand_in_tokenizer
 from framework.tools.diet import Diet, plan_diet
 from framework.tools.hardware import Hardware
 from framework.tools.loading import without_weights
@@ -74,7 +73,7 @@ def make_plan(config: Config, hardware: Hardware, mfu: float) -> Plan:
     rows_per_rank(config, hardware.ranks)
     tokenizer = _ready_tokenizer(config, notes)
     with without_weights():
-        blueprint = Blueprint(config, _stand_in(config) if tokenizer is None else tokenizer)
+        blueprint = Blueprint(config, stand_in_tokenizer(config) if tokenizer is None else tokenizer)
     blueprint.check_context(config.data.seq_len)
     cost = Cost.of(blueprint.skeleton, config.data.seq_len, config, hardware.device)
     zero = ZeroConfig.find(config.train)
@@ -135,15 +134,6 @@ def _states_vocabulary(model: ModelConfig) -> bool:
     return not isinstance(model.config, dict) or "vocab_size" in model.config | model.overrides
 
 
-def _stand_in(config: Config) -> Any:
-    """A tokenizer as large as the one that will be trained."""
-    if config.tokenizer.train is None:
-        return None
-    vocabulary = {END_OF_TEXT: 0} | {f"<{id}>": id for id in range(1, config.tokenizer.train.vocab_size)}
-    backend = Tokenizer(models.WordLevel(vocabulary, END_OF_TEXT))
-    return complete_tokenizer(PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END_OF_TEXT), config)
-
-
 def _alternatives(configured: Setting, hardware: Hardware, sizer: "_Sizer") -> list[str | None]:
     """The values of `train.deepspeed` to compare. The config's own takes the place of the preset that it is like."""
     presets = _PRESETS + _OFFLOADING_PRESETS * (hardware.device != "cpu")
@@ -170,13 +160,7 @@ class _Sizer:
         rows = rows_per_rank(self.config, hardware.ranks)
         choices = {"half": self.half, "recompute": recompute, "chunked": self.chunked}
         fitting = cost.micro_batches(rows, hardware.capacity, sharding, **choices)
-        stated = (zero and zero.micro_batch(rows)) if train.micro_batch_size == "auto" else train.micro_batch_size
-        micro_batch = stated or max(fitting, default=1)
-        if rows % micro_batch:
-            raise UserError(
-                f"train.micro_batch_size is {micro_batch}, which does not divide each rank's {rows} sequences. "
-                "Set it to auto."
-            )
+        micro_batch = stated_micro_batch(self.config, zero, rows) or max(fitting, default=1)
         memory = cost.memory(sharding, micro_batch=micro_batch, **choices)
         copy = self.checkpoint_bytes(sharding) // hardware.ranks * self.config.checkpoint.background
         host = self.process + cost.offloaded(sharding, half=self.half) + copy

@@ -2,10 +2,6 @@
 
 import logging
 
-from accelerate import init_empty_weights
-from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
-
 from framework.checkpoint.guards import check_config
 from framework.checkpoint.origin import find_origin
 from framework.config import Config
@@ -14,12 +10,13 @@ from framework.data.parts import holds_tokens, source_files
 from framework.data.readers import Broken, Reading
 from framework.data.readers.hub import Unreachable
 from framework.data.sample import plain_texts
-from framework.engine.layout import rows_per_rank
+from framework.engine.layout import rows_per_rank, stated_micro_batch
 from framework.engine.zero_config import ZeroConfig
 from framework.errors import UserError
 from framework.model.blueprint import Blueprint
 from framework.model.cost import Cost
-from framework.model.tokenizer import END_OF_TEXT, build_tokenizer, complete_tokenizer
+from framework.model.tokenizer import build_tokenizer, stand_in_tokenizer
+from framework.tools.loading import without_weights
 
 log = logging.getLogger(__name__)
 
@@ -28,21 +25,15 @@ def check(config: Config, nodes: int, ranks_per_node: int) -> None:
     """It makes no weights, trains no tokenizer, and reads one document of each source."""
     rows = rows_per_rank(config, nodes * ranks_per_node)
     zero = ZeroConfig.find(config.train)
-    stated = config.train.micro_batch_size
-    micro_batch = (zero and zero.micro_batch(rows)) if stated == "auto" else stated
-    if micro_batch and rows % micro_batch:
-        raise UserError(
-            f"train.micro_batch_size is {micro_batch}, which does not divide each rank's {rows} sequences. "
-            "Set it to auto."
-        )
+    micro_batch = stated_micro_batch(config, zero, rows)
     if not config.data.sources:
         raise UserError("The config names no data. Set data.sources, such as data.sources.0.path=corpus.txt")
     for source in (*config.data.sources, *config.data.validation_sources.values()):
         _check_source(source)
     if checkpoint := (origin := find_origin(config)).continued:
         check_config(checkpoint, config, branch=origin.is_branch)
-    tokenizer = _stand_in(config) if config.tokenizer.train else build_tokenizer(config)
-    with init_empty_weights():  # A factory would otherwise make its weights.
+    tokenizer = stand_in_tokenizer(config) if config.tokenizer.train else build_tokenizer(config)
+    with without_weights():
         blueprint = Blueprint(config, tokenizer)
     blueprint.check_context(config.data.seq_len)
     if zero:
@@ -60,9 +51,3 @@ def _check_source(source: Source) -> None:
         log.warning("%s was not checked, and the job needs it to be prepared already. %s", source.path, error)
     except Broken as cause:
         raise UserError(f"{source.path}: {cause}.") from None
-
-
-def _stand_in(config: Config) -> PreTrainedTokenizerBase:
-    """For a tokenizer that the job will train. No check depends on its size."""
-    backend = Tokenizer(models.WordLevel({END_OF_TEXT: 0} | {f"<{id}>": id for id in range(1, 256)}, END_OF_TEXT))
-    return complete_tokenizer(PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END_OF_TEXT), config)
