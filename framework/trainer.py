@@ -41,6 +41,8 @@ class Trainer:
                 log.info(
                     "%s has finished already, at step %d. The model is in %s", job.folder.path, step, job.folder.final
                 )
+                if self._given.model is not None:
+                    log.warning("The model that you passed is left as it is. Load the trained one from that folder.")
                 return
             job.begin()
             parts.check()

@@ -11,6 +11,8 @@ import cloudpickle
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["preload"])
+# Where the fork server finds `preload`.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
 
 
 class Ranks:
@@ -20,7 +22,7 @@ class Ranks:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
-        os.environ["PYTHONPATH"] = os.path.dirname(__file__)  # Where the fork server finds `preload`.
+
         self.processes, self._answers = [], []
         for rank in range(count):
             env = dict(os.environ)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from runs import DROPOUT, assert_close, assert_same_run, log_of, metrics, train
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler
 from transformers import AutoModelForCausalLM
 
 from framework import Trainer
@@ -103,7 +103,7 @@ def test_an_iterable_resumes_from_its_own_state_or_by_replay(tiny, make):
         assert data.reads == (9 if make is Stream else 6)
 
 
-@pytest.mark.parametrize("make", [Stream, lambda: Counting(10)])
+@pytest.mark.parametrize("make", [lambda: DataLoader(Stream(), batch_size=3), lambda: Counting(10)])
 def test_two_ranks_see_the_batches_of_one(tiny, make):
     one, two = (tiny(name, *IDS, "train.micro_batch_size=1") for name in ("one", "two"))
     assert_close(train(two, 2, train_data=make()), train(one, train_data=make()))
@@ -137,9 +137,25 @@ def test_eval_data_gives_the_loss_that_transformers_gives(tiny):
         ([{"text": "words"}], "needs input_ids.*Found the keys text"),
         ([{"input_ids": [1, 50]}], "the id 50 is outside the model's vocabulary of 50"),
         ([{"input_ids": [1, 2], "labels": [1]}], "differ in length"),
+        ([{"input_ids": [[1, 2], [3, 4]]}], "must be one sequence"),
+        (DataLoader([item(0)], sampler=SubsetRandomSampler([0])), "sampler is not used"),
         (iter([item(0)]), "gives no items in its pass 2"),
     ],
 )
 def test_unusable_data_gets_a_clear_error(tiny, data, message):
     with pytest.raises(UserError, match=message):
         Trainer(tiny("run", *IDS), train_data=data).train()
+
+
+def test_a_stream_with_a_shuffle_buffer_resumes_on_the_same_items(tiny):
+    train(unbroken := tiny("unbroken", *IDS), train_data=hub_stream().shuffle(seed=0, buffer_size=4))
+    for stop in (2, "null"):
+        config = tiny("broken", *IDS, f"run.stop_after_step={stop}")
+        train(config, train_data=hub_stream().shuffle(seed=0, buffer_size=4))
+    assert_same_run(config, unbroken)
+
+
+def test_a_model_from_a_folder_needs_no_tokenizer(tiny):
+    train(first := tiny("first", *IDS), train_data=Counting(10))
+    model = AutoModelForCausalLM.from_pretrained(first.run.dir / "final")
+    assert len(train(tiny("second", *IDS), model=model, train_data=Counting(10))) == 8

@@ -273,3 +273,32 @@ def test_a_chosen_micro_batch_is_kept_when_more_would_fit(tiny, monkeypatch):
     config = tiny()
     train(config)
     assert log_of(config).count("micro-batch 2, accumulation 3") == 2
+
+
+@pytest.mark.parametrize("name", ["model/weights.txt", "config.yaml"])
+def test_a_first_start_replaces_nothing_of_the_users(tiny, name):
+    config = tiny()
+    (path := config.run.dir / name).parent.mkdir(parents=True)
+    path.write_text("mine")
+    with pytest.raises(UserError, match="which no run has made"):
+        train(config)
+    assert snapshot(config.run.dir).keys() == {path} and path.read_text() == "mine"
+
+
+def test_a_resume_from_other_pretrained_weights_is_refused(tiny):
+    bases = [tiny(f"base{seed}", f"run.seed={seed}", "train.duration=1") for seed in (0, 1)]
+    for base in bases:
+        train(base)
+    first, other = (f"model.pretrained={base.run.dir / 'final'}" for base in bases)
+    train(tiny("run", first, "run.stop_after_step=2"))
+    with pytest.raises(UserError, match="the model's first weights was"):
+        train(tiny("run", other))
+
+
+def test_an_evaluation_at_each_start_doubles_no_row(tiny):
+    class EvaluateFirst(Callback):
+        def on_start(self, run):
+            run.request_evaluate()
+
+    train(unbroken := tiny("unbroken", "log.every=2"), callbacks=[EvaluateFirst()])
+    assert_same_run(stopped_at(tiny, [2, 5], "log.every=2", callbacks=[EvaluateFirst()]), unbroken)

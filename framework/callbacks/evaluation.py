@@ -14,7 +14,7 @@ from framework.engine import Engine, World
 from framework.logs import harmless
 from framework.model.generation import generate
 from framework.model.inputs import MicroBatch
-from framework.model.objective import Objective
+from framework.model.objective import Objective, attention_of
 from framework.seeds import seed_everything
 from framework.state import Tally
 
@@ -35,7 +35,7 @@ class Evaluation(Callback):
 
     def on_evaluate(self, run: Run) -> None:
         budget = run.config.eval.max_tokens
-        with self._engine.inference():
+        with self._engine.inference(long_rows=True):
             run.metrics |= evaluate(
                 self._objective,
                 self._sets,
@@ -74,7 +74,7 @@ def _measure(objective: Objective, rows: ValidationSet, count: int, world: World
         start = first + world.rank * micro_batch
         # A rank that has no rows left runs one all the same, since ZeRO-3 needs it in every forward pass.
         batch = rows.batch(start, min(start + micro_batch, count)) if start < count else rows.batch(0, 1)
-        micro = MicroBatch.of(batch, slice(None), world.device, trim=True)
+        micro = MicroBatch.of(batch, slice(None), world.device, trim="flex" not in attention_of(objective.model))
         value = objective(objective.model, micro)
         if start < count:
             loss, targets = loss + value, targets + micro.targets

@@ -26,6 +26,9 @@ class Metrics(Callback):
         self._due = False
         self._status_written = -math.inf
 
+    def on_start(self, run: Run) -> None:
+        self._resumed_at = run.step if run.checkpoint else None
+
     def on_step(self, run: Run) -> None:
         state, loss = run.state, run.metrics.get("train/loss", math.nan)
         if math.isfinite(loss):
@@ -36,10 +39,11 @@ class Metrics(Callback):
             state.this_epoch = Tally()
         self._work.update({name: value for name, value in run.metrics.items() if name.startswith("perf/")})
         self._work.update(steps=1, tokens=state.progress.tokens - run.before.tokens)
+        self._resumed_at = None
         self._due = run.at_end or run.crossed(run.config.log.every)
 
     def on_evaluate(self, run: Run) -> None:
-        self._due = True
+        self._due = run.step != self._resumed_at  # That step's history is written.
 
     def write(self, run: Run) -> None:
         """Write this step's row, if it gets one."""

@@ -28,7 +28,7 @@ def deliberate_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
 def check_identity(checkpoint: Checkpoint, part: str, identity: dict[str, Any], *, branch: bool) -> None:
     """`part` is the model or the tokenizer. A key that only one side has comes from another release of a library."""
     old = checkpoint.manifest["identity"][part]
-    shared = old.keys() & identity.keys()
+    shared = (old.keys() & identity.keys()) - ({"first weights", "hub id"} if branch else set())
     was, now = ({key: side[key] for key in side if key in shared} for side in (old, identity))
     _refuse(checkpoint, [text for _, text in _differences(was, now, f"the {part}'s ")], branch)
 

@@ -17,7 +17,8 @@ log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.25
 _PULSE_SECONDS = 0.5
-_LAST_WORDS_SECONDS = 15
+_LAST_WORDS_SECONDS = 60
+_WORKING, _DONE, _FAILED = range(3)
 
 
 @dataclass
@@ -28,13 +29,14 @@ class _Work:
 
 
 class Watchdog:
-    """`pulse` is a collective that says whether any rank passed it True. It shows that the other ranks are alive."""
+    """`pulse` is a collective that gives the highest of the ranks' values. It shows that the other ranks are alive."""
 
-    def __init__(self, config: RunConfig, pulse: Callable[[bool], bool] | None) -> None:
+    def __init__(self, config: RunConfig, pulse: Callable[[int], int] | None) -> None:
         self._config, self._pulse = config, pulse
         self._work: _Work | None = None
         self._waiting: _Work | None = None
         self._closing, self._closed = threading.Event(), threading.Event()
+        self._condition = _WORKING
         self._watched = threading.get_ident()
 
     def __enter__(self) -> Self:
@@ -42,7 +44,8 @@ class Watchdog:
         self._listening = in_background(self._listen)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: type | None, *_: object) -> None:
+        self._condition = _FAILED if failure else _DONE
         self._closing.set()
         self._listening.result()
         self._closed.set()
@@ -59,16 +62,16 @@ class Watchdog:
 
     def _listen(self) -> None:
         """Finds a dead or frozen rank within `step_timeout`, whatever slow work is going on."""
-        while self._pulse:
+        news = _WORKING
+        while self._pulse and news == _WORKING:
             self._waiting = _Work("Waiting for a sign of life", "step_timeout", self._config.step_timeout.seconds)
+            self._closing.wait(_PULSE_SECONDS)
             try:
-                if self._pulse(self._closing.wait(_PULSE_SECONDS)):
-                    break
-            except RuntimeError:  # The connection broke. NCCL may not notice, so the main thread gets only a moment.
-                self._waiting.seconds_left = min(self._waiting.seconds_left, _LAST_WORDS_SECONDS)
-                self._waiting.name = ""
-                return
-        self._waiting = None
+                news = self._pulse(self._condition)
+            except RuntimeError:  # The connection broke.
+                news = _FAILED
+        # NCCL may never notice that a rank is gone, so the main thread gets only a while to leave by itself.
+        self._waiting = _Work("", "step_timeout", _LAST_WORDS_SECONDS) if news == _FAILED else None
 
     def _watch(self) -> None:
         # Counting ticks, not reading a clock, forgives a job that the scheduler suspended as a whole.

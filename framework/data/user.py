@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, default_collate
 
 from framework.data.batch import IGNORE, Batch
 from framework.data.encoder import digest
@@ -33,7 +33,10 @@ class Examples:
         self.dataset, self._collate = data, None
         if isinstance(data, DataLoader):
             self.dataset = data.dataset
-            self._collate = data.collate_fn if data.batch_sampler and data.collate_fn is not default_collate else None
+            collates = data.batch_sampler is not None and data.collate_fn is not default_collate
+            self._collate = data.collate_fn if collates else None
+            if isinstance(data.sampler, SubsetRandomSampler):
+                raise UserError(f"{name}: a DataLoader's sampler is not used. Choose the items with torch's Subset.")
         indexable = hasattr(self.dataset, "__getitem__") and hasattr(self.dataset, "__len__")
         self.indexable = indexable and not isinstance(self.dataset, IterableDataset)
         if self.indexable and not len(self.dataset):
@@ -53,7 +56,10 @@ class Examples:
             raise UserError(
                 f"{self.name}: each item needs input_ids, and may have labels and attention_mask. Found {found}."
             )
-        ids = np.asarray(columns["input_ids"], np.int64).ravel()
+        ids = np.asarray(columns["input_ids"], np.int64)
+        if ids.ndim and ids.size > ids.shape[-1]:
+            raise UserError(f"{self.name}: each item must be one sequence, but one has the shape {list(ids.shape)}")
+        ids = ids.ravel()
         labels = np.asarray(columns.get("labels", ids), np.int64).ravel()
         kept = np.asarray(columns.get("attention_mask", np.ones_like(ids)), bool).ravel()
         if not len(ids) == len(labels) == len(kept):
@@ -108,7 +114,8 @@ class IterableFeed:
     def __init__(self, examples: Examples, seed: int, batch_size: int, rows: range, seq_len: int) -> None:
         self._examples, self._seed, self._batch_size, self._rows = examples, seed, batch_size, rows
         self._dataset = dataset = examples.dataset
-        self._stateful = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+        has_state = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+        self._stateful = has_state and not _has_shuffle_buffer(dataset)
         self._beginning = _encode(dataset.state_dict()) if self._stateful else None
         size = len(dataset) if hasattr(dataset, "__len__") else None
         self.width, self.pace = seq_len, Pace(batch_size * seq_len, None, size and batch_size / size)
@@ -125,7 +132,7 @@ class IterableFeed:
         else:
             if self._read:
                 log.warning(
-                    "%s has no state_dict and load_state_dict, so %d items are read again and dropped to resume it",
+                    "%s has no state_dict that holds all, so %d items are read again and dropped to resume it",
                     self._examples.name,
                     self._read,
                 )
@@ -187,6 +194,15 @@ class ValidationRows:
         if not self._examples.indexable:
             return collate(self._kept[start:stop])
         return collate([self._examples.at(index, "validation", index) for index in range(start, min(stop, len(self)))])
+
+
+def _has_shuffle_buffer(node: Any) -> bool:
+    """A streamed dataset of the `datasets` library leaves that buffer out of its state, and would lose its items."""
+    inner = [getattr(node, name, None) for name in ("_ex_iterable", "ex_iterable")]
+    inner += getattr(node, "ex_iterables", ())
+    return type(node).__name__ == "BufferShuffledExamplesIterable" or any(
+        _has_shuffle_buffer(child) for child in inner if child is not None
+    )
 
 
 def _encode(value: Any) -> Any:

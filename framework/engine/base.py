@@ -106,16 +106,25 @@ class Engine(ABC):
         return False
 
     @contextmanager
-    def inference(self) -> Iterator[None]:
-        """For calling `model` outside a step. Nothing is compiled for it, as its shapes vary."""
-        modes = {module: module.training for module in self.model.modules()}
+    def inference(self, *, long_rows: bool = False) -> Iterator[None]:
+        """For calling `model` outside a step. Its blocks are not compiled for that, as the shapes vary.
+
+        With `long_rows`, flex attention still compiles itself. It would otherwise hold all of its scores.
+        """
+        modes = {module: (module.training, module._compiled_call_impl) for module in self.model.modules()}
         self.model.eval()
+        for module in modes:
+            module._compiled_call_impl = None
         try:
-            with torch.no_grad(), self._autocast(), torch.compiler.set_stance("force_eager"):
+            with (
+                torch.no_grad(),
+                self._autocast(),
+                torch.compiler.set_stance("default" if long_rows else "force_eager"),
+            ):
                 yield
         finally:
-            for module, training in modes.items():
-                module.training = training
+            for module, (training, compiled) in modes.items():
+                module.training, module._compiled_call_impl = training, compiled
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return nullcontext()

@@ -99,6 +99,7 @@ def computing(config: TrainConfig, device: torch.device, ranks_on_host: int) -> 
             torch.set_float32_matmul_precision("high" if config.tf32 else "highest")
         # On CPU the deterministic kernels cost next to nothing, and experts' scattered sums need them.
         if (config.deterministic or device.type == "cpu") and not torch.are_deterministic_algorithms_enabled():
+            os.environ["FLASH_ATTENTION_DETERMINISTIC"] = "1"
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             undo.callback(torch.use_deterministic_algorithms, False)
             torch.use_deterministic_algorithms(True, warn_only=not config.deterministic)

@@ -94,10 +94,10 @@ class World:
             dist.all_gather_object(values, value, group=_group(self.channel))
         return values
 
-    def any(self, flag: bool) -> bool:
-        flags = torch.tensor([int(flag)])
-        dist.all_reduce(flags, group=_group(self.channel))
-        return bool(flags)
+    def highest(self, value: int) -> int:
+        values = torch.tensor([value])
+        dist.all_reduce(values, dist.ReduceOp.MAX, group=_group(self.channel))
+        return int(values)
 
     def together(self, work: Callable[[], T]) -> T:
         """Do work that makes no collective call. If it fails on one rank, it fails on all."""

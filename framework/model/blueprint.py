@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -208,7 +209,7 @@ class Blueprint:
         shapes = [(name, list(p.shape), p.requires_grad) for name, p in self.skeleton.named_parameters()]
         shapes += [(name, list(buffer.shape), False) for name, buffer in persistent_buffers(self.skeleton).items()]
         described = self.skeleton.config.to_dict() if isinstance(self.skeleton, PreTrainedModel) else {}
-        lora = self._config.model.lora
+        settings, lora = self._config.model, self._config.model.lora
         identity = {
             **{key: value for key, value in described.items() if key not in _INCIDENTAL},
             "lora": lora and lora.model_dump(exclude={"merge"}),
@@ -216,6 +217,10 @@ class Blueprint:
         }
         if lora:
             identity["base weights"] = base_fingerprint(adapter_settings(self.skeleton).base_model_name_or_path)
+        elif self._given is None and (name := settings.pretrained):  # A download of a hub model is no other model.
+            identity["first weights" if Path(name).is_dir() else "hub id"] = base_fingerprint(name)
+        if settings.factory:
+            identity["factory"] = {"name": settings.factory.rpartition(":")[2], **settings.factory_args}
         return json.loads(json.dumps(identity, default=str))
 
     def summary(self) -> str:

@@ -25,7 +25,6 @@ class MicroBatch:
     """Their places in the flattened rows, or None if that is every place."""
     document_bounds: Tensor | None
     """Where documents start and end in the flattened rows, or None if no row holds two."""
-    longest_document: int
 
     @classmethod
     def of(cls, batch: Batch, rows: slice, device: torch.device, *, trim: bool = False) -> Self:
@@ -51,7 +50,6 @@ class MicroBatch:
             len(targets),
             send(targets) if len(targets) < labels.size else None,
             send(bounds) if len(starts) > len(positions) else None,
-            int(np.diff(bounds).max()),
         )
 
     def at_targets(self, values: Tensor) -> Tensor:
@@ -65,12 +63,14 @@ class MicroBatch:
             return {"input_ids": self.input_ids, "use_cache": False}
         if not flash:
             return {"input_ids": self.input_ids, "position_ids": self.position_ids, "use_cache": False}
+        # Compiled blocks must serve any number of documents, so the longest is given only as a bound.
+        torch._dynamo.maybe_mark_dynamic(self.document_bounds, 0)
         return {  # Flash attention takes packed documents only as one long row.
             "input_ids": self.input_ids.view(1, -1),
             "position_ids": self.position_ids.view(1, -1),
             "use_cache": False,
             **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), self.document_bounds),
-            **dict.fromkeys(("max_length_q", "max_length_k"), self.longest_document),
+            **dict.fromkeys(("max_length_q", "max_length_k"), self.input_ids.shape[1]),
         }
 
     @contextmanager

@@ -36,7 +36,7 @@ class Objective:
 
     def for_evaluation(self) -> Self:
         """The cross-entropy alone."""
-        return replace(self, router_weight=0.0, own_terms=False, z_loss=0.0)
+        return replace(self, router_weight=0.0, own_terms=False, z_loss=0.0, compiled=False)
 
     def __call__(self, forward: Callable[..., Any], micro: MicroBatch) -> Tensor:
         """`forward` is the model as the engine has wrapped it."""

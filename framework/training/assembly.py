@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -71,7 +72,10 @@ class Assembly:
         if given.tokenizer is not None:
             return complete_tokenizer(given.tokenizer, config)
         named = config.tokenizer.pretrained or config.tokenizer.train
-        if not named and (name := getattr(given.model, "name_or_path", None)):
+        name = getattr(given.model, "name_or_path", None)
+        if name and given.train_data is not None and Path(name).is_dir() and not any(Path(name).glob("tokenizer*")):
+            name = None
+        if not named and name:
             config = config.model_copy(update={"tokenizer": config.tokenizer.model_copy(update={"pretrained": name})})
         elif given.train_data is not None and not (
             named or config.model.pretrained or isinstance(config.model.config, str)
@@ -108,7 +112,12 @@ class Assembly:
 
     @cached_property
     def cost(self) -> Cost:
-        width = self.config.data.seq_len if self.given.train_data is None else self.course(False).feed.width
+        width = self.config.data.seq_len
+        if self.given.train_data is not None:  # A few items do not show the longest, but a stated length may.
+            stated = "seq_len" in self.config.data.model_fields_set
+            width = max(
+                self.course(False).feed.width, min(width, context_of(self.blueprint.skeleton) or width) * stated
+            )
         return Cost.of(self.blueprint.skeleton, width, self.config, self.world.device.type)
 
     @cached_property
@@ -163,7 +172,12 @@ class Assembly:
                 raise UserError(
                     "data.fim, data.stages and data.isolate_documents apply to data.sources, not to train_data"
                 )
-            if given.eval_data is not None or not (data.validation and data.validation.sources):
+            if given.eval_data is not None or not data.validation:
+                return None
+            if not data.validation.sources:
+                log.warning(
+                    "Nothing is held out of train_data. To validate, pass eval_data or set data.validation.sources."
+                )
                 return None
             data = data.model_copy(update={"sources": data.validation.sources})
         elif given.eval_data is not None:

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -73,7 +74,7 @@ def open_job(config: Config, accelerator: Any) -> Iterator[Job]:
     log_to_console(world.rank)
     with ExitStack() as outer:
         outer.enter_context(computing(config.train, world.device, world.local_size))
-        pulse = world.for_thread("pulse").any if world.size > 1 else None
+        pulse = world.for_thread("pulse").highest if world.size > 1 else None
         watchdog = outer.enter_context(Watchdog(config.run, pulse))
         _check_same_config(config, world)
         token = world.on_first(lambda: _take_folder(RunFolder(config.run.dir), outer))
@@ -110,6 +111,9 @@ def _check_same_config(config: Config, world: World) -> None:
 
 
 def _take_folder(folder: RunFolder, held: ExitStack) -> str:
+    if not (folder.status_file.exists() or folder.checkpoints.exists()):
+        for path in filter(Path.exists, (folder.model, folder.config, folder.metrics.path)):
+            raise UserError(f"run.dir: a run would replace {path}, which no run has made. Choose another folder.")
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
         return held.enter_context(lease.hold(folder.lease))

@@ -98,7 +98,7 @@ class Loop:
         self.saving.wait_until_tidy(run)
         if run.stopped:
             run.record("stop", reason=run.stopped)
-            log.info("Stopped after step %d, because %s. The same command goes on from here.", run.step, run.stopped)
+            log.info("Stopped after step %d, because %s. The next start goes on from here.", run.step, run.stopped)
         else:
             run.world.on_first(lambda: self.archive.export_final(run.step))
             log.info("Finished at step %d. The model is in %s", run.step, folder.final)
