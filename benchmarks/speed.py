@@ -1,4 +1,4 @@
-"""Training speed beside the peers, on CPU or CUDA: python benchmarks/speed.py [small] [135m] [zero2] [overhead]
+"""Training speed beside the peers, on CPU or CUDA: python benchmarks/speed.py [small] [135m] [135m-gpu] [zero2] [overhead]
 
 Each contestant lives in processes of its own, and they take turns, so that a machine that drifts slows all alike.
 """
@@ -11,7 +11,7 @@ import socket
 import statistics
 import tempfile
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -46,6 +46,7 @@ PEERS = ("ours", "Trainer", "Trainer, compiled", "bare loop, compiled")
 RACES = {
     "small": Race(llama(4, 256, 768, 4, 4, 50257), 4, 512, PEERS),
     "135m": Race(llama(30, 576, 1536, 9, 3, 49152), 2, 512, PEERS),
+    "135m-gpu": Race(llama(30, 576, 1536, 9, 3, 49152), 16, 2048, PEERS),
     "zero2": Race(llama(4, 256, 768, 4, 4, 50257), 4, 512, ("ours, ZeRO-2", "Accelerate, ZeRO-2"), ranks=2),
     "overhead": Race(llama(4, 128, 344, 4, 4, 67), 12, 64, ("ours", "our step, bare loop"), steps_a_turn=40),
 }
@@ -124,6 +125,8 @@ class Contestant:
 
 
 def run_race(name: str, race: Race, turns: int, precision: str, folder: Path) -> Table:
+    if torch.cuda.is_available():  # A turn ends in a wait for the device, which must not count for every step.
+        race = replace(race, steps_a_turn=max(race.steps_a_turn, 10))
     work = Work(race.model, race.rows, race.seq_len, precision, folder)
     np.random.default_rng(0).integers(1, race.model["vocab_size"], 2**20).astype(np.uint16).tofile(work.tokens)
     field_of = [Contestant(name, folder / f"{name}.log") for name in race.contestants]
@@ -177,6 +180,9 @@ def main() -> None:
     for name in arguments.races:
         if RACES[name].ranks > torch.cuda.device_count() > 0:
             print(f"{name} is left out: it needs {RACES[name].ranks} GPUs")
+            continue
+        if name.endswith("gpu") and not torch.cuda.is_available():
+            print(f"{name} is left out: it needs a GPU")
             continue
         with tempfile.TemporaryDirectory() as folder:
             Console(width=120).print(run_race(name, RACES[name], arguments.turns, arguments.precision, Path(folder)))

@@ -114,10 +114,8 @@ class Assembly:
     def cost(self) -> Cost:
         width = self.config.data.seq_len
         if self.given.train_data is not None:  # A few items do not show the longest, but a stated length may.
-            stated = "seq_len" in self.config.data.model_fields_set
-            width = max(
-                self.course(False).feed.width, min(width, context_of(self.blueprint.skeleton) or width) * stated
-            )
+            stated = min(width, context_of(self.blueprint.skeleton) or width)
+            width = max(self.course(False).feed.width, stated * ("seq_len" in self.config.data.model_fields_set))
         return Cost.of(self.blueprint.skeleton, width, self.config, self.world.device.type)
 
     @cached_property
@@ -175,9 +173,7 @@ class Assembly:
             if given.eval_data is not None or not data.validation:
                 return None
             if not data.validation.sources:
-                log.warning(
-                    "Nothing is held out of train_data. To validate, pass eval_data or set data.validation.sources."
-                )
+                log.warning("Nothing is held out of train_data. Pass eval_data, or set data.validation.sources.")
                 return None
             data = data.model_copy(update={"sources": data.validation.sources})
         elif given.eval_data is not None:
