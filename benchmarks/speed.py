@@ -1,4 +1,4 @@
-"""Training speed beside the peers, on CPU or CUDA: python benchmarks/speed.py [small] [135m] [135m-gpu] [zero2] [overhead]
+"""Training speed beside the peers, on CPU or CUDA: python benchmarks/speed.py [RACE ...]
 
 Each contestant lives in processes of its own, and they take turns, so that a machine that drifts slows all alike.
 """
