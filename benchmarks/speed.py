@@ -46,7 +46,7 @@ PEERS = ("ours", "Trainer", "Trainer, compiled", "bare loop, compiled")
 RACES = {
     "small": Race(llama(4, 256, 768, 4, 4, 50257), 4, 512, PEERS),
     "135m": Race(llama(30, 576, 1536, 9, 3, 49152), 2, 512, PEERS),
-    "135m-gpu": Race(llama(30, 576, 1536, 9, 3, 49152), 16, 2048, PEERS),
+    "135m-gpu": Race(llama(30, 576, 1536, 9, 3, 49152), 8, 2048, PEERS),
     "zero2": Race(llama(4, 256, 768, 4, 4, 50257), 4, 512, ("ours, ZeRO-2", "Accelerate, ZeRO-2"), ranks=2),
     "overhead": Race(llama(4, 128, 344, 4, 4, 67), 12, 64, ("ours", "our step, bare loop"), steps_a_turn=40),
 }

@@ -5,7 +5,6 @@ run:
 model:
   config:
     model_type: llama
-    vocab_size: 32000
     hidden_size: 4096
     intermediate_size: 11008
     num_hidden_layers: 32
