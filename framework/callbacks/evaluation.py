@@ -34,14 +34,13 @@ class Evaluation(Callback):
             run.request_evaluate()
 
     def on_evaluate(self, run: Run) -> None:
-        budget = run.config.eval.max_tokens
         with self._engine.inference(long_rows=True):
             run.metrics |= evaluate(
                 self._objective,
                 self._sets,
                 run.world,
                 self._engine.layout.micro_batch,
-                budget and max(1, budget // self._width),
+                run.config.eval.max_rows(self._width),
             )
 
 

@@ -46,11 +46,7 @@ class Checkpoint:
         """The checkpoint at `path`, or the newest of the run there."""
         if not path.is_dir():
             raise UserError(f"{path} does not exist")
-        if (path / MANIFEST).exists() or step_of(path) is not None:
-            return cls.open(path)
-        if not (found := checkpoints_in(RunFolder(path).checkpoints)):
-            raise UserError(f"{path} is neither a checkpoint nor a run that has one")
-        return cls.open(found[-1])
+        return cls.open(checkpoints_at(path)[-1])
 
     @property
     def step(self) -> int:
@@ -84,3 +80,12 @@ def checkpoints_in(folder: Path) -> list[Path]:
     """Oldest first."""
     steps = {path: step for path in folder.glob("step-*") if (step := step_of(path)) is not None}
     return sorted(steps, key=steps.__getitem__)
+
+
+def checkpoints_at(path: Path) -> list[Path]:
+    """The checkpoint at `path`, or those of the run there, oldest first."""
+    if (path / MANIFEST).exists() or (path.is_dir() and step_of(path) is not None):
+        return [path]
+    if not (found := checkpoints_in(RunFolder(path).checkpoints)):
+        raise UserError(f"{path} is neither a checkpoint nor a run that has one")
+    return found

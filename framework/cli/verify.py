@@ -5,19 +5,15 @@ from typing import Annotated
 
 import typer
 
-from framework.errors import RunError, UserError
+from framework.errors import RunError
 
 
 def verify(path: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run's folder, or one checkpoint.")]) -> None:
     """Check every checkpoint against its checksums. Nothing is changed."""
-    from framework.checkpoint.manifest import MANIFEST, Checkpoint, Damaged, checkpoints_in, step_of
+    from framework.checkpoint.manifest import Checkpoint, Damaged, checkpoints_at
     from framework.checkpoint.reading import Reader
-    from framework.folder import RunFolder
 
-    is_checkpoint = (path / MANIFEST).exists() or (path.is_dir() and step_of(path) is not None)
-    paths = [path] if is_checkpoint else checkpoints_in(RunFolder(path).checkpoints)
-    if not paths:
-        raise UserError(f"{path} is neither a checkpoint nor a run that has one")
+    paths = checkpoints_at(path)
     damaged = 0
     for checkpoint in paths:
         try:

@@ -252,6 +252,10 @@ class EvalConfig(Section):
     generation: Generation = Generation()
     """How it continues them."""
 
+    def max_rows(self, width: int) -> int | None:
+        """`max_tokens` as rows of that width, and at least one."""
+        return self.max_tokens and max(1, self.max_tokens // width)
+
 
 class Wandb(Section):
     project: str | None = None

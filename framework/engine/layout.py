@@ -46,7 +46,7 @@ class Layout:
         micro_batch = stated_micro_batch(config, zero, rows)
         if not micro_batch:
             capacity = min(world.gather(usable_memory(world.device, world.local_size)))
-            chunked = config.model.chunked_loss is not False and isinstance(skeleton, PreTrainedModel)
+            chunked = expects_chunked_loss(config, skeleton)
             settings = {
                 "half": precision != "fp32",
                 "recompute": config.model.gradient_checkpointing,
@@ -83,6 +83,11 @@ def rows_per_rank(config: Config, ranks: int) -> int:
             f"Make it a multiple, such as {(rows + 1) * ranks}, or start another number of ranks."
         )
     return rows
+
+
+def expects_chunked_loss(config: Config, skeleton: torch.nn.Module) -> bool:
+    """What the memory estimate assumes, since only a model with weights can be probed."""
+    return config.model.chunked_loss is not False and isinstance(skeleton, PreTrainedModel)
 
 
 def stated_micro_batch(config: Config, zero: ZeroConfig | None, rows: int) -> int | None:

@@ -4,12 +4,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
-from transformers import PreTrainedModel
 
 from framework.config import Config
 from framework.config.schema import ModelConfig
 from framework.engine.devices import DTYPES
-from framework.engine.layout import rows_per_rank, stated_micro_batch
+from framework.engine.layout import expects_chunked_loss, rows_per_rank, stated_micro_batch
 from framework.engine.zero_config import ZeroConfig
 from framework.errors import UserError
 from framework.folder import RunFolder
@@ -83,7 +82,7 @@ def make_plan(config: Config, hardware: Hardware, mfu: float) -> Plan:
     if hardware.gpu and precision == "fp32":
         notes.append("The peak rate is that of half precision, so fp32 will take at least twice as long as is said.")
     diet = plan_diet(config, tokenizer, notes)
-    chunked = config.model.chunked_loss is not False and isinstance(blueprint.skeleton, PreTrainedModel)
+    chunked = expects_chunked_loss(config, blueprint.skeleton)
     sizer = _Sizer(config, hardware, cost, precision != "fp32", chunked, diet.steps, psutil.Process().memory_info().rss)
 
     configured = sizer.setting(config.train.deepspeed, config.model.gradient_checkpointing)

@@ -68,7 +68,7 @@ def _score_text(loaded: Loaded, located: Located, data: DataConfig) -> dict[str,
     width = probe.width_for(data.seq_len)
     isolated = data.packing and probe.isolates(objective, loaded.tokens, width, world.device, data.isolate_documents)
     sets = open_corpus(data, loaded.tokenizer, seed=config.run.seed, isolated=isolated).validation
-    max_rows = config.eval.max_tokens and max(1, config.eval.max_tokens // data.seq_len)
+    max_rows = config.eval.max_rows(data.seq_len)
     micro_batch = config.train.micro_batch_size
     if micro_batch == "auto":
         micro_batch = max(1, _MICRO_BATCH_TOKENS // data.seq_len)

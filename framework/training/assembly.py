@@ -200,7 +200,7 @@ class Assembly:
         else:
             feed = IterableFeed(examples, seed, batch_size, rows, config.data.seq_len)
         if given.eval_data is not None:
-            limit = config.eval.max_tokens and max(1, config.eval.max_tokens // feed.width)
+            limit = config.eval.max_rows(feed.width)
             validation = {"eval_data": ValidationRows(self._examples(given.eval_data, "eval_data"), limit)}
         has_examples = any(source.has_examples for source in config.data.sources)
         padded = given.train_data is not None or not config.data.packing or (has_examples and not isolated)
