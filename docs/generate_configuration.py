@@ -28,7 +28,7 @@ pretrain run demo optimizer.lr=1e-3 data.sources.0.path=corpus.txt 'eval.prompts
 - A span is a bare number of steps, or a number with a unit: `tokens`, `words`, `epochs`, and where they make sense
   `%` of the run, `s`, `min` and `h`. A mixture's epoch is as many samples as its sources hold together.
 - A step is an optimizer step, counted from 1. The last step is always logged, evaluated and saved.
-- Relative paths start at the working directory. An unknown or doubled key is an error.
+- Relative paths start at the working directory, and `~` is your home. An unknown or doubled key is an error.
 """
 
 

@@ -1,6 +1,7 @@
 """Reading a config."""
 
 import json
+from operator import attrgetter
 
 import pytest
 
@@ -50,6 +51,18 @@ def test_overrides_reach_into_lists_and_can_append(load):
 def test_an_override_of_the_models_origin_replaces_the_files():
     config = load_config("demo", ["model.pretrained=gpt2"])
     assert (config.model.pretrained, config.model.config) == ("gpt2", None)
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        *("run.dir", "run.init_from", "log.dir", "log.wandb.env_file", "data.cache_dir"),
+        *("model.pretrained", "model.config", "model.factory", "tokenizer.pretrained"),
+    ],
+)
+def test_a_tilde_is_the_home_folder(key, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/someone")
+    assert str(attrgetter(key)(load_config("demo", [f"{key}=~/x"]))) == "/home/someone/x"
 
 
 def test_a_resolved_config_loads_as_itself(load):

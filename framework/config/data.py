@@ -2,13 +2,12 @@
 
 import codecs
 import re
-from pathlib import Path
 from string import Formatter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from framework.config.values import Count, Fraction, NonNegative, Point, Section, Switch, Whole
+from framework.config.values import Count, Fraction, LocalPath, NameOrPath, NonNegative, Point, Section, Switch, Whole
 from framework.errors import suggest
 
 Format = Literal[
@@ -46,7 +45,7 @@ class TokenizerTraining(Section):
 
 
 class TokenizerConfig(Section):
-    pretrained: str | None = None
+    pretrained: NameOrPath | None = None
     """A hub id, a folder or a `tokenizer.json`. By default the model's own."""
     train: TokenizerTraining | None = None
     """Train a tokenizer on the training sources. `{}` takes the defaults."""
@@ -219,7 +218,7 @@ class DataConfig(Section):
     """Keep attention inside each packed document. `auto` does so where the model honours it."""
     fim: Infilling | None = None
     """Train to fill in the middle. `{}` takes the defaults."""
-    cache_dir: Path | None = None
+    cache_dir: LocalPath | None = None
     """Where token stores are kept. Every node must see it. By default `$PRETRAIN_CACHE` or the user's cache folder."""
 
     @property

@@ -11,6 +11,8 @@ from framework.config.values import (
     Duration,
     Fraction,
     Interval,
+    LocalPath,
+    NameOrPath,
     NonNegative,
     Period,
     Point,
@@ -28,7 +30,7 @@ Beta = Annotated[Fraction, Field(lt=1)]
 
 
 class RunConfig(Section):
-    dir: Path = Path("runs/default")
+    dir: LocalPath = Path("runs/default")
     """Holds all that the run writes. Starting again with the same folder resumes."""
     seed: Whole = 0
     """Decides the fresh weights, the order of the data and dropout."""
@@ -36,7 +38,7 @@ class RunConfig(Section):
     """Save after this step and exit with status 0. The schedule is unchanged."""
     time_limit: Time | None = None
     """Save and exit in time to end this long after the start, such as `23.5 h`."""
-    init_from: Path | None = None
+    init_from: LocalPath | None = None
     """A checkpoint, or a run's folder, to branch from while this run has no checkpoint of its own."""
     init_weights_only: bool = False
     """Take only the weights of `init_from`, and start at step 1 with a fresh optimizer."""
@@ -60,11 +62,11 @@ class Lora(Section):
 
 
 class ModelConfig(Section):
-    pretrained: str | None = None
+    pretrained: NameOrPath | None = None
     """A hub id or a folder, whose weights are loaded."""
-    config: Settings | str | None = None
+    config: Settings | NameOrPath | None = None
     """Fresh weights, for a mapping with `model_type`, or the config of a hub id, folder or JSON file."""
-    factory: str | None = None
+    factory: NameOrPath | None = None
     """Your own torch module: `package.module:build` or `file.py:build`."""
     factory_args: Settings = Field(default={})
     """Keyword arguments of the factory. It also gets `vocab_size` and `seq_len` if it has those parameters."""
@@ -274,14 +276,14 @@ class Wandb(Section):
     """`offline` needs no account or network; upload later with `wandb sync`."""
     watch: Count | None = None
     """Log histograms of the gradients once in this many backward passes."""
-    env_file: Path | None = None
+    env_file: LocalPath | None = None
     """A `.env` file whose `WANDB_` variables apply where the environment has none."""
 
 
 class LogConfig(Section):
     every: Interval | None = Span(10)
     """How often to write a row of metrics. An evaluation and the last step always do."""
-    dir: Path | None = None
+    dir: LocalPath | None = None
     """Where `train.log` and the trackers' files go. By default `run.dir`."""
     wandb: Wandb | None = None
     """Track the run in Weights & Biases. `{}` takes the defaults."""

@@ -1,12 +1,23 @@
 """The kinds of value that a config holds: numbers as people write them, and spans with a unit."""
 
+import os
 import re
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, PlainValidator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    model_validator,
+)
 
 from framework.errors import suggest
 
@@ -108,6 +119,9 @@ Positive = Annotated[float, Field(gt=0), _number]
 NonNegative = Annotated[float, Field(ge=0), _number]
 Fraction = Annotated[float, Field(ge=0, le=1), _number]
 Switch = Literal["auto"] | bool
+# A shell leaves the `~` of `run.dir=~/runs` as it is.
+LocalPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]
+NameOrPath = Annotated[str, AfterValidator(os.path.expanduser)]
 Settings = Annotated[dict[str, Any], BeforeValidator(_resolve_numerals)]
 """A mapping that is handed on to a library, which judges its keys."""
 

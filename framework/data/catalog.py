@@ -13,7 +13,7 @@ from framework.errors import UserError
 
 
 def cache_root(data: DataConfig) -> Path:
-    return (data.cache_dir.expanduser() if data.cache_dir else files.cache_dir() / "tokens").absolute()
+    return (data.cache_dir or files.cache_dir() / "tokens").absolute()
 
 
 def settings(source: Source, data: DataConfig, encoder: Encoder) -> dict[str, Any]:

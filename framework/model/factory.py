@@ -35,7 +35,7 @@ def _find(reference: str) -> Any:
     if not where or not attributes:
         raise UserError(f"model.factory: write package.module:function or file.py:function, not '{reference}'")
     try:
-        module = _import_file(Path(where).expanduser()) if where.endswith(".py") else _import_name(where)
+        module = _import_file(Path(where)) if where.endswith(".py") else _import_name(where)
     except ModuleNotFoundError as error:
         raise UserError(f"model.factory: cannot import '{where}': {error}") from None
     try:

@@ -84,7 +84,7 @@ def _pretrained(config: Config) -> PreTrainedTokenizerBase:
 
 
 def _load(name: str, key: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
-    path = Path(name).expanduser()
+    path = Path(name)
     if name.startswith((".", "/", "~")) and not path.exists():
         raise UserError(f"{key}: '{name}' does not exist")
     if (path / "tokenizer.json").exists() and not any(path.glob("*config.json")):
