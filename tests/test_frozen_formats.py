@@ -12,9 +12,12 @@ from runs import HERE, assert_close, train
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from framework import load_config
+from framework.checkpoint.guards import check_config
+from framework.checkpoint.manifest import Checkpoint
 from framework.cli import main
 from framework.data import open_corpus
 from framework.data.feed import CorpusFeed
+from framework.errors import UserError
 
 
 @pytest.fixture
@@ -56,3 +59,19 @@ def test_the_checkpoint_resumes_on_its_curve_from_its_own_config(v1):
 
 def test_a_new_run_of_that_config_takes_the_same_course(v1):
     assert_close(train(load_config("run.yaml", ["run.dir=new"])), json.loads((v1 / "curve.json").read_text()))
+
+
+def test_a_key_that_is_newer_than_the_checkpoint_counts_as_its_default(v1):
+    checkpoint = Checkpoint.find(v1 / "run")
+    config = checkpoint.config
+    del checkpoint.manifest["config"]["data"]["fim"]["spm_rate"]
+    check_config(checkpoint, config, branch=False)
+    with pytest.raises(UserError, match=r"data\.fim\.spm_rate was 0\.5, and is 0\.9"):
+        check_config(checkpoint, load_config("run/config.yaml", ["data.fim.spm_rate=0.9"]), branch=False)
+
+
+def test_a_checkpoint_with_a_key_of_a_later_release_asks_for_an_upgrade(v1):
+    checkpoint = Checkpoint.find(v1 / "run")
+    checkpoint.manifest["config"]["train"]["novelty"] = 1
+    with pytest.raises(UserError, match=r"Upgrade pretrain-framework.*novelty"):
+        check_config(checkpoint, load_config("run/config.yaml"), branch=False)

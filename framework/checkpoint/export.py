@@ -167,7 +167,7 @@ def _merge_adapter(folder: Path, dtype: torch.dtype, shard_bytes: int, checkpoin
         raise UserError(
             f"Cannot merge: {name} no longer holds the weights that the adapter was trained on. Restore it."
         )
-    trust = {"trust_remote_code": checkpoint.manifest["config"]["model"]["trust_remote_code"]}
+    trust = {"trust_remote_code": checkpoint.config.model.trust_remote_code}
     config = AutoConfig.from_pretrained(folder, **trust)  # Ours, since it has model.overrides.
     vars(config).pop("adapter_vocab_size", None)
     text = config.get_text_config()

@@ -26,11 +26,15 @@ def deliberate_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
 
 
 def check_identity(checkpoint: Checkpoint, part: str, identity: dict[str, Any], *, branch: bool) -> None:
+    _refuse(checkpoint, identity_changes(checkpoint, part, identity, branch=branch), branch)
+
+
+def identity_changes(checkpoint: Checkpoint, part: str, identity: dict[str, Any], *, branch: bool = False) -> list[str]:
     """`part` is the model or the tokenizer. A key that only one side has comes from another release of a library."""
     old = checkpoint.manifest["identity"][part]
     shared = (old.keys() & identity.keys()) - ({"first weights", "hub id"} if branch else set())
     was, now = ({key: side[key] for key in side if key in shared} for side in (old, identity))
-    _refuse(checkpoint, [text for _, text in _differences(was, now, f"the {part}'s ")], branch)
+    return [text for _, text in _differences(was, now, f"the {part}'s ")]
 
 
 def check_corpus(checkpoint: Checkpoint, identity: dict[str, str]) -> None:
@@ -59,9 +63,7 @@ def _refuse(checkpoint: Checkpoint, problems: list[str], branch: bool) -> None:
 
 
 def _changes(checkpoint: Checkpoint, config: Config, keys: tuple[str, ...]) -> list[str]:
-    new = config.model_dump(mode="json")
-    # A key that the schema gained after the checkpoint was written is no change.
-    old = {section: values | checkpoint.manifest["config"].get(section, {}) for section, values in new.items()}
+    old, new = (side.model_dump(mode="json") for side in (checkpoint.config, config))
     return [text for key, text in _differences(old, new) if f"{key}.".startswith(tuple(f"{k}." for k in keys))]
 
 

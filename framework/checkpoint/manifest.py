@@ -8,6 +8,8 @@ from typing import Any, Self
 
 import xxhash
 
+from framework.config import Config
+from framework.config.loading import parse_config
 from framework.errors import RunError, UserError, first_line
 from framework.files import write_text
 from framework.folder import RunFolder
@@ -51,6 +53,14 @@ class Checkpoint:
     @property
     def step(self) -> int:
         return self.manifest["step"]
+
+    @property
+    def config(self) -> Config:
+        """That of the job that wrote it. A key that the schema has gained since then has its default."""
+        try:
+            return parse_config(self.manifest["config"])
+        except UserError as error:
+            raise UserError(f"{self.path} is from a later release. Upgrade pretrain-framework. ({error})") from None
 
     @property
     def run(self) -> RunFolder:

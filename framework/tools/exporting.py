@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
 from torch import nn
 
 from framework.checkpoint.export import ADAPTER_CONFIG, export
+from framework.checkpoint.guards import identity_changes
 from framework.checkpoint.manifest import Checkpoint, checkpoints_in, name_of
 from framework.engine.devices import DTYPES
 from framework.errors import RunError, UserError
@@ -28,9 +30,11 @@ def choose_checkpoints(paths: Sequence[Path], newest: int | None) -> list[Checkp
         paths = found[-newest:]
     checkpoints = sorted(map(Checkpoint.find, paths), key=lambda checkpoint: checkpoint.step)
     last = checkpoints[-1]
-    for checkpoint in checkpoints[:-1]:
-        if different := next((part for part in ("tokenizer", "model") if _differ(checkpoint, last, part)), None):
-            raise UserError(f"Cannot average {checkpoint.path} and {last.path}: they have another {different}")
+    for checkpoint, part in product(checkpoints[:-1], ("tokenizer", "model")):
+        if changes := identity_changes(checkpoint, part, last.manifest["identity"][part]):
+            raise UserError(
+                f"Cannot average {checkpoint.path} and {last.path}: they have another {part} ({changes[0]})"
+            )
     return checkpoints
 
 
@@ -52,7 +56,7 @@ def export_checkpoints(
     destination = destination or last.run.exports / (f"{name}-{precision}" if precision else name)
     if destination.is_symlink() or (destination.exists() and (destination.is_file() or any(destination.iterdir()))):
         raise UserError(f"{destination} exists, and is left as it is. Remove it, or name another folder with --out.")
-    precision = precision or last.manifest["config"]["checkpoint"]["export_precision"] or last.manifest["precision"]
+    precision = precision or last.config.checkpoint.export_precision or last.manifest["precision"]
     skeleton = None if is_adapter else _skeleton(located)
     try:
         export(checkpoints, destination.resolve(), skeleton, DTYPES[precision], merge=merge, shard_bytes=shard_bytes)
@@ -61,12 +65,6 @@ def export_checkpoints(
     steps = ", ".join(str(checkpoint.step) for checkpoint in checkpoints)
     log.info("Exported %s %s in %s", "the mean of steps" if len(checkpoints) > 1 else "step", steps, precision)
     return destination
-
-
-def _differ(one: Checkpoint, other: Checkpoint, part: str) -> bool:
-    """A key that only one side has comes from another release of a library."""
-    ours, theirs = (checkpoint.manifest["identity"][part] for checkpoint in (one, other))
-    return any(ours[key] != theirs[key] for key in ours.keys() & theirs.keys())
 
 
 def _skeleton(located: Located) -> nn.Module | None:

@@ -127,7 +127,7 @@ def _with_model(config: Config, /, **keys: Any) -> Config:
 def _restore(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Under LoRA a checkpoint holds only what trains."""
     reader, tensors = Reader(checkpoint), dict(model.named_parameters()) | persistent_buffers(model)
-    adapted = checkpoint.manifest["config"]["model"]["lora"] is not None
+    adapted = checkpoint.config.model.lora is not None
     wanted = {name: list(tensor.shape) for name, tensor in tensors.items() if tensor.requires_grad or not adapted}
     saved = {name: entry["shape"] for name, entry in reader.weights.items()}
     if name := next((name for name in wanted | saved if wanted.get(name) != saved.get(name)), None):
