@@ -215,6 +215,8 @@ class Assembly:
             guards.check_corpus(self.origin.continued, course.feed.identity)
         spans = {
             "schedule.warmup": config.schedule.warmup,
+            "schedule.decay": config.schedule.decay,
+            "schedule.first_period": config.schedule.first_period,
             "checkpoint.every": config.checkpoint.every,
             "checkpoint.export_every": config.checkpoint.export_every,
             "eval.every": config.eval.every,
