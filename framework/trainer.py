@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -29,9 +30,20 @@ class Trainer:
         callbacks: Iterable[Callback] = (),
         accelerator: Any = None,
     ) -> None:
+        if not isinstance(config, Config):
+            raise TypeError(f"config is a {type(config).__name__}: pass what load_config returns")
+        if not (model is None or isinstance(model, nn.Module)):
+            raise TypeError(f"model is a {type(model).__name__}: pass a torch module, or name one in model.pretrained")
+        if isinstance(tokenizer, str):
+            raise TypeError("tokenizer is a str: pass a transformers tokenizer, or name one in tokenizer.pretrained")
+        if isinstance(train_data, str | Path) or isinstance(eval_data, str | Path):
+            raise TypeError("train_data and eval_data take datasets: name files in data.sources")
         self.config = config
         self._given = Given(model, tokenizer, train_data, eval_data, accelerator)
         self._callbacks = list(callbacks)
+        for callback in self._callbacks:
+            if not isinstance(callback, Callback):
+                raise TypeError(f"callbacks holds {callback!r}, which is not an instance of framework.Callback")
 
     def train(self) -> None:
         """Go on from the newest checkpoint, if there is one, until the run has finished or is asked to stop."""

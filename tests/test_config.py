@@ -102,3 +102,9 @@ def test_a_doubled_key_in_json_is_an_error(load):
 def test_a_misspelt_recipe_gets_a_suggestion():
     with pytest.raises(UserError, match="Did you mean 'demo'"):
         load_config("deno")
+
+
+@pytest.mark.parametrize("overrides", ["optimizer.lr=1", {"optimizer.lr": 1}])
+def test_overrides_are_a_list(overrides):
+    with pytest.raises(TypeError, match="a list of texts"):
+        load_config("demo", overrides)

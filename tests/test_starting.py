@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ import yaml
 from ranks import on_ranks, wait_for
 from runs import HERE, ROOT, assert_close, log_of, metrics, saved_steps, train
 
-from framework import Trainer
+from framework import Callback, Trainer
 from framework.checkpoint.manifest import Checkpoint
 from framework.cli import main
 from framework.errors import UserError
@@ -182,3 +183,25 @@ def test_ranks_with_different_configs_are_refused(tiny):
     configs = [tiny("run", f"optimizer.lr={lr}") for lr in (0.1, 0.2)]
     with pytest.raises(UserError, match=r"has 'lr: 0\.2' where rank 0 has 'lr: 0\.1'"):
         on_ranks(2, lambda: Trainer(configs[int(os.environ["RANK"])]).train())
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"config": "run.yaml"}, "pass what load_config returns"),
+        ({"model": "gpt2"}, "name one in model.pretrained"),
+        ({"tokenizer": "gpt2"}, "name one in tokenizer.pretrained"),
+        ({"train_data": "corpus.txt"}, "name files in data.sources"),
+        ({"callbacks": [Callback]}, "not an instance of framework.Callback"),
+    ],
+)
+def test_the_trainer_refuses_a_name_where_it_takes_the_thing(tiny, given, message):
+    with pytest.raises(TypeError, match=message):
+        Trainer(**{"config": tiny()} | given)
+
+
+def test_the_version_is_the_packages(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert capsys.readouterr().out == f"{project['name']} {project['version']}\n"

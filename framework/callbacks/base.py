@@ -86,13 +86,17 @@ class Run:
         """Save and leave. Starting the run again goes on from there."""
         self.requests.stop = self.requests.stop or reason
 
-    def log(self, metrics: Mapping[str, float]) -> None:
+    def log(self, values: Mapping[str, float]) -> None:
         """Add values to the next row of metrics. Rank 0's are the ones that are written."""
-        self.state.unlogged |= {name: float(value) for name, value in metrics.items()}
+        self.state.unlogged |= {name: float(value) for name, value in values.items()}
 
     @property
     def at_end(self) -> bool:
         return self.step >= self.total_steps
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.config.run.dir)
 
     def crossed(self, interval: Span | None) -> bool:
         """Whether this step passed a multiple of `interval`."""
@@ -103,4 +107,4 @@ class Run:
 
     def record(self, event: str, **facts: Any) -> None:
         if self.world.is_first:
-            RunFolder(self.config.run.dir).events.append({"step": self.step, "event": event, **facts})
+            self.folder.events.append({"step": self.step, "event": event, **facts})

@@ -13,7 +13,6 @@ from framework.checkpoint.writing import Saved, Writer
 from framework.data.feed import Feed
 from framework.engine import Engine
 from framework.files import sync
-from framework.folder import RunFolder
 from framework.threads import in_background
 
 log = logging.getLogger(__name__)
@@ -64,7 +63,7 @@ class Saving(Callback):
             "config": run.config.model_dump(mode="json"),
             "state": run.state.to_json(),
         }
-        if run.world.is_first and (metrics := RunFolder(run.config.run.dir).metrics.path).exists():
+        if run.world.is_first and (metrics := run.folder.metrics.path).exists():
             sync(metrics)
         self._writing = self._writer.commit(header)
 

@@ -2,6 +2,8 @@
 
 import sys
 import time
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -27,8 +29,16 @@ app.command()(generate.generate)
 app.command()(export.export)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"pretrain-framework {metadata.version('pretrain-framework')}")
+        raise typer.Exit
+
+
 @app.callback()
-def _pretrain() -> None:
+def _pretrain(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
     """Pretrain language models, in runs that are a function of their config."""
 
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,8 @@ _TAG = "tag:yaml.org,2002:"
 
 def load_config(source: str | Path | None = None, overrides: Iterable[str] = ()) -> Config:
     """Read a YAML or JSON file, or the recipe of that name (by default `demo`), and apply `key=value` overrides."""
+    if isinstance(overrides, str | Mapping):
+        raise TypeError('overrides is a list of texts, such as ["optimizer.lr=1e-3"]')
     return parse_config(read_mapping(find_preset(source or "demo", "recipes", ".yaml")), overrides)
 
 

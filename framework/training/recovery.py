@@ -13,7 +13,6 @@ from framework.checkpoint.reading import Reader
 from framework.data.feed import Feed
 from framework.engine import Engine
 from framework.errors import RunError, UserError
-from framework.folder import RunFolder
 from framework.state import State, Tally
 
 log = logging.getLogger(__name__)
@@ -22,7 +21,7 @@ log = logging.getLogger(__name__)
 class Recovery:
     def __init__(self, run: Run, engine: Engine, feed: Feed, archive: Archive) -> None:
         self._run, self._engine, self._feed, self._archive = run, engine, feed, archive
-        self._folder = RunFolder(run.config.run.dir)
+        self._folder = run.folder
 
     def start(self, origin: Origin) -> None:
         run = self._run
