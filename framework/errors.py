@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+HUB_ADVICE = "Check the folder or hub id; for a gated model, accept its terms and run `hf auth login` or set HF_TOKEN."
+
 
 class Failure(Exception):
     """A failure whose message says all there is to say."""

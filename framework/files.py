@@ -23,6 +23,15 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def changed_at(path: Path) -> float:
+    """0 if there is no such file."""
+    try:
+        with path.open() as file:  # Opening makes NFS look again.
+            return os.fstat(file.fileno()).st_mtime
+    except FileNotFoundError:
+        return 0
+
+
 def aside(path: Path) -> Path:
     """A hidden name beside `path` that no other process uses."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")

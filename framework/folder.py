@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +12,8 @@ from framework.files import write_text
 
 Row = dict[str, Any]
 
+_TAIL_BYTES = 1 << 16
+
 
 @dataclass(frozen=True)
 class Journal:
@@ -19,10 +22,18 @@ class Journal:
     path: Path
 
     def __iter__(self) -> Iterator[Row]:
+        return self._rows_from(0)
+
+    def latest(self) -> list[Row]:
+        """The last few rows. A long run's file is large, so only its end is read."""
+        return list(self._rows_from(max(0, self.path.stat().st_size - _TAIL_BYTES))) if self.path.exists() else []
+
+    def _rows_from(self, offset: int) -> Iterator[Row]:
         """The whole rows. A kill, or a write that is still going on, may leave a torn one."""
         if not self.path.exists():
             return
         with self.path.open("rb") as lines:
+            lines.seek(offset)
             for line in lines:
                 try:
                     row = json.loads(line)
@@ -50,6 +61,15 @@ class RunFolder:
         if not folder.config.is_file():
             raise UserError(f"{path} is not a run's folder: it has no {folder.config.name}")
         return folder
+
+    @contextmanager
+    def first_write(self) -> Iterator[None]:
+        """Make the folder. A failure to write within this is a mistake in `run.dir`."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            yield
+        except OSError as error:
+            raise UserError(f"run.dir: cannot write in {self.path}: {error.strerror}") from None
 
     @property
     def config(self) -> Path:

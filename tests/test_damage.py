@@ -15,7 +15,7 @@ from ranks import Exited, Ranks, on_ranks
 from runs import DROPOUT, ROOT, At, assert_same_run, log_of, metrics, saved_steps, train
 
 from framework import Trainer
-from framework.callbacks.trackers import offline_records
+from framework.callbacks.wandb_files import offline_records
 from framework.checkpoint import writing
 from framework.checkpoint.manifest import Checkpoint, Damaged, checkpoints_in
 from framework.checkpoint.reading import Reader

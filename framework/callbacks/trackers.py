@@ -2,11 +2,8 @@
 
 import logging
 import os
-import struct
 import uuid
-from collections.abc import Iterator
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any, Self
 
 from accelerate.tracking import TensorBoardTracker, WandBTracker
@@ -14,6 +11,7 @@ from accelerate.utils import patch_environment
 from dotenv import dotenv_values
 
 from framework.callbacks.base import Callback, Run
+from framework.callbacks.wandb_files import offline_steps
 from framework.config import Config
 from framework.errors import UserError, first_line
 from framework.files import write_text
@@ -129,28 +127,3 @@ def _started(kind: Any, *arguments: Any, **settings: Any) -> Any:
     except Error as error:
         raise UserError(f"log.wandb: {first_line(error)} Set WANDB_API_KEY, or log.wandb.mode=offline.") from None
     return tracker
-
-
-def offline_steps(file: Path) -> Iterator[int]:
-    return (record.history.step.num for record in offline_records(file) if record.HasField("history"))
-
-
-def offline_records(file: Path) -> Iterator[Any]:
-    """The whole records of an offline run, which wandb has no reader for. It is a LevelDB log after a short header."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    block_bytes, header = 32768, struct.Struct("<IHB")
-    whole, last = 1, 4
-    with file.open("rb") as log_file:
-        at, parts = 7, b""
-        while block := log_file.read(block_bytes):
-            while at + header.size <= len(block):
-                _, length, kind = header.unpack_from(block, at)
-                at += header.size + length
-                if at > len(block):
-                    return
-                parts += block[at - length : at]
-                if kind in (whole, last):
-                    yield Record.FromString(parts)
-                    parts = b""
-            at = 0

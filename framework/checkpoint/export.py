@@ -21,7 +21,7 @@ from framework.checkpoint.tensors import write_tensors
 from framework.errors import UserError
 from framework.files import new_folder
 from framework.model.lora import adapter_key, adapter_settings, base_fingerprint
-from framework.model.structure import blocks_of, fill, skeleton_of
+from framework.model.structure import block_of, blocks_of, fill, skeleton_of
 
 log = logging.getLogger(__name__)
 
@@ -130,7 +130,7 @@ def _shards(sizes: dict[str, int], blocks: list[str], limit: int) -> Iterator[li
     """A block stays in one shard, since converting one of its weights may need another."""
     parts: dict[str, list[str]] = {}
     for name in sizes:
-        parts.setdefault(next((block for block in blocks if name.startswith(f"{block}.")), name), []).append(name)
+        parts.setdefault(block_of(name, blocks) or name, []).append(name)
     shard: list[str] = []
     for names in parts.values():
         if shard and sum(sizes[name] for name in shard + names) > limit:

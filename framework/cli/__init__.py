@@ -7,7 +7,20 @@ from typing import Annotated
 
 import typer
 
-from framework.cli import evaluate, export, generate, inspect, plan, prepare, report, run, status, submit, verify
+from framework.cli import (
+    evaluate,
+    export,
+    generate,
+    inspect,
+    keep_alive,
+    plan,
+    prepare,
+    report,
+    run,
+    status,
+    submit,
+    verify,
+)
 from framework.cluster.environment import rank_of_process
 from framework.errors import Failure
 from framework.logs import log_to_console
@@ -17,7 +30,7 @@ _TURN_SECONDS = 5
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(run.run)
 app.command()(submit.submit)
-app.command(hidden=True)(submit.keep_alive)
+app.command(hidden=True)(keep_alive.keep_alive)
 app.command()(status.status)
 app.command()(verify.verify)
 app.command()(prepare.prepare)

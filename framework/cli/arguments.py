@@ -12,6 +12,8 @@ ConfigArguments = Annotated[
     list[str] | None,
     typer.Argument(metavar="[CONFIG] [key=value ...]", help="A YAML or JSON file or a recipe's name, then overrides."),
 ]
+Model = Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run, a checkpoint, a model's folder or a hub id.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]", help="Changes to the run's config.")]
 
 
 def config_from(arguments: list[str] | None) -> "Config":

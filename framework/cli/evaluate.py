@@ -6,11 +6,10 @@ from typing import Annotated
 
 import typer
 
+from framework.cli.arguments import Model, Overrides
 from framework.cli.output import libraries_aside
 from framework.errors import UserError
 
-Model = Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run, a checkpoint, a model's folder or a hub id.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]", help="Changes to the run's config.")]
 Data = Annotated[
     list[str] | None,
     typer.Option(metavar="PATH", help="A source to score, in place of the run's validation text. May be repeated."),

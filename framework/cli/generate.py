@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from framework.cli.evaluate import Model, Overrides
+from framework.cli.arguments import Model, Overrides
 from framework.cli.output import libraries_aside
 from framework.errors import UserError
 from framework.logs import harmless

@@ -1,7 +1,6 @@
 """`pretrain status`."""
 
 import json
-from contextlib import suppress
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
@@ -10,9 +9,7 @@ from typing import Annotated
 import typer
 
 from framework.errors import UserError
-from framework.folder import Row, RunFolder
-
-_TAIL_BYTES = 1 << 16
+from framework.folder import RunFolder
 
 
 def status(
@@ -28,8 +25,8 @@ def status(
         raise UserError(f"{path} is not a run's folder: no job has started in it, or been submitted for it")
     said = folder.read_status()
     facts = asdict(condition) | {key: said.get(key) for key in ("step", "total_steps", "loss", "seconds_left", "hosts")}
-    if row := _last_row(folder.metrics.path):  # The status is written only every few seconds.
-        facts |= {"step": max(row["step"], facts["step"] or 0), "loss": row["train/loss"]}
+    if rows := [row for row in folder.metrics.latest() if "train/loss" in row]:  # The status lags by some seconds.
+        facts |= {"step": max(rows[-1]["step"], facts["step"] or 0), "loss": rows[-1]["train/loss"]}
     facts["checkpoint"] = next(map(str, reversed(checkpoints_in(folder.checkpoints))), None)
     if as_json:
         print(json.dumps(facts))
@@ -47,14 +44,3 @@ def status(
     for name, text in lines.items():
         if text:
             print(f"{name:<12}{text}")
-
-
-def _last_row(metrics: Path) -> Row | None:
-    """The last with a training loss. A long run's file is large, so only its end is read."""
-    with suppress(FileNotFoundError), metrics.open("rb") as file:
-        file.seek(max(0, metrics.stat().st_size - _TAIL_BYTES))
-        for line in reversed(file.readlines()):
-            with suppress(ValueError):  # The first line and the last may be torn.
-                if b'"train/loss"' in line:
-                    return json.loads(line)
-    return None

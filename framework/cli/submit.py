@@ -1,26 +1,17 @@
-"""`pretrain submit`, and the hidden command with which a Slurm job keeps itself going."""
+"""`pretrain submit`."""
 
-import logging
 import re
 import shlex
 import sys
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from framework.cli.arguments import ConfigArguments, config_from, split
-from framework.cluster.schedulers import Scheduler, Ticket, cancel, enqueue
-from framework.errors import Failure, UserError
-from framework.files import write_text
+from framework.cluster.schedulers import Scheduler
+from framework.errors import UserError
 from framework.folder import RunFolder
-
-if TYPE_CHECKING:
-    from framework.cluster.scripts import Request
-    from framework.config import Config
-
-log = logging.getLogger(__name__)
 
 Lines = list[str] | None
 
@@ -45,7 +36,8 @@ def submit(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check, and print the script instead.")] = False,
 ) -> None:
     """Check the config, and queue a job that trains it."""
-    from framework.cluster.scripts import Request, parse_time, refuse_secrets, render
+    from framework.cluster.scripts import Request, parse_time, refuse_secrets
+    from framework.cluster.submitting import config_copy, job_scripts, queue, refuse_second_job
     from framework.config.presets import find_preset
 
     if retries is not None and scheduler != Scheduler.SLURM:
@@ -55,14 +47,10 @@ def submit(
     config = config_from(arguments)
     name, overrides = split(arguments)
     source = find_preset(name, "recipes", ".yaml").absolute()
-    run_dir = config.run.dir.absolute()
-    # The job reads its config at every start, so it gets a copy that later edits do not reach.
-    copy = (
-        source if dry_run else run_dir / ("job-config.json" if source.suffix.lower() == ".json" else "job-config.yaml")
-    )
+    folder = RunFolder(config.run.dir.absolute())
     training = Request(
-        name=re.sub(r"^[^A-Za-z]*|[^\w.-]", "", run_dir.name, flags=re.ASCII)[:64] or "pretrain",
-        arguments=(str(copy), *overrides),
+        name=re.sub(r"^[^A-Za-z]*|[^\w.-]", "", folder.path.name, flags=re.ASCII)[:64] or "pretrain",
+        arguments=(str(source if dry_run else config_copy(folder, source)), *overrides),
         nodes=nodes,
         gpus=gpus_per_node,
         cpus=cpus_per_node,
@@ -75,14 +63,11 @@ def submit(
         directory=str(Path.cwd()),
         python=sys.executable,
     )
-    requests = {"job.sh": training if scheduler == Scheduler.SLURM else _stopping_in_time(training, config)}
-    if prepare:
-        requests = {"prepare.sh": training.preparation(tuple(prepare_directive or ()))} | requests
-    scripts = {run_dir / name: render(scheduler, request) for name, request in requests.items()}
-    refuse_secrets("".join(scripts.values()), "The job script")
+    preparation = training.preparation(tuple(prepare_directive or ())) if prepare else None
+    scripts = job_scripts(config, scheduler, training, preparation)
     refuse_secrets(source.read_text(encoding="utf-8", errors="replace"), str(source))
     if not dry_run:
-        _refuse_second_job(RunFolder(run_dir))
+        refuse_second_job(folder)
 
     from framework.tools.preflight import check
 
@@ -90,65 +75,6 @@ def submit(
     if dry_run:
         print(*scripts.values(), sep="\n", end="")
         return
-    try:
-        run_dir.mkdir(parents=True, exist_ok=True)
-        copy.write_bytes(source.read_bytes())
-        for path, script in scripts.items():
-            write_text(path, script)
-    except OSError as error:
-        raise UserError(f"run.dir: cannot write in {run_dir}: {error.strerror}") from None
-    Ticket(scheduler, _enqueue_in_turn(scheduler, list(scripts))).write(run_dir)
+    for job, script in zip(queue(folder, scheduler, scripts, source), scripts, strict=True):
+        print(f"Queued job {job}: {folder.path / script}")
     print(f"Follow it with: pretrain status {shlex.quote(str(config.run.dir))}")
-
-
-def keep_alive(arguments: ConfigArguments = None, launcher: str = "srun", nproc: int = 1, retries: int = 0) -> None:
-    """Start `pretrain run` on each node of this Slurm job, and requeue the job while the run should go on."""
-    from framework.checkpoint.manifest import checkpoints_in, step_of
-    from framework.cluster import keeper
-
-    folder = RunFolder(config_from(arguments).run.dir)
-    command = [*shlex.split(launcher), sys.executable, "-m", "framework", "run", *(arguments or []), f"--nproc={nproc}"]
-
-    def saved_step() -> int:
-        return max((step_of(path) or 0 for path in checkpoints_in(folder.checkpoints)), default=0)
-
-    raise typer.Exit(keeper.keep_alive(command, folder, retries, saved_step))
-
-
-def _stopping_in_time(request: "Request", config: "Config") -> "Request":
-    """PBS and LSF give no warning, so the run watches the clock."""
-    own = config.run.time_limit
-    if request.seconds is None:
-        if own is None:
-            log.warning("Without --time or run.time_limit, the queue's limit ends this job with no last save.")
-        return request
-    seconds = request.seconds // 60 * 60 - request.lead_seconds
-    if own and own.seconds <= seconds:
-        return request
-    log.info("run.time_limit is set to %d s, so that the job saves before its limit", seconds)
-    return replace(request, arguments=(*request.arguments, f"run.time_limit={seconds}s"))
-
-
-def _refuse_second_job(folder: RunFolder) -> None:
-    from framework.cluster.condition import condition_of
-
-    if (condition := condition_of(folder)).state in ("queued", "running"):
-        job = f" as job {condition.job}" if condition.job else ""
-        raise UserError(
-            f"run.dir: {folder.path} is {condition.state} already{job}. Stop that, or choose another folder."
-        )
-
-
-def _enqueue_in_turn(scheduler: Scheduler, scripts: list[Path]) -> str:
-    """Each job waits for the one before. Returns the id of the last."""
-    jobs: list[str] = []
-    for script in scripts:
-        try:
-            jobs.append(enqueue(scheduler, script, after=jobs[-1] if jobs else None))
-        except Failure:
-            for job in jobs:
-                log.info("Cancelling job %s", job)
-                cancel(scheduler, job)
-            raise
-        print(f"Queued job {jobs[-1]}: {script}")
-    return jobs[-1]

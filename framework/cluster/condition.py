@@ -1,7 +1,6 @@
 """Whether a run is going on, from three witnesses: its scheduler, its heartbeat, and its own last word."""
 
 import logging
-import os
 import socket
 import time
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from pathlib import Path
 from framework.cluster import lease
 from framework.cluster.schedulers import Standing, Ticket
 from framework.errors import RunError
+from framework.files import changed_at
 from framework.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -45,15 +45,6 @@ def condition_of(folder: RunFolder) -> Condition:
     return Condition(said.get("state"), said.get("reason"))
 
 
-def changed_at(path: Path) -> float:
-    """0 if there is no such file."""
-    try:
-        with path.open() as file:  # Opening makes NFS look again.
-            return os.fstat(file.fileno()).st_mtime
-    except FileNotFoundError:
-        return 0
-
-
 def _ask(ticket: Ticket) -> Standing | None:
     try:
         return ticket.standing()
@@ -78,8 +69,8 @@ def _has_heartbeat(path: Path, since: float) -> bool:
         return False
     if owner["host"] == socket.gethostname():
         return lease.is_alive(path, owner)
-    beat = changed_at(path / "owner.json")
+    beat = lease.last_beat(path)
     if beat > since and abs(time.time() - beat) < lease.SILENCE_SECONDS:
         return True
     time.sleep(1.5 * lease.BEAT_SECONDS)  # The hosts' clocks may differ.
-    return changed_at(path / "owner.json") > beat
+    return lease.last_beat(path) > beat

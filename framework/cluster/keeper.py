@@ -12,9 +12,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from framework.cluster.condition import changed_at
 from framework.cluster.schedulers import Scheduler, Standing, Ticket, call
 from framework.errors import RunError, UserError
+from framework.files import changed_at
 from framework.folder import RunFolder
 from framework.threads import in_background
 
@@ -132,11 +132,8 @@ def _check_in(folder: RunFolder) -> Ticket:
         raise UserError("This script runs as a Slurm job. Give it to sbatch.")
     earlier = Ticket.read(folder.path)
     ticket = earlier if earlier and earlier.id == job else Ticket(Scheduler.SLURM, job)
-    try:
-        folder.path.mkdir(parents=True, exist_ok=True)
+    with folder.first_write():
         replace(ticket, state="running", reason=None).write(folder.path)
-    except OSError as error:
-        raise UserError(f"run.dir: cannot write in {folder.path}: {error.strerror}") from None
     return ticket
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from framework.errors import UserError
-from framework.files import new_folder, remove_folder
+from framework.files import changed_at, new_folder, remove_folder
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +60,11 @@ def owner_of(path: Path) -> dict[str, Any] | None:
         return None
 
 
+def last_beat(path: Path) -> float:
+    """By the holder's clock. 0 if there is no holder."""
+    return changed_at(path / "owner.json")
+
+
 def is_alive(path: Path, owner: dict[str, Any]) -> bool:
     if owner["processes"] == _process_table():
         try:
@@ -69,10 +74,10 @@ def is_alive(path: Path, owner: dict[str, Any]) -> bool:
             return False
     # Hosts' clocks differ, so watch the heartbeat move instead of reading its age.
     log.info("Listening up to %.0f s for the heartbeat of the job on %s", SILENCE_SECONDS, owner["host"])
-    first, deadline = _pulse(path), time.monotonic() + SILENCE_SECONDS
-    while _pulse(path) == first and time.monotonic() < deadline:
+    first, deadline = last_beat(path), time.monotonic() + SILENCE_SECONDS
+    while last_beat(path) == first and time.monotonic() < deadline:
         time.sleep(BEAT_SECONDS / 10)
-    return _pulse(path) not in (first, None)
+    return last_beat(path) not in (first, 0)
 
 
 def _process_table() -> str:
@@ -81,14 +86,6 @@ def _process_table() -> str:
     with suppress(OSError):
         table += Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
     return table
-
-
-def _pulse(path: Path) -> int | None:
-    try:
-        with (path / "owner.json").open() as file:  # Opening makes NFS look again.
-            return os.fstat(file.fileno()).st_mtime_ns
-    except FileNotFoundError:
-        return None
 
 
 def _beat(path: Path, me: dict[str, Any], released: threading.Event) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from framework.config.values import Count, Fraction, LocalPath, NameOrPath, NonNegative, Point, Section, Switch, Whole
-from framework.errors import suggest
+from framework.errors import UserError, suggest
 
 Format = Literal[
     "text",
@@ -228,6 +228,11 @@ class DataConfig(Section):
     @property
     def validation_sources(self) -> dict[str, Source]:
         return _named((self.validation and self.validation.sources) or (), "validation")
+
+    def require_sources(self) -> None:
+        """A config alone may have none, since the Trainer also takes `train_data`."""
+        if not self.sources:
+            raise UserError("The config names no data. Set data.sources, such as data.sources.0.path=corpus.txt")
 
     @field_validator("stages", mode="before")
     @classmethod

@@ -42,6 +42,10 @@ def inputs_of(found: list[File]) -> str:
     return digest([asdict(file) for file in found])
 
 
+def end_token_of(source: Source, encoder: Encoder) -> int:
+    return encoder.eos if source.end_token is None else source.end_token
+
+
 def open_store(source: Source, data: DataConfig, encoder: Encoder) -> Store:
     manifest = read_json(manifest_path(source, data, encoder))
     if manifest is None:
@@ -50,4 +54,4 @@ def open_store(source: Source, data: DataConfig, encoder: Encoder) -> Store:
             "nodes set data.cache_dir to a folder that they share."
         )
     shards = [Shard.parse(fields) for fields in manifest["shards"]]
-    return Store(cache_root(data), shards, encoder.size, encoder.eos if source.end_token is None else source.end_token)
+    return Store(cache_root(data), shards, encoder.size, end_token_of(source, encoder))

@@ -15,7 +15,7 @@ from framework.data.fim import Infiller
 from framework.data.holdout import Selection, held_out_documents, held_out_tokens
 from framework.data.mixture import Mixture, Weights
 from framework.data.order import derive, permute, shuffled
-from framework.data.rows import Layout, Row, WholeDocuments, Windows, collate
+from framework.data.rows import Row, RowLayout, WholeDocuments, Windows, collate
 from framework.data.store import Store
 from framework.errors import UserError
 from framework.progress import Pace
@@ -36,7 +36,7 @@ class Corpus:
     def __init__(self, data: DataConfig, encoder: Encoder, seed: int, isolated: bool) -> None:
         self.data, self.encoder, self.seed, self.isolated = data, encoder, seed, isolated
         self.infiller = Infiller(data.fim, encoder, data.seq_len) if data.fim else None
-        self.training: dict[str, Layout] = {}
+        self.training: dict[str, RowLayout] = {}
         self.validation: dict[str, Rows] = {}
         self.identity: dict[str, str] = {}
         """For each training source, a hash of what decides its samples. No path or date is part of it."""
@@ -81,7 +81,7 @@ class Corpus:
     def _shares_rows(self, source: Source) -> bool:
         return self.data.packing and source.has_examples and self.isolated
 
-    def _layout(self, source: Source, store: Store, selection: Selection) -> Layout:
+    def _layout(self, source: Source, store: Store, selection: Selection) -> RowLayout:
         if self._in_windows(source):
             return Windows(store, selection, self.data.seq_len)
         return WholeDocuments(store, selection, self.data.seq_len, shared=self._shares_rows(source))
@@ -145,7 +145,7 @@ class Stream:
 class Rows:
     """A validation set, in a fixed shuffled order so that its first rows stand for all."""
 
-    def __init__(self, corpus: Corpus, layout: Layout) -> None:
+    def __init__(self, corpus: Corpus, layout: RowLayout) -> None:
         self._corpus, self.layout, self._fetch = corpus, layout, Fetcher()
         middles = corpus.data.fim and corpus.data.fim.evaluate == "middles" and not layout.store.has_targets
         self._infiller = corpus.infiller if middles else None

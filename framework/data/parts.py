@@ -10,7 +10,7 @@ from framework.data.lance import open_dataset, token_column
 from framework.data.listing import File, is_hub, list_files
 from framework.data.readers import Broken, Reading, hub
 from framework.data.readers.json_records import is_by_line
-from framework.data.readers.streams import Span, encoding_of, is_archive, read_head
+from framework.data.readers.streams import FileSpan, encoding_of, is_archive, read_head
 from framework.data.readers.tables import row_groups
 from framework.data.token_files import companion_stamps
 from framework.errors import UserError
@@ -40,7 +40,7 @@ class Part:
     """Several small files, one file, or a span of a large one."""
 
     files: tuple[File, ...]
-    span: Span
+    span: FileSpan
     size: int
 
 

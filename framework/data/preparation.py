@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from framework import files
 from framework.config.data import DataConfig, Source
-from framework.data.catalog import cache_root, inputs_of, manifest_path, settings
+from framework.data.catalog import cache_root, end_token_of, inputs_of, manifest_path, settings
 from framework.data.corpus import Corpus
 from framework.data.encoder import Encoder, digest
 from framework.data.examples import Examples
@@ -42,8 +42,8 @@ def prepare(
     With `shard=(i, n)` this is job `i` of `n`, counted from 0. Whichever job finishes last completes the stores.
     Without `training`, validation sources alone will do.
     """
-    if training and not data.sources:
-        raise UserError("The config names no data. Set data.sources, such as data.sources.0.path=corpus.txt")
+    if training:
+        data.require_sources()
     encoder = Encoder(tokenizer)
     # All are listed first, so that a wrong path is not found hours in.
     trained = [_Preparation(name, source, data, encoder) for name, source in data.training_sources.items()]
@@ -167,8 +167,7 @@ class _Preparation:
             files.remove_folder(folder)
         with files.new_folder(folder) as draft:
             if holds_tokens(self._files):
-                end = encoder.eos if self.source.end_token is None else self.source.end_token
-                options = {"vocabulary": encoder.size, "end": end}
+                options = {"vocabulary": encoder.size, "end": end_token_of(self.source, encoder)}
                 shard = index_tokens(
                     draft, key, part.files[0], self.source, limit=limit, whole=not self._data.packing, **options
                 )

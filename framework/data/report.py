@@ -11,7 +11,7 @@ from rich import progress
 from framework.config.data import Source
 from framework.data.corpus import Corpus
 from framework.data.examples import LONG_PROMPTS
-from framework.data.rows import Layout, WholeDocuments
+from framework.data.rows import RowLayout, WholeDocuments
 from framework.data.store import Shard
 from framework.errors import UserError
 from framework.logs import console
@@ -78,7 +78,7 @@ def report(corpus: Corpus) -> None:
         _report(name, corpus.validation[name].layout, f"{len(corpus.validation[name]):,} rows to validate on")
 
 
-def _report(name: str, layout: Layout, use: str) -> None:
+def _report(name: str, layout: RowLayout, use: str) -> None:
     store = layout.store
     counts = {"documents": store.documents, "tokens": store.tokens, "words": round(store.words(0, store.tokens))}
     held = ", ".join(f"{count:,} {unit[:-1] if count == 1 else unit}" for unit, count in counts.items() if count)

@@ -83,7 +83,7 @@ class WholeDocuments:
         return Row(passages, words)
 
 
-Layout = Windows | WholeDocuments
+RowLayout = Windows | WholeDocuments
 
 
 def collate(rows: Sequence[Row], seq_len: int, pad: int, *, isolated: bool) -> Batch:

@@ -11,7 +11,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTraine
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from framework.config.schema import ModelConfig
-from framework.errors import UserError, first_line, suggest
+from framework.errors import HUB_ADVICE, UserError, first_line, suggest
 
 log = logging.getLogger(__name__)
 
@@ -57,10 +57,7 @@ def _published(source: str, key: str, trust_remote_code: bool) -> PreTrainedConf
     try:
         return AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
     except OSError as error:
-        raise UserError(
-            f"{key}: cannot load '{source}'. Check the folder or hub id; for a gated model, accept its terms and run "
-            f"`hf auth login` or set HF_TOKEN. ({first_line(error)})"
-        ) from None
+        raise UserError(f"{key}: cannot load '{source}'. {HUB_ADVICE} ({first_line(error)})") from None
     except ValueError as error:
         if "trust_remote_code" in str(error):
             raise UserError(

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel, initialization
 
 from framework.errors import UserError
 from framework.model.placement import Placement
-from framework.model.structure import blocks_of, fill, skeleton_of
+from framework.model.structure import block_of, blocks_of, fill, skeleton_of
 from framework.seeds import seed_torch
 
 
@@ -18,7 +18,7 @@ def materialize(model: PreTrainedModel, placement: Placement, seed: int | None) 
     blocks = [name for name, _ in blocks_of(model)]
     parts: dict[str, list[str]] = {}
     for name, _ in model.named_parameters():
-        parts.setdefault(next((block for block in blocks if name.startswith(f"{block}.")), ""), []).append(name)
+        parts.setdefault(block_of(name, blocks) or "", []).append(name)
     for part, names in parts.items():
         parameters = [model.get_parameter(name) for name in names]
         if seed is None:

@@ -55,8 +55,7 @@ def generate(
     else:
         processors = _processors(settings)
         for _ in range(settings.max_new_tokens):  # To the end on every rank; the text is cut below.
-            seen = ids[:, -(window or ids.shape[1]) :]
-            micro = MicroBatch(seen, seen, seen, 0, None, None)
+            micro = MicroBatch.unlabelled(ids[:, -(window or ids.shape[1]) :])
             scores = processors(ids, objective.run(model, micro).logits[:, -1, :tokens].float())
             following = scores.softmax(-1).multinomial(1) if settings.do_sample else scores.argmax(-1, keepdim=True)
             ids = torch.cat([ids, following], dim=1)

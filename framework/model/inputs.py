@@ -52,6 +52,11 @@ class MicroBatch:
             send(bounds) if len(starts) > len(positions) else None,
         )
 
+    @classmethod
+    def unlabelled(cls, input_ids: Tensor) -> Self:
+        """Rows of one document each, of which only the logits are wanted."""
+        return cls(input_ids, input_ids, input_ids, 0, None, None)
+
     def at_targets(self, values: Tensor) -> Tensor:
         """The rows of `values`, one for each position, that have a target."""
         flat = values.flatten(0, 1)

@@ -1,7 +1,8 @@
 """What any model is made of: blocks, and parameters by role."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -24,6 +25,11 @@ def blocks_of(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Mod
             yield prefix + name, child
         else:
             yield from blocks_of(child, f"{prefix}{name}.")
+
+
+def block_of(name: str, blocks: Iterable[str]) -> str | None:
+    """The one of `blocks` that holds the tensor of this name."""
+    return next((block for block in blocks if name.startswith(f"{block}.")), None)
 
 
 def head_of(model: nn.Module) -> nn.Module | None:
@@ -74,6 +80,17 @@ def skeleton_of(model: nn.Module) -> nn.Module:
         for p in model.parameters()
     }
     return copy.deepcopy(model, hollow)
+
+
+@contextmanager
+def without_weights() -> Iterator[None]:
+    """Keeps a factory from making its weights. Accelerate's `init_empty_weights` would untie those that are tied."""
+
+    def hollow(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(hollow):  # type: ignore[arg-type]
+        yield
 
 
 def fill(parameter: nn.Parameter, values: torch.Tensor) -> None:

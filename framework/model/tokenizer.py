@@ -15,7 +15,7 @@ from framework.data.catalog import cache_root
 from framework.data.encoder import digest
 from framework.data.fim import sentinels
 from framework.data.sample import Sample
-from framework.errors import RunError, UserError, first_line
+from framework.errors import HUB_ADVICE, RunError, UserError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -98,8 +98,7 @@ def _load(name: str, key: str, trust_remote_code: bool = False) -> PreTrainedTok
         tokenizer = AutoTokenizer.from_pretrained(path if path.exists() else name, trust_remote_code=trust_remote_code)
     except Exception as error:  # noqa: BLE001  The tokenizers library raises nothing more specific.
         raise UserError(
-            f"{key}: cannot load a tokenizer from '{name}'. Check the folder or hub id; for a gated model, accept its "
-            f"terms and run `hf auth login` or set HF_TOKEN.{advice} ({first_line(error)})"
+            f"{key}: cannot load a tokenizer from '{name}'. {HUB_ADVICE}{advice} ({first_line(error)})"
         ) from None
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # What transformers makes of a model's config alone.
         raise UserError(f"{key}: '{name}' holds no tokenizer files. Set tokenizer.pretrained or tokenizer.train.")

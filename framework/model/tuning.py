@@ -1,6 +1,5 @@
 """Changes to how a model computes that leave its results alone: compilation and gradient checkpointing."""
 
-import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -15,8 +14,6 @@ from transformers import PreTrainedModel
 
 from framework.errors import UserError, first_line
 from framework.model.structure import blocks_of
-
-log = logging.getLogger(__name__)
 
 
 def checkpoint_gradients(model: nn.Module) -> None:

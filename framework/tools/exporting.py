@@ -13,7 +13,8 @@ from framework.checkpoint.manifest import Checkpoint, checkpoints_in, name_of
 from framework.engine.devices import DTYPES
 from framework.errors import RunError, UserError
 from framework.folder import RunFolder
-from framework.tools.loading import blueprint_of, tokenizer_of, without_weights
+from framework.model.structure import without_weights
+from framework.tools.loading import blueprint_of, tokenizer_of
 from framework.tools.locating import BUILDING_KEYS, Located
 
 log = logging.getLogger(__name__)

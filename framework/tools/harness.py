@@ -94,7 +94,7 @@ class _AsTransformers:
         self._objective, self.device, self.config = loaded.objective, loaded.world.device, PreTrainedConfig()
 
     def __call__(self, ids: Tensor) -> Any:
-        return self._objective.run(self._objective.model, MicroBatch(ids, ids, ids, 0, None, None))
+        return self._objective.run(self._objective.model, MicroBatch.unlabelled(ids))
 
     def generate(self, **_: Any) -> None:
         raise UserError("--tasks: a task that generates text needs a transformers model, not your own module")

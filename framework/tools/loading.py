@@ -64,17 +64,6 @@ def needed_tokenizer(located: Located) -> Any:
     return tokenizer
 
 
-@contextmanager
-def without_weights() -> Iterator[None]:
-    """Keeps a factory from making its weights. Accelerate's `init_empty_weights` would untie those that are tied."""
-
-    def hollow(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
-        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-    with nn.modules.module.register_module_parameter_registration_hook(hollow):  # type: ignore[arg-type]
-        yield
-
-
 def blueprint_of(located: Located, tokenizer: Any) -> Blueprint:
     config, folder = located.config, Path(located.files)
     if (folder / ADAPTER_CONFIG).exists() or (config.model.factory and located.checkpoint):

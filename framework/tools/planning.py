@@ -14,10 +14,10 @@ from framework.errors import UserError
 from framework.folder import RunFolder
 from framework.model.blueprint import Blueprint
 from framework.model.cost import Cost, Memory, Sharding
+from framework.model.structure import without_weights
 from framework.model.tokenizer import build_tokenizer, stand_in_tokenizer
 from framework.tools.diet import Diet, plan_diet
 from framework.tools.hardware import Hardware
-from framework.tools.loading import without_weights
 
 _PRESETS = (None, "zero1", "zero2", "zero3")
 _OFFLOADING_PRESETS = ("zero2_offload", "zero3_offload")

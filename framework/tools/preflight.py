@@ -15,8 +15,8 @@ from framework.engine.zero_config import ZeroConfig
 from framework.errors import UserError
 from framework.model.blueprint import Blueprint
 from framework.model.cost import Cost
+from framework.model.structure import without_weights
 from framework.model.tokenizer import build_tokenizer, stand_in_tokenizer
-from framework.tools.loading import without_weights
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +26,7 @@ def check(config: Config, nodes: int, ranks_per_node: int) -> None:
     rows = rows_per_rank(config, nodes * ranks_per_node)
     zero = ZeroConfig.find(config.train)
     micro_batch = stated_micro_batch(config, zero, rows)
-    if not config.data.sources:
-        raise UserError("The config names no data. Set data.sources, such as data.sources.0.path=corpus.txt")
+    config.data.require_sources()
     for source in (*config.data.sources, *config.data.validation_sources.values()):
         _check_source(source)
     if checkpoint := (origin := find_origin(config)).continued:

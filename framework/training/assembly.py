@@ -15,7 +15,8 @@ from framework.checkpoint.origin import Origin, find_origin
 from framework.config.data import DataConfig
 from framework.data import ORDER_VERSION, open_corpus, prepare, tokenizer_fingerprint
 from framework.data.feed import CorpusFeed, Feed, ValidationSet
-from framework.data.user import Examples, IndexedFeed, IterableFeed, ValidationRows
+from framework.data.items import Items
+from framework.data.user import IndexedFeed, IterableFeed, ValidationRows
 from framework.engine import Layout
 from framework.engine.layout import rows_per_rank
 from framework.errors import UserError
@@ -195,19 +196,19 @@ class Assembly:
             validation = dict(corpus.validation)
         if given.train_data is None:
             feed = CorpusFeed(corpus, config.train.duration, batch_size, rows)
-        elif (examples := self._examples(given.train_data, "train_data")).indexable:
-            feed = IndexedFeed(examples, seed, batch_size, rows)
+        elif (items := self._items(given.train_data, "train_data")).indexable:
+            feed = IndexedFeed(items, seed, batch_size, rows)
         else:
-            feed = IterableFeed(examples, seed, batch_size, rows, config.data.seq_len)
+            feed = IterableFeed(items, seed, batch_size, rows, config.data.seq_len)
         if given.eval_data is not None:
             limit = config.eval.max_rows(feed.width)
-            validation = {"eval_data": ValidationRows(self._examples(given.eval_data, "eval_data"), limit)}
+            validation = {"eval_data": ValidationRows(self._items(given.eval_data, "eval_data"), limit)}
         has_examples = any(source.has_examples for source in config.data.sources)
         padded = given.train_data is not None or not config.data.packing or (has_examples and not isolated)
         return Course(feed, validation, feed.pace.steps(config.train.duration, "train.duration"), padded)
 
-    def _examples(self, data: Any, name: str) -> Examples:
-        return Examples(data, name, self.blueprint.vocabulary, context_of(self.blueprint.skeleton))
+    def _items(self, data: Any, name: str) -> Items:
+        return Items(data, name, self.blueprint.vocabulary, context_of(self.blueprint.skeleton))
 
     def _check_course(self, course: Course, isolated: bool) -> None:
         config, pace = self.config, course.feed.pace

@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -34,6 +33,7 @@ _SHARING_SECONDS = 10
 @dataclass
 class Job:
     config: Config
+    folder: RunFolder
     world: World
     watchdog: Watchdog
     token: str
@@ -43,10 +43,6 @@ class Job:
     """Closed when the job ends, last in first out."""
     _logs: ExitStack
     has_begun: bool = False
-
-    @cached_property
-    def folder(self) -> RunFolder:
-        return RunFolder(self.config.run.dir)
 
     def begin(self) -> None:
         """Until this, nothing in the folder has changed."""
@@ -68,6 +64,7 @@ class Job:
 
 @contextmanager
 def open_job(config: Config, accelerator: Any) -> Iterator[Job]:
+    folder = RunFolder(config.run.dir)
     started, launch = time.perf_counter(), read_launch(config.run.dir)
     log_to_console(launch.rank)
     world = World.join(launch, take_over(accelerator))
@@ -77,9 +74,9 @@ def open_job(config: Config, accelerator: Any) -> Iterator[Job]:
         pulse = world.for_thread("pulse").highest if world.size > 1 else None
         watchdog = outer.enter_context(Watchdog(config.run, pulse))
         _check_same_config(config, world)
-        token = world.on_first(lambda: _take_folder(RunFolder(config.run.dir), outer))
-        world.together(lambda: _check_shared(RunFolder(config.run.dir), token, world))
-        job = Job(config, world, watchdog, token, started, ExitStack(), outer)
+        token = world.on_first(lambda: _take_folder(folder, outer))
+        world.together(lambda: _check_shared(folder, token, world))
+        job = Job(config, folder, world, watchdog, token, started, ExitStack(), outer)
         try:
             with job.resources:
                 yield job
@@ -114,11 +111,8 @@ def _take_folder(folder: RunFolder, held: ExitStack) -> str:
     if not (folder.status_file.exists() or folder.checkpoints.exists()):
         for path in filter(Path.exists, (folder.model, folder.config, folder.metrics.path)):
             raise UserError(f"run.dir: a run would replace {path}, which no run has made. Choose another folder.")
-    try:
-        folder.path.mkdir(parents=True, exist_ok=True)
+    with folder.first_write():
         return held.enter_context(lease.hold(folder.lease))
-    except OSError as error:
-        raise UserError(f"run.dir: cannot write in {folder.path}: {error.strerror}") from None
 
 
 def _check_shared(folder: RunFolder, token: str, world: World) -> None:

@@ -10,7 +10,7 @@ from ranks import on_ranks
 from runs import assert_close, train
 
 from framework import Trainer
-from framework.callbacks.trackers import offline_records
+from framework.callbacks.wandb_files import offline_records
 from framework.errors import UserError
 
 CODE = """

@@ -9,7 +9,7 @@ from framework.data.readers.delimited import read_delimited
 from framework.data.readers.hub import read_hub
 from framework.data.readers.json_records import read_json_records
 from framework.data.readers.reading import Broken, Reading, Record, find_column, is_unicode, too_long
-from framework.data.readers.streams import Span
+from framework.data.readers.streams import FileSpan
 from framework.data.readers.tables import read_arrow, read_lance, read_parquet
 from framework.data.readers.text import Text, read_text
 
@@ -26,7 +26,7 @@ _READERS = {
 }
 
 
-def records(file: File, span: Span, reading: Reading) -> Iterator[Record]:
+def records(file: File, span: FileSpan, reading: Reading) -> Iterator[Record]:
     """The source's columns in each record, under the names that the source gives them."""
     reading.enter(file.url)
     columns = reading.source.columns
@@ -41,7 +41,7 @@ def records(file: File, span: Span, reading: Reading) -> Iterator[Record]:
         reading.problem(cause, "broken files read up to the fault")
 
 
-def texts(file: File, span: Span, reading: Reading) -> Iterator[Text]:
+def texts(file: File, span: FileSpan, reading: Reading) -> Iterator[Text]:
     """The documents that are not empty."""
     for text in _plain(file, span, reading) if file.format == "text" else _column(file, span, reading):
         if isinstance(text, str) and (not text or text.isspace()):
@@ -60,7 +60,7 @@ def as_text(value: Any, column: str) -> str:
     return value
 
 
-def _noting_none(found: Iterator[T], span: Span, reading: Reading) -> Iterator[T]:
+def _noting_none(found: Iterator[T], span: FileSpan, reading: Reading) -> Iterator[T]:
     """A file with nothing in it is what a failed export leaves, so it is worth a report."""
     if (first := next(found, None)) is not None:
         yield first
@@ -69,7 +69,7 @@ def _noting_none(found: Iterator[T], span: Span, reading: Reading) -> Iterator[T
         reading.notes["files with no documents"] += 1
 
 
-def _plain(file: File, span: Span, reading: Reading) -> Iterator[Text]:
+def _plain(file: File, span: FileSpan, reading: Reading) -> Iterator[Text]:
     reading.enter(file.url)
     try:
         yield from _noting_none(read_text(file.url, span, reading), span, reading)
@@ -78,7 +78,7 @@ def _plain(file: File, span: Span, reading: Reading) -> Iterator[Text]:
         reading.problem(cause, "broken files left out" if whole else "broken files read up to the fault")
 
 
-def _column(file: File, span: Span, reading: Reading) -> Iterator[str]:
+def _column(file: File, span: FileSpan, reading: Reading) -> Iterator[str]:
     (column,) = reading.source.columns
     for record in records(file, span, reading):
         try:

@@ -9,7 +9,7 @@ from typing import Any
 from framework.config.data import Source
 from framework.data.readers import reading as limits
 from framework.data.readers.reading import Broken, Reading, Record, find_column, is_unicode, no_column, plain, too_long
-from framework.data.readers.streams import Span, not_text, open_text
+from framework.data.readers.streams import FileSpan, not_text, open_text
 
 HEADER_LINES = 100
 _DELIMITERS = ",\t;|"
@@ -17,7 +17,7 @@ _NO_DELIMITER = "\udcfe"  # Decoded text never holds it.
 _QUOTES = "If double quotes are part of the text, set the source's quoted: false"
 
 
-def read_delimited(url: str, span: Span, reading: Reading) -> Iterator[Record]:
+def read_delimited(url: str, span: FileSpan, reading: Reading) -> Iterator[Record]:
     source = reading.source
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_RECORD))
     with open_text(url, span, reading) as stream:

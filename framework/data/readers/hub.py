@@ -9,7 +9,7 @@ from framework.config.data import Source
 from framework.data.encoder import digest
 from framework.data.listing import File, absolute, list_files
 from framework.data.readers.reading import Reading, Record, find_column
-from framework.data.readers.streams import Span
+from framework.data.readers.streams import FileSpan
 from framework.errors import UserError, first_line
 
 
@@ -48,7 +48,7 @@ def open_stream(file: File, source: Source) -> Any:
         raise UserError(f"Cannot load the dataset {source.path}: {' '.join(str(error).split())}") from None
 
 
-def read_hub(file: File, span: Span, reading: Reading) -> Iterator[Record]:
+def read_hub(file: File, span: FileSpan, reading: Reading) -> Iterator[Record]:
     """`span` is the index of one of the dataset's files, and their number."""
     import datasets
     from huggingface_hub.utils import httpx

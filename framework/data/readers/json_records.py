@@ -8,7 +8,7 @@ from typing import Any
 
 from framework.data.readers import reading as limits
 from framework.data.readers.reading import MAX_NESTING, Broken, Reading, Record, is_unicode, plain, too_long
-from framework.data.readers.streams import HEAD, Span, lines, not_text, open_text
+from framework.data.readers.streams import HEAD, FileSpan, lines, not_text, open_text
 
 _BLOCK = 1 << 20
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -37,7 +37,7 @@ def is_by_line(head: str) -> bool:
     return not _ARRAY_OR_OPEN_OBJECT.match(head)
 
 
-def read_json_records(url: str, span: Span, reading: Reading) -> Iterator[Record]:
+def read_json_records(url: str, span: FileSpan, reading: Reading) -> Iterator[Record]:
     with open_text(url, span, reading) as stream:
         head = stream.buffer.peek(HEAD)[:HEAD].decode(stream.encoding, "replace")  # type: ignore[attr-defined]
         for value in _by_line(stream, reading) if span or is_by_line(head) else _Values(stream, reading):

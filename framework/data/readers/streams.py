@@ -23,7 +23,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-Span = tuple[int, int] | None
+FileSpan = tuple[int, int] | None
 """A part of a file, in bytes, row groups or rows. None is all of it."""
 
 HEAD = 4096
@@ -98,7 +98,7 @@ class _Window(io.RawIOBase):
 
 
 @contextmanager
-def open_bytes(url: str, span: Span, reading: Reading) -> Iterator[io.BufferedReader]:
+def open_bytes(url: str, span: FileSpan, reading: Reading) -> Iterator[io.BufferedReader]:
     """The content, decompressed if its first bytes say so. With a span, the lines that start within it."""
     try:
         with ExitStack() as stack:
@@ -119,7 +119,7 @@ def open_bytes(url: str, span: Span, reading: Reading) -> Iterator[io.BufferedRe
 
 
 @contextmanager
-def open_text(url: str, span: Span, reading: Reading) -> Iterator[io.TextIOWrapper]:
+def open_text(url: str, span: FileSpan, reading: Reading) -> Iterator[io.TextIOWrapper]:
     """Every line end reads as a line feed."""
     with open_bytes(url, span, reading) as stream:
         head = stream.peek(HEAD)[:HEAD]

@@ -8,7 +8,15 @@ from typing import IO, Any
 
 from framework.data.lance import open_dataset
 from framework.data.readers.reading import Broken, Reading, Record, find_column
-from framework.data.readers.streams import Span, is_archive, open_bytes, open_raw, read_head, refuse_pointer, unreadable
+from framework.data.readers.streams import (
+    FileSpan,
+    is_archive,
+    open_bytes,
+    open_raw,
+    read_head,
+    refuse_pointer,
+    unreadable,
+)
 from framework.errors import first_line
 
 _ROWS = 256
@@ -41,7 +49,7 @@ def row_groups(url: str, reading: Reading) -> list[Any]:
         return [metadata.row_group(index) for index in range(metadata.num_row_groups)]
 
 
-def read_parquet(url: str, span: Span, reading: Reading) -> Iterator[Record]:
+def read_parquet(url: str, span: FileSpan, reading: Reading) -> Iterator[Record]:
     from pyarrow import parquet
 
     with _seekable(url, "Parquet", reading) as file:
@@ -53,7 +61,7 @@ def read_parquet(url: str, span: Span, reading: Reading) -> Iterator[Record]:
             yield from _records(table.iter_batches(_ROWS, [group], columns, use_threads=False), columns, reading)
 
 
-def read_arrow(url: str, span: Span, reading: Reading) -> Iterator[Record]:
+def read_arrow(url: str, span: FileSpan, reading: Reading) -> Iterator[Record]:
     from pyarrow import ipc
 
     with _seekable(url, "Arrow", reading) as file:
@@ -64,7 +72,7 @@ def read_arrow(url: str, span: Span, reading: Reading) -> Iterator[Record]:
         yield from _records(batches, _columns(table.schema, reading), reading)
 
 
-def read_lance(url: str, span: Span, reading: Reading) -> Iterator[Record]:
+def read_lance(url: str, span: FileSpan, reading: Reading) -> Iterator[Record]:
     dataset = open_dataset(url)
     columns = _columns(dataset.schema, reading)
     reading.at, last = span or (0, dataset.count_rows())

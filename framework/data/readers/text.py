@@ -5,7 +5,7 @@ from itertools import chain
 
 from framework.data.readers import reading as limits
 from framework.data.readers.reading import Broken, Reading, is_unicode, too_long
-from framework.data.readers.streams import Span, lines, not_text, open_text
+from framework.data.readers.streams import FileSpan, lines, not_text, open_text
 
 Text = str | Iterator[str]
 """A document. A long one comes in blocks, which must all be taken before the next document is."""
@@ -13,7 +13,7 @@ Text = str | Iterator[str]
 _BLOCK = 1 << 20
 
 
-def read_text(url: str, span: Span, reading: Reading) -> Iterator[Text]:
+def read_text(url: str, span: FileSpan, reading: Reading) -> Iterator[Text]:
     if reading.source.document == "file":
         yield _whole(url, reading)
         return
