@@ -130,6 +130,15 @@ def test_an_installed_package_trains_from_an_empty_folder(tmp_path, source):
     )
 
 
+@pytest.mark.slow
+def test_a_batch_log_holds_no_bar_and_no_false_alarm_of_a_library(tiny, tmp_path):
+    """Loading a GPT-2 and merging an adapter into it would give all three."""
+    train(base := tiny("base", "model.config={model_type: gpt2, n_embd: 8, n_head: 2, n_layer: 1}", "train.duration=1"))
+    tuned = [f"model.pretrained={base.run.dir / 'final'}", "tokenizer={}", "model.lora.merge=true", "train.duration=1"]
+    output = call(BIN / "pretrain", "run", *arguments(tiny()), *tuned, cwd=tmp_path)
+    assert "Finished at step 1" in output and not re.search(r"it/s|loss_type|accelerator to CPU", output)
+
+
 def test_help_imports_nothing_heavy(tmp_path):
     output = call(sys.executable, "-X", "importtime", "-m", "framework", "--help", cwd=tmp_path)
     assert "verify" in output and not re.search(r"\| +(torch|transformers|numpy|datasets)\b", output)

@@ -1,5 +1,6 @@
 """The `pretrain` command. Each subcommand imports its heavy parts when it runs, so that help comes at once."""
 
+import os
 import sys
 import time
 from importlib import metadata
@@ -57,10 +58,12 @@ def _pretrain(
 
 def main(arguments: list[str] | None = None) -> None:
     log_to_console()
+    rank = rank_of_process()
+    if rank or not sys.stderr.isatty():  # transformers would draw its bars into a batch log, once for each rank.
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app(arguments, prog_name="pretrain")
     except Failure as failure:
-        rank = rank_of_process()
         if rank:  # Rank 0 most likely says the same, and the launcher then ends the others.
             time.sleep(_TURN_SECONDS)
         print(f"error{f' on rank {rank}' if rank else ''}: {failure}", file=sys.stderr)
