@@ -1,0 +1,94 @@
+"""What users' configs and scripts rely on. A line of fixtures/interface.txt, once released, never changes or goes."""
+
+import inspect
+import io
+import json
+import re
+from contextlib import redirect_stdout
+from typing import Literal, get_args, get_origin
+
+import pytest
+import typer.main
+from runs import HERE, ROOT, train
+
+import framework
+from framework.callbacks.base import Run
+from framework.cli import app, main
+from framework.config import Config
+from framework.config.values import Section
+
+
+def parts_of(annotation):
+    return [annotation, *(part for argument in get_args(annotation) for part in parts_of(argument))]
+
+
+def keys(section, prefix=""):
+    for name, field in section.model_fields.items():
+        parts = parts_of(field.annotation)
+        inner = [part for part in parts if inspect.isclass(part) and issubclass(part, Section)]
+        default = "required" if field.is_required() else field.default
+        if isinstance(default, Section):
+            default = default.model_dump(exclude_unset=True)
+        yield f"key {prefix}{name} = {default}"
+        for choices in (get_args(part) for part in parts if get_origin(part) is Literal):
+            yield from (f"key {prefix}{name} takes {choice}" for choice in choices)
+        for part in inner:
+            yield from keys(part, f"{prefix}{name}.")
+
+
+def flags():
+    for name, command in typer.main.get_command(app).commands.items():
+        for parameter in command.params:
+            if parameter.param_type_name == "argument":
+                yield f"pretrain {name} {parameter.metavar}"
+            else:
+                default = "required" if parameter.required else parameter.default
+                yield from (f"pretrain {name} {flag} = {json.dumps(default)}" for flag in parameter.opts)
+
+
+def calls(name, function):
+    yield f"python {name}"
+    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if parameter.name != "self":
+            at = "" if parameter.kind == parameter.KEYWORD_ONLY else f" at {place}"
+            yield f"python {name}({parameter.replace(annotation=parameter.empty)}){at}"
+
+
+def python():
+    for name in framework.__all__:
+        yield from calls(name, public := getattr(framework, name))
+        for member, method in inspect.getmembers(public, inspect.isfunction):
+            if not member.startswith("_"):
+                yield from calls(f"{name}.{member}", method)
+    table = (ROOT / "docs/python.md").read_text().partition("| Member of `run` |")[2]
+    for member in re.findall(r"`(\w+)", " ".join(re.findall(r"^\| (.*?) \|", table, re.M))):
+        if inspect.isfunction(found := Run.__dataclass_fields__.get(member) or getattr(Run, member)):
+            yield from calls(f"run.{member}", found)
+        else:
+            yield f"python run.{member}"
+
+
+def presets():
+    for folder in ("recipes", "ds_configs", "accelerate_configs"):
+        yield from (f"preset {folder}/{path.name}" for path in sorted((ROOT / folder).glob("*.*")))
+
+
+def outputs(config):
+    def printed(*arguments):
+        with redirect_stdout(io.StringIO()) as out, pytest.raises(SystemExit, match="0"):
+            main([*map(str, arguments), "--json"])
+        return json.loads(out.getvalue())
+
+    found = {"metrics.jsonl": train(config)[-1]}
+    found |= {f"{command} --json": printed(command, config.run.dir) for command in ("status", "eval")}
+    found["inspect --json"] = printed("inspect", config.run.dir / "config.yaml", "--step=1")
+    found["plan --json"] = plan = printed("plan", config.run.dir / "config.yaml")
+    found |= {"plan --json, setting": plan["configured"], "plan --json, source": plan["sources"]["text"]}
+    return [f"output of {place}: {key}" for place, tree in found.items() for key in tree]
+
+
+def test_the_interface_is_the_one_that_was_released(tiny):
+    released = set((HERE / "fixtures/interface.txt").read_text().splitlines())
+    present = {*keys(Config), *flags(), *python(), *presets(), *outputs(tiny())}
+    assert not released - present, "These have changed or gone, which breaks users' scripts"
+    assert not present - released, "These are new. If they can stay for good, add them to fixtures/interface.txt"
