@@ -26,7 +26,8 @@ class Launch:
     def variables(self, local_size: int, gpu: int | None = None) -> dict[str, str]:
         """The same in the form that torch, Accelerate and DeepSpeed read. They take `LOCAL_RANK` for the GPU."""
         values = {"RANK": self.rank, "WORLD_SIZE": self.size, "LOCAL_RANK": self.local_rank if gpu is None else gpu}
-        return {name: str(value) for name, value in (values | {"LOCAL_WORLD_SIZE": local_size}).items()}
+        meeting = {"MASTER_ADDR": self.address, "MASTER_PORT": self.port} if self.address and self.port else {}
+        return {name: str(value) for name, value in {**values, **meeting, "LOCAL_WORLD_SIZE": local_size}.items()}
 
 
 def read_launch(run_dir: Path) -> Launch:
@@ -55,7 +56,8 @@ def read_launch(run_dir: Path) -> Launch:
     if address and "ACCELERATE_MIXED_PRECISION" in env:
         raise UserError(
             "accelerate launch was asked for several processes, but on CPU it starts each as a run of its own. Use "
-            "--config_file accelerate_configs/ddp.yaml, which also works on CPU. For one process, unset MASTER_ADDR."
+            "--config_file accelerate_configs/ddp.yaml, which also works on CPU. "
+            "If you set MASTER_ADDR yourself and want one process, unset it."
         )
     for name in ("WORLD_SIZE", "PMI_SIZE"):
         if _number(name, 1) > 1:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -29,7 +30,9 @@ class PlainEngine(Engine):
             handler.find_unused_parameters, handler.broadcast_buffers = True, False
             self.accelerator.ddp_handler = handler
             _use_up_ddp_warning(self.world.device)
-            self._wrapped = self.accelerator.prepare_model(model)
+            with warnings.catch_warnings():  # Accelerate knows only the old name of this option.
+                warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
+                self._wrapped = self.accelerator.prepare_model(model)
         self.optimizer = optimizer()
         self._moments = moment_names(self.optimizer)
 

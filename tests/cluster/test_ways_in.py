@@ -40,7 +40,7 @@ WAYS = {
         2,
     ),
     "srun": (["head"], "srun --nodes=2 --ntasks-per-node=1 --cpus-per-task=1 python", ZERO3, "srun", 3),
-    "mpirun": (["head"], "mpirun --allow-run-as-root --hostfile hosts python", "train.deepspeed=zero2", "mpirun", 2),
+    "mpirun": (["head"], "mpirun --allow-run-as-root --hostfile hosts python", "train.deepspeed=null", "mpirun", 0),
 }
 
 
@@ -64,7 +64,7 @@ def test_each_launcher_forms_one_job_on_the_single_process_curve(lab, trial, tmp
     opening = trial.log.splitlines()[:3]
     assert opening[0].endswith(f"2 ranks, started by {launcher}")
     assert opening[1:] == ["  n1: rank 0 on CPU", "  n2: rank 1 on CPU"]
-    assert f"ZeRO-{stage}" in trial.log
+    assert (f"ZeRO-{stage}" if stage else "DDP") in trial.log
     assert (trial.folder / "logs" / "rank-00001.log").exists()
     assert_no_secret_in(tmp_path)
 
