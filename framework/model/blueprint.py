@@ -162,6 +162,7 @@ class Blueprint:
         try:
             if self._given is not None:
                 model: Any = self._given
+                model.zero_grad()  # Those of the user's own trial would count towards the first step.
                 if attention:
                     model.set_attn_implementation(attention)
             elif settings.pretrained:

@@ -57,6 +57,7 @@ def grow_vocabulary(model: PreTrainedModel, trained: int, rows: int, placement: 
     head = model.get_output_embeddings()
     candidates = [model.get_input_embeddings().weight, getattr(head, "weight", None), getattr(head, "bias", None)]
     for index, parameter in enumerate(dict.fromkeys(p for p in candidates if p is not None)):
+        _forget_old_shape(parameter)
         with placement.whole([parameter]):
             old = parameter[:trained].float().cpu()
             mean, generator = old.mean(0), torch.Generator().manual_seed(derive_seed(seed, "new rows", index))
@@ -64,4 +65,11 @@ def grow_vocabulary(model: PreTrainedModel, trained: int, rows: int, placement: 
             for new in parameter[trained:].split(_ROWS_AT_ONCE):
                 # A random combination of the centred rows has their covariance, with no matrix to factorise.
                 new.copy_(mean + torch.randn(len(new), trained, generator=generator) @ spread)
-    log.info("Drew %d new embedding rows after the %d trained ones", rows - trained, trained)
+    log.info("The embedding keeps its first %d rows, and is drawn anew up to %d", trained, rows)
+
+
+def _forget_old_shape(parameter: torch.Tensor) -> None:
+    """While a user holds an earlier output, autograd expects gradients of the old shape. A change of type resets it."""
+    values = parameter.data
+    parameter.data = values.new_empty(0, dtype=torch.complex64)
+    parameter.data = values

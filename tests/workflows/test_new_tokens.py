@@ -1,9 +1,12 @@
 """Fitting a pretrained model's embedding to a tokenizer that has grown."""
 
+import copy
+
 import pytest
 import torch
 from bases import load_strictly, logits_of, pretrained, save_base, small_tokenizer
-from runs import ZERO3, assert_close, log_of, train
+from runs import ZERO3, assert_close, assert_same_run, log_of, train
+from transformers import GPT2Config, GPT2LMHeadModel
 
 from framework.model.blueprint import Blueprint
 from framework.model.placement import Placement
@@ -83,3 +86,16 @@ def test_a_transformer_learns_infilling_alike_under_zero3_and_its_export_goes_on
     assert exported.lm_head.weight.shape == (105, 18)
     again = built(tiny("again", *pretrained(config.run.dir / "final"), FIM))
     assert torch.equal(logits_of(again), logits_of(exported)), "trained sentinels are not drawn again"
+
+
+def test_a_trial_of_a_model_before_it_is_passed_changes_nothing(tiny):
+    """Its graph is still alive when the embedding grows, and its gradients are still there."""
+    shape = GPT2Config(vocab_size=5, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    untouched = GPT2LMHeadModel(shape)
+    tried, ids = copy.deepcopy(untouched), torch.tensor([[1, 2, 3]])
+    output = tried(ids, labels=ids)
+    output.loss.backward(retain_graph=True)
+    configs = [tiny(name, "train.duration=2") for name in ("untouched", "tried")]
+    for config, model in zip(configs, (untouched, tried), strict=True):
+        train(config, model=model)
+    assert_same_run(*configs)
