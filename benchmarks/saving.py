@@ -69,9 +69,10 @@ def main() -> None:
             loop.train()
         saves = [event for event in RunFolder(Path(folder, "run")).events if event["event"] == "checkpoint"]
     print("round   our stall   our write   save_state   ratio")
-    ratios = [save["stall"] / theirs for save, theirs in zip(saves, turns.theirs, strict=True)]
+    ratios = [save["stall_seconds"] / theirs for save, theirs in zip(saves, turns.theirs, strict=True)]
     for number, (save, theirs, ratio) in enumerate(zip(saves, turns.theirs, ratios, strict=True), 1):
-        print(f"{number:5} {save['stall']:9.2f} s {save['seconds']:9.2f} s {theirs:10.2f} s {ratio:7.2f}")
+        stall, write = save["stall_seconds"], save["write_seconds"]
+        print(f"{number:5} {stall:9.2f} s {write:9.2f} s {theirs:10.2f} s {ratio:7.2f}")
     print(f"Median ratio {statistics.median(ratios):.2f}. A checkpoint has {saves[0]['bytes'] / 1e6:,.0f} MB.")
     print(f"Host memory grew by {(turns.memory[1] - turns.memory[0]) / 1e6:,.0f} MB at the first save.")
 

@@ -4,13 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from framework.callbacks.base import Callback
+    from framework.callbacks.base import Callback, Run
     from framework.config import load_config
+    from framework.errors import RunError, UserError
     from framework.trainer import Trainer
 
-__all__ = ["Callback", "Trainer", "load_config"]
+__all__ = ["Callback", "Run", "RunError", "Trainer", "UserError", "load_config"]
 
-_HOMES = {"Callback": "callbacks.base", "Trainer": "trainer", "load_config": "config"}
+_HOMES = {
+    "Callback": "callbacks.base",
+    "Run": "callbacks.base",
+    "RunError": "errors",
+    "Trainer": "trainer",
+    "UserError": "errors",
+    "load_config": "config",
+}
 
 
 def __getattr__(name: str) -> Any:

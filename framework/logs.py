@@ -59,3 +59,7 @@ def log_to_file(path: Path) -> Iterator[None]:
 def harmless(text: str) -> str:
     """What a model wrote, with no control character for a terminal to obey."""
     return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -2,18 +2,36 @@
 
 import logging
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from framework.callbacks.base import Callback
+from framework.checkpoint.guards import deliberate_changes
 from framework.config import Config
+from framework.errors import suggest
 from framework.training.assembly import Assembly, Given
 from framework.training.job import open_job
 from framework.training.wiring import wire
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a call of `train` ended."""
+
+    step: int
+    final: Path | None
+    """The folder of the trained model, if the run has finished."""
+    reason: str | None
+    """Why it stopped, if it has not."""
+
+    @property
+    def finished(self) -> bool:
+        return self.final is not None
 
 
 class Trainer:
@@ -45,17 +63,33 @@ class Trainer:
             if not isinstance(callback, Callback):
                 raise TypeError(f"callbacks holds {callback!r}, which is not an instance of framework.Callback")
 
-    def train(self) -> None:
+    def train(self) -> Outcome:
         """Go on from the newest checkpoint, if there is one, until the run has finished or is asked to stop."""
         with open_job(self.config, self._given.accelerator) as job:
             parts = Assembly(job, self._given)
             if step := parts.finished_at():
-                log.info(
-                    "%s has finished already, at step %d. The model is in %s", job.folder.path, step, job.folder.final
-                )
-                if self._given.model is not None:
-                    log.warning("The model that you passed is left as it is. Load the trained one from that folder.")
-                return
+                _say_finished(parts, step)
+                return Outcome(step, job.folder.final, None)
             job.begin()
+            _warn_of_unknown_hooks(self._callbacks)
             parts.check()
-            wire(parts, self._callbacks).train()
+            loop = wire(parts, self._callbacks)
+            loop.train()
+            return Outcome(loop.run.step, None if loop.run.stopped else job.folder.final, loop.run.stopped)
+
+
+def _say_finished(parts: Assembly, step: int) -> None:
+    folder, origin = parts.job.folder, parts.origin
+    log.info("%s has finished already, at step %d. The model is in %s", folder.path, step, folder.final)
+    if origin.is_own and origin.continued and (changes := deliberate_changes(origin.continued, parts.config)):
+        log.warning("Nothing was trained with these changes. For that, choose another run.dir: %s", "; ".join(changes))
+    if parts.given.model is not None:
+        log.warning("The model that you passed is left as it is. Load the trained one from that folder.")
+
+
+def _warn_of_unknown_hooks(callbacks: Iterable[Callback]) -> None:
+    hooks = {name for name in dir(Callback) if name.startswith("on_")}
+    for kind in map(type, callbacks):
+        for name in dir(kind):
+            if name.startswith("on_") and name not in hooks:
+                log.warning("%s.%s is no hook, and is never called. %s", kind.__name__, name, suggest(name, hooks))

@@ -108,3 +108,10 @@ def test_a_misspelt_recipe_gets_a_suggestion():
 def test_overrides_are_a_list(overrides):
     with pytest.raises(TypeError, match="a list of texts"):
         load_config("demo", overrides)
+
+
+def test_a_mapping_stands_for_a_file_and_is_left_as_it_is():
+    tree = {"optimizer": {"lr": 1e-5}}
+    config = load_config(tree, ["optimizer.eps=1"])
+    assert (config.optimizer.lr, config.optimizer.eps, config.data.sources) == (1e-5, 1, ())
+    assert tree == {"optimizer": {"lr": 1e-5}}

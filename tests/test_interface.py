@@ -16,6 +16,8 @@ from framework.callbacks.base import Run
 from framework.cli import app, main
 from framework.config import Config
 from framework.config.values import Section
+from framework.folder import RunFolder
+from framework.trainer import Outcome
 
 
 def parts_of(annotation):
@@ -47,7 +49,6 @@ def flags():
 
 
 def calls(name, function):
-    yield f"python {name}"
     for place, parameter in enumerate(inspect.signature(function).parameters.values()):
         if parameter.name != "self":
             at = "" if parameter.kind == parameter.KEYWORD_ONLY else f" at {place}"
@@ -55,17 +56,19 @@ def calls(name, function):
 
 
 def python():
-    for name in framework.__all__:
+    yield from (f"python {name}" for name in framework.__all__)
+    for name in ("Callback", "Trainer", "load_config"):
         yield from calls(name, public := getattr(framework, name))
         for member, method in inspect.getmembers(public, inspect.isfunction):
             if not member.startswith("_"):
+                yield f"python {name}.{member}"
                 yield from calls(f"{name}.{member}", method)
     table = (ROOT / "docs/python.md").read_text().partition("| Member of `run` |")[2]
     for member in re.findall(r"`(\w+)", " ".join(re.findall(r"^\| (.*?) \|", table, re.M))):
+        yield f"python run.{member}"
         if inspect.isfunction(found := Run.__dataclass_fields__.get(member) or getattr(Run, member)):
             yield from calls(f"run.{member}", found)
-        else:
-            yield f"python run.{member}"
+    yield from (f"python outcome.{name}" for name in dir(Outcome(0, None, None)) if not name.startswith("_"))
 
 
 def presets():
@@ -80,6 +83,7 @@ def outputs(config):
         return json.loads(out.getvalue())
 
     found = {"metrics.jsonl": train(config)[-1]}
+    found |= {f"events.jsonl, {event['event']}": event for event in RunFolder(config.run.dir).events}
     found |= {f"{command} --json": printed(command, config.run.dir) for command in ("status", "eval")}
     found["inspect --json"] = printed("inspect", config.run.dir / "config.yaml", "--step=1")
     found["plan --json"] = plan = printed("plan", config.run.dir / "config.yaml")

@@ -82,6 +82,20 @@ def test_a_stop_file_stops_the_run_once(tiny):
     assert last_step(config) == 8
 
 
+def test_train_says_whether_the_run_has_finished_and_else_why_it_stopped(tiny):
+    config = tiny()
+    asking = At(3, lambda _: (config.run.dir / "STOP").write_text("the node is needed\n"))
+    stopped, finished, again = (Trainer(config, callbacks=[asking]).train() for _ in range(3))
+    assert (stopped.finished, stopped.step, stopped.final, stopped.reason) == (False, 3, None, "the node is needed")
+    assert (finished.finished, finished.step, finished.final, finished.reason) == (
+        True,
+        8,
+        config.run.dir / "final",
+        None,
+    )
+    assert again == finished
+
+
 def test_the_time_limit_saves_and_leaves(tiny):
     config = tiny("run", *ENDLESS, "run.time_limit=3 s")
     step = last_step(config)

@@ -8,7 +8,7 @@ import time
 
 import pytest
 import torch
-from runs import log_of, train, write_corpus
+from runs import At, log_of, train, write_corpus
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from framework import Callback, Trainer
@@ -102,3 +102,18 @@ def test_the_micro_batch_is_the_largest_that_the_smallest_rank_can_hold(tiny):
 
     on_ranks(2, work)
     assert "micro-batch 4, accumulation 3" in log_of(config)
+
+
+def test_a_misspelt_hook_and_a_profile_past_the_end_are_pointed_out(tiny):
+    class Misspelt(Callback):
+        def on_step_end(self, run):
+            raise AssertionError
+
+    train(config := tiny("run", "train.duration=1", "log.profile=[200]"), callbacks=[Misspelt()])
+    assert "Misspelt.on_step_end is no hook, and is never called. Did you mean 'on_step'?" in log_of(config)
+    assert "log.profile has step 200" in log_of(config)
+
+
+def test_a_callback_that_logs_text_is_told_the_key(tiny):
+    with pytest.raises(TypeError, match="'mood' is 'fine'"):
+        train(tiny(), callbacks=[At(1, lambda run: run.log({"mood": "fine"}))])

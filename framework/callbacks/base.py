@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -88,7 +89,11 @@ class Run:
 
     def log(self, values: Mapping[str, float]) -> None:
         """Add values to the next row of metrics. Rank 0's are the ones that are written."""
-        self.state.unlogged |= {name: float(value) for name, value in values.items()}
+        for name, value in values.items():
+            try:
+                self.state.unlogged[name] = value if type(value) is int else float(value)
+            except (TypeError, ValueError, RuntimeError):
+                raise TypeError(f"run.log takes single numbers, and '{name}' is {value!r:.60}") from None
 
     @property
     def at_end(self) -> bool:
@@ -107,4 +112,5 @@ class Run:
 
     def record(self, event: str, **facts: Any) -> None:
         if self.world.is_first:
-            self.folder.events.append({"step": self.step, "event": event, **facts})
+            now = datetime.now(UTC).isoformat(timespec="seconds")
+            self.folder.events.append({"step": self.step, "event": event, "time": now, **facts})

@@ -14,6 +14,11 @@ class Profiling(Callback):
         self._profiler: torch.profiler.profile | None = None
 
     def on_start(self, run: Run) -> None:
+        if (last := max(run.config.log.profile, default=0)) > run.total_steps:
+            log.warning("log.profile has step %d, but the run ends at step %d", last, run.total_steps)
+        self._start(run)
+
+    def _start(self, run: Run) -> None:
         if run.step + 1 in run.config.log.profile and run.world.is_first:
             self._profiler = torch.profiler.profile(record_shapes=True)
             self._profiler.start()
@@ -26,7 +31,7 @@ class Profiling(Callback):
             key = "self_device_time_total" if run.world.device.type == "cuda" else "self_cpu_time_total"
             path.with_name(f"step-{run.step:08d}.txt").write_text(profiler.key_averages().table(key, row_limit=30))
             log.info("Wrote the trace of step %d to %s", run.step, path)
-        self.on_start(run)
+        self._start(run)
 
     def on_end(self, run: Run) -> None:
         self._stop()

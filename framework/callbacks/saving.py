@@ -80,7 +80,9 @@ class Saving(Callback):
         self._waited = time.perf_counter() - start
         run.checkpoint = saved.path
         run.log({"checkpoint/write_seconds": saved.seconds, "checkpoint/bytes": saved.bytes})
-        run.record("checkpoint", step=saved.step, bytes=saved.bytes, stall=self._stall, seconds=saved.seconds)
+        run.record(
+            "checkpoint", step=saved.step, bytes=saved.bytes, stall_seconds=self._stall, write_seconds=saved.seconds
+        )
         size = f"{saved.bytes / 1e6:,.1f} MB"
         log.info(
             "Saved %s: %s in %.2f s, of which training waited %.2f s", saved.path, size, saved.seconds, self._stall

@@ -34,7 +34,10 @@ def identity_changes(checkpoint: Checkpoint, part: str, identity: dict[str, Any]
     old = checkpoint.manifest["identity"][part]
     shared = (old.keys() & identity.keys()) - ({"first weights", "hub id"} if branch else set())
     was, now = ({key: side[key] for key in side if key in shared} for side in (old, identity))
-    return [text for _, text in _differences(was, now, f"the {part}'s ")]
+    changes = dict(_differences(was, now, f"the {part}'s "))
+    if changes.pop(f"the {part}'s parameter shapes", None) and not changes:  # A digest, which tells nobody anything.
+        return [f"the {part}'s parameters have other names or shapes"]
+    return list(changes.values())
 
 
 def check_corpus(checkpoint: Checkpoint, identity: dict[str, str]) -> None:

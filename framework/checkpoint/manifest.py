@@ -47,7 +47,10 @@ class Checkpoint:
     def find(cls, path: Path) -> Self:
         """The checkpoint at `path`, or the newest of the run there."""
         if not path.is_dir():
-            raise UserError(f"{path} does not exist")
+            kept = ", ".join(other.name for other in checkpoints_in(path.parent)[-5:])
+            raise UserError(
+                f"{path} does not exist" + f". The newest there are {kept} (see checkpoint.keep)." * bool(kept)
+            )
         return cls.open(checkpoints_at(path)[-1])
 
     @property
@@ -97,5 +100,6 @@ def checkpoints_at(path: Path) -> list[Path]:
     if (path / MANIFEST).exists() or (path.is_dir() and step_of(path) is not None):
         return [path]
     if not (found := checkpoints_in(RunFolder(path).checkpoints)):
-        raise UserError(f"{path} is neither a checkpoint nor a run that has one")
+        advice = ". It holds a model, which model.pretrained takes." * (path / "config.json").exists()
+        raise UserError(f"{path} is neither a checkpoint nor a run that has one{advice}")
     return found

@@ -23,10 +23,12 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.
 def evaluate(
     model: Model, overrides: Overrides = None, data: Data = None, tasks: Tasks = None, as_json: AsJson = False
 ) -> None:
-    """Give a model's loss, perplexity and bits per byte, or its scores on tasks."""
+    """Give a model's loss and bits per byte, or its scores on tasks."""
     names = [name.strip() for name in (tasks or "").split(",") if name.strip()]
     if tasks is not None and not names:
         raise UserError("--tasks is empty: name some, such as hellaswag,lambada_openai")
+    if path := next((word for word in overrides or [] if "=" not in word), None):
+        raise UserError(f"'{path}' is not an override. If it is text to score, put --data before each path.")
 
     from framework.tools.scoring import score_model
 

@@ -33,6 +33,8 @@ def export(
     paths = [Path(word) for word in arguments if "=" not in word or Path(word).exists()]
     if not paths:
         raise UserError("Name the run or the checkpoint to export")
+    if len(paths) > 1 and not paths[-1].exists():
+        raise UserError(f"{paths[-1]} does not exist. If it is the folder to write, put --out before it.")
     overrides = [word for word in arguments if Path(word) not in paths]
 
     from framework.tools.exporting import choose_checkpoints, export_checkpoints

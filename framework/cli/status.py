@@ -16,7 +16,7 @@ def status(
     path: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run's folder.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print the same as JSON.")] = False,
 ) -> None:
-    """Tell whether a run is running, queued, stopped, failed or finished, and how far it is."""
+    """Tell what state a run is in, and how far it is."""
     from framework.checkpoint.manifest import checkpoints_in
     from framework.cluster.condition import condition_of
 

@@ -23,4 +23,4 @@ def verify(path: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run's
             print(damage if checkpoint.exists() else f"{checkpoint} was rotated away by the running job")
             damaged += checkpoint.exists()
     if damaged:
-        raise RunError(f"{damaged} of {len(paths)} checkpoints are damaged")
+        raise RunError(f"Damaged checkpoints: {damaged} of {len(paths)}")

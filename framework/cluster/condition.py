@@ -26,7 +26,7 @@ class Condition:
 def condition_of(folder: RunFolder) -> Condition:
     ticket, said = Ticket.read(folder.path), folder.read_status()
     noted, spoken = changed_at(Ticket.path(folder.path)), changed_at(folder.status_file)
-    standing = _ask(ticket) if ticket else None
+    standing = _ask(ticket) if ticket and ticket.state != "finished" else None
     if ticket and standing and standing.is_waiting:
         reasons = (
             ticket.reason and f"again because {ticket.reason}",
@@ -58,7 +58,11 @@ def _by_ticket(ticket: Ticket, standing: Standing | None) -> Condition:
     if standing is None or ticket.state not in ("queued", "running"):
         return Condition(ticket.state, ticket.reason, ticket.id)
     if standing.state == "CANCELLED":
-        cause = "tokenizing failed" if standing.reason == "DependencyNeverSatisfied" else None
+        cause = (
+            "tokenizing failed: its job's output, in the run's folder, says why"
+            if standing.reason == "DependencyNeverSatisfied"
+            else None
+        )
         return Condition("failed" if cause else "stopped", cause or "the job was cancelled", ticket.id)
     return Condition("failed", "the job ended before it trained: it was cancelled, or its output says why", ticket.id)
 

@@ -9,12 +9,13 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from framework.cluster.schedulers import Scheduler, Standing, Ticket, call
 from framework.errors import RunError, UserError
-from framework.files import changed_at
+from framework.files import changed_at, write_text
 from framework.folder import RunFolder
 from framework.threads import in_background
 
@@ -89,8 +90,9 @@ def keep_alive(command: Sequence[str], folder: RunFolder, retries: int, saved_st
     failures: list[str] = []
     srun = in_background(lambda: _relay(command, failures))
     while not srun.done():
-        if received:
-            folder.stop_file.touch()  # Again and again, since ranks that are still starting take it for an old one.
+        if received and not folder.stop_file.exists():  # Ranks that are still starting remove it as an old one.
+            with suppress(FileNotFoundError):  # They also remove drafts.
+                write_text(folder.stop_file, f"Slurm sent {signal.Signals(next(iter(received))).name}")
         if time.monotonic() - received.get(signal.SIGTERM, math.inf) > _LAST_MOMENT_SECONDS:
             if _insist(ticket.standing).state != "RUNNING":
                 failures.append("the ranks did not leave in time")

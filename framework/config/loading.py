@@ -24,14 +24,16 @@ ALTERNATIVES = {
 _TAG = "tag:yaml.org,2002:"
 
 
-def load_config(source: str | Path | None = None, overrides: Iterable[str] = ()) -> Config:
-    """Read a YAML or JSON file, or the recipe of that name (by default `demo`), and apply `key=value` overrides."""
+def load_config(source: str | Path | Mapping[str, Any] | None = None, overrides: Iterable[str] = ()) -> Config:
+    """Read a YAML or JSON file, a recipe by name (by default `demo`) or a mapping, and apply `key=value` overrides."""
     if isinstance(overrides, str | Mapping):
         raise TypeError('overrides is a list of texts, such as ["optimizer.lr=1e-3"]')
+    if isinstance(source, Mapping):
+        return parse_config(source, overrides)
     return parse_config(read_mapping(find_preset(source or "demo", "recipes", ".yaml")), overrides)
 
 
-def parse_config(tree: dict[str, Any], overrides: Iterable[str] = ()) -> Config:
+def parse_config(tree: Mapping[str, Any], overrides: Iterable[str] = ()) -> Config:
     tree = dict(tree)
     for override in overrides:
         _override(tree, override)
@@ -157,7 +159,8 @@ def _explain(errors: list[ErrorDetails], tree: Any) -> str:
         elif error["type"] == "missing":
             problem = f"'{error['loc'][-1]}' is missing" if isinstance(node, dict) else "has too few items"
         else:
-            expected = re.sub(r"dictionary( or instance of \w+)?", "mapping", error["msg"]).replace("tuple", "list")
+            expected = re.sub(r"dictionary( or instance of \w+)?", "mapping", error["msg"])
+            expected = expected.replace("valid tuple", "list in [brackets]").replace("tuple", "list")
             problem = f"got {json.dumps(node, default=str)}, but {expected[0].lower()}{expected[1:]}"
         problems.setdefault(".".join(key) or "config", []).append(problem)
     return "\n".join(

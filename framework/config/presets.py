@@ -17,4 +17,6 @@ def find_preset(name: str | Path, folder: str, suffix: str) -> Path:
     presets = {file.stem: file for file in (ROOT / folder).glob(f"*{suffix}")}
     if str(name) in presets or (path.stem in presets and path == Path(folder, path.stem + suffix)):
         return presets[path.name.removesuffix(suffix)]
+    if (path / "config.yaml").is_file():
+        raise UserError(f"'{name}' is a folder. Did you mean {path / 'config.yaml'}?")
     raise UserError(f"'{name}' is neither a file nor one of the {folder}. {suggest(path.stem, presets)}")

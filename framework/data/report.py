@@ -11,10 +11,11 @@ from rich import progress
 from framework.config.data import Source
 from framework.data.corpus import Corpus
 from framework.data.examples import LONG_PROMPTS
+from framework.data.readers import EMPTY_DOCUMENTS
 from framework.data.rows import RowLayout, WholeDocuments
 from framework.data.store import Shard
 from framework.errors import UserError
-from framework.logs import console
+from framework.logs import console, counted
 
 log = logging.getLogger(__name__)
 
@@ -70,21 +71,22 @@ def report(corpus: Corpus) -> None:
     total = sum(corpus.weights.values())
     for name, layout in corpus.training.items():
         held = corpus.validation.get(name) if not corpus.data.validation_sources else None
-        use = f"{len(layout):,} rows to train on" + (f", {len(held):,} to validate on" if held else "")
+        use = f"{counted(len(layout), 'row')} to train on" + (f", {len(held):,} to validate on" if held else "")
         _report(
             name, layout, use + (f"; {corpus.weights[name] / total:.1%} of the mixture" * (len(corpus.training) > 1))
         )
     for name in corpus.data.validation_sources:
-        _report(name, corpus.validation[name].layout, f"{len(corpus.validation[name]):,} rows to validate on")
+        _report(name, corpus.validation[name].layout, f"{counted(len(corpus.validation[name]), 'row')} to validate on")
 
 
 def _report(name: str, layout: RowLayout, use: str) -> None:
     store = layout.store
-    counts = {"documents": store.documents, "tokens": store.tokens, "words": round(store.words(0, store.tokens))}
-    held = ", ".join(f"{count:,} {unit[:-1] if count == 1 else unit}" for unit, count in counts.items() if count)
+    counts = {"document": store.documents, "token": store.tokens, "word": round(store.words(0, store.tokens))}
+    held = ", ".join(counted(count, unit) for unit, count in counts.items() if count)
     log.info(f"{name}: {held}{', read in place' * store.in_place}; {use}")
     if left_out := _left_out(store.shards):
-        log.warning(f"{name}: {left_out}")
+        harmless = _notes(store.shards).keys() == {EMPTY_DOCUMENTS}
+        log.log(logging.INFO if harmless else logging.WARNING, f"{name}: {left_out}")
     if isinstance(layout, WholeDocuments) and layout.packing.truncated:
         log.warning(
             f"{name}: Documents longer than data.seq_len: {layout.packing.truncated:,}. Truncating them leaves out "

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from framework.cluster.environment import Launch, allocated_nodes
 from framework.cluster.meeting import meet
 from framework.errors import Failure, RunError, UserError, first_line
+from framework.logs import counted
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -125,12 +126,12 @@ class World:
 
     def describe(self) -> str:
         names = self.gather(self._device_name())
-        lines = [f"{self.size} rank{'s' * (self.size > 1)}, started by {self.launch.launcher or 'python'}"]
+        lines = [f"{counted(self.size, 'rank')}, started by {self.launch.launcher or 'python'}"]
         for host in dict.fromkeys(self.hosts):
             ranks = [rank for rank, other in enumerate(self.hosts) if other == host]
             lines.append(f"  {host}: rank {', '.join(map(str, ranks))} on {names[ranks[0]]}")
         if (idle := allocated_nodes() - len(set(self.hosts))) > 0:
-            lines.append(f"  The allocation has {idle} more node{'s' * (idle > 1)}, which this run does not use")
+            lines.append(f"  The allocation has {counted(idle, 'more node')}, which this run does not use")
         return "\n".join(lines)
 
     def _device_name(self) -> str:

@@ -33,9 +33,7 @@ def choose_checkpoints(paths: Sequence[Path], newest: int | None) -> list[Checkp
     last = checkpoints[-1]
     for checkpoint, part in product(checkpoints[:-1], ("tokenizer", "model")):
         if changes := identity_changes(checkpoint, part, last.manifest["identity"][part]):
-            raise UserError(
-                f"Cannot average {checkpoint.path} and {last.path}: they have another {part} ({changes[0]})"
-            )
+            raise UserError(f"Cannot average {checkpoint.path} and {last.path}: {changes[0]}")
     return checkpoints
 
 

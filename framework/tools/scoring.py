@@ -48,7 +48,7 @@ def score_model(name: str, overrides: Sequence[str], paths: Sequence[str], tasks
 
 def _naming(paths: Sequence[str]) -> list[str]:
     """The overrides that `--data` stands for."""
-    sources = json.dumps([{"path": path} for path in paths], ensure_ascii=False)
+    sources = json.dumps([{"name": path, "path": path} for path in dict.fromkeys(paths)], ensure_ascii=False)
     return [f"data.validation.sources={sources}"] if paths else []
 
 

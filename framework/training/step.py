@@ -41,10 +41,13 @@ class Stepper:
         state.lr = self._schedule(step)
         run.metrics = {"train/lr": state.lr, "perf/data_seconds": time.perf_counter() - start}
         run.targets, tokens, words = run.world.sum(batch.targets, batch.tokens, batch.words)
-        if any(first <= step <= last for first, last in state.skips):
+        if skip := next(((first, last) for first, last in state.skips if first <= step <= last), None):
             tokens = words = 0
             self._skip(step, "it is in a skipped range")
+            if step == skip[0]:
+                log.info("Skipping steps %d to %d", *skip)
         elif not run.targets:
+            log.warning("Step %d is skipped: its batch has no targets", step)
             self._skip(step, "its batch has no targets")
         else:
             self._train(step, batch)
@@ -80,7 +83,6 @@ class Stepper:
     def _skip(self, step: int, reason: str) -> None:
         self._run.state.skipped_steps += 1
         self._run.record("skip", step=step, reason=reason)
-        log.warning("Step %d is skipped: %s", step, reason)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

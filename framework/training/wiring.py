@@ -22,6 +22,7 @@ from framework.engine.adam import build_optimizer
 from framework.engine.devices import DTYPES, peak_flops
 from framework.errors import UserError
 from framework.files import cache_dir, write_text
+from framework.logs import counted
 from framework.model import probe, tuning
 from framework.model.objective import Objective, attention_of
 from framework.model.structure import roles_of
@@ -149,4 +150,6 @@ def _describe(run: Run, objective: Objective, course: Course) -> None:
     ]
     log.info("Path: %s", ", ".join(path))
     epochs = f", {steps * pace.epochs:,.2f} epochs" if pace.epochs else ""
-    log.info(f"Training for {steps:,} steps of {pace.tokens:,.0f} tokens: {steps * pace.tokens:,.0f} tokens{epochs}")
+    log.info(
+        f"Training for {counted(steps, 'step')} of {pace.tokens:,.0f} tokens: {steps * pace.tokens:,.0f} tokens{epochs}"
+    )

@@ -57,7 +57,9 @@ def test_any_folder_on_any_text_agrees_with_transformers(trained, tmp_path):
         (tmp_path / f"{name}.txt").write_text(text)
         assert_agrees(figures("eval", model, "--data", tmp_path / f"{name}.txt", "data.seq_len=32"), model, text, 32)
     both = figures("eval", model, *(f"--data={tmp_path / name}.txt" for name in texts), "data.seq_len=32")
-    assert both["eval/validation1/loss"] == pytest.approx(by_transformers(model, "a dog", 32)[0] / 6, rel=1e-5)
+    assert both[f"eval/{tmp_path}/short.txt/loss"] == pytest.approx(
+        by_transformers(model, "a dog", 32)[0] / 6, rel=1e-5
+    )
     assert both["eval/tokens"] == sum(len(text) + 1 for text in texts.values())
 
 

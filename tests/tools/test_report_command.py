@@ -126,7 +126,7 @@ def test_a_million_rows_give_a_small_page(copy_of):
     folder = RunFolder(copy_of("plain"))
     losses = enumerate(np.random.default_rng(0).uniform(2, 3, 10**6).tolist(), 1)
     folder.metrics.path.write_text("".join(f'{{"step": {step}, "train/loss": {loss:.3f}}}\n' for step, loss in losses))
-    facts = {"reason": "why", "bytes": 1, "seconds": 1, "prompt": "p", "text": "text " * 40}
+    facts = {"reason": "why", "bytes": 1, "write_seconds": 1, "prompt": "p", "text": "text " * 40}
     events = (
         {"step": step, "event": kind} for step in range(0, 10**6, 100) for kind in ("skip", "checkpoint", "sample")
     )

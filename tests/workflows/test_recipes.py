@@ -134,7 +134,7 @@ def test_summarize_evaluates_each_epoch_and_times_each_save(tmp_path):
     assert evaluated[-1]["eval/loss"] < evaluated[0]["eval/loss"]
     assert "ZeRO-3" in log_of(config)
     assert "documents isolated" in log_of(config)
-    assert [save["seconds"] > 0 for save in events(config, "checkpoint")] == [True]
+    assert [save["write_seconds"] > 0 for save in events(config, "checkpoint")] == [True]
 
 
 def test_babylm_fits_its_tokenizer_counts_words_and_saves_each_epoch(tmp_path):

@@ -13,9 +13,11 @@ from framework.data.readers.streams import FileSpan
 from framework.data.readers.tables import read_arrow, read_lance, read_parquet
 from framework.data.readers.text import Text, read_text
 
-__all__ = ["Broken", "Reading", "Text", "as_text", "records", "texts"]
+__all__ = ["EMPTY_DOCUMENTS", "Broken", "Reading", "Text", "as_text", "records", "texts"]
 
 T = TypeVar("T")
+
+EMPTY_DOCUMENTS = "empty documents left out"
 
 _READERS = {
     **dict.fromkeys(("jsonl", "json"), read_json_records),
@@ -45,7 +47,7 @@ def texts(file: File, span: FileSpan, reading: Reading) -> Iterator[Text]:
     """The documents that are not empty."""
     for text in _plain(file, span, reading) if file.format == "text" else _column(file, span, reading):
         if isinstance(text, str) and (not text or text.isspace()):
-            reading.notes["empty documents left out"] += 1
+            reading.notes[EMPTY_DOCUMENTS] += 1
         else:
             yield text
 

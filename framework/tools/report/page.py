@@ -14,6 +14,7 @@ from markupsafe import Markup
 from framework.errors import UserError
 from framework.files import write_text
 from framework.folder import Row, RunFolder
+from framework.logs import counted
 from framework.tools.report.charts import chart, color_of
 from framework.tools.report.history import History
 from framework.tools.units import count, duration, size
@@ -126,9 +127,9 @@ def _in_order(event: Row) -> tuple[int, bool, bool]:
 def _details(event: Row) -> str:
     match event["event"]:
         case "start" | "resume":
-            return f"{event['ranks']} rank{'s' * (event['ranks'] > 1)}: {event['layout']}"
+            return f"{counted(event['ranks'], 'rank')}: {event['layout']}"
         case "checkpoint":
-            return f"{size(event['bytes'])} in {duration(event['seconds'])}"
+            return f"{size(event['bytes'])} in {duration(event['write_seconds'])}"
         case "rollback":
             return "after a spike at step {:,}; steps {:,} to {:,} are skipped".format(event["spike"], *event["skips"])
     return event.get("reason", "")
