@@ -23,8 +23,10 @@ pretrain run demo optimizer.lr=1e-3 data.sources.0.path=corpus.txt 'eval.prompts
 ```
 
 - An override names a key with dots, and a list's item by its index from 0. The next free index appends. A list or a
-  mapping as the value takes the place of the whole. Naming a model or a tokenizer clears the file's choice of one.
-- `3e-4`, `10_000`, `30k` and `2.5B` are numbers. `null` switches a thing off.
+  mapping as the value takes the place of the whole. Of keys that exclude each other, such as `model.pretrained` and
+  `model.config`, an override of one removes the file's other.
+- `3e-4`, `10_000`, `30k` and `2.5B` are numbers. `null` switches a thing off, such as clipping, validation, an
+  interval or `checkpoint.keep`.
 - A span is a bare number of steps, or a number with a unit: `tokens`, `words`, `epochs`, and where they make sense
   `%` of the run, `s`, `min` and `h`. A mixture's epoch is as many samples as its sources hold together.
 - A step is an optimizer step, counted from 1. The last step is always logged, evaluated and saved.

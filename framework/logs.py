@@ -1,8 +1,10 @@
 """Where log lines and progress bars go."""
 
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from rich.console import Console
@@ -11,10 +13,6 @@ console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_
 """Progress bars draw on this too, so that log lines scroll above them."""
 
 _logger = logging.getLogger("framework")
-_FALSE_ALARMS = {
-    "transformers.modeling_utils": "`loss_type=None` was set",  # Said of every GPT-2, whose config sets no such thing.
-    "DeepSpeed": "Setting accelerator to CPU",  # Said when another library merely imports it.
-}
 
 
 class _ConsoleHandler(logging.Handler):
@@ -30,17 +28,19 @@ class _ConsoleHandler(logging.Handler):
 _console_handler = _ConsoleHandler()
 
 
-def _is_no_false_alarm(record: logging.LogRecord) -> bool:
-    return not str(record.msg).startswith(_FALSE_ALARMS[record.name])
-
-
 def log_to_console(rank: int = 0) -> None:
     """Rank 0 speaks for the job. The others only report errors."""
     _console_handler.setLevel(logging.INFO if rank == 0 else logging.ERROR)
     _logger.addHandler(_console_handler)
     _logger.setLevel(logging.INFO)
-    for library in _FALSE_ALARMS:
-        logging.getLogger(library).addFilter(_is_no_false_alarm)
+    hush("transformers.modeling_utils", "`loss_type=None` was set")  # Said of every GPT-2, whose config does not.
+    hush("DeepSpeed", "Setting accelerator to CPU")  # Said when another library merely imports it.
+
+
+@cache
+def hush(logger: str, pattern: str) -> None:
+    """Drop the lines of a library that match. For false alarms, on which a user cannot act."""
+    logging.getLogger(logger).addFilter(lambda record: not re.search(pattern, str(record.msg)))
 
 
 @contextmanager

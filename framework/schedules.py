@@ -37,6 +37,18 @@ class Schedule:
         period = pace.steps(config.first_period, "schedule.first_period", total) if config.first_period else 0
         return cls(config.name, peak, floor, warmup, hold, total, period, config.period_multiplier or 1)
 
+    @property
+    def flaw(self) -> str | None:
+        """Why the rate will not do what the schedule's name says."""
+        if self.warmup > self.total:
+            return (
+                f"schedule.warmup is {self.warmup:,} steps, so this run of {self.total:,} never reaches optimizer.lr. "
+                "Shorten it, such as to 10%."
+            )
+        if self.name == "cooldown" and self.floor == self.peak > 0:
+            return f"The cooldown starts at its floor, {self.peak:.2e}, and stays there. Lower schedule.min_lr_ratio."
+        return None
+
     def __call__(self, step: int) -> float:
         if step <= self.warmup:
             return self.peak * step / self.warmup

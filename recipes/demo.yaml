@@ -14,7 +14,7 @@ tokenizer:
 data:
   seq_len: 128
   sources:
-    - {name: python, path: "stdlib://*.py"}
+    - {name: text, path: "stdlib://*.py"}
 train:
   duration: 400
   global_batch_size: 12

@@ -1,4 +1,4 @@
-# GPT-2 goes on training on chats, which are plain text in one column. docs/recipes.md runs it on your own module.
+# GPT-2 goes on training on chats, which are plain text in one column. docs/models.md runs it on your own module.
 run:
   dir: runs/gpt2-chat
 model:

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from runs import ZERO3, assert_close, train
+from runs import ZERO3, assert_close, log_of, train
 
 from framework.cluster.environment import Launch
 from framework.config.schema import OptimizerConfig, ScheduleConfig
@@ -31,6 +31,15 @@ def rates(total=10, **settings):
 )
 def test_a_schedule_follows_its_formula(settings, expected):
     assert rates(**settings) == pytest.approx(expected)
+
+
+def test_a_run_that_ends_in_its_warmup_and_a_cooldown_that_cannot_fall_are_pointed_out(tiny):
+    train(parent := tiny("parent", "train.duration=1"))
+    assert "this run of 1 never reaches optimizer.lr" in log_of(parent)
+    for floor, is_flat in ((0.5, True), (0, False)):
+        cooling = (f"run.init_from={parent.run.dir}", f"schedule={{name: cooldown, min_lr_ratio: {floor}}}")
+        train(child := tiny(f"child{floor}", "train.duration=2", *cooling))
+        assert ("starts at its floor" in log_of(child)) == is_flat
 
 
 @pytest.mark.parametrize("multiplier", [1, 2])

@@ -166,6 +166,8 @@ def test_a_terminal_gets_a_progress_bar_and_a_batch_log_gets_plain_lines(tiny, c
         ("model.config.model_type=lama", "no causal language model 'lama'. Did you mean 'llama'"),
         ("model.pretrained=./nowhere", "model.pretrained: './nowhere' does not exist"),
         ("model.config.hiden_size=8", "Did you mean 'hidden_size'"),
+        ("model.config.num_layers=1", "Did you mean 'num_hidden_layers'"),
+        ("model.config.num_key_value_heads=2", "is 2, which must divide num_attention_heads, 3"),
         ("train.micro_batch_size=4", "train.micro_batch_size is 4, which does not divide each rank's 6"),
         ("model.config.max_position_embeddings=16", "data.seq_len is 24, but the model's context is 16"),
         ("data.sources.0={path: short.txt}", "fewer than one window of 24"),

@@ -1,6 +1,7 @@
 """`pretrain inspect`: show the batch of any step."""
 
 import json
+import logging
 from itertools import groupby
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,6 +11,8 @@ from framework.cli.arguments import ConfigArguments, config_from
 
 if TYPE_CHECKING:
     from framework.data import Batch, Corpus
+
+log = logging.getLogger(__name__)
 
 Step = Annotated[int, typer.Option(min=1, metavar="N", help="The optimizer step, counted from 1.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print input_ids, labels and position_ids, each a list of rows.")]
@@ -32,6 +35,8 @@ def inspect(arguments: ConfigArguments = None, *, step: Step, as_json: AsJson = 
     corpus = open_corpus(config.data, tokenizer, seed=config.run.seed, isolated=isolated)
     feed = CorpusFeed(corpus, config.train.duration, size, range(size))
     feed.seek(origin.state.progress.step, origin.state.data)
+    if step > (total := feed.pace.steps(config.train.duration, "train.duration")):
+        log.warning("The run ends at step %d. This is what a longer one would train on.", total)
     stream = feed.stream
     samples = range((step - 1) * size, step * size)
     batch = stream.batch(samples.start, samples.stop)

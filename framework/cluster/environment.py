@@ -56,7 +56,7 @@ def read_launch(run_dir: Path) -> Launch:
     if address and "ACCELERATE_MIXED_PRECISION" in env:
         raise UserError(
             "accelerate launch was asked for several processes, but on CPU it starts each as a run of its own. Use "
-            "--config_file accelerate_configs/ddp.yaml, which also works on CPU. "
+            "`pretrain run --nproc N`, or --config_file accelerate_configs/ddp.yaml. "
             "If you set MASTER_ADDR yourself and want one process, unset it."
         )
     for name in ("WORLD_SIZE", "PMI_SIZE"):

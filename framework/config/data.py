@@ -99,6 +99,8 @@ class Source(Section):
     """Take only the first N documents."""
     special_tokens: bool = False
     """Read a special token's spelling in the text, such as `<|endoftext|>`, as that token."""
+    dtype: Literal["uint16", "uint32", "int64"] | None = None
+    """The type of the ids in a `.bin` that has no header or index. By default nanoGPT's `uint16`."""
     end_token: Whole | None = None
     """The id that separates documents in token files. By default the tokenizer's end-of-text token."""
     on_error: Literal["fail", "skip"] = "fail"
@@ -219,7 +221,7 @@ class DataConfig(Section):
     fim: Infilling | None = None
     """Train to fill in the middle. `{}` takes the defaults."""
     cache_dir: LocalPath | None = None
-    """Where token stores are kept. Every node must see it. By default `$PRETRAIN_CACHE` or the user's cache folder."""
+    """Where token stores are kept. Every node must see it. By default `tokens/` in `$PRETRAIN_CACHE` or your cache."""
 
     @property
     def training_sources(self) -> dict[str, Source]:

@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 
+from framework.config.mistakes import explain
 from framework.config.presets import find_preset
 from framework.config.schema import Config
 from framework.config.values import NUMBER, Numeral
@@ -40,7 +40,7 @@ def parse_config(tree: Mapping[str, Any], overrides: Iterable[str] = ()) -> Conf
     try:
         return Config.model_validate(tree)
     except ValidationError as error:
-        raise UserError(_explain(error.errors(), tree)) from None
+        raise UserError(explain(error.errors(), tree)) from None
 
 
 def dump_config(config: Config) -> str:
@@ -118,7 +118,11 @@ def _override(tree: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     parts = key.split(".")
     if not equals or not all(parts):
-        raise UserError(f"'{override}' is not an override: write key=value, such as optimizer.lr=1e-3")
+        raise UserError(
+            f"'{override}' is not an override: write key=value, such as optimizer.lr=1e-3, and quote one with spaces"
+        )
+    if "[" in key:
+        raise UserError(f"{key}: write an index after a dot, as in {key.replace('[', '.').replace(']', '')}")
     _assign(tree, parts, 0, _parse_value(key, text))
 
 
@@ -136,34 +140,11 @@ def _assign(node: Any, parts: list[str], depth: int, value: Any) -> Any:
         item = _assign(node[index] if index < len(node) else None, parts, depth + 1, value)
         return [*node[:index], item, *node[index + 1 :]]
     if not isinstance(node, dict):
-        raise UserError(f"{key}: {parent} is '{node}', which has no keys")
+        advice = f". To change it, set model.overrides.{'.'.join(parts[depth:])}" * (parent == "model.config")
+        raise UserError(f"{key}: {parent} is '{node}', which has no keys{advice}")
     rivals = ALTERNATIVES.get(parent, ())
     if depth:
         clears = part in rivals and value is not None
         node = {name: item for name, item in node.items() if not (clears and name in rivals and name != part)}
     node[part] = _assign(node.get(part), parts, depth + 1, value)
     return node
-
-
-def _explain(errors: list[ErrorDetails], tree: Any) -> str:
-    """One line for each key at fault. A union reports once for each of its members, so those are joined."""
-    problems: dict[str, list[str]] = {}
-    for error in errors:
-        key, node = [], tree
-        for part in error["loc"]:
-            if (isinstance(node, dict) and part in node) or (isinstance(node, list) and part in range(len(node))):
-                key.append(str(part))
-                node = node[part]  # type: ignore[index]
-        if error["type"] == "value_error":
-            problem = str(error["ctx"]["error"])
-        elif error["type"] == "missing":
-            problem = f"'{error['loc'][-1]}' is missing" if isinstance(node, dict) else "has too few items"
-        else:
-            expected = re.sub(r"dictionary( or instance of \w+)?", "mapping", error["msg"])
-            expected = expected.replace("valid tuple", "list in [brackets]").replace("tuple", "list")
-            problem = f"got {json.dumps(node, default=str)}, but {expected[0].lower()}{expected[1:]}"
-        problems.setdefault(".".join(key) or "config", []).append(problem)
-    return "\n".join(
-        f"{key}: " + re.sub(r"; got .*?, but input should be", ", or", "; ".join(dict.fromkeys(found)))
-        for key, found in problems.items()
-    )

@@ -209,11 +209,11 @@ class CheckpointConfig(Section):
     every: Interval | None = Span(500)
     """How often to save, such as `500` or `30 min`. The last step, and a stop, always save."""
     keep: Count | None = 3
-    """How many of the newest checkpoints stay."""
+    """How many of the newest checkpoints stay. `null` keeps all."""
     background: bool = True
     """Write while training goes on, at the cost of a copy of the state in host memory."""
     milestones: Literal["babylm"] | tuple[Duration, ...] | None = None
-    """Points at which to keep a Hugging Face folder in `exports/`, such as `[1M words, 2B tokens, 500]`."""
+    """Points at which to keep a Hugging Face folder in `exports/`, such as `[1M words, 500]`, or `babylm`."""
     export_every: Period | None = None
     """Also keep one at this interval."""
     export_precision: Precision | None = None

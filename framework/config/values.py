@@ -19,8 +19,6 @@ from pydantic import (
     model_validator,
 )
 
-from framework.errors import suggest
-
 NUMBER = r"(?P<digits>[-+]?(?:\d[\d_]*\.?[\d_]*|\.\d+)(?:[eE][-+]?\d{1,3})?)(?P<scale>[kKMBT]?)"
 SCALES = {"": 1, "k": 10**3, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 
@@ -94,7 +92,9 @@ def _parse_span(value: Any, units: tuple[Unit, ...], may_be_zero: bool) -> Span:
     if amount < 0 or (amount == 0 and not may_be_zero):
         raise ValueError(f"must be more than 0, not '{value}'")
     if unit == "steps" and amount != int(amount):
-        raise ValueError(f"steps are whole: give '{value}' a unit")
+        raise ValueError(
+            f"steps are whole: give '{value}' a unit" + f", such as {100 * amount:g}%" * ("%" in units and amount < 1)
+        )
     if unit == "%" and amount > 100:
         raise ValueError(f"cannot be more than 100%, not '{value}'")
     return Span(amount, unit)
@@ -126,6 +126,10 @@ Settings = Annotated[dict[str, Any], BeforeValidator(_resolve_numerals)]
 """A mapping that is handed on to a library, which judges its keys."""
 
 
+class UnknownKey(ValueError):
+    """Its arguments are the key, and those that its section has."""
+
+
 class Section(BaseModel):
     """A frozen part of the config. A field's docstring is its entry in docs/configuration.md."""
 
@@ -139,7 +143,7 @@ class Section(BaseModel):
         if isinstance(values, dict):
             for key in values:
                 if key not in cls.model_fields:
-                    raise ValueError(f"unknown key '{key}'. {suggest(str(key), cls.model_fields)}")
+                    raise UnknownKey(str(key), list(cls.model_fields))
         return values
 
     def at_most_one_of(self, *keys: str) -> None:

@@ -53,7 +53,7 @@ def _estimate(source: Source, data: DataConfig, encoder: Encoder | None) -> Esti
 
 def _of_tokens(file: File, source: Source, encoder: Encoder | None) -> Estimate:
     if file.format != "lance tokens":
-        return Estimate(describe(file, encoder.size if encoder else 0).tokens, True)
+        return Estimate(describe(file, encoder.size if encoder else 0, source.dtype).tokens, True)
     dataset = open_dataset(file.url)
     column, nested = token_column(dataset.schema, source) or ("", False)
     if not nested:

@@ -30,7 +30,9 @@ def index_tokens(
 ) -> Shard:
     """`whole` asks for the documents' bounds even if it takes a pass over all tokens to find them."""
     try:
-        shard, ends = _lance(key, file, source) if file.format == "lance tokens" else _flat(key, file, vocabulary)
+        shard, ends = (
+            _lance(key, file, source) if file.format == "lance tokens" else _flat(key, file, source, vocabulary)
+        )
         indexed, is_nested = ends is not None, bool(shard.in_place and shard.in_place.nested)
         if ends is None and (whole or limit):
             ends = _scan(open_tokens(shard, folder), shard.tokens, end)
@@ -52,8 +54,8 @@ def index_tokens(
     return replace(shard, checksum=checksum.hexdigest(), marked=marked)
 
 
-def _flat(key: str, file: File, vocabulary: int) -> tuple[Shard, Iterable[NDArray[Any]] | None]:
-    layout = describe(file, vocabulary)
+def _flat(key: str, file: File, source: Source, vocabulary: int) -> tuple[Shard, Iterable[NDArray[Any]] | None]:
+    layout = describe(file, vocabulary, source.dtype)
     shard = Shard(key, layout.dtype, layout.tokens, 0, "", in_place=InPlace(file.url, layout.offset))
     return shard, layout.ends() if layout.ends else None
 

@@ -25,6 +25,7 @@ _READ_BY = {
     "encoding": _LINED,
     "column": {*_TABLES, "lance tokens"},
     "end_token": TOKEN_FORMATS,
+    "dtype": {"bin", "nanogpt"},
     "delimiter": {"csv", "tsv"},
     "quoted": {"csv", "tsv"},
     "special_tokens": {"text", *_TABLES},

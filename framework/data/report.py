@@ -68,7 +68,13 @@ def check_shards(shards: Sequence[Shard], source: Source, seq_len: int) -> None:
 
 
 def report(corpus: Corpus) -> None:
-    total = sum(corpus.weights.values())
+    total, sources = sum(corpus.weights.values()), corpus.data.training_sources
+    bare = [name for name, source in sources.items() if source.weight is None]
+    if bare and any(source.weight for source in sources.values()):
+        log.warning(
+            f"{bare[0]} has no weight, so its number of rows stands in: {corpus.weights[bare[0]] / total:.1%} of the "
+            "mixture. Give every source a weight, or none."
+        )
     for name, layout in corpus.training.items():
         held = corpus.validation.get(name) if not corpus.data.validation_sources else None
         use = f"{counted(len(layout), 'row')} to train on" + (f", {len(held):,} to validate on" if held else "")

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from framework.data.arrays import FileArray, chunks
 from framework.data.listing import File, stamp_of
 from framework.data.readers import Broken
-from framework.data.readers.streams import is_archive, read_head, refuse_pointer
+from framework.data.readers.streams import is_archive, read_head, refuse_numpy, refuse_pointer
 
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -35,26 +35,42 @@ def companion_stamps(file: File) -> list[str | None]:
     return [stamp_of(info) if info else None for info in map(_info, names)]
 
 
-def describe(file: File, vocabulary: int) -> TokenFile:
+def describe(file: File, vocabulary: int, dtype: str | None) -> TokenFile:
+    """`dtype` is the source's."""
     refuse_pointer(head := read_head(file.url))
+    refuse_numpy(head)
     if is_archive(head) and not file.url.endswith((".bin", ".ds")):
         raise Broken("tokens are read in place, so the file cannot be compressed. Unpack it")
     if file.format == "datatrove":
         return _datatrove(file, vocabulary)
-    if file.format == "megatron" or (file.format == "bin" and _info(_megatron_index(file.url))):
-        return _megatron(file)
     magic, _, count = struct.unpack_from("<3i", head.ljust(12, b"\0"))
     has_header = magic in _LLMC_KINDS or (
         count > 0 and file.size - _LLMC_HEADER in (2 * count, 4 * count) and not any(head[12:1024])
     )
-    if file.format == "llmc" or (file.format == "bin" and has_header):
-        return _llmc(file, head)
+    if file.format == "megatron" or (file.format == "bin" and _info(_megatron_index(file.url))):
+        found = _megatron(file)
+    elif file.format == "llmc" or (file.format == "bin" and has_header):
+        found = _llmc(file, head)
+    else:
+        return _headerless(
+            file, np.dtype(dtype).newbyteorder("<").str if dtype else _as_nanogpt(file, head, vocabulary)
+        )
+    if dtype:
+        raise Broken("its header or index gives the type of its ids. Remove the source's dtype")
+    return found
+
+
+def _as_nanogpt(file: File, head: bytes, vocabulary: int) -> str:
+    """Wider ids that are read as 16-bit ones would train without an error, on a 0 after each."""
+    advice = "Set the source's dtype to uint16, uint32 or int64, or put its Megatron .idx beside it"
     if vocabulary > 1 << 16 and file.format == "bin":
         raise Broken(
-            f"it has no header or index, so it would be read as nanoGPT's 16-bit ids, but the tokenizer has "
-            f"{vocabulary:,}. Put its .idx beside it, or set format: nanogpt, or format: datatrove for 32-bit ids"
+            f"nothing says how wide its ids are, and the tokenizer's {vocabulary:,} do not fit 16 bits. {advice}"
         )
-    return _headerless(file, "<u2")
+    ids = np.frombuffer(head[: len(head) // 2 * 2], "<u2")
+    if len(ids) >= 32 and ids.any() and not ids[1::2].any():
+        raise Broken(f"read as 16-bit ids, every second one is 0, so they are likely wider. {advice}")
+    return "<u2"
 
 
 def _info(url: str) -> dict[str, Any] | None:

@@ -18,6 +18,7 @@ from framework.engine.layout import Layout
 from framework.engine.plain import PlainEngine
 from framework.engine.world import World
 from framework.errors import UserError
+from framework.logs import hush
 
 __all__ = ["Engine", "Layout", "Piece", "World", "open_engine", "take_over"]
 
@@ -66,9 +67,9 @@ def _zero_engine(world: World, layout: Layout) -> type[Engine]:
     # This op takes over a minute to build, needs a compiler, and can crash across hosts.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     logging.getLogger("DeepSpeed").setLevel(logging.WARNING if world.is_first else logging.ERROR)
-    warnings.filterwarnings(
-        "ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning
-    )  # In DeepSpeed's calls.
+    hush("DeepSpeed", "ZeRO with an untested optimizer")  # Muon, which our own tests run at each stage.
+    # Of DeepSpeed's own calls.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     world.connect()
     return Zero3Engine if layout.sharding.stage == 3 else ZeroEngine
 

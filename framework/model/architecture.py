@@ -12,8 +12,16 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from framework.config.schema import ModelConfig
 from framework.errors import HUB_ADVICE, UserError, first_line, suggest
+from framework.folder import RunFolder
 
 log = logging.getLogger(__name__)
+
+# What other code bases call these.
+_SIZE_NAMES = {
+    "num_hidden_layers": ("num_layers", "n_layers", "n_layer", "layers", "depth"),
+    "num_attention_heads": ("num_heads", "n_heads", "n_head", "heads"),
+    "hidden_size": ("d_model", "n_embd", "dim", "hidden_dim"),
+}
 
 
 def read_architecture(config: ModelConfig) -> PreTrainedConfig:
@@ -54,6 +62,7 @@ def _published(source: str, key: str, trust_remote_code: bool) -> PreTrainedConf
         raise UserError(f"{key}: '{source}' does not exist")
     if Path(source, "adapter_config.json").exists():
         raise UserError(f"{key}: '{source}' holds an adapter. Name its base model, or an export with merged weights.")
+    refuse_run_folder(source, key)
     try:
         return AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
     except OSError as error:
@@ -66,11 +75,27 @@ def _published(source: str, key: str, trust_remote_code: bool) -> PreTrainedConf
         raise UserError(f"{key}: {first_line(error)}") from None
 
 
+def refuse_run_folder(source: str, key: str) -> None:
+    if (run := RunFolder(Path(source))).status_file.exists() and not (run.path / "config.json").exists():
+        raise UserError(
+            f"{key}: '{source}' is a run's folder. Name {run.final}, or what `pretrain export` makes of it."
+        )
+
+
+def check_heads(architecture: PreTrainedConfig) -> None:
+    """transformers builds such a model, and then fails in its first forward pass."""
+    text = architecture.get_text_config()
+    heads, shared = (getattr(text, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
+    if isinstance(heads, int) and isinstance(shared, int) and shared and heads % shared:
+        raise UserError(f"model: num_key_value_heads is {shared}, which must divide num_attention_heads, {heads}")
+
+
 def _check_keys(cls: type, settings: dict[str, Any], key: str, present: dict[str, Any]) -> None:
     """transformers stores any key without a word, so a misspelt size would train the default 7B model."""
     known = {*inspect.signature(cls).parameters, *dir(cls), *cls.attribute_map, *present, "rope_theta"}  # type: ignore[attr-defined]
     for name in settings.keys() - known:
-        if nearest := difflib.get_close_matches(name, known, n=1, cutoff=0.8):
+        usual = [ours for ours, others in _SIZE_NAMES.items() if name in others and ours in known]
+        if nearest := usual or difflib.get_close_matches(name, known, n=1, cutoff=0.8):
             raise UserError(f"{key}: unknown key '{name}'. Did you mean '{nearest[0]}'?")
         log.warning("%s.%s is not a key of %s, so the model may not use it", key, name, cls.__name__)
 

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from framework.errors import first_line
+from framework.logs import hush
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ def speed_up_scans(model: nn.Module) -> None:
         log.info("The Mamba layers use the CUDA kernels of mamba-ssm")
         return
     log.info("The Mamba layers use our chunked scan, because %s", obstacle)
+    hush("transformers.integrations.hub_kernels", "`(causal_conv1d_.*|mamba_inner_fn|selective_state_update)` is fall")
     for mixer in mixers:
         mixer.forward = partial(_forward, mixer)
 

@@ -32,7 +32,8 @@ def trained_rows(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, con
     if moved := sum(vocabulary.get(token) != index for token, index in own.get_vocab().items()):
         log.warning(
             f"The tokenizer is not that of {model.name_or_path}: {moved:,} of its tokens are missing or have other "
-            "ids, so the model must learn their rows anew. For fresh weights, use model.config."
+            "ids, so the model must learn their rows anew. To keep its own, set tokenizer={}. For fresh weights, "
+            "use model.config."
         )
     # A model that is passed in may have been resized and trained since it was loaded.
     return min(rows, max(vocabulary_size(own), known if given else 0))

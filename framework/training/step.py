@@ -30,6 +30,8 @@ class Stepper:
         self._schedule = Schedule.build(
             config.schedule, config.optimizer.lr, course.feed.pace, run.total_steps, run.state.branch
         )
+        if flaw := self._schedule.flaw:
+            log.warning("%s", flaw)
         self._trim = course.padded and not run.state.compiled  # Each new width would be compiled anew.
         self._run_began = started - run.state.progress.seconds
         self._last_ended = time.perf_counter()

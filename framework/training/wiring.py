@@ -142,13 +142,13 @@ def _write_down(parts: Assembly, run: Run) -> None:
 
 def _describe(run: Run, objective: Objective, course: Course) -> None:
     pace, steps = course.feed.pace, run.total_steps
-    path = [
+    parts = [
         "chunked loss" if objective.chunked else "full logits",
         f"{attention_of(run.model)} attention",
         "compiled blocks (the first step takes longer)" if run.state.compiled else "not compiled",
         "documents isolated" if run.state.isolated else "documents not isolated",
     ]
-    log.info("Path: %s", ", ".join(path))
+    log.info("Using: %s", ", ".join(parts))
     epochs = f", {steps * pace.epochs:,.2f} epochs" if pace.epochs else ""
     log.info(
         f"Training for {counted(steps, 'step')} of {pace.tokens:,.0f} tokens: {steps * pace.tokens:,.0f} tokens{epochs}"

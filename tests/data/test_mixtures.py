@@ -97,3 +97,10 @@ def test_a_stage_takes_over_at_its_start_and_stages_out_of_order_are_refused(tmp
     assert "".join(stream.origin(sample)[0] for sample in range(9)) == "aaaaaabbb"
     with pytest.raises(UserError, match=r"data\.stages\.1 starts at 2 steps, before"):
         stream_of(corpus_of(tmp_path, *sources(a=1, b=0), stages=[*stages, {"start": 2, "weights": {"a": 1}}]))
+
+
+def test_a_source_without_a_weight_beside_one_that_has_one_is_pointed_out(tmp_path, sources, caplog):
+    corpus_of(tmp_path, *sources(a=None, b=0))
+    assert "has no weight" not in caplog.text
+    corpus_of(tmp_path, *sources(a=0.7, b=None))
+    assert "b has no weight" in caplog.text

@@ -92,6 +92,25 @@ def test_wide_ids_and_documents_that_span_files_are_read(tmp_path):
     assert flat(targets(in_order(corpus_of(tmp_path, path)))) == IDS
 
 
+@pytest.mark.parametrize("dtype", ["uint32", "int64"])
+def test_wide_ids_without_a_header_are_read_once_their_type_is_stated(tmp_path, dtype):
+    np.array(IDS, dtype).tofile(path := tmp_path / "a.bin")
+    with pytest.raises(UserError, match=r"every second one is 0.*Set the source's dtype"):
+        corpus_of(tmp_path, path)
+    assert flat(targets(in_order(corpus_of(tmp_path, {"path": str(path), "dtype": dtype})))) == IDS
+
+
+def test_a_stated_type_beside_a_header_is_refused(tmp_path):
+    with pytest.raises(UserError, match="Remove the source's dtype"):
+        corpus_of(tmp_path, {**write_token_format("llmc", tmp_path, DOCS), "dtype": "uint32"})
+
+
+def test_a_numpy_file_is_not_taken_for_text(tmp_path):
+    np.save(tmp_path / "a.npy", np.array(IDS, "uint16"))
+    with pytest.raises(UserError, match=r"NumPy.*tofile"):
+        corpus_of(tmp_path, tmp_path / "a.npy")
+
+
 def test_tokens_at_a_url_are_read_in_place(tmp_path):
     write_megatron(tmp_path / "corpus", DOCS)
     for name in ("corpus.bin", "corpus.idx"):

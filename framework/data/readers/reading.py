@@ -65,7 +65,8 @@ def find_column(wanted: str, names: Iterable[str]) -> str:
 
 def no_column(wanted: str, names: list[str]) -> Broken:
     listed = ", ".join(repr(name[:40]) for name in names[:30]) or "none"
-    return Broken(f"there is no column '{wanted}'. The columns are {listed}; name one of them in the source")
+    role = "column" if wanted == "text" else "column, prompt, completion or messages"
+    return Broken(f"there is no column '{wanted}'. The columns are {listed}; give one of them as the source's {role}")
 
 
 def is_unicode(text: str) -> bool:

@@ -69,6 +69,11 @@ def refuse_pointer(head: bytes) -> None:
         raise Broken("it is a Git LFS pointer, not the data. Fetch the data with `git lfs pull`")
 
 
+def refuse_numpy(head: bytes) -> None:
+    if head.startswith(b"\x93NUMPY"):
+        raise Broken("it is a NumPy array. If it holds tokens, write them to a .bin with `tofile`, and set dtype")
+
+
 def is_archive(head: bytes) -> bool:
     return any(re.match(magic, head) for magic in _ARCHIVES)
 
@@ -126,6 +131,7 @@ def open_text(url: str, span: FileSpan, reading: Reading) -> Iterator[io.TextIOW
         encoding = encoding_of(head, reading.source.encoding)
         if head.startswith(b"PK\x03\x04") or head[257:263] in (b"ustar\0", b"ustar "):
             raise Broken("it is a zip or tar archive. Unpack it, and give the folder as the path")
+        refuse_numpy(head)
         if not encoding.startswith(("utf-16", "utf-32")) and 10 * head.count(0) > len(head):
             raise Broken("it is binary, or UTF-16 with no byte-order mark. Set the source's format, or its encoding")
         try:

@@ -1,0 +1,73 @@
+"""pydantic's errors in the words of someone who writes a config, with the likely fix."""
+
+import json
+import re
+from typing import Any
+
+from pydantic_core import ErrorDetails
+
+from framework.config.schema import Config
+from framework.config.values import UnknownKey
+from framework.errors import suggest
+
+# What other trainers call these. The nearest spelling would be a key that means something else.
+_OTHER_NAMES = {
+    "train.duration": ("max_steps", "steps", "num_steps", "max_iters", "epochs", "num_epochs", "num_train_epochs"),
+    "train.global_batch_size": ("batch_size", "train_batch_size"),
+    "train.micro_batch_size": ("per_device_train_batch_size", "gradient_accumulation_steps"),
+    "optimizer.lr": ("learning_rate",),
+    "schedule.warmup": ("warmup_steps", "warmup_ratio"),
+    "data.seq_len": ("block_size", "max_length", "max_seq_len", "context_length"),
+    "run.dir": ("output_dir", "out_dir"),
+    "checkpoint.every": ("save_steps",),
+    "eval.every": ("eval_steps",),
+    "log.every": ("logging_steps",),
+}
+# How to write a mapping or a list for which people give one value.
+_FORMS = {
+    r"model|tokenizer": "{pretrained: NAME}",
+    r"data\.(validation\.)?sources\.\d+": "{path: FILE}",
+    r"data\.(validation\.)?sources": "[{path: FILE}]",
+    r"data\.validation": "{fraction: 0.05}",
+    r"model\.lora|tokenizer\.train|data\.fim|stability\.rollback|log\.wandb": "{} for its defaults",
+    r"train\.skip_steps.*": "[[FIRST, LAST]]",
+}
+
+
+def explain(errors: list[ErrorDetails], tree: Any) -> str:
+    """One line for each key at fault. A union reports once for each of its members, so those are joined."""
+    problems: dict[str, list[str]] = {}
+    for error in errors:
+        parts, node = [], tree
+        for part in error["loc"]:
+            if (isinstance(node, dict) and part in node) or (isinstance(node, list) and part in range(len(node))):
+                parts.append(str(part))
+                node = node[part]  # type: ignore[index]
+        key = ".".join(parts) or "config"
+        problems.setdefault(key, []).append(_problem(error, key, node))
+    return "\n".join(
+        f"{key}: " + re.sub(r"; got .*?, but input should be", ", or", "; ".join(dict.fromkeys(found)))
+        for key, found in problems.items()
+    )
+
+
+def _problem(error: ErrorDetails, key: str, value: Any) -> str:
+    if error["type"] == "value_error":
+        cause = error["ctx"]["error"]
+        return _unknown(key, *cause.args) if isinstance(cause, UnknownKey) else str(cause)
+    if error["type"] == "missing":
+        return f"'{error['loc'][-1]}' is missing" if isinstance(value, dict) else "has too few items"
+    expected = re.sub(r"dictionary( or instance of \w+)?", "mapping", error["msg"])
+    expected = expected.replace("valid tuple", "list in [brackets]").replace("tuple", "list")
+    problem = f"got {json.dumps(value, default=str)}, but {expected[0].lower()}{expected[1:]}"
+    if error["type"] in ("model_type", "tuple_type"):
+        problem += next((f". Write {form}" for pattern, form in _FORMS.items() if re.fullmatch(pattern, key)), "")
+    return problem
+
+
+def _unknown(section: str, name: str, known: list[str]) -> str:
+    meant = []
+    if "." not in section:
+        meant = [key for key, others in _OTHER_NAMES.items() if name in others]
+        meant += [f"{other}.{name}" for other, values in Config() if name in type(values).model_fields]
+    return f"unknown key '{name}'. " + (f"Did you mean {' or '.join(meant)}?" if meant else suggest(name, known))
