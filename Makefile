@@ -16,10 +16,10 @@ demo: setup
 	$(BIN)/pretrain run demo
 
 test: setup
-	timeout 1500 $(PYTEST) -m "not slow or cluster"
+	timeout 1500 $(PYTEST) -m "not slow"
 
 test-slow: setup
-	timeout 1200 $(PYTEST) -m "slow and not cluster"
+	timeout 1200 $(PYTEST) -m slow
 
 test-gpu: setup
 	timeout 3600 $(BIN)/pytest -m gpu

@@ -10,7 +10,7 @@ from runs import HERE, ROOT, saved_steps
 
 from framework.cluster.schedulers import Ticket
 
-pytestmark = [pytest.mark.cluster, pytest.mark.slow, pytest.mark.xdist_group("cluster"), pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("cluster"), pytest.mark.timeout(1200)]
 
 AWKWARD = """it's a "run" $HOME `id` 100%j é"""
 
@@ -53,6 +53,7 @@ def test_a_job_is_warned_saves_requeues_and_finishes(lab, trial, submit, status,
     assert not [path for path in trial.folder.rglob("*") if path.is_file() and b"made-up-for" in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_a_job_that_loses_a_rank_recovers(lab, trial, submit):
     trial.hold_after(5)
     job = submit("train.deepspeed=zero3", "--nodes=2")
@@ -66,6 +67,7 @@ def test_a_job_that_loses_a_rank_recovers(lab, trial, submit):
     assert "n2: task 1: Killed" in (trial.folder / f"slurm-{job}.out").read_text()
 
 
+@pytest.mark.slow
 def test_a_job_cancelled_on_two_nodes_saves_stays_out_and_finishes_on_one(lab, trial, submit, status):
     trial.hold_after(2)
     job = submit("train.deepspeed=zero1", "--nodes=2")
@@ -148,6 +150,7 @@ def test_a_preempted_job_comes_back_where_slurm_would_cancel_it(lab, stand_in, t
     assert "because it was preempted" in (tmp_path / f"slurm-{job}.out").read_text()
 
 
+@pytest.mark.slow
 def test_a_job_that_overruns_its_limit_still_goes_on(lab, stand_in, tmp_path):
     job = stand_in("((start)) && exit; trap '' USR1 TERM; touch up; exec sleep 9999")
     until((tmp_path / "run/up").exists, "the start")

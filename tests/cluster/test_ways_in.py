@@ -8,7 +8,7 @@ import pytest
 from lab import NODES, finish, script, until
 from runs import ROOT, ZERO3, saved_steps
 
-pytestmark = [pytest.mark.cluster, pytest.mark.slow, pytest.mark.xdist_group("cluster"), pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("cluster"), pytest.mark.timeout(1200)]
 
 SCRIPT = ROOT / "launch" / "pretrain.py"
 AWKWARD = """it's a "run" $HOME `id` 100%j é"""
@@ -49,7 +49,9 @@ def assert_no_secret_in(folder):
     assert not stored
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    "way", [way if way in ("srun", "mpirun") else pytest.param(way, marks=pytest.mark.slow) for way in WAYS]
+)
 def test_each_launcher_forms_one_job_on_the_single_process_curve(lab, trial, tmp_path, way):
     hosts, command, zero, launcher, stage = WAYS[way]
     (tmp_path / "hosts").write_text("n1 slots=1\nn2 slots=1\n")
@@ -70,6 +72,7 @@ def test_each_launcher_forms_one_job_on_the_single_process_curve(lab, trial, tmp
 
 
 @pytest.mark.parametrize("trial", [AWKWARD], indirect=True, ids=["awkward"])
+@pytest.mark.slow
 def test_the_hostfile_wrapper_runs_hierarchical_zero_and_carries_the_environment(lab, trial, tmp_path):
     (tmp_path / "hosts").write_text("# Two ranks each.\nn1 slots=2\n\nn2   # as PBS writes it\nn2\n")
     trial.hold_after(2)
@@ -119,6 +122,7 @@ def test_the_nodes_get_to_save_when_the_wrapper_is_interrupted(lab, tmp_path, in
 
 
 @pytest.mark.parametrize("trial", [AWKWARD], indirect=True, ids=["awkward"])
+@pytest.mark.slow
 def test_the_pbs_script_trains_and_stops_and_the_lsf_script_goes_on(lab, trial, tmp_path, pretrain):
     # Neither scheduler can be installed. These two start a task as their manuals say, and note that they did.
     remote = 'touch "$0.used"; host=$(sed -n "$(($2 + 1))p" "$PBS_NODEFILE"); shift 3; ssh -n "$host" "${*@Q}"'
