@@ -7,12 +7,13 @@ if TYPE_CHECKING:
     from framework.callbacks.base import Callback, Run
     from framework.config import load_config
     from framework.errors import RunError, UserError
-    from framework.trainer import Trainer
+    from framework.trainer import Outcome, Trainer
 
-__all__ = ["Callback", "Run", "RunError", "Trainer", "UserError", "load_config"]
+__all__ = ["Callback", "Outcome", "Run", "RunError", "Trainer", "UserError", "load_config"]
 
 _HOMES = {
     "Callback": "callbacks.base",
+    "Outcome": "trainer",
     "Run": "callbacks.base",
     "RunError": "errors",
     "Trainer": "trainer",

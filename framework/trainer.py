@@ -11,6 +11,7 @@ from torch import nn
 from framework.callbacks.base import Callback
 from framework.checkpoint.guards import deliberate_changes
 from framework.config import Config
+from framework.config.loading import parse_config
 from framework.errors import suggest
 from framework.training.assembly import Assembly, Given
 from framework.training.job import open_job
@@ -56,6 +57,7 @@ class Trainer:
             raise TypeError("tokenizer is a str: pass a transformers tokenizer, or name one in tokenizer.pretrained")
         if isinstance(train_data, str | Path) or isinstance(eval_data, str | Path):
             raise TypeError("train_data and eval_data take datasets: name files in data.sources")
+        parse_config(config.model_dump(mode="json"))  # A copy skips the checks that a resume would make.
         self.config = config
         self._given = Given(model, tokenizer, train_data, eval_data, accelerator)
         self._callbacks = list(callbacks)
@@ -82,7 +84,7 @@ def _say_finished(parts: Assembly, step: int) -> None:
     folder, origin = parts.job.folder, parts.origin
     log.info("%s has finished already, at step %d. The model is in %s", folder.path, step, folder.final)
     if origin.is_own and origin.continued and (changes := deliberate_changes(origin.continued, parts.config)):
-        log.warning("Nothing was trained with these changes. For that, choose another run.dir: %s", "; ".join(changes))
+        log.warning("These changes are not applied. To train with them, choose another run.dir: %s", "; ".join(changes))
     if parts.given.model is not None:
         log.warning("The model that you passed is left as it is. Load the trained one from that folder.")
 
@@ -91,5 +93,5 @@ def _warn_of_unknown_hooks(callbacks: Iterable[Callback]) -> None:
     hooks = {name for name in dir(Callback) if name.startswith("on_")}
     for kind in map(type, callbacks):
         for name in dir(kind):
-            if name.startswith("on_") and name not in hooks:
+            if name.startswith("on_") and name not in hooks and callable(getattr(kind, name)):
                 log.warning("%s.%s is no hook, and is never called. %s", kind.__name__, name, suggest(name, hooks))

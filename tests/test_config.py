@@ -2,6 +2,7 @@
 
 import json
 from operator import attrgetter
+from pathlib import Path
 
 import pytest
 
@@ -123,3 +124,4 @@ def test_a_mapping_stands_for_a_file_and_is_left_as_it_is():
     config = load_config(tree, ["optimizer.eps=1"])
     assert (config.optimizer.lr, config.optimizer.eps, config.data.sources) == (1e-5, 1, ())
     assert tree == {"optimizer": {"lr": 1e-5}}
+    assert load_config({"model": {"pretrained": Path("run/final")}}).model.pretrained == "run/final"

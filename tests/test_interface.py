@@ -9,7 +9,7 @@ from typing import Literal, get_args, get_origin
 
 import pytest
 import typer.main
-from runs import HERE, ROOT, train
+from runs import HERE, ROOT, At, train
 
 import framework
 from framework.callbacks.base import Run
@@ -17,7 +17,8 @@ from framework.cli import app, main
 from framework.config import Config
 from framework.config.values import Section
 from framework.folder import RunFolder
-from framework.trainer import Outcome
+
+EVENTFUL = ("train.skip_steps=[[2, 2]]", "eval.prompts=[the]")
 
 
 def parts_of(annotation):
@@ -68,7 +69,7 @@ def python():
         yield f"python run.{member}"
         if inspect.isfunction(found := Run.__dataclass_fields__.get(member) or getattr(Run, member)):
             yield from calls(f"run.{member}", found)
-    yield from (f"python outcome.{name}" for name in dir(Outcome(0, None, None)) if not name.startswith("_"))
+    yield from (f"python outcome.{name}" for name in dir(framework.Outcome(0, None, None)) if not name.startswith("_"))
 
 
 def presets():
@@ -82,7 +83,10 @@ def outputs(config):
             main([*map(str, arguments), "--json"])
         return json.loads(out.getvalue())
 
-    found = {"metrics.jsonl": train(config)[-1]}
+    train(config, callbacks=[At(4, lambda run: run.request_stop())])
+    found = {f"events.jsonl, {event['event']}": event for event in RunFolder(config.run.dir).events}
+    found["metrics.jsonl"] = train(config)[-1]
+    found["training.json"] = json.loads((config.run.dir / "final/training.json").read_text())
     found |= {f"events.jsonl, {event['event']}": event for event in RunFolder(config.run.dir).events}
     found |= {f"{command} --json": printed(command, config.run.dir) for command in ("status", "eval")}
     found["inspect --json"] = printed("inspect", config.run.dir / "config.yaml", "--step=1")
@@ -93,6 +97,6 @@ def outputs(config):
 
 def test_the_interface_is_the_one_that_was_released(tiny):
     released = set((HERE / "fixtures/interface.txt").read_text().splitlines())
-    present = {*keys(Config), *flags(), *python(), *presets(), *outputs(tiny())}
+    present = {*keys(Config), *flags(), *python(), *presets(), *outputs(tiny("run", *EVENTFUL))}
     assert not released - present, "These have changed or gone, which breaks users' scripts"
     assert not present - released, "These are new. If they can stay for good, add them to fixtures/interface.txt"

@@ -306,3 +306,8 @@ def test_without_a_compiler_the_run_warns_and_trains(tiny):
 
     on_ranks(1, work)
     assert "lacks a C++ compiler" in log_of(config) and len(metrics(config)) == 8
+
+
+def test_latent_attention_is_not_held_to_a_count_of_shared_heads(tiny):
+    config = tiny("run", f"model.config={{model_type: minicpm3, {SMALL}, num_key_value_heads: 3, vocab_size: 9}}")
+    assert Blueprint(config, None).skeleton.config.num_attention_heads == 2

@@ -8,7 +8,7 @@ import pytest
 from ranks import Exited, Ranks, on_ranks, wait_for
 from runs import DROPOUT, ZERO3, At, assert_same_run, log_of, metrics, saved_steps, train
 
-from framework import Callback, Trainer
+from framework import Callback, Outcome, Trainer
 from framework.cluster import lease
 from framework.errors import RunError, UserError
 from framework.folder import RunFolder
@@ -86,14 +86,9 @@ def test_train_says_whether_the_run_has_finished_and_else_why_it_stopped(tiny):
     config = tiny()
     asking = At(3, lambda _: (config.run.dir / "STOP").write_text("the node is needed\n"))
     stopped, finished, again = (Trainer(config, callbacks=[asking]).train() for _ in range(3))
-    assert (stopped.finished, stopped.step, stopped.final, stopped.reason) == (False, 3, None, "the node is needed")
-    assert (finished.finished, finished.step, finished.final, finished.reason) == (
-        True,
-        8,
-        config.run.dir / "final",
-        None,
-    )
-    assert again == finished
+    assert stopped == Outcome(step=3, final=None, reason="STOP says: the node is needed")
+    assert finished == again == Outcome(step=8, final=config.run.dir / "final", reason=None)
+    assert (stopped.finished, finished.finished) == (False, True)
 
 
 def test_the_time_limit_saves_and_leaves(tiny):

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -70,17 +71,14 @@ class Stopping(Callback):
             run.request_stop(f"run.stop_after_step is {config.stop_after_step}")
         elif config.time_limit and time.perf_counter() - self._started + margin >= config.time_limit.seconds:
             run.request_stop(f"run.time_limit is {config.time_limit}")
-        elif run.world.is_first and (reason := self._reason_in_file()):
-            run.request_stop(reason)
+        elif run.world.is_first and self._stop_file.exists():
+            run.request_stop(self._reason_in_file())
         elif run.world.launch.launcher in _PARENT_LAUNCHERS and os.getppid() != self._parent:
             run.request_stop("the launcher has gone")
 
-    def _reason_in_file(self) -> str | None:
+    def _reason_in_file(self) -> str:
         """The stop file may say why it is there, as that of a Slurm job's warning does."""
-        try:
-            said = self._stop_file.read_text(encoding="utf-8", errors="replace").strip()
-        except FileNotFoundError:
-            return None
-        except OSError:  # A folder of that name, or another user's file, asks just as well.
-            said = ""
-        return said.partition("\n")[0][:200] or f"{self._stop_file.name} was found in the run's folder"
+        said = ""
+        with suppress(OSError):  # That it exists is enough.
+            said = self._stop_file.read_text(encoding="utf-8", errors="replace").strip().partition("\n")[0][:200]
+        return f"{self._stop_file.name} " + (f"says: {said}" if said else "was found in the run's folder")

@@ -63,7 +63,7 @@ class Checkpoint:
         try:
             return parse_config(self.manifest["config"])
         except UserError as error:
-            raise UserError(f"{self.path} is from a later release. Upgrade pretrain-framework. ({error})") from None
+            raise UserError(f"{self.path} may be from a later release. Upgrade pretrain-framework. ({error})") from None
 
     @property
     def run(self) -> RunFolder:

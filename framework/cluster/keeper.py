@@ -9,13 +9,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from framework.cluster.schedulers import Scheduler, Standing, Ticket, call
 from framework.errors import RunError, UserError
-from framework.files import changed_at, write_text
+from framework.files import changed_at
 from framework.folder import RunFolder
 from framework.threads import in_background
 
@@ -78,7 +77,7 @@ def _interruption(ending: Ending) -> str | None:
         return "its time was up"
     if ending.failures:  # After a first failure, srun itself signals the other ranks.
         return "it got a signal" if _SIGNALLED.search(ending.failures[0]) else None
-    return "it got a signal" if " got SIG" in stopped else None
+    return "it got a signal" if re.match(r"rank \d+ got SIG", stopped) else None
 
 
 def keep_alive(command: Sequence[str], folder: RunFolder, retries: int, saved_step: Callable[[], int]) -> int:
@@ -91,8 +90,7 @@ def keep_alive(command: Sequence[str], folder: RunFolder, retries: int, saved_st
     srun = in_background(lambda: _relay(command, failures))
     while not srun.done():
         if received and not folder.stop_file.exists():  # Ranks that are still starting remove it as an old one.
-            with suppress(FileNotFoundError):  # They also remove drafts.
-                write_text(folder.stop_file, f"Slurm sent {signal.Signals(next(iter(received))).name}")
+            folder.stop_file.write_text(f"Slurm sent {signal.Signals(next(iter(received))).name}")
         if time.monotonic() - received.get(signal.SIGTERM, math.inf) > _LAST_MOMENT_SECONDS:
             if _insist(ticket.standing).state != "RUNNING":
                 failures.append("the ranks did not leave in time")

@@ -1,6 +1,7 @@
 """From a YAML or JSON file and dotted overrides to a checked `Config`, and back."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -29,7 +30,7 @@ def load_config(source: str | Path | Mapping[str, Any] | None = None, overrides:
     if isinstance(overrides, str | Mapping):
         raise TypeError('overrides is a list of texts, such as ["optimizer.lr=1e-3"]')
     if isinstance(source, Mapping):
-        return parse_config(source, overrides)
+        return parse_config(json.loads(json.dumps(dict(source), default=os.fspath)), overrides)
     return parse_config(read_mapping(find_preset(source or "demo", "recipes", ".yaml")), overrides)
 
 

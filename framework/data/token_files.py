@@ -52,25 +52,22 @@ def describe(file: File, vocabulary: int, dtype: str | None) -> TokenFile:
     elif file.format == "llmc" or (file.format == "bin" and has_header):
         found = _llmc(file, head)
     else:
-        return _headerless(
-            file, np.dtype(dtype).newbyteorder("<").str if dtype else _as_nanogpt(file, head, vocabulary)
-        )
+        return _headerless(file, _bare_type(head, vocabulary, dtype))
     if dtype:
         raise Broken("its header or index gives the type of its ids. Remove the source's dtype")
     return found
 
 
-def _as_nanogpt(file: File, head: bytes, vocabulary: int) -> str:
-    """Wider ids that are read as 16-bit ones would train without an error, on a 0 after each."""
+def _bare_type(head: bytes, vocabulary: int, stated: str | None) -> str:
+    """Ids that are read as narrower ones would train without an error, on a 0 after each."""
     advice = "Set the source's dtype to uint16, uint32 or int64, or put its Megatron .idx beside it"
-    if vocabulary > 1 << 16 and file.format == "bin":
-        raise Broken(
-            f"nothing says how wide its ids are, and the tokenizer's {vocabulary:,} do not fit 16 bits. {advice}"
-        )
-    ids = np.frombuffer(head[: len(head) // 2 * 2], "<u2")
+    if vocabulary > 1 << 16 and not stated:
+        raise Broken(f"nothing says how wide its ids are, and 16 bits cannot hold {vocabulary:,} tokens. {advice}")
+    dtype = np.dtype(stated or "uint16").newbyteorder("<")
+    ids = np.frombuffer(head, dtype, len(head) // dtype.itemsize)
     if len(ids) >= 32 and ids.any() and not ids[1::2].any():
-        raise Broken(f"read as 16-bit ids, every second one is 0, so they are likely wider. {advice}")
-    return "<u2"
+        raise Broken(f"read as {dtype.name}, every second id is 0, so they are likely wider. {advice}")
+    return dtype.str
 
 
 def _info(url: str) -> dict[str, Any] | None:

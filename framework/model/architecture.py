@@ -76,17 +76,19 @@ def _published(source: str, key: str, trust_remote_code: bool) -> PreTrainedConf
 
 
 def refuse_run_folder(source: str, key: str) -> None:
-    if (run := RunFolder(Path(source))).status_file.exists() and not (run.path / "config.json").exists():
+    run = RunFolder(Path(source))
+    if run.checkpoints.is_dir() and not ((run.path / "config.json").exists() or any(run.path.glob("tokenizer*"))):
         raise UserError(
             f"{key}: '{source}' is a run's folder. Name {run.final}, or what `pretrain export` makes of it."
         )
 
 
-def check_heads(architecture: PreTrainedConfig) -> None:
-    """transformers builds such a model, and then fails in its first forward pass."""
-    text = architecture.get_text_config()
-    heads, shared = (getattr(text, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
-    if isinstance(heads, int) and isinstance(shared, int) and shared and heads % shared:
+def check_heads(architecture: PreTrainedConfig, config: ModelConfig) -> None:
+    """transformers builds such a model, and fails in its first forward pass. Latent attention shares no heads."""
+    stated = {**(config.config if isinstance(config.config, dict) else {}), **config.overrides}
+    sizes = vars(architecture.get_text_config())
+    heads, shared = sizes.get("num_attention_heads"), stated.get("num_key_value_heads")
+    if isinstance(heads, int) and isinstance(shared, int) and shared and heads % shared and "kv_lora_rank" not in sizes:
         raise UserError(f"model: num_key_value_heads is {shared}, which must divide num_attention_heads, {heads}")
 
 

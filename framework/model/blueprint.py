@@ -97,7 +97,7 @@ class Blueprint:
     def _empty(self) -> PreTrainedModel:
         settings = self._config.model
         self._architecture = architecture.read_architecture(settings)
-        architecture.check_heads(self._architecture)
+        architecture.check_heads(self._architecture, settings)
         if not settings.pretrained:
             rows = architecture.rows_needed(self._architecture, settings, self._tokens)
             self._architecture.get_text_config().vocab_size = rows

@@ -36,6 +36,7 @@ CRASHED = Ending(
         (replace(CRASHED, warned=True, standing=Standing("COMPLETING", "TimeLimit")), "queued"),
         (CRASHED, "queued"),
         (STOPPED, "stopped"),
+        (replace(STOPPED, reason="STOP says: rank 3 got SIGBUS, so look at its node"), "stopped"),
         (replace(STOPPED, reason="run.stop_after_step is 5"), "stopped"),
         (replace(STOPPED, warned=True, standing=Standing("COMPLETING")), "stopped"),
         (replace(CRASHED, standing=Standing("COMPLETING", preempted=True)), "stopped"),

@@ -95,9 +95,15 @@ def test_wide_ids_and_documents_that_span_files_are_read(tmp_path):
 @pytest.mark.parametrize("dtype", ["uint32", "int64"])
 def test_wide_ids_without_a_header_are_read_once_their_type_is_stated(tmp_path, dtype):
     np.array(IDS, dtype).tofile(path := tmp_path / "a.bin")
-    with pytest.raises(UserError, match=r"every second one is 0.*Set the source's dtype"):
+    with pytest.raises(UserError, match=r"every second id is 0.*Set the source's dtype"):
         corpus_of(tmp_path, path)
     assert flat(targets(in_order(corpus_of(tmp_path, {"path": str(path), "dtype": dtype})))) == IDS
+
+
+def test_a_stated_type_that_is_too_narrow_is_refused(tmp_path):
+    np.array(IDS, "int64").tofile(path := tmp_path / "a.bin")
+    with pytest.raises(UserError, match="read as uint32, every second id is 0"):
+        corpus_of(tmp_path, {"path": str(path), "dtype": "uint32"})
 
 
 def test_a_stated_type_beside_a_header_is_refused(tmp_path):
