@@ -3,7 +3,6 @@
 import os
 import sys
 import time
-from importlib import metadata
 from typing import Annotated
 
 import typer
@@ -45,6 +44,8 @@ app.command()(export.export)
 
 def _print_version(asked: bool) -> None:
     if asked:
+        from importlib import metadata
+
         print(f"pretrain-framework {metadata.version('pretrain-framework')}")
         raise typer.Exit
 

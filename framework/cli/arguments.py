@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from framework.errors import UserError
+
 if TYPE_CHECKING:
     from framework.config import Config
 
@@ -27,3 +29,9 @@ def split(arguments: list[str] | None) -> tuple[str, list[str]]:
     words = arguments or []
     named = bool(words) and ("=" not in words[0] or Path(words[0]).is_file())
     return words[0] if named else "demo", words[named:]
+
+
+def refuse_bare_words(overrides: list[str] | None, advice: str) -> None:
+    """Such a word is most likely the value of a flag that was left out."""
+    if word := next((word for word in overrides or [] if "=" not in word), None):
+        raise UserError(f"'{word}' is not an override. {advice}")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from framework.cli.arguments import Model, Overrides
+from framework.cli.arguments import Model, Overrides, refuse_bare_words
 from framework.cli.output import libraries_aside
 from framework.errors import UserError
 
@@ -27,8 +27,7 @@ def evaluate(
     names = [name.strip() for name in (tasks or "").split(",") if name.strip()]
     if tasks is not None and not names:
         raise UserError("--tasks is empty: name some, such as hellaswag,lambada_openai")
-    if path := next((word for word in overrides or [] if "=" not in word), None):
-        raise UserError(f"'{path}' is not an override. If it is text to score, put --data before each path.")
+    refuse_bare_words(overrides, "If it is text to score, put --data before each path.")
 
     from framework.tools.scoring import score_model
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from framework.cli.arguments import Model, Overrides
+from framework.cli.arguments import Model, Overrides, refuse_bare_words
 from framework.cli.output import libraries_aside
 from framework.errors import UserError
 from framework.logs import harmless
@@ -33,8 +33,7 @@ def generate(
         raise UserError("--top-p must be above 0 and up to 1, and needs a --temperature above 0")
     if not 0 <= temperature < float("inf"):
         raise UserError(f"--temperature is {temperature}: give a number, such as 0.8")
-    if text := next((word for word in overrides or [] if "=" not in word), None):
-        raise UserError(f"'{text}' is not an override. If it is the prompt, put --prompt before it.")
+    refuse_bare_words(overrides, "If it is the prompt, put --prompt before it.")
     prompt = sys.stdin.read() if prompt == "-" else prompt
 
     from framework.config.schema import Generation

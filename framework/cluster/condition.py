@@ -57,13 +57,10 @@ def _by_ticket(ticket: Ticket, standing: Standing | None) -> Condition:
     """For when the ranks have said nothing since the ticket was written."""
     if standing is None or ticket.state not in ("queued", "running"):
         return Condition(ticket.state, ticket.reason, ticket.id)
+    if standing.state == "CANCELLED" and standing.reason == "DependencyNeverSatisfied":
+        return Condition("failed", "tokenizing failed: its job's output, in the run's folder, says why", ticket.id)
     if standing.state == "CANCELLED":
-        cause = (
-            "tokenizing failed: its job's output, in the run's folder, says why"
-            if standing.reason == "DependencyNeverSatisfied"
-            else None
-        )
-        return Condition("failed" if cause else "stopped", cause or "the job was cancelled", ticket.id)
+        return Condition("stopped", "the job was cancelled", ticket.id)
     return Condition("failed", "the job ended before it trained: it was cancelled, or its output says why", ticket.id)
 
 

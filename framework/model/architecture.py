@@ -31,7 +31,7 @@ def read_architecture(config: ModelConfig) -> PreTrainedConfig:
         raise UserError("The config names no model. Set model.pretrained, model.config or model.factory.")
     try:
         if isinstance(source, dict):
-            return _from_mapping({**source, **config.overrides})
+            return _from_mapping(_stated(config))
         published = _published(source, key, config.trust_remote_code)
         if not config.overrides:
             return published
@@ -58,11 +58,9 @@ def _from_mapping(settings: dict[str, Any]) -> PreTrainedConfig:
 
 
 def _published(source: str, key: str, trust_remote_code: bool) -> PreTrainedConfig:
-    if source.startswith((".", "/", "~")) and not Path(source).exists():
-        raise UserError(f"{key}: '{source}' does not exist")
     if Path(source, "adapter_config.json").exists():
         raise UserError(f"{key}: '{source}' holds an adapter. Name its base model, or an export with merged weights.")
-    refuse_run_folder(source, key)
+    check_source(source, key)
     try:
         return AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
     except OSError as error:
@@ -75,9 +73,16 @@ def _published(source: str, key: str, trust_remote_code: bool) -> PreTrainedConf
         raise UserError(f"{key}: {first_line(error)}") from None
 
 
-def refuse_run_folder(source: str, key: str) -> None:
+def has_tokenizer(folder: Path) -> bool:
+    return any(folder.glob("tokenizer*"))
+
+
+def check_source(source: str, key: str) -> None:
+    """Refuse the paths of a model or a tokenizer on which transformers' own error would mislead."""
     run = RunFolder(Path(source))
-    if run.checkpoints.is_dir() and not ((run.path / "config.json").exists() or any(run.path.glob("tokenizer*"))):
+    if source.startswith((".", "/", "~")) and not run.path.exists():
+        raise UserError(f"{key}: '{source}' does not exist")
+    if run.checkpoints.is_dir() and not ((run.path / "config.json").exists() or has_tokenizer(run.path)):
         raise UserError(
             f"{key}: '{source}' is a run's folder. Name {run.final}, or what `pretrain export` makes of it."
         )
@@ -85,9 +90,8 @@ def refuse_run_folder(source: str, key: str) -> None:
 
 def check_heads(architecture: PreTrainedConfig, config: ModelConfig) -> None:
     """transformers builds such a model, and fails in its first forward pass. Latent attention shares no heads."""
-    stated = {**(config.config if isinstance(config.config, dict) else {}), **config.overrides}
     sizes = vars(architecture.get_text_config())
-    heads, shared = sizes.get("num_attention_heads"), stated.get("num_key_value_heads")
+    heads, shared = sizes.get("num_attention_heads"), _stated(config).get("num_key_value_heads")
     if isinstance(heads, int) and isinstance(shared, int) and shared and heads % shared and "kv_lora_rank" not in sizes:
         raise UserError(f"model: num_key_value_heads is {shared}, which must divide num_attention_heads, {heads}")
 
@@ -102,9 +106,18 @@ def _check_keys(cls: type, settings: dict[str, Any], key: str, present: dict[str
         log.warning("%s.%s is not a key of %s, so the model may not use it", key, name, cls.__name__)
 
 
+def _stated(config: ModelConfig) -> dict[str, Any]:
+    """The keys of the transformers config that the user wrote."""
+    return (config.config if isinstance(config.config, dict) else {}) | config.overrides
+
+
+def states_vocabulary(config: ModelConfig) -> bool:
+    return not isinstance(config.config, dict) or "vocab_size" in _stated(config)
+
+
 def rows_needed(architecture: PreTrainedConfig, config: ModelConfig, tokens: int) -> int:
     """The vocabulary follows the tokenizer, but a stated or pretrained size never shrinks."""
-    unstated = isinstance(config.config, dict) and "vocab_size" not in {**config.config, **config.overrides}
+    unstated = not states_vocabulary(config)
     if unstated and not tokens:
         raise UserError("Without a tokenizer, model.config needs a vocab_size")
     return padded(max(tokens, 0 if unstated else architecture.get_text_config().vocab_size), config)

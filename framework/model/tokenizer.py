@@ -16,7 +16,7 @@ from framework.data.encoder import digest
 from framework.data.fim import sentinels
 from framework.data.sample import Sample
 from framework.errors import HUB_ADVICE, RunError, UserError, first_line
-from framework.model.architecture import refuse_run_folder
+from framework.model.architecture import check_source
 
 log = logging.getLogger(__name__)
 
@@ -86,9 +86,7 @@ def _pretrained(config: Config) -> PreTrainedTokenizerBase:
 
 def _load(name: str, key: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
     path = Path(name)
-    if name.startswith((".", "/", "~")) and not path.exists():
-        raise UserError(f"{key}: '{name}' does not exist")
-    refuse_run_folder(name, key)
+    check_source(name, key)
     if (path / "tokenizer.json").exists() and not any(path.glob("*config.json")):
         path /= "tokenizer.json"
     advice = (

@@ -1,7 +1,6 @@
 """Scoring a model with EleutherAI's lm-evaluation-harness."""
 
 import difflib
-import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from framework.errors import UserError, first_line
+from framework.logs import hush
 from framework.model.inputs import MicroBatch
 from framework.tools.loading import Loaded
 from framework.tools.locating import Located
@@ -55,7 +55,7 @@ class Harness:
         micro_batch = located.config.train.micro_batch_size
         knows_window = located.has_run or "data.seq_len" in located.overridden
         # It would warn that it is given a model and not a name.
-        logging.getLogger("lm_eval.models.huggingface").addFilter(_about_more_than_the_model_object)
+        hush("lm_eval.models.huggingface", "^(`pretrained` model kwarg|Passed an already-initialized)")
         scorer = HFLM(
             model,
             backend="causal",
@@ -81,10 +81,6 @@ def _group_in(file: Path) -> str | None:
     """The name of the group that `file` defines, if it is such a file."""
     found = file.is_file() and re.search(r"""(?m)^group: *["']?([^\s"']+)""", file.read_text(errors="replace"))
     return found[1] if found else None
-
-
-def _about_more_than_the_model_object(record: logging.LogRecord) -> bool:
-    return not record.getMessage().startswith(("`pretrained` model kwarg", "Passed an already-initialized"))
 
 
 class _AsTransformers:

@@ -22,7 +22,7 @@ from framework.engine.devices import DTYPES
 from framework.engine.layout import choose_precision
 from framework.errors import UserError
 from framework.model import probe
-from framework.model.architecture import context_of
+from framework.model.architecture import context_of, has_tokenizer
 from framework.model.blueprint import Blueprint
 from framework.model.lora import adapter_key
 from framework.model.objective import Objective
@@ -48,7 +48,7 @@ class Loaded:
 def tokenizer_of(located: Located) -> Any:
     """None if the run had none."""
     config = located.config
-    if located.checkpoint and not config.tokenizer.pretrained and not any(Path(located.files).glob("tokenizer*")):
+    if located.checkpoint and not config.tokenizer.pretrained and not has_tokenizer(Path(located.files)):
         return None
     try:
         return build_tokenizer(config if config.tokenizer.pretrained else _with_model(config, pretrained=located.files))

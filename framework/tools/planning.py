@@ -6,12 +6,12 @@ from typing import Any
 import psutil
 
 from framework.config import Config
-from framework.config.schema import ModelConfig
 from framework.engine.devices import DTYPES
 from framework.engine.layout import expects_chunked_loss, rows_per_rank, stated_micro_batch
 from framework.engine.zero_config import ZeroConfig
 from framework.errors import UserError
 from framework.folder import RunFolder
+from framework.model.architecture import states_vocabulary
 from framework.model.blueprint import Blueprint
 from framework.model.cost import Cost, Memory, Sharding
 from framework.model.structure import without_weights
@@ -122,15 +122,11 @@ def _ready_tokenizer(config: Config, notes: list[str]) -> Any:
     except (UserError, OSError) as error:
         if training := config.tokenizer.train:
             notes.append(f"The tokenizer is not trained yet, and is taken to reach {training.vocab_size:,} tokens.")
-        elif _states_vocabulary(config.model):
+        elif states_vocabulary(config.model):
             notes.append(f"The vocabulary is taken to be the model's own. {error}")
         else:
             raise UserError(f"{error}\nTo plan without the tokenizer, give model.config.vocab_size=N.") from None
         return None
-
-
-def _states_vocabulary(model: ModelConfig) -> bool:
-    return not isinstance(model.config, dict) or "vocab_size" in model.config | model.overrides
 
 
 def _alternatives(configured: Setting, hardware: Hardware, sizer: "_Sizer") -> list[str | None]:

@@ -20,7 +20,7 @@ from framework.data.user import IndexedFeed, IterableFeed, ValidationRows
 from framework.engine import Layout
 from framework.engine.layout import rows_per_rank
 from framework.errors import UserError
-from framework.model.architecture import context_of
+from framework.model.architecture import context_of, has_tokenizer
 from framework.model.blueprint import Blueprint
 from framework.model.cost import Cost
 from framework.model.generation import encode_prompt
@@ -74,7 +74,7 @@ class Assembly:
             return complete_tokenizer(given.tokenizer, config)
         named = config.tokenizer.pretrained or config.tokenizer.train
         name = getattr(given.model, "name_or_path", None)
-        if name and given.train_data is not None and Path(name).is_dir() and not any(Path(name).glob("tokenizer*")):
+        if name and given.train_data is not None and Path(name).is_dir() and not has_tokenizer(Path(name)):
             name = None
         if not named and name:
             config = config.model_copy(update={"tokenizer": config.tokenizer.model_copy(update={"pretrained": name})})

@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 class Recovery:
     def __init__(self, run: Run, engine: Engine, feed: Feed, archive: Archive) -> None:
         self._run, self._engine, self._feed, self._archive = run, engine, feed, archive
-        self._folder = run.folder
 
     def start(self, origin: Origin) -> None:
         run = self._run
@@ -67,7 +66,7 @@ class Recovery:
         run.record("rollback", spike=last, skips=[first, last])
 
     def _own_checkpoints(self) -> list[Path]:
-        return self._run.world.on_first(lambda: checkpoints_in(self._folder.checkpoints))
+        return self._run.world.on_first(lambda: checkpoints_in(self._run.folder.checkpoints))
 
     def _load_newest(self, paths: list[Path]) -> None:
         world, damaged = self._run.world, {}
@@ -108,7 +107,7 @@ class Recovery:
         self._feed.seek(run.step, run.state.data)
 
         def forget_later_steps() -> None:
-            self._folder.metrics.keep(lambda row: row["step"] <= last)
-            self._folder.events.keep(lambda row: row["step"] <= last or row["event"] == "rollback")
+            run.folder.metrics.keep(lambda row: row["step"] <= last)
+            run.folder.events.keep(lambda row: row["step"] <= last or row["event"] == "rollback")
 
         run.world.on_first(forget_later_steps)
