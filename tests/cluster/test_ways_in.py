@@ -40,8 +40,10 @@ WAYS = {
         2,
     ),
     "srun": (["head"], "srun --nodes=2 --ntasks-per-node=1 --cpus-per-task=1 python", ZERO3, "srun", 3),
-    "mpirun": (["head"], "mpirun --allow-run-as-root --hostfile hosts python", "train.deepspeed=null", "mpirun", 0),
+    "mpirun": (["head"], "mpirun --allow-run-as-root --hostfile hosts python", "train.deepspeed=zero2", "mpirun", 2),
 }
+# These two set no MASTER_ADDR, which Accelerate asks for only without DeepSpeed.
+WAYS |= {f"{way}-ddp": (*WAYS[way][:2], "train.deepspeed=null", way, 0) for way in ("srun", "mpirun")}
 
 
 def assert_no_secret_in(folder):
