@@ -1,7 +1,9 @@
-"""The two failures that end a command with a message and no traceback."""
+"""The failures that end a command with a message and no traceback."""
 
 import difflib
 from collections.abc import Iterable
+
+from framework.redaction import redact
 
 HUB_ADVICE = "Check the folder or hub id; for a gated model, accept its terms and run `hf auth login` or set HF_TOKEN."
 
@@ -11,6 +13,9 @@ class Failure(Exception):
 
     exit_status = 1
 
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(redact(argument) if isinstance(argument, str) else argument for argument in arguments))
+
 
 class UserError(Failure):
     """A mistake in the config or the data. The message names the key, or the file and line, and the fix."""
@@ -19,7 +24,11 @@ class UserError(Failure):
 
 
 class RunError(Failure):
-    """The run cannot go on: a full disk, damaged checkpoints, divergence."""
+    """The run cannot go on: a full disk, damaged checkpoints, divergence. Slurm's job is requeued after it."""
+
+
+class OutageError(RunError):
+    """A disk or a server kept failing for as long as it was retried."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
@@ -32,4 +41,4 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, to quote inside one of ours."""
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    return redact(str(error).strip().partition("\n")[0]) or type(error).__name__

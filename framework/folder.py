@@ -1,54 +1,20 @@
 """What a run keeps in its folder."""
 
+import errno
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from framework.errors import UserError
-from framework.files import write_text
+from framework.files import aside, entries, exists, read_bytes, remove, write_text
+from framework.journal import Journal, Row
+from framework.retry import retry
 
-Row = dict[str, Any]
+log = logging.getLogger(__name__)
 
-_TAIL_BYTES = 1 << 16
-
-
-@dataclass(frozen=True)
-class Journal:
-    """A JSON Lines file that grows by a row at a time."""
-
-    path: Path
-
-    def __iter__(self) -> Iterator[Row]:
-        return self._rows_from(0)
-
-    def latest(self) -> list[Row]:
-        """The last few rows. A long run's file is large, so only its end is read."""
-        return list(self._rows_from(max(0, self.path.stat().st_size - _TAIL_BYTES))) if self.path.exists() else []
-
-    def _rows_from(self, offset: int) -> Iterator[Row]:
-        """The whole rows. A kill, or a write that is still going on, may leave a torn one."""
-        if not self.path.exists():
-            return
-        with self.path.open("rb") as lines:
-            lines.seek(offset)
-            for line in lines:
-                try:
-                    row = json.loads(line)
-                except ValueError:
-                    continue
-                if isinstance(row, dict) and "step" in row:
-                    yield row
-
-    def append(self, row: Row) -> None:
-        with self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(row) + "\n")
-
-    def keep(self, wanted: Callable[[Row], bool]) -> None:
-        if self.path.exists():
-            write_text(self.path, "".join(json.dumps(row) + "\n" for row in self if wanted(row)))
+_MISTAKES = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
 
 
 @dataclass(frozen=True)
@@ -62,14 +28,20 @@ class RunFolder:
             raise UserError(f"{path} is not a run's folder: it has no {folder.config.name}")
         return folder
 
-    @contextmanager
-    def first_write(self) -> Iterator[None]:
-        """Make the folder. A failure to write within this is a mistake in `run.dir`."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            yield
-        except OSError as error:
-            raise UserError(f"run.dir: cannot write in {self.path}: {error.strerror}") from None
+    def create(self) -> None:
+        """Make the folder, and find out now if it is no place to write."""
+
+        def attempt() -> None:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                (probe := aside(self.path / "probe")).touch()
+                probe.unlink()
+            except OSError as error:
+                if error.errno in _MISTAKES:
+                    raise UserError(f"run.dir: cannot write in {self.path}: {error.strerror}") from None
+                raise
+
+        retry(attempt, f"write in {self.path}")
 
     @property
     def config(self) -> Path:
@@ -105,6 +77,16 @@ class RunFolder:
     def stop_file(self) -> Path:
         return self.path / "STOP"
 
+    def remove_stop_file(self) -> None:
+        """A folder of that name stops the run too, but what it holds is not ours to delete."""
+        if entries(self.stop_file):
+            raise UserError(f"{self.stop_file} is a folder with files in it, and its name stops the run. Rename it.")
+        remove(self.stop_file)
+
+    @property
+    def hub_commits(self) -> Path:
+        return self.path / "hub.json"
+
     @property
     def lease(self) -> Path:
         return self.path / ".lease"
@@ -115,7 +97,18 @@ class RunFolder:
 
     def read_status(self) -> Row:
         """What the latest job last said of itself. `state` is running, stopped, failed or finished."""
-        return json.loads(self.status_file.read_text(encoding="utf-8")) if self.status_file.exists() else {}
+        return read_note(self.status_file)
 
     def update_status(self, **facts: Any) -> None:
         write_text(self.status_file, json.dumps(self.read_status() | facts, indent=1) + "\n")
+
+
+def read_note(path: Path) -> Row:
+    """A JSON object that the run can do without. A crash of a file server may leave such a file empty."""
+    if not exists(path):
+        return {}
+    try:
+        return dict(json.loads(read_bytes(path)))
+    except (ValueError, TypeError):
+        log.warning("%s is damaged, and is ignored", path)
+        return {}

@@ -9,20 +9,47 @@ from pathlib import Path
 
 from rich.console import Console
 
+from framework.files import fence
+from framework.redaction import redact
+from framework.retry import cause_of, retry
+
 console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 """Progress bars draw on this too, so that log lines scroll above them."""
 
 _logger = logging.getLogger("framework")
+# What a terminal obeys, the marks that reorder text, and the stand-ins for a file name's undecodable bytes.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if getattr(record, "file_only", False) or (getattr(record, "on_bar", False) and console.is_terminal):
             return
+        message = printable(record.getMessage())
         if record.levelno >= logging.WARNING:
-            console.print(f"{record.levelname.lower()}: {record.getMessage()}", style="yellow")
+            console.print(f"{record.levelname.lower()}: {message}", style="yellow")
         else:
-            console.print(record.getMessage())
+            console.print(message)
+
+
+class _FileHandler(logging.Handler):
+    """Opens the file for each line, so that a stale handle or a failed write costs no more than that line."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._path, self._failing = path.absolute(), False
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S"))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            fence()
+            with self._path.open("a", encoding="utf-8") as file:
+                file.write(printable(self.format(record)) + "\n")
+            self._failing = False
+        except OSError as error:
+            if not self._failing:
+                console.print(printable(f"warning: {self._path} misses lines: {cause_of(error)}"), style="yellow")
+            self._failing = True
 
 
 _console_handler = _ConsoleHandler()
@@ -45,9 +72,8 @@ def hush(logger: str, pattern: str) -> None:
 
 @contextmanager
 def log_to_file(path: Path) -> Iterator[None]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    handler = logging.FileHandler(path, encoding="utf-8")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    retry(lambda: path.parent.mkdir(parents=True, exist_ok=True), f"write in {path.parent}")
+    handler = _FileHandler(path)
     _logger.addHandler(handler)
     try:
         yield
@@ -56,9 +82,13 @@ def log_to_file(path: Path) -> Iterator[None]:
         handler.close()
 
 
-def harmless(text: str) -> str:
-    """What a model wrote, with no control character for a terminal to obey."""
-    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
+def escape_control_chars(text: str) -> str:
+    """Leave nothing in a corpus, a file's name or a model's sample for a terminal to obey."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def printable(message: str) -> str:
+    return escape_control_chars(redact(message))
 
 
 def counted(count: int, noun: str) -> str:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from framework import limits
 from framework.config.values import Span
 from framework.errors import UserError
 
@@ -31,7 +32,10 @@ class Pace:
 
     def steps(self, span: Span, key: str, total: int = 0) -> int:
         """The steps that `span`, the value of `key`, takes in a run of `total`, rounded up."""
-        return math.ceil(span.amount / self.per_step(span, key, total) - _SLACK)
+        steps = math.ceil(span.amount / self.per_step(span, key, total) - _SLACK)
+        if steps > limits.STEPS:
+            raise UserError(f"{key} is {span}, which is past the limit of {limits.STEPS:.0e} steps")
+        return steps
 
     def per_step(self, span: Span, key: str, total: int = 0) -> float:
         rates = {

@@ -9,6 +9,9 @@ from pydantic import TypeAdapter
 from framework.optim import LossScale
 from framework.progress import Progress
 
+RULES = 2
+"""Goes up when a release corrects what some config computes. Release 1 had the rules 1, and did not record them."""
+
 
 @dataclass
 class Tally:
@@ -40,6 +43,9 @@ class State:
     """The history of the mixture, or the state of a user's iterable dataset."""
     branch: tuple[int, float] = (0, 0.0)
     """The step and the rate at which this run left its parent."""
+
+    rules: int = 1
+    """The `RULES` under which the run began."""
 
     # What `auto` chose. A resume keeps it.
     isolated: bool | None = None

@@ -7,8 +7,23 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from framework.config.values import Count, Fraction, LocalPath, NameOrPath, NonNegative, Point, Section, Switch, Whole
+from framework import limits
+from framework.config.values import (
+    CorrectedSection,
+    Count,
+    Fraction,
+    LocalPath,
+    NameOrPath,
+    NonNegative,
+    Point,
+    Section,
+    Switch,
+    Url,
+    Whole,
+    at_most,
+)
 from framework.errors import UserError, suggest
+from framework.redaction import has_user
 
 Format = Literal[
     "text",
@@ -25,13 +40,14 @@ Format = Literal[
     "llmc",
     "datatrove",
 ]
-_CREDENTIAL = re.compile(r"(?i)://[^/@]*:[^/]*@|https?://[^/]*@|://.*[?&][\w-]*(sig|token|key|secret|auth|pass)[\w-]*=")
+# Every query is redacted when it is stored. These are refused as well, since a signed URL expires during a run.
+_SIGNED = re.compile(r"(?i)://.*[?&][\w-]*(sig|token|key|secret|auth|pass)[\w-]*=")
 
 
 class TokenizerTraining(Section):
     kind: Literal["bpe", "char"] = "bpe"
     """Byte-level BPE, or one token a character."""
-    vocab_size: Count = 8192
+    vocab_size: Annotated[Count, at_most(limits.VOCABULARY)] = 8192
     """The most tokens that it may have, the end-of-text token included."""
     sample_size: Count = 100_000_000
     """The most characters that it learns from, spread over the training sources and their files."""
@@ -60,10 +76,10 @@ class TokenizerConfig(Section):
         return self
 
 
-class Source(Section):
-    path: Annotated[str, Field(min_length=1)]
+class Source(CorrectedSection):
+    path: Annotated[Url, Field(min_length=1)]
     """A file, folder, glob or fsspec URL, a hub dataset's name, or `stdlib://*.py` for Python's own source."""
-    name: Annotated[str, Field(min_length=1)] | None = None
+    name: Annotated[Url, Field(min_length=1)] | None = None
     """Names the source in stages, metrics and checkpoints. By default its place in the list: `source0`, `source1`."""
     weight: NonNegative | None = None
     """Its share of the samples, relative to the other weights. By default the number of samples that it holds."""
@@ -78,7 +94,8 @@ class Source(Section):
     template: str | None = None
     """Joins the columns, and ends with `{completion}`. It may name any other column. By default a line break does."""
     messages: str | None = None
-    """The column that holds a chat, as a list of `role` and `content`. The assistant's turns are the targets."""
+    """The column that holds a chat, as a list of `role` and `content`. The assistant's turns are the targets. A column
+    named `tools` is given to the template too."""
     truncate_prompt: Literal["start", "middle", "end"] = "middle"
     """Which part of the prompt goes when an example is longer than `seq_len`."""
     document: Literal["file", "line", "paragraph"] = "file"
@@ -129,10 +146,15 @@ class Source(Section):
             return [column for _, column in self.template_parts]
         return [self.messages or self.column or "text"]
 
+    @property
+    def optional_columns(self) -> list[str]:
+        """These are read where a file has them."""
+        return ["tools"] if self.messages and self.messages != "tools" and not self.legacy else []
+
     @field_validator("path")
     @classmethod
     def _holds_no_credential(cls, path: str) -> str:
-        if _CREDENTIAL.search(path):
+        if has_user(path) or _SIGNED.search(path):
             raise ValueError(
                 "the URL holds a credential, which would be saved with the run. Give it to fsspec through "
                 "the environment or ~/.config/fsspec instead"
@@ -163,6 +185,8 @@ class Source(Section):
 
 
 def _named(sources: tuple[Source, ...], stem: str) -> dict[str, Source]:
+    if len(sources) > limits.SOURCES:
+        raise ValueError(f"the sources are past the limit of {limits.SOURCES:,}. Name many files with one glob")
     named: dict[str, Source] = {}
     for index, source in enumerate(sources):
         name = source.name or f"{stem}{index}"
@@ -206,7 +230,7 @@ class Infilling(Section):
 
 
 class DataConfig(Section):
-    seq_len: Count = 1024
+    seq_len: Annotated[Count, at_most(limits.SEQ_LEN)] = 1024
     """Tokens in a row."""
     sources: tuple[Source, ...] = ()
     """What to train on."""

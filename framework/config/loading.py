@@ -10,11 +10,13 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from framework import limits
 from framework.config.mistakes import explain
 from framework.config.presets import find_preset
 from framework.config.schema import Config
 from framework.config.values import NUMBER, Numeral
 from framework.errors import UserError
+from framework.retry import retry
 
 # An override that sets one of these keys clears the file's choice of the others.
 ALTERNATIVES = {
@@ -23,6 +25,11 @@ ALTERNATIVES = {
     "data.validation": ("fraction", "sources"),
 }
 _TAG = "tag:yaml.org,2002:"
+_TOO_DEEP = f"is nested deeper than the limit of {limits.CONFIG_DEPTH} levels, or has an alias that holds itself"
+_TOO_LARGE = (
+    f"is past the limit of {limits.CONFIG_VALUES:,} values or {limits.CONFIG_BYTES:,} characters, "
+    "with its aliases written out"
+)
 
 
 def load_config(source: str | Path | Mapping[str, Any] | None = None, overrides: Iterable[str] = ()) -> Config:
@@ -30,7 +37,8 @@ def load_config(source: str | Path | Mapping[str, Any] | None = None, overrides:
     if isinstance(overrides, str | Mapping):
         raise TypeError('overrides is a list of texts, such as ["optimizer.lr=1e-3"]')
     if isinstance(source, Mapping):
-        return parse_config(json.loads(json.dumps(dict(source), default=os.fspath)), overrides)
+        _check_extent(source := dict(source), "The config")
+        return parse_config(json.loads(json.dumps(source, default=os.fspath)), overrides)
     return parse_config(read_mapping(find_preset(source or "demo", "recipes", ".yaml")), overrides)
 
 
@@ -38,6 +46,7 @@ def parse_config(tree: Mapping[str, Any], overrides: Iterable[str] = ()) -> Conf
     tree = dict(tree)
     for override in overrides:
         _override(tree, override)
+    _check_extent(tree, "The config")
     try:
         return Config.model_validate(tree)
     except ValidationError as error:
@@ -51,7 +60,9 @@ def dump_config(config: Config) -> str:
 
 def read_mapping(path: Path) -> dict[str, Any]:
     try:
-        content = path.read_bytes()
+        content = retry(lambda: _read_start(path), f"read {path}")
+        if len(content) > limits.CONFIG_BYTES:
+            raise UserError(f"{path} is larger than the limit of {limits.CONFIG_BYTES:,} bytes for a config")
         if path.suffix.lower() == ".json":
             tree = json.loads(content, object_pairs_hook=_without_doubles)
         else:
@@ -61,11 +72,40 @@ def read_mapping(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}{line}: {', '.join(filter(None, [error.context, error.problem]))}") from None
     except (yaml.reader.ReaderError, UnicodeError):
         raise UserError(f"{path} is not text in a known encoding: save it as UTF-8") from None
-    except (OSError, ValueError, RecursionError) as error:
+    except RecursionError:
+        raise UserError(f"{path} {_TOO_DEEP}") from None
+    except (OSError, ValueError) as error:
         raise UserError(f"{path}: {error}") from None
     if not isinstance(tree, dict):
         raise UserError(f"{path} must hold a mapping of keys to values")
+    _check_extent(tree, str(path))
     return tree
+
+
+def _read_start(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(limits.CONFIG_BYTES + 1)
+
+
+def _check_extent(root: Any, name: str) -> None:
+    """Walk a tree, of values or of YAML's nodes, as if its aliases were written out, but only up to the limits."""
+    level, count, characters = [root], 0, 0
+    for _ in range(limits.CONFIG_DEPTH + 1):
+        below: list[Any] = []
+        for node in level:
+            content = node.value if isinstance(node, yaml.Node) else node
+            if isinstance(node, yaml.MappingNode):
+                below += [part for pair in content for part in pair]
+            elif isinstance(content, dict | list | tuple):
+                below += [*content, *content.values()] if isinstance(content, dict) else content
+            elif isinstance(content, str):
+                characters += len(content)
+            if count + len(below) > limits.CONFIG_VALUES or characters > limits.CONFIG_BYTES:
+                raise UserError(f"{name} {_TOO_LARGE}")
+        if not below:
+            return
+        level, count = below, count + len(below)
+    raise UserError(f"{name} {_TOO_DEEP}")
 
 
 def _without_doubles(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -81,6 +121,18 @@ class _Loader(yaml.SafeLoader):
     """YAML without its guesses: `no` and `12:30` are text, and each key's type decides about numbers."""
 
     yaml_implicit_resolvers = {}  # noqa: RUF012
+
+    def fetch_flow_collection_start(self, kind: Any) -> None:
+        if self.flow_level >= limits.CONFIG_DEPTH:  # The scanner's time grows with the square of the depth.
+            raise RecursionError
+        super().fetch_flow_collection_start(kind)
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        try:
+            _check_extent(node, "it")  # Merge keys are expanded while the values are made.
+        except UserError as error:
+            raise yaml.MarkedYAMLError(problem=str(error)) from None
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -112,7 +164,11 @@ def _parse_value(key: str, text: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        raise UserError(f"{key}: cannot read {text} ({error.problem}). To pass it as text, quote it.") from None
+        raise UserError(f"{key}: cannot read its value ({error.problem}). To pass it as text, quote it.") from None
+    except yaml.reader.ReaderError:
+        raise UserError(f"{key}: its value holds a control character. Write that as an escape, such as \\e.") from None
+    except RecursionError:
+        raise UserError(f"{key} {_TOO_DEEP}") from None
 
 
 def _override(tree: dict[str, Any], override: str) -> None:
@@ -122,6 +178,8 @@ def _override(tree: dict[str, Any], override: str) -> None:
         raise UserError(
             f"'{override}' is not an override: write key=value, such as optimizer.lr=1e-3, and quote one with spaces"
         )
+    if len(parts) > limits.CONFIG_DEPTH:
+        raise UserError(f"{key:.60} {_TOO_DEEP}")
     if "[" in key:
         raise UserError(f"{key}: write an index after a dot, as in {key.replace('[', '.').replace(']', '')}")
     _assign(tree, parts, 0, _parse_value(key, text))

@@ -9,6 +9,9 @@ from pydantic_core import ErrorDetails
 from framework.config.schema import Config
 from framework.config.values import UnknownKey
 from framework.errors import suggest
+from framework.redaction import without_secrets
+
+_MOST_LINES, _MOST_CHARACTERS = 20, 500
 
 # What other trainers call these. The nearest spelling would be a key that means something else.
 _OTHER_NAMES = {
@@ -37,7 +40,7 @@ _FORMS = {
 def explain(errors: list[ErrorDetails], tree: Any) -> str:
     """One line for each key at fault. A union reports once for each of its members, so those are joined."""
     problems: dict[str, list[str]] = {}
-    for error in errors:
+    for error in errors[: 10 * _MOST_LINES]:
         parts, node = [], tree
         for part in error["loc"]:
             if (isinstance(node, dict) and part in node) or (isinstance(node, list) and part in range(len(node))):
@@ -45,10 +48,16 @@ def explain(errors: list[ErrorDetails], tree: Any) -> str:
                 node = node[part]  # type: ignore[index]
         key = ".".join(parts) or "config"
         problems.setdefault(key, []).append(_problem(error, key, node))
-    return "\n".join(
+    lines = [
         f"{key}: " + re.sub(r"; got .*?, but input should be", ", or", "; ".join(dict.fromkeys(found)))
         for key, found in problems.items()
-    )
+    ]
+    more = ["There are more mistakes."] if len(lines) > _MOST_LINES else []
+    return "\n".join([_shortened(line, _MOST_CHARACTERS) for line in lines[:_MOST_LINES]] + more)
+
+
+def _shortened(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[:length]}..."
 
 
 def _problem(error: ErrorDetails, key: str, value: Any) -> str:
@@ -59,7 +68,8 @@ def _problem(error: ErrorDetails, key: str, value: Any) -> str:
         return f"'{error['loc'][-1]}' is missing" if isinstance(value, dict) else "has too few items"
     expected = re.sub(r"dictionary( or instance of \w+)?", "mapping", error["msg"])
     expected = expected.replace("valid tuple", "list in [brackets]").replace("tuple", "list")
-    problem = f"got {json.dumps(value, default=str)}, but {expected[0].lower()}{expected[1:]}"
+    shown = _shortened(json.dumps(without_secrets(value), default=str), 100)
+    problem = f"got {shown}, but {expected[0].lower()}{expected[1:]}"
     if error["type"] in ("model_type", "tuple_type"):
         problem += next((f". Write {form}" for pattern, form in _FORMS.items() if re.fullmatch(pattern, key)), "")
     return problem

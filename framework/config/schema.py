@@ -5,8 +5,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from framework import limits
 from framework.config.data import DataConfig, TokenizerConfig
 from framework.config.values import (
+    CorrectedSection,
     Count,
     Duration,
     Fraction,
@@ -23,6 +25,7 @@ from framework.config.values import (
     Switch,
     Time,
     Whole,
+    at_most,
 )
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -49,7 +52,7 @@ class RunConfig(Section):
 
 
 class Lora(Section):
-    r: Count = 16
+    r: Annotated[Count, at_most(limits.LORA_RANK)] = 16
     """The rank."""
     alpha: Positive = 32
     """The update is scaled by `alpha / r`."""
@@ -61,7 +64,7 @@ class Lora(Section):
     """Give `final/` the merged weights instead of the adapter."""
 
 
-class ModelConfig(Section):
+class ModelConfig(CorrectedSection):
     pretrained: NameOrPath | None = None
     """A hub id or a folder, whose weights are loaded."""
     config: Settings | NameOrPath | None = None
@@ -82,7 +85,7 @@ class ModelConfig(Section):
     """Compute the loss without holding the full logits. `auto` does so where it equals the model's own loss."""
     gradient_checkpointing: bool = False
     """Recompute each block in the backward pass, to save memory."""
-    pad_vocab_to: Count = 1
+    pad_vocab_to: Annotated[Count, at_most(limits.VOCABULARY)] = 1
     """Round the number of embedding rows up to a multiple of this."""
     lora: Lora | None = None
     """Train low-rank adapters on a pretrained model. `{}` takes the defaults."""
@@ -96,13 +99,14 @@ class ModelConfig(Section):
             raise ValueError("overrides needs pretrained or config")
         if self.lora and (self.config or self.factory):
             raise ValueError("lora adapts a pretrained transformers model: set pretrained")
+        limits.check_model_sizes({"config": self.config, "overrides": self.overrides})
         return self
 
 
 class TrainConfig(Section):
     duration: Duration = Span(1000)
     """Steps, or `2.5B tokens`, `100M words`, `10 epochs`, rounded up to a whole step."""
-    global_batch_size: Count = 32
+    global_batch_size: Annotated[Count, at_most(limits.GLOBAL_BATCH)] = 32
     """Sequences a step, over all ranks."""
     micro_batch_size: Count | Literal["auto"] = "auto"
     """Sequences in one forward pass on one rank. `auto` is the most that fit, by an estimate."""
@@ -221,7 +225,7 @@ class CheckpointConfig(Section):
 
 
 class Generation(Section):
-    max_new_tokens: Count = 64
+    max_new_tokens: Annotated[Count, at_most(limits.NEW_TOKENS)] = 64
     """The length of a sample."""
     do_sample: bool = False
     """Sample, instead of taking the likeliest token."""

@@ -1,12 +1,13 @@
 """The kinds of value that a config holds: numbers as people write them, and spans with a unit."""
 
+import math
 import os
 import re
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -16,10 +17,16 @@ from pydantic import (
     Field,
     PlainSerializer,
     PlainValidator,
+    PrivateAttr,
     model_validator,
 )
 
-NUMBER = r"(?P<digits>[-+]?(?:\d[\d_]*\.?[\d_]*|\.\d+)(?:[eE][-+]?\d{1,3})?)(?P<scale>[kKMBT]?)"
+from framework import limits
+from framework.errors import UserError
+from framework.files import local_path
+from framework.redaction import redact, without_secrets
+
+NUMBER = r"(?P<digits>[-+]?(?:\d[\d_]{0,99}(?:\.[\d_]{0,99})?|\.\d{1,99})(?:[eE][-+]?\d{1,3})?)(?P<scale>[kKMBT]?)"
 SCALES = {"": 1, "k": 10**3, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 
 Unit = Literal["steps", "tokens", "words", "epochs", "s", "min", "h", "%"]
@@ -50,6 +57,8 @@ def parse_number(value: Any) -> Any:
     if not isinstance(value, str) or not (match := re.fullmatch(NUMBER, value.strip())):
         return value
     number = Decimal(match["digits"].replace("_", "")) * SCALES[match["scale"]]
+    if math.isinf(float(number)):
+        raise ValueError(f"{value} is too large for a number")
     written_whole = match["scale"] or not set(match["digits"]) & set(".eE")
     return int(number) if written_whole and number == int(number) else float(number)
 
@@ -91,6 +100,8 @@ def _parse_span(value: Any, units: tuple[Unit, ...], may_be_zero: bool) -> Span:
     amount = parse_number(match["number"])
     if amount < 0 or (amount == 0 and not may_be_zero):
         raise ValueError(f"must be more than 0, not '{value}'")
+    if amount > (limit := limits.STEPS if unit == "steps" else limits.SPAN) or 0 < amount < 1 / limits.SPAN:
+        raise ValueError(f"'{value}' is past the limits of {1 / limits.SPAN:.0e} and {limit:.0e}")
     if unit == "steps" and amount != int(amount):
         raise ValueError(
             f"steps are whole: give '{value}' a unit" + f", such as {100 * amount:g}%" * ("%" in units and amount < 1)
@@ -102,6 +113,22 @@ def _parse_span(value: Any, units: tuple[Unit, ...], may_be_zero: bool) -> Span:
 
 def _span(*units: Unit, may_be_zero: bool = False) -> PlainValidator:
     return PlainValidator(partial(_parse_span, units=units, may_be_zero=may_be_zero))
+
+
+def _local_path(value: Any) -> Any:
+    try:
+        return local_path(value, "it") if isinstance(value, str | Path) else value
+    except UserError as error:
+        raise ValueError(str(error)) from None
+
+
+def at_most(limit: int) -> AfterValidator:
+    def check(number: int) -> int:
+        if number > limit:
+            raise ValueError(f"it is past the limit of {limit:,}")
+        return number
+
+    return AfterValidator(check)
 
 
 _written = PlainSerializer(lambda span: int(span.amount) if span.unit == "steps" else str(span))
@@ -119,10 +146,13 @@ Positive = Annotated[float, Field(gt=0), _number]
 NonNegative = Annotated[float, Field(ge=0), _number]
 Fraction = Annotated[float, Field(ge=0, le=1), _number]
 Switch = Literal["auto"] | bool
-# A shell leaves the `~` of `run.dir=~/runs` as it is.
-LocalPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]
-NameOrPath = Annotated[str, AfterValidator(os.path.expanduser)]
-Settings = Annotated[dict[str, Any], BeforeValidator(_resolve_numerals)]
+LocalPath = Annotated[Path, BeforeValidator(_local_path)]
+# A config is stored and printed in JSON mode alone, so these serializers keep its credentials out of every file.
+Url = Annotated[str, PlainSerializer(redact, when_used="json")]
+NameOrPath = Annotated[Url, AfterValidator(os.path.expanduser)]
+Settings = Annotated[
+    dict[str, Any], BeforeValidator(_resolve_numerals), PlainSerializer(without_secrets, when_used="json")
+]
 """A mapping that is handed on to a library, which judges its keys."""
 
 
@@ -150,3 +180,19 @@ class Section(BaseModel):
         given = [key for key in keys if getattr(self, key) is not None]
         if len(given) > 1:
             raise ValueError(f"{' and '.join(given)} exclude each other: keep one")
+
+
+class CorrectedSection(Section):
+    """A section that release 1 understood wrongly in some cases. checkpoint/legacy.py lists them."""
+
+    _legacy: bool = PrivateAttr(False)
+
+    @property
+    def legacy(self) -> bool:
+        """Whether it belongs to a run that release 1 began, and so keeps the meaning that it had then."""
+        return self._legacy
+
+    def as_legacy(self) -> Self:
+        section = self.model_copy()
+        section._legacy = True
+        return section

@@ -1,0 +1,47 @@
+"""The limits on input. Each is far above real use. docs/limits.md lists these, and those of the readers."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+CONFIG_BYTES = 2**23
+CONFIG_VALUES = 500_000
+"""With every YAML alias written out."""
+CONFIG_DEPTH = 32
+SOURCES = 10_000
+SPAN = 10**18
+STEPS = 10**12
+GLOBAL_BATCH = 2**20
+SEQ_LEN = 2**24
+TOKENS_A_RANK = 2**28
+"""In one step. A rank holds its whole share of the batch in host memory."""
+VOCABULARY = 2**22
+LORA_RANK = 2**14
+NEW_TOKENS = 2**20
+RANKS_A_HOST = 1024
+LAYERS = 2000
+EXPERTS = 2**14
+MODEL_NUMBER = 2**31
+PARAMETERS = 10**13
+EXAMPLE_CHARACTERS = 5_000_000
+"""A prompt with its completion, or a chat, is tokenized in one piece, at about 200 bytes a character."""
+PIECE_CHARACTERS = 1_000_000
+"""A document is cut here even if it has no place at which a cut leaves its tokens as they are."""
+
+_MODEL_SIZES = {
+    r"(num|n)_\w*(layers?|blocks)|(en|de)coder_layers": LAYERS,
+    r"(num|n)_\w*experts|moe_num_experts": EXPERTS,
+    r"vocab_size": VOCABULARY,
+    r"\w*(size|dim|heads?|embd|d_model|positions|position_embeddings|max_seq_len)": MODEL_NUMBER,
+}
+
+
+def check_model_sizes(settings: Mapping[str, Any], prefix: str = "") -> None:
+    """Raise ValueError for a size in a transformers config that no machine could even lay out."""
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            check_model_sizes(value, f"{prefix}{key}.")
+        elif isinstance(value, int | float):
+            limit = next((limit for name, limit in _MODEL_SIZES.items() if re.fullmatch(name, str(key))), value)
+            if value > limit:
+                raise ValueError(f"{prefix}{key} is past the limit of {limit:,}")
