@@ -2,7 +2,8 @@
 
 import gc
 
-import deepspeed  # noqa: F401
+import deepspeed
+import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401 - Each ZeRO rank would import it, which takes 5 s.
 import peft  # noqa: F401
 import pytest  # noqa: F401
 import torch._dynamo

@@ -55,7 +55,6 @@ def open_engine(world: World, layout: Layout, accelerator: Any = None) -> Iterat
 
 
 def _zero_engine(world: World, layout: Layout) -> type[Engine]:
-    os.environ.setdefault("DS_ACCELERATOR", world.device.type)
     try:
         import deepspeed
     except ImportError:

@@ -100,6 +100,10 @@ class Engine(ABC):
         """Call after writing to the pieces. `updates` is how many steps the optimizer has taken."""
         set_update_count(self.optimizer, updates)
 
+    def as_release_1_saw_it(self) -> AbstractContextManager[None]:
+        """Within this, `pieces` are where release 1 took them to be. It was wrong under `round_robin_gradients`."""
+        return nullcontext()
+
     @property
     def in_lockstep(self) -> bool:
         """Whether a forward pass on one rank needs one on every rank."""

@@ -8,12 +8,14 @@ from typing import Any, Self
 import torch
 from transformers import PreTrainedModel
 
+from framework import limits
 from framework.config import Config
 from framework.engine.devices import DTYPES, usable_memory
 from framework.engine.world import World
 from framework.engine.zero_config import ZeroConfig
 from framework.errors import UserError
 from framework.model.cost import Cost, Sharding
+from framework.model.structure import is_stock
 from framework.optim import LossScale
 
 log = logging.getLogger(__name__)
@@ -58,6 +60,8 @@ class Layout:
                     "By the estimate, even one sequence does not fit in memory. `pretrain plan` shows what would."
                 )
             micro_batch = kept if kept in fitting else max(fitting, default=1)
+        if sharding.stage:  # DeepSpeed reads it when it is first imported.
+            os.environ.setdefault("DS_ACCELERATOR", world.device.type)
         filled = zero.filled(config, precision, micro_batch, sharding, cost) if zero else None
         scale = (zero.loss_scale if zero else LossScale()) if precision == "fp16" else None
         # DeepSpeed's stage 0 has no fp32 master weights in bf16, so Accelerate does that work alone.
@@ -82,12 +86,20 @@ def rows_per_rank(config: Config, ranks: int) -> int:
             f"train.global_batch_size is {config.train.global_batch_size}, which {ranks} ranks cannot share evenly. "
             f"Make it a multiple, such as {(rows + 1) * ranks}, or start another number of ranks."
         )
+    if rows * config.data.seq_len > limits.TOKENS_A_RANK:
+        raise UserError(
+            f"train.global_batch_size and data.seq_len give each of {ranks} ranks {rows * config.data.seq_len:,} "
+            f"tokens a step, which is past the limit of {limits.TOKENS_A_RANK:,}. The batch size counts sequences."
+        )
     return rows
 
 
 def expects_chunked_loss(config: Config, skeleton: torch.nn.Module) -> bool:
     """What the memory estimate assumes, since only a model with weights can be probed."""
-    return config.model.chunked_loss is not False and isinstance(skeleton, PreTrainedModel)
+    wanted = config.model.chunked_loss
+    if wanted == "auto" and not config.model.legacy:
+        return is_stock(skeleton)
+    return wanted is not False and isinstance(skeleton, PreTrainedModel)
 
 
 def stated_micro_batch(config: Config, zero: ZeroConfig | None, rows: int) -> int | None:

@@ -12,8 +12,8 @@ from typing import Any, Self, TypeVar
 import torch
 import torch.distributed as dist
 
-from framework.cluster.environment import Launch, allocated_nodes
-from framework.cluster.meeting import meet
+from framework.cluster.environment import Launch, allocated_gpus, allocated_nodes
+from framework.cluster.meeting import GPU_ADVICE, meet
 from framework.errors import Failure, RunError, UserError, first_line
 from framework.logs import counted
 
@@ -35,9 +35,7 @@ class World:
 
     @classmethod
     def join(cls, launch: Launch, device: torch.device | None = None) -> Self:
-        if device is None:
-            cuda = torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() != "true"
-            device = torch.device("cuda", _gpu_of(launch)) if cuda else torch.device("cpu")
+        device = device or _device_of(launch)
         if device.type == "cuda":
             device = torch.device("cuda", device.index or 0)
             torch.cuda.set_device(device)
@@ -52,7 +50,7 @@ class World:
         """Start the training process group, which then lasts as long as the process."""
         if dist.is_initialized():
             return
-        store = meet(self.launch) if self.size > 1 else dist.HashStore()
+        store = meet(self.launch, self.device.type == "cuda") if self.size > 1 else dist.HashStore()
         # DeepSpeed makes groups of its own, which take their timeouts from these.
         dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = NEVER
         backend = "nccl" if self.device.type == "cuda" else "gloo"
@@ -117,6 +115,11 @@ class World:
             dist.broadcast_object_list(message, src=0, group=_group(self.channel))
         return message[0]
 
+    def first_then_rest(self, work: Callable[[], T]) -> T:
+        """Every rank does the work, but rank 0 before the others, who then find what it has cached."""
+        first: Any = self.together(work if self.is_first else lambda: None)
+        return self.together(work if not self.is_first else lambda: first)
+
     def collect(self, value: T) -> list[T]:
         """Every rank's value, on rank 0 alone."""
         values: list[Any] = [value] * self.size if self.is_first else []
@@ -156,10 +159,25 @@ def _raise_first(failures: Sequence[Failure | None]) -> None:
         raise failure
 
 
+def _device_of(launch: Launch) -> torch.device:
+    if os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true":
+        return torch.device("cpu")
+    if torch.cuda.is_available():
+        return torch.device("cuda", _gpu_of(launch))
+    if gpus := allocated_gpus():
+        raise RunError(
+            f"CUDA does not work on {socket.gethostname()}, which was asked for {counted(gpus, 'GPU')}. {GPU_ADVICE} "
+            "To train on CPU all the same, set PRETRAIN_GPUS=0."
+        )
+    return torch.device("cpu")
+
+
 def _gpu_of(launch: Launch) -> int:
     visible = torch.cuda.device_count()
     if launch.launcher == "srun" and visible == 1:  # Slurm may bind one GPU to each task.
         return 0
+    if visible <= launch.local_rank < (gpus := allocated_gpus()):
+        raise RunError(f"{socket.gethostname()} shows only {visible} of its {gpus} GPUs. {GPU_ADVICE}")
     if launch.local_rank >= visible:
         raise UserError(f"More ranks were started on {socket.gethostname()} than it has GPUs ({visible})")
     return launch.local_rank

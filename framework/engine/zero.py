@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import deepspeed
@@ -16,6 +17,7 @@ from framework.engine.base import Engine, Loss, Piece
 from framework.engine.layout import Layout
 from framework.engine.muon import Muon
 from framework.engine.world import World
+from framework.errors import RunError
 from framework.model.placement import Placement
 from framework.model.structure import blocks_of, shape_of
 from framework.optim import Fragment, moment_names, moments
@@ -34,20 +36,64 @@ class ZeroEngine(Engine):
         self._engine, _ = self.accelerator.prepare(model, self.optimizer)
         self._zero = self._engine.optimizer
         self._fragments = dict(self._locate())
+        self._check_fragments()
         if isinstance(self.optimizer, Muon):
             self.optimizer.fragments = list(self._fragments.values())
 
     def _locate(self) -> Iterator[tuple[nn.Parameter, Fragment]]:
         """Where this rank's share of each trained parameter lies in the optimizer's flat tensors."""
-        # Stage 1 in bf16 has an optimizer class of its own.
-        members = getattr(self._zero, "bit16_groups", None) or self._zero.bf16_groups
-        for group, parameters in zip(self.optimizer.param_groups, members, strict=True):
+        # Each weight is a view of its group's flat tensor. DeepSpeed's own `_hp_mapping` overlooks that
+        # `round_robin_gradients` reorders them. Stage 1 in bf16 has an optimizer class of its own.
+        kind = "bit16" if hasattr(self._zero, "bit16_groups") else "bf16"
+        members, flats = getattr(self._zero, f"{kind}_groups"), getattr(self._zero, f"{kind}_groups_flat")
+        for group, parameters, flat in zip(self.optimizer.param_groups, members, flats, strict=True):
+            size = flat.numel() // self.world.size
             for parameter in parameters:
-                place = (0, 0, 0)
-                if mapping := parameter._hp_mapping:
-                    inside = mapping.hp_fragment_address
-                    place = (inside.start, inside.numel, mapping.lp_fragment_address.start)
+                at = parameter.storage_offset() - flat.storage_offset() - self.world.rank * size
+                start, stop = max(at, 0), min(at + parameter.numel(), size)
+                place = (start, stop - start, start - at) if start < stop else (0, 0, 0)
                 yield parameter, Fragment(parameter.shape, group["params"][0], *place)
+
+    @contextmanager
+    def as_release_1_saw_it(self) -> Iterator[None]:
+        def mapped(parameter: Any, fragment: Fragment) -> Fragment:
+            if not (mapping := parameter._hp_mapping):
+                return replace(fragment, start=0, length=0, offset=0)
+            inside = mapping.hp_fragment_address
+            return replace(fragment, start=inside.start, length=inside.numel, offset=mapping.lp_fragment_address.start)
+
+        right = self._fragments
+        self._fragments = {parameter: mapped(parameter, fragment) for parameter, fragment in right.items()}
+        try:
+            yield
+        finally:
+            self._fragments = right
+
+    def _check_fragments(self) -> None:
+        """What a checkpoint will hold must be what the model computes with, in fp32, and the ranks must have it all."""
+        trained = {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+        held = self.world.sum(*(self._fragments[p].length if p in self._fragments else 0 for p in trained.values()))
+
+        def compare() -> None:
+            for (name, parameter), total in zip(trained.items(), held, strict=True):
+                if total != shape_of(parameter).numel() or not self._is_in_place(parameter):
+                    raise RunError(
+                        f"DeepSpeed keeps {name} otherwise than this release expects, so checkpoints would be wrong. "
+                        f"Use a preset such as train.deepspeed=zero{self.layout.sharding.stage} with the DeepSpeed "
+                        "version in constraints.txt, and please report your DeepSpeed config."
+                    )
+
+        self.world.together(compare)
+
+    def _is_in_place(self, parameter: nn.Parameter) -> bool:
+        fragment = self._fragments[parameter]
+        master, working = fragment.of(fragment.flat.detach()), self._working_slice(parameter, fragment)
+        rounded = master.to(working.dtype).to(working.device)
+        # As bits, so that a NaN equals itself.
+        return master.dtype == torch.float32 and torch.equal(rounded.view(torch.int16), working.view(torch.int16))
+
+    def _working_slice(self, parameter: Any, fragment: Fragment) -> Tensor:
+        return parameter.detach().reshape(-1)[fragment.span]
 
     def _accumulate(self, loss: Loss, weight: float, loss_scale: float, *, last: bool) -> Tensor:
         if self.layout.loss_scale:
@@ -71,6 +117,7 @@ class ZeroEngine(Engine):
     def restored(self, updates: int) -> None:
         super().restored(updates)
         self._refresh_working_weights()
+        self._check_fragments()  # Until now the weights may have been zeros, which lie anywhere.
 
     def _refresh_working_weights(self) -> None:
         self._zero.update_lp_params()
@@ -109,6 +156,9 @@ class Zero3Engine(ZeroEngine):
         offset = min(self.world.rank * size, parameter.ds_numel)
         return min(size, parameter.ds_numel - offset), offset
 
+    def _working_slice(self, parameter: Any, fragment: Fragment) -> Tensor:
+        return parameter.ds_tensor.detach()[: fragment.length]
+
     def _frozen_pieces(self, name: str, parameter: Any) -> Iterator[Piece]:
         length, offset = self._share(parameter)
         yield Piece("weight", name, tuple(shape_of(parameter)), parameter.ds_tensor.detach()[:length], offset)
@@ -127,6 +177,8 @@ class Zero3Engine(ZeroEngine):
 
 class _Partitioning(Placement):
     """Partitions each weight as soon as it has its values."""
+
+    is_collective = True
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout.dtype)

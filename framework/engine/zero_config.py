@@ -10,22 +10,12 @@ from framework.config import Config
 from framework.config.loading import read_mapping
 from framework.config.presets import find_preset
 from framework.config.schema import OptimizerConfig, TrainConfig
+from framework.engine.zero_options import put, screen, validate
 from framework.errors import UserError
 from framework.model.cost import Cost, Sharding
 from framework.optim import LossScale
 
 log = logging.getLogger(__name__)
-
-_REFUSED = {
-    "scheduler": "the run's `schedule` sets the rate",
-    "amp": "train.precision sets the precision",
-    "torch_autocast.enabled": "train.precision sets the precision",
-    "tensor_parallel": "only data parallelism is supported",
-    "pipeline": "only data parallelism is supported",
-    "expert_parallel": "only data parallelism is supported",
-    "zero_optimization.zenflow": "its updates cannot be resumed exactly",
-    "zero_optimization.zero_quantized_nontrainable_weights": "checkpoints cannot hold quantized weights",
-}
 
 
 @dataclass(frozen=True)
@@ -33,6 +23,13 @@ class ZeroConfig:
     name: str
     """Where it came from, for messages."""
     tree: dict[str, Any]
+    unused: tuple[str, ...] = ()
+    """The options that it sets, and that have no effect here."""
+
+    @classmethod
+    def screened(cls, name: str, tree: dict[str, Any]) -> Self:
+        kept, unused = screen(name, copy.deepcopy(tree))
+        return cls(name, kept, tuple(unused))
 
     @classmethod
     def find(cls, config: TrainConfig, plugin: Any = None) -> Self | None:
@@ -40,7 +37,7 @@ class ZeroConfig:
         if plugin is not None:
             if config.deepspeed:
                 raise UserError("train.deepspeed is set, and your Accelerator has a DeepSpeed plugin too: keep one")
-            return cls("Your Accelerator's DeepSpeed plugin", copy.deepcopy(plugin.deepspeed_config))
+            return cls.screened("Your Accelerator's DeepSpeed plugin", plugin.deepspeed_config)
         launched = os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
         launchers = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none") if launched else "none"
         if config.deepspeed or launchers != "none":
@@ -49,7 +46,7 @@ class ZeroConfig:
                 log.warning(
                     "train.deepspeed (%s) takes the place of the launcher's DeepSpeed settings", config.deepspeed
                 )
-            return cls(path.name, read_mapping(path))
+            return cls.screened(path.name, read_mapping(path))
         return cls("The launcher's DeepSpeed config", _inline()) if launched else None
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -82,9 +79,6 @@ class ZeroConfig:
         return self.get("train_micro_batch_size_per_gpu", implied)
 
     def sharding(self, ranks: int, ranks_on_host: int) -> Sharding:
-        for key, reason in _REFUSED.items():
-            if self.get(key):
-                raise UserError(f"{self.name} sets {key}, but {reason}. Remove it.")
         stage = self.get("zero_optimization.stage", 0)
         if stage not in range(4):
             raise UserError(f"{self.name}: zero_optimization.stage must be 0, 1, 2 or 3, not {stage!r}")
@@ -126,7 +120,7 @@ class ZeroConfig:
             ("fp16.enabled", precision == "fp16", f"train.precision {precision} makes it"),
         ]:
             self._agree(key, value, source)
-            _put(tree, key, value)
+            put(tree, key, value)
         # Large enough for the network, and small enough that a bucket leaves while the backward pass goes on.
         bucket = max(cost.width**2, min(cost.trainable // 8, 2**26), 2**16)
         defaults = {
@@ -146,8 +140,13 @@ class ZeroConfig:
             "fp16.auto_cast": False,
         }
         for key, value in ({key: self.get(key, default) for key, default in defaults.items()} | forced).items():
-            _put(tree, key, value)
-        return _without_auto(tree)
+            put(tree, key, value)
+        tree = _without_auto(tree)
+        if sharding.stage:
+            validate(self.name, tree)
+        if self.unused:
+            log.info("%s: these options have no effect in this trainer: %s", self.name, ", ".join(self.unused))
+        return tree
 
     def _agree(self, key: str, value: Any, source: str) -> None:
         given = self.get(key, value)
@@ -178,15 +177,8 @@ def _inline() -> dict[str, Any]:
         ("GRADIENT_CLIPPING", "gradient_clipping", float, "none"),
     ]:
         if (text := os.environ.get(f"ACCELERATE_{variable}", default)) not in ("none", "auto"):
-            _put(tree, key, kind(text))
+            put(tree, key, kind(text))
     return tree
-
-
-def _put(tree: dict[str, Any], key: str, value: Any) -> None:
-    *parents, leaf = key.split(".")
-    for part in parents:
-        tree = tree.setdefault(part, {})
-    tree[leaf] = value
 
 
 def _without_auto(tree: dict[str, Any]) -> dict[str, Any]:
