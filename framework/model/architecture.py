@@ -1,27 +1,23 @@
 """The transformers config of a run's model, fitted to its tokenizer."""
 
-import difflib
-import inspect
+import copy
 import logging
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from framework import hub, limits
 from framework.config.schema import ModelConfig
 from framework.errors import HUB_ADVICE, UserError, first_line, suggest
+from framework.files import entries
 from framework.folder import RunFolder
+from framework.model.overrides import INVALID, check_keys, override, override_as_release_1
+from framework.redaction import without_secrets
+from framework.retry import retry_loading
 
 log = logging.getLogger(__name__)
-
-# What other code bases call these.
-_SIZE_NAMES = {
-    "num_hidden_layers": ("num_layers", "n_layers", "n_layer", "layers", "depth"),
-    "num_attention_heads": ("num_heads", "n_heads", "n_head", "heads"),
-    "hidden_size": ("d_model", "n_embd", "dim", "hidden_dim"),
-}
 
 
 def read_architecture(config: ModelConfig) -> PreTrainedConfig:
@@ -30,21 +26,31 @@ def read_architecture(config: ModelConfig) -> PreTrainedConfig:
     if not source:
         raise UserError("The config names no model. Set model.pretrained, model.config or model.factory.")
     try:
+        overrides = _without_credentials(config.overrides, "model.overrides")
         if isinstance(source, dict):
-            return _from_mapping(_stated(config))
-        published = _published(source, key, config.trust_remote_code)
-        if not config.overrides:
-            return published
-        _check_keys(type(published), config.overrides, "model.overrides", published.to_dict())
-        renamed = {published.attribute_map.get(name, name): value for name, value in config.overrides.items()}
-        # Made anew from the file's own keys, so that derived sizes, such as a head's, follow the overrides.
-        stated = {**PreTrainedConfig.get_config_dict(source)[0], **renamed}
-        return type(published).from_dict(stated, name_or_path=source)
-    except (ValueError, TypeError, StrictDataclassError) as error:
+            stated = _without_credentials(source, key)
+            # The mapping may be valid only with the overrides' sizes.
+            sizes = {name: value for name, value in overrides.items() if name in stated and type(value) is int}
+            base = _from_mapping(stated := stated | (overrides if config.legacy else sizes))
+        else:
+            base, stated = _published(source, key, config.trust_remote_code)
+        if not overrides:
+            return base
+        return (override_as_release_1 if config.legacy else override)(base, stated, overrides)
+    except INVALID as error:
         raise UserError(f"{key}: {' '.join(str(error).split())}") from None
 
 
+def _without_credentials(settings: dict[str, Any], key: str) -> dict[str, Any]:
+    """Every key of a transformers config ends up in the exports."""
+    kept = without_secrets(settings)
+    for name in settings.keys() - kept.keys():
+        log.warning("%s.%s looks like a credential, and is left out. Give the hub's token as HF_TOKEN.", key, name)
+    return kept
+
+
 def _from_mapping(settings: dict[str, Any]) -> PreTrainedConfig:
+    settings = copy.deepcopy(settings)
     kind = settings.pop("model_type", None)
     if kind is None:
         raise UserError("model.config needs a model_type, such as llama or gpt2")
@@ -53,16 +59,24 @@ def _from_mapping(settings: dict[str, Any]) -> PreTrainedConfig:
         hint = hint if hint.startswith("Did") else "Try llama, gpt2, qwen3 or mamba."
         raise UserError(f"model.config.model_type: transformers has no causal language model '{kind}'. {hint}")
     cls = CONFIG_MAPPING[kind]
-    _check_keys(cls, settings, "model.config", {})
+    check_keys(cls, settings, "model.config")
     return cls(**settings)
 
 
-def _published(source: str, key: str, trust_remote_code: bool) -> PreTrainedConfig:
+def _published(source: str, key: str, trust_remote_code: bool) -> tuple[PreTrainedConfig, dict[str, Any]]:
+    """The config, and the keys that its file states."""
     if Path(source, "adapter_config.json").exists():
         raise UserError(f"{key}: '{source}' holds an adapter. Name its base model, or an export with merged weights.")
     check_source(source, key)
+    revision = hub.model_commit(source)
+
+    def load() -> tuple[PreTrainedConfig, dict[str, Any]]:
+        stated = PreTrainedConfig.get_config_dict(source, revision=revision)[0]
+        limits.check_model_sizes(stated)
+        return AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code), stated
+
     try:
-        return AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+        return retry_loading(load, source)
     except OSError as error:
         raise UserError(f"{key}: cannot load '{source}'. {HUB_ADVICE} ({first_line(error)})") from None
     except ValueError as error:
@@ -74,7 +88,7 @@ def _published(source: str, key: str, trust_remote_code: bool) -> PreTrainedConf
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any(folder.glob("tokenizer*"))
+    return any(path.name.startswith("tokenizer") for path in entries(folder))
 
 
 def check_source(source: str, key: str) -> None:
@@ -96,23 +110,20 @@ def check_heads(architecture: PreTrainedConfig, config: ModelConfig) -> None:
         raise UserError(f"model: num_key_value_heads is {shared}, which must divide num_attention_heads, {heads}")
 
 
-def _check_keys(cls: type, settings: dict[str, Any], key: str, present: dict[str, Any]) -> None:
-    """transformers stores any key without a word, so a misspelt size would train the default 7B model."""
-    known = {*inspect.signature(cls).parameters, *dir(cls), *cls.attribute_map, *present, "rope_theta"}  # type: ignore[attr-defined]
-    for name in settings.keys() - known:
-        usual = [ours for ours, others in _SIZE_NAMES.items() if name in others and ours in known]
-        if nearest := usual or difflib.get_close_matches(name, known, n=1, cutoff=0.8):
-            raise UserError(f"{key}: unknown key '{name}'. Did you mean '{nearest[0]}'?")
-        log.warning("%s.%s is not a key of %s, so the model may not use it", key, name, cls.__name__)
-
-
 def _stated(config: ModelConfig) -> dict[str, Any]:
     """The keys of the transformers config that the user wrote."""
     return (config.config if isinstance(config.config, dict) else {}) | config.overrides
 
 
+def stated_value(config: ModelConfig, name: str) -> Any:
+    """What the user wrote for a key of the language model, at the top level or in a wrapper's `text_config`."""
+    stated = _stated(config)
+    return stated.get(name, (stated.get("text_config") or {}).get(name))
+
+
 def states_vocabulary(config: ModelConfig) -> bool:
-    return not isinstance(config.config, dict) or "vocab_size" in _stated(config)
+    stated = _stated(config).get("vocab_size") if config.legacy else stated_value(config, "vocab_size")
+    return not isinstance(config.config, dict) or stated is not None
 
 
 def rows_needed(architecture: PreTrainedConfig, config: ModelConfig, tokens: int) -> int:
@@ -120,6 +131,10 @@ def rows_needed(architecture: PreTrainedConfig, config: ModelConfig, tokens: int
     unstated = not states_vocabulary(config)
     if unstated and not tokens:
         raise UserError("Without a tokenizer, model.config needs a vocab_size")
+    if config.overrides.get("vocab_size", tokens) < tokens and not config.legacy:
+        raise UserError(
+            f"model.overrides.vocab_size is less than the tokenizer's {tokens:,} tokens. Raise it, or remove it."
+        )
     return padded(max(tokens, 0 if unstated else architecture.get_text_config().vocab_size), config)
 
 
@@ -132,13 +147,17 @@ def vocabulary_size(tokenizer: PreTrainedTokenizerBase | None) -> int:
     return 0 if tokenizer is None else max(tokenizer.get_vocab().values()) + 1
 
 
-def adopt_special_ids(architecture: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
+def adopt_special_ids(architecture: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, config: ModelConfig) -> None:
+    """All but those that `model.overrides` sets."""
     text = architecture.get_text_config()
+    overrides = {} if config.legacy else config.overrides | (config.overrides.get("text_config") or {})
+    kept = {name: overrides[name] for name in ("eos_token_id", "bos_token_id", "pad_token_id") if name in overrides}
     end = tokenizer.eos_token_id
     text.eos_token_id = end
     text.bos_token_id = end if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     # An embedding does not train its padding row, so that row must not be the end of text.
     text.pad_token_id = None if tokenizer.pad_token_id == end else tokenizer.pad_token_id
+    text.update(kept)
 
 
 def context_of(model: object) -> int | None:

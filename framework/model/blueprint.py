@@ -10,6 +10,7 @@ import torch
 import torchinfo
 import xxhash
 from accelerate import init_empty_weights
+from safetensors import SafetensorError
 from torch import nn
 from transformers import (
     AutoModelForCausalLM,
@@ -20,8 +21,10 @@ from transformers import (
 )
 from transformers.utils import is_flash_attn_2_available
 
+from framework import hub, limits
 from framework.config import Config
 from framework.errors import UserError, first_line
+from framework.logs import counted
 from framework.model import architecture
 from framework.model.factory import call_factory
 from framework.model.fresh import materialize
@@ -29,7 +32,10 @@ from framework.model.lora import adapter_settings, add_adapters, base_fingerprin
 from framework.model.mamba import speed_up_scans
 from framework.model.placement import Placement
 from framework.model.structure import persistent_buffers, skeleton_of
+from framework.model.unused import unused_parameters
 from framework.model.vocabulary import grow_vocabulary, trained_rows
+from framework.redaction import without_secrets
+from framework.retry import io_failure, retry_loading
 from framework.seeds import seed_everything
 
 log = logging.getLogger(__name__)
@@ -52,6 +58,7 @@ class Blueprint:
             given = call_factory(config.model, **rows, seq_len=config.data.seq_len)
         self._given = getattr(given, "_orig_mod", given)  # A compiled model prefixes every name.
         self._new_rows: range | None = None
+        self._frozen: list[str] = []
         self.skeleton: Any = self._empty() if self._given is None else skeleton_of(self._given)
         if isinstance(self.skeleton, PreTrainedModel):
             self._fit_skeleton()
@@ -103,8 +110,19 @@ class Blueprint:
             self._architecture.get_text_config().vocab_size = rows
         has_own_ids = settings.pretrained and not (self._config.tokenizer.pretrained or self._config.tokenizer.train)
         if self._tokenizer is not None and not has_own_ids:
-            architecture.adopt_special_ids(self._architecture, self._tokenizer)
+            architecture.adopt_special_ids(self._architecture, self._tokenizer, settings)
         model = self._hollow_model(self._architecture)
+        if (size := sum(parameter.numel() for parameter in model.parameters())) > limits.PARAMETERS:
+            raise UserError(f"model: it has {size:.1e} parameters, which is past the limit of {limits.PARAMETERS:.0e}")
+        if type(model.config) is not type(self._architecture):
+            kept = self._architecture.get_text_config()
+            parts = [
+                name for name in self._architecture.sub_configs if getattr(self._architecture, name) not in (kept, None)
+            ]
+            log.warning(
+                f"Only the language model trains, as {type(model).__name__}. The rest, such as the vision tower, is "
+                f"left out of the run and its exports ({', '.join(parts)})."
+            )
         if settings.pretrained and settings.overrides:
             self._check_shapes_are_kept(model)
         return model
@@ -133,6 +151,8 @@ class Blueprint:
             raise UserError(
                 f"model: cannot build a causal language model from this config: {first_line(error)}"
             ) from None
+        except (RuntimeError, MemoryError, OverflowError) as error:  # A buffer or a weight is beyond any machine.
+            raise io_failure(error) or UserError(f"model: cannot lay out this config: {first_line(error)}") from None
         model.tie_weights()
         return model
 
@@ -152,6 +172,14 @@ class Blueprint:
                     model.config.adapter_vocab_size = max(present, self._tokens)
         if settings.lora:
             add_adapters(model, settings.lora, train_embeddings=bool(self._new_rows))
+        elif unused := unused_parameters(model):
+            what = f"{counted(len(unused), 'weight')} that text does not reach, such as {unused[0]}"
+            if settings.legacy:
+                log.warning("The model has %s. They go on decaying, as in release 1, which began this run.", what)
+            else:
+                log.info("The model has %s. They are frozen, and stay as they are.", what)
+                self._frozen = unused
+                _freeze(model, unused)
 
     def build(self, placement: Placement, *, flash: bool = False, will_be_overwritten: bool = False) -> nn.Module:
         """The model with its first weights. `flash` says that the device and precision allow flash attention."""
@@ -178,25 +206,39 @@ class Blueprint:
         if settings.lora:
             seed_everything(seed, "adapters")
             add_adapters(model, settings.lora, train_embeddings=bool(self._new_rows))
+        _freeze(model, self._frozen)
         speed_up_scans(model)
         placement.keep(model.parameters())
         return model
 
     def _pretrained(self, placement: Placement, attention: str | None) -> PreTrainedModel:
         settings = self._config.model
+
+        def load() -> tuple[PreTrainedModel, dict[str, Any]]:
+            return AutoModelForCausalLM.from_pretrained(
+                settings.pretrained,
+                revision=hub.model_commit(str(settings.pretrained)),
+                config=copy.deepcopy(self._architecture),
+                dtype=placement.dtype,
+                attn_implementation=attention,
+                trust_remote_code=settings.trust_remote_code,
+                use_safetensors=True,
+                output_loading_info=True,
+            )
+
         try:
             with placement.loading():
-                model, report = AutoModelForCausalLM.from_pretrained(
-                    settings.pretrained,
-                    config=copy.deepcopy(self._architecture),
-                    dtype=placement.dtype,
-                    attn_implementation=attention,
-                    trust_remote_code=settings.trust_remote_code,
-                    use_safetensors=True,
-                    output_loading_info=True,
-                )
-        except OSError as error:
-            raise UserError(f"model.pretrained: cannot load safetensors weights: {first_line(error)}") from None
+                # Ranks that partition the weights load them together, so none can start again alone.
+                model, report = load() if placement.is_collective else retry_loading(load, str(settings.pretrained))
+        except (OSError, SafetensorError) as error:
+            mistake = UserError(f"model.pretrained: cannot load safetensors weights: {first_line(error)}")
+            raise io_failure(error) or mistake from None
+        if unexpected := sorted(report["unexpected_keys"]):
+            log.warning(
+                "%s of model.pretrained, such as %s, have no place in the model, and are left out of its exports",
+                counted(len(unexpected), "tensor"),
+                unexpected[0],
+            )
         if missing := sorted(report["missing_keys"]):
             problem = f"model.pretrained lacks {len(missing)} of the model's weights, such as {missing[0]}"
             if settings.lora:
@@ -222,7 +264,10 @@ class Blueprint:
         elif self._given is None and (name := settings.pretrained):  # A download of a hub model is no other model.
             identity["first weights" if Path(name).is_dir() else "hub id"] = base_fingerprint(name)
         if settings.factory:
-            identity["factory"] = {"name": settings.factory.rpartition(":")[2], **settings.factory_args}
+            identity["factory"] = {
+                "name": settings.factory.rpartition(":")[2],
+                **without_secrets(settings.factory_args),
+            }
         return json.loads(json.dumps(identity, default=str))
 
     def summary(self) -> str:
@@ -233,3 +278,8 @@ class Blueprint:
         # torchinfo's totals count tied weights twice.
         rows = str(table).rpartition("\nTotal params")[0]
         return f"{rows}\n{sum(p.numel() for p in parameters):,} parameters, of which {trainable:,} train"
+
+
+def _freeze(model: nn.Module, names: list[str]) -> None:
+    for name in names:
+        model.get_parameter(name).requires_grad_(False)

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 from transformers import masking_utils
@@ -25,6 +26,8 @@ class MicroBatch:
     """Their places in the flattened rows, or None if that is every place."""
     document_bounds: Tensor | None
     """Where documents start and end in the flattened rows, or None if no row holds two."""
+    counts_from_zero: bool = True
+    """Whether the positions are those that a model assumes when it is given none."""
 
     @classmethod
     def of(cls, batch: Batch, rows: slice, device: torch.device, *, trim: bool = False) -> Self:
@@ -50,12 +53,32 @@ class MicroBatch:
             len(targets),
             send(targets) if len(targets) < labels.size else None,
             send(bounds) if len(starts) > len(positions) else None,
+            len(starts) == len(positions) and not positions[:, 0].any(),
         )
 
     @classmethod
     def unlabelled(cls, input_ids: Tensor) -> Self:
         """Rows of one document each, of which only the logits are wanted."""
         return cls(input_ids, input_ids, input_ids, 0, None, None)
+
+    def with_last_token(self, context: int | None) -> Self:
+        """For a model that shifts the labels itself: rows that go on to their last target, and unshifted labels."""
+        width, labels = self.labels.shape[1], F.pad(self.labels, (1, 0), value=IGNORE)
+        ids, following = F.pad(self.input_ids, (0, 1)), self.position_ids[:, -1:] + 1
+        # Padding, and the new column, follow a token whose successor is known only as its label.
+        continues = F.pad(self.position_ids.diff() == 1, (1, 1), value=True)
+        ids = labels.where((labels != IGNORE) & continues, ids)
+        fits = context is None or width < context
+        positions = torch.cat([self.position_ids, following.clamp(max=context - 1) if context else following], 1)
+        bounds = self.document_bounds
+        return replace(
+            self,
+            input_ids=ids,
+            labels=labels,
+            position_ids=positions,
+            document_bounds=bounds if bounds is None else bounds + bounds // width,
+            counts_from_zero=self.counts_from_zero and fits,
+        )
 
     def at_targets(self, values: Tensor) -> Tensor:
         """The rows of `values`, one for each position, that have a target."""
@@ -64,9 +87,9 @@ class MicroBatch:
 
     def arguments(self, flash: bool) -> dict[str, Any]:
         """For a transformers model. A cache or an attention mask would silently turn isolation off."""
-        if self.document_bounds is None:
+        if self.counts_from_zero:
             return {"input_ids": self.input_ids, "use_cache": False}
-        if not flash:
+        if not flash or self.document_bounds is None:
             return {"input_ids": self.input_ids, "position_ids": self.position_ids, "use_cache": False}
         # Compiled blocks must serve any number of documents, so the longest is given only as a bound.
         torch._dynamo.maybe_mark_dynamic(self.document_bounds, 0)

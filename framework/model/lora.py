@@ -7,8 +7,11 @@ import xxhash
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from framework import hub
 from framework.config.schema import Lora
 from framework.errors import UserError, first_line
+from framework.files import entries
+from framework.retry import retry
 
 ADAPTER = "default"
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
@@ -30,6 +33,7 @@ def add_adapters(model: PreTrainedModel, config: Lora, train_embeddings: bool) -
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         task_type="CAUSAL_LM",
         base_model_name_or_path=str(Path(base).resolve()) if Path(base).is_dir() else base,
+        revision=hub.model_commit(base),
     )
     try:
         peft.inject_adapter_in_model(settings, model, ADAPTER)
@@ -73,8 +77,12 @@ def base_fingerprint(base: str) -> str:
     """Stands for the frozen weights, which no checkpoint holds: a hub id, or a hash of samples of a folder's."""
     if not Path(base).is_dir():
         return base
+    return retry(lambda: _sampled(Path(base)), f"read {base}")
+
+
+def _sampled(folder: Path) -> str:
     digest = xxhash.xxh3_64()
-    for path in sorted(Path(base).glob("*.safetensors")):
+    for path in (path for path in entries(folder) if path.name.endswith(".safetensors")):
         with path.open("rb") as file:
             size = path.stat().st_size
             for sample in range(_SAMPLES):

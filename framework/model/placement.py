@@ -10,6 +10,9 @@ from torch import nn
 class Placement:
     """Keeps every weight whole. An engine that partitions weights overrides these methods."""
 
+    is_collective = False
+    """Whether the ranks talk to each other while they place weights."""
+
     def __init__(self, dtype: torch.dtype = torch.float32) -> None:
         self.dtype = dtype
 

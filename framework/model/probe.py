@@ -7,20 +7,23 @@ import inspect
 import logging
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from framework.config.schema import ModelConfig
 from framework.config.values import Switch
 from framework.data.batch import Batch
 from framework.errors import UserError, first_line
 from framework.model.inputs import MicroBatch
 from framework.model.objective import Objective, Output, attention_of, replaced_forward
-from framework.model.structure import head_of, shape_of
+from framework.model.own_loss import find_own_loss, with_balancing
+from framework.model.structure import head_of, is_stock, shape_of
+from framework.seeds import seed_everything
 
 log = logging.getLogger(__name__)
 
@@ -30,18 +33,26 @@ def width_for(seq_len: int) -> int:
     return max(2, min(16, seq_len - 1))
 
 
-def trial_batch(tokens: int, width: int, device: torch.device, *, first_document: int | None = None) -> MicroBatch:
-    """Two rows. With `first_document`, each packs two documents, and that number decides the tokens of the first."""
+def trial_batch(tokens: int, width: int, device: torch.device, *, swapped: bool | None = None) -> MicroBatch:
+    """Two rows. With `swapped`, each packs two documents, and if it is true the rows trade their first ones."""
     ids = np.random.default_rng(0).integers(tokens, size=(2, width + 1))
     positions = np.tile(np.arange(width), (2, 1))
-    if first_document is not None:
+    if swapped is not None:
         half = width // 2
-        ids[:, :half] = (ids[:, :half] + first_document) % tokens
+        ids[:, :half] = (ids[0, :half] + [[swapped], [not swapped]]) % tokens
         positions[:, half:] -= half
     return MicroBatch.of(Batch(ids[:, :-1], ids[:, 1:], positions, ids.size), slice(None), device)
 
 
-def find_objective(model: nn.Module, micro: MicroBatch, tokens: int, chunked: Switch) -> Objective:
+def find_objective(
+    model: nn.Module,
+    micro: MicroBatch,
+    tokens: int,
+    chunked: Switch,
+    config: ModelConfig | None = None,
+    skeleton: nn.Module | None = None,
+) -> Objective:
+    """Without `config` it is the cross-entropy alone. `skeleton` is the model without an engine's hooks."""
     objective = Objective(model, _call_of(model))
     logits = objective.run(model, micro).logits
     if logits.shape[:-1] != micro.input_ids.shape or logits.shape[-1] < tokens:
@@ -49,7 +60,15 @@ def find_objective(model: nn.Module, micro: MicroBatch, tokens: int, chunked: Sw
             f"The model returned logits of shape {list(logits.shape)} for inputs of {list(micro.input_ids.shape)}. "
             f"Training needs a row for every position, and a column for each of the {tokens} tokens."
         )
-    objective, obstacle = _study_head(objective, micro)
+    if config is not None:
+        _check_causal(objective, micro, config)
+        objective = with_balancing(objective, micro, config)
+        trusted = is_stock(skeleton or model) or (chunked is True and objective.call == "transformers")
+        own = find_own_loss(
+            objective, micro, partial(_with_large_logits, micro, []), trusted=trusted, legacy=config.legacy
+        )
+        objective = replace(objective, own_loss=own)
+    obstacle = _obstacle_to_chunks(objective, micro)
     if chunked is False:
         return objective
     if obstacle := obstacle or _chunked_loss_fault(objective, micro):
@@ -71,50 +90,52 @@ def _call_of(model: nn.Module) -> Any:
     return "inputs and targets" if takes_targets else "inputs"
 
 
-def _study_head(objective: Objective, micro: MicroBatch) -> tuple[Objective, str | None]:
-    """The terms that the model adds to its loss, and what stands in the way of the chunked loss.
+def _check_causal(objective: Objective, micro: MicroBatch, config: ModelConfig) -> None:
+    """A model that sees its own targets trains to a loss near 0, and learns nothing."""
+    half = micro.input_ids.shape[1] // 2
+    traded = torch.cat([micro.input_ids[:, :half], micro.input_ids[:, half:].flip(0)], 1)
+    logits = []
+    for ids in (micro.input_ids, traded):
+        seed_everything("probe")
+        logits.append(objective.run(objective.model, replace(micro, input_ids=ids)).logits[:, :half])
+    is_fp32 = logits[0].dtype == torch.float32 and not torch.is_autocast_enabled(micro.input_ids.device.type)
+    is_fp32 = is_fp32 and not logits[0].is_cuda and all(p.dtype == torch.float32 for p in objective.model.parameters())
+    if not (logits[0] - logits[1]).abs().max() > (1e-4 if is_fp32 else 2e-2) * logits[0].abs().max():
+        return
+    problem = f"{type(objective.model).__name__} is not causal: its logits change with the tokens that come later"
+    if objective.call != "transformers" or config.legacy:
+        log.warning("%s", problem)
+        return
+    fix = " Set is_decoder to true in its config." if hasattr(objective.model.config, "is_decoder") else ""
+    raise UserError(f"model: {problem}.{fix}")
 
-    The head is made to give large logits. A fresh model's are so small that a soft cap or a z-loss would not show.
-    """
-    model, head = objective.model, head_of(objective.model)
-    planted: list[Tensor] = []
+
+def _with_large_logits(micro: MicroBatch, planted: list[Tensor], objective: Objective, labels: Tensor | None) -> Output:
+    """A fresh model's logits are so small that a soft cap or a z-loss would not show. The head's go into `planted`."""
+    head = head_of(objective.model)
 
     def plant(hidden: Tensor) -> Tensor:
         shape = (*hidden.shape[:-1], shape_of(head.weight)[0])  # type: ignore[union-attr, arg-type]
         planted.append((20 * torch.randn(shape, generator=torch.Generator().manual_seed(0))).to(hidden))
         return planted[-1].clone()
 
-    def trial(micro: MicroBatch) -> Output:
-        with replaced_forward(head, plant) if type(head) is nn.Linear else nullcontext():
-            return objective.run(model, micro, with_loss=True)
+    seed_everything("probe")  # A module may draw even in evaluation mode, and trials are compared.
+    with replaced_forward(head, plant) if type(head) is nn.Linear else nullcontext():
+        return objective.run(objective.model, micro, labels)
 
-    output = trial(micro)
-    if output.loss is not None:
-        # A few models take labels that are shifted already, and some compute their loss in half precision.
-        unshifted = F.cross_entropy(output.logits.flatten(0, 1).float(), micro.input_ids.flatten())
-        added = [(output.loss - plain).item() for plain in (objective.plain_loss(output.logits, micro), unshifted)]
-        tolerance = 4 * torch.finfo(output.loss.dtype).eps * abs(output.loss.item())
-        config = getattr(model, "config", None)
-        weight = getattr(model, "router_aux_loss_coef", None) or getattr(config, "router_aux_loss_coef", 0.0)
-        if output.router_loss is not None and abs(added[0] - weight * float(output.router_loss)) <= tolerance:
-            objective = replace(objective, router_weight=weight)
-        elif min(map(abs, added)) > tolerance:
-            if objective.call == "inputs and targets":  # A term that is added does not change with the targets.
-                other = trial(changed := replace(micro, labels=micro.labels.flip(1)))
-                if not abs(other.loss - objective.plain_loss(other.logits, changed) - added[0]) <= 2 * tolerance:  # type: ignore[operator]
-                    log.warning(
-                        "Your module's own loss is not used: it is not the mean cross-entropy of shifted targets"
-                    )
-                    return objective, "the model is your own module"
-            return replace(objective, own_terms=True), "the model adds terms of its own to the loss"
 
+def _obstacle_to_chunks(objective: Objective, micro: MicroBatch) -> str | None:
     if objective.call != "transformers":
-        return objective, "the model is your own module"
+        return "the model is your own module"
+    if objective.own_loss:
+        return "the model computes a loss of its own"
+    planted: list[Tensor] = []
+    logits = _with_large_logits(micro, planted, objective, None).logits
     if len(planted) != 1:
-        return objective, "the model's head is not one linear layer"
-    if planted[0].shape != output.logits.shape or not torch.equal(planted[0].float(), output.logits.float()):
-        return objective, "the model changes the logits after its head"
-    return objective, None
+        return "the model's head is not one linear layer"
+    if planted[0].shape != logits.shape or not torch.equal(planted[0].float(), logits.float()):
+        return "the model changes the logits after its head"
+    return None
 
 
 def _chunked_loss_fault(objective: Objective, micro: MicroBatch) -> str | None:
@@ -152,7 +173,8 @@ def _second_document_is_unmoved(objective: Objective, tokens: int, width: int, d
     parameters = inspect.signature(objective.model.forward).parameters
     if objective.call != "transformers" or not parameters.keys() & {"position_ids", "kwargs"}:
         return False
-    batches = [trial_batch(tokens, width, device, first_document=shift) for shift in (0, 1)]
+    # Both have the same tokens, so that each expert multiplies as many rows in both, and rounds them alike.
+    batches = [trial_batch(tokens, width, device, swapped=swapped) for swapped in (False, True)]
     before, after = (objective.run(objective.model, b).logits.view(2, width, -1)[:, width // 2 :] for b in batches)
-    # Not bit-equal: an expert's product has other rows when the first document is routed elsewhere.
+    # Not bit-equal: a row may have another place among an expert's.
     return bool((before - after).abs().max() <= 4 * torch.finfo(torch.float32).eps * before.abs().max())

@@ -1,6 +1,7 @@
 """What any model is made of: blocks, and parameters by role."""
 
 import copy
+import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -39,6 +40,23 @@ def head_of(model: nn.Module) -> nn.Module | None:
     inside = {module for _, block in blocks_of(model) for module in block.modules()}
     outside = [module for module in model.modules() if isinstance(module, nn.Linear) and module not in inside]
     return outside[-1] if outside else None
+
+
+def is_stock(model: nn.Module) -> bool:
+    """Whether transformers' own code, and no subclass, patch or hook, makes the model's loss."""
+    model = getattr(model, "get_base_model", lambda: model)()
+    functions = (model.forward, getattr(model, "_loss_function", None) or model.forward)
+    is_theirs = all(str(getattr(function, "__module__", "")).startswith("transformers.") for function in functions)
+    return is_theirs and "forward" not in vars(model) and not model._forward_hooks
+
+
+def takes_positions(model: nn.Module) -> bool:
+    model = getattr(model, "get_base_model", lambda: model)()
+    forwards = (vars(kind).get("forward") for kind in type(model).__mro__)
+    signatures = [inspect.signature(forward).parameters for forward in forwards if forward]
+    # A subclass may hand everything on to its parent.
+    passes_on = any(parameter.kind == parameter.VAR_KEYWORD for parameter in signatures[0].values())
+    return any("position_ids" in names for names in (signatures if passes_on else signatures[:1]))
 
 
 def roles_of(model: nn.Module) -> dict[nn.Parameter, Role]:

@@ -1,26 +1,31 @@
 """A run's tokenizer: loaded or trained, then given the tokens that the config needs."""
 
+import json
 import logging
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from framework import files
+from framework import files, hub
 from framework.config import Config
 from framework.config.data import DataConfig, TokenizerTraining
 from framework.data.catalog import cache_root
 from framework.data.encoder import digest
 from framework.data.fim import sentinels
 from framework.data.sample import Sample
-from framework.errors import HUB_ADVICE, RunError, UserError, first_line
+from framework.errors import HUB_ADVICE, Failure, RunError, UserError, first_line
 from framework.model.architecture import check_source
+from framework.retry import cause_of, retry, retry_loading
 
 log = logging.getLogger(__name__)
 
 END_OF_TEXT, UNKNOWN = "<|endoftext|>", "<|unknown|>"
+_PLACEHOLDER_TOKENS = 32
+_SETTINGS = "tokenizer_config.json"
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _ADDED_END = "<|end_of_document|>"
 """A spelling of our own, so that a pretrained model's end token is never taken for a new one."""
@@ -30,7 +35,7 @@ def build_tokenizer(config: Config, saved: Path | None = None, *, may_train: boo
     """`saved` holds the tokenizer of the run's first start. A trained one stays that, though the sources change."""
     if config.tokenizer.train is None:
         tokenizer = _pretrained(config)
-    elif saved and (saved / "tokenizer.json").exists():
+    elif saved and _is_intact(saved / "tokenizer.json", saved / "tokenizer_config.json"):
         tokenizer = _load(str(saved), "The run's tokenizer")
     else:
         tokenizer = _trained(config.tokenizer.train, config.data, may_train)
@@ -87,40 +92,88 @@ def _pretrained(config: Config) -> PreTrainedTokenizerBase:
 def _load(name: str, key: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
     path = Path(name)
     check_source(name, key)
-    if (path / "tokenizer.json").exists() and not any(path.glob("*config.json")):
+    if files.exists(path / "tokenizer.json") and not any(file.match("*config.json") for file in files.entries(path)):
         path /= "tokenizer.json"
     advice = (
         "" if key.startswith("tokenizer") else " If it has no tokenizer, set tokenizer.pretrained or tokenizer.train."
     )
     try:
         if path.is_file():
-            return PreTrainedTokenizerFast(tokenizer_file=str(path))
-        tokenizer = AutoTokenizer.from_pretrained(path if path.exists() else name, trust_remote_code=trust_remote_code)
+            return retry_loading(lambda: PreTrainedTokenizerFast(tokenizer_file=str(path)), str(path))
+        tokenizer = load_tokenizer(name, trust_remote_code)
+    except Failure:
+        raise
     except Exception as error:  # noqa: BLE001  The tokenizers library raises nothing more specific.
         raise UserError(
             f"{key}: cannot load a tokenizer from '{name}'. {HUB_ADVICE}{advice} ({first_line(error)})"
         ) from None
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # What transformers makes of a model's config alone.
+    if is_placeholder(tokenizer, name):
         raise UserError(f"{key}: '{name}' holds no tokenizer files. Set tokenizer.pretrained or tokenizer.train.")
     return tokenizer
+
+
+def load_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
+    """From a folder, or from the hub at the run's commit."""
+    options = {"revision": hub.model_commit(name), "trust_remote_code": trust_remote_code}
+    load = partial(retry_loading, partial(AutoTokenizer.from_pretrained, name, **options), name)
+    tokenizer = load()
+    return load() if _overlooks_a_file(tokenizer, Path(name)) else tokenizer
+
+
+def is_placeholder(tokenizer: PreTrainedTokenizerBase, name: str) -> bool:
+    """For a model with no tokenizer files, transformers makes up a tokenizer of a few special tokens."""
+    ordinary = len(tokenizer) - len(tokenizer.added_tokens_decoder)
+    has_files = any(
+        files.exists(Path(name, file)) for file in ("tokenizer.json", *tokenizer.vocab_files_names.values())
+    )
+    return ordinary <= (0 if has_files else _PLACEHOLDER_TOKENS)
+
+
+def _overlooks_a_file(tokenizer: PreTrainedTokenizerBase, folder: Path) -> bool:
+    """transformers goes on without a file that a disk fails to look up, and then gives another tokenizer."""
+    listed = {path.name for path in files.entries(folder)}
+    end = json.loads(files.read_bytes(folder / _SETTINGS)).get("eos_token") if _SETTINGS in listed else None
+    return (
+        (isinstance(end, str) and tokenizer.eos_token != end)
+        or ("chat_template.jinja" in listed and not tokenizer.chat_template)
+        or ("tokenizer.json" in listed and len(tokenizer) - len(tokenizer.added_tokens_decoder) <= 2)
+    )
+
+
+def _is_intact(tokenizer: Path, *others: Path) -> bool:
+    """A scratch disk's cleaner may have taken the file, and a crash may have cut it short."""
+    if not files.exists(tokenizer):
+        return False
+    for path in (tokenizer, *filter(files.exists, others)):
+        try:
+            json.loads(files.read_bytes(path))
+        except ValueError:
+            log.warning("%s is damaged, so the tokenizer is made again", path)
+            return False
+    return True
 
 
 def _trained(training: TokenizerTraining, data: DataConfig, may_train: bool) -> PreTrainedTokenizerBase:
     sample = Sample(data, training.sample_size)
     folder = cache_root(data) / "tokenizers" / digest(training.model_dump(), sample.key)
-    exists = folder.exists()  # A scratch disk's cleaner may take the file and leave the folder.
-    if not (exists and (folder / "tokenizer.json").exists()):
+    if not _is_intact(file := folder / "tokenizer.json"):
         if not may_train:
             raise UserError("The tokenizer is not trained yet")
         log.info(f"Training a {training.kind} tokenizer of up to {training.vocab_size:,} tokens")
-        backend = (_byte_pairs if training.kind == "bpe" else _characters)(sample, training.vocab_size)
+        learn = _byte_pairs if training.kind == "bpe" else _characters
+        text = retry(lambda: learn(sample, training.vocab_size), "read the sources").to_str(pretty=True)
         try:
-            with files.new_folder(folder, replace=exists) as draft:
-                backend.save(str(draft / "tokenizer.json"))
+            files.write_folder(
+                folder, lambda draft: (draft / file.name).write_text(text, "utf-8"), replace=files.exists(folder)
+            )
         except OSError as error:
-            raise RunError(f"Cannot write the tokenizer in {cache_root(data)} (data.cache_dir): {error}") from None
+            raise RunError(
+                f"Cannot write the tokenizer in {cache_root(data)} (data.cache_dir): {cause_of(error)}"
+            ) from None
     unknown = {"unk_token": UNKNOWN} if training.kind == "char" else {}
-    return PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), eos_token=END_OF_TEXT, **unknown)
+    return retry_loading(
+        lambda: PreTrainedTokenizerFast(tokenizer_file=str(file), eos_token=END_OF_TEXT, **unknown), str(file)
+    )
 
 
 def _byte_pairs(texts: Iterable[str], size: int) -> Tokenizer:

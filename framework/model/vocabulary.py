@@ -3,13 +3,13 @@
 import logging
 
 import torch
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from framework.config import Config
 from framework.errors import first_line
 from framework.model.architecture import vocabulary_size
 from framework.model.placement import Placement
-from framework.model.tokenizer import added_tokens
+from framework.model.tokenizer import added_tokens, is_placeholder, load_tokenizer
 from framework.seeds import derive_seed
 
 log = logging.getLogger(__name__)
@@ -41,12 +41,11 @@ def trained_rows(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, con
 
 def _own_tokenizer(name: str, trust_remote_code: bool) -> PreTrainedTokenizerBase | None:
     try:
-        own = name and AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-    except (OSError, ValueError, TypeError) as error:
+        own = load_tokenizer(name, trust_remote_code) if name else None
+    except (OSError, ValueError, TypeError, ImportError) as error:
         log.info("%s has no tokenizer to say which of its rows are trained: %s", name, first_line(error))
         return None
-    # A folder without tokenizer files gives one of special tokens alone.
-    return own if own and len(own) > len(own.added_tokens_decoder) else None
+    return None if own is None or is_placeholder(own, name) else own
 
 
 @torch.no_grad()
