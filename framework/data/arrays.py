@@ -1,40 +1,30 @@
 """Arrays that stay on disk and are read a slice at a time."""
 
+import errno
 import os
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any
 
 import fsspec
 import numpy as np
 from numpy.typing import NDArray
 
-from framework.errors import RunError, first_line
+from framework.errors import Failure, RunError
+from framework.retry import cause_of, is_passing, retry
 
 MAX_OPEN_FILES = 256
 _SEARCH_PAGE = 4096
 
 
-class Array(Protocol):
+class Array(ABC):
+    length: int
+    dtype: np.dtype[Any]
+
+    @abstractmethod
     def read(self, start: int, stop: int) -> NDArray[Any]: ...
-
-
-class FileArray:
-    """Numbers in a file, local or at a URL. Not a memory map: a failed read would kill the process with SIGBUS."""
-
-    def __init__(self, url: str | os.PathLike[str], dtype: str, length: int, offset: int = 0) -> None:
-        self.url, self.dtype, self.length, self.offset = os.fspath(url), np.dtype(dtype), length, offset
-
-    def read(self, start: int, stop: int) -> NDArray[Any]:
-        size = (stop - start) * self.dtype.itemsize
-        try:
-            content = _open(self).read(self.offset + start * self.dtype.itemsize, size) if size else b""
-        except OSError as error:
-            raise RunError(f"Cannot read {self.url}: {first_line(error)}") from None
-        if len(content) != size:
-            raise RunError(f"{self.url} is shorter than when it was prepared. Start again to prepare it anew.")
-        return np.frombuffer(content, self.dtype)
 
     def search(self, value: int) -> int:
         """How many items are at most `value`, if they ascend."""
@@ -43,6 +33,42 @@ class FileArray:
             middle = (low + high) // 2
             low, high = (middle + 1, high) if self.read(middle, middle + 1)[0] <= value else (low, middle)
         return low + int(self.read(low, high).searchsorted(value, "right"))
+
+    def is_hole(self, start: int, stop: int) -> bool:
+        """Whether these items are known to be 0 without reading them, as in a sparse file."""
+        return False
+
+
+class FileArray(Array):
+    """Numbers in a file, local or at a URL. Not a memory map: a failed read would kill the process with SIGBUS."""
+
+    def __init__(self, url: str | os.PathLike[str], dtype: str, length: int, offset: int = 0) -> None:
+        self.url, self.dtype, self.length, self.offset = os.fspath(url), np.dtype(dtype), length, offset
+        self._task = f"read {self.url}"
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        at, size = self.offset + start * self.dtype.itemsize, (stop - start) * self.dtype.itemsize
+        try:
+            content = retry(lambda: self._read(at, size), self._task) if size else b""
+        except Failure:
+            raise
+        except Exception as error:  # noqa: BLE001 - Each of fsspec's drivers has errors of its own.
+            raise RunError(f"Cannot read {self.url}: {cause_of(error)}") from None
+        if len(content) != size:
+            raise RunError(f"{self.url} is shorter than when it was prepared. Start again to prepare it anew.")
+        return np.frombuffer(content, self.dtype)
+
+    def is_hole(self, start: int, stop: int) -> bool:
+        at, end = (self.offset + index * self.dtype.itemsize for index in (start, stop))
+        return "://" not in self.url and retry(lambda: _LocalFile(self.url).is_hole(at, end), self._task)
+
+    def _read(self, at: int, size: int) -> bytes:
+        try:
+            return _open(self).read(at, size)
+        except OSError as error:
+            if is_passing(error):
+                _open.cache_clear()  # A stale handle stays stale.
+            raise
 
 
 class _LocalFile:
@@ -56,6 +82,12 @@ class _LocalFile:
     def read(self, offset: int, size: int) -> bytes:
         return os.pread(self._descriptor, size, offset)
 
+    def is_hole(self, offset: int, end: int) -> bool:
+        try:
+            return os.lseek(self._descriptor, offset, os.SEEK_DATA) >= end
+        except OSError as error:  # ENXIO says that no data follows. A file system may also not know.
+            return error.errno == errno.ENXIO and os.fstat(self._descriptor).st_size >= end
+
     def __del__(self, close: Any = os.close) -> None:
         if self._descriptor >= 0:
             close(self._descriptor)
@@ -66,7 +98,12 @@ class _RemoteFile:
         self._system, self._path = fsspec.url_to_fs(url)
 
     def read(self, offset: int, size: int) -> bytes:
-        return self._system.cat_file(self._path, start=offset, end=offset + size)
+        content = self._system.cat_file(self._path, start=offset, end=offset + size)
+        if len(content) < size and offset + size <= (self._system.size(self._path) or 0):
+            raise ConnectionError("the response was cut short")
+        if len(content) > size:
+            raise RunError(f"The server of {self._path} does not serve ranges, which token files need. Download it.")
+        return content
 
 
 @lru_cache(MAX_OPEN_FILES)

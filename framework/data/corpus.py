@@ -51,6 +51,11 @@ class Corpus:
             for name, source in data.training_sources.items()
         }
 
+    def token_file_hashes(self) -> dict[str, str]:
+        """By identity, for the training sources whose identity has only samples of their tokens."""
+        hashes = {self.identity[name]: layout.store.token_file_hash() for name, layout in self.training.items()}
+        return {identity: content for identity, content in hashes.items() if content}
+
     def pace(self, batch_size: int) -> Pace:
         """What a step holds on average, under the sources' first weights."""
         total = sum(self.weights.values())

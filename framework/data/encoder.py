@@ -46,7 +46,7 @@ def _opening(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
     return next((full[:at] for at in range(len(full)) if full[at : at + len(bare)] == bare), [])
 
 
-def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
 
 
@@ -64,7 +64,7 @@ class Encoder:
         self.vocabulary: dict[str, int] = tokenizer.get_vocab()
         self.size = max(self.vocabulary.values()) + 1
         self.special = {token.content: id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self.special_pattern = _any_of(self.special)
+        self.special_pattern = any_of(self.special)
 
     def encode(self, texts: Sequence[str], *, special: bool = False) -> list[list[int]]:
         """The ids of each text, with nothing added. Without `special`, a special token's spelling is plain text."""
@@ -115,7 +115,7 @@ class Encoder:
         spellings = [spelling for spelling, id in self.special.items() if id != self.unknown]
         encoded = zip(spellings, self._encode(spellings, False), strict=True)
         found = [spelling for spelling, ids in encoded if self.special[spelling] in ids]
-        return _any_of(found) if found else None
+        return any_of(found) if found else None
 
     @cached_property
     def _parsing(self) -> Tokenizer:

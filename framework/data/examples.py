@@ -1,29 +1,22 @@
 """Examples of which only a part is learnt: a prompt with its completion, or a chat."""
 
-import json
-import os
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from datetime import datetime
 from itertools import accumulate, chain, pairwise
-from typing import Any
 
 import numpy as np
 
+from framework import limits
 from framework.config.data import Source
+from framework.data.chat import ChatTemplate, map_texts, messages_of, tools_of
 from framework.data.encoder import SEAM, Encoder
 from framework.data.readers import Broken, Reading, as_text
 from framework.data.readers.reading import Record
 from framework.data.store import Encoded
 from framework.data.tokenizing import in_threads
-from framework.errors import UserError, first_line
 
 LONG_PROMPTS = "prompts longer than the context"
-# Some chat templates print the date, which would make the tokens depend on the day of the run.
-_NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_FIXED_DAY = datetime(2024, 7, 26)
 
 
 @dataclass(frozen=True)
@@ -36,17 +29,13 @@ class Example:
 class Examples:
     def __init__(self, source: Source, encoder: Encoder, seq_len: int) -> None:
         self._source, self._encoder, self._length = source, encoder, seq_len + 1
-        if source.messages and not encoder.tokenizer.chat_template:
-            raise UserError(
-                f"{source.path} holds chats, and the tokenizer has no template: set tokenizer.chat_template."
-            )
-        template = encoder.tokenizer.get_chat_template() if source.messages else ""
-        self._template = _NOW.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), template)
+        self._template = ChatTemplate(source, encoder) if source.messages else None
 
     def read(self, records: Iterable[Record], reading: Reading) -> Iterator[Example]:
         for record in records:
             try:
-                example = self._chat(record) if self._source.messages else self._pair(record)
+                _check_length(record)
+                example = self._chat(record, self._template, reading.notes) if self._template else self._pair(record)
             except Broken as cause:
                 reading.problem(cause)
                 continue
@@ -70,43 +59,21 @@ class Examples:
         parts = ["".join(context[:at]), context[at], "".join(context[at + 1 :]), completion]
         return Example(parts, sum(len(text.split()) for text in texts.values())) if completion.strip() else None
 
-    def _chat(self, record: Record) -> Example | None:
-        ((column, value),) = record.items()
-        messages = [{**turn, "content": self._quote(turn["content"])} for turn in messages_of(value, column)]
-        text = self._render(messages)
-        edges = [0]
-        for index, turn in enumerate(messages):
-            if turn["role"] == "assistant" and index:
-                asking = self._render(messages[:index], add_generation_prompt=True)
-                start = len(asking if text.startswith(asking) else os.path.commonprefix([text, asking]))  # noqa: RUF071
-                if start < edges[-1] or not start:
-                    raise Broken("the chat template rewrites earlier turns, so the assistant's cannot be found")
-                edges += [start, self._turn_end(text, start, self._render(messages[: index + 1]))]
-        if len(edges) == 1:
+    def _chat(self, record: Record, template: ChatTemplate, notes: Counter[str]) -> Example | None:
+        column, legacy = str(self._source.messages), self._source.legacy
+        messages = messages_of(record[column], column, legacy=legacy)
+        if legacy:
+            messages = [{**turn, "content": self._quote(turn["content"])} for turn in messages]
+        else:
+            messages = [{key: map_texts(self._quote, item) for key, item in turn.items()} for turn in messages]
+        tools = tools_of(record.get("tools")) if self._source.optional_columns else None
+        text, edges = template.write(messages, map_texts(self._quote, tools), notes)
+        if not edges:
             return None
-        prompt, *turns = (text[start:stop] for start, stop in pairwise(edges))
+        prompt, *turns = (text[start:stop] for start, stop in pairwise([0, *edges]))
         asked = next((turn["content"].strip() for turn in messages if turn["role"] == "user"), "")
         opening = prompt.rpartition(asked) if asked and asked in prompt else ("", prompt, "")
         return Example([*opening, *turns], sum(len(turn["content"].split()) for turn in messages))
-
-    def _turn_end(self, text: str, start: int, so_far: str) -> int:
-        """After the token that closes the turn. Some templates write the last turn unlike the others."""
-        closers = self._encoder.special_pattern
-        if not text.startswith(so_far):
-            if closer := closers.search(text, start):
-                return closer.end()
-            raise Broken("the chat template rewrites earlier turns, so the assistant's cannot be found")
-        end = len(so_far.rstrip())
-        return end if any(closer.end() == end for closer in closers.finditer(so_far, start)) else len(so_far)
-
-    def _render(self, messages: list[Record], **options: Any) -> str:
-        from jinja2 import TemplateError
-
-        try:
-            render = self._encoder.tokenizer.apply_chat_template
-            return render(messages, tokenize=False, chat_template=self._template, **options)
-        except (TemplateError, TypeError) as error:
-            raise Broken(f"the chat template refuses this chat ({first_line(error)})") from None
 
     def _encode(self, examples: list[Example]) -> Encoded:
         notes: Counter[str] = Counter()
@@ -163,17 +130,10 @@ def columns_of(record: Record, source: Source) -> dict[str, str]:
     }
 
 
-def messages_of(value: Any, column: str) -> list[Record]:
-    """A chat's turns. CSV can only hold them as JSON text."""
-    try:
-        turns = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        turns = None
-    if not (isinstance(turns, list) and turns and all(isinstance(turn, dict) and "role" in turn for turn in turns)):
-        raise Broken(f"'{column}' is {value!r:.60}, where a list of turns with a role and a content is expected")
-    # Arrow gives every turn each key that any has, and a turn that only calls a tool has no content.
-    turns = [{key: item for key, item in turn.items() if item is not None} for turn in turns]
-    return [
-        {**turn, "content": as_text(turn.get("content", "" if "tool_calls" in turn else None), "content")}
-        for turn in turns
-    ]
+def _check_length(record: Record) -> None:
+    """The limit of a record would let one example take more memory than a machine has."""
+    if (
+        sum(len(value if isinstance(value, str) else repr(value)) for value in record.values())
+        > limits.EXAMPLE_CHARACTERS
+    ):
+        raise Broken(f"an example is longer than the limit of {limits.EXAMPLE_CHARACTERS:,} characters")

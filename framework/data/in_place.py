@@ -7,22 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from framework.config.data import Source
-from framework.data.arrays import Array, FileArray, chunks
+from framework.data.arrays import Array, chunks
+from framework.data.fingerprints import PLACES, sampled_checksum
 from framework.data.lance import open_dataset, token_column
 from framework.data.listing import File
 from framework.data.readers import Broken
-from framework.data.store import InPlace, Shard, check_ids, open_tokens
+from framework.data.store import InPlace, Shard, check_ids
 from framework.data.token_files import describe
 from framework.errors import UserError, first_line
-
-SCANNED_TOKENS = 1 << 24
-"""A larger file is checked and hashed at evenly spread places. Every later read checks its own ids."""
-_PLACES = 64
-_PLACE_TOKENS = 4096
+from framework.retry import io_failure
 
 
 def index_tokens(
@@ -35,23 +31,23 @@ def index_tokens(
         )
         indexed, is_nested = ends is not None, bool(shard.in_place and shard.in_place.nested)
         if ends is None and (whole or limit):
-            ends = _scan(open_tokens(shard, folder), shard.tokens, end)
+            ends = _scan(shard.arrays(folder)["tokens"], shard.tokens, end)
         documents, tokens = _write_ends(folder, ends, shard.tokens, limit, keep_empty=is_nested)
     except Broken as cause:
         raise UserError(f"{file.url}: {cause}.") from None
     except OSError as error:
+        if io_failure(error):
+            raise
         raise UserError(f"Cannot index {file.url}: {first_line(error)}") from None
     shard = replace(shard, documents=documents, tokens=tokens)
-    array, checksum = open_tokens(shard, folder), xxhash.xxh3_64()
-    for start, stop in chunks(tokens, 1 << 16) if tokens <= SCANNED_TOKENS else _places(tokens):
-        check_ids(ids := array.read(start, stop), start, vocabulary, file.url)
-        checksum.update(ids.astype("<u4").data)
-    bounds = FileArray(folder / "ends.bin", "<i8", documents)
-    marked = not indexed or _is_marked(array, bounds, end)
-    if not marked:
-        for span in chunks(documents):
-            checksum.update(bounds.read(*span).data)
-    return replace(shard, checksum=checksum.hexdigest(), marked=marked)
+    arrays = shard.arrays(folder)
+    marked = not indexed or _is_marked(arrays["tokens"], arrays["ends"], end)
+    checksum = sampled_checksum(
+        arrays["tokens"],
+        None if marked else arrays["ends"],
+        lambda ids, start: check_ids(ids, start, vocabulary, file.url),
+    )
+    return replace(shard, checksum=checksum, marked=marked)
 
 
 def _flat(key: str, file: File, source: Source, vocabulary: int) -> tuple[Shard, Iterable[NDArray[Any]] | None]:
@@ -105,13 +101,8 @@ def _write_ends(
     return documents, last
 
 
-def _places(tokens: int) -> Iterator[tuple[int, int]]:
-    starts = ((tokens - _PLACE_TOKENS) * place // (_PLACES - 1) for place in range(_PLACES))
-    return ((start, start + _PLACE_TOKENS) for start in starts)
-
-
-def _is_marked(array: Array, bounds: FileArray, end: int) -> bool:
+def _is_marked(array: Array, bounds: Array, end: int) -> bool:
     """Whether the documents end with the end token, by a sample of them."""
-    sample = sorted({(bounds.length - 1) * place // (_PLACES - 1) for place in range(_PLACES)}) if bounds.length else []
+    sample = sorted({(bounds.length - 1) * place // (PLACES - 1) for place in range(PLACES)}) if bounds.length else []
     stops = (int(bounds.read(document, document + 1)[0]) for document in sample)
     return all(array.read(stop - 1, stop)[0] == end for stop in stops if stop)

@@ -1,7 +1,8 @@
 """The items of a user's own dataset, checked and laid out as a batch."""
 
+import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,14 +12,28 @@ from framework.data.batch import IGNORE, Batch
 from framework.errors import UserError
 from framework.seeds import seed_everything
 
-Item = tuple[NDArray[np.int64], NDArray[np.int64]]
-"""Token ids without padding, and the label of each, unshifted."""
+log = logging.getLogger(__name__)
+
+_COLUMNS = {"input_ids", "labels", "attention_mask"}
+
+
+class Item(NamedTuple):
+    """One sequence, without padding."""
+
+    ids: NDArray[np.int64]
+    labels: NDArray[np.int64]
+    """The label of each token, unshifted."""
+    positions: NDArray[np.int64]
 
 
 class Items:
     """The items of a dataset, or of a DataLoader's dataset as its collator leaves them."""
 
-    def __init__(self, data: Any, name: str, vocabulary: int, context: int | None) -> None:
+    def __init__(
+        self, data: Any, name: str, vocabulary: int, context: int | None, no_positions: str | None = None
+    ) -> None:
+        """`no_positions` says why `position_ids` cannot be used, if they cannot."""
+        self._no_positions, self._unused = no_positions, set[Any]()
         self.name, self._vocabulary, self._context = name, vocabulary, context
         self.dataset, self._collate = data, None
         if isinstance(data, DataLoader):
@@ -52,21 +67,38 @@ class Items:
         ids = ids.ravel()
         labels = np.asarray(columns.get("labels", ids), np.int64).ravel()
         kept = np.asarray(columns.get("attention_mask", np.ones_like(ids)), bool).ravel()
-        if not len(ids) == len(labels) == len(kept):
-            raise UserError(f"{self.name}: an item's input_ids, labels and attention_mask differ in length")
-        ids, labels = ids[kept], labels[kept]
+        given = None if self._no_positions else columns.get("position_ids")
+        positions = np.cumsum(kept) - 1 if given is None else np.asarray(given, np.int64).ravel()
+        self._name_unused(columns)
+        if not len(ids) == len(labels) == len(kept) == len(positions):
+            raise UserError(
+                f"{self.name}: an item's input_ids, labels, attention_mask and position_ids differ in length"
+            )
+        ids, labels, positions = ids[kept], labels[kept], positions[kept]
         used = np.concatenate([ids, labels[labels != IGNORE]])
         if len(outside := used[(used < 0) | (used >= self._vocabulary)]):
             raise UserError(f"{self.name}: the id {outside[0]} is outside the model's vocabulary of {self._vocabulary}")
-        if self._context and len(ids) - 1 > self._context:
+        if given is None and self._context and len(ids) - 1 > self._context:
             raise UserError(f"{self.name}: an item has {len(ids)} tokens, but the model's context is {self._context}")
-        return ids, labels
+        if len(outside := positions[:-1][(positions[:-1] < 0) | (positions[:-1] >= (self._context or np.inf))]):
+            raise UserError(f"{self.name}: the position {outside[0]} is outside the model's context")
+        return Item(ids, labels, positions)
+
+    def _name_unused(self, columns: Mapping[str, Any]) -> None:
+        used = _COLUMNS if self._no_positions else {*_COLUMNS, "position_ids"}
+        for column in [column for column in columns if column not in used and column not in self._unused]:
+            self._unused.add(column)
+            reason = f", because {self._no_positions}" if column == "position_ids" else ""
+            log.warning("%s: the column '%s' is not used%s", self.name, column, reason)
 
 
 def padded_batch(items: Sequence[Item]) -> Batch:
-    width = max(2, *(len(ids) - 1 for ids, _ in items))
+    width = max(2, *(len(item.ids) - 1 for item in items))
     input_ids, labels = np.zeros((len(items), width), np.int64), np.full((len(items), width), IGNORE, np.int64)
-    for row, (ids, unshifted) in enumerate(items):
-        input_ids[row, : len(ids[:-1])], labels[row, : len(ids[:-1])] = ids[:-1], unshifted[1:]
     positions = np.tile(np.arange(width), (len(items), 1))
-    return Batch(input_ids, labels, positions, sum(len(ids) for ids, _ in items))
+    for row, item in enumerate(items):
+        length = len(item.ids[:-1])
+        input_ids[row, :length], labels[row, :length] = item.ids[:-1], item.labels[1:]
+        if (item.positions[:-1] != positions[row, :length]).any():  # Its padding is then a segment of its own.
+            positions[row] = np.concatenate([item.positions[:-1], np.zeros(width - length, np.int64)])
+    return Batch(input_ids, labels, positions, sum(len(item.ids) for item in items))

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framework.config.data import Source
-from framework.data.arrays import MAX_OPEN_FILES, FileArray
+from framework.data.arrays import MAX_OPEN_FILES, Array
 from framework.errors import RunError, UserError, first_line
+from framework.retry import retry
 
 
 def open_dataset(url: str, version: int | None = None) -> Any:
@@ -18,7 +19,7 @@ def open_dataset(url: str, version: int | None = None) -> Any:
     except ImportError:
         raise UserError(f"{url} is a Lance dataset: run `pip install pylance`.") from None
     try:
-        return lance.dataset(url, version=version)
+        return retry(lambda: lance.dataset(url, version=version), f"open {url}")
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot open the Lance dataset {url}: {first_line(error)}") from None
 
@@ -43,10 +44,11 @@ def as_ids(values: Any, url: str) -> NDArray[Any]:
     return values.to_numpy()
 
 
-class LanceTokens:
+class LanceTokens(Array):
     """One token a row or, with the `ends` of the rows, a list of them."""
 
-    def __init__(self, url: str, column: str, version: int | None, ends: FileArray | None) -> None:
+    def __init__(self, url: str, column: str, version: int | None, ends: Array | None, length: int) -> None:
+        self.length, self.dtype = length, np.dtype("<i8")
         self._url, self._column, self._version, self._ends = url, column, version, ends
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
@@ -57,8 +59,11 @@ class LanceTokens:
         return as_ids(self._rows(first, last + 1).flatten()[start - before : stop - before], self._url)
 
     def _rows(self, start: int, stop: int) -> Any:
+        def take() -> Any:
+            return _opened(self, os.getpid()).take(np.arange(start, stop), [self._column])
+
         try:
-            return _opened(self, os.getpid()).take(np.arange(start, stop), [self._column]).column(0).combine_chunks()
+            return retry(take, f"read {self._url}").column(0).combine_chunks()
         except (OSError, ValueError) as error:
             raise RunError(f"Cannot read {self._url}: {first_line(error)}") from None
 

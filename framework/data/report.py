@@ -15,7 +15,7 @@ from framework.data.readers import EMPTY_DOCUMENTS
 from framework.data.rows import RowLayout, WholeDocuments
 from framework.data.store import Shard
 from framework.errors import UserError
-from framework.logs import console, counted
+from framework.logs import console, counted, printable
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class Meter:
 
     def __init__(self, bar: progress.Progress, label: str, total: int) -> None:
         self._bar, self._label, self._total = bar, label, total
-        self._task = bar.add_task(label, total=total or None)
+        self._task = bar.add_task(printable(label), total=total or None)
         self._finished = self._read = self._parts = 0
         self._said = time.monotonic()
 

@@ -5,8 +5,9 @@ from dataclasses import asdict
 from itertools import islice
 
 from framework.config.data import DataConfig, Source
+from framework.data.chat import messages_of
 from framework.data.encoder import digest
-from framework.data.examples import columns_of, messages_of
+from framework.data.examples import columns_of
 from framework.data.listing import File
 from framework.data.parts import holds_tokens, source_files
 from framework.data.readers import Broken, Reading, Text, records, texts
@@ -65,7 +66,7 @@ def plain_texts(file: File, reading: Reading) -> Iterator[Text]:
     for record in records(file, None, reading):
         try:
             if source.messages:
-                turns = messages_of(record[source.messages], source.messages)
+                turns = messages_of(record[source.messages], source.messages, legacy=source.legacy)
                 yield "\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)
             else:
                 values = columns_of(record, source)

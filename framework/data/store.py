@@ -1,30 +1,33 @@
 """The token store: shards that are written once, and a manifest that makes a source of them."""
 
 import json
+import logging
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from framework import files
-from framework.data.arrays import Array, FileArray, join, overlaps
+from framework.data.arrays import Array, FileArray, chunks, join, overlaps
+from framework.data.checksums import DAMAGED, CheckedFolder
 from framework.data.encoder import digest
+from framework.data.fingerprints import DocumentChecksum, is_sampled, joined, sampled_checksum, stored_checksum
 from framework.data.lance import LanceTokens
 from framework.errors import UserError
+from framework.retry import retry
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 WORD_STRIDE = 256
-
-# Documents' hashes are the digits of one number in this base, so shards add up to the same sum however they are cut.
-_BASE, _MODULUS = 0x9E3779B97F4A7C15, 2**127 - 1
 
 
 @dataclass(frozen=True)
@@ -84,26 +87,68 @@ class Shard:
         return sizes
 
     def is_whole(self, folder: Path) -> bool:
+        """As far as can be told without reading it."""
+
+        def look() -> bool:
+            sizes = self.file_sizes().items()
+            return (
+                all(os.path.getsize(folder / name) == size for name, size in sizes) and not (folder / DAMAGED).exists()
+            )
+
         try:
-            return all(os.path.getsize(folder / name) == size for name, size in self.file_sizes().items())
+            return retry(look, f"read {folder}")
         except FileNotFoundError:
             return False
 
+    def arrays(self, folder: Path) -> dict[str, Array]:
+        """Unchecked, by name."""
+        types = {"tokens": self.dtype, "ends": "<i8", "words": "<f8", "targets": "?"}
+        arrays: dict[str, Array] = {}
+        for file, size in self.file_sizes().items():
+            dtype = types[name := file.removesuffix(".bin")]
+            arrays[name] = FileArray(folder / file, dtype, size // np.dtype(dtype).itemsize)
+        if (place := self.in_place) and place.column is None:
+            arrays["tokens"] = FileArray(place.url, self.dtype, self.tokens, place.offset)
+        elif place and place.column:
+            ends = arrays["ends"] if place.nested else None
+            arrays["tokens"] = LanceTokens(place.url, place.column, place.version, ends, self.tokens)
+        return arrays
+
+    def checked(self, folder: Path) -> CheckedFolder:
+        arrays = self.arrays(folder)
+        return CheckedFolder(
+            folder, arrays, partial(self._certify, arrays), self.in_place.url if self.in_place else str(folder)
+        )
+
+    def _certify(self, arrays: dict[str, Array]) -> bool:
+        """Whether the content gives the shard's own checksum."""
+        if self.in_place:
+            return sampled_checksum(arrays["tokens"], None if self.marked else arrays["ends"]) == self.checksum
+        words = arrays["words"]
+        return (
+            stored_checksum(arrays["tokens"], arrays["ends"], arrays.get("targets")) == self.checksum
+            and words.read(words.length - 1, words.length)[0] == self.words
+            and all(
+                (np.diff(words.read(max(start - 1, 0), stop)) > -1e-3).all() for start, stop in chunks(words.length)
+            )
+        )
+
 
 def write_json(path: Path, /, **fields: Any) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    retry(lambda: path.parent.mkdir(parents=True, exist_ok=True), f"write {path}")
     files.write_text(path, json.dumps({"format_version": FORMAT_VERSION, **fields}, indent=1, default=asdict))
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
-    """One of the store's JSON files, or None if it is not there."""
+    """One of the store's JSON files, or None if it has to be made."""
     try:
-        fields = json.loads(path.read_bytes())
+        fields = json.loads(files.read_bytes(path))
         version = fields.pop("format_version")
     except FileNotFoundError:
         return None
     except (ValueError, KeyError, AttributeError, TypeError):
-        raise UserError(f"{path} is damaged. Delete it, and it will be made again.") from None
+        log.warning("%s is damaged, and counts as missing", path)
+        return None
     if version != FORMAT_VERSION:
         raise UserError(
             f"{path} belongs to a token store of format version {version}, and this release reads version "
@@ -114,49 +159,34 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 def write_shard(folder: Path, key: str, batches: Iterable[Encoded], vocabulary: int) -> Shard:
     dtype = "<u2" if vocabulary <= 1 << 16 else "<u4"
-    tokens = documents = checksum = size = 0
+    tokens = documents = size = 0
     words, has_targets = 0.0, False
     notes: Counter[str] = Counter()
-    document = xxhash.xxh3_64()
+    checksum = DocumentChecksum()
     with ExitStack() as stack:
         out = {name: stack.enter_context(open(folder / f"{name}.bin", "wb")) for name in ("tokens", "ends", "words")}
         out["words"].write(bytes(8))
         for batch in batches:
-            ids = hashed = batch.ids.astype(dtype)
+            ids = batch.ids.astype(dtype)
             out["tokens"].write(ids.data)
             if batch.targets is not None:
                 if not has_targets:
                     out["targets"], has_targets = stack.enter_context(open(folder / "targets.bin", "wb")), True
                 out["targets"].write(batch.targets.data)
-                hashed = (2 * batch.ids + batch.targets).astype("<u4")
 
             edges = np.cumsum([0, *batch.lengths])
-            out["ends"].write((tokens + edges[1:][np.array(batch.closes, bool)]).astype("<i8").data)
+            ends = edges[1:][np.array(batch.closes, bool)]
+            out["ends"].write((tokens + ends).astype("<i8").data)
             counted = words + np.cumsum([0, *batch.words])
             marks = np.arange(WORD_STRIDE - tokens % WORD_STRIDE, len(ids) + 1, WORD_STRIDE)
             out["words"].write(np.interp(marks, edges, counted).astype("<f8").data)
 
-            start = 0
-            for length, closes in zip(batch.lengths, batch.closes, strict=True):
-                document.update(hashed[start : (start := start + length)].data)
-                if closes:
-                    checksum = (checksum * _BASE + document.intdigest()) % _MODULUS
-                    documents += 1
-                    document.reset()
+            checksum.update(ids, batch.targets, ends)
+            documents += len(ends)
             tokens, words, size = tokens + len(ids), float(counted[-1]), size + batch.bytes
             notes += batch.notes
         out["words"].write(np.array([words], "<f8").data)
-    return Shard(key, dtype, tokens, documents, f"{checksum:x}", words, size, has_targets, notes=dict(notes))
-
-
-def open_tokens(shard: Shard, folder: Path) -> Array:
-    place = shard.in_place
-    if place is None:
-        return FileArray(folder / "tokens.bin", shard.dtype, shard.tokens)
-    if place.column is None:
-        return FileArray(place.url, shard.dtype, shard.tokens, place.offset)
-    ends = FileArray(folder / "ends.bin", "<i8", shard.documents) if place.nested else None
-    return LanceTokens(place.url, place.column, place.version, ends)
+    return Shard(key, dtype, tokens, documents, str(checksum), words, size, has_targets, notes=dict(notes))
 
 
 def check_ids(ids: NDArray[Any], start: int, vocabulary: int, url: str) -> None:
@@ -179,15 +209,24 @@ class Store:
         self.in_place = any(shard.in_place for shard in shards)
         self.marked = all(shard.marked for shard in shards)
         self.has_targets = any(shard.has_targets for shard in shards)
-        self._arrays: dict[tuple[int, str], Any] = {}
+        self._folders: dict[int, CheckedFolder] = {}
+        self._arrays: dict[tuple[int, str], Array] = {}
 
     @property
     def checksum(self) -> str:
-        total = 0
-        for shard in self.shards:
-            digits = 1 if shard.in_place else shard.documents
-            total = (total * pow(_BASE, digits, _MODULUS) + int(shard.checksum, 16)) % _MODULUS
+        total = joined((shard.checksum, 1 if shard.in_place else shard.documents) for shard in self.shards)
         return digest(total, self.tokens, self.end_token)
+
+    def token_file_hash(self) -> str | None:
+        """A hash of all of the token files of which `checksum` has only samples, if there are any."""
+        sampled = [index for index, shard in enumerate(self.shards) if shard.in_place and is_sampled(shard.tokens)]
+        return digest([self._folder(index).content_hash("tokens") for index in sampled]) if sampled else None
+
+    def verify(self) -> None:
+        for index, shard in enumerate(self.shards):
+            if not shard.is_whole(shard_folder(self.root, shard.key)):
+                raise self._folder(index).damage("a file is missing, cut short or known to be wrong", mark=False)
+            self._folder(index).verify()
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         parts = []
@@ -235,17 +274,15 @@ class Store:
                 total += sign * (before + share * (after - before))
         return total
 
-    def _array(self, index: int, name: str) -> Any:
-        if (array := self._arrays.get((index, name))) is None:
+    def _folder(self, index: int) -> CheckedFolder:
+        if index not in self._folders:
             shard = self.shards[index]
-            folder = shard_folder(self.root, shard.key)
-            if name == "tokens":
-                array = open_tokens(shard, folder)
-            else:
-                dtype = {"ends": "<i8", "words": "<f8", "targets": "?"}[name]
-                length = shard.file_sizes()[f"{name}.bin"] // np.dtype(dtype).itemsize
-                array = FileArray(folder / f"{name}.bin", dtype, length)
-            self._arrays[index, name] = array
+            self._folders.setdefault(index, shard.checked(shard_folder(self.root, shard.key)))
+        return self._folders[index]
+
+    def _array(self, index: int, name: str) -> Array:
+        if (array := self._arrays.get((index, name))) is None:
+            array = self._arrays[index, name] = self._folder(index)[name]
         return array
 
 

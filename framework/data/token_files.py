@@ -10,9 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framework.data.arrays import FileArray, chunks
-from framework.data.listing import File, stamp_of
+from framework.data.listing import File, info_of, stamp_of
 from framework.data.readers import Broken
 from framework.data.readers.streams import is_archive, read_head, refuse_numpy, refuse_pointer
+from framework.redaction import split_query
+from framework.retry import retry
 
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -31,7 +33,7 @@ class TokenFile:
 
 def companion_stamps(file: File) -> list[str | None]:
     """Stamps of the files that describe this one."""
-    names = [_megatron_index(file.url), f"{file.url}.index", f"{file.url}.metadata"]
+    names = [_megatron_index(file.url), _beside(file.url, ".index"), _beside(file.url, ".metadata")]
     return [stamp_of(info) if info else None for info in map(_info, names)]
 
 
@@ -71,11 +73,12 @@ def _bare_type(head: bytes, vocabulary: int, stated: str | None) -> str:
 
 
 def _info(url: str) -> dict[str, Any] | None:
-    system, path = fsspec.url_to_fs(url)
-    try:
-        return system.info(path)
-    except FileNotFoundError:
-        return None
+    return retry(lambda: info_of(*fsspec.url_to_fs(url)), f"look for {url}")
+
+
+def _beside(url: str, suffix: str, instead_of: str = "") -> str:
+    path, query = split_query(url)
+    return path.removesuffix(instead_of) + suffix + query
 
 
 def _headerless(file: File, dtype: str, ends: Any = None) -> TokenFile:
@@ -101,7 +104,7 @@ def _llmc(file: File, head: bytes) -> TokenFile:
 
 
 def _megatron_index(url: str) -> str:
-    return f"{url.removesuffix('.bin')}.idx"
+    return _beside(url, ".idx", instead_of=".bin")
 
 
 def _megatron(file: File) -> TokenFile:
@@ -148,12 +151,12 @@ def _megatron(file: File) -> TokenFile:
 
 def _datatrove(file: File, vocabulary: int) -> TokenFile:
     width = None
-    if _info(metadata := f"{file.url}.metadata"):
+    if _info(metadata := _beside(file.url, ".metadata")):
         _, bar, stated = read_head(metadata).decode(errors="replace").partition("\n")[0].strip().rpartition("|")
         if bar and stated not in ("2", "4"):
             raise Broken(f"{metadata} says that a token takes '{stated[:20]}' bytes, not 2 or 4")
         width = int(stated) if bar else None
-    if not (info := _info(url := f"{file.url}.index")) or not file.size:
+    if not (info := _info(url := _beside(file.url, ".index"))) or not file.size:
         return _headerless(file, f"<u{width or (4 if vocabulary > 1 << 16 else 2)}")
     count, spare = divmod(info["size"], 8)
     index = FileArray(url, "<u8", count)

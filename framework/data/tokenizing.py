@@ -16,6 +16,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from framework import limits
 from framework.data.encoder import Encoder
 from framework.data.readers import Text
 from framework.data.store import Encoded
@@ -24,6 +25,7 @@ T = TypeVar("T")
 
 PIECE = 1 << 15
 """A longer document is tokenized in pieces of about this many characters."""
+_FORCED = f"stretches of {limits.PIECE_CHARACTERS:,} characters that were cut although they have no break"
 _BATCH = 1 << 18
 _CONTEXT = 96
 _MAX_THREADS = 16
@@ -38,10 +40,12 @@ class _Piece:
     words: int
     dropped: int = 0
     """Bytes that the tokenizer puts back by itself."""
+    forced: bool = False
+    """Whether it ends at a place where a cut may change a token or two."""
 
 
-def encode_texts(texts: Iterable[Text], encoder: Encoder, *, special: bool) -> Iterator[Encoded]:
-    pieces = chain.from_iterable(_pieces(text, encoder, special) for text in texts)
+def encode_texts(texts: Iterable[Text], encoder: Encoder, *, special: bool, bounded: bool = True) -> Iterator[Encoded]:
+    pieces = chain.from_iterable(_pieces(text, encoder, special, bounded) for text in texts)
     return in_threads(partial(_encode, encoder, special), pieces, lambda piece: len(piece.text))
 
 
@@ -81,19 +85,22 @@ def _encode(encoder: Encoder, special: bool, pieces: list[_Piece]) -> Encoded:
     flat = np.fromiter(chain.from_iterable(rows), np.int64, sum(lengths))
     size = sum(len(piece.text.encode()) + piece.dropped for piece in pieces)
     notes = Counter({"unknown tokens": int((flat == encoder.unknown).sum())})
+    notes[_FORCED] = sum(piece.forced for piece in pieces)
     closes, words = [piece.closes for piece in pieces], [piece.words for piece in pieces]
     return Encoded(flat, lengths, closes, words, size, notes=notes)
 
 
-def _pieces(text: Text, encoder: Encoder, special: bool) -> Iterator[_Piece]:
-    """The document, cut only where that leaves its tokens as they are."""
+def _pieces(text: Text, encoder: Encoder, special: bool, bounded: bool) -> Iterator[_Piece]:
+    """The document, cut where that leaves its tokens as they are. If `bounded`, a long stretch is cut anyhow."""
     held, opens, inside_word, search = "", True, False, PIECE
     for block in [text] if isinstance(text, str) else text:
         held, start = held + block, 0
         while len(held) - search > PIECE:
-            if cut := _find_cut(held, search, encoder, special):
-                end, resume = cut
-                yield _Piece(held[start:end], opens, False, len(held[start:end].split()) - inside_word, resume - end)
+            cut = _find_cut(held, search, encoder, special)
+            if cut or (bounded and search - start >= limits.PIECE_CHARACTERS):
+                end, resume = cut or (search, search)
+                words = max(0, len(held[start:end].split()) - inside_word)
+                yield _Piece(held[start:end], opens, False, words, resume - end, forced=not cut)
                 opens, start, inside_word = False, resume, not (held[end - 1].isspace() or held[end].isspace())
             search += PIECE
         held, search = held[start:], search - start

@@ -26,10 +26,10 @@ class IndexedFeed:
     def __init__(self, items: Items, seed: int, batch_size: int, rows: range) -> None:
         self._items, self._seed, self._batch_size, self._rows = items, seed, batch_size, rows
         size = len(items.dataset)
-        spread = [items.at(index * size // min(size, 8), "probe") for index in range(min(size, 8))]
-        self.width = max(len(ids) for ids, _ in spread)
-        self.pace = Pace(batch_size * float(np.mean([len(ids) for ids, _ in spread])), None, batch_size / size)
-        self.identity = {items.name: digest(size, [ids.tolist() for ids, _ in spread])}
+        spread = [items.at(index * size // min(size, 8), "probe").ids for index in range(min(size, 8))]
+        self.width = max(map(len, spread))
+        self.pace = Pace(batch_size * float(np.mean([len(ids) for ids in spread])), None, batch_size / size)
+        self.identity = {items.name: digest(size, [ids.tolist() for ids in spread])}
 
     def seek(self, step: int, state: Any) -> None:
         pass

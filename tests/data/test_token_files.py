@@ -26,7 +26,7 @@ from corpora import (
     write_token_format,
 )
 
-from framework.data import arrays, in_place
+from framework.data import arrays, checksums, fingerprints
 from framework.errors import RunError, UserError
 
 DOCS = encoded(documents(25))
@@ -132,8 +132,8 @@ def test_an_id_outside_the_vocabulary_names_the_file(tmp_path, kind):
 
 
 def test_a_bad_id_that_the_spot_check_misses_is_found_when_it_is_read(tmp_path, monkeypatch):
-    for name, value in {"SCANNED_TOKENS": 10, "_PLACES": 2, "_PLACE_TOKENS": 4}.items():
-        monkeypatch.setattr(in_place, name, value)
+    for name, value in {"SCANNED_TOKENS": 10, "PLACES": 2, "_PLACE_TOKENS": 4}.items():
+        monkeypatch.setattr(fingerprints, name, value)
     corpus = corpus_of(tmp_path, write_token_format("nanogpt", tmp_path, [IDS, [60000], IDS]))
     with pytest.raises(UserError, match=r"train\.bin: token [\d,]+ is 60000"):
         epoch(corpus)
@@ -197,11 +197,12 @@ def test_any_step_of_a_hundred_billion_tokens_takes_the_same_few_reads_and_no_me
     stream = stream_of(
         corpus_of(tmp_path, tmp_path / "train.bin", tok=tok, seq_len=1024, validation={"fraction": 0.01})
     )
-    assert sum(sizes) < 10**6
+    assert sum(sizes) < 10**6 + 2**22  # The last blocks are read for their checksums. The holes need not be.
     for step in (1, 10_000_000):
         sizes.clear()
         stream.batch(8 * (step - 1), 8 * step)
-        assert sizes == [2 * 1025] * 8
+        # For each row a block of tokens or two, and a page of their checksums.
+        assert 8 <= len(sizes) <= 16 and max(sizes) <= 2 * checksums.BLOCK_BYTES
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 5 * 10**6

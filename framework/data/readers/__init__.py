@@ -8,7 +8,7 @@ from framework.data.readers import reading as limits
 from framework.data.readers.delimited import read_delimited
 from framework.data.readers.hub import read_hub
 from framework.data.readers.json_records import read_json_records
-from framework.data.readers.reading import Broken, Reading, Record, find_column, is_unicode, too_long
+from framework.data.readers.reading import Broken, Reading, Record, find_columns, is_unicode, too_long
 from framework.data.readers.streams import FileSpan
 from framework.data.readers.tables import read_arrow, read_lance, read_parquet
 from framework.data.readers.text import Text, read_text
@@ -31,12 +31,15 @@ _READERS = {
 def records(file: File, span: FileSpan, reading: Reading) -> Iterator[Record]:
     """The source's columns in each record, under the names that the source gives them."""
     reading.enter(file.url)
-    columns = reading.source.columns
+    columns, optional = reading.source.columns, reading.source.optional_columns
     found = read_hub(file, span, reading) if file.format == "hub" else _READERS[file.format](file.url, span, reading)
     try:
         for record in _noting_none(found, span, reading):
             try:
-                yield {name: record[name if name in record else find_column(name, record)] for name in columns}
+                if not optional and all(name in record for name in columns):
+                    yield {name: record[name] for name in columns}
+                else:
+                    yield {name: record[spelt] for name, spelt in find_columns(reading.source, record).items()}
             except Broken as cause:
                 reading.problem(cause)
     except Broken as cause:

@@ -8,7 +8,7 @@ from typing import Any
 
 from framework.config.data import Source
 from framework.data.readers import reading as limits
-from framework.data.readers.reading import Broken, Reading, Record, find_column, is_unicode, no_column, plain, too_long
+from framework.data.readers.reading import Broken, Reading, Record, find_columns, is_unicode, no_column, plain, too_long
 from framework.data.readers.streams import FileSpan, not_text, open_text
 
 HEADER_LINES = 100
@@ -26,7 +26,7 @@ def read_delimited(url: str, span: FileSpan, reading: Reading) -> Iterator[Recor
             return
         at, delimiter, header = _find_header(head, source)
         reading.at = at + 1
-        places = {column: header.index(find_column(column, header)) for column in source.columns}
+        places = {column: header.index(spelt) for column, spelt in find_columns(source, header).items()}
         width = max(index for index, name in enumerate(header) if name.strip()) + 1
         spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
         rows = _reader(chain(head[at + 1 :], lines), delimiter, source, strict=True, skipinitialspace=spaced)

@@ -13,7 +13,7 @@ from framework.data.readers.streams import HEAD, FileSpan, lines, not_text, open
 _BLOCK = 1 << 20
 _SPACE = re.compile(r"[\s\ufeff]*")
 _ARRAY_OR_OPEN_OBJECT = re.compile(r"[\s\ufeff]*(\[|\{[ \t]*[\r\n])")
-_TOO_DEEP = f"a record is nested deeper than the limit of {MAX_NESTING} levels"
+TOO_DEEP = f"a record is nested deeper than the limit of {MAX_NESTING} levels"
 
 
 class _Doubled:
@@ -41,8 +41,8 @@ def read_json_records(url: str, span: FileSpan, reading: Reading) -> Iterator[Re
     with open_text(url, span, reading) as stream:
         head = stream.buffer.peek(HEAD)[:HEAD].decode(stream.encoding, "replace")  # type: ignore[attr-defined]
         for value in _by_line(stream, reading) if span or is_by_line(head) else _Values(stream, reading):
-            if _is_too_deep(value):
-                reading.problem(_TOO_DEEP)
+            if is_too_deep(value):
+                reading.problem(TOO_DEEP)
                 continue
             for record in _unwrapped(value, reading.source.columns):
                 if isinstance(record, dict):
@@ -64,13 +64,13 @@ def _by_line(stream: io.TextIOWrapper, reading: Reading) -> Iterator[Any]:
 
 def _cause(error: Exception) -> str:
     if isinstance(error, RecursionError):
-        return _TOO_DEEP
+        return TOO_DEEP
     return (
         f"it is not valid JSON ({error.msg.removesuffix(' at') if isinstance(error, json.JSONDecodeError) else error})"
     )
 
 
-def _is_too_deep(value: Any) -> bool:
+def is_too_deep(value: Any) -> bool:
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_NESTING):
         inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))

@@ -7,6 +7,8 @@ from typing import Any
 from framework.config.data import Source
 from framework.data.listing import STDLIB
 from framework.errors import UserError
+from framework.redaction import redact
+from framework.retry import io_failure
 
 MAX_RECORD = 100_000_000
 """Characters in one line, row or JSON value. A text file that is one document has no limit."""
@@ -39,10 +41,19 @@ class Reading:
         """Counts the lines before the place where reading began. It is slow, so only a message asks."""
 
     def problem(self, cause: object, counted_as: str = "broken records left out") -> None:
-        """Stop with the place and the cause, or count it if the source says to skip."""
+        """Stop with the place and the cause, or count it if the source says to skip.
+
+        Only wrong content is a problem. What the machine failed to do must not leave a shorter corpus in the cache.
+        """
+        if (
+            isinstance(cause, Broken)
+            and (error := cause.__context__)
+            and (io_failure(cause) or isinstance(error, MemoryError))
+        ):
+            raise error
         if self.first_problem is None:
             place = f", {self.unit} {self.before() + self.at}" if self.at else ""
-            self.first_problem = f"{self.url}{place}: {str(cause).rstrip('.')}."
+            self.first_problem = redact(f"{self.url}{place}: {str(cause).rstrip('.')}.")
         if not self.skips:
             raise UserError(f"{self.first_problem} To leave out what is broken, set the source's on_error: skip.")
         self.notes[counted_as] += 1
@@ -61,6 +72,13 @@ def find_column(wanted: str, names: Iterable[str]) -> str:
     if not found:
         raise no_column(wanted, names)
     return found[0]
+
+
+def find_columns(source: Source, names: Iterable[str]) -> dict[str, str]:
+    """The file's name for each of the source's columns, and for each optional one that it has."""
+    names = list(names)
+    present = [column for column in source.optional_columns if column in map(plain, names)]
+    return {column: find_column(column, names) for column in (*source.columns, *present)}
 
 
 def no_column(wanted: str, names: list[str]) -> Broken:

@@ -12,11 +12,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
-import fsspec
-
 from framework.data.readers import reading as limits
 from framework.data.readers.reading import Broken, Reading, is_unicode, too_long
-from framework.errors import UserError, first_line
+from framework.data.readers.source_file import open_raw
+from framework.errors import first_line
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -42,21 +41,6 @@ _MARKS = {
 }
 # Decoding runs ahead of the line being read. A mark in place of the bad bytes lets the right line take the blame.
 codecs.register_error("framework.mark", lambda error: ("\udcff", error.end))
-
-
-def unreadable(url: str, error: OSError) -> UserError:
-    """Never skipped as a broken file is: a fault that passes must not leave a shorter corpus in the cache."""
-    return UserError(f"Cannot read {url}: {error.strerror or first_line(error)}. What is prepared so far is kept.")
-
-
-def open_raw(url: str) -> IO[bytes]:
-    try:
-        if "://" not in url:
-            return open(url, "rb")
-        system, path = fsspec.url_to_fs(url)
-        return system.open(path, "rb")
-    except OSError as error:
-        raise unreadable(url, error) from None
 
 
 def read_head(url: str) -> bytes:
@@ -92,10 +76,7 @@ class _Window(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        try:
-            content = self._file.read(min(len(buffer), self._left))
-        except OSError as error:
-            raise unreadable(self._reading.url, error) from None
+        content = self._file.read(min(len(buffer), self._left))
         buffer[: len(content)] = content
         self._left -= len(content)
         self._reading.advance(len(content))

@@ -7,17 +7,17 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 from framework.data.lance import open_dataset
-from framework.data.readers.reading import Broken, Reading, Record, find_column
+from framework.data.readers.reading import Broken, Reading, Record, find_columns
+from framework.data.readers.source_file import open_raw
 from framework.data.readers.streams import (
     FileSpan,
     is_archive,
     open_bytes,
-    open_raw,
     read_head,
     refuse_pointer,
-    unreadable,
 )
 from framework.errors import first_line
+from framework.retry import outage
 
 _ROWS = 256
 
@@ -36,8 +36,6 @@ def _seekable(url: str, kind: str, reading: Reading) -> Iterator[IO[bytes]]:
                 file.seek(0)
             yield file
     except (pyarrow.ArrowException, OSError) as error:
-        if isinstance(error, OSError) and error.errno:
-            raise unreadable(url, error) from None
         raise Broken(f"it is cut short, damaged or not {kind} ({first_line(error)})") from None
 
 
@@ -80,11 +78,13 @@ def read_lance(url: str, span: FileSpan, reading: Reading) -> Iterator[Record]:
         batches = dataset.to_batches(columns, offset=reading.at, limit=last - reading.at, batch_size=_ROWS)
         yield from _records(batches, columns, reading)
     except (OSError, ValueError) as error:
+        if "://" in url:  # Lance has retried, and its errors do not tell a server's fault from damage.
+            raise outage(f"read {url}", error) from None
         raise Broken(f"the Lance dataset is damaged ({first_line(error)})") from None
 
 
 def _columns(schema: Any, reading: Reading) -> list[str]:
-    return list(dict.fromkeys(find_column(column, schema.names) for column in reading.source.columns))
+    return list(dict.fromkeys(find_columns(reading.source, schema.names).values()))
 
 
 def _records(batches: Iterable[Any], columns: list[str], reading: Reading) -> Iterator[Record]:
