@@ -47,7 +47,7 @@ train() {
 }
 
 definitions() {
-  declare -p address port hosts ranks_per_node directory python arguments
+  declare -p address port hosts ranks_per_node directory python arguments "${!PRETRAIN_GPUS@}"
   declare -f
 }
 

@@ -7,7 +7,7 @@
 #BSUB -J pretrain
 #BSUB -n 64
 #BSUB -R "span[ptile=32]"
-#BSUB -gpu "num=8"
+#BSUB -gpu "num=8:j_exclusive=yes"
 #BSUB -W 24:00
 #BSUB -o lsf-%J.out
 set -e
@@ -38,7 +38,7 @@ train() {
 }
 
 definitions() {
-  declare -p address port hosts ranks_per_node directory python arguments
+  declare -p address port hosts ranks_per_node directory python arguments "${!PRETRAIN_GPUS@}"
   declare -f
 }
 

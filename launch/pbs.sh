@@ -46,7 +46,7 @@ train() {
 }
 
 definitions() {
-  declare -p address port hosts ranks_per_node directory python arguments
+  declare -p address port hosts ranks_per_node directory python arguments "${!PRETRAIN_GPUS@}"
   declare -f
 }
 
@@ -71,7 +71,8 @@ start() {
     line=$(awk -v host="$host" '$1 == host { print NR - 1; exit }' <"$PBS_NODEFILE")
     words=$(pbsdsh -n "$line" -- /bin/bash -lc "$(definitions); train $node" 2>&1) || words+=" exit status $?"
     [[ -z $words ]] || echo "$words" >&2
-    [[ $words != *"exit status"* ]]
+    # With status 0 it may still say that the task failed, or that it never started: "spawn failed", or "error 15010".
+    ! grep -qiE 'exit status [0-9x]*[1-9]|spawn failed|^pbsdsh:.*(error|fail)|on spawn' <<<"$words"
   else
     trap '' INT TERM USR1 USR2 # So must ssh, which carries the node's output.
     ssh -T -o BatchMode=yes "$host" bash -s < <(instructions "$node")

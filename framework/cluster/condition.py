@@ -9,7 +9,7 @@ from pathlib import Path
 from framework.cluster import lease
 from framework.cluster.schedulers import Standing, Ticket
 from framework.errors import RunError
-from framework.files import changed_at
+from framework.files import changed_at, exists
 from framework.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -38,10 +38,14 @@ def condition_of(folder: RunFolder) -> Condition:
     has_ended = ticket is not None and ticket.state in ("stopped", "failed", "finished")
     if _has_heartbeat(folder.lease, since=noted if has_ended else 0):
         return Condition("running")
+    if said.get("state") in (None, "running") and exists(folder.final):  # A job that goes on moves it away first.
+        return Condition("finished")
     if ticket and noted > spoken and said.get("state") != "finished":
         return _by_ticket(ticket, standing)
     if said.get("state") == "running":
         return Condition("failed", "it was killed, or lost its node")
+    if "state" not in said and exists(folder.config):
+        return Condition("stopped", f"why is not known, since {folder.status_file.name} is damaged or gone")
     return Condition(said.get("state"), said.get("reason"))
 
 

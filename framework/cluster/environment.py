@@ -12,6 +12,7 @@ from framework.errors import UserError
 from framework.files import write_text
 
 _NOTICE_SECONDS = 120
+_MPI_LOCAL_RANK = "OMPI_COMM_WORLD_LOCAL_RANK"
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,10 @@ class Launch:
         """The same in the form that torch, Accelerate and DeepSpeed read. They take `LOCAL_RANK` for the GPU."""
         values = {"RANK": self.rank, "WORLD_SIZE": self.size, "LOCAL_RANK": self.local_rank if gpu is None else gpu}
         meeting = {"MASTER_ADDR": self.address, "MASTER_PORT": self.port} if self.address and self.port else {}
-        return {name: str(value) for name, value in {**values, **meeting, "LOCAL_WORLD_SIZE": local_size}.items()}
+        # Under `mpirun` each task may start several ranks, and DeepSpeed insists that the two agree.
+        inherited = {_MPI_LOCAL_RANK: values["LOCAL_RANK"]} if _MPI_LOCAL_RANK in os.environ else {}
+        variables = {**values, **meeting, **inherited, "LOCAL_WORLD_SIZE": local_size}
+        return {name: str(value) for name, value in variables.items()}
 
 
 def read_launch(run_dir: Path) -> Launch:
@@ -76,6 +80,12 @@ def rank_of_process() -> int:
 
 def allocated_nodes() -> int:
     return _number("SLURM_JOB_NUM_NODES", 1)
+
+
+def allocated_gpus() -> int:
+    """How many GPUs this node was asked to have: by our job script, or else by whoever asked Slurm for them."""
+    asked = os.environ.get("SLURM_GPUS_ON_NODE") or os.environ.get("SLURM_GPUS_PER_NODE", "").rpartition(":")[2]
+    return _number("PRETRAIN_GPUS", int(asked) if asked.isdecimal() else 0)
 
 
 def _number(name: str, default: int | None = None) -> int:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from framework.cluster.schedulers import Scheduler, Standing, Ticket, call
-from framework.errors import RunError, UserError
+from framework.errors import Failure, RunError, UserError
 from framework.files import changed_at
 from framework.folder import RunFolder
 from framework.threads import in_background
@@ -89,8 +89,8 @@ def keep_alive(command: Sequence[str], folder: RunFolder, retries: int, saved_st
     failures: list[str] = []
     srun = in_background(lambda: _relay(command, failures))
     while not srun.done():
-        if received and not folder.stop_file.exists():  # Ranks that are still starting remove it as an old one.
-            folder.stop_file.write_text(f"Slurm sent {signal.Signals(next(iter(received))).name}")
+        if received:
+            _despite_the_disk(lambda: _pass_on(folder, next(iter(received))), None)
         if time.monotonic() - received.get(signal.SIGTERM, math.inf) > _LAST_MOMENT_SECONDS:
             if _insist(ticket.standing).state != "RUNNING":
                 failures.append("the ranks did not leave in time")
@@ -98,12 +98,13 @@ def keep_alive(command: Sequence[str], folder: RunFolder, retries: int, saved_st
             received[signal.SIGTERM] = time.monotonic()
         time.sleep(0.5)
     if received:
-        folder.stop_file.unlink(missing_ok=True)
-    said = folder.read_status() if changed_at(folder.status_file) != spoken else {}
-    progressed, standing = saved_step() > step, _insist(ticket.standing)
+        _despite_the_disk(folder.remove_stop_file, None)
+    unknown = {"state": "failed", "reason": "its folder cannot be read"}
+    said = _despite_the_disk(lambda: folder.read_status() if changed_at(folder.status_file) != spoken else {}, unknown)
+    progressed, standing = _despite_the_disk(saved_step, step) > step, _insist(ticket.standing)
     ending = Ending(tuple(failures), said.get("state"), said.get("reason"), bool(received), progressed, standing)
     ticket = judge(ticket, ending, retries)
-    ticket.write(folder.path)
+    _despite_the_disk(lambda: ticket.write(folder.path), None)
     if ticket.state == "queued":
         log.info("Requeueing job %s, because %s", ticket.id, ticket.reason)
         _insist(lambda: call("scontrol", "requeue", ticket.id))
@@ -111,6 +112,20 @@ def keep_alive(command: Sequence[str], folder: RunFolder, retries: int, saved_st
         log.info("Job %s has %s%s", ticket.id, ticket.state, f": {ticket.reason}" * bool(ticket.reason))
     srun.result()
     return int(ticket.state == "failed")
+
+
+def _pass_on(folder: RunFolder, number: int) -> None:
+    if not folder.stop_file.exists():  # Ranks that are still starting remove it as an old one.
+        folder.stop_file.write_text(f"Slurm sent {signal.Signals(number).name}")
+
+
+def _despite_the_disk(work: Callable[[], T], default: T) -> T:
+    """The fault that ended the ranks must not also end the one process that can requeue them."""
+    try:
+        return work()
+    except (OSError, Failure) as error:
+        log.warning("%s", error)
+        return default
 
 
 def _relay(command: Sequence[str], failures: list[str]) -> None:
@@ -132,8 +147,8 @@ def _check_in(folder: RunFolder) -> Ticket:
         raise UserError("This script runs as a Slurm job. Give it to sbatch.")
     earlier = Ticket.read(folder.path)
     ticket = earlier if earlier and earlier.id == job else Ticket(Scheduler.SLURM, job)
-    with folder.first_write():
-        replace(ticket, state="running", reason=None).write(folder.path)
+    folder.create()
+    replace(ticket, state="running", reason=None).write(folder.path)
     return ticket
 
 

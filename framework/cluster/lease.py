@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import shutil
 import socket
 import threading
 import time
@@ -15,8 +14,10 @@ from typing import Any
 
 import psutil
 
-from framework.errors import UserError
-from framework.files import changed_at, new_folder, remove_folder
+from framework.errors import RunError, UserError
+from framework.files import changed_at, is_copy, remove_folder, write_folder
+from framework.logs import printable
+from framework.retry import retry
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,24 @@ SILENCE_SECONDS = 20.0
 def hold(path: Path) -> Iterator[str]:
     """Take the lease, and yield the token that names this holder."""
     me: dict[str, Any] = {"token": uuid.uuid4().hex[:8], "host": socket.gethostname(), "pid": os.getpid()}
-    me |= {"started": psutil.Process().create_time(), "processes": _process_table()}
+    me |= {"started": psutil.Process().create_time(), "processes": _process_table(), "path": str(path.absolute())}
+    retry(lambda: _take(path, me), f"write {path}")
+    released = threading.Event()
+    heart = threading.Thread(
+        target=_beat, args=(path, Fence(path, me["token"]), released), name="heartbeat", daemon=True
+    )
+    heart.start()
+    try:
+        yield me["token"]
+    finally:
+        released.set()
+        heart.join()
+        with suppress(OSError, RunError):  # The next job then finds that this one is dead.
+            if owner_of(path) == me:
+                remove_folder(path)
+
+
+def _take(path: Path, me: dict[str, Any]) -> None:
     while (owner := owner_of(path)) != me:
         if owner and is_alive(path, owner):
             raise UserError(
@@ -40,20 +58,30 @@ def hold(path: Path) -> Iterator[str]:
             log.info("Taking over from a job that was killed")
             with suppress(FileNotFoundError):
                 remove_folder(path)
-        with new_folder(path) as draft:
-            (draft / "owner.json").write_text(json.dumps(me))
-    released = threading.Event()
-    heart = threading.Thread(target=_beat, args=(path, me, released), name="heartbeat", daemon=True)
-    heart.start()
-    try:
-        yield me["token"]
-    finally:
-        released.set()
-        heart.join()
-        shutil.rmtree(path, ignore_errors=True)
+        write_folder(path, lambda draft: (draft / "owner.json").write_text(json.dumps(me)))
+
+
+class Fence:
+    """Ends this process, with no word in the run's folder, if the lease is no longer its own.
+
+    A job that was frozen wakes in the middle of its work, before its heartbeat does. So every write calls this first.
+    """
+
+    def __init__(self, path: Path, token: str) -> None:
+        self._path, self._token = path.absolute(), token
+
+    def __call__(self) -> None:
+        if (_read_owner(self._path) or {}).get("token") != self._token:
+            message = f"error: {self._path.parent} was removed or taken over by another job, so this job ends here\n"
+            os.write(2, printable(message).encode())
+            os._exit(1)
 
 
 def owner_of(path: Path) -> dict[str, Any] | None:
+    return retry(lambda: _read_owner(path), f"read {path}")
+
+
+def _read_owner(path: Path) -> dict[str, Any] | None:
     try:
         return json.loads((path / "owner.json").read_text())
     except (FileNotFoundError, ValueError):
@@ -66,6 +94,8 @@ def last_beat(path: Path) -> float:
 
 
 def is_alive(path: Path, owner: dict[str, Any]) -> bool:
+    if is_copy(path, owner.get("path")):  # The folder of a live run was copied.
+        return False
     if owner["processes"] == _process_table():
         try:
             process = psutil.Process(owner["pid"])
@@ -88,12 +118,10 @@ def _process_table() -> str:
     return table
 
 
-def _beat(path: Path, me: dict[str, Any], released: threading.Event) -> None:
+def _beat(path: Path, fence: Fence, released: threading.Event) -> None:
     while not released.wait(BEAT_SECONDS):
         try:
-            if owner_of(path) != me:
-                log.error("%s was removed or taken over by another job, so this job ends here", path.parent)
-                os._exit(1)
+            fence()
             os.utime(path / "owner.json")
         except OSError as error:
             log.warning("Missed a heartbeat: %s", error)

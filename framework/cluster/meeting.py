@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 _PATIENCE = timedelta(minutes=30)
 _REMINDER_SECONDS = 60
+GPU_ADVICE = "Run nvidia-smi there, check that torch is a CUDA build, or exclude the node."
 
 
 class Arrival(NamedTuple):
@@ -27,9 +28,10 @@ class Arrival(NamedTuple):
     host: str
     on_loopback: bool
     """Whether gloo would offer its peers an address that only this host can reach."""
+    on_gpu: bool = False
 
 
-def meet(launch: Launch) -> dist.Store:
+def meet(launch: Launch, on_gpu: bool = False) -> dist.Store:
     """Wait until every rank is there, and return the store that they share."""
     if not (launch.address and launch.port):
         raise UserError(f"The {launch.size} ranks need MASTER_ADDR and MASTER_PORT, of rank 0's host, to meet")
@@ -39,7 +41,7 @@ def meet(launch: Launch) -> dist.Store:
             launch.address, launch.port, is_master=serves, timeout=_PATIENCE, wait_for_workers=False, multi_tenant=True
         )
         store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", server)
-        _call_roll(store, Arrival(launch.rank, launch.size, socket.gethostname(), _on_loopback()))
+        _call_roll(store, Arrival(launch.rank, launch.size, socket.gethostname(), _on_loopback(), on_gpu))
     except (dist.DistError, TimeoutError) as error:
         place = f"{launch.address}, port {launch.port}"
         raise RunError(f"The {launch.size} ranks did not meet at {place}: {first_line(error)}") from None
@@ -64,7 +66,11 @@ def absent(roll: Sequence[Arrival]) -> list[int]:
     """The ranks that are still to come, if those on the roll can be one job."""
     first, hosts = roll[0], dict[int, str]()
     several_hosts = any(arrival.host != first.host for arrival in roll)
-    for rank, size, host, on_loopback in roll:
+    if without := sorted(
+        {arrival.host for arrival in roll if not arrival.on_gpu} if any(a.on_gpu for a in roll) else ()
+    ):
+        raise RunError(f"CUDA does not work on {', '.join(without)}, while other ranks have a GPU. {GPU_ADVICE}")
+    for rank, size, host, on_loopback, _ in roll:
         if size != first.size:
             raise UserError(
                 f"{first.host} was started as part of {first.size} ranks, but {host} as part of {size}. "

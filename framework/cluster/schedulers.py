@@ -4,13 +4,13 @@ import json
 import re
 import shutil
 import subprocess
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import Self
 
 from framework.errors import RunError, UserError
-from framework.files import write_text
+from framework.files import exists, is_copy, read_bytes, write_text
 
 _ANSWER_SECONDS = 60
 _FORGOTTEN = re.compile("Invalid job id|Unknown Job Id|Job has finished|is not found")
@@ -54,6 +54,8 @@ class Ticket:
     crashes: int = 0
     fruitless: int = 0
     """Starts in a row that added no checkpoint."""
+    folder: str | None = field(default=None, compare=False)
+    """Where it was written. A copy of the run's folder has no part in the job."""
 
     @staticmethod
     def path(run_dir: Path) -> Path:
@@ -63,12 +65,13 @@ class Ticket:
     def read(cls, run_dir: Path) -> Self | None:
         path = cls.path(run_dir)
         try:
-            return cls(**json.loads(path.read_bytes())) if path.exists() else None
+            ticket = cls(**json.loads(read_bytes(path))) if exists(path) else None
         except (ValueError, TypeError) as error:
             raise RunError(f"{path} is damaged ({error}). Remove it.") from None
+        return None if ticket and is_copy(run_dir, ticket.folder) else ticket
 
     def write(self, run_dir: Path) -> None:
-        write_text(self.path(run_dir), json.dumps(asdict(self), indent=1) + "\n")
+        write_text(self.path(run_dir), json.dumps(asdict(self) | {"folder": str(run_dir.absolute())}, indent=1) + "\n")
 
     def standing(self) -> Standing:
         query = {

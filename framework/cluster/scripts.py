@@ -14,7 +14,15 @@ from framework.errors import UserError
 
 _CORES_PER_RANK = 4
 _LEAD_SECONDS = 600
-_SECRET_NAME = r"[A-Z0-9_]*(?:TOKEN|SECRET|PASSWORD|(?:API|ACCESS|SECRET)_KEY)"
+
+
+def quote(word: str) -> str:
+    """One word of bash, on one line. LSF takes any line that starts with #BSUB for a directive, in quotes too."""
+    if word.isprintable():
+        return shlex.quote(word)
+    escaped = (chr(byte) if 32 <= byte < 127 and byte not in b"\\'" else f"\\x{byte:02x}" for byte in os.fsencode(word))
+    return f"$'{''.join(escaped)}'"
+
 
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("framework.cluster"),
@@ -23,7 +31,7 @@ _templates = jinja2.Environment(
     trim_blocks=True,
     keep_trailing_newline=True,
 )
-_templates.filters["quote"] = shlex.quote
+_templates.filters["quote"] = quote
 
 
 @dataclass(frozen=True)
@@ -53,8 +61,10 @@ class Request:
             if word is not None and not re.fullmatch(r"[\w.,@:+/-]+", word):
                 raise UserError(f"{flag}: {word!r} is not a name")
         for directive in self.directives:
-            if not re.fullmatch(r"-[^\r\n]+", directive):
+            if not (re.fullmatch(r"-.+", directive) and directive.isprintable()):
                 raise UserError(f"{directive!r} is not a directive: write one option, such as --directive=--qos=high")
+        if any(re.search(r"(?m)^\s*#(SBATCH|PBS|BSUB)", line) for line in self.setup):
+            raise UserError("--setup holds a line for the scheduler. Give that with --directive.")
 
     def preparation(self, directives: tuple[str, ...]) -> Self:
         """The job that tokenizes for this one. What asks for GPU nodes would not suit it."""
@@ -96,21 +106,6 @@ def parse_time(text: str) -> int:
     if seconds < 60:
         raise UserError(f"--time is '{text}', but a job needs at least a minute")
     return seconds
-
-
-def refuse_secrets(text: str, place: str) -> None:
-    """`text` is about to be stored. The message must not repeat what it found."""
-    found = re.findall(rf"\b({_SECRET_NAME})=[\"']?[^\s\"'$`]", text)
-    for name, value in os.environ.items():
-        if re.fullmatch(_SECRET_NAME, name) and len(value) >= 12 and value in text:
-            found.append(name)
-    if re.search(r"://[^\s/@:]+:[^\s/@$]+@", text):
-        found.append("a password in a URL")
-    if found:
-        raise UserError(
-            f"{place} holds a secret ({found[0]}), which would be stored in the run's folder. Keep it in your "
-            "environment, or let the job read it from a file: --setup 'source ~/.secrets'."
-        )
 
 
 def examples() -> dict[str, str]:

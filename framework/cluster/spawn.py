@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Sequence
 
+from framework import limits
 from framework.cluster.environment import Launch
 from framework.errors import UserError
 
@@ -22,6 +23,8 @@ def spawn(command: Sequence[str], ranks: int, node: Launch | None = None) -> int
 
     `node` is this machine's place, if a launcher has started one such process on each of several.
     """
+    if ranks > limits.RANKS_A_HOST:
+        raise UserError(f"--nproc is {ranks:,}, which is past the limit of {limits.RANKS_A_HOST:,} on one machine")
     node = node or Launch()
     shared, first = _meeting_place(node) | {"PRETRAIN_LAUNCHER": "pretrain run"}, node.rank * ranks
     places = (Launch(None, first + index, node.size * ranks, index) for index in range(ranks))

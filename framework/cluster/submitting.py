@@ -6,11 +6,13 @@ from pathlib import Path
 
 from framework.cluster.condition import condition_of
 from framework.cluster.schedulers import Scheduler, Ticket, cancel, enqueue
-from framework.cluster.scripts import Request, refuse_secrets, render
+from framework.cluster.scripts import Request, render
+from framework.cluster.secrets import refuse_secrets
 from framework.config import Config
 from framework.errors import Failure, UserError
 from framework.files import write_text
 from framework.folder import RunFolder
+from framework.retry import retry
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +22,8 @@ def job_scripts(config: Config, scheduler: Scheduler, training: Request, prepara
     requests = {"prepare.sh": preparation} if preparation else {}
     requests["job.sh"] = training if scheduler == Scheduler.SLURM else _stopping_in_time(training, config)
     scripts = {name: render(scheduler, request) for name, request in requests.items()}
-    refuse_secrets("".join(scripts.values()), "The job script")
+    for request in requests.values():
+        refuse_secrets("\n".join([*request.arguments, *request.directives, *request.setup]), "The job script")
     return scripts
 
 
@@ -31,10 +34,9 @@ def config_copy(folder: RunFolder, source: Path) -> Path:
 
 def queue(folder: RunFolder, scheduler: Scheduler, scripts: dict[str, str], source: Path) -> list[str]:
     """Store the scripts and the config at `source`, and return the id of each script's job."""
-    with folder.first_write():
-        config_copy(folder, source).write_bytes(source.read_bytes())
-        for name, script in scripts.items():
-            write_text(folder.path / name, script)
+    retry(lambda: config_copy(folder, source).write_bytes(source.read_bytes()), f"copy {source}")
+    for name, script in scripts.items():
+        write_text(folder.path / name, script)
     jobs = _enqueue_in_turn(scheduler, [folder.path / name for name in scripts])
     Ticket(scheduler, jobs[-1]).write(folder.path)
     return jobs
