@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --durations=15
 
-.PHONY: setup demo test test-slow test-gpu check
+.PHONY: setup demo test test-slow test-matrix test-gpu check
 
 setup: .venv/.installed
 
@@ -16,10 +16,15 @@ demo: setup
 	$(BIN)/pretrain run demo
 
 test: setup
-	timeout 1500 $(PYTEST) -m "not slow"
+	timeout 1500 $(PYTEST) -m "not slow and not matrix"
 
 test-slow: setup
 	timeout 1200 $(PYTEST) -m slow
+
+test-matrix: setup
+	timeout 1800 $(PYTEST) -m matrix
+	timeout 1800 $(BIN)/python tests/families.py
+	timeout 7200 $(BIN)/python benchmarks/faults.py
 
 test-gpu: setup
 	timeout 3600 $(BIN)/pytest -m gpu

@@ -13,6 +13,7 @@ from framework.checkpoint.guards import deliberate_changes
 from framework.config import Config
 from framework.config.loading import parse_config
 from framework.errors import suggest
+from framework.folder import RunFolder
 from framework.training.assembly import Assembly, Given
 from framework.training.job import open_job
 from framework.training.wiring import wire
@@ -71,6 +72,7 @@ class Trainer:
             parts = Assembly(job, self._given)
             if step := parts.finished_at():
                 _say_finished(parts, step)
+                job.world.on_first(lambda: _note_finished(job.folder, step))
                 return Outcome(step, job.folder.final, None)
             job.begin()
             _warn_of_unknown_hooks(self._callbacks)
@@ -87,6 +89,12 @@ def _say_finished(parts: Assembly, step: int) -> None:
         log.warning("These changes are not applied. To train with them, choose another run.dir: %s", "; ".join(changes))
     if parts.given.model is not None:
         log.warning("The model that you passed is left as it is. Load the trained one from that folder.")
+
+
+def _note_finished(folder: RunFolder, step: int) -> None:
+    """The job that exported the model may have been killed before it could say so."""
+    if folder.read_status().get("state") != "finished":
+        folder.update_status(state="finished", reason=None, step=step, total_steps=step)
 
 
 def _warn_of_unknown_hooks(callbacks: Iterable[Callback]) -> None:

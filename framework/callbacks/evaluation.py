@@ -11,7 +11,6 @@ from framework.callbacks.base import Callback, Run
 from framework.callbacks.trackers import Trackers
 from framework.data.feed import ValidationSet
 from framework.engine import Engine, World
-from framework.logs import harmless
 from framework.model.generation import generate
 from framework.model.inputs import MicroBatch
 from framework.model.objective import Objective, attention_of
@@ -104,7 +103,7 @@ class Samples(Callback):
                     window=config.data.seq_len,
                 )
             run.record("sample", prompt=prompt, text=text)
-            shown = textwrap.indent(harmless(prompt + text), "  | ", lambda _: True)
+            shown = textwrap.indent(prompt + text, "  | ", lambda _: True)
             log.info("Sample at step %d:\n%s", run.step, shown)
             samples.append((prompt, text))
         self._trackers.log_samples(run.step, samples)

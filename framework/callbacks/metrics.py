@@ -10,7 +10,8 @@ from framework.callbacks.base import Callback, Run
 from framework.callbacks.trackers import Trackers
 from framework.config.values import Span
 from framework.data.feed import Feed
-from framework.folder import Row, RunFolder
+from framework.folder import RunFolder
+from framework.journal import Row
 from framework.state import Tally
 
 log = logging.getLogger(__name__)
@@ -80,7 +81,7 @@ class Metrics(Callback):
         return state.unlogged | row
 
     def _tell(self, row: Row, run: Run) -> None:
-        left = row.get("perf/step_seconds", 0) * (run.total_steps - run.step)
+        left = min(row.get("perf/step_seconds", 0) * (run.total_steps - run.step), timedelta.max.days * 86400)
         formats = {"train/loss": "loss {:.4f}", "train/lr": "lr {:.2e}", "train/grad_norm": "grad norm {:.3f}"}
         formats["perf/tokens_per_second"] = "{:,.0f} tokens/s"
         if parts := _formatted(row, formats):

@@ -43,11 +43,13 @@ def _least(span: Span) -> Span:
     return Span(span.amount * (1 - _WORD_TOLERANCE), "words") if span.unit == "words" else span
 
 
-def exports_due(run: Run) -> list[str]:
+def exports_due(run: Run, pace: Pace) -> list[str]:
+    """The last step stands in for a milestone that the run was planned to reach, and misses for its skipped steps."""
     config, now = run.config.checkpoint, run.state.progress
     names = [name_of(run.step)] if run.crossed(config.export_every) else []
     for span in milestones_of(config):
         reached = times_reached(_least(span) if run.at_end else span, now, run.total_steps)
+        reached = reached or (run.at_end and pace.steps(_least(span), "checkpoint.milestones") <= run.total_steps)
         if reached and not times_reached(span, run.before, run.total_steps):
             names.append(export_name(span))
     return list(dict.fromkeys(names))

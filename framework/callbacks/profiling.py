@@ -5,6 +5,8 @@ import logging
 import torch
 
 from framework.callbacks.base import Callback, Run
+from framework.files import fence
+from framework.retry import cause_of
 
 log = logging.getLogger(__name__)
 
@@ -25,12 +27,10 @@ class Profiling(Callback):
 
     def on_step(self, run: Run) -> None:
         if profiler := self._stop():
-            path = run.config.log_dir / "profile" / f"step-{run.step:08d}.json.gz"
-            path.parent.mkdir(exist_ok=True)
-            profiler.export_chrome_trace(str(path))
-            key = "self_device_time_total" if run.world.device.type == "cuda" else "self_cpu_time_total"
-            path.with_name(f"step-{run.step:08d}.txt").write_text(profiler.key_averages().table(key, row_limit=30))
-            log.info("Wrote the trace of step %d to %s", run.step, path)
+            try:
+                _write(profiler, run)
+            except (OSError, RuntimeError) as error:
+                log.warning("Cannot write the trace of step %d: %s", run.step, cause_of(error))
         self._start(run)
 
     def on_end(self, run: Run) -> None:
@@ -41,3 +41,13 @@ class Profiling(Callback):
         if profiler:
             profiler.stop()
         return profiler
+
+
+def _write(profiler: torch.profiler.profile, run: Run) -> None:
+    path = run.config.log_dir / "profile" / f"step-{run.step:08d}.json.gz"
+    fence()
+    path.parent.mkdir(exist_ok=True)
+    profiler.export_chrome_trace(str(path))
+    key = "self_device_time_total" if run.world.device.type == "cuda" else "self_cpu_time_total"
+    path.with_name(f"step-{run.step:08d}.txt").write_text(profiler.key_averages().table(key, row_limit=30))
+    log.info("Wrote the trace of step %d to %s", run.step, path)

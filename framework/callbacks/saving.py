@@ -5,6 +5,7 @@ import time
 from concurrent.futures import Future, wait
 from typing import Any, Self
 
+from framework import hub
 from framework.callbacks.base import Callback, Run
 from framework.callbacks.milestones import exports_due
 from framework.checkpoint.archive import Archive
@@ -12,7 +13,7 @@ from framework.checkpoint.manifest import step_of
 from framework.checkpoint.writing import Saved, Writer
 from framework.data.feed import Feed
 from framework.engine import Engine
-from framework.files import sync
+from framework.state import RULES
 from framework.threads import in_background
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ class Saving(Callback):
             self._tidy_next()
 
     def on_step(self, run: Run) -> None:
-        self._exports = exports_due(run)
+        self._exports = exports_due(run, self._feed.pace)
         if self._exports or run.at_end or run.crossed(run.config.checkpoint.every):
             run.request_save()
 
@@ -58,13 +59,15 @@ class Saving(Callback):
             "world_size": run.world_size,
             "zero_stage": self._engine.layout.sharding.stage,
             "precision": self._engine.layout.precision,
+            "rules": RULES,
+            "hub": hub.pins(),
             "exports": self._exports,
             "identity": self._identity,
             "config": run.config.model_dump(mode="json"),
             "state": run.state.to_json(),
         }
-        if run.world.is_first and (metrics := run.folder.metrics.path).exists():
-            sync(metrics)
+        if run.world.is_first:
+            run.folder.metrics.sync()
         self._writing = self._writer.commit(header)
 
     def _has_saved(self, run: Run) -> bool:

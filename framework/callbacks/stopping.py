@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from framework.callbacks.base import Callback, Run
 from framework.cluster.spawn import STOP_SIGNALS
+from framework.files import entries, exists
 
 log = logging.getLogger(__name__)
 
@@ -59,8 +60,8 @@ class Stopping(Callback):
         self._save_seconds = max(self._save_seconds, run.state.unlogged["checkpoint/write_seconds"])
 
     def on_end(self, run: Run) -> None:
-        if run.world.is_first:
-            self._stop_file.unlink(missing_ok=True)
+        if run.world.is_first and not entries(self._stop_file):  # The next start names a folder with files in it.
+            run.folder.remove_stop_file()
 
     def _check(self, run: Run) -> None:
         config = run.config.run
@@ -71,7 +72,7 @@ class Stopping(Callback):
             run.request_stop(f"run.stop_after_step is {config.stop_after_step}")
         elif config.time_limit and time.perf_counter() - self._started + margin >= config.time_limit.seconds:
             run.request_stop(f"run.time_limit is {config.time_limit}")
-        elif run.world.is_first and self._stop_file.exists():
+        elif run.world.is_first and exists(self._stop_file):
             run.request_stop(self._reason_in_file())
         elif run.world.launch.launcher in _PARENT_LAUNCHERS and os.getppid() != self._parent:
             run.request_stop("the launcher has gone")

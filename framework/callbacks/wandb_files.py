@@ -5,27 +5,38 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-
-def offline_steps(file: Path) -> Iterator[int]:
-    return (record.history.step.num for record in offline_records(file) if record.HasField("history"))
+_BLOCK_BYTES = 32768
 
 
-def offline_records(file: Path) -> Iterator[Any]:
+def last_offline_step(file: Path) -> int:
+    """-1 if there is none. The file may be large, so ever more of its end is read."""
+    blocks, count = file.stat().st_size // _BLOCK_BYTES + 1, 1
+    while True:
+        records = offline_records(file, max(0, blocks - count))
+        step = max((record.history.step.num for record in records if record.HasField("history")), default=-1)
+        if step >= 0 or count >= blocks:
+            return step
+        count *= 4
+
+
+def offline_records(file: Path, first_block: int = 0) -> Iterator[Any]:
     """The whole records of an offline run, which wandb has no reader for. It is a LevelDB log after a short header."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    block_bytes, header = 32768, struct.Struct("<IHB")
-    whole, last = 1, 4
+    header = struct.Struct("<IHB")
+    whole, first, last = 1, 2, 4
     with file.open("rb") as log_file:
-        at, parts = 7, b""
-        while block := log_file.read(block_bytes):
+        log_file.seek(first_block * _BLOCK_BYTES)
+        at, parts = 0 if first_block else 7, None
+        while block := log_file.read(_BLOCK_BYTES):
             while at + header.size <= len(block):
                 _, length, kind = header.unpack_from(block, at)
                 at += header.size + length
                 if at > len(block):
                     return
-                parts += block[at - length : at]
-                if kind in (whole, last):
-                    yield Record.FromString(parts)
-                    parts = b""
+                parts = b"" if kind in (whole, first) else parts
+                if parts is not None:  # Else the record began before the first block.
+                    parts += block[at - length : at]
+                    if kind in (whole, last):
+                        yield Record.FromString(parts)
             at = 0

@@ -1,20 +1,23 @@
 """Rank 0's care of a run's checkpoints: exporting milestones, rotating, and clearing up after a kill."""
 
 import logging
+import re
 import shutil
-from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 from torch import nn
 
+from framework import files
 from framework.checkpoint.export import export, origin_of, saves_itself
 from framework.checkpoint.manifest import Checkpoint, Damaged, checkpoints_in, name_of, step_of
 from framework.config import Config
-from framework.files import remove_folder
+from framework.files import entries, exists, remove, remove_folder
 from framework.folder import RunFolder
 
 log = logging.getLogger(__name__)
+
+_MILESTONE = re.compile(r"step-\d+|chck_.*")
 
 
 class Archive:
@@ -29,17 +32,21 @@ class Archive:
     def tidy(self) -> None:
         """Export what is owed, and only then rotate. A kill loses nothing, as the manifests say what is owed."""
         paths = checkpoints_in(self._folder.checkpoints)
-        for path in paths:
+        claimed: set[str] = set()
+        for path in reversed(paths):
             if path not in self._exported:
-                self._export_milestones(path)
+                self._export_milestones(path, claimed)
         self._exported = set(paths)
         for path in self._expendable(paths):
             remove_folder(path)
 
-    def _export_milestones(self, path: Path) -> None:
+    def _export_milestones(self, path: Path, claimed: set[str]) -> None:
+        """A run that is extended may reach a milestone that its last step had stood in for. The newer one counts."""
         try:
             checkpoint = Checkpoint.open(path)
-            for name in checkpoint.manifest["exports"]:
+            names = [name for name in checkpoint.manifest["exports"] if name not in claimed]
+            claimed.update(names)
+            for name in names:
                 if origin_of(self._folder.exports / name).get("checkpoints") != [checkpoint.manifest["checksum"]]:
                     export([checkpoint], self._folder.exports / name, self._skeleton, self._dtype)
                     log.info("Exported step %d to %s", checkpoint.step, self._folder.exports / name)
@@ -53,9 +60,18 @@ class Archive:
             old = [path for path in old if path != needed]
         return old
 
-    def forget(self, paths: Iterable[Path]) -> None:
-        """Remove the checkpoints of steps that will be taken again."""
-        for path in paths:
+    def forget_after(self, step: int) -> None:
+        """Remove the milestones and the checkpoints of steps that will be taken again.
+
+        After a kill in between, a checkpoint that is left still says which milestone it owes.
+        """
+        for path in entries(self._folder.exports):
+            if _MILESTONE.fullmatch(path.name) and origin_of(path).get("step", 0) > step:
+                log.info("Removing %s, which comes from the steps that are undone", path)
+                remove_folder(path)
+        for path in reversed(checkpoints_in(self._folder.checkpoints)):
+            if (step_of(path) or 0) <= step:
+                break
             remove_folder(path)
             self._exported.discard(path)
 
@@ -72,20 +88,22 @@ def rollback_target(paths: list[Path], first_skipped: int) -> Path:
 def clear_drafts(folder: RunFolder) -> None:
     """Remove what a killed job left half written."""
     for parent in (folder.path, folder.checkpoints, folder.exports):
-        for draft in parent.glob(".*.tmp"):
-            shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+        for draft in entries(parent):
+            if draft.match(".*.tmp"):
+                remove(draft)
 
 
 def set_aside(path: Path) -> Path:
     names = (path.with_name(f"damaged-{path.name}" + f"-{count}" * (count > 1)) for count in range(1, 1000))
-    return path.rename(next(name for name in names if not name.exists()))
+    return files.rename(path, next(name for name in names if not exists(name)))
 
 
 def shelve_final(folder: RunFolder) -> None:
     """A run that is extended is no longer finished, but what it had finished as is kept."""
-    if folder.final.exists():
+    if exists(folder.final):
         shelf = folder.exports / f"final-{name_of(origin_of(folder.final).get('step', 0))}"
         folder.exports.mkdir(exist_ok=True)
-        if shelf.exists():
+        if exists(shelf):
             remove_folder(shelf)
-        log.info("The run goes on, so its earlier final model is now %s", folder.final.rename(shelf))
+        shutil.move(folder.final, shelf)  # `exports/` may be a link to another disk.
+        log.info("The run goes on, so its earlier final model is now %s", shelf)

@@ -11,17 +11,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
+from transformers.utils import cached_file
 
+from framework import hub
+from framework.checkpoint.legacy import warn_if_scrambled
 from framework.checkpoint.manifest import Checkpoint
 from framework.checkpoint.reading import Reader
 from framework.checkpoint.tensors import write_tensors
 from framework.errors import UserError
-from framework.files import new_folder
+from framework.files import entries, exists, read_bytes, write_folder
+from framework.folder import read_note
 from framework.model.lora import adapter_key, adapter_settings, base_fingerprint
 from framework.model.structure import block_of, blocks_of, fill, skeleton_of
+from framework.redaction import is_secret
+from framework.retry import retry_loading
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +35,17 @@ SHARD_BYTES = 5 * 10**9
 ORIGIN = "training.json"
 """Says which checkpoints an export came from."""
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+GENERATION_CONFIG = "generation_config.json"
+_PROCESSOR_FILES = (
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    *("audio_tokenizer_config.json", "chat_template.json"),
+)
 
 
 def describe_model(folder: Path, skeleton: Any, tokenizer: PreTrainedTokenizerBase | None) -> None:
     """Write all of a Hugging Face folder but the weights, so that exports need nothing from outside the run."""
-    with new_folder(folder, replace=True) as draft:
+
+    def fill(draft: Path) -> None:
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
         if not isinstance(skeleton, PreTrainedModel):
@@ -44,9 +56,40 @@ def describe_model(folder: Path, skeleton: Any, tokenizer: PreTrainedTokenizerBa
             custom_object_save(skeleton, draft, config=config)
         config.save_pretrained(draft)
         if skeleton.can_generate():
-            skeleton.generation_config.save_pretrained(draft)
+            # `save_pretrained` refuses what many published models have, such as a temperature without sampling.
+            generation = skeleton.generation_config
+            generation.to_json_file(draft / GENERATION_CONFIG, use_diff=True, keys_to_pop=["compile_config"])
         if adapter := adapter_settings(skeleton):
             adapter.save_pretrained(draft)
+        if config.sub_configs:
+            _copy_processor(skeleton.name_or_path, draft)
+
+    write_folder(folder, fill, replace=True)
+
+
+def is_described(folder: Path) -> bool:
+    """Whether what `describe_model` wrote is there, and no file of it is cut short."""
+    try:
+        for path in entries(folder):
+            if path.suffix == ".json":
+                json.loads(read_bytes(path))
+    except ValueError:
+        log.warning("%s is damaged, and is written again", path)
+        return False
+    return exists(folder)
+
+
+def _copy_processor(source: str, folder: Path) -> None:
+    """The export of a multimodal model needs these files to take images and sound."""
+    if not source or Path(source).is_file():
+        return
+    if Path(source).is_dir():
+        found = [path for path in entries(Path(source)) if path.name in _PROCESSOR_FILES]
+    else:
+        options = {"revision": hub.model_commit(source), "_raise_exceptions_for_missing_entries": False}
+        found = [Path(path) for name in _PROCESSOR_FILES if (path := cached_file(source, name, **options))]
+    for path in found:
+        shutil.copyfile(path, folder / path.name)
 
 
 def export(
@@ -60,7 +103,10 @@ def export(
 ) -> None:
     """Export the mean of the checkpoints' weights. `merge` folds adapters into their base model."""
     weights, last = _Weights(checkpoints, dtype, skeleton), checkpoints[-1]
-    with new_folder(destination, replace=True) as draft:
+    for checkpoint in checkpoints:
+        warn_if_scrambled(checkpoint)
+
+    def fill(draft: Path) -> None:
         shutil.copytree(last.run.model, draft, dirs_exist_ok=True)
         if (draft / ADAPTER_CONFIG).exists():
             _write_adapter(draft, weights, trim=not merge)
@@ -74,9 +120,13 @@ def export(
             _write_shards(draft, weights, skeleton, shard_bytes)
             if isinstance(skeleton, PreTrainedModel):
                 config = json.loads((draft / "config.json").read_text()) | {"dtype": str(dtype).removeprefix("torch.")}
+                # Release 1 kept whatever `model.config` held, a hub token too.
+                config = {key: value for key, value in config.items() if not is_secret(key, value)}
                 (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         origin = {**last.manifest["state"]["progress"], "checkpoints": [c.manifest["checksum"] for c in checkpoints]}
         (draft / ORIGIN).write_text(json.dumps(origin, indent=2) + "\n")
+
+    write_folder(destination, fill, replace=True)
 
 
 def saves_itself(skeleton: nn.Module | None) -> bool:
@@ -86,7 +136,7 @@ def saves_itself(skeleton: nn.Module | None) -> bool:
 
 def origin_of(folder: Path) -> dict[str, Any]:
     """Empty if `folder` is not an export of ours."""
-    return json.loads((folder / ORIGIN).read_text()) if (folder / ORIGIN).exists() else {}
+    return read_note(folder / ORIGIN)
 
 
 class _Weights:
@@ -162,7 +212,7 @@ def _merge_adapter(folder: Path, dtype: torch.dtype, shard_bytes: int, checkpoin
     """Unlike other exports, this holds the whole model in memory."""
     import peft
 
-    name = json.loads((folder / ADAPTER_CONFIG).read_text())["base_model_name_or_path"]
+    name = base_of_adapter(folder)
     if base_fingerprint(name) != checkpoint.manifest["identity"]["model"]["base weights"]:
         raise UserError(
             f"Cannot merge: {name} no longer holds the weights that the adapter was trained on. Restore it."
@@ -171,9 +221,12 @@ def _merge_adapter(folder: Path, dtype: torch.dtype, shard_bytes: int, checkpoin
     config = AutoConfig.from_pretrained(folder, **trust)  # Ours, since it has model.overrides.
     vars(config).pop("adapter_vocab_size", None)
     text = config.get_text_config()
-    rows, text.vocab_size = text.vocab_size, AutoConfig.from_pretrained(name, **trust).get_text_config().vocab_size
+    options: dict[str, Any] = {**trust, "revision": hub.model_commit(name)}
+    published = retry_loading(lambda: AutoConfig.from_pretrained(name, **options), name)
+    rows, text.vocab_size = text.vocab_size, published.get_text_config().vocab_size
     config.name_or_path = name
-    base = AutoModelForCausalLM.from_pretrained(name, config=config, dtype=dtype, use_safetensors=True, **trust)
+    options |= {"config": config, "dtype": dtype, "use_safetensors": True}
+    base = retry_loading(lambda: AutoModelForCausalLM.from_pretrained(name, **options), name)
     base.resize_token_embeddings(rows, mean_resizing=False)
     embedding, head = base.get_input_embeddings(), base.get_output_embeddings()
     adapted = peft.PeftModel.from_pretrained(base, folder)
@@ -183,4 +236,16 @@ def _merge_adapter(folder: Path, dtype: torch.dtype, shard_bytes: int, checkpoin
     merged = adapted.merge_and_unload(safe_merge=True)
     for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
         (folder / file).unlink()
+    merged.generation_config = GenerationConfig()  # The run's own is put back, whatever transformers thinks of it.
     merged.save_pretrained(folder, max_shard_size=shard_bytes)
+    if (generation := checkpoint.run.model / GENERATION_CONFIG).exists():
+        shutil.copyfile(generation, folder / GENERATION_CONFIG)
+
+
+def base_of_adapter(folder: Path) -> str:
+    """The model that the adapter in `folder` was trained on. One on the hub is pinned to the commit of that time."""
+    settings = json.loads(read_bytes(folder / ADAPTER_CONFIG))
+    name = settings["base_model_name_or_path"]
+    if commit := settings.get("revision"):
+        hub.pin({hub.model_key(name): commit})
+    return name

@@ -1,17 +1,23 @@
 """What may change between a checkpoint and the job that goes on from it."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
 from framework.checkpoint.manifest import Checkpoint
 from framework.config import Config
 from framework.errors import UserError
+from framework.files import exists
+from framework.redaction import without_secrets
+
+log = logging.getLogger(__name__)
 
 _FIXED_KEYS = ("run.seed", "train.global_batch_size", "data.seq_len", "data.packing", "data.fim", "optimizer.name")
 _FREE_IN_A_BRANCH = ("run.seed", "data.fim")
 # Changes to these alter what is learnt, so the log must show them.
 _DELIBERATE = (
     *("optimizer", "schedule", "stability", "data.sources", "data.stages", "data.isolate_documents"),
+    *("model.config.output_router_logits", "model.overrides.output_router_logits"),
     *("train.duration", "train.skip_steps", "train.z_loss", "train.precision"),
 )
 
@@ -33,7 +39,7 @@ def identity_changes(checkpoint: Checkpoint, part: str, identity: dict[str, Any]
     """`part` is the model or the tokenizer. A key that only one side has comes from another release of a library."""
     old = checkpoint.manifest["identity"][part]
     shared = (old.keys() & identity.keys()) - ({"first weights", "hub id"} if branch else set())
-    was, now = ({key: side[key] for key in side if key in shared} for side in (old, identity))
+    was, now = (without_secrets({key: side[key] for key in side if key in shared}) for side in (old, identity))
     changes = dict(_differences(was, now, f"the {part}'s "))
     if changes.pop(f"the {part}'s parameter shapes", None) and not changes:  # A digest, which tells nobody anything.
         return [f"the {part}'s parameters have other names or shapes"]
@@ -51,6 +57,48 @@ def check_corpus(checkpoint: Checkpoint, identity: dict[str, str]) -> None:
         for name in lost
     ]
     _refuse(checkpoint, problems, branch=False)
+
+
+def check_token_files(checkpoint: Checkpoint, contents: dict[str, str], corpus: dict[str, str]) -> None:
+    """A source's identity has only samples of a large token file. `contents` has a hash of all of it, by identity."""
+    saved = checkpoint.manifest["identity"].get("token files")
+    names = {identity: name for name, identity in corpus.items()}
+    if saved is None and contents:
+        log.warning(
+            "Release 1 kept only samples of the token files of %s, so a change up to now would not show. "
+            "From here on all of their tokens are checked.",
+            ", ".join(names[identity] for identity in contents),
+        )
+    changed = [identity for identity, content in contents.items() if (saved or {}).get(identity, content) != content]
+    _refuse(checkpoint, [f"the corpus: source '{names[identity]}' has other content" for identity in changed], False)
+
+
+def check_parents_tokenizer(parent: Checkpoint, config: Config, identity: dict[str, Any]) -> None:
+    """Weights that are taken alone are of no use under other ids."""
+    was, theirs = parent.manifest["identity"]["tokenizer"].get("fingerprint"), parent.config
+    if was is None or identity.get("fingerprint", was) == was:
+        return
+    adds_tokens = (config.tokenizer.add_tokens, bool(config.data.fim)) != (
+        theirs.tokenizer.add_tokens,
+        bool(theirs.data.fim),
+    )
+    if config.tokenizer.train and not (adds_tokens and exists(parent.run.model / "tokenizer.json")):
+        raise UserError(
+            f"run.init_from: the tokenizer of {parent.path} is not in {parent.run.model}, and tokenizer.train gives "
+            "other ids. Copy the parent's model/ folder there, or name that folder in tokenizer.pretrained."
+        )
+    if not config.tokenizer.train:
+        log.warning("The tokenizer is not that of %s, so its weights may stand for other tokens", parent.path)
+
+
+def warn_of_repeated_data(parent: Checkpoint, config: Config, corpus: dict[str, str]) -> None:
+    """A run that takes only the weights starts its data anew."""
+    shared = [name for name, identity in corpus.items() if identity in parent.manifest["identity"]["corpus"].values()]
+    if shared and config.run.seed == parent.config.run.seed:
+        log.warning(
+            f"This run repeats its parent's data: it reads {', '.join(shared)} from sample 0, in the same order as the "
+            f"parent did for {parent.step:,} steps. Change run.seed, or leave out run.init_weights_only to read on."
+        )
 
 
 def _refuse(checkpoint: Checkpoint, problems: list[str], branch: bool) -> None:

@@ -11,7 +11,7 @@ import xxhash
 from framework.config import Config
 from framework.config.loading import parse_config
 from framework.errors import RunError, UserError, first_line
-from framework.files import write_text
+from framework.files import entries, exists, read_bytes, write_text
 from framework.folder import RunFolder
 
 FORMAT_VERSION = 1
@@ -22,6 +22,11 @@ class Damaged(RunError):
     """A checkpoint is not as it was written."""
 
 
+def damage(path: Path, cause: str) -> Damaged:
+    older = [other for other in checkpoints_in(path.parent) if (step_of(other) or 0) < (step_of(path) or 0)]
+    return Damaged(f"{path} is damaged: {cause}" + (f" (the checkpoint before it is {older[-1]})" if older else ""))
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
@@ -30,17 +35,17 @@ class Checkpoint:
     @classmethod
     def open(cls, path: Path) -> Self:
         try:
-            manifest = json.loads((path / MANIFEST).read_bytes())
+            manifest = json.loads(read_bytes(path / MANIFEST))
             version = manifest["format_version"]
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise Damaged(f"{path} is damaged: cannot read {MANIFEST} ({first_line(error)})") from None
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, KeyError, TypeError) as error:
+            raise damage(path, f"cannot read {MANIFEST} ({first_line(error)})") from None
         if version != FORMAT_VERSION:
             raise UserError(
                 f"{path} has format version {version}, and this release reads version {FORMAT_VERSION}. "
                 "Upgrade pretrain-framework."
             )
         if manifest.get("checksum") != _checksum(manifest):
-            raise Damaged(f"{path} is damaged: {MANIFEST} does not match its checksum")
+            raise damage(path, f"{MANIFEST} does not match its checksum")
         return cls(path, manifest)
 
     @classmethod
@@ -67,7 +72,13 @@ class Checkpoint:
 
     @property
     def run(self) -> RunFolder:
-        return RunFolder(self.path.resolve().parents[1])
+        """The folder that has it in `checkpoints/`, which may be a link to another disk."""
+        real = self.path.resolve()
+        candidates = [self.path.absolute().parent.parent, real.parents[1], Path(self.manifest["config"]["run"]["dir"])]
+        runs = (RunFolder(path.resolve()) for path in candidates)
+        return next(
+            (run for run in runs if (run.checkpoints / real.name).resolve() == real), RunFolder(real.parents[1])
+        )
 
 
 def write_manifest(folder: Path, content: dict[str, Any]) -> None:
@@ -91,13 +102,13 @@ def step_of(path: Path) -> int | None:
 
 def checkpoints_in(folder: Path) -> list[Path]:
     """Oldest first."""
-    steps = {path: step for path in folder.glob("step-*") if (step := step_of(path)) is not None}
+    steps = {path: step for path in entries(folder) if (step := step_of(path)) is not None}
     return sorted(steps, key=steps.__getitem__)
 
 
 def checkpoints_at(path: Path) -> list[Path]:
     """The checkpoint at `path`, or those of the run there, oldest first."""
-    if (path / MANIFEST).exists() or (path.is_dir() and step_of(path) is not None):
+    if exists(path / MANIFEST) or (path.is_dir() and step_of(path) is not None):
         return [path]
     if not (found := checkpoints_in(RunFolder(path).checkpoints)):
         advice = ". It holds a model, which model.pretrained takes." * (path / "config.json").exists()

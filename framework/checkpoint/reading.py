@@ -1,18 +1,18 @@
 """Reading any range of a checkpoint's tensors, whichever ranks wrote it."""
 
 import math
-from collections.abc import Iterable
-from functools import lru_cache
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from framework.checkpoint.manifest import Checkpoint, Damaged
-from framework.checkpoint.tensors import DTYPE_NAMES, checksum
+from framework.checkpoint.manifest import Checkpoint, damage
+from framework.checkpoint.tensors import DTYPE_NAMES, checksum, read_header, read_tensor
 from framework.engine import Piece
-from framework.errors import UserError, first_line
+from framework.errors import UserError
+from framework.retry import retry
 
 _OPEN_FILES = 64
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
@@ -21,7 +21,8 @@ _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 class Reader:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self._tensors = checkpoint, checkpoint.manifest["tensors"]
-        self._open = lru_cache(_OPEN_FILES)(lambda name: safe_open(checkpoint.path / name, "pt"))
+        self._files: dict[str, BinaryIO] = {}
+        self._headers: dict[str, dict[str, Any]] = {}
 
     @property
     def weights(self) -> dict[str, dict[str, Any]]:
@@ -30,35 +31,71 @@ class Reader:
     def weight(self, name: str) -> Tensor:
         entry = self._tensors[f"weight/{name}"]
         values = torch.empty(math.prod(entry["shape"]), dtype=_DTYPES[entry["dtype"]])
-        self._fill(f"weight/{name}", values, 0)
-        self._open.cache_clear()  # Mapped pages would count as our memory.
+        with self._reading():
+            self._fill(f"weight/{name}", values, 0)
         return values.view(entry["shape"])
 
     def load(self, pieces: Iterable[Piece]) -> None:
-        for piece in pieces:
-            saved = self._tensors.get(piece.key)
-            if saved is None or tuple(saved["shape"]) != piece.shape:
-                found = f"has the shape {saved['shape']}" if saved else "is missing"
-                raise UserError(f"{self.checkpoint.path} is of another model: {piece.key} {list(piece.shape)} {found}")
-            self._fill(piece.key, piece.values, piece.offset)
+        with self._reading():
+            for piece in pieces:
+                saved = self._tensors.get(piece.key)
+                if saved is None or tuple(saved["shape"]) != piece.shape:
+                    found = f"has the shape {saved['shape']}" if saved else "is missing"
+                    raise UserError(
+                        f"{self.checkpoint.path} is of another model: {piece.key} {list(piece.shape)} {found}"
+                    )
+                self._fill(piece.key, piece.values, piece.offset)
 
     def verify(self) -> None:
-        for key, entry in self._tensors.items():
-            for file, _, _, expected in entry["slices"]:
-                self._slice(key, file, expected)
+        with self._reading():
+            for key, entry in self._tensors.items():
+                for file, _, length, expected in entry["slices"]:
+                    self._slice(key, file, length, expected)
 
     def _fill(self, key: str, values: Tensor, offset: int) -> None:
         for file, start, length, expected in self._tensors[key]["slices"]:
             first, last = max(start, offset), min(start + length, offset + len(values))
             if first < last:
-                values[first - offset : last - offset] = self._slice(key, file, expected)[first - start : last - start]
+                saved = self._slice(key, file, length, expected)
+                values[first - offset : last - offset] = saved[first - start : last - start]
 
-    def _slice(self, key: str, file: int, expected: str) -> Tensor:
+    def _slice(self, key: str, file: int, length: int, expected: str) -> Tensor:
+        """A file that is missing or has wrong content is damage. One that cannot be read just now is not."""
         name, path = self.checkpoint.manifest["files"][file], self.checkpoint.path
         try:
-            values = self._open(name).get_tensor(key)
-        except (OSError, SafetensorError) as error:
-            raise Damaged(f"{path} is damaged: cannot read {name} ({first_line(error)})") from None
-        if checksum(values) != expected or DTYPE_NAMES.get(values.dtype) != self._tensors[key]["dtype"]:
-            raise Damaged(f"{path} is damaged: {key} in {name} does not match its checksum")
+            values = retry(lambda: self._read(name, key, length), f"read {path / name}")
+        except (FileNotFoundError, IsADirectoryError):
+            raise damage(path, f"{name} is missing") from None
+        except ValueError as error:
+            raise damage(path, f"cannot read {name}, because {error}") from None
+        if checksum(values) != expected:
+            raise damage(path, f"{key} in {name} does not match its checksum")
         return values
+
+    def _read(self, name: str, key: str, length: int) -> Tensor:
+        try:
+            if name not in self._files:
+                if len(self._files) >= _OPEN_FILES:
+                    self._close()
+                self._files[name] = (self.checkpoint.path / name).open("rb")
+            if name not in self._headers:
+                self._headers[name] = read_header(self._files[name])
+            if key not in self._headers[name]:
+                raise ValueError(f"it lacks {key}")
+            dtype = _DTYPES[self._tensors[key]["dtype"]]
+            return read_tensor(self._files[name], self._headers[name][key], dtype, length)
+        except OSError:
+            self._close()  # A stale handle stays stale.
+            raise
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._close()
+
+    def _close(self) -> None:
+        while self._files:
+            with suppress(OSError):  # Nothing was written to it.
+                self._files.popitem()[1].close()

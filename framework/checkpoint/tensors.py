@@ -1,10 +1,11 @@
-"""Writing safetensors files."""
+"""Writing and reading safetensors files."""
 
 import json
 import os
 import struct
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import torch
 import xxhash
@@ -48,6 +49,39 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, str]:
         file.flush()
         os.fsync(file.fileno())
     return checksums
+
+
+def read_header(file: BinaryIO) -> dict[str, Any]:
+    """Each tensor's entry, with `data_offsets` counted from the file's start. Wrong content raises ValueError.
+
+    The library's own reader maps the file, so that a failed read kills the process, and it hides the error codes too.
+    """
+    length = int.from_bytes(file.read(8), "little")
+    if 8 + length > os.fstat(file.fileno()).st_size:
+        raise ValueError("it is cut short")
+    try:
+        header = json.loads(file.read(length))
+        del header["__metadata__"]
+        return {
+            name: entry | {"data_offsets": [8 + length + offset for offset in entry["data_offsets"]]}
+            for name, entry in header.items()
+        }
+    except (ValueError, KeyError, TypeError):
+        raise ValueError("its header is not that of safetensors") from None
+
+
+def read_tensor(file: BinaryIO, entry: Mapping[str, Any], dtype: torch.dtype, length: int) -> Tensor:
+    values, offsets = torch.empty(length, dtype=dtype), entry["data_offsets"]
+    if (
+        entry.get("dtype") != DTYPE_NAMES[dtype]
+        or len(offsets) != 2
+        or not 0 <= offsets[0] == offsets[1] - values.nbytes
+    ):
+        raise ValueError("its header does not agree with the manifest")
+    file.seek(offsets[0])
+    if file.readinto(_bytes_of(values)) != values.nbytes:  # type: ignore[attr-defined]
+        raise ValueError("it is cut short")
+    return values
 
 
 def checksum(tensor: Tensor) -> str:

@@ -15,7 +15,8 @@ from framework.checkpoint.manifest import name_of, write_manifest
 from framework.checkpoint.tensors import DTYPE_NAMES, write_tensors
 from framework.engine import Piece, World
 from framework.errors import RunError
-from framework.files import sync
+from framework.files import fence, rename, sync
+from framework.retry import retry
 from framework.threads import in_background
 
 Index = list[tuple[str, tuple[int, ...], str, int, int, str]]
@@ -61,10 +62,14 @@ class Writer:
         return in_background(work)
 
     def _write(self, tensors: dict[str, Tensor]) -> Index:
+        def attempt() -> dict[str, str]:
+            fence()
+            self._draft.mkdir(parents=True, exist_ok=True)
+            return write_tensors(self._draft / _file_of(self._world.rank), tensors)
+
         def write() -> dict[str, str]:
             try:
-                self._draft.mkdir(parents=True, exist_ok=True)
-                return write_tensors(self._draft / _file_of(self._world.rank), tensors)
+                return retry(attempt, self._task)
             except OSError as error:
                 raise self._failure(error) from None
 
@@ -94,13 +99,17 @@ class Writer:
         path = self._folder / name_of(self._step)
         try:
             write_manifest(self._draft, {"step": self._step, **header, "files": files, "tensors": tensors})
-            size = sum((self._draft / file).stat().st_size for file in files)
-            self._draft.rename(path)
-            sync(self._folder)
+            size = retry(lambda: sum((self._draft / file).stat().st_size for file in files), self._task)
+            rename(self._draft, path)
+            retry(lambda: sync(self._folder), self._task)
         except OSError as error:
             shutil.rmtree(self._draft, ignore_errors=True)
             raise self._failure(error) from None
         return Saved(path, self._step, size, time.perf_counter() - self._start)
+
+    @property
+    def _task(self) -> str:
+        return f"write rank {self._world.rank}'s part of the checkpoint of step {self._step} in {self._folder}"
 
     def _failure(self, error: OSError) -> RunError:
         return RunError(

@@ -3,10 +3,12 @@
 import os
 import sys
 import time
+import traceback
 from typing import Annotated
 
 import typer
 
+from framework import hub
 from framework.cli import (
     evaluate,
     export,
@@ -23,7 +25,8 @@ from framework.cli import (
 )
 from framework.cluster.environment import rank_of_process
 from framework.errors import Failure
-from framework.logs import log_to_console
+from framework.logs import log_to_console, printable
+from framework.retry import io_failure
 
 _TURN_SECONDS = 5
 
@@ -63,9 +66,13 @@ def main(arguments: list[str] | None = None) -> None:
     if rank or not sys.stderr.isatty():  # transformers would draw its bars into a batch log, once for each rank.
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        app(arguments, prog_name="pretrain")
-    except Failure as failure:
+        with hub.pinning():
+            app(arguments, prog_name="pretrain")
+    except Exception as error:  # noqa: BLE001 - A traceback may hold a URL or a file's name too.
+        failure = error if isinstance(error, Failure) else io_failure(error)
+        if failure is None:
+            sys.exit(printable(traceback.format_exc().rstrip()))
         if rank:  # Rank 0 most likely says the same, and the launcher then ends the others.
             time.sleep(_TURN_SECONDS)
-        print(f"error{f' on rank {rank}' if rank else ''}: {failure}", file=sys.stderr)
+        print(printable(f"error{f' on rank {rank}' if rank else ''}: {failure}"), file=sys.stderr)
         sys.exit(failure.exit_status)

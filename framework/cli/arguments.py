@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from framework.errors import UserError
+from framework.files import local_path
 
 if TYPE_CHECKING:
     from framework.config import Config
@@ -16,6 +17,10 @@ ConfigArguments = Annotated[
 ]
 Model = Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run, a checkpoint, a model's folder or a hub id.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]", help="Changes to the run's config.")]
+
+
+def output_path(text: str) -> Path:
+    return local_path(text, "--out")
 
 
 def config_from(arguments: list[str] | None) -> "Config":

@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from framework.cli.arguments import Model, Overrides, refuse_bare_words
-from framework.cli.output import libraries_aside
+from framework.cli.output import libraries_aside, say
 from framework.errors import UserError
+from framework.redaction import redact
 
 Data = Annotated[
     list[str] | None,
@@ -34,7 +35,11 @@ def evaluate(
     with libraries_aside():
         figures = score_model(model, overrides or [], data or [], names)
     if as_json:
-        print(json.dumps({name: value if math.isfinite(value) else None for name, value in figures.items()}, indent=1))
+        print(
+            json.dumps(
+                {redact(name): value if math.isfinite(value) else None for name, value in figures.items()}, indent=1
+            )
+        )
         return
     for name, value in figures.items():
-        print(f"{name:<{max(map(len, figures))}}  {value:,{'d' if isinstance(value, int) else '.4f'}}")
+        say(f"{name:<{max(map(len, figures))}}  {value:,{'d' if isinstance(value, int) else '.4f'}}")

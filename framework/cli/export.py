@@ -6,14 +6,18 @@ from typing import Annotated, Literal
 
 import typer
 
-from framework.cli.output import libraries_aside
+from framework.cli.arguments import output_path
+from framework.cli.output import libraries_aside, say
 from framework.errors import UserError
 
 Sources = Annotated[
     list[str],
     typer.Argument(metavar="RUN_DIR... [key=value ...]", help="A run, or a checkpoint. Several are averaged."),
 ]
-Out = Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder. By default one in RUN_DIR/exports/.")]
+Out = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", parser=output_path, help="A new folder. By default one in RUN_DIR/exports/."),
+]
 Precision = Annotated[Literal["fp32", "bf16", "fp16"] | None, typer.Option(help="By default the run's own.")]
 Average = Annotated[int | None, typer.Option(min=1, metavar="N", help="Average the run's N newest checkpoints.")]
 ShardSize = Annotated[str, typer.Option(metavar="SIZE", help="The most that one file of weights holds.")]
@@ -44,7 +48,7 @@ def export(
         made = export_checkpoints(
             checkpoints, overrides, out, precision=precision, shard_bytes=shard_bytes, merge=merge
         )
-    print(made)
+    say(made)
 
 
 def _bytes(text: str) -> int:

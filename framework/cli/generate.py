@@ -8,7 +8,7 @@ import typer
 from framework.cli.arguments import Model, Overrides, refuse_bare_words
 from framework.cli.output import libraries_aside
 from framework.errors import UserError
-from framework.logs import harmless
+from framework.logs import escape_control_chars
 
 Prompt = Annotated[str, typer.Option(metavar="TEXT", help="The text to continue; - reads it from standard input.")]
 Suffix = Annotated[str | None, typer.Option(metavar="TEXT", help="Fill the middle between the prompt and this.")]
@@ -44,4 +44,4 @@ def generate(
     settings = Generation.model_validate({"max_new_tokens": max_new_tokens, **sampling})
     with libraries_aside():
         text = prompt + write(model, overrides or [], prompt, suffix, settings, seed) + (suffix or "")
-    print(harmless(text) if sys.stdout.isatty() else text)
+    print(escape_control_chars(text) if sys.stdout.isatty() else text)

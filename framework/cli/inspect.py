@@ -7,7 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from framework import limits
 from framework.cli.arguments import ConfigArguments, config_from
+from framework.cli.output import say
+from framework.errors import UserError
+from framework.logs import escape_control_chars
 
 if TYPE_CHECKING:
     from framework.data import Batch, Corpus
@@ -22,12 +26,15 @@ def inspect(arguments: ConfigArguments = None, *, step: Step, as_json: AsJson = 
     """Show the batch that a step trains on."""
     config = config_from(arguments)
 
-    from framework.checkpoint.origin import find_origin
+    from framework.checkpoint.origin import resume_here
     from framework.data import open_corpus, prepare
     from framework.data.feed import CorpusFeed
     from framework.model.tokenizer import build_tokenizer
 
-    origin, size, wanted = find_origin(config), config.train.global_batch_size, config.data.isolate_documents
+    origin, config = resume_here(config)
+    size, wanted = config.train.global_batch_size, config.data.isolate_documents
+    if size * config.data.seq_len > limits.TOKENS_A_RANK:
+        raise UserError(f"A step has more tokens than the limit of {limits.TOKENS_A_RANK:,} that one process may hold")
     tokenizer = build_tokenizer(config, origin.model_folder)
     prepare(config.data, tokenizer)
     # Only a model can tell whether it honours isolation. Before there is a run, `auto` is taken to.
@@ -44,8 +51,8 @@ def inspect(arguments: ConfigArguments = None, *, step: Step, as_json: AsJson = 
         print(json.dumps({name: getattr(batch, name).tolist() for name in ("input_ids", "labels", "position_ids")}))
         return
     for row, (name, index) in enumerate(map(stream.origin, samples)):
-        print(f"--- step {step}, row {row + 1} of {size}: row {index:,} of {name}")
-        print(_shown(batch, row, corpus))
+        say(f"--- step {step}, row {row + 1} of {size}: row {index:,} of {name}")
+        print(escape_control_chars(_shown(batch, row, corpus)))
 
 
 def _shown(batch: "Batch", row: int, corpus: "Corpus") -> str:

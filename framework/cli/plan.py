@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from framework.cli.arguments import ConfigArguments, config_from
-from framework.cli.output import libraries_aside
+from framework.cli.output import libraries_aside, say
 from framework.errors import UserError
 
 Gpus = Annotated[int | None, typer.Option(min=1, metavar="N", help="The ranks over all nodes.")]
@@ -32,4 +32,4 @@ def plan(
 
     with libraries_aside():
         made = make_plan(config, Hardware.of(gpus, gpu_type), mfu)
-    print(as_json_text(made) if as_json else as_text(made, config))
+    say(as_json_text(made) if as_json else as_text(made, config))

@@ -12,14 +12,15 @@ Job = Annotated[str, typer.Option(metavar="I/N", help="Do the share of job I of 
 
 
 def prepare(arguments: ConfigArguments = None, shard: Job = "0/1") -> None:
-    """Tokenize the data, and report what it holds."""
+    """Tokenize the data, check what is tokenized already, and report what it holds."""
     match = re.fullmatch(r"(\d+)/(\d+)", shard)
     if not match or int(match[1]) >= int(match[2]):
         raise UserError(f"--shard is '{shard}': write I/N with I from 0 to N - 1, such as 0/8")
     config = config_from(arguments)
 
     from framework import data
-    from framework.checkpoint.origin import find_origin
+    from framework.checkpoint.origin import resume_here
     from framework.model.tokenizer import build_tokenizer
 
-    data.prepare(config.data, build_tokenizer(config, find_origin(config).model_folder), (int(match[1]), int(match[2])))
+    origin, config = resume_here(config)
+    data.prepare(config.data, build_tokenizer(config, origin.model_folder), (int(match[1]), int(match[2])), verify=True)

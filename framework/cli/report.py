@@ -5,12 +5,18 @@ from typing import Annotated
 
 import typer
 
+from framework.cli.arguments import output_path
+from framework.cli.output import say
+
 Runs = Annotated[list[Path], typer.Argument(metavar="RUN_DIR...", help="Several runs are overlaid.")]
-Out = Annotated[Path | None, typer.Option(metavar="FILE", help="By default report.html in the first run's folder.")]
+Out = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", parser=output_path, help="By default report.html in the first run's folder."),
+]
 
 
 def report(runs: Runs, out: Out = None) -> None:
     """Write one HTML page on how runs went, or are going."""
     from framework.tools.report.page import write_report
 
-    print(write_report(runs, out))
+    say(write_report(runs, out))

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from framework.cli.output import say
 from framework.errors import UserError
 from framework.folder import RunFolder
 
@@ -43,4 +44,4 @@ def status(
     }
     for name, text in lines.items():
         if text:
-            print(f"{name:<12}{text}")
+            say(f"{name:<12}{text}")

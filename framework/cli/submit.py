@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from framework.cli.arguments import ConfigArguments, config_from, split
+from framework.cli.output import say
 from framework.cluster.schedulers import Scheduler
 from framework.errors import UserError
 from framework.folder import RunFolder
@@ -36,7 +37,8 @@ def submit(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check, and print the script instead.")] = False,
 ) -> None:
     """Check the config, and queue a job that trains it."""
-    from framework.cluster.scripts import Request, parse_time, refuse_secrets
+    from framework.cluster.scripts import Request, parse_time
+    from framework.cluster.secrets import refuse_secret_config
     from framework.cluster.submitting import config_copy, job_scripts, queue, refuse_second_job
     from framework.config.presets import find_preset
 
@@ -65,16 +67,19 @@ def submit(
     )
     preparation = training.preparation(tuple(prepare_directive or ())) if prepare else None
     scripts = job_scripts(config, scheduler, training, preparation)
-    refuse_secrets(source.read_text(encoding="utf-8", errors="replace"), str(source))
+    refuse_secret_config(config, source.read_text(encoding="utf-8", errors="replace"), str(source))
     if not dry_run:
         refuse_second_job(folder)
 
+    from framework.checkpoint.origin import record_hub_commits
     from framework.tools.preflight import check
 
     check(config, nodes, training.ranks_per_node)
     if dry_run:
         print(*scripts.values(), sep="\n", end="")
         return
+    folder.create()
+    record_hub_commits(folder)  # So that the job that trains finds what the job that tokenizes has made.
     for job, script in zip(queue(folder, scheduler, scripts, source), scripts, strict=True):
-        print(f"Queued job {job}: {folder.path / script}")
-    print(f"Follow it with: pretrain status {shlex.quote(str(config.run.dir))}")
+        say(f"Queued job {job}: {folder.path / script}")
+    say(f"Follow it with: pretrain status {shlex.quote(str(config.run.dir))}")

@@ -9,7 +9,7 @@ from framework.config import Config
 from framework.config.data import DataConfig
 from framework.data import Estimate, estimate_tokens, open_corpus
 from framework.data.estimate import BYTES_PER_TOKEN
-from framework.errors import UserError
+from framework.errors import Failure, UserError
 from framework.progress import Pace
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ def _estimate(name: str, config: Config, tokenizer: Any, notes: list[str]) -> Es
     alone = config.data.model_copy(update={"sources": (config.data.training_sources[name],)})
     try:
         (estimate,) = estimate_tokens(alone, tokenizer).values()
-    except (UserError, OSError) as error:
+    except (Failure, OSError) as error:
         notes.append(f"Source {name} cannot be read from here: {error}")
         return None
     if tokenizer is None and config.tokenizer.train and config.tokenizer.train.kind == "char":

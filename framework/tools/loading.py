@@ -13,6 +13,7 @@ from safetensors import safe_open
 from torch import nn
 
 from framework.checkpoint.export import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from framework.checkpoint.legacy import warn_if_scrambled
 from framework.checkpoint.manifest import Checkpoint
 from framework.checkpoint.reading import Reader
 from framework.cluster.environment import Launch
@@ -115,6 +116,7 @@ def _with_model(config: Config, /, **keys: Any) -> Config:
 
 def _restore(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Under LoRA a checkpoint holds only what trains."""
+    warn_if_scrambled(checkpoint)
     reader, tensors = Reader(checkpoint), dict(model.named_parameters()) | persistent_buffers(model)
     adapted = checkpoint.config.model.lora is not None
     wanted = {name: list(tensor.shape) for name, tensor in tensors.items() if tensor.requires_grad or not adapted}

@@ -1,18 +1,19 @@
 """From what the user names, a run, a checkpoint or a Hugging Face model, to the config that describes it."""
 
 import copy
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from framework.checkpoint.export import ADAPTER_CONFIG, origin_of
+from framework import hub
+from framework.checkpoint.export import ADAPTER_CONFIG, base_of_adapter, origin_of
 from framework.checkpoint.manifest import Checkpoint, checkpoints_in
+from framework.checkpoint.origin import Origin
 from framework.config import Config
 from framework.config.loading import parse_config, read_mapping
 from framework.errors import UserError
-from framework.folder import RunFolder
+from framework.folder import RunFolder, read_note
 
 BUILDING_KEYS = ("model.factory", "model.factory_args", "model.trust_remote_code")
 RUNNING_KEYS = (*BUILDING_KEYS, "model.pretrained", "model.attention", "tokenizer.pretrained", "train.precision")
@@ -43,11 +44,15 @@ class Located:
             checkpoint = Checkpoint.find(path)
             path, tree = model_folder(checkpoint), copy.deepcopy(checkpoint.manifest["config"])
             tree["data"]["isolate_documents"] = bool(checkpoint.manifest["state"]["isolated"])
+            hub.pin(checkpoint.manifest.get("hub", {}))
         elif parent := _run_around(path):
             tree = read_mapping(parent.config)
+            hub.pin(read_note(parent.hub_commits))
         has_run = bool(tree)
         tree = _for_inference(tree or {"data": {"isolate_documents": False}}, path, checkpoint)
-        return cls(str(path) if path.exists() else name, checkpoint, parse_config(tree, overrides), has_run, keys)
+        config = parse_config(tree, overrides)
+        config = Origin(checkpoint, is_own=True).as_begun(config)
+        return cls(str(path) if path.exists() else name, checkpoint, config, has_run, keys)
 
 
 def model_folder(checkpoint: Checkpoint) -> Path:
@@ -83,7 +88,7 @@ def _for_inference(tree: dict[str, Any], folder: Path, checkpoint: Checkpoint | 
     trained = tree.get("model", {})
     model = {key: trained[key] for key in ("trust_remote_code", "pad_vocab_to") if key in trained}
     if (folder / ADAPTER_CONFIG).exists():
-        model["pretrained"] = json.loads((folder / ADAPTER_CONFIG).read_text())["base_model_name_or_path"]
+        model["pretrained"] = base_of_adapter(folder)
         model |= {"overrides": trained.get("overrides", {}), "lora": trained.get("lora") if checkpoint else None}
     elif checkpoint:
         model |= {key: trained[key] for key in ("factory", "factory_args")}

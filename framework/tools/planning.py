@@ -9,7 +9,7 @@ from framework.config import Config
 from framework.engine.devices import DTYPES
 from framework.engine.layout import expects_chunked_loss, rows_per_rank, stated_micro_batch
 from framework.engine.zero_config import ZeroConfig
-from framework.errors import UserError
+from framework.errors import Failure, UserError
 from framework.folder import RunFolder
 from framework.model.architecture import states_vocabulary
 from framework.model.blueprint import Blueprint
@@ -119,7 +119,7 @@ def _ready_tokenizer(config: Config, notes: list[str]) -> Any:
     """None if it has yet to be trained, or is out of reach."""
     try:
         return build_tokenizer(config, RunFolder(config.run.dir).model, may_train=False)
-    except (UserError, OSError) as error:
+    except (Failure, OSError) as error:
         if training := config.tokenizer.train:
             notes.append(f"The tokenizer is not trained yet, and is taken to reach {training.vocab_size:,} tokens.")
         elif states_vocabulary(config.model):

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from framework import hub
 from framework.callbacks.milestones import check_milestones
 from framework.checkpoint import guards
 from framework.checkpoint.export import origin_of
@@ -24,6 +25,7 @@ from framework.model.architecture import context_of, has_tokenizer
 from framework.model.blueprint import Blueprint
 from framework.model.cost import Cost
 from framework.model.generation import encode_prompt
+from framework.model.structure import takes_positions
 from framework.model.tokenizer import build_tokenizer, complete_tokenizer
 from framework.training.job import Job
 
@@ -50,21 +52,22 @@ class Course:
     total_steps: int
     padded: bool
     """Whether most rows end in padding."""
+    token_files: dict[str, str]
+    """A hash of all of the large token files of each source that has some, by the source's identity."""
 
 
 class Assembly:
     """Each part is made when it is first needed. Every rank must ask for them in the same order."""
 
     def __init__(self, job: Job, given: Given) -> None:
-        self.job, self.given, self.config, self.world = job, given, job.config, job.world
+        self.job, self.given, self.world = job, given, job.world
         self._courses: dict[bool, Course] = {}
 
-    @cached_property
-    def origin(self) -> Origin:
-        origin = self.world.on_first(lambda: find_origin(self.config))
-        if origin.continued:
-            guards.check_config(origin.continued, self.config, branch=origin.is_branch)
-        return origin
+        self.origin: Origin = self.world.on_first(lambda: find_origin(job.config))
+        if self.origin.continued:
+            guards.check_config(self.origin.continued, job.config, branch=self.origin.is_branch)
+        hub.pin(self.world.on_first(lambda: self.origin.pin_hub_commits(job.config)))
+        self.config = self.origin.as_begun(job.config)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -83,9 +86,7 @@ class Assembly:
         ):
             return None
         saved = self.origin.model_folder
-        # Rank 0 trains or downloads it first, and the others find it in the cache.
-        first = self.world.together(lambda: build_tokenizer(config, saved) if self.world.is_first else None)
-        return self.world.together(lambda: first if self.world.is_first else build_tokenizer(config, saved))
+        return self.world.first_then_rest(lambda: build_tokenizer(config, saved))
 
     @cached_property
     def blueprint(self) -> Blueprint:
@@ -109,6 +110,8 @@ class Assembly:
         if self.origin.continued:
             for part, facts in identity.items():
                 guards.check_identity(self.origin.continued, part, facts, branch=self.origin.is_branch)
+        elif self.origin.checkpoint:
+            guards.check_parents_tokenizer(self.origin.checkpoint, self.config, tokenizer)
         return identity
 
     @cached_property
@@ -134,7 +137,7 @@ class Assembly:
     def check(self) -> int:
         """Find every mistake that can be found without weights, and return the run's length in steps."""
         rows_per_rank(self.config, self.world.size)
-        _ = self.origin, self.identity, self.layout, self.prompts
+        _ = self.identity, self.layout, self.prompts
         total = self.course(bool(self.origin.state.isolated)).total_steps
         if self.origin.is_branch and self.origin.state.progress.step >= total:
             raise UserError(
@@ -192,10 +195,12 @@ class Assembly:
         feed: Feed
         if data:
             tokenizer = self.tokenizer
-            corpus = self.world.together(lambda: open_corpus(data, tokenizer, seed=seed, isolated=isolated))
+            corpus = self.world.first_then_rest(lambda: open_corpus(data, tokenizer, seed=seed, isolated=isolated))
             validation = dict(corpus.validation)
+        token_files: dict[str, str] = {}
         if given.train_data is None:
             feed = CorpusFeed(corpus, config.train.duration, batch_size, rows)
+            token_files = self.world.on_first(corpus.token_file_hashes)
         elif (items := self._items(given.train_data, "train_data")).indexable:
             feed = IndexedFeed(items, seed, batch_size, rows)
         else:
@@ -205,15 +210,19 @@ class Assembly:
             validation = {"eval_data": ValidationRows(self._items(given.eval_data, "eval_data"), limit)}
         has_examples = any(source.has_examples for source in config.data.sources)
         padded = given.train_data is not None or not config.data.packing or (has_examples and not isolated)
-        return Course(feed, validation, feed.pace.steps(config.train.duration, "train.duration"), padded)
+        return Course(feed, validation, feed.pace.steps(config.train.duration, "train.duration"), padded, token_files)
 
     def _items(self, data: Any, name: str) -> Items:
-        return Items(data, name, self.blueprint.vocabulary, context_of(self.blueprint.skeleton))
+        skeleton = self.blueprint.skeleton
+        obstacle = None if takes_positions(skeleton) else "the model's forward takes none"
+        obstacle = "release 1 began this run without them" if self.config.model.legacy else obstacle
+        return Items(data, name, self.blueprint.vocabulary, context_of(skeleton), obstacle)
 
     def _check_course(self, course: Course, isolated: bool) -> None:
         config, pace = self.config, course.feed.pace
         if self.origin.is_own and self.origin.continued and isolated == self.origin.state.isolated:
             guards.check_corpus(self.origin.continued, course.feed.identity)
+            guards.check_token_files(self.origin.continued, course.token_files, course.feed.identity)
         spans = {
             "schedule.warmup": config.schedule.warmup,
             "schedule.decay": config.schedule.decay,

@@ -1,6 +1,5 @@
 """One start of a run: its ranks, its hold on the folder, its logs, and what it says when it fails."""
 
-import errno
 import logging
 import re
 import time
@@ -8,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import zip_longest
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from framework import hub
 from framework.checkpoint.archive import clear_drafts
 from framework.cluster import lease
 from framework.cluster.environment import read_launch
@@ -21,8 +20,10 @@ from framework.config import Config, dump_config
 from framework.engine import World, take_over
 from framework.engine.devices import computing
 from framework.errors import Failure, RunError, UserError, first_line
+from framework.files import entries, exists, fenced
 from framework.folder import RunFolder
 from framework.logs import log_to_console, log_to_file
+from framework.retry import io_failure
 
 log = logging.getLogger(__name__)
 
@@ -54,9 +55,9 @@ class Job:
 
     def _clear_up(self) -> None:
         clear_drafts(self.folder)
-        if self.folder.stop_file.exists():
+        if exists(self.folder.stop_file) and not entries(self.folder.stop_file):
             log.warning("Removing %s, which is older than this job", self.folder.stop_file)
-            self.folder.stop_file.unlink()
+        self.folder.remove_stop_file()
         self.folder.update_status(
             state="running", reason=None, seconds_left=None, hosts=list(dict.fromkeys(self.world.hosts))
         )
@@ -70,12 +71,14 @@ def open_job(config: Config, accelerator: Any) -> Iterator[Job]:
     world = World.join(launch, take_over(accelerator))
     log_to_console(world.rank)
     with ExitStack() as outer:
+        outer.enter_context(hub.pinning())
         outer.enter_context(computing(config.train, world.device, world.local_size))
         pulse = world.for_thread("pulse").highest if world.size > 1 else None
         watchdog = outer.enter_context(Watchdog(config.run, pulse))
         _check_same_config(config, world)
         token = world.on_first(lambda: _take_folder(folder, outer))
         world.together(lambda: _check_shared(folder, token, world))
+        outer.enter_context(fenced(lease.Fence(folder.lease, token)))
         job = Job(config, folder, world, watchdog, token, started, ExitStack(), outer)
         try:
             with job.resources:
@@ -85,7 +88,7 @@ def open_job(config: Config, accelerator: Any) -> Iterator[Job]:
             if job.has_begun:
                 log.error("%s", failure or error, exc_info=failure is not error, extra={"file_only": True})
             if job.has_begun and world.is_first:
-                with suppress(OSError):  # The disk may be what failed. The error itself is raised below.
+                with suppress(OSError, RunError):  # The disk may be what failed. The error itself is raised below.
                     job.folder.update_status(state="failed", reason=str(failure or first_line(error)))
             if failure in (None, error):
                 raise
@@ -108,11 +111,11 @@ def _check_same_config(config: Config, world: World) -> None:
 
 
 def _take_folder(folder: RunFolder, held: ExitStack) -> str:
-    if not (folder.status_file.exists() or folder.checkpoints.exists()):
-        for path in filter(Path.exists, (folder.model, folder.config, folder.metrics.path)):
+    if not (exists(folder.status_file) or exists(folder.checkpoints)):
+        for path in filter(exists, (folder.model, folder.config, folder.metrics.path)):
             raise UserError(f"run.dir: a run would replace {path}, which no run has made. Choose another folder.")
-    with folder.first_write():
-        return held.enter_context(lease.hold(folder.lease))
+    folder.create()
+    return held.enter_context(lease.hold(folder.lease))
 
 
 def _check_shared(folder: RunFolder, token: str, world: World) -> None:
@@ -135,8 +138,6 @@ def _explained(error: Exception, config: Config) -> Failure | None:
             "Out of memory. In this order: lower train.micro_batch_size, set model.gradient_checkpointing=true, move "
             f"train.deepspeed up (zero2, zero3, zero3_offload). `pretrain plan` shows what fits. ({first_line(error)})"
         )
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return RunError(f"Cannot write in {config.run.dir}: {error.strerror}. The checkpoints are whole. Make room.")
     if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer|Broken pipe", str(error)):
         return RunError(f"Another rank has died. Its log is in {config.log_dir}, as train.log or under logs/.")
-    return None
+    return io_failure(error)

@@ -1,18 +1,21 @@
 """Going back to a checkpoint: at a resume, for a branch, and after a loss spike."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 from framework.callbacks.base import Run
 from framework.checkpoint.archive import Archive, rollback_target, set_aside
 from framework.checkpoint.guards import deliberate_changes
+from framework.checkpoint.legacy import can_unscramble, warn_if_scrambled
 from framework.checkpoint.manifest import Checkpoint, Damaged, checkpoints_in
 from framework.checkpoint.origin import Origin, all_damaged
 from framework.checkpoint.reading import Reader
 from framework.data.feed import Feed
 from framework.engine import Engine
 from framework.errors import RunError, UserError
+from framework.journal import Row
 from framework.state import State, Tally
 
 log = logging.getLogger(__name__)
@@ -58,7 +61,7 @@ class Recovery:
         paths, last = self._own_checkpoints(), run.step
         kept = paths.index(rollback_target(paths, last - rule.skip_before)) + 1
         self._load_newest(paths[:kept])
-        run.world.on_first(lambda: self._archive.forget(reversed(paths[kept:])))
+        run.world.on_first(lambda: self._archive.forget_after(run.step))
         first = max(last - rule.skip_before, run.step + 1)
         run.state.skips, run.state.rollbacks = [*abandoned.skips, (first, last)], abandoned.rollbacks + 1
         self._rewind()
@@ -85,8 +88,22 @@ class Recovery:
 
     def _load(self, checkpoint: Checkpoint, *, weights_only: bool = False) -> None:
         run, chosen = self._run, self._run.state
-        pieces = self._engine.pieces(frozen=not run.config.model.lora)
-        run.world.together(lambda: Reader(checkpoint).load(p for p in pieces if p.kind == "weight" or not weights_only))
+        scrambled = can_unscramble(checkpoint, run.config, self._engine.layout)
+        with self._engine.as_release_1_saw_it() if scrambled else nullcontext():
+            pieces = [
+                p
+                for p in self._engine.pieces(frozen=not run.config.model.lora)
+                if p.kind == "weight" or not weights_only
+            ]
+        run.world.together(lambda: Reader(checkpoint).load(pieces))
+        if scrambled:
+            log.warning(
+                f"Release 1 scrambled {checkpoint.path} and its exports, because of round_robin_gradients. It is read "
+                "back as it was written, so the run is intact and its next checkpoints are right. If you have only "
+                "now turned that option on, stop the job, and run without it until the next checkpoint."
+            )
+        else:
+            warn_if_scrambled(checkpoint)
         if not weights_only:
             state = State.from_json(checkpoint.manifest["state"])
             scale = chosen.loss_scale and chosen.loss_scale.going_on_from(state.loss_scale)
@@ -106,8 +123,15 @@ class Recovery:
         last = run.step if run.checkpoint else -1
         self._feed.seek(run.step, run.state.data)
 
+        def is_rollback(event: Row) -> bool:
+            return event.get("event") == "rollback"
+
         def forget_later_steps() -> None:
-            run.folder.metrics.keep(lambda row: row["step"] <= last)
-            run.folder.events.keep(lambda row: row["step"] <= last or row["event"] == "rollback")
+            run.folder.metrics.cut_back(lambda row: row["step"] <= last)
+            # A checkpoint's event comes some steps late, but before the next checkpoint's step is over.
+            run.folder.events.cut_back(
+                lambda event: event["step"] < last and not is_rollback(event),
+                lambda event: event["step"] <= last or is_rollback(event),
+            )
 
         run.world.on_first(forget_later_steps)

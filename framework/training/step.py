@@ -63,12 +63,18 @@ class Stepper:
     def _train(self, step: int, batch: Batch) -> None:
         run, state = self._run, self._run.state
         scale = state.loss_scale.value if state.loss_scale else 1.0
-        losses = [partial(self._loss, step, batch, index) for index in range(self._engine.layout.accumulation)]
+        router_losses: list[Tensor] = []
+        losses = [
+            partial(self._loss, step, batch, index, router_losses) for index in range(self._engine.layout.accumulation)
+        ]
         update = self._engine.step(losses, run.targets, state.lr, scale)
         finite = math.isfinite(update.grad_norm)
         state.updates += finite
+        loss, router_loss = run.world.sum(update.loss, sum(router_losses))
+        if self._objective.router_weight:
+            run.metrics["train/router_loss"] = router_loss / run.targets
         run.metrics |= {
-            "train/loss": run.world.sum(update.loss)[0] / run.targets,
+            "train/loss": loss / run.targets,
             "train/grad_norm": update.grad_norm,
             "perf/forward_backward_seconds": update.backward_seconds,
             "perf/optimizer_seconds": update.optimizer_seconds,
@@ -76,11 +82,13 @@ class Stepper:
         if state.loss_scale:
             run.metrics["train/loss_scale"], state.loss_scale = scale, state.loss_scale.after(finite)
 
-    def _loss(self, step: int, batch: Batch, index: int, forward: Callable[..., Any]) -> Tensor:
+    def _loss(
+        self, step: int, batch: Batch, index: int, router_losses: list[Tensor], forward: Callable[..., Any]
+    ) -> Tensor:
         layout, run = self._engine.layout, self._run
         rows = slice(index * layout.micro_batch, (index + 1) * layout.micro_batch)
         seed_everything(run.config.run.seed, "step", step, run.rank * layout.accumulation + index)
-        return self._objective(forward, MicroBatch.of(batch, rows, run.world.device, trim=self._trim))
+        return self._objective(forward, MicroBatch.of(batch, rows, run.world.device, trim=self._trim), router_losses)
 
     def _skip(self, step: int, reason: str) -> None:
         self._run.state.skipped_steps += 1

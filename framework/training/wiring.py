@@ -8,13 +8,16 @@ from framework.callbacks.base import Callback, Run
 from framework.callbacks.display import ProgressBar
 from framework.callbacks.evaluation import Evaluation, Samples
 from framework.callbacks.metrics import Metrics
+from framework.callbacks.model_guard import ModelGuard
 from framework.callbacks.profiling import Profiling
 from framework.callbacks.saving import Saving
 from framework.callbacks.stability import Stability
 from framework.callbacks.stopping import Stopping
 from framework.callbacks.trackers import Trackers
 from framework.checkpoint.archive import Archive, shelve_final
-from framework.checkpoint.export import describe_model
+from framework.checkpoint.export import describe_model, is_described
+from framework.checkpoint.guards import warn_of_repeated_data
+from framework.checkpoint.origin import record_hub_commits
 from framework.checkpoint.writing import Writer
 from framework.config import dump_config
 from framework.engine import Engine, open_engine
@@ -26,6 +29,7 @@ from framework.logs import counted
 from framework.model import probe, tuning
 from framework.model.objective import Objective, attention_of
 from framework.model.structure import roles_of
+from framework.retry import retry
 from framework.state import State
 from framework.training.assembly import Assembly, Course
 from framework.training.loop import Loop
@@ -43,7 +47,7 @@ def wire(parts: Assembly, callbacks: Sequence[Callback]) -> Loop:
     keep = job.resources.enter_context
     engine = keep(open_engine(world, layout, parts.given.accelerator))
     trackers = keep(Trackers(config))
-    world.on_first(trackers.connect)
+    world.on_first(lambda: trackers.connect(resuming=parts.origin.is_own))
     log.info(parts.blueprint.summary())
     log.info("%s", layout)
 
@@ -51,7 +55,10 @@ def wire(parts: Assembly, callbacks: Sequence[Callback]) -> Loop:
         _give_model(engine, parts)
         objective, isolated = _probe(engine, parts)
     course = parts.course(isolated)
-    state = State(loss_scale=layout.loss_scale, isolated=isolated, micro_batch=layout.micro_batch)
+    if parts.origin.weights_only and parts.origin.checkpoint:
+        warn_of_repeated_data(parts.origin.checkpoint, config, course.feed.identity)
+    rules = parts.origin.state.rules
+    state = State(loss_scale=layout.loss_scale, rules=rules, isolated=isolated, micro_batch=layout.micro_batch)
     state.compiled = _compile(engine, parts, course)
     objective = replace(objective, compiled=state.compiled and world.device.type == "cuda")
     run = Run(config, engine.model, parts.tokenizer, course.total_steps, world, state)
@@ -63,7 +70,7 @@ def wire(parts: Assembly, callbacks: Sequence[Callback]) -> Loop:
     _describe(run, objective, course)
 
     writer = Writer(world, job.folder.checkpoints, job.token, config.checkpoint.background)
-    identity = parts.identity | {"corpus": course.feed.identity}
+    identity = parts.identity | {"corpus": course.feed.identity, "token files": course.token_files}
     saving = keep(Saving(writer, archive, engine, course.feed, identity))
     flops = parts.cost.flops_per_token
     peak = world.size * peak_flops(world.device, layout.dtype) / flops if flops else None
@@ -79,8 +86,9 @@ def wire(parts: Assembly, callbacks: Sequence[Callback]) -> Loop:
         Profiling(),
     ]
     stopping = keep(Stopping(job.folder.stop_file, job.started))
+    theirs = [*callbacks, ModelGuard(engine.model)] if callbacks else []
     stepper = Stepper(run, engine, objective, course, job.started)
-    return Loop(job, run, stepper, recovery, archive, saving, metrics, trackers, [*ours, *callbacks, stopping])
+    return Loop(job, run, stepper, recovery, archive, saving, metrics, trackers, [*ours, *theirs, stopping])
 
 
 def _give_model(engine: Engine, parts: Assembly) -> None:
@@ -99,9 +107,8 @@ def _probe(engine: Engine, parts: Assembly) -> tuple[Objective, bool]:
     config, device, tokens = parts.config, parts.world.device, parts.blueprint.tokens
     width = probe.width_for(parts.cost.seq_len)
     with engine.inference():
-        objective = probe.find_objective(
-            engine.model, probe.trial_batch(tokens, width, device), tokens, config.model.chunked_loss
-        )
+        micro, skeleton = probe.trial_batch(tokens, width, device), parts.blueprint.skeleton
+        objective = probe.find_objective(engine.model, micro, tokens, config.model.chunked_loss, config.model, skeleton)
         wanted, kept = config.data.isolate_documents, parts.origin.state.isolated
         if parts.given.train_data is not None or not config.data.packing:
             isolated = False
@@ -133,9 +140,10 @@ def _compile(engine: Engine, parts: Assembly, course: Course) -> bool:
 
 def _write_down(parts: Assembly, run: Run) -> None:
     folder = parts.job.folder
-    shelve_final(folder)
+    retry(lambda: shelve_final(folder), f"move {folder.final}")
+    record_hub_commits(folder)
     write_text(folder.config, dump_config(parts.config))
-    if not (parts.origin.is_own and folder.model.exists()):
+    if not (parts.origin.is_own and is_described(folder.model)):
         describe_model(folder.model, parts.blueprint.skeleton, parts.tokenizer)
     folder.update_status(step=run.step, total_steps=run.total_steps)
 
@@ -143,7 +151,8 @@ def _write_down(parts: Assembly, run: Run) -> None:
 def _describe(run: Run, objective: Objective, course: Course) -> None:
     pace, steps = course.feed.pace, run.total_steps
     parts = [
-        "chunked loss" if objective.chunked else "full logits",
+        "chunked loss" if objective.chunked else "the model's own loss" if objective.own_loss else "full logits",
+        *([f"a balancing loss of weight {objective.router_weight:g}"] if objective.router_weight else []),
         f"{attention_of(run.model)} attention",
         "compiled blocks (the first step takes longer)" if run.state.compiled else "not compiled",
         "documents isolated" if run.state.isolated else "documents not isolated",

@@ -1,5 +1,6 @@
 """What a run's folder says of it. Reading changes nothing, so the run may be going on."""
 
+import json
 import math
 from array import array
 from collections import defaultdict
@@ -7,11 +8,14 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+import yaml
 from numpy.typing import NDArray
 
 from framework.cluster.condition import Condition, condition_of
 from framework.config.loading import read_mapping
-from framework.folder import Row, RunFolder
+from framework.folder import RunFolder
+from framework.journal import Row
+from framework.redaction import without_secrets
 
 _KEPT = {"train/loss", "train/lr", "train/grad_norm", "perf/tokens_per_second"}
 
@@ -58,7 +62,10 @@ class History:
         events = defaultdict(list)
         for event in folder.events:
             events[event["event"]].append(event)
-        text, config = folder.config.read_text(encoding="utf-8"), _flat(read_mapping(folder.config))
+        text, tree = folder.config.read_text(encoding="utf-8"), read_mapping(folder.config)
+        if (stored := without_secrets(tree)) != tree:  # Release 1 wrote them.
+            text = yaml.safe_dump(json.loads(json.dumps(stored)), sort_keys=False, allow_unicode=True)
+        config = _flat(stored)
         return cls(name, series, latest, events, folder.read_status(), condition_of(folder), text, config)
 
 

@@ -13,8 +13,10 @@ from markupsafe import Markup
 
 from framework.errors import UserError
 from framework.files import write_text
-from framework.folder import Row, RunFolder
+from framework.folder import RunFolder
+from framework.journal import Row
 from framework.logs import counted
+from framework.retry import io_failure
 from framework.tools.report.charts import chart, color_of
 from framework.tools.report.history import History
 from framework.tools.units import count, duration, size
@@ -45,7 +47,7 @@ def write_report(paths: Sequence[Path], out: Path | None) -> Path:
         out.parent.mkdir(parents=True, exist_ok=True)
         write_text(out, page)
     except OSError as error:
-        raise UserError(f"Cannot write {out}: {error}. Name another file with --out.") from None
+        raise io_failure(error) or UserError(f"Cannot write {out}: {error}. Name another file with --out.") from None
     return out
 
 

@@ -1,0 +1,174 @@
+"""No credential is stored or printed, and users' text stays text."""
+
+import json
+import subprocess
+
+import numpy as np
+import pytest
+from bases import small_tokenizer
+from commands import _call, figures, pretrain, refusal
+from runs import HERE, log_of, train
+from servers import serving
+
+from framework import UserError, load_config
+
+SECRET = "made-up"
+ESCAPES = "\x1b]0;title\x07\x1b[2J\x9b"
+
+
+def assert_no_secret(folder, *outputs):
+    assert [path for path in folder.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()] == []
+    assert [output for output in outputs if SECRET in str(output)] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "query"), [("a.jsonl", f"?jwt={SECRET}"), ("a.jsonl", f"?x=1&code={SECRET}"), ("a.bin", f"?{SECRET}")]
+)
+def test_a_urls_query_is_used_but_never_stored_or_printed(tiny, tmp_path, corpus, name, query):
+    files = {
+        "/a.jsonl": corpus.read_bytes() + b"broken\n",
+        "/a.bin": np.arange(999, dtype=np.uint16).__mod__(100).tobytes(),
+    }
+    small_tokenizer().save_pretrained(tmp_path / "tokenizer")
+    with serving(
+        files, lambda number, request: 403 if SECRET not in request.path else 503 if number == 1 else None
+    ) as server:
+        source = {"path": f"{server.url}/{name}{query}"} | ({"on_error": "skip"} if name == "a.jsonl" else {})
+        settings = (
+            f"data.sources=[{json.dumps(source)}]",
+            f"data.cache_dir={tmp_path / 'cache'}",
+            f"tokenizer.pretrained={tmp_path / 'tokenizer'}",
+        )
+        arguments = HERE / "tiny.yaml", f"run.dir={tmp_path / 'run'}", *settings
+        outputs = [_call(["run", *arguments, f"run.stop_after_step={stop}"]) for stop in (2, "null")]
+        outputs += [_call(["plan", *arguments]), _call(["report", tmp_path / "run"])]
+        if name == "a.jsonl":  # The run's own config no longer has the query, and the store serves.
+            outputs.append(_call(["eval", tmp_path / "run"]))
+            assert "300 documents" in log_of(tiny())
+        assert [status for status, _, _ in outputs] == [0] * len(outputs), outputs
+        outputs.append(
+            refusal(
+                "run", *arguments, "run.dir=" + str(tmp_path / "gone"), f"data.sources.0.path={server.url}/gone{query}"
+            )
+        )
+    assert_no_secret(tmp_path, *outputs)
+
+
+@pytest.mark.parametrize("user", [f"me:{SECRET}/x", f"me:12/{SECRET}", f"me:{SECRET}@x", f"me:a?{SECRET}", SECRET])
+def test_a_password_in_a_url_is_refused_and_not_repeated(user):
+    with pytest.raises(UserError, match="holds a credential") as refused:
+        load_config("demo", [f"data.sources.0.path=https://{user}@example.org/a.txt"])
+    assert SECRET not in str(refused.value)
+
+
+@pytest.mark.parametrize(
+    "path", ["http://minio:9000/a@b/c.txt", "hf://datasets/a/b@main/c.txt", "abfs://box@account/a", "s3://b/part-?.txt"]
+)
+def test_a_url_without_a_secret_is_stored_as_it_is(path):
+    assert (
+        load_config("demo", [f"data.sources.0.path={path}"]).model_dump(mode="json")["data"]["sources"][0]["path"]
+        == path
+    )
+
+
+def test_a_redirects_signature_is_not_in_the_error(tmp_path, corpus):
+    with serving(
+        {"/a.jsonl": corpus.read_bytes()}, lambda _, request: 403 if "Range" in request.headers else None
+    ) as server:
+        source = f"data.sources.0.path={server.url}/signed/a.jsonl"
+        status, *output = _call(["run", HERE / "tiny.yaml", f"run.dir={tmp_path / 'run'}", source])
+    assert status == 2 and "403" in output[1]
+    assert_no_secret(tmp_path, *output)
+
+
+def build(vocab_size, api_key=None, pad_token=None):
+    from commands import Bigram
+
+    return Bigram(vocab_size, 4)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        [f"model.config.token={SECRET}"],
+        [f"model.overrides.use_auth_token={SECRET}"],
+        [f"model.config.unheard_of={SECRET}-4fK9zQ2mX7pL0aB3cD5eG8hJ1"],
+        ["model.factory=test_secrets:build", f"model.factory_args={{api_key: {SECRET}, pad_token: <pad>}}"],
+    ],
+)
+def test_a_credential_among_a_models_settings_is_never_stored(tiny, tmp_path, settings):
+    train(tiny("run", *settings, "run.stop_after_step=1"))
+    train(config := tiny("run", *settings, "train.duration=2"))
+    assert_no_secret(tmp_path, pretrain("report", config.run.dir), figures("eval", config.run.dir))
+    assert ("<pad>" in (config.run.dir / "config.yaml").read_text()) == ("<pad>" in settings[-1])
+
+
+@pytest.fixture
+def submit(tmp_path, corpus):
+    return "submit", HERE / "tiny.yaml", f"run.dir={tmp_path / 'run'}", f"data.sources.0.path={corpus}", "--dry-run"
+
+
+@pytest.mark.parametrize(
+    "word",
+    [
+        f"--setup=wandb login {SECRET}",
+        f"--setup=wandb login --relogin {SECRET}",
+        f"--setup=hf auth login --token {SECRET}",
+        f"--setup=huggingface-cli login --token={SECRET}",
+        f"--setup=export AZURE_STORAGE_ACCOUNT_KEY={SECRET}",
+        f"--setup=aws configure set aws_secret_access_key {SECRET}",
+        f"--setup=echo {SECRET} | docker login --password-stdin",
+        f"--setup=curl -H 'Authorization: Bearer {SECRET}' example.org",
+        f"--setup=git clone https://{SECRET}@example.org/a.git",
+        f"--directive=--export=ALL,DB_PASSWORD={SECRET}",
+        f"model.config.token={SECRET}",
+        f"data.sources.0.path=http://127.0.0.1:1/a.txt?code={SECRET}",
+    ],
+)
+def test_submit_refuses_what_would_put_a_secret_in_the_script(submit, word):
+    message = refusal(*submit, word)
+    assert "holds a secret" in message and SECRET not in message
+
+
+def test_submit_allows_lines_that_only_fetch_a_secret_or_look_like_one(submit):
+    lines = [
+        'wandb login "$KEY"',
+        "hf auth login --token $(cat ~/.hf)",
+        "export SSH_KEY=~/.ssh/id",
+        "wandb login --relogin",
+    ]
+    lines += [
+        "git checkout " + "0123abcd" * 5,
+        "export NCCL_IB_PKEY=0x7fff SORT_KEY=name",
+        "git clone https://$TOKEN@example.org/a",
+    ]
+    script = pretrain(*submit, "data.sources.0.end_token=null", *(f"--setup={line}" for line in lines))
+    assert all(line in script for line in lines)
+
+
+@pytest.mark.parametrize("scheduler", ["lsf", "pbs", "slurm"])
+def test_a_line_break_in_an_override_starts_no_line_of_the_script(submit, scheduler):
+    override = f"tokenizer.chat_template=a\n#BSUB -q other\r\n'\\é{ESCAPES}"
+    script = pretrain(*submit, f"--scheduler={scheduler}", override)
+    assert "\n#BSUB -q" not in script and "\x1b" not in script
+    arguments = script[script.index("arguments=(") :].partition("\n)\n")[0]
+    shown = subprocess.run(
+        ["bash", "-c", f'{arguments}\n); printf %s "${{arguments[3]}}"'], capture_output=True, timeout=60
+    )
+    assert shown.stdout.decode() == override
+
+
+def test_terminal_escapes_in_a_corpus_or_its_name_stay_text(tmp_path):
+    path = tmp_path / f"a{ESCAPES}.jsonl"
+    path.write_text((json.dumps({"text": f"{ESCAPES} and more"}) + "\n") * 50 + "broken\n")
+    arguments = (
+        HERE / "tiny.yaml",
+        f"run.dir={tmp_path / 'run'}",
+        f"data.sources.0.path={path}",
+        f"data.sources.0.name={ESCAPES}",
+    )
+    skip = "data.sources.0.on_error=skip"
+    commands = [["prepare"], ["inspect", skip, "--step=1"], ["plan", skip], ["run", skip, "train.duration=1"]]
+    outputs = ["".join(_call([command, *arguments, *rest])[1:]) for command, *rest in commands]
+    outputs += [(tmp_path / "run/train.log").read_text(), pretrain("verify", tmp_path / "run")]
+    assert all("\\x1b[2J" in output and not set("\x1b\x07\x9b") & set(output) for output in outputs)
