@@ -72,7 +72,9 @@ start() {
     words=$(pbsdsh -n "$line" -- /bin/bash -lc "$(definitions); train $node" 2>&1) || words+=" exit status $?"
     [[ -z $words ]] || echo "$words" >&2
     # With status 0 it may still say that the task failed, or that it never started: "spawn failed", or "error 15010".
-    ! grep -qiE 'exit status [0-9x]*[1-9]|spawn failed|^pbsdsh:.*(error|fail)|on spawn' <<<"$words"
+    if grep -qiE 'exit status [0-9x]*[1-9]|spawn failed|^pbsdsh:.*(error|fail)|on spawn' <<<"$words"; then
+      return 1
+    fi
   else
     trap '' INT TERM USR1 USR2 # So must ssh, which carries the node's output.
     ssh -T -o BatchMode=yes "$host" bash -s < <(instructions "$node")

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from framework import Callback, Trainer
+from framework.config.schema import ModelConfig
 from framework.errors import UserError
 from framework.model import cross_entropy, probe
 from framework.model.blueprint import Blueprint
@@ -69,7 +70,7 @@ def test_the_loss_and_its_gradients_are_the_models_own(tiny, name, monkeypatch):
     model.get_output_embeddings().weight.data.mul_(30)  # Large logits, on which a soft cap acts.
     micro = probe.trial_batch(300, 12, cpu)
     with torch.no_grad():
-        objective = probe.find_objective(model, micro, 300, "auto")
+        objective = probe.find_objective(model, micro, 300, "auto", ModelConfig())
         assert (objective.chunked, probe.isolates(objective, 300, 12, cpu, "auto")) == FAMILIES[name][1:]
 
     labels = micro.input_ids.roll(-1, 1)

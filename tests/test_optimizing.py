@@ -82,4 +82,5 @@ def test_muon_makes_the_same_update_on_every_engine_with_experts_too(tiny, engin
     model = "model.config={model_type: mixtral, hidden_size: 12, intermediate_size: 20, num_hidden_layers: 2, "
     model += "num_attention_heads: 3, num_key_value_heads: 1, num_local_experts: 3}"
     overrides = ["optimizer.name=muon", "optimizer.muon_lr_ratio=2", model, "train.duration=5"]
+    overrides.append("train.micro_batch_size=3")  # Experts are balanced within each micro-batch.
     assert_close(train(tiny("spread", engine, *overrides), 2), train(tiny("alone", *overrides)))

@@ -64,6 +64,12 @@ def test_experts_are_balanced_unless_the_users_config_turns_that_off(tiny, kind,
     assert default["train/router_loss"] > 1 and "train/router_loss" not in off
 
 
+def test_a_resume_says_when_another_micro_batch_changes_the_balancing(tiny):
+    for steps, rows in [(1, 3), (2, 3), (3, 6)]:
+        train(config := tiny("run", experts(), f"run.stop_after_step={steps}", f"train.micro_batch_size={rows}"))
+        assert ("which was 3 rows and is now 6" in log_of(config)) == (rows == 6)
+
+
 def test_experts_that_transformers_cannot_balance_get_a_warning(tiny):
     train(config := tiny("run", experts("deepseek_v3"), "train.duration=1"))
     assert "The experts have no balancing loss, because DeepseekV3ForCausalLM computes none" in log_of(config)

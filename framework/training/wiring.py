@@ -57,6 +57,11 @@ def wire(parts: Assembly, callbacks: Sequence[Callback]) -> Loop:
     course = parts.course(isolated)
     if parts.origin.weights_only and parts.origin.checkpoint:
         warn_of_repeated_data(parts.origin.checkpoint, config, course.feed.identity)
+    if objective.router_weight and (earlier := parts.origin.state.micro_batch) not in (None, layout.micro_batch):
+        log.warning(
+            f"Experts are balanced within each micro-batch, which was {earlier} rows and is now {layout.micro_batch}. "
+            f"So the balancing loss changes a little. To keep it, set train.micro_batch_size={earlier}."
+        )
     rules = parts.origin.state.rules
     state = State(loss_scale=layout.loss_scale, rules=rules, isolated=isolated, micro_batch=layout.micro_batch)
     state.compiled = _compile(engine, parts, course)

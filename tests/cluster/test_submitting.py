@@ -52,7 +52,7 @@ def test_every_script_passes_shellcheck(submit, tmp_path, tools):
     [
         ("slurm", "--nodes=3|--gpus-per-node=2|--cpus-per-task=8|--time=36:00:00|--partition=big|--account=us|-x y"),
         ("pbs", "-l select=3:ncpus=8:mpiprocs=2:ngpus=2|-l walltime=36:00:00|-q big|-A us|-x y"),
-        ("lsf", '-n 24|-R "span[ptile=8]"|-gpu "num=2"|-W 36:00|-q big|-P us|-x y'),
+        ("lsf", '-n 24|-R "span[ptile=8]"|-gpu "num=2:j_exclusive=yes"|-W 36:00|-q big|-P us|-x y'),
     ],
 )
 def test_a_dry_run_prints_the_directives_and_writes_nothing(submit, tmp_path, monkeypatch, scheduler, directives):

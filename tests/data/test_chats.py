@@ -27,7 +27,8 @@ WITH_TOOLS = "{% if tools %}<|go|>tools {{ tools | tojson }}<|next|>{% endif %}"
 
 
 def template(turn, prompt, after=""):
-    return f"{{% for m in messages %}}{turn}{{% endfor %}}{{% if add_generation_prompt %}}{prompt}{{% else %}}{after}{{% endif %}}"
+    ending = f"{{% if add_generation_prompt %}}{prompt}{{% else %}}{after}{{% endif %}}"
+    return f"{{% for m in messages %}}{turn}{{% endfor %}}{ending}"
 
 
 PLAIN = WITH_TOOLS + template("<|go|>{{ m.role }} {{ m.content }}" + CALLS + "<|next|>", "<|go|>assistant ")

@@ -18,9 +18,9 @@ from corpora import TEXT_FORMATS, corpus_of, documents, encoded, read, stored, w
 from framework.config.data import Source
 from framework.data import parts
 from framework.data.listing import list_files
-from framework.data.readers import json_records, reading, streams, text
+from framework.data.readers import json_records, reading, source_file, text
 from framework.data.readers.streams import zstd
-from framework.errors import UserError
+from framework.errors import RunError, UserError
 
 TEXTS = ['She said "no", then; left', "007", "café\nsecond\tline", "null", "a\u2029b\u2028c\x85d", " 1e3 ", "NA"]
 COMPRESSORS = {"gz": gzip.compress, "zst": zstd.compress, "bz2": bz2.compress, "xz": lzma.compress}
@@ -237,11 +237,11 @@ def test_skipping_leaves_out_the_whole_of_a_long_file_with_a_late_fault(tmp_path
 
 
 def test_a_failing_disk_is_never_skipped_as_a_broken_file(tmp_path, monkeypatch):
-    def failing(url, mode):
+    def failing(url, mode, buffering):
         raise OSError(errno.EIO, "Input/output error")
 
-    monkeypatch.setattr(streams, "open", failing, raising=False)
-    with pytest.raises(UserError, match=r"Cannot read .*a\.jsonl: Input/output error"):
+    monkeypatch.setattr(source_file, "open", failing, raising=False)
+    with pytest.raises(RunError, match=r"Cannot read .*a\.jsonl: Input/output error"):
         read(tmp_path, write_jsonl(tmp_path / "a.jsonl", TEXTS), on_error="skip")
 
 
@@ -311,7 +311,7 @@ def test_a_hub_dataset_is_streamed_at_its_commit_and_used_as_prepared_when_the_h
     commits.clear()
     assert fetch() == TEXTS
     assert "as it was last prepared" in caplog.text
-    with pytest.raises(UserError, match="someone/else: no such file or folder, and no such dataset"):
+    with pytest.raises(RunError, match="Cannot reach the hub for someone/else, which is no file or folder here"):
         read(tmp_path, "someone/else")
 
 

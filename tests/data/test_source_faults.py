@@ -65,7 +65,8 @@ def test_no_single_failed_read_loses_a_document_under_skip(tmp_path, monkeypatch
     source = write_text_format(kind, tmp_path, TEXTS) | {"on_error": "skip"}
     reads = failing(source["path"], lambda _: False, error)
     corpus_of(tmp_path / "unbroken", source)
-    assert (total := next(reads)) > 2
+    total = next(reads)
+    assert total > 2
     for number in range(1, total):
         failing(source["path"], number.__eq__, error)
         assert stored(corpus_of(tmp_path / str(number), source)) == encoded(TEXTS), number

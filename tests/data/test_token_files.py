@@ -221,7 +221,7 @@ FORKING = """
 import multiprocessing, sys
 from framework.data.lance import LanceTokens
 
-tokens = LanceTokens(sys.argv[1], "value", None, None)
+tokens = LanceTokens(sys.argv[1], "value", None, None, 90)
 first = tokens.read(3, 90).tolist()
 worker = multiprocessing.get_context("fork").Process(
     target=lambda: sys.exit(tokens.read(3, 90).tolist() != first), daemon=True

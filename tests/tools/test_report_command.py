@@ -89,6 +89,7 @@ def test_a_live_run_is_reported_with_its_resume_skips_and_checkpoints(tiny):
 
 def test_a_killed_run_is_not_called_running(copy_of):
     RunFolder(run := copy_of("plain")).update_status(state="running")
+    shutil.rmtree(run / "final")
     assert "it was killed" in page_of(run).text
 
 
