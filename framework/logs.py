@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -27,9 +27,14 @@ class _ConsoleHandler(logging.Handler):
             return
         message = printable(record.getMessage())
         if record.levelno >= logging.WARNING:
-            console.print(f"{record.levelname.lower()}: {message}", style="yellow")
+            _show(f"{record.levelname.lower()}: {message}", "yellow")
         else:
-            console.print(message)
+            _show(message)
+
+
+def _show(message: str, style: str | None = None) -> None:
+    with suppress(OSError):  # A scheduler keeps the output in a file. The line waits, and goes out with the next.
+        console.print(message, style=style)
 
 
 class _FileHandler(logging.Handler):
@@ -48,7 +53,7 @@ class _FileHandler(logging.Handler):
             self._failing = False
         except OSError as error:
             if not self._failing:
-                console.print(printable(f"warning: {self._path} misses lines: {cause_of(error)}"), style="yellow")
+                _show(printable(f"warning: {self._path} misses lines: {cause_of(error)}"), "yellow")
             self._failing = True
 
 

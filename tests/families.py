@@ -1,6 +1,6 @@
 """Each causal family of transformers at a tiny size, trained for a step beside plain transformers.
 
-`python tests/families.py` goes through all of them, and prints the lists in docs/models.md.
+`python tests/families.py` goes through all of them, and prints the lists in docs/families.md.
 """
 
 import inspect

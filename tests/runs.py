@@ -55,7 +55,7 @@ def assert_close(rows, expected, tolerance=1e-5):
     assert [row["step"] for row in rows] == [row["step"] for row in expected]
     for row, other in zip(rows, expected, strict=True):
         for key in {"train/loss", "train/grad_norm", "eval/loss", "train/lr"} & other.keys():
-            assert row[key] == pytest.approx(other[key], abs=tolerance, rel=0), (row["step"], key)
+            assert row[key] == pytest.approx(other[key], abs=tolerance, rel=0), (row["step"], key, row[key], other[key])
 
 
 def assert_same_run(config, other):

@@ -20,8 +20,10 @@ def serving(files, fault=lambda number, request: None, ranges=True):
             path, trouble = self.path.partition("?")[0], fault(len(server.requests), self)
             if path.startswith("/signed/"):
                 return self.answer(302, Location=f"{path.removeprefix('/signed')}?Signature=made-up-{uuid.uuid4().hex}")
-            if isinstance(trouble, int) or path not in files:
-                return self.answer(trouble if isinstance(trouble, int) else 404)
+            if isinstance(trouble, int):
+                return self.answer(trouble)
+            if path not in files:
+                return self.answer(404, **{"X-Error-Code": "EntryNotFound"})  # As the hub says it.
             content, headers = (files[path], {}) if isinstance(files[path], bytes) else files[path]
             wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")) if ranges else None
             content = content[int(wanted[1]) : int(wanted[2]) + 1] if wanted else content

@@ -15,7 +15,8 @@ from framework import RunError, UserError, load_config
 def zero_half(path):
     """With its size and its time of change kept."""
     status, content = path.stat(), path.read_bytes()
-    path.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
+    kept = content[: len(content) // 2] if path.suffix == ".bin" else b""  # A small store has only one checksum.
+    path.write_bytes(kept.ljust(len(content), b"\0"))
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 

@@ -196,7 +196,8 @@ def test_every_option_in_deepspeeds_schema_has_a_place():
         asked |= {f"{block}.{key}" for name, field in kind.model_fields.items() for key in (name, field.alias or name)}
     names = re.findall(r"data_types_params\.get\((\w+)", inspect.getsource(config))
     asked |= {f"data_types.{getattr(constants, name)}" for name in names}
-    assert len(asked) > 130 and not asked - zero_options._KNOWN - zero_options._BLOCKS
+    assert len(asked) > 130
+    assert asked - zero_options._KNOWN - zero_options._BLOCKS == set()
 
     def leaves(tree):
         return {leaf for key, value in tree.items() for leaf in (leaves(value) if isinstance(value, dict) else [key])}

@@ -11,7 +11,7 @@ from framework.redaction import has_user, is_secret, is_secret_name, redact, wit
 
 # A word that the shell passes on as it is. A variable, a command's output, a path and the next option are none.
 _LITERAL = r"[\"']?([^\s\"'$`<>|&;/~.(-][^\s\"'`;]*)"
-_ASSIGNMENT = re.compile(rf"(?<![\w.-])(?:--)?([\w-]+)={_LITERAL}")
+_ASSIGNMENT = re.compile(rf"(?<![\w.-])(?:--)?([\w-]+)=(?={_LITERAL})")
 _OPTION = re.compile(rf"(?<![\w.-])(?:--|configure set +)([\w-]+)[ \t]+{_LITERAL}")
 _COMMANDS = {
     "a key after `wandb login`": rf"wandb +login(?: +--(?:host +\S+|\S+))* +{_LITERAL}",

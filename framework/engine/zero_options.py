@@ -101,7 +101,13 @@ _GROUPS = {
     "the trainer's loss scale does not have it": {"fp16.consecutive_hysteresis"},
     "ZeRO does not scale gradients before it reduces them": {"prescale_gradients"},
     "the trainer's AdamW does not have it": {"optimizer.params.amsgrad"},
-    "the trainer runs its own steps and saves": {"hybrid_engine", "autotuning", "datastates", "nebula", "elasticity"},
+    "the trainer runs its own steps and saves": {
+        "hybrid_engine",
+        "autotuning",
+        "datastates_ckpt",
+        "nebula",
+        "elasticity",
+    },
     "DeepSpeed has removed it": {
         *("compression_training", "quantize_training", "sparse_gradients", "eigenvalue", "sparse_attention"),
         *("graph_harvesting", "progressive_layer_drop"),

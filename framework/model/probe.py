@@ -170,8 +170,9 @@ def isolates(objective: Objective, tokens: int, width: int, device: torch.device
 
 
 def _second_document_is_unmoved(objective: Objective, tokens: int, width: int, device: torch.device) -> bool:
-    parameters = inspect.signature(objective.model.forward).parameters
-    if objective.call != "transformers" or not parameters.keys() & {"position_ids", "kwargs"}:
+    parameters = inspect.signature(objective.model.forward).parameters.values()
+    may_take_positions = any(p.name == "position_ids" or p.kind == p.VAR_KEYWORD for p in parameters)
+    if objective.call != "transformers" or not may_take_positions:
         return False
     # Both have the same tokens, so that each expert multiplies as many rows in both, and rounds them alike.
     batches = [trial_batch(tokens, width, device, swapped=swapped) for swapped in (False, True)]
