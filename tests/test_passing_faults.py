@@ -1,6 +1,7 @@
 """Only wrong content is damage. A fault of a disk, a tracker or the hub never costs a checkpoint or a run."""
 
 import errno
+import hashlib
 import json
 import os
 import pathlib
@@ -277,7 +278,7 @@ def test_an_adapter_resumes_and_merges_on_the_commit_of_its_base(tiny, tmp_path,
         commit, folder = f"{seed:040x}", save_base(tmp_path / f"base-{seed}", seed=seed)
         for revision in ("main", commit):
             for path in folder.iterdir():
-                headers = {"X-Repo-Commit": commit, "ETag": f'"{seed}{path.name}"'}
+                headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(path.read_bytes()).hexdigest()}"'}
                 files[f"/someone/base/resolve/{revision}/{path.name}"] = path.read_bytes(), headers
         files["/api/models/someone/base"] = json.dumps({"id": "someone/base", "sha": commit}).encode()
         files[f"/api/models/someone/base/revision/{commit}"] = files["/api/models/someone/base"]
