@@ -50,7 +50,7 @@ TESTED = {
     *_zero("cpu_offload cpu_offload_param cpu_offload_use_pin_memory"),
     *_zero("offload_optimizer.device offload_optimizer.ratio offload_param.device"),
     *_stage3("prefetch_bucket_size param_persistence_threshold model_persistence_threshold max_live_parameters"),
-    *_stage3("max_reuse_distance module_granularity_threshold use_all_reduce_for_fetch_params allgather_sequential"),
+    *_stage3("max_reuse_distance use_all_reduce_for_fetch_params allgather_sequential"),
 }
 """With each of these a run, its checkpoints and its resume equal those of one process."""
 
@@ -96,7 +96,7 @@ _GROUPS = {
     },
     "its updates cannot be resumed exactly": _zero("zenflow reflow offload_optimizer.super_offload"),
     "model.compile does the compiling": {"compile"},
-    "the trainer decides what is gathered together": _zero("leaf_module"),
+    "the trainer decides what is gathered together": _zero("leaf_module") | _stage3("module_granularity_threshold"),
     "the run's `data` decides the batches": {"data_efficiency", "curriculum_learning"},
     "the trainer's loss scale does not have it": {"fp16.consecutive_hysteresis"},
     "ZeRO does not scale gradients before it reduces them": {"prescale_gradients"},
