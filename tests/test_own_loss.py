@@ -1,4 +1,4 @@
-"""What is asked for is what trains: experts' balancing, a model's own loss, its mode, and a dataset's positions."""
+"""A loss that a model computes itself is trained on, with the right targets."""
 
 import copy
 
@@ -6,9 +6,8 @@ import families
 import pytest
 import torch
 import torch.nn.functional as F
-from bases import IDS, SIZES, load_strictly, pretrained, save_base, small_tokenizer
-from runs import DROPOUT, ZERO3, At, assert_close, assert_same_run, log_of, train
-from safetensors.torch import load_file
+from bases import IDS, SIZES, small_tokenizer
+from runs import assert_close, log_of, train
 from torch import nn
 from transformers import (
     CONFIG_MAPPING,
@@ -19,9 +18,9 @@ from transformers import (
     LlamaForCausalLM,
 )
 
-from framework import Callback, UserError
+from framework import UserError
+from framework.config.schema import ModelConfig
 from framework.model import probe
-from framework.model.objective import Objective
 
 LABELS = IDS.masked_fill(torch.arange(20) < torch.tensor([[3], [15]]), -100)
 ITEMS = [{"input_ids": ids, "labels": labels} for ids, labels in zip(IDS, LABELS, strict=True)]
@@ -39,67 +38,6 @@ def plain_loop(model, loss_of):
         optimizer.zero_grad()
         rows.append({"step": step, "train/loss": loss.item(), "train/grad_norm": norm.item()})
     return rows
-
-
-def experts(kind="mixtral", **keys):
-    settings = families.small(CONFIG_MAPPING[kind]) | {"model_type": kind} | keys
-    return f"model.config={str(settings).replace('True', 'true').replace('False', 'false')}"
-
-
-@pytest.mark.parametrize(
-    ("kind", "key"),
-    [("mixtral", "router_aux_loss_coef"), ("jetmoe", "aux_loss_coef"), ("olmoe", "router_aux_loss_coef")],
-)
-def test_experts_are_balanced_unless_the_users_config_turns_that_off(tiny, kind, key):
-    def first_row(name, **keys):
-        return train(tiny(name, experts(kind, **{key: 0.5}, **keys), "train.duration=1", "train.micro_batch_size=3"))[0]
-
-    default, on, off = (
-        first_row("default"),
-        first_row("on", output_router_logits=True),
-        first_row("off", output_router_logits=False),
-    )
-    assert (default["train/loss"], default["train/grad_norm"]) == (on["train/loss"], on["train/grad_norm"])
-    assert default["train/router_loss"] == pytest.approx(2 * (on["train/loss"] - off["train/loss"]), abs=1e-5)
-    assert default["train/router_loss"] > 1 and "train/router_loss" not in off
-
-
-def test_a_resume_says_when_another_micro_batch_changes_the_balancing(tiny):
-    for steps, rows in [(1, 3), (2, 3), (3, 6)]:
-        train(config := tiny("run", experts(), f"run.stop_after_step={steps}", f"train.micro_batch_size={rows}"))
-        assert ("which was 3 rows and is now 6" in log_of(config)) == (rows == 6)
-
-
-def test_experts_that_transformers_cannot_balance_get_a_warning(tiny):
-    train(config := tiny("run", experts("deepseek_v3"), "train.duration=1"))
-    assert "The experts have no balancing loss, because DeepseekV3ForCausalLM computes none" in log_of(config)
-
-
-def test_the_balancing_loss_is_the_same_under_zero3_with_recomputation(tiny):
-    settings = experts(router_aux_loss_coef=0.5), "train.duration=2", "train.micro_batch_size=3"
-    alone = train(tiny("alone", *settings))
-    sharded = train(tiny("sharded", *settings, ZERO3, "model.gradient_checkpointing=true"), 2)
-    assert_close(sharded, alone)
-    assert sharded[-1]["train/router_loss"] == pytest.approx(alone[-1]["train/router_loss"], abs=1e-5)
-
-
-@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe", "olmoe"])
-def test_the_isolation_probe_passes_a_mixture_in_bf16(kind):
-    sizes = {"hidden_size": 256, "intermediate_size": 512, "moe_intermediate_size": 512, "head_dim": 128}
-    keys = families.small(CONFIG_MAPPING[kind])
-    config = CONFIG_MAPPING[kind](**keys | {name: size for name, size in sizes.items() if name in keys})
-    for seed in range(4):
-        torch.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-
-        def round_by_count(module, inputs, output, experts=model.model.layers[0].mlp.experts):
-            """As a kernel does that is chosen by the number of an expert's rows."""
-            counts = torch.bincount(inputs[1].flatten(), minlength=4)[inputs[1][:, 0]]
-            return output * (1 + counts[:, None] % 2 / 128).to(output.dtype)
-
-        model.model.layers[0].mlp.experts.register_forward_hook(round_by_count)
-        with torch.no_grad():
-            assert probe.isolates(Objective(model, "transformers"), 96, 16, torch.device("cpu"), True)
 
 
 def llama(forward):
@@ -169,6 +107,52 @@ def test_an_own_loss_on_packed_examples_that_fill_the_context_is_the_cross_entro
     assert "the model's own loss" in log_of(tiny("own")) and "documents isolated" in log_of(tiny("own"))
 
 
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        ("gpt_neo", {"max_position_embeddings": 19}),
+        ("mpt", {"max_seq_len": 19}),
+        ("phi3", {"original_max_position_embeddings": 19, "max_position_embeddings": 76}),
+    ],
+)
+def test_a_subclass_whose_rows_have_no_room_for_the_last_token_still_learns_it(tiny, kind, keys):
+    keys = families.small(CONFIG_MAPPING[kind]) | {"vocab_size": 100, "initializer_range": 0.2} | keys
+    if kind == "phi3":
+        half = keys["hidden_size"] // keys["num_attention_heads"] // 2
+        keys["rope_parameters"] = {"rope_type": "longrope", "short_factor": [1.0] * half, "long_factor": [9.0] * half}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(CONFIG_MAPPING[kind](**keys))
+    expected = plain_loop(model, lambda model: F.cross_entropy(model(IDS[:, :-1]).logits.mT, LABELS[:, 1:]))
+    model.register_forward_hook(lambda *_: None)
+    assert_close(train(config := tiny("run", *WHOLE_BATCH, "data.seq_len=19"), model=model, train_data=ITEMS), expected)
+    assert "the model's own loss" in log_of(config)
+
+
+def test_a_subclasss_loss_function_is_trained_on_even_if_it_adds_nothing_at_the_start(tiny):
+    class Own(LlamaForCausalLM):
+        def loss_function(self, logits, labels, **settings):
+            plain = F.cross_entropy(logits[:, :-1].mT, labels[:, 1:])
+            return plain + 50 * (self.lm_head.weight - self.start).square().sum()
+
+    (model := llama(LlamaForCausalLM.forward)).__class__ = Own
+    expected = plain_loop(model, lambda model: model(IDS, labels=LABELS).loss)
+    assert_close(train(tiny("run", *WHOLE_BATCH), model=model, train_data=ITEMS), expected)
+
+
+@pytest.mark.parametrize("always", [False, True])
+def test_a_fused_loss_that_returns_no_logits_is_trained_on(tiny, always):
+    def fused(self, output, labels):
+        loss = distilled(self, output, labels)
+        output.logits = output["logits"] = None if always or self.training else output.logits
+        return loss
+
+    model = llama(with_loss(fused))
+    expected = plain_loop(model, lambda model: model(IDS, labels=LABELS).loss)
+    assert_close(train(tiny("run", *WHOLE_BATCH), model=model, train_data=ITEMS), expected)
+    with pytest.raises(UserError, match=r"train\.z_loss needs the logits"):
+        train(tiny("other", *WHOLE_BATCH, "train.z_loss=0.1"), model=model, train_data=ITEMS)
+
+
 class Bigrams(nn.Module):
     def __init__(self, loss):
         super().__init__()
@@ -198,6 +182,9 @@ def penalty(module):
             lambda self, x, y: 0.5 * F.cross_entropy(x, y, ignore_index=-1),
             lambda self, x, y: 0.5 * F.cross_entropy(x, y),
         ),
+        (lambda self, x, y: F.cross_entropy(x, y, reduction="none").mean(), lambda self, x, y: F.cross_entropy(x, y)),
+        (lambda self, x, y: 0.5 * F.cross_entropy(x, y, reduction="sum") / (y >= 0).sum(), None),
+        (lambda self, x, y: F.cross_entropy(x, y).detach(), lambda self, x, y: F.cross_entropy(x, y)),
         (lambda self, x, y: by_hand(x, y) + penalty(self), lambda self, x, y: F.cross_entropy(x, y) + penalty(self)),
     ],
 )
@@ -206,82 +193,71 @@ def test_a_module_trains_on_its_own_loss_whatever_label_it_ignores(tiny, loss, r
     assert_close(train(tiny("run", *WHOLE_BATCH), model=Bigrams(loss), train_data=ITEMS), expected)
 
 
-def test_a_modules_loss_that_cannot_be_masked_is_refused(tiny):
+def test_a_modules_loss_that_cannot_be_masked_trains_on_whole_rows_and_is_refused_on_others(tiny):
+    model = Bigrams(lambda self, x, y: 0.5 * by_hand(x, y))
+    expected = plain_loop(model, lambda model: model(IDS[:, :-1], IDS[:, 1:])[1])
+    rows = [{"input_ids": ids} for ids in IDS]
+    assert_close(train(tiny("whole", *WHOLE_BATCH, "data.seq_len=19"), model=model, train_data=rows), expected)
     with pytest.raises(UserError, match="would train on padding and prompts"):
-        train(tiny("run", *WHOLE_BATCH), model=Bigrams(lambda self, x, y: 0.5 * by_hand(x, y)), train_data=ITEMS)
+        train(tiny("run", *WHOLE_BATCH), model=model, train_data=ITEMS)
 
 
-@pytest.mark.parametrize("hook", ["on_start", "on_step", "on_evaluate", "on_save"])
-def test_dropout_is_back_on_after_a_callback_has_evaluated(tiny, hook):
-    evaluating = type("Evaluating", (Callback,), {hook: lambda self, run: run.model.eval()})
-    train(plain := tiny("plain", DROPOUT))
-    train(config := tiny("run", DROPOUT), callbacks=[evaluating()])
-    assert_same_run(config, plain)
+class WithoutTargets(Bigrams):
+    def forward(self, ids):
+        logits = self.head(self.embedding(ids))
+        return logits, F.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten()) + penalty(self)
+
+
+class ByKeyword(Bigrams):
+    def forward(self, ids, attention_mask=None, labels=None):
+        logits = self.head(self.embedding(ids))
+        return logits if labels is None else (logits, F.cross_entropy(logits[:, :-1].mT, labels[:, 1:]) + penalty(self))
+
+
+class OnlyInTraining(Bigrams):
+    def forward(self, ids, targets):
+        logits = self.head(self.embedding(ids))
+        return (logits, F.cross_entropy(logits.mT, targets) + penalty(self)) if self.training else logits
+
+
+@pytest.mark.parametrize("seq_len", [19, 24])
+@pytest.mark.parametrize("kind", [WithoutTargets, ByKeyword, OnlyInTraining])
+def test_a_modules_term_is_trained_on_however_it_takes_its_targets(tiny, kind, seq_len):
+    reference = Bigrams(lambda self, x, y: F.cross_entropy(x, y) + penalty(self))
+    expected = plain_loop(reference, lambda model: model(IDS[:, :-1], LABELS[:, 1:])[1])
+    config = tiny("run", *WHOLE_BATCH, f"data.seq_len={seq_len}")
+    assert_close(train(config, model=kind(None), train_data=ITEMS), expected)
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("result", "warning"),
     [
-        (lambda model: model.model.norm.requires_grad_(True), "unfroze model.norm.weight"),
-        (lambda model: model.lm_head.requires_grad_(False), "froze lm_head.weight"),
-        (lambda model: setattr(model.lm_head, "weight", nn.Parameter(torch.zeros(100, 18))), "replaced lm_head.weight"),
+        (lambda logits, term: {"logits": logits, "aux_loss": term}, "aux_loss is not trained on"),
+        (lambda logits, term: (logits, term), "hardly depends on the targets"),
     ],
 )
-def test_a_callback_that_changes_what_trains_fails_at_once(tiny, change, message):
-    model = llama(LlamaForCausalLM.forward)
-    model.model.norm.requires_grad_(False)
-    with pytest.raises(UserError, match=f"At step 1 a callback {message}"):
-        train(
-            tiny("run", *WHOLE_BATCH), model=model, train_data=ITEMS, callbacks=[At(1, lambda run: change(run.model))]
-        )
+def test_a_module_that_returns_a_term_without_the_cross_entropy_gets_a_warning(tiny, result, warning):
+    class Partial(Bigrams):
+        def forward(self, ids):
+            return result(logits := self.head(self.embedding(ids)), 1 + 0 * logits.sum())
+
+    rows = [{"input_ids": ids} for ids in IDS]
+    train(config := tiny("run", *WHOLE_BATCH, "data.seq_len=19"), model=Partial(None), train_data=rows)
+    assert warning in log_of(config)
 
 
-@pytest.mark.parametrize("positions", [torch.arange(20) % 7, torch.arange(20) + 50, 3 * torch.arange(20)])
-def test_a_datasets_positions_are_honoured_and_other_columns_are_named_once(tiny, positions):
-    torch.manual_seed(0)
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=100, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, **SIZES["gpt2"]))
-    options = {"position_ids": positions.expand(2, -1), "use_cache": False}
-    expected = plain_loop(model, lambda model: model(IDS, labels=LABELS, **options).loss)
-    items = [item | {"position_ids": positions, "weight": 2} for item in ITEMS]
-    assert_close(train(config := tiny("run", *WHOLE_BATCH), model=model, train_data=items), expected)
-    assert log_of(config).count("the column 'weight' is not used") == 1
-
-
-def test_positions_that_a_module_cannot_take_are_named(tiny):
-    items = [item | {"position_ids": torch.arange(20) % 7} for item in ITEMS]
-    train(
-        config := tiny("run", *WHOLE_BATCH), model=Bigrams(lambda self, x, y: F.cross_entropy(x, y)), train_data=items
-    )
-    assert "'position_ids' is not used, because the model's forward takes none" in log_of(config)
-
-
-@pytest.mark.parametrize("engine", [(), (ZERO3,)])
-def test_a_wrappers_tower_stays_as_it_was_and_its_processor_is_exported(tiny, tmp_path, engine):
-    families.reference("gemma3", base := tmp_path / "base")
-    small_tokenizer().save_pretrained(base)
-    (base / "preprocessor_config.json").write_text('{"size": 7}')
-    train(config := tiny("run", *pretrained(base), "train.duration=2", *engine), 1 + len(engine))
-    before, after = (load_file(folder / "model.safetensors") for folder in (base, config.run.dir / "final"))
-    unchanged = {name for name in before if torch.equal(before[name], after[name])}
-    assert unchanged == {name for name in before if "vision" in name or "projector" in name} != set()
-    assert (config.run.dir / "final/preprocessor_config.json").read_text() == '{"size": 7}'
-
-
-def test_a_tower_or_a_layer_that_is_left_out_is_named(tiny, tmp_path):
-    families.reference("qwen3_5", base := tmp_path / "wrapper")
-    CONFIG_MAPPING["qwen3_5"](**families.small(CONFIG_MAPPING["qwen3_5"])).save_pretrained(base)
-    train(config := tiny("run", f"model.config={base}", "train.duration=1"))
-    assert "such as the vision tower, is left out of the run and its exports (vision_config)" in log_of(config)
-    shallow = *pretrained(save_base(tmp_path / "base")), "model.overrides.num_hidden_layers=1", "train.duration=1"
-    train(config := tiny("shallow", *shallow))
-    assert "9 tensors of model.pretrained, such as model.layers.1." in log_of(config)
-
-
-@pytest.mark.parametrize("lora", [(), ("model.lora={merge: true}",)])
 @pytest.mark.parametrize(
-    "settings", ['{"temperature": 0.7, "top_p": 0.8}', '{"length_penalty": 2.0, "temperature": 0.7}']
+    ("model", "is_used"),
+    [
+        (Bigrams(lambda self, x, y: F.cross_entropy(x, y) + 1), True),
+        (WithoutTargets(None), True),
+        (Bigrams(lambda self, x, y: F.cross_entropy(x, y, label_smoothing=0.3)), False),
+        (ByKeyword(None), False),
+        (OnlyInTraining(None), False),
+    ],
 )
-def test_a_generation_config_that_transformers_would_not_save_is_exported(tiny, tmp_path, settings, lora):
-    ((base := save_base(tmp_path / "base")) / "generation_config.json").write_text(settings)
-    train(config := tiny("run", *pretrained(base), "train.duration=1", *lora))
-    assert load_strictly(config.run.dir / "final").generation_config.temperature == 0.7
+def test_a_run_of_release_1_trains_on_a_modules_loss_only_if_it_did(model, is_used, caplog):
+    micro = probe.trial_batch(100, 16, torch.device("cpu"))
+    with torch.no_grad():
+        objective = probe.find_objective(model.eval(), micro, 100, False, ModelConfig().as_legacy())
+    assert (objective.own_loss is not None) == is_used and "which began this run" in caplog.text

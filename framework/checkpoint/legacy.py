@@ -3,7 +3,7 @@
 The parts that differ ask `legacy` of their section of the config, and say so in the log when it matters:
 
 - model/overrides.py: overrides are written over the config's top level, where some have no effect.
-- model/probe.py: experts are not balanced, and a term of the loss that is 0 at the start is left out.
+- model/own_loss.py: experts are not balanced, and an own loss that release 1 passed over stays unused.
 - model/unused.py: weights that text does not reach decay.
 - data/chat.py: earlier answers may lose their targets, and the `tools` column is not read.
 - data/items.py: a dataset's `position_ids` are not read.

@@ -28,6 +28,8 @@ class MicroBatch:
     """Where documents start and end in the flattened rows, or None if no row holds two."""
     counts_from_zero: bool = True
     """Whether the positions are those that a model assumes when it is given none."""
+    last_targets: int = 0
+    """How many of the targets are in the last column."""
 
     @classmethod
     def of(cls, batch: Batch, rows: slice, device: torch.device, *, trim: bool = False) -> Self:
@@ -54,6 +56,7 @@ class MicroBatch:
             send(targets) if len(targets) < labels.size else None,
             send(bounds) if len(starts) > len(positions) else None,
             len(starts) == len(positions) and not positions[:, 0].any(),
+            int((labels[:, -1] != IGNORE).sum()),
         )
 
     @classmethod
@@ -61,24 +64,27 @@ class MicroBatch:
         """Rows of one document each, of which only the logits are wanted."""
         return cls(input_ids, input_ids, input_ids, 0, None, None)
 
-    def with_last_token(self, context: int | None) -> Self:
-        """For a model that shifts the labels itself: rows that go on to their last target, and unshifted labels."""
+    def unshifted(self, *, widen: bool, context: int | None) -> Self:
+        """For a model that shifts the labels itself. Only rows that `widen` by a column keep their last targets."""
         width, labels = self.labels.shape[1], F.pad(self.labels, (1, 0), value=IGNORE)
         ids, following = F.pad(self.input_ids, (0, 1)), self.position_ids[:, -1:] + 1
         # Padding, and the new column, follow a token whose successor is known only as its label.
         continues = F.pad(self.position_ids.diff() == 1, (1, 1), value=True)
         ids = labels.where((labels != IGNORE) & continues, ids)
-        fits = context is None or width < context
+        if not widen:
+            ids, labels = ids[:, :-1].contiguous(), labels[:, :-1].contiguous()
+            return replace(self, input_ids=ids, labels=labels, targets=self.targets - self.last_targets)
         positions = torch.cat([self.position_ids, following.clamp(max=context - 1) if context else following], 1)
         bounds = self.document_bounds
-        return replace(
-            self,
-            input_ids=ids,
-            labels=labels,
-            position_ids=positions,
-            document_bounds=bounds if bounds is None else bounds + bounds // width,
-            counts_from_zero=self.counts_from_zero and fits,
-        )
+        bounds = bounds if bounds is None else bounds + bounds // width
+        return replace(self, input_ids=ids, labels=labels, position_ids=positions, document_bounds=bounds)
+
+    def padding_mask(self) -> Tensor | None:
+        """1 up to each row's last target. None if no row can hold padding, or if a mask would undo isolation."""
+        if self.target_index is None or not self.counts_from_zero:
+            return None
+        before_a_target = (self.labels != IGNORE).flip(1).cummax(1).values.flip(1)
+        return F.pad(before_a_target[:, 1:], (1, 0), value=True).long()
 
     def at_targets(self, values: Tensor) -> Tensor:
         """The rows of `values`, one for each position, that have a target."""

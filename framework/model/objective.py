@@ -1,8 +1,10 @@
 """The summed loss of a micro-batch, for any way in which a model can be called. `probe` finds out which applies."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal, NamedTuple, Self
 
 import torch.nn.functional as F
@@ -13,11 +15,14 @@ from framework.errors import UserError
 from framework.model.architecture import context_of
 from framework.model.cross_entropy import linear_cross_entropy
 from framework.model.inputs import MicroBatch
-from framework.model.structure import head_of, takes_positions
+from framework.model.structure import head_of, settings_named, takes_positions
+
+log = logging.getLogger(__name__)
 
 
 class Output(NamedTuple):
     logits: Tensor
+    """A fused loss gives none. Only a transformers model that has been given labels may do that."""
     loss: Tensor | None
     router_loss: Tensor | None
 
@@ -31,12 +36,20 @@ class OwnLoss:
     ignore: int | None = IGNORE
     """The label that its cross-entropy passes over, if that is known."""
     summed: bool = False
-    added_term: bool = False
-    """Only what it adds to its mean cross-entropy is taken from it, since it cannot be given all of our targets."""
+    additive: bool = False
+    """It is the cross-entropy plus other terms, so our cross-entropy, on all targets, can stand in for its own."""
+
+    @property
+    def takes_masks(self) -> bool:
+        return self.ignore is not None and self.ignore < 0
 
     def labels(self, labels: Tensor, *, any_target: bool = True) -> Tensor:
         """A mean over no target would be NaN, and an unknown label may fail on the device."""
         return labels.where(labels != IGNORE, self.ignore if self.ignore is not None and any_target else 0)
+
+    def total(self, loss: Tensor, micro: MicroBatch, given: MicroBatch) -> Tensor:
+        """Its mean over the targets that it was `given` stands for each of those in `micro`."""
+        return (given.targets > 0) * (1 if self.summed else micro.targets) * loss.float()
 
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Its loss for these labels, if it adds nothing."""
@@ -50,11 +63,17 @@ class OwnLoss:
 class Objective:
     model: nn.Module
     call: Literal["transformers", "inputs", "inputs and targets"]
+    targets_keyword: str | None = None
+    """The name of a module's parameter for the targets, if that is not its second."""
+    seq_len: int = 0
+    """Rows of this width are known to fit the model."""
     chunked: bool = False
     """The head computes the loss itself, chunk by chunk."""
     routers: bool = False
     """A mixture of experts is asked for its balancing loss."""
     router_weight: float = 0.0
+    masks_padding: bool = False
+    """The model is told where padding is, which the balancing loss would otherwise count."""
     own_loss: OwnLoss | None = None
     """The model's own loss takes the place of ours, the balancing loss included."""
     z_loss: float = 0.0
@@ -63,7 +82,7 @@ class Objective:
 
     def for_evaluation(self) -> Self:
         """The cross-entropy alone."""
-        return replace(self, routers=False, router_weight=0.0, own_loss=None, z_loss=0.0, compiled=False)
+        return type(self)(self.model, self.call, chunked=self.chunked)
 
     def __call__(
         self, forward: Callable[..., Any], micro: MicroBatch, router_losses: list[Tensor] | None = None
@@ -99,20 +118,41 @@ class Objective:
 
     def _own(self, forward: Callable[..., Any], micro: MicroBatch, own: OwnLoss) -> tuple[Output, Tensor]:
         rows, width = micro.labels.shape
-        given = micro.with_last_token(context_of(self.model)) if own.shifts else micro
-        if own.shifts and own.added_term:  # The module may have no room for one more position.
-            given = replace(micro, labels=given.labels[:, :-1])
-        labels = own.labels(given.labels, any_target=micro.targets > 0)
+        if micro.target_index is not None and not (own.takes_masks or own.additive):
+            raise UserError(
+                "Your module's own loss is no sum of the mean cross-entropy and other terms, and it cannot leave "
+                "targets out, so it would train on padding and prompts. Let it take the targets, and compute it with "
+                "F.cross_entropy, whose ignore_index must be negative. Or return only the logits."
+            )
+        has_room = self._has_room(width)
+        given = micro.unshifted(widen=has_room, context=context_of(self.model)) if own.shifts else micro
+        labels = given.input_ids if self.call == "inputs" and not self.targets_keyword else given.labels
+        labels = own.labels(labels, any_target=given.targets > 0)
         output = self.run(forward, given, labels)
         if output.loss is None:
             raise UserError("The model's forward returned a loss at the start, and now returns none")
-        # A mean over the targets becomes their sum.
-        count = min(micro.targets, 1) if own.summed else micro.targets
-        loss = count * (output.loss.float() - (own.cross_entropy(output.logits, labels) if own.added_term else 0))
-        if own.added_term or self.z_loss:
-            logits = output.logits.reshape(rows, -1, output.logits.shape[-1])[:, :width]
-            loss = loss + self._on_logits(logits, micro, cross_entropy=own.added_term)
-        return output, loss
+        if output.logits is None:
+            if self.z_loss:
+                raise UserError("train.z_loss needs the logits, and the model returns only its loss. Set it to 0.")
+            return output, own.total(output.loss, micro, given)
+        logits = output.logits.reshape(rows, -1, output.logits.shape[-1])
+        if logits.requires_grad and not output.loss.requires_grad:
+            _warn_of_detached_loss()
+            return output, self._on_logits(logits[:, :width], micro)
+        if own.additive and not (own.takes_masks and given.targets == micro.targets):
+            added = output.loss.float() - own.cross_entropy(logits, labels)
+            return output, (1 if own.summed else micro.targets) * added + self._on_logits(logits[:, :width], micro)
+        loss = own.total(output.loss, micro, given)
+        return output, loss + self._on_logits(logits[:, :width], micro, cross_entropy=False) if self.z_loss else loss
+
+    def _has_room(self, width: int) -> bool:
+        """Whether one more position leaves the others as they are. LongRoPE changes them all past its first context."""
+        if self.call != "transformers":
+            return width < (context_of(self.model) or self.seq_len)
+        first_contexts = settings_named(self.model, ["original_max_position_embeddings"])
+        for rope in settings_named(self.model, ["rope_parameters"]):
+            first_contexts.append(rope.get("original_max_position_embeddings"))
+        return width < (context_of(self.model) or width + 1) and width not in first_contexts
 
     def _on_logits(self, logits: Tensor, micro: MicroBatch, *, cross_entropy: bool = True) -> Tensor:
         logits = micro.at_targets(logits).float()
@@ -125,17 +165,26 @@ class Objective:
         """`labels` are for the model's own loss, in the form that it takes."""
         if self.call != "transformers":
             has_positions = not micro.counts_from_zero and takes_positions(self.model)
-            positions = {"position_ids": micro.position_ids} if has_positions else {}
+            named = {"position_ids": micro.position_ids} if has_positions else {}
+            if self.targets_keyword and labels is not None:
+                named[self.targets_keyword] = labels
             # A module may give all of its logits only if it gets targets, and any will do for that.
             targets = [] if self.call == "inputs" else [micro.labels.clamp(min=0) if labels is None else labels]
-            return _unpack(forward(micro.input_ids, *targets, **positions))
+            return _unpack(forward(micro.input_ids, *targets, **named))
         arguments = micro.arguments(flash="flash" in attention_of(self.model))
         if labels is not None:
             arguments["labels"] = labels.reshape(arguments["input_ids"].shape)
         if self.routers:
             arguments["output_router_logits"] = True
+        if self.masks_padding and (mask := micro.padding_mask()) is not None:
+            arguments["attention_mask"] = mask
         with micro.packing_known():
-            return _unpack(forward(**arguments))
+            return _unpack(forward(**arguments), may_lack_logits=labels is not None)
+
+
+@cache
+def _warn_of_detached_loss() -> None:
+    log.warning("The model's own loss has no gradient, so the cross-entropy of its logits is trained on instead.")
 
 
 def attention_of(model: nn.Module) -> str:
@@ -154,7 +203,7 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
             module.forward = own
 
 
-def _unpack(result: Any) -> Output:
+def _unpack(result: Any, *, may_lack_logits: bool = False) -> Output:
     if isinstance(result, Mapping):
         logits, loss, router_loss = result.get("logits"), result.get("loss"), result.get("aux_loss")
     else:
@@ -163,6 +212,7 @@ def _unpack(result: Any) -> Output:
         ]
         logits = next((item for item in items if item.ndim > 1), getattr(result, "logits", None))
         loss, router_loss = next((item for item in items if item.ndim == 0), getattr(result, "loss", None)), None
-    if logits is None:
+    if logits is None and not may_lack_logits:
         raise UserError("The model's forward must return logits, (logits, loss) or a transformers output")
-    return Output(logits, loss, router_loss if isinstance(router_loss, Tensor) else None)
+    loss, router_loss = (value if isinstance(value, Tensor) else None for value in (loss, router_loss))
+    return Output(logits, loss, router_loss)  # type: ignore[arg-type]

@@ -2,44 +2,38 @@
 
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers import PreTrainedConfig
 
 from framework.config.schema import ModelConfig
-from framework.errors import UserError
+from framework.data.batch import IGNORE
 from framework.model.architecture import stated_value
 from framework.model.inputs import MicroBatch
 from framework.model.objective import Objective, Output, OwnLoss
+from framework.model.structure import has_experts, settings_named
 
 log = logging.getLogger(__name__)
 
-Trial = Callable[[Objective, Tensor], Output]
-"""Calls the model on the probe's rows with these labels."""
+Trial = Callable[[Objective, MicroBatch, Tensor], Output]
+"""Calls the model on these rows with these labels."""
 
 _WEIGHT_NAMES = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
-_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 
 
 def with_balancing(objective: Objective, micro: MicroBatch, config: ModelConfig) -> Objective:
     """Published configs have a coefficient, and leave it to the trainer to ask for the routers' logits."""
     model = objective.model
-    described = getattr(model, "config", None)
-    if objective.call != "transformers" or not isinstance(described, PreTrainedConfig):
+    if objective.call != "transformers" or not has_experts(model):
         return objective
-    text = described.get_text_config()
-    places = (model, text, getattr(text, "ffn_config", None))
-    weight = next((found for name in _WEIGHT_NAMES for place in places if (found := getattr(place, name, 0))), 0.0)
-    counts = (getattr(place, name, None) for name in _EXPERT_COUNTS for place in places)
-    if not any(isinstance(count, int) and count > 1 for count in counts):
-        return objective
-    if getattr(text, "output_router_logits", False):
+    weight = next(iter(settings_named(model, _WEIGHT_NAMES)), 0.0)
+    if settings_named(model, ["output_router_logits"]):
         balanced = replace(objective, router_weight=weight)
     elif config.legacy and weight > 0:
         log.warning("The experts stay unbalanced, as in release 1, which began this run. A new run balances them.")
@@ -52,7 +46,7 @@ def with_balancing(objective: Objective, micro: MicroBatch, config: ModelConfig)
         can_ask = any(p.name == "output_router_logits" or p.kind == p.VAR_KEYWORD for p in parameters)
         balanced = replace(objective, routers=can_ask, router_weight=weight)
     if weight > 0 and balanced.run(model, micro, micro.input_ids).router_loss is not None:
-        return balanced
+        return replace(balanced, masks_padding=not config.legacy)
     has_coefficient = any(hasattr(model, name) for name in _WEIGHT_NAMES)
     cause = "its coefficient is 0" if has_coefficient and not weight else f"{type(model).__name__} computes none"
     log.warning("The experts have no balancing loss, because %s. A few of them may come to take all tokens.", cause)
@@ -66,46 +60,61 @@ def find_own_loss(
 
     One value cannot show a term that is 0 at the start, so only a `trusted` model is judged by it.
     """
-    labels = micro.labels.clamp(min=0)
+    is_module, labels = objective.call != "transformers", micro.labels.clamp(min=0)
+    takes_targets = objective.call != "inputs" or objective.targets_keyword is not None
+
+    def attempt(labels: Tensor) -> Output:
+        """A module that takes no targets can only find them in its inputs."""
+        return trial(objective, micro if takes_targets else replace(micro, input_ids=labels), labels)
+
     with _CrossEntropySpy() as spy:
-        output = trial(objective, labels)
-    if output.loss is None:
-        return None
-    if objective.call == "inputs":
-        _check_without_targets(output, micro)
-        return None
-
-    def first_label_counts() -> bool:
-        changed = torch.cat([(labels[:, :1] == 0).long(), labels[:, 1:]], 1)
-        return bool(trial(objective, changed).loss != output.loss)
-
-    own = OwnLoss(shifts=not first_label_counts())
-    if objective.call != "transformers":
-        own = replace(own, ignore=spy.ignored)
-    mean = own.cross_entropy(output.logits, labels)
-    own = replace(own, summed=bool(output.loss > mean * labels.numel() / 2) and labels.numel() > 8 and spy.sums)
-    added = _added(objective, own, output, labels)
-    # Some models compute their loss in half precision.
-    tolerance = 4 * torch.finfo(output.loss.dtype).eps * abs(output.loss.item())
-    has_aux_alone = not objective.router_weight or objective.run(objective.model, micro).router_loss is not None
-    if abs(added) <= tolerance and has_aux_alone and (trusted or legacy):
-        if not trusted:
-            log.warning(
-                "The model's own loss is still not called, as in release 1, which began this run. "
-                "A term of it that is 0 at the start is left out."
-            )
-        return None
-    if objective.call != "transformers":
-        other = labels.flip(1)
-        is_additive = abs(_added(objective, own, trial(objective, other), other) - added) <= 2 * tolerance
-        takes_masks = own.ignore is not None and own.ignore < 0
-        if not (is_additive or takes_masks):
-            _refuse_unmasked(legacy)
+        output = attempt(labels)
+    only_in_training = output.loss is None
+    with _in_training(objective.model) if only_in_training else nullcontext():
+        if only_in_training:
+            with spy:
+                output = attempt(labels)
+        if output.loss is None:
+            if is_module and output.router_loss is not None:
+                log.warning("Your module's aux_loss is not trained on. Return it as a part of the module's whole loss.")
             return None
-        own = replace(own, added_term=is_additive and (own.shifts or not takes_masks))
+        own = OwnLoss(shifts=not takes_targets or attempt(_changed(labels, 0)).loss.equal(output.loss))  # type: ignore[union-attr]
+        if output.logits is None:
+            return own
+        mean = own.cross_entropy(output.logits, labels)
+        own = replace(own, summed=bool(output.loss > mean * labels.numel() / 2) and labels.numel() > 8 and spy.sums)
+        if is_module:
+            own = replace(own, ignore=spy.ignored if takes_targets else None)
+            if own.takes_masks and spy.sums and not own.summed and _counts_ignored(attempt, labels, own):
+                own = replace(own, ignore=None)
+        added = _added(objective, own, output, labels)
+        # Some models compute their loss in half precision.
+        tolerance = 4 * torch.finfo(output.loss.dtype).eps * abs(output.loss.item())
+        has_aux_alone = not objective.router_weight or objective.run(objective.model, micro).router_loss is not None
+        is_plain = abs(added) <= tolerance and has_aux_alone
+        if is_plain and trusted:
+            return None
+        other = attempt(labels.flip(1))
+        own = replace(own, additive=abs(_added(objective, own, other, labels.flip(1)) - added) <= 2 * tolerance)
     if legacy:
-        log.warning("The model's own loss now gets the step's real targets. Release 1, which began this run, did not.")
+        was_trained_on = not is_plain and (not is_module or (own.additive and not own.shifts and not own.summed))
+        was_seen = not only_in_training and objective.targets_keyword is None
+        return _as_in_release_1(own, was_seen and (was_trained_on or not takes_targets), takes_targets)
+    moved = abs(own.cross_entropy(other.logits, labels.flip(1)) - own.cross_entropy(output.logits, labels))
+    if is_module and abs(other.loss - output.loss) < 0.01 * moved:  # type: ignore[operator]
+        log.warning("Your module's loss hardly depends on the targets. It alone is trained on, so it must be whole.")
     return own
+
+
+def _as_in_release_1(own: OwnLoss, was_trained_on: bool, takes_targets: bool) -> OwnLoss | None:
+    if not was_trained_on:
+        log.warning(
+            "The model's own loss is still not called, as in release 1, which began this run. "
+            "Whatever it has besides the cross-entropy is left out."
+        )
+        return None
+    log.warning("The model's own loss now gets the step's real targets. Release 1, which began this run, did not.")
+    return own if takes_targets else replace(own, additive=True)
 
 
 def _added(objective: Objective, own: OwnLoss, output: Output, labels: Tensor) -> float:
@@ -113,25 +122,32 @@ def _added(objective: Objective, own: OwnLoss, output: Output, labels: Tensor) -
     return float(output.loss - own.cross_entropy(output.logits, labels) - balancing)  # type: ignore[operator]
 
 
-def _check_without_targets(output: Output, micro: MicroBatch) -> None:
-    """A loss that is computed without targets cannot know which tokens are to be learnt."""
-    plain = OwnLoss(shifts=True).cross_entropy(output.logits, micro.input_ids)
-    if not torch.isclose(output.loss.float(), plain, rtol=4 * torch.finfo(output.loss.dtype).eps):  # type: ignore[union-attr]
-        raise UserError(
-            "Your module's forward returns a loss of its own, but takes no targets. Let it take them second, and "
-            "return its whole loss: F.cross_entropy on those targets, plus its other terms."
-        )
-    log.info("Your module's own loss is not used, since it takes no targets. It equals the cross-entropy that is.")
+def _changed(labels: Tensor, column: int) -> Tensor:
+    """With another label at one place of the first row."""
+    changed = labels.clone()
+    changed[0, column] = labels[0, column] == 0
+    return changed
 
 
-def _refuse_unmasked(legacy: bool) -> None:
-    problem = "Your module's own loss is no sum of the mean cross-entropy and other terms, and it ignores no label"
-    if not legacy:
-        raise UserError(
-            f"{problem}, so it would train on padding and prompts. Compute it with F.cross_entropy, whose "
-            "ignore_index must be negative, or return only the logits."
-        )
-    log.warning("%s. It stays unused, as in release 1, which began this run.", problem)
+def _counts_ignored(attempt: Callable[[Tensor], Output], labels: Tensor, own: OwnLoss) -> bool:
+    """In a mean over the real targets, each weighs twice as much once the second of two rows is ignored."""
+    halved = own.labels(torch.stack([labels[0], torch.full_like(labels[1], IGNORE)]))
+    half, whole = (abs(attempt(_changed(rows, -1)).loss - attempt(rows).loss) for rows in (halved, labels))  # type: ignore[operator]
+    return bool(half < 1.5 * whole)
+
+
+@contextmanager
+def _in_training(model: nn.Module) -> Iterator[None]:
+    """For a `forward` that returns its loss only `if self.training`. Its layers stay in evaluation mode."""
+    model = getattr(model, "get_base_model", lambda: model)()
+    mode, buffers = model.training, {name: buffer.clone() for name, buffer in model.named_buffers()}
+    model.training = True
+    try:
+        yield
+    finally:
+        model.training = mode
+        for name, values in buffers.items():
+            model.get_buffer(name).copy_(values)
 
 
 class _CrossEntropySpy(TorchFunctionMode):

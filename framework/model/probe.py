@@ -22,10 +22,12 @@ from framework.errors import UserError, first_line
 from framework.model.inputs import MicroBatch
 from framework.model.objective import Objective, Output, attention_of, replaced_forward
 from framework.model.own_loss import find_own_loss, with_balancing
-from framework.model.structure import head_of, is_stock, shape_of
+from framework.model.structure import has_experts, head_of, is_stock, shape_of
 from framework.seeds import seed_everything
 
 log = logging.getLogger(__name__)
+
+_TARGET_NAMES = ("targets", "target", "labels", "y")
 
 
 def width_for(seq_len: int) -> int:
@@ -53,7 +55,7 @@ def find_objective(
     skeleton: nn.Module | None = None,
 ) -> Objective:
     """Without `config` it is the cross-entropy alone. `skeleton` is the model without an engine's hooks."""
-    objective = Objective(model, _call_of(model))
+    objective = Objective(model, *_call_of(model))
     logits = objective.run(model, micro).logits
     if logits.shape[:-1] != micro.input_ids.shape or logits.shape[-1] < tokens:
         raise UserError(
@@ -64,9 +66,7 @@ def find_objective(
         _check_causal(objective, micro, config)
         objective = with_balancing(objective, micro, config)
         trusted = is_stock(skeleton or model) or (chunked is True and objective.call == "transformers")
-        own = find_own_loss(
-            objective, micro, partial(_with_large_logits, micro, []), trusted=trusted, legacy=config.legacy
-        )
+        own = find_own_loss(objective, micro, partial(_with_large_logits, []), trusted=trusted, legacy=config.legacy)
         objective = replace(objective, own_loss=own)
     obstacle = _obstacle_to_chunks(objective, micro)
     if chunked is False:
@@ -79,15 +79,15 @@ def find_objective(
     return replace(objective, chunked=True)
 
 
-def _call_of(model: nn.Module) -> Any:
+def _call_of(model: nn.Module) -> tuple[Any, str | None]:
+    """How the model is called, and the keyword for its targets."""
     if isinstance(getattr(model, "get_base_model", lambda: model)(), PreTrainedModel):
-        return "transformers"
-    second = list(inspect.signature(model.forward).parameters.values())[1:2]
-    takes_targets = any(
-        p.name in ("targets", "target", "labels", "y") or (p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD)
-        for p in second
-    )
-    return "inputs and targets" if takes_targets else "inputs"
+        return "transformers", None
+    others = list(inspect.signature(model.forward).parameters.values())[1:]
+    positional = [p for p in others[:1] if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    if any(p.name in _TARGET_NAMES or p.default is p.empty for p in positional):
+        return "inputs and targets", None
+    return "inputs", next((p.name for p in others if p.name in _TARGET_NAMES), None)
 
 
 def _check_causal(objective: Objective, micro: MicroBatch, config: ModelConfig) -> None:
@@ -100,7 +100,12 @@ def _check_causal(objective: Objective, micro: MicroBatch, config: ModelConfig) 
         logits.append(objective.run(objective.model, replace(micro, input_ids=ids)).logits[:, :half])
     is_fp32 = logits[0].dtype == torch.float32 and not torch.is_autocast_enabled(micro.input_ids.device.type)
     is_fp32 = is_fp32 and not logits[0].is_cuda and all(p.dtype == torch.float32 for p in objective.model.parameters())
-    if not (logits[0] - logits[1]).abs().max() > (1e-4 if is_fp32 else 2e-2) * logits[0].abs().max():
+    moved = (logits[0] - logits[1]).abs().amax(-1)
+    # Rounding can send a few tokens to other experts. A model that looks ahead moves the logits of most tokens.
+    if (
+        not (moved.median() if has_experts(objective.model) else moved.max())
+        > (1e-4 if is_fp32 else 2e-2) * logits[0].abs().max()
+    ):
         return
     problem = f"{type(objective.model).__name__} is not causal: its logits change with the tokens that come later"
     if objective.call != "transformers" or config.legacy:
@@ -110,7 +115,7 @@ def _check_causal(objective: Objective, micro: MicroBatch, config: ModelConfig) 
     raise UserError(f"model: {problem}.{fix}")
 
 
-def _with_large_logits(micro: MicroBatch, planted: list[Tensor], objective: Objective, labels: Tensor | None) -> Output:
+def _with_large_logits(planted: list[Tensor], objective: Objective, micro: MicroBatch, labels: Tensor | None) -> Output:
     """A fresh model's logits are so small that a soft cap or a z-loss would not show. The head's go into `planted`."""
     head = head_of(objective.model)
 
@@ -130,7 +135,7 @@ def _obstacle_to_chunks(objective: Objective, micro: MicroBatch) -> str | None:
     if objective.own_loss:
         return "the model computes a loss of its own"
     planted: list[Tensor] = []
-    logits = _with_large_logits(micro, planted, objective, None).logits
+    logits = _with_large_logits(planted, objective, micro, None).logits
     if len(planted) != 1:
         return "the model's head is not one linear layer"
     if planted[0].shape != logits.shape or not torch.equal(planted[0].float(), logits.float()):

@@ -4,14 +4,17 @@ import copy
 import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from framework.optim import Role
 
 # The authors of the state-space models exempt these from decay; transformers' ports drop the mark.
 _STATE_SPACE_PARAMETERS = {"A_log", "D", "dt_bias"}
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 
 
 def shape_of(parameter: torch.Tensor) -> torch.Size:
@@ -47,7 +50,22 @@ def is_stock(model: nn.Module) -> bool:
     model = getattr(model, "get_base_model", lambda: model)()
     functions = (model.forward, getattr(model, "_loss_function", None) or model.forward)
     is_theirs = all(str(getattr(function, "__module__", "")).startswith("transformers.") for function in functions)
+    is_theirs = is_theirs and getattr(type(model), "loss_function", None) is PreTrainedModel.loss_function
     return is_theirs and "forward" not in vars(model) and not model._forward_hooks
+
+
+def settings_named(model: nn.Module, names: Iterable[str]) -> list[Any]:
+    """The values that a transformers model, or its language model's config, has under these names."""
+    config = getattr(model, "config", None)
+    if not isinstance(config, PreTrainedConfig):
+        return []
+    text = config.get_text_config()
+    places = (model, text, getattr(text, "ffn_config", None))
+    return [found for name in names for place in places if (found := getattr(place, name, None))]
+
+
+def has_experts(model: nn.Module) -> bool:
+    return any(isinstance(count, int) and count > 1 for count in settings_named(model, _EXPERT_COUNTS))
 
 
 def takes_positions(model: nn.Module) -> bool:

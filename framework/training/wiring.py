@@ -121,7 +121,7 @@ def _probe(engine: Engine, parts: Assembly) -> tuple[Objective, bool]:
             isolated = kept
         else:
             isolated = probe.isolates(objective, tokens, width, device, wanted)
-    return replace(objective, z_loss=config.train.z_loss), isolated
+    return replace(objective, z_loss=config.train.z_loss, seq_len=parts.cost.seq_len), isolated
 
 
 def _compile(engine: Engine, parts: Assembly, course: Course) -> bool:
