@@ -87,6 +87,8 @@ def is_passing(error: BaseException) -> bool:
             return False
         if status := _http_status(cause):
             return status >= 500 or status in (408, 425, 429)
+        if isinstance(cause, FileExistsError) and cause.filename and not cause.filename2:
+            return os.path.isdir(cause.filename)  # `os.makedirs` blames a folder that it has failed to look up.
         if kinds & _NETWORK_ERRORS or isinstance(cause, socket.gaierror) or _errno(cause) in _PASSING:
             return True
     return False

@@ -76,6 +76,7 @@ def test_an_override_gives_the_config_that_editing_the_original_file_would(tmp_p
         (LLAMA, {"rope_local_base_freq": 5}, "rope_local_base_freq would have no effect"),
         ({"model_type": "llama"}, {"rope_scaling": {"factor": 2.0}}, "without a rope_type"),
         ({"model_type": "qwen2"}, {"sliding_window": 64}, "sliding_window would have no effect"),
+        ({"model_type": "qwen2"}, {"use_sliding_window": True}, "since sliding_window is null"),
         (WRAPPER, {"text_config": {"hiden_size": 8}}, "Did you mean 'hidden_size'"),
     ],
 )

@@ -22,6 +22,7 @@ from runs import HERE, ROOT, At, assert_same_run, log_of, metrics, train, write_
 from servers import serving
 
 from framework import RunError, Trainer, UserError
+from framework.retry import is_passing
 
 
 def listing(folder):
@@ -34,6 +35,16 @@ def test_a_sample_of_all_reads_and_writes_may_each_fail():
         [sys.executable, ROOT / "benchmarks/faults.py", "--sample=10"], capture_output=True, text=True, timeout=280
     )
     assert done.returncode == 0 and "80 points" in done.stdout, done.stdout + done.stderr
+
+
+def test_a_folder_that_cannot_be_looked_up_is_a_passing_fault_and_a_file_in_its_place_is_not(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    with pytest.raises(FileExistsError) as lasting:
+        os.makedirs(tmp_path / "file", exist_ok=True)
+    with monkeypatch.context() as failing, pytest.raises(FileExistsError) as passing:
+        failing.setattr(os.path, "isdir", lambda path: False)  # As it answers after an EIO.
+        os.makedirs(tmp_path, exist_ok=True)
+    assert is_passing(passing.value) and not is_passing(lasting.value)
 
 
 @pytest.mark.parametrize(

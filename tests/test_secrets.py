@@ -62,7 +62,15 @@ def test_a_password_in_a_url_is_refused_and_not_repeated(user):
 
 
 @pytest.mark.parametrize(
-    "path", ["http://minio:9000/a@b/c.txt", "hf://datasets/a/b@main/c.txt", "abfs://box@account/a", "s3://b/part-?.txt"]
+    "path",
+    [
+        "http://minio:9000/a@b/c.txt",
+        "hf://datasets/a/b@main/c.txt",
+        "abfs://box@account/a",
+        "s3://b/part-?.txt",
+        "s3://b/part-?-lang=en.txt",
+        "file:///a/b?c=d.txt",
+    ],
 )
 def test_a_url_without_a_secret_is_stored_as_it_is(path):
     assert (
@@ -99,8 +107,17 @@ def build(vocab_size, api_key=None, pad_token=None):
 def test_a_credential_among_a_models_settings_is_never_stored(tiny, tmp_path, settings):
     train(tiny("run", *settings, "run.stop_after_step=1"))
     train(config := tiny("run", *settings, "train.duration=2"))
-    assert_no_secret(tmp_path, pretrain("report", config.run.dir), figures("eval", config.run.dir))
+    again = settings[1:]
+    if again:
+        assert "model.factory_args.api_key looked like a credential" in refusal("eval", config.run.dir)
+    assert_no_secret(tmp_path, pretrain("report", config.run.dir), figures("eval", config.run.dir, *again))
     assert ("<pad>" in (config.run.dir / "config.yaml").read_text()) == ("<pad>" in settings[-1])
+
+
+def test_a_factorys_ordinary_arguments_are_stored():
+    arguments = {"pool_token": "first", "mask_token": "MASK", "dataset_id": "a1" * 16}
+    config = load_config("demo", ["model.config=null", "model.factory=a:b", f"model.factory_args={arguments}"])
+    assert config.model_dump(mode="json")["model"]["factory_args"] == arguments
 
 
 @pytest.fixture
@@ -116,6 +133,11 @@ def submit(tmp_path, corpus):
         f"--setup=hf auth login --token {SECRET}",
         f"--setup=huggingface-cli login --token={SECRET}",
         f"--setup=export AZURE_STORAGE_ACCOUNT_KEY={SECRET}",
+        f"--setup=export PGPASSWORD={SECRET}",
+        f"--setup=export HFTOKEN={SECRET}",
+        f"--setup=export AWS_SECRET_ACCESS_KEY=/{SECRET}",
+        f"--setup=export DB_PASSWORD=-{SECRET}",
+        f"--setup=docker login -u me -p {SECRET}",
         f"--setup=aws configure set aws_secret_access_key {SECRET}",
         f"--setup=echo {SECRET} | docker login --password-stdin",
         f"--setup=curl -H 'Authorization: Bearer {SECRET}' example.org",
@@ -136,6 +158,9 @@ def test_submit_allows_lines_that_only_fetch_a_secret_or_look_like_one(submit):
         "hf auth login --token $(cat ~/.hf)",
         "export SSH_KEY=~/.ssh/id",
         "wandb login --relogin",
+        "source /etc/login.sh && mkdir -p logs",
+        "export GOOGLE_APPLICATION_CREDENTIALS=keys/gcs.json CACHE_KEY=v2",
+        "export WANDB_RUN_ID=" + "a1" * 16,
     ]
     lines += [
         "git checkout " + "0123abcd" * 5,

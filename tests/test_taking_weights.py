@@ -1,5 +1,6 @@
 """`run.init_weights_only`, and milestones that a run's skipped or undone steps move."""
 
+import json
 import shutil
 
 import pytest
@@ -29,6 +30,20 @@ def test_weights_that_left_their_run_are_refused_rather_than_given_other_ids(tin
         train(tiny("child", *child))
     train(tiny("child", *child, f"tokenizer.pretrained={parent / 'model'}"))
     assert "tokenizer is not that of" not in log_of(tiny("child"))
+
+
+@pytest.mark.parametrize("branch", [False, True])
+def test_a_tokenizer_of_the_same_size_with_other_ids_is_refused(tiny, tmp_path, branch):
+    small_tokenizer().save_pretrained(folder := tmp_path / "tokenizer")
+    train(first := tiny("run", f"tokenizer.pretrained={folder}", "run.stop_after_step=1"))
+    saved = json.loads((folder / "tokenizer.json").read_text())
+    vocabulary = saved["model"]["vocab"]
+    one, other = sorted(vocabulary, key=vocabulary.get)[50:52]
+    vocabulary[one], vocabulary[other] = vocabulary[other], vocabulary[one]
+    (shutil.copytree(folder, changed := tmp_path / "changed") / "tokenizer.json").write_text(json.dumps(saved))
+    start = ("child", f"run.init_from={first.run.dir}") if branch else ("run",)
+    with pytest.raises(UserError, match="the tokenizer's fingerprint was"):
+        train(tiny(*start, f"tokenizer.pretrained={changed}"))
 
 
 def test_a_tokenizer_that_is_named_in_place_of_the_parents_gets_a_warning(tiny, tmp_path, parent):

@@ -8,7 +8,7 @@ from framework.checkpoint.manifest import Checkpoint
 from framework.config import Config
 from framework.errors import UserError
 from framework.files import exists
-from framework.redaction import without_secrets
+from framework.redaction import is_secret, is_secret_name, without_secrets
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,12 @@ def identity_changes(checkpoint: Checkpoint, part: str, identity: dict[str, Any]
     """`part` is the model or the tokenizer. A key that only one side has comes from another release of a library."""
     old = checkpoint.manifest["identity"][part]
     shared = (old.keys() & identity.keys()) - ({"first weights", "hub id"} if branch else set())
-    was, now = (without_secrets({key: side[key] for key in side if key in shared}) for side in (old, identity))
+    # Release 1 stored credentials with the rest. A fingerprint looks like one, and must still be compared.
+    shared -= {key for key in shared if is_secret_name(key) and is_secret(key, old[key])}
+    was, now = (
+        {key: without_secrets(item) if isinstance(item, dict) else item for key, item in side.items() if key in shared}
+        for side in (old, identity)
+    )
     changes = dict(_differences(was, now, f"the {part}'s "))
     if changes.pop(f"the {part}'s parameter shapes", None) and not changes:  # A digest, which tells nobody anything.
         return [f"the {part}'s parameters have other names or shapes"]

@@ -12,10 +12,13 @@ from framework.redaction import has_user, is_secret, is_secret_name, redact, wit
 # A word that the shell passes on as it is. A variable, a command's output, a path and the next option are none.
 _LITERAL = r"[\"']?([^\s\"'$`<>|&;/~.(-][^\s\"'`;]*)"
 _ASSIGNMENT = re.compile(rf"(?<![\w.-])(?:--)?([\w-]+)=(?={_LITERAL})")
+# Whatever a variable of such a name is set to is a credential, even if it begins as a path or an option does.
+_VARIABLE = re.compile(r"\b([A-Z\d_]*(?:TOKEN|SECRET|PASSWORD|(?:API|ACCESS|SECRET)_KEY))=[\"']?[^\s\"'$`]")
+_FILE = re.compile(r"[\w./-]+\.(json|ya?ml|toml|ini|cfg|txt|env|pem|key)")
 _OPTION = re.compile(rf"(?<![\w.-])(?:--|configure set +)([\w-]+)[ \t]+{_LITERAL}")
 _COMMANDS = {
     "a key after `wandb login`": rf"wandb +login(?: +--(?:host +\S+|\S+))* +{_LITERAL}",
-    "a password after `login -p`": rf"\blogin\b.* -p *{_LITERAL}",
+    "a password after `login -p`": rf"\b(?:docker|podman|az|oc|registry|remote) +login\b[^;&|\n]* -p *{_LITERAL}",
     "a key that is piped to `login`": rf"\b(?:echo|printf) +{_LITERAL}.*\|.*\blogin\b|\blogin\b.*<<< *{_LITERAL}",
     "an authorization header": rf"(?i)authorization: *(?:bearer|basic|token) +{_LITERAL}",
     "a password after `-u`": rf"\bcurl\b.* (?:-u|--user) *[\"']?[^\s:]+:{_LITERAL}",
@@ -43,9 +46,12 @@ def refuse_secret_config(config: Config, text: str, place: str) -> None:
 
 
 def _secrets_in(text: str, *, queries: bool = True) -> Iterator[str]:
+    yield from _VARIABLE.findall(text)
     for name, value in _ASSIGNMENT.findall(text) + _OPTION.findall(text):
-        # Any variable that ends in KEY counts, unless its value is a plain word or a number.
-        is_key = re.fullmatch(r"[A-Z\d_]*_(KEY|PASS|PWD)", name) and not re.fullmatch(r"[a-z_]{1,15}|\d{1,6}", value)
+        if _FILE.fullmatch(value):
+            continue
+        # Any variable that ends in KEY counts, unless its value is a plain word or short.
+        is_key = re.fullmatch(r"[A-Z\d_]*_(KEY|PASS|PWD)", name) and not re.fullmatch(r"[a-z_]{1,15}|.{1,6}", value)
         if is_key or (is_secret_name(name) and name.isupper()) or is_secret(name, value):
             yield name
     for name, value in os.environ.items():

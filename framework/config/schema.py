@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from framework import limits
 from framework.config.data import DataConfig, TokenizerConfig
 from framework.config.values import (
+    Arguments,
     CorrectedSection,
     Count,
     Duration,
@@ -71,7 +72,7 @@ class ModelConfig(CorrectedSection):
     """Fresh weights, for a mapping with `model_type`, or the config of a hub id, folder or JSON file."""
     factory: NameOrPath | None = None
     """Your own torch module: `package.module:build` or `file.py:build`."""
-    factory_args: Settings = Field(default={})
+    factory_args: Arguments = Field(default={})
     """Keyword arguments of the factory. It also gets `vocab_size` and `seq_len` if it has those parameters."""
     overrides: Settings = Field(default={})
     """Changes to the config that `pretrained` or `config` names, such as `{attention_dropout: 0.1}`."""

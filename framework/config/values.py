@@ -154,6 +154,12 @@ Settings = Annotated[
     dict[str, Any], BeforeValidator(_resolve_numerals), PlainSerializer(without_secrets, when_used="json")
 ]
 """A mapping that is handed on to a library, which judges its keys."""
+Arguments = Annotated[
+    dict[str, Any],
+    BeforeValidator(_resolve_numerals),
+    PlainSerializer(lambda arguments: without_secrets(arguments, marked=True), when_used="json"),
+]
+"""A mapping for the user's own code, in which a key that went missing would take its default without a word."""
 
 
 class UnknownKey(ValueError):

@@ -189,14 +189,15 @@ def messages_of(value: Any, column: str, *, legacy: bool = False) -> list[Record
     ]
 
 
-def tools_of(value: Any) -> list[Any] | None:
+def tools_of(value: Any, notes: Counter[str]) -> list[Any] | None:
     """The definitions of a chat's tools. Datasets often hold them, or each of them, as JSON text."""
     if value is None or (isinstance(value, str) and not value.strip()):
         return None
     tools = _parsed(value)
     tools = [_parsed(tool) for tool in tools] if isinstance(tools, list) else tools
     if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise Broken(f"'tools' is {value!r:.60}, where a list of definitions is expected")
+        notes["chats whose 'tools' is no list of definitions, and is not used"] += 1
+        return None
     return _without_nulls(tools) or None
 
 

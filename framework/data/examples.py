@@ -66,7 +66,7 @@ class Examples:
             messages = [{**turn, "content": self._quote(turn["content"])} for turn in messages]
         else:
             messages = [{key: map_texts(self._quote, item) for key, item in turn.items()} for turn in messages]
-        tools = tools_of(record.get("tools")) if self._source.optional_columns else None
+        tools = tools_of(record.get("tools"), notes) if self._source.optional_columns else None
         text, edges = template.write(messages, map_texts(self._quote, tools), notes)
         if not edges:
             return None

@@ -13,10 +13,15 @@ from torch import nn
 
 from framework.config.schema import ModelConfig
 from framework.errors import UserError
+from framework.redaction import WITHHELD
 
 
 def call_factory(config: ModelConfig, **offered: int) -> nn.Module:
     """Call the factory with its own arguments, and those of `offered` that it has a parameter for."""
+    for name in (name for name, value in config.factory_args.items() if WITHHELD in repr(value)):
+        raise UserError(
+            f"model.factory_args.{name} looked like a credential, and was not stored. Give it again as an override."
+        )
     factory = _find(str(config.factory))
     signature = inspect.signature(factory)
     arguments = {name: value for name, value in offered.items() if name in signature.parameters} | config.factory_args

@@ -224,6 +224,8 @@ def _check_effect(config: PreTrainedConfig, overrides: Tree, key: str) -> None:
                 f"{key}.{name} would have no effect: given the config's other keys, {type(config).__name__} makes it "
                 f"{found!r:.60}."
             )
+    if overrides.get("use_sliding_window") and getattr(config, "sliding_window", True) is None:
+        raise UserError(f"{key}.use_sliding_window would have no effect, since sliding_window is null. Set that too.")
 
 
 def _holds(found: Any, wanted: Any) -> bool:

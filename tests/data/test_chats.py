@@ -8,8 +8,6 @@ import pyarrow.parquet
 import pytest
 from corpora import corpus_of, stored, tokenizer, write_jsonl
 
-from framework.errors import UserError
-
 TOKENS = ["<|go|>", "<|kind|>", "<|body|>", "<|next|>", "<|done|>", "<|user|>", "<|bot|>", "<call>", "</call>"]
 CHAT = [
     {"role": "system", "content": "Be brief."},
@@ -152,6 +150,8 @@ def test_a_chat_gives_the_same_tokens_in_every_format(tmp_path):
         assert stored(prepared(tmp_path, path, PLAIN)) == expected
 
 
-def test_tools_that_are_no_definitions_are_named(tmp_path):
-    with pytest.raises(UserError, match="line 1: 'tools' is 'hammer'"):
-        parts(tmp_path, {"tools": "hammer", "messages": CHAT}, PLAIN)
+@pytest.mark.parametrize("tools", ["hammer", ["saw", "drill"], 3])
+def test_tools_that_are_no_definitions_are_counted_and_the_chat_is_learnt(tmp_path, caplog, tools):
+    record = {"messages": CHAT}
+    assert parts(tmp_path, record | {"tools": tools}, WITH_TOOLS + PLAIN) == parts(tmp_path, record, PLAIN)
+    assert "'tools' is no list of definitions, and is not used: 1" in caplog.text
