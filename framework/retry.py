@@ -7,7 +7,8 @@ import os
 import re
 import socket
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from framework.errors import Failure, OutageError, RunError, UserError, first_line
 
@@ -66,13 +67,35 @@ def retry(work: Callable[[], T], what: str) -> T:
 
 
 def retry_loading(load: Callable[[], T], name: str) -> T:
-    """As `retry`, for transformers' loaders. They take a file that a disk fails to look up for one that is missing."""
-    try:
+    """As `retry`, for transformers' loaders. Some report a file that a disk fails to open as one that is missing."""
+    with retried_lookups(name):
+        try:
+            return retry(load, f"load {name}")
+        except Exception as error:
+            if isinstance(error, Failure) or not os.path.exists(name):
+                raise
         return retry(load, f"load {name}")
-    except Exception as error:
-        if isinstance(error, Failure) or not os.path.exists(name):
-            raise
-    return retry(load, f"load {name}")
+
+
+@contextmanager
+def retried_lookups(name: str) -> Iterator[None]:
+    """`os.path.isfile` says no when a disk fails, and transformers then builds a tokenizer without that file."""
+    original = os.stat
+
+    def stat(path: Any, **options: Any) -> os.stat_result:
+        try:
+            return original(path, **options)
+        except OSError as error:
+            # A library also looks in places that are none of the user's, and that stay closed.
+            if not is_passing(error) or (error.errno == errno.EACCES and not str(path).startswith(name)):
+                raise
+        return retry(lambda: original(path, **options), f"look for {path}")
+
+    os.stat = stat
+    try:
+        yield
+    finally:
+        os.stat = original
 
 
 def outage(what: str, error: BaseException) -> OutageError:
@@ -88,7 +111,8 @@ def is_passing(error: BaseException) -> bool:
         if status := _http_status(cause):
             return status >= 500 or status in (408, 425, 429)
         if isinstance(cause, FileExistsError) and cause.filename and not cause.filename2:
-            return os.path.isdir(cause.filename)  # `os.makedirs` blames a folder that it has failed to look up.
+            # `os.makedirs` blames a folder that it has failed to look up. A draft has been removed by now.
+            return os.path.isdir(cause.filename) or not os.path.lexists(cause.filename)
         if kinds & _NETWORK_ERRORS or isinstance(cause, socket.gaierror) or _errno(cause) in _PASSING:
             return True
     return False

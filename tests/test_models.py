@@ -77,7 +77,8 @@ def test_the_loss_and_its_gradients_are_the_models_own(tiny, name, monkeypatch):
     labels[:, -1] = labels[0, 3] = -100
     batch = probe.Batch(micro.input_ids.numpy(), labels.numpy(), micro.position_ids.numpy(), 24)
     ours = objective(model, probe.MicroBatch.of(batch, slice(None), cpu)) / 21
-    theirs = model(micro.input_ids, labels=labels.roll(1, 1), use_cache=False).loss
+    padding = {"attention_mask": (torch.arange(12) < 11).expand(2, -1).long()} if objective.router_weight else {}
+    theirs = model(micro.input_ids, labels=labels.roll(1, 1), use_cache=False, **padding).loss
     torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-6)
     found, expected = gradients(model, ours), gradients(model, theirs)
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5 * max(g.abs().max().item() for g in expected))

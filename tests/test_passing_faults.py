@@ -37,6 +37,23 @@ def test_a_sample_of_all_reads_and_writes_may_each_fail():
     assert done.returncode == 0 and "80 points" in done.stdout, done.stdout + done.stderr
 
 
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "generation_config.json"])
+def test_a_models_file_that_a_disk_fails_to_find_is_not_taken_for_missing(tiny, tmp_path, monkeypatch, name):
+    ((base := save_base(tmp_path / "base")) / "generation_config.json").write_text('{"repetition_penalty": 1.1}')
+    train(plain := tiny("plain", *pretrained(base), "train.duration=1"))
+    real, calls = os.stat, count()
+
+    def stat(path, **options):
+        if str(path) == str(base / name) and next(calls) % 2 == 0:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return real(path, **options)
+
+    monkeypatch.setattr(os, "stat", stat)
+    train(config := tiny("run", *pretrained(base), "train.duration=1"))
+    found, expected = ({p.name: text for p, text in listing(run.run.dir / "model").items()} for run in (config, plain))
+    assert found == expected and next(calls)
+
+
 def test_a_folder_that_cannot_be_looked_up_is_a_passing_fault_and_a_file_in_its_place_is_not(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     with pytest.raises(FileExistsError) as lasting:

@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,7 @@ from framework.model.structure import persistent_buffers, skeleton_of
 from framework.model.unused import unused_parameters
 from framework.model.vocabulary import grow_vocabulary, trained_rows
 from framework.redaction import without_secrets
-from framework.retry import io_failure, retry_loading
+from framework.retry import io_failure, retried_lookups, retry_loading
 from framework.seeds import seed_everything
 
 log = logging.getLogger(__name__)
@@ -227,7 +228,7 @@ class Blueprint:
             )
 
         try:
-            with placement.loading():
+            with placement.loading(), retried_lookups(str(settings.pretrained)):
                 # Ranks that partition the weights load them together, so none can start again alone.
                 model, report = load() if placement.is_collective else retry_loading(load, str(settings.pretrained))
         except (OSError, SafetensorError) as error:
@@ -245,7 +246,7 @@ class Blueprint:
                 raise UserError(f"{problem}, and model.lora would leave them random. Set it to null.")
             log.warning("%s. They start at random.", problem)
         if model.can_generate() and not (self._config.tokenizer.pretrained or self._config.tokenizer.train):
-            self.skeleton.generation_config = GenerationConfig.from_dict(model.generation_config.to_dict())
+            self.skeleton.generation_config = _generation_config(model, str(settings.pretrained))
         return model
 
     def identity(self) -> dict[str, Any]:
@@ -278,6 +279,15 @@ class Blueprint:
         # torchinfo's totals count tied weights twice.
         rows = str(table).rpartition("\nTotal params")[0]
         return f"{rows}\n{sum(p.numel() for p in parameters):,} parameters, of which {trainable:,} train"
+
+
+def _generation_config(model: PreTrainedModel, name: str) -> GenerationConfig:
+    """transformers makes up a default one if it fails to read the file, for whatever reason."""
+    found = model.generation_config
+    if getattr(found, "_from_model_config", False):
+        with suppress(OSError):  # There is no such file.
+            found = retry_loading(lambda: GenerationConfig.from_pretrained(name, revision=hub.model_commit(name)), name)
+    return GenerationConfig.from_dict(found.to_dict())
 
 
 def _freeze(model: nn.Module, names: list[str]) -> None:

@@ -4,7 +4,6 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -98,7 +97,7 @@ def _load(name: str, key: str, trust_remote_code: bool = False) -> PreTrainedTok
         "" if key.startswith("tokenizer") else " If it has no tokenizer, set tokenizer.pretrained or tokenizer.train."
     )
     try:
-        if path.is_file():
+        if retry(path.is_file, f"look for {path}"):
             return retry_loading(lambda: PreTrainedTokenizerFast(tokenizer_file=str(path)), str(path))
         tokenizer = load_tokenizer(name, trust_remote_code)
     except Failure:
@@ -115,9 +114,7 @@ def _load(name: str, key: str, trust_remote_code: bool = False) -> PreTrainedTok
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
     """From a folder, or from the hub at the run's commit."""
     options = {"revision": hub.model_commit(name), "trust_remote_code": trust_remote_code}
-    load = partial(retry_loading, partial(AutoTokenizer.from_pretrained, name, **options), name)
-    tokenizer = load()
-    return load() if _overlooks_a_file(tokenizer, Path(name)) else tokenizer
+    return retry_loading(lambda: AutoTokenizer.from_pretrained(name, **options), name)
 
 
 def is_placeholder(tokenizer: PreTrainedTokenizerBase, name: str) -> bool:
@@ -127,17 +124,6 @@ def is_placeholder(tokenizer: PreTrainedTokenizerBase, name: str) -> bool:
         files.exists(Path(name, file)) for file in ("tokenizer.json", *tokenizer.vocab_files_names.values())
     )
     return ordinary <= (0 if has_files else _PLACEHOLDER_TOKENS)
-
-
-def _overlooks_a_file(tokenizer: PreTrainedTokenizerBase, folder: Path) -> bool:
-    """transformers goes on without a file that a disk fails to look up, and then gives another tokenizer."""
-    listed = {path.name for path in files.entries(folder)}
-    end = json.loads(files.read_bytes(folder / _SETTINGS)).get("eos_token") if _SETTINGS in listed else None
-    return (
-        (isinstance(end, str) and tokenizer.eos_token != end)
-        or ("chat_template.jinja" in listed and not tokenizer.chat_template)
-        or ("tokenizer.json" in listed and len(tokenizer) - len(tokenizer.added_tokens_decoder) <= 2)
-    )
 
 
 def _is_intact(tokenizer: Path, *others: Path) -> bool:
