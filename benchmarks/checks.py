@@ -14,6 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from framework.files import cache_dir
+
 STEPS, WARM_STEPS = 40, 5
 MEASURES = ("first start", "resume", "step")
 
@@ -43,6 +45,7 @@ def main() -> None:
     parser.add_argument("earlier", type=Path)
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--turns", type=int, default=6)
+    parser.add_argument("--race", choices=("demo", "zero2"), help="only this one")
     options = parser.parse_args()
     ours, earlier = Path(__file__).resolve().parents[1], options.earlier.resolve()
     zero = [
@@ -51,11 +54,13 @@ def main() -> None:
         "model.compile=true",
         "--nproc=2",
     ]
-    for race, arguments in {"demo": [], "compiled ZeRO-2": zero}.items():
+    races = {"demo": [], "zero2": zero}
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir() / "benchmarks/checks")  # Compilation is no part of a start.
+    for race in [options.race] if options.race else races:
         times: dict[Path, list[list[float]]] = {ours: [], earlier: []}
         for number in range(options.turns):
             for checkout in (ours, earlier) if number % 2 else (earlier, ours):
-                times[checkout].append(turn(checkout, ["log.every=1", *arguments]))
+                times[checkout].append(turn(checkout, ["log.every=1", *races[race]]))
         for index, measure in enumerate(MEASURES):
             now, before = ([seconds[index] for seconds in times[checkout]] for checkout in (ours, earlier))
             ratios = [one / other for one, other in zip(now, before, strict=True)]

@@ -1,8 +1,10 @@
 """The ranks of a job, and the little that they tell each other outside a step."""
 
+import atexit
 import logging
 import os
 import socket
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -22,6 +24,7 @@ T = TypeVar("T")
 
 NEVER = timedelta(days=30)
 """The watchdog ends a hung job, so collectives wait as long as tokenizing may take."""
+_EXIT_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -151,6 +154,10 @@ class World:
 
 @cache
 def _group(channel: str) -> Any:
+    if channel == "control":
+        # gloo's threads need the GIL to drop their last tensors, and abort the process if Python has shut down by then.
+        # `destroy_process_group` would wait for them, but also for any collective that a failed rank has left open.
+        atexit.register(time.sleep, _EXIT_SECONDS)
     return dist.new_group(backend="gloo", timeout=NEVER, group_desc=channel)
 
 
