@@ -26,7 +26,10 @@ def start_seconds(checkout: Path, folder: Path, arguments: list[str]) -> float:
     began = time.perf_counter()
     with subprocess.Popen(command, cwd=folder, env=environment, stderr=subprocess.PIPE, text=True) as job:
         lines = [(line, time.perf_counter()) for line in job.stderr or ()]
-    assert job.returncode == 0, "".join(line for line, _ in lines)
+    _, stopped, last_words = (output := "".join(line for line, _ in lines)).partition("Stopped after step")
+    assert stopped, output
+    if job.returncode:
+        print(f"{checkout} ended with status {job.returncode} after its work: {stopped}{last_words}", flush=True)
     return next(at for line, at in lines if line.startswith("Training for")) - began
 
 

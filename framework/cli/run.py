@@ -1,5 +1,6 @@
 """`pretrain run`."""
 
+import gc
 import socket
 import sys
 from pathlib import Path
@@ -32,4 +33,6 @@ def run(
         raise typer.Exit(spawn(command, nproc, read_launch(config.run.dir)))
     from framework.trainer import Trainer
 
+    if not gc.get_freeze_count():  # Each full collection would walk through all that the libraries hold, for 0.2 s.
+        gc.freeze()
     Trainer(config).train()
