@@ -18,7 +18,7 @@ from framework.redaction import WITHHELD
 
 def call_factory(config: ModelConfig, **offered: int) -> nn.Module:
     """Call the factory with its own arguments, and those of `offered` that it has a parameter for."""
-    for name in (name for name, value in config.factory_args.items() if WITHHELD in repr(value)):
+    if name := next((key for key, value in config.factory_args.items() if WITHHELD in repr(value)), None):
         raise UserError(
             f"model.factory_args.{name} looked like a credential, and was not stored. Give it again as an override."
         )

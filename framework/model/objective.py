@@ -124,8 +124,7 @@ class Objective:
                 "targets out, so it would train on padding and prompts. Let it take the targets, and compute it with "
                 "F.cross_entropy, whose ignore_index must be negative. Or return only the logits."
             )
-        has_room = self._has_room(width)
-        given = micro.unshifted(widen=has_room, context=context_of(self.model)) if own.shifts else micro
+        given = micro.unshifted(widen=self._has_room(width), context=context_of(self.model)) if own.shifts else micro
         labels = given.input_ids if self.call == "inputs" and not self.targets_keyword else given.labels
         labels = own.labels(labels, any_target=given.targets > 0)
         output = self.run(forward, given, labels)
