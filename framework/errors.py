@@ -9,7 +9,7 @@ HUB_ADVICE = "Check the folder or hub id; for a gated model, accept its terms an
 
 
 class Failure(Exception):
-    """A failure whose message says all there is to say."""
+    """A failure that its message explains in full."""
 
     exit_status = 1
 
@@ -24,7 +24,7 @@ class UserError(Failure):
 
 
 class RunError(Failure):
-    """The run cannot go on: a full disk, damaged checkpoints, divergence. Slurm's job is requeued after it."""
+    """The run cannot continue, as with a full disk, damaged checkpoints or divergence. A Slurm job is then requeued."""
 
 
 class OutageError(RunError):
@@ -40,5 +40,5 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error, to quote inside one of ours."""
+    """The first line of a library's error, redacted, to quote inside one of ours."""
     return redact(str(error).strip().partition("\n")[0]) or type(error).__name__

@@ -1,4 +1,4 @@
-"""The limits on input. Each is far above real use. docs/limits.md lists these, and those of the readers."""
+"""The limits on input, all far above real use. docs/limits.md lists them."""
 
 import re
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from typing import Any
 
 CONFIG_BYTES = 2**23
 CONFIG_VALUES = 500_000
-"""With every YAML alias written out."""
+"""Counted with every YAML alias expanded."""
 CONFIG_DEPTH = 32
 SOURCES = 10_000
 SPAN = 10**18
@@ -14,7 +14,7 @@ STEPS = 10**12
 GLOBAL_BATCH = 2**20
 SEQ_LEN = 2**24
 TOKENS_A_RANK = 2**28
-"""In one step. A rank holds its whole share of the batch in host memory."""
+"""Per step. A rank holds its entire share of the batch in host memory."""
 VOCABULARY = 2**22
 LORA_RANK = 2**14
 NEW_TOKENS = 2**20
@@ -23,10 +23,13 @@ LAYERS = 2000
 EXPERTS = 2**14
 MODEL_NUMBER = 2**31
 PARAMETERS = 10**13
+RECORD_CHARACTERS = 100_000_000
+"""In one line, row or JSON value. A text file that is one document has no limit."""
+RECORD_DEPTH = 100
 EXAMPLE_CHARACTERS = 5_000_000
-"""A prompt with its completion, or a chat, is tokenized in one piece, at about 200 bytes a character."""
+"""A prompt with its completion, or a chat, is tokenized in one piece, which takes about 200 bytes per character."""
 PIECE_CHARACTERS = 1_000_000
-"""A document is cut here even if it has no place at which a cut leaves its tokens as they are."""
+"""A document is split for tokenizing after this many characters, even if the split may change a token."""
 
 _MODEL_SIZES = {
     r"(num|n)_\w*(layers?|blocks)|(en|de)coder_layers": LAYERS,
@@ -37,7 +40,7 @@ _MODEL_SIZES = {
 
 
 def check_model_sizes(settings: Mapping[str, Any], prefix: str = "") -> None:
-    """Raise ValueError for a size in a transformers config that no machine could even lay out."""
+    """Raise ValueError if a transformers config has a size too large to build, even on the meta device."""
     for key, value in settings.items():
         if isinstance(value, Mapping):
             check_model_sizes(value, f"{prefix}{key}.")

@@ -9,15 +9,15 @@ from pathlib import Path
 
 from rich.console import Console
 
-from framework.files import fence
 from framework.redaction import redact
-from framework.retry import cause_of, retry
+from framework.storage.files import fence
+from framework.storage.retry import cause_of, retry
 
 console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 """Progress bars draw on this too, so that log lines scroll above them."""
 
 _logger = logging.getLogger("framework")
-# What a terminal obeys, the marks that reorder text, and the stand-ins for a file name's undecodable bytes.
+# Terminal control characters, bidirectional overrides, and the surrogates for a file name's undecodable bytes.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -33,7 +33,7 @@ class _ConsoleHandler(logging.Handler):
 
 
 def _show(message: str, style: str | None = None) -> None:
-    with suppress(OSError):  # A scheduler keeps the output in a file. The line waits, and goes out with the next.
+    with suppress(OSError):  # Under a scheduler stderr is a file. Rich then writes this line with the next one.
         console.print(message, style=style)
 
 
@@ -53,7 +53,7 @@ class _FileHandler(logging.Handler):
             self._failing = False
         except OSError as error:
             if not self._failing:
-                _show(printable(f"warning: {self._path} misses lines: {cause_of(error)}"), "yellow")
+                _show(printable(f"warning: {self._path} is missing lines: {cause_of(error)}"), "yellow")
             self._failing = True
 
 
@@ -61,17 +61,17 @@ _console_handler = _ConsoleHandler()
 
 
 def log_to_console(rank: int = 0) -> None:
-    """Rank 0 speaks for the job. The others only report errors."""
+    """Rank 0 logs everything, and the other ranks log only errors."""
     _console_handler.setLevel(logging.INFO if rank == 0 else logging.ERROR)
     _logger.addHandler(_console_handler)
     _logger.setLevel(logging.INFO)
-    hush("transformers.modeling_utils", "`loss_type=None` was set")  # Said of every GPT-2, whose config does not.
-    hush("DeepSpeed", "Setting accelerator to CPU")  # Said when another library merely imports it.
+    suppress_log("transformers.modeling_utils", "`loss_type=None` was set")  # Wrongly logged for every GPT-2.
+    suppress_log("DeepSpeed", "Setting accelerator to CPU")  # Logged when another library merely imports it.
 
 
 @cache
-def hush(logger: str, pattern: str) -> None:
-    """Drop the lines of a library that match. For false alarms, on which a user cannot act."""
+def suppress_log(logger: str, pattern: str) -> None:
+    """Drop a library's log lines that match. This is for needless warnings, on which a user cannot act."""
     logging.getLogger(logger).addFilter(lambda record: not re.search(pattern, str(record.msg)))
 
 
@@ -88,7 +88,7 @@ def log_to_file(path: Path) -> Iterator[None]:
 
 
 def escape_control_chars(text: str) -> str:
-    """Leave nothing in a corpus, a file's name or a model's sample for a terminal to obey."""
+    """Escape what a terminal would interpret in a corpus, a file's name or a model's sample."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
@@ -97,4 +97,4 @@ def printable(message: str) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

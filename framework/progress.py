@@ -7,7 +7,7 @@ from framework import limits
 from framework.config.values import Span
 from framework.errors import UserError
 
-# Sums and quotients of floats may land a hair short of a whole number that they equal.
+# Sums and quotients of floats may fall just short of the integer that they equal.
 _SLACK = 1e-9
 
 
@@ -23,42 +23,30 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Pace:
-    """What one step holds on average. None where the data cannot tell."""
+class StepRates:
+    """The average amount per step, or None if the data has no count of it."""
 
     tokens: float
     words: float | None
     epochs: float | None
 
     def steps(self, span: Span, key: str, total: int = 0) -> int:
-        """The steps that `span`, the value of `key`, takes in a run of `total`, rounded up."""
+        """`span`, the value of `key`, in steps and rounded up. The run has `total` steps."""
         steps = math.ceil(span.amount / self.per_step(span, key, total) - _SLACK)
         if steps > limits.STEPS:
             raise UserError(f"{key} is {span}, which is past the limit of {limits.STEPS:.0e} steps")
         return steps
 
     def per_step(self, span: Span, key: str, total: int = 0) -> float:
-        rates = {
-            "steps": 1,
-            "%": 100 / max(total, 1),
-            "tokens": self.tokens,
-            "words": self.words,
-            "epochs": self.epochs,
-        }
+        rates = {"steps": 1, "%": 100 / max(total, 1), **vars(self)}
         if not (rate := rates[span.unit]):
             raise UserError(f"{key} is {span}, but this data has no count of {span.unit}. Give it in steps or tokens.")
         return rate
 
 
 def times_reached(span: Span, progress: Progress, total: int) -> int:
-    """How many whole `span`s lie behind `progress`, in a run of `total` steps."""
+    """How many times `span` fits into `progress`, in a run of `total` steps."""
     if span.is_time:
         return int(progress.seconds / span.seconds)
-    done = {
-        "steps": progress.step,
-        "%": 100 * progress.step / total,
-        "tokens": progress.tokens,
-        "words": progress.words,
-        "epochs": progress.epochs,
-    }
+    done = {"steps": progress.step, "%": 100 * progress.step / total, **vars(progress)}
     return int(done[span.unit] / span.amount + _SLACK)

@@ -1,7 +1,9 @@
-"""Keeping credentials out of everything that is stored or printed."""
+"""Decides what a credential is, and keeps credentials out of everything that is stored or printed."""
 
 import hashlib
+import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 _URL = re.compile(r"(?<![\w+.-])[A-Za-z][\w+.-]*://[^\s'\"<>]*[^\s'\"<>.,:;)]")
@@ -10,6 +12,8 @@ _USER = re.compile(
     r"(?<=://)(?:[^/@]*:(?!\d+/)\S*|[^/@.]*:\d+/\S*(?=@(?:localhost|[\w-]+(?:\.[\w-]+)+)[:/]))@"
     r"|(?:(?<=http://)|(?<=https://))[^/?]*@"
 )
+# Any query is redacted when a URL is stored. Signed ones are also refused, since they would expire during a run.
+_SIGNED = re.compile(r"(?i)://.*[?&][\w-]*(sig|token|key|secret|auth|pass)[\w-]*=")
 _REDACTED = "?redacted="
 WITHHELD = "<redacted>"
 _SECRET_NAME = re.compile(
@@ -20,11 +24,27 @@ _CREDENTIAL_TOKEN = re.compile(r"(?i)(.*[_-])?(hf|hub|auth|api|access|secret|ses
 # A long run of letters and digits that is neither a word nor a commit's hash.
 _OPAQUE = re.compile(r"(?![0-9a-f]{40}$)[\w.-]*?(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{24}[\w.=-]*")
 
+# A literal word of bash. A variable, a command substitution, a path and the next option do not match.
+_LITERAL = r"[\"']?([^\s\"'$`<>|&;/~.(-][^\s\"'`;]*)"
+# The name and the value in `name=value`, `--name=value`, `--name value` and `configure set name value`.
+_SETTING = re.compile(rf"(?<![\w.-])(?:--|configure set +|(?=[\w-]+=))([\w-]+)(?:=|[ \t]+)(?={_LITERAL})")
+# A variable with such a name holds a credential even if its value begins like a path or an option.
+_SECRET_VARIABLE = re.compile(r"\b([A-Z\d_]*(?:TOKEN|SECRET|PASSWORD|(?:API|ACCESS|SECRET)_KEY))=[\"']?[^\s\"'$`]")
+_FILE = re.compile(r"[\w./-]+\.(json|ya?ml|toml|ini|cfg|txt|env|pem|key)")
+_COMMANDS = {
+    "a key after `wandb login`": rf"wandb +login(?: +--(?:host +\S+|\S+))* +{_LITERAL}",
+    "a password after `login -p`": rf"\b(?:docker|podman|az|oc|registry|remote) +login\b[^;&|\n]* -p *{_LITERAL}",
+    "a key that is piped to `login`": rf"\b(?:echo|printf) +{_LITERAL}.*\|.*\blogin\b|\blogin\b.*<<< *{_LITERAL}",
+    "an authorization header": rf"(?i)authorization: *(?:bearer|basic|token) +{_LITERAL}",
+    "a password after `-u`": rf"\bcurl\b.* (?:-u|--user) *[\"']?[^\s:]+:{_LITERAL}",
+}
+_SHORTEST_SECRET = 12
+
 
 def redact(text: str) -> str:
     """Remove the user, the password and the query of each URL in `text`.
 
-    A short hash stands in for a query, so that two URLs that differ only there stay apart.
+    A short hash stands in for a query, so that two URLs that differ only in their queries remain different.
     """
     return _URL.sub(lambda match: _redact_url(match[0]), text) if "://" in text else text
 
@@ -43,8 +63,8 @@ def split_query(url: str) -> tuple[str, str]:
     return (url[: query.start()], query[0]) if query else (url, "")
 
 
-def has_user(url: str) -> bool:
-    return bool(_USER.search(url))
+def holds_credential(url: str) -> bool:
+    return bool(_USER.search(url) or _SIGNED.search(url))
 
 
 def is_redacted(url: str) -> bool:
@@ -59,9 +79,9 @@ def is_secret(name: str, value: Any) -> bool:
     """Whether a free-form setting holds a credential. `pad_token: <pad>` and `pool_token: first` do not."""
     if not isinstance(value, str) or len(value) > 8192:
         return False
-    is_a_models_token = name.lower().endswith("_token") and not _CREDENTIAL_TOKEN.fullmatch(name)
-    is_spelling = value.startswith(("<", "[")) or len(value) < 4
-    if is_spelling or (is_a_models_token and re.fullmatch(r"[A-Za-z_]{1,15}", value)):
+    is_special_token_name = name.lower().endswith("_token") and not _CREDENTIAL_TOKEN.fullmatch(name)
+    is_token_text = value.startswith(("<", "[")) or len(value) < 4
+    if is_token_text or (is_special_token_name and re.fullmatch(r"[A-Za-z_]{1,15}", value)):
         return False
     is_label = re.fullmatch(r"(?i)(.*[_-])?(id|name|group|tag|revision|commit|hash|sha\d*|md5|checksum)", name)
     return is_secret_name(name) or (not is_label and bool(_OPAQUE.fullmatch(value)))
@@ -78,3 +98,24 @@ def without_secrets(value: Any, *, marked: bool = False) -> Any:
     if isinstance(value, list):
         return [without_secrets(item, marked=marked) for item in value]
     return redact(value) if isinstance(value, str) else value
+
+
+def secrets_in_script(text: str, *, queries: bool = True) -> Iterator[str]:
+    """The name or the kind of each credential in lines of bash or overrides, and never its value."""
+    yield from _SECRET_VARIABLE.findall(text)
+    for name, value in _SETTING.findall(text):
+        if _FILE.fullmatch(value):
+            continue
+        # Any variable that ends in KEY counts, unless its value is a plain word or short.
+        is_key = re.fullmatch(r"[A-Z\d_]*_(KEY|PASS|PWD)", name) and not re.fullmatch(r"[a-z_]{1,15}|.{1,6}", value)
+        if is_key or (is_secret_name(name) and name.isupper()) or is_secret(name, value):
+            yield name
+    for name, value in os.environ.items():
+        if is_secret_name(name) and len(value) >= _SHORTEST_SECRET and value[0] != "/" and value in text:
+            yield name
+    yield from (kind for kind, pattern in _COMMANDS.items() if re.search(pattern, text))
+    for url in re.findall(r"\w+://[^\s'\"]+", text):
+        if _USER.search(url) and not re.search(r"[:/]\$[^@]*@", url):
+            yield "a password in a URL"
+        elif queries and re.search(r"[?&][^=&]*=[^$&]", url):
+            yield "perhaps, in a URL's query"

@@ -1,4 +1,4 @@
-"""Work beside the training loop."""
+"""Runs work in a background thread."""
 
 import threading
 from collections.abc import Callable
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def in_background(work: Callable[[], T]) -> Future[T]:
-    """Unlike an executor's thread, this one cannot keep a failed process from exiting."""
+    """Run `work` in a daemon thread. Unlike an executor's thread, it cannot keep a failed process from exiting."""
     future: Future[T] = Future()
 
     def run() -> None:

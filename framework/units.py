@@ -1,8 +1,8 @@
-"""Large numbers as people read them."""
+"""Formats counts, sizes and durations for people to read."""
 
 
 def count(number: float) -> str:
-    """As a config writes it: 2.5B."""
+    """A count in the notation of a config, such as 2.5B."""
     return _scaled(number, 1000, ["", "k", "M", "B", "T"])
 
 
@@ -11,12 +11,12 @@ def size(number: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    unit, length = next(pair for pair in (("h", 3600), ("min", 60), ("s", 1)) if seconds >= pair[1] or pair[1] == 1)
+    unit, length = ("h", 3600) if seconds >= 3600 else ("min", 60) if seconds >= 60 else ("s", 1)
     return f"{three_digits(seconds / length)} {unit}"
 
 
 def three_digits(number: float) -> str:
-    """Or more, where the alternative is an exponent."""
+    """Three significant digits, or more for a number that would otherwise need an exponent."""
     return f"{number:,.0f}" if abs(number) >= 100 else f"{number:.3g}"
 
 

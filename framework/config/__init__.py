@@ -1,4 +1,4 @@
-"""A run's config: the schema, and reading it from files and overrides."""
+"""A run's config: its schema, and loading it from files and overrides."""
 
 from framework.config.loading import dump_config, load_config
 from framework.config.schema import Config

@@ -1,4 +1,4 @@
-"""From a YAML or JSON file and dotted overrides to a checked `Config`, and back."""
+"""Load a validated `Config` from a YAML or JSON file and dotted overrides, and dump it as YAML."""
 
 import json
 import os
@@ -11,33 +11,27 @@ import yaml
 from pydantic import ValidationError
 
 from framework import limits
-from framework.config.mistakes import explain
+from framework.config.data import TokenizerConfig, Validation
+from framework.config.messages import format_errors
 from framework.config.presets import find_preset
-from framework.config.schema import Config
-from framework.config.values import NUMBER, Numeral
+from framework.config.schema import Config, ModelConfig
+from framework.config.values import NUMBER, Numeral, Section
 from framework.errors import UserError
-from framework.retry import retry
+from framework.storage.retry import retry
 
-# An override that sets one of these keys clears the file's choice of the others.
-ALTERNATIVES = {
-    "model": ("pretrained", "config", "factory"),
-    "tokenizer": ("pretrained", "train"),
-    "data.validation": ("fraction", "sources"),
-}
+# In these sections, an override that sets one of the `exclusive_keys` removes the others.
+_SECTIONS: dict[str, Any] = {"model": ModelConfig, "tokenizer": TokenizerConfig, "data.validation": Validation}
 _TAG = "tag:yaml.org,2002:"
-_TOO_DEEP = f"is nested deeper than the limit of {limits.CONFIG_DEPTH} levels, or has an alias that holds itself"
-_TOO_LARGE = (
-    f"is past the limit of {limits.CONFIG_VALUES:,} values or {limits.CONFIG_BYTES:,} characters, "
-    "with its aliases written out"
-)
+_TOO_DEEP = f"is nested deeper than the limit of {limits.CONFIG_DEPTH} levels, or has an alias that contains itself"
+_TOO_LARGE = f"is past the limit of {limits.CONFIG_VALUES:,} values or {limits.CONFIG_BYTES:,} characters"
 
 
 def load_config(source: str | Path | Mapping[str, Any] | None = None, overrides: Iterable[str] = ()) -> Config:
     """Read a YAML or JSON file, a recipe by name (by default `demo`) or a mapping, and apply `key=value` overrides."""
     if isinstance(overrides, str | Mapping):
-        raise TypeError('overrides is a list of texts, such as ["optimizer.lr=1e-3"]')
+        raise TypeError('overrides must be a list of strings, such as ["optimizer.lr=1e-3"]')
     if isinstance(source, Mapping):
-        _check_extent(source := dict(source), "The config")
+        _check_limits(source := dict(source), "The config")
         return parse_config(json.loads(json.dumps(source, default=os.fspath)), overrides)
     return parse_config(read_mapping(find_preset(source or "demo", "recipes", ".yaml")), overrides)
 
@@ -46,15 +40,15 @@ def parse_config(tree: Mapping[str, Any], overrides: Iterable[str] = ()) -> Conf
     tree = dict(tree)
     for override in overrides:
         _override(tree, override)
-    _check_extent(tree, "The config")
+    _check_limits(tree, "The config")
     try:
         return Config.model_validate(tree)
     except ValidationError as error:
-        raise UserError(explain(error.errors(), tree)) from None
+        raise UserError(format_errors(error.errors(), tree)) from None
 
 
 def dump_config(config: Config) -> str:
-    """YAML that loads as the same config."""
+    """Return YAML that loads as the same config."""
     return yaml.dump(config.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
@@ -64,7 +58,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
         if len(content) > limits.CONFIG_BYTES:
             raise UserError(f"{path} is larger than the limit of {limits.CONFIG_BYTES:,} bytes for a config")
         if path.suffix.lower() == ".json":
-            tree = json.loads(content, object_pairs_hook=_without_doubles)
+            tree = json.loads(content, object_pairs_hook=_refuse_duplicates)
         else:
             tree = yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -78,7 +72,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}: {error}") from None
     if not isinstance(tree, dict):
         raise UserError(f"{path} must hold a mapping of keys to values")
-    _check_extent(tree, str(path))
+    _check_limits(tree, str(path))
     return tree
 
 
@@ -87,8 +81,8 @@ def _read_start(path: Path) -> bytes:
         return file.read(limits.CONFIG_BYTES + 1)
 
 
-def _check_extent(root: Any, name: str) -> None:
-    """Walk a tree, of values or of YAML's nodes, as if its aliases were written out, but only up to the limits."""
+def _check_limits(root: Any, name: str) -> None:
+    """Check the size and depth of a tree of values or YAML nodes with aliases expanded, stopping at the limits."""
     level, count, characters = [root], 0, 0
     for _ in range(limits.CONFIG_DEPTH + 1):
         below: list[Any] = []
@@ -101,14 +95,14 @@ def _check_extent(root: Any, name: str) -> None:
             elif isinstance(content, str):
                 characters += len(content)
             if count + len(below) > limits.CONFIG_VALUES or characters > limits.CONFIG_BYTES:
-                raise UserError(f"{name} {_TOO_LARGE}")
+                raise UserError(f"{name} {_TOO_LARGE}, with its aliases expanded")
         if not below:
             return
         level, count = below, count + len(below)
     raise UserError(f"{name} {_TOO_DEEP}")
 
 
-def _without_doubles(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _refuse_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     for key, value in pairs:
         if key in mapping:
@@ -117,8 +111,9 @@ def _without_doubles(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
+# OmegaConf and ruamel.yaml are not used: both turn `007` and `1.10` into numbers before the key's type is known.
 class _Loader(yaml.SafeLoader):
-    """YAML without its guesses: `no` and `12:30` are text, and each key's type decides about numbers."""
+    """Reads YAML without implicit typing: `no` and `12:30` are strings, and the schema decides what is a number."""
 
     yaml_implicit_resolvers = {}  # noqa: RUF012
 
@@ -129,7 +124,7 @@ class _Loader(yaml.SafeLoader):
 
     def construct_document(self, node: yaml.Node) -> Any:
         try:
-            _check_extent(node, "it")  # Merge keys are expanded while the values are made.
+            _check_limits(node, "it")  # Check first, because constructing the values expands merge keys.
         except UserError as error:
             raise yaml.MarkedYAMLError(problem=str(error)) from None
         return super().construct_document(node)
@@ -144,7 +139,7 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes text that `_Loader` would take for a number."""
+    """Quotes strings that `_Loader` would read as numbers."""
 
 
 for _kind in (_Loader, _Dumper):
@@ -156,7 +151,7 @@ _Loader.add_implicit_resolver(f"{_TAG}merge", re.compile("<<$"), None)
 
 
 def _parse_value(key: str, text: str) -> Any:
-    """Lists, mappings, quoted text and keywords are YAML. Anything else is taken as typed, `#` and `: ` included."""
+    """Parse lists, mappings, quoted strings and keywords as YAML. Keep other text as typed, even `#` and `: `."""
     if re.fullmatch(NUMBER, text):
         return Numeral(text)
     if not text.startswith(("[", "{", '"', "'")) and text.lower() not in ("true", "false", "null", "~", ""):
@@ -186,7 +181,7 @@ def _override(tree: dict[str, Any], override: str) -> None:
 
 
 def _assign(node: Any, parts: list[str], depth: int, value: Any) -> Any:
-    """`node` with `value` at the rest of the path. Below the root it is a copy, since YAML aliases share nodes."""
+    """Return `node` with `value` set at the rest of the path. Inner nodes are copied: YAML aliases share them."""
     if depth == len(parts):
         return value
     key, part, parent = ".".join(parts), parts[depth], ".".join(parts[:depth])
@@ -199,11 +194,11 @@ def _assign(node: Any, parts: list[str], depth: int, value: Any) -> Any:
         item = _assign(node[index] if index < len(node) else None, parts, depth + 1, value)
         return [*node[:index], item, *node[index + 1 :]]
     if not isinstance(node, dict):
-        advice = f". To change it, set model.overrides.{'.'.join(parts[depth:])}" * (parent == "model.config")
+        advice = f". To change it, set model.overrides.{'.'.join(parts[depth:])}" if parent == "model.config" else ""
         raise UserError(f"{key}: {parent} is '{node}', which has no keys{advice}")
-    rivals = ALTERNATIVES.get(parent, ())
     if depth:
-        clears = part in rivals and value is not None
-        node = {name: item for name, item in node.items() if not (clears and name in rivals and name != part)}
+        alternatives = _SECTIONS.get(parent, Section).exclusive_keys
+        cleared = set(alternatives) - {part} if part in alternatives and value is not None else set()
+        node = {name: item for name, item in node.items() if name not in cleared}
     node[part] = _assign(node.get(part), parts, depth + 1, value)
     return node

@@ -1,4 +1,4 @@
-"""pydantic's errors in the words of someone who writes a config, with the likely fix."""
+"""Turn pydantic's validation errors into messages that name the config key and the likely fix."""
 
 import json
 import re
@@ -7,13 +7,13 @@ from typing import Any
 from pydantic_core import ErrorDetails
 
 from framework.config.schema import Config
-from framework.config.values import UnknownKey
+from framework.config.values import UnknownKeyError
 from framework.errors import suggest
 from framework.redaction import without_secrets
 
-_MOST_LINES, _MOST_CHARACTERS = 20, 500
+_MAX_LINES, _MAX_CHARACTERS = 20, 500
 
-# What other trainers call these. The nearest spelling would be a key that means something else.
+# Other trainers' names for our keys. For these, suggesting the closest spelling would point at the wrong key.
 _OTHER_NAMES = {
     "train.duration": ("max_steps", "steps", "num_steps", "max_iters", "epochs", "num_epochs", "num_train_epochs"),
     "train.global_batch_size": ("batch_size", "train_batch_size"),
@@ -26,7 +26,7 @@ _OTHER_NAMES = {
     "eval.every": ("eval_steps",),
     "log.every": ("logging_steps",),
 }
-# How to write a mapping or a list for which people give one value.
+# The correct form of mappings and lists for which people often write a single value.
 _FORMS = {
     r"model|tokenizer": "{pretrained: NAME}",
     r"data\.(validation\.)?sources\.\d+": "{path: FILE}",
@@ -37,10 +37,10 @@ _FORMS = {
 }
 
 
-def explain(errors: list[ErrorDetails], tree: Any) -> str:
-    """One line for each key at fault. A union reports once for each of its members, so those are joined."""
+def format_errors(errors: list[ErrorDetails], tree: Any) -> str:
+    """One line per invalid key. A union yields one error for each of its members, so those are joined."""
     problems: dict[str, list[str]] = {}
-    for error in errors[: 10 * _MOST_LINES]:
+    for error in errors[: 10 * _MAX_LINES]:
         parts, node = [], tree
         for part in error["loc"]:
             if (isinstance(node, dict) and part in node) or (isinstance(node, list) and part in range(len(node))):
@@ -52,8 +52,8 @@ def explain(errors: list[ErrorDetails], tree: Any) -> str:
         f"{key}: " + re.sub(r"; got .*?, but input should be", ", or", "; ".join(dict.fromkeys(found)))
         for key, found in problems.items()
     ]
-    more = ["There are more mistakes."] if len(lines) > _MOST_LINES else []
-    return "\n".join([_shortened(line, _MOST_CHARACTERS) for line in lines[:_MOST_LINES]] + more)
+    more = ["There are more errors."] if len(lines) > _MAX_LINES else []
+    return "\n".join([_shortened(line, _MAX_CHARACTERS) for line in lines[:_MAX_LINES]] + more)
 
 
 def _shortened(text: str, length: int) -> str:
@@ -63,9 +63,11 @@ def _shortened(text: str, length: int) -> str:
 def _problem(error: ErrorDetails, key: str, value: Any) -> str:
     if error["type"] == "value_error":
         cause = error["ctx"]["error"]
-        return _unknown(key, *cause.args) if isinstance(cause, UnknownKey) else str(cause)
+        return _unknown(key, *cause.args) if isinstance(cause, UnknownKeyError) else str(cause)
     if error["type"] == "missing":
         return f"'{error['loc'][-1]}' is missing" if isinstance(value, dict) else "has too few items"
+    if error["type"] == "less_than_equal" and (limit := error["ctx"]["le"]) > 1:  # A bound of 1 is a fraction's.
+        return f"it is past the limit of {limit:,}"
     expected = re.sub(r"dictionary( or instance of \w+)?", "mapping", error["msg"])
     expected = expected.replace("valid tuple", "list in [brackets]").replace("tuple", "list")
     shown = _shortened(json.dumps(without_secrets(value), default=str), 100)

@@ -1,16 +1,16 @@
-"""The files that ship with the project, found by name."""
+"""Find the recipes and launcher configs that ship with the project, by name."""
 
 from pathlib import Path
 
 from framework.errors import UserError, suggest
 
 _PACKAGE = Path(__file__).parents[1]
-# A wheel carries the folders inside the package; a checkout has them beside it.
+# In a wheel the preset folders are inside the package. In a checkout they are beside it.
 ROOT = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent
 
 
 def find_preset(name: str | Path, folder: str, suffix: str) -> Path:
-    """The file `name` if there is one, or else the preset in `folder` that it names."""
+    """The file `name` if it exists, or else the preset of that name in `folder`."""
     path = Path(name).expanduser()
     if path.is_file():
         return path

@@ -1,4 +1,4 @@
-"""Every key of a run's config but those of `tokenizer` and `data`."""
+"""The config's sections, except `tokenizer` and `data`, which are in data.py."""
 
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -9,14 +9,15 @@ from framework import limits
 from framework.config.data import DataConfig, TokenizerConfig
 from framework.config.values import (
     Arguments,
-    CorrectedSection,
     Count,
     Duration,
     Fraction,
     Interval,
+    LegacyAwareSection,
     LocalPath,
     NameOrPath,
     NonNegative,
+    NonNegativeInt,
     Period,
     Point,
     Positive,
@@ -25,8 +26,6 @@ from framework.config.values import (
     Span,
     Switch,
     Time,
-    Whole,
-    at_most,
 )
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -35,26 +34,26 @@ Beta = Annotated[Fraction, Field(lt=1)]
 
 class RunConfig(Section):
     dir: LocalPath = Path("runs/default")
-    """Holds all that the run writes. Starting again with the same folder resumes."""
-    seed: Whole = 0
-    """Decides the fresh weights, the order of the data and dropout."""
+    """The folder for everything that the run writes. Starting again with the same folder resumes the run."""
+    seed: NonNegativeInt = 0
+    """The seed for weight initialization, data order and dropout."""
     stop_after_step: Count | None = None
-    """Save after this step and exit with status 0. The schedule is unchanged."""
+    """Save after this step and exit with status 0. The learning-rate schedule is not affected."""
     time_limit: Time | None = None
-    """Save and exit in time to end this long after the start, such as `23.5 h`."""
+    """A wall-clock limit, such as `23.5 h`. The run saves and exits early enough to stay within it."""
     init_from: LocalPath | None = None
-    """A checkpoint, or a run's folder, to branch from while this run has no checkpoint of its own."""
+    """A checkpoint, or a run's folder, to branch from. It is used only until this run has its own checkpoint."""
     init_weights_only: bool = False
-    """Take only the weights of `init_from`, and start at step 1 with a fresh optimizer."""
+    """Load only the weights from `init_from`, and start at step 1 with a new optimizer."""
     step_timeout: Time = Span(10, "min")
-    """A step that takes longer counts as hung, and ends the job."""
+    """A step that takes longer than this counts as hung, and ends the job."""
     io_timeout: Time = Span(2, "h")
-    """The same for slow work: building and loading the model, the first step, which compiles, evaluating and saving."""
+    """The timeout for slow phases: building and loading the model, the compiling first step, evaluating and saving."""
 
 
 class Lora(Section):
-    r: Annotated[Count, at_most(limits.LORA_RANK)] = 16
-    """The rank."""
+    r: Annotated[Count, Field(le=limits.LORA_RANK)] = 16
+    """The rank of the adapters."""
     alpha: Positive = 32
     """The update is scaled by `alpha / r`."""
     dropout: Beta = 0.0
@@ -62,38 +61,38 @@ class Lora(Section):
     targets: tuple[str, ...] | str = "all-linear"
     """The modules to adapt, as peft's `target_modules`."""
     merge: bool = False
-    """Give `final/` the merged weights instead of the adapter."""
+    """Export the merged weights to `final/` instead of the adapter."""
 
 
-class ModelConfig(CorrectedSection):
+class ModelConfig(LegacyAwareSection):
+    exclusive_keys = ("pretrained", "config", "factory")
     pretrained: NameOrPath | None = None
-    """A hub id or a folder, whose weights are loaded."""
+    """A hub id or a folder to load the model and its weights from."""
     config: Settings | NameOrPath | None = None
-    """Fresh weights, for a mapping with `model_type`, or the config of a hub id, folder or JSON file."""
+    """A transformers config to train from scratch: a mapping with `model_type`, a hub id, a folder or a JSON file."""
     factory: NameOrPath | None = None
-    """Your own torch module: `package.module:build` or `file.py:build`."""
+    """A function that builds your own torch module, as `package.module:build` or `file.py:build`."""
     factory_args: Arguments = Field(default={})
-    """Keyword arguments of the factory. It also gets `vocab_size` and `seq_len` if it has those parameters."""
+    """Keyword arguments for the factory. It also receives `vocab_size` and `seq_len` if it has those parameters."""
     overrides: Settings = Field(default={})
     """Changes to the config that `pretrained` or `config` names, such as `{attention_dropout: 0.1}`."""
     trust_remote_code: bool = False
-    """Run the Python code that comes with a model or tokenizer."""
+    """Allow running the Python code that comes with a model or tokenizer."""
     attention: str = "auto"
     """A transformers attention implementation. `auto` is flash attention where it can run, and otherwise SDPA."""
     compile: Switch = "auto"
-    """Compile each block. `auto` does so when the run is long enough to repay it, except under ZeRO-3."""
+    """Apply `torch.compile` to each block. `auto` does so if the run is long enough to gain, except under ZeRO-3."""
     chunked_loss: Switch = "auto"
-    """Compute the loss without holding the full logits. `auto` does so where it equals the model's own loss."""
+    """Compute the loss in chunks, without the full logits in memory. `auto` does so if it matches the model's loss."""
     gradient_checkpointing: bool = False
-    """Recompute each block in the backward pass, to save memory."""
-    pad_vocab_to: Annotated[Count, at_most(limits.VOCABULARY)] = 1
+    """Recompute each block's activations in the backward pass, to save memory."""
+    pad_vocab_to: Annotated[Count, Field(le=limits.VOCABULARY)] = 1
     """Round the number of embedding rows up to a multiple of this."""
     lora: Lora | None = None
-    """Train low-rank adapters on a pretrained model. `{}` takes the defaults."""
+    """Train low-rank adapters (LoRA) on a pretrained model. `{}` takes the defaults."""
 
     @model_validator(mode="after")
-    def _one_origin(self) -> Self:
-        self.at_most_one_of("pretrained", "config", "factory")
+    def _check_keys(self) -> Self:
         if self.factory_args and not self.factory:
             raise ValueError("factory_args needs factory")
         if self.overrides and not (self.pretrained or self.config):
@@ -106,26 +105,27 @@ class ModelConfig(CorrectedSection):
 
 class TrainConfig(Section):
     duration: Duration = Span(1000)
-    """Steps, or `2.5B tokens`, `100M words`, `10 epochs`, rounded up to a whole step."""
-    global_batch_size: Annotated[Count, at_most(limits.GLOBAL_BATCH)] = 32
-    """Sequences a step, over all ranks."""
+    """The run's length: steps, or `2.5B tokens`, `100M words` or `10 epochs`, rounded up to a whole step."""
+    global_batch_size: Annotated[Count, Field(le=limits.GLOBAL_BATCH)] = 32
+    """The number of sequences per step, summed over all ranks."""
     micro_batch_size: Count | Literal["auto"] = "auto"
-    """Sequences in one forward pass on one rank. `auto` is the most that fit, by an estimate."""
+    """The number of sequences per forward pass on one rank. `auto` is the largest that is estimated to fit."""
     precision: Precision | Literal["auto"] = "auto"
-    """`auto` is the launcher's choice if it made one; else bf16 on a GPU that has it, fp16 on others, fp32 on CPU."""
+    """The training precision. `auto` follows the launcher if it sets one. Otherwise it is bf16 on GPUs that support
+    it, fp16 on other GPUs and fp32 on CPU."""
     tf32: bool = True
-    """Let fp32 matrix products use TF32 on a GPU."""
+    """Allow TF32 for fp32 matmuls on a GPU."""
     deterministic: bool = False
-    """Use only deterministic kernels. A resume on CUDA is bit-equal only with this on."""
+    """Use only deterministic kernels. On CUDA, a resumed run is bit-identical only with this on."""
     deepspeed: str | None = None
-    """A DeepSpeed JSON file, or the name of one in `ds_configs/`. By default the launcher's, if it has one."""
+    """A DeepSpeed JSON file, or the name of one in `ds_configs/`. The default is the launcher's, if it has one."""
     z_loss: NonNegative = 0.0
-    """Adds this times the squared log of the softmax's sum, which keeps the logits small. `train/loss` includes it."""
+    """The weight of the z-loss (the logits' squared log-sum-exp), which keeps logits small. `train/loss` has it too."""
     skip_steps: tuple[tuple[Count, Count], ...] = ()
-    """Ranges of steps, as `[first, last]`, that pass without training on their batches."""
+    """Ranges of steps, each as `[first, last]`, whose batches are skipped without training."""
 
     @model_validator(mode="after")
-    def _ranges_ascend(self) -> Self:
+    def _check_skip_steps(self) -> Self:
         for first, last in self.skip_steps:
             if first > last:
                 raise ValueError(f"skip_steps has [{first}, {last}]: write each range as [first, last]")
@@ -134,28 +134,29 @@ class TrainConfig(Section):
 
 class OptimizerConfig(Section):
     name: Literal["adamw", "muon"] = "adamw"
-    """`muon` orthogonalises the updates of the hidden matrices, and leaves the other weights to AdamW."""
+    """The optimizer. `muon` orthogonalises the updates of the hidden matrices, and uses AdamW for other weights."""
     implementation: Literal["auto", "torch", "fused_adam", "cpu_adam"] = "auto"
-    """`auto` is DeepSpeed's FusedAdam on CUDA, its CPUAdam under offload from a GPU, and else torch's fused AdamW."""
+    """The AdamW kernel. `auto` is DeepSpeed's FusedAdam on CUDA, its CPUAdam when offloading from a GPU, and torch's
+    fused AdamW otherwise."""
     lr: NonNegative = 3e-4
     """The peak learning rate."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
-    """Adam's decay rates for the mean and the variance of the gradient."""
+    """Adam's decay rates for the first and second moments of the gradient."""
     eps: Positive = 1e-8
-    """Added to Adam's denominator."""
+    """The epsilon in Adam's denominator."""
     weight_decay: NonNegative = 0.1
-    """Decoupled decay. Biases, norms and what the model marks are exempt."""
+    """Decoupled weight decay. Biases, norms and parameters that the model marks as exempt do not decay."""
     decay_embeddings: bool = True
-    """Whether embeddings decay too."""
+    """Whether weight decay also applies to the embeddings."""
     max_grad_norm: Positive | None = 1.0
-    """Clip the global gradient norm to this."""
+    """Clip the global gradient norm to this value."""
     muon_momentum: Beta = 0.95
     """Muon's Nesterov momentum."""
     muon_lr_ratio: Positive = 1.0
-    """Muon's rate, as a multiple of `lr`. At 1 its updates are about as large as AdamW's."""
+    """Muon's learning rate, as a multiple of `lr`. At 1 its updates are about as large as AdamW's."""
 
     @model_validator(mode="after")
-    def _keys_fit_the_rule(self) -> Self:
+    def _check_muon_keys(self) -> Self:
         if self.name == "muon" and self.implementation not in ("auto", "torch"):
             raise ValueError(f"muon does not pair with the implementation {self.implementation}: set that to auto")
         for key in ("muon_momentum", "muon_lr_ratio"):
@@ -166,25 +167,22 @@ class OptimizerConfig(Section):
 
 class ScheduleConfig(Section):
     name: Literal["cosine", "linear", "constant", "wsd", "cosine_restarts", "cooldown"] = "cosine"
-    """The shape after warmup. `cooldown` falls linearly from the rate of the checkpoint in `run.init_from`."""
+    """The schedule after warmup. `cooldown` decays linearly from the learning rate that `run.init_from` had reached."""
     warmup: Point = Span(100)
-    """The rate rises linearly, and is at its peak on the last step of this span."""
+    """The length of the linear warmup. The learning rate reaches its peak on the warmup's last step."""
     min_lr_ratio: Fraction = 0.1
-    """The floor, as a share of the peak."""
+    """The minimum learning rate, as a fraction of the peak."""
     decay: Period | None = None
-    """For `wsd`: the span at the end over which the rate falls linearly. By default 20%."""
+    """For `wsd`: the length of the final linear decay. The default is 20% of the run."""
     first_period: Period | None = None
     """For `cosine_restarts`: the length of the first cycle."""
     period_multiplier: Count | None = None
-    """For `cosine_restarts`: each cycle is this many times as long as the one before. By default 1."""
+    """For `cosine_restarts`: each cycle is this many times as long as the one before. The default is 1."""
 
     @model_validator(mode="after")
-    def _keys_fit_the_shape(self) -> Self:
-        for key, name in {
-            "decay": "wsd",
-            "first_period": "cosine_restarts",
-            "period_multiplier": "cosine_restarts",
-        }.items():
+    def _check_schedule_keys(self) -> Self:
+        schedule_of = {"decay": "wsd", "first_period": "cosine_restarts", "period_multiplier": "cosine_restarts"}
+        for key, name in schedule_of.items():
             if getattr(self, key) is not None and self.name != name:
                 raise ValueError(f"{key} belongs to the schedule '{name}', not '{self.name}': set it to null")
         if self.name == "cosine_restarts" and self.first_period is None:
@@ -194,53 +192,53 @@ class ScheduleConfig(Section):
 
 class Rollback(Section):
     window: Annotated[Count, Field(ge=4)] = 128
-    """How many of the latest losses a step is compared with."""
+    """The number of recent losses that each step's loss is compared with."""
     sigma: Positive = 6.0
-    """A loss this many standard deviations above their mean is a spike."""
-    skip_before: Whole = 8
-    """Skip this many steps before the spike as well, since its cause comes before it."""
+    """A loss this many standard deviations above the window's mean counts as a spike."""
+    skip_before: NonNegativeInt = 8
+    """Also skip this many steps before the spike, since its cause comes earlier than the spike itself."""
     limit: Count = 3
-    """The run stops at the spike after this many rollbacks."""
+    """The maximum number of rollbacks. The next spike stops the run."""
 
 
 class StabilityConfig(Section):
     max_nonfinite_steps: Count = 20
-    """Stop after this many steps in a row whose gradient was not finite."""
+    """Stop after this many consecutive steps with a non-finite gradient."""
     rollback: Rollback | None = None
-    """On a loss spike, go back to a checkpoint and skip the batches concerned. `{}` takes the defaults."""
+    """On a loss spike, roll back to a checkpoint and skip the batches around the spike. `{}` takes the defaults."""
 
 
 class CheckpointConfig(Section):
     every: Interval | None = Span(500)
-    """How often to save, such as `500` or `30 min`. The last step, and a stop, always save."""
+    """How often to save, such as `500` or `30 min`. A run also saves at its last step and when it is stopped."""
     keep: Count | None = 3
-    """How many of the newest checkpoints stay. `null` keeps all."""
+    """The number of most recent checkpoints to keep. `null` keeps all."""
     background: bool = True
-    """Write while training goes on, at the cost of a copy of the state in host memory."""
+    """Write checkpoints while training continues. This needs a copy of the state in host memory."""
     milestones: Literal["babylm"] | tuple[Duration, ...] | None = None
-    """Points at which to keep a Hugging Face folder in `exports/`, such as `[1M words, 500]`, or `babylm`."""
+    """When to export a Hugging Face model to `exports/`: a list such as `[1M words, 500]`, or `babylm`."""
     export_every: Period | None = None
-    """Also keep one at this interval."""
+    """Also export a model at this interval."""
     export_precision: Precision | None = None
-    """The precision of exports. By default the one that the run trained in."""
+    """The precision of exports. The default is the training precision."""
 
 
 class Generation(Section):
-    max_new_tokens: Annotated[Count, at_most(limits.NEW_TOKENS)] = 64
-    """The length of a sample."""
+    max_new_tokens: Annotated[Count, Field(le=limits.NEW_TOKENS)] = 64
+    """The maximum number of tokens to generate for each prompt."""
     do_sample: bool = False
-    """Sample, instead of taking the likeliest token."""
+    """Sample instead of decoding greedily."""
     temperature: Positive | None = None
-    """As in transformers; needs `do_sample`."""
-    top_k: Whole | None = None
-    """As in transformers; needs `do_sample`."""
+    """The sampling temperature, as in transformers. It needs `do_sample`."""
+    top_k: NonNegativeInt | None = None
+    """Top-k sampling, as in transformers. It needs `do_sample`."""
     top_p: Fraction | None = None
-    """As in transformers; needs `do_sample`."""
+    """Nucleus sampling, as in transformers. It needs `do_sample`."""
     repetition_penalty: Positive | None = None
-    """As in transformers."""
+    """The repetition penalty, as in transformers."""
 
     @model_validator(mode="after")
-    def _sampling_is_on(self) -> Self:
+    def _check_sampling_keys(self) -> Self:
         for key in ("temperature", "top_k", "top_p"):
             if getattr(self, key) is not None and not self.do_sample:
                 raise ValueError(f"{key} has no effect without sampling: set do_sample: true")
@@ -249,24 +247,24 @@ class Generation(Section):
 
 class EvalConfig(Section):
     every: Interval | None = Span(500)
-    """How often to evaluate. The last step always does."""
+    """How often to evaluate. The last step is always evaluated."""
     at_start: bool = False
     """Also evaluate before the first step, as step 0."""
     max_tokens: Count | None = 10_000_000
-    """The most tokens that one evaluation reads, shared among the sources."""
+    """The maximum number of tokens per evaluation, divided among the validation sources."""
     prompts: tuple[str, ...] = ()
-    """Texts that the model continues at each evaluation."""
+    """Prompts to generate from at each evaluation."""
     generation: Generation = Generation()
-    """How it continues them."""
+    """The generation settings for those prompts."""
 
     def max_rows(self, width: int) -> int | None:
-        """`max_tokens` as rows of that width, and at least one."""
+        """Convert `max_tokens` to a number of rows of `width` tokens, at least one."""
         return self.max_tokens and max(1, self.max_tokens // width)
 
 
 class Wandb(Section):
     project: str | None = None
-    """The project. This and the keys below default to wandb's own environment variables."""
+    """The wandb project. This key and the following ones default to wandb's own environment variables."""
     entity: str | None = None
     """The team or user."""
     group: str | None = None
@@ -278,28 +276,28 @@ class Wandb(Section):
     tags: tuple[str, ...] | None = None
     """The run's tags."""
     mode: Literal["online", "offline"] | None = None
-    """`offline` needs no account or network; upload later with `wandb sync`."""
+    """`offline` needs no account or network. Upload the run later with `wandb sync`."""
     watch: Count | None = None
-    """Log histograms of the gradients once in this many backward passes."""
+    """Log gradient histograms every this many backward passes."""
     env_file: LocalPath | None = None
-    """A `.env` file whose `WANDB_` variables apply where the environment has none."""
+    """A `.env` file with `WANDB_` variables. Variables that are already set take precedence."""
 
 
 class LogConfig(Section):
     every: Interval | None = Span(10)
-    """How often to write a row of metrics. An evaluation and the last step always do."""
+    """How often to write a row of metrics. Evaluations and the last step are always logged."""
     dir: LocalPath | None = None
-    """Where `train.log` and the trackers' files go. By default `run.dir`."""
+    """The folder for `train.log` and the trackers' files. The default is `run.dir`."""
     wandb: Wandb | None = None
     """Track the run in Weights & Biases. `{}` takes the defaults."""
     tensorboard: bool = False
     """Track the run in TensorBoard, under `tensorboard/`."""
     profile: tuple[Count, ...] = ()
-    """Steps of which to write a torch profiler trace, under `profile/`."""
+    """The steps to trace with the torch profiler. Traces are written to `profile/`."""
 
 
 class Config(Section):
-    """A run, in full."""
+    """The complete config of a run."""
 
     run: RunConfig = RunConfig()
     model: ModelConfig = ModelConfig()
@@ -318,9 +316,9 @@ class Config(Section):
         return self.log.dir or self.run.dir
 
     @model_validator(mode="after")
-    def _branch_has_a_parent(self) -> Self:
+    def _check_init_from(self) -> Self:
         if self.run.init_weights_only and not self.run.init_from:
             raise ValueError("run.init_weights_only needs run.init_from")
         if self.schedule.name == "cooldown" and (not self.run.init_from or self.run.init_weights_only):
-            raise ValueError("the schedule 'cooldown' goes on from a checkpoint: set run.init_from")
+            raise ValueError("the schedule 'cooldown' continues from a checkpoint: set run.init_from")
         return self

@@ -1,4 +1,4 @@
-"""The kinds of value that a config holds: numbers as people write them, and spans with a unit."""
+"""The config's value types, such as numbers with a suffix and spans with a unit, and the base of its sections."""
 
 import math
 import os
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -23,9 +23,10 @@ from pydantic import (
 
 from framework import limits
 from framework.errors import UserError
-from framework.files import local_path
 from framework.redaction import redact, without_secrets
+from framework.storage.files import local_path
 
+# pydantic has no type for these: its ByteSize reads `2.5B` as two bytes.
 NUMBER = r"(?P<digits>[-+]?(?:\d[\d_]{0,99}(?:\.[\d_]{0,99})?|\.\d{1,99})(?:[eE][-+]?\d{1,3})?)(?P<scale>[kKMBT]?)"
 SCALES = {"": 1, "k": 10**3, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 
@@ -33,25 +34,19 @@ Unit = Literal["steps", "tokens", "words", "epochs", "s", "min", "h", "%"]
 SECONDS = {"s": 1, "min": 60, "h": 3600}
 UNIT_SPELLINGS = {
     **{unit: unit for unit in get_args(Unit)},
-    "step": "steps",
-    "token": "tokens",
-    "word": "words",
-    "epoch": "epochs",
-    "second": "s",
-    "seconds": "s",
-    "minute": "min",
-    "minutes": "min",
-    "hour": "h",
-    "hours": "h",
+    **{unit: f"{unit}s" for unit in ("step", "token", "word", "epoch")},
+    **dict.fromkeys(("second", "seconds"), "s"),
+    **dict.fromkeys(("minute", "minutes"), "min"),
+    **dict.fromkeys(("hour", "hours"), "h"),
 }
 
 
 class Numeral(str):
-    """An unquoted scalar that looks like a number. It stays text where the key takes text, such as `run.dir: 1e3`."""
+    """An unquoted scalar that looks like a number. It stays a string if its key takes one, as in `run.dir: 1e3`."""
 
 
 def parse_number(value: Any) -> Any:
-    """Read `3e-4`, `10_000` and `2.5B`. Anything else is left for the field's type to judge."""
+    """Parse numbers such as `3e-4`, `10_000` and `2.5B`. Return anything else unchanged, for pydantic to validate."""
     if isinstance(value, bool):
         raise ValueError(f"expected a number, not {str(value).lower()}")
     if not isinstance(value, str) or not (match := re.fullmatch(NUMBER, value.strip())):
@@ -59,8 +54,8 @@ def parse_number(value: Any) -> Any:
     number = Decimal(match["digits"].replace("_", "")) * SCALES[match["scale"]]
     if math.isinf(float(number)):
         raise ValueError(f"{value} is too large for a number")
-    written_whole = match["scale"] or not set(match["digits"]) & set(".eE")
-    return int(number) if written_whole and number == int(number) else float(number)
+    written_as_int = match["scale"] or not set(match["digits"]) & set(".eE")
+    return int(number) if written_as_int and number == int(number) else float(number)
 
 
 def _resolve_numerals(value: Any) -> Any:
@@ -103,9 +98,8 @@ def _parse_span(value: Any, units: tuple[Unit, ...], may_be_zero: bool) -> Span:
     if amount > (limit := limits.STEPS if unit == "steps" else limits.SPAN) or 0 < amount < 1 / limits.SPAN:
         raise ValueError(f"'{value}' is past the limits of {1 / limits.SPAN:.0e} and {limit:.0e}")
     if unit == "steps" and amount != int(amount):
-        raise ValueError(
-            f"steps are whole: give '{value}' a unit" + f", such as {100 * amount:g}%" * ("%" in units and amount < 1)
-        )
+        example = f", such as {100 * amount:g}%" if "%" in units and amount < 1 else ""
+        raise ValueError(f"a number of steps must be an integer: give '{value}' a unit{example}")
     if unit == "%" and amount > 100:
         raise ValueError(f"cannot be more than 100%, not '{value}'")
     return Span(amount, unit)
@@ -122,48 +116,39 @@ def _local_path(value: Any) -> Any:
         raise ValueError(str(error)) from None
 
 
-def at_most(limit: int) -> AfterValidator:
-    def check(number: int) -> int:
-        if number > limit:
-            raise ValueError(f"it is past the limit of {limit:,}")
-        return number
-
-    return AfterValidator(check)
-
-
-_written = PlainSerializer(lambda span: int(span.amount) if span.unit == "steps" else str(span))
+_dump_span = PlainSerializer(lambda span: int(span.amount) if span.unit == "steps" else str(span))
 _number = BeforeValidator(parse_number)
 
-Duration = Annotated[Span, _span("steps", "tokens", "words", "epochs"), _written]
-Point = Annotated[Span, _span("steps", "tokens", "words", "epochs", "%", may_be_zero=True), _written]
-Period = Annotated[Span, _span("steps", "tokens", "words", "epochs", "%"), _written]
-Interval = Annotated[Span, _span("steps", "tokens", "words", "epochs", "%", "s", "min", "h"), _written]
-Time = Annotated[Span, _span("s", "min", "h"), _written]
+Duration = Annotated[Span, _span("steps", "tokens", "words", "epochs"), _dump_span]
+Point = Annotated[Span, _span("steps", "tokens", "words", "epochs", "%", may_be_zero=True), _dump_span]
+Period = Annotated[Span, _span("steps", "tokens", "words", "epochs", "%"), _dump_span]
+Interval = Annotated[Span, _span("steps", "tokens", "words", "epochs", "%", "s", "min", "h"), _dump_span]
+Time = Annotated[Span, _span("s", "min", "h"), _dump_span]
 
 Count = Annotated[int, Field(gt=0), _number]
-Whole = Annotated[int, Field(ge=0), _number]
+NonNegativeInt = Annotated[int, Field(ge=0), _number]
 Positive = Annotated[float, Field(gt=0), _number]
 NonNegative = Annotated[float, Field(ge=0), _number]
 Fraction = Annotated[float, Field(ge=0, le=1), _number]
 Switch = Literal["auto"] | bool
 LocalPath = Annotated[Path, BeforeValidator(_local_path)]
-# A config is stored and printed in JSON mode alone, so these serializers keep its credentials out of every file.
+# A config is stored and printed only in JSON mode, so these serializers keep its credentials out of every file.
 Url = Annotated[str, PlainSerializer(redact, when_used="json")]
 NameOrPath = Annotated[Url, AfterValidator(os.path.expanduser)]
 Settings = Annotated[
     dict[str, Any], BeforeValidator(_resolve_numerals), PlainSerializer(without_secrets, when_used="json")
 ]
-"""A mapping that is handed on to a library, which judges its keys."""
+"""A mapping that is passed to a library, which validates its keys."""
 Arguments = Annotated[
     dict[str, Any],
     BeforeValidator(_resolve_numerals),
     PlainSerializer(lambda arguments: without_secrets(arguments, marked=True), when_used="json"),
 ]
-"""A mapping for the user's own code, in which a key that went missing would take its default without a word."""
+"""A mapping for the user's own code. Secrets are stored as a placeholder: a dropped key would silently default."""
 
 
-class UnknownKey(ValueError):
-    """Its arguments are the key, and those that its section has."""
+class UnknownKeyError(ValueError):
+    """Its arguments are the unknown key and the keys that the section has."""
 
 
 class Section(BaseModel):
@@ -172,6 +157,8 @@ class Section(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, protected_namespaces=()
     )
+    exclusive_keys: ClassVar[tuple[str, ...]] = ()
+    """At most one of these keys may be set."""
 
     @model_validator(mode="before")
     @classmethod
@@ -179,23 +166,25 @@ class Section(BaseModel):
         if isinstance(values, dict):
             for key in values:
                 if key not in cls.model_fields:
-                    raise UnknownKey(str(key), list(cls.model_fields))
+                    raise UnknownKeyError(str(key), list(cls.model_fields))
         return values
 
-    def at_most_one_of(self, *keys: str) -> None:
-        given = [key for key in keys if getattr(self, key) is not None]
+    @model_validator(mode="after")
+    def _check_exclusive_keys(self) -> Self:
+        given = [key for key in self.exclusive_keys if getattr(self, key) is not None]
         if len(given) > 1:
             raise ValueError(f"{' and '.join(given)} exclude each other: keep one")
+        return self
 
 
-class CorrectedSection(Section):
-    """A section that release 1 understood wrongly in some cases. checkpoint/legacy.py lists them."""
+class LegacyAwareSection(Section):
+    """A section that release 1 misinterpreted in some cases, which checkpoint/legacy.py lists."""
 
     _legacy: bool = PrivateAttr(False)
 
     @property
     def legacy(self) -> bool:
-        """Whether it belongs to a run that release 1 began, and so keeps the meaning that it had then."""
+        """Whether the section belongs to a run that release 1 began, and so keeps release 1's behaviour."""
         return self._legacy
 
     def as_legacy(self) -> Self:

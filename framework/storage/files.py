@@ -1,5 +1,7 @@
-"""Writing files and folders so that a crash leaves the old one or the new one, never a part."""
+"""Atomic writes of files and folders, so that a crash leaves the old version or the new one, and retried reads."""
 
+import json
+import logging
 import os
 import re
 import shutil
@@ -10,8 +12,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from framework.errors import UserError
-from framework.retry import retry
+from framework.storage.retry import retry
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _fences: list[Callable[[], None]] = []
@@ -19,7 +22,7 @@ _fences: list[Callable[[], None]] = []
 
 @contextmanager
 def fenced(check: Callable[[], None]) -> Iterator[None]:
-    """Within this, `check` is called before each write, and ends a process that has lost the right to make it."""
+    """In this context `check` is called before each write. It ends a process whose job has lost the lease."""
     _fences.append(check)
     try:
         yield
@@ -33,20 +36,30 @@ def fence() -> None:
 
 
 def local_path(text: str | os.PathLike[str], name: str) -> Path:
-    """`Path` would turn `s3://bucket` into a local folder named `s3:`. A shell leaves the `~` of `key=~/x` alone."""
+    """Refuse a URL, which `Path` would turn into a folder named `s3:`, and expand the `~` of `key=~/x`."""
     if isinstance(text, str) and re.match(r"[A-Za-z][\w+.:-]*://", text):
         raise UserError(f"{name} is the URL {text}, but it takes a path. Name a folder on a mounted file system.")
     return Path(os.path.expanduser(text))
 
 
 def cache_dir() -> Path:
-    """Where work is kept that several runs can share, and that can be made again."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return local_path(os.environ.get("PRETRAIN_CACHE") or home / "pretrain-framework", "PRETRAIN_CACHE")
+    """The folder for files that several runs can share, and that can be rebuilt."""
+    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return local_path(os.environ.get("PRETRAIN_CACHE") or base / "pretrain-framework", "PRETRAIN_CACHE")
 
 
 def read_bytes(path: Path) -> bytes:
     return retry(path.read_bytes, f"read {path}")
+
+
+def is_valid_json(path: Path) -> bool:
+    """For a file that is written again if a crash has cut it short."""
+    try:
+        json.loads(read_bytes(path))
+    except ValueError:
+        log.warning("%s is damaged, and is made again", path)
+        return False
+    return True
 
 
 def exists(path: Path) -> bool:
@@ -54,19 +67,15 @@ def exists(path: Path) -> bool:
 
 
 def entries(folder: Path) -> list[Path]:
-    """Empty if there is no such folder. `Path.glob` would say the same of one that it may not read."""
+    """The sorted entries, or none if the folder is missing. Unlike `Path.glob`, this raises if it is unreadable."""
     try:
         return sorted(retry(lambda: list(folder.iterdir()), f"list {folder}"))
     except (FileNotFoundError, NotADirectoryError):
         return []
 
 
-def is_writable(folder: Path) -> bool:
-    return os.access(folder, os.W_OK)
-
-
 def is_copy(path: Path, original: str | None) -> bool:
-    """Whether `path` is another file than the one that was written as `original`, which is still there."""
+    """Whether `original` still exists, and `path` is a different file from it."""
     return original is not None and exists(Path(original)) and not path.samefile(original)
 
 
@@ -80,19 +89,19 @@ def sync(path: Path) -> None:
 
 
 def changed_at(path: Path) -> float:
-    """0 if there is no such file."""
+    """The modification time, or 0 if there is no such file."""
 
-    def look() -> float:
-        with path.open() as file:  # Opening makes NFS look again.
+    def read_mtime() -> float:
+        with path.open() as file:  # Opening the file makes NFS refresh its cached attributes.
             return os.fstat(file.fileno()).st_mtime
 
     try:
-        return retry(look, f"read {path}")
+        return retry(read_mtime, f"read {path}")
     except FileNotFoundError:
         return 0
 
 
-def aside(path: Path) -> Path:
+def temp_path(path: Path) -> Path:
     """A hidden name beside `path` that no other process uses."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
 
@@ -103,7 +112,7 @@ def write_text(path: Path, text: str) -> None:
 
 def write_chunks(path: Path, content: Callable[[], Iterable[bytes]]) -> None:
     def write() -> None:
-        draft = aside(path)
+        draft = temp_path(path)
         try:
             fence()
             with draft.open("wb") as file:
@@ -121,7 +130,7 @@ def write_chunks(path: Path, content: Callable[[], Iterable[bytes]]) -> None:
 
 
 def rename(path: Path, target: Path) -> Path:
-    """A network file system may report a failure for a rename that it has made."""
+    """A network file system may report a failure for a rename that has succeeded."""
 
     def move() -> None:
         fence()
@@ -143,18 +152,18 @@ def remove(path: Path) -> None:
 
 
 def remove_folder(path: Path) -> None:
-    """Take the folder's name away first, so that nobody finds half of it."""
-    remove(rename(path, aside(path)))
+    """Rename the folder before deleting it, so that no reader finds it half deleted."""
+    remove(rename(path, temp_path(path)))
 
 
 def write_folder(path: Path, fill: Callable[[Path], T], *, replace: bool = False, task: str = "") -> T:
-    """`fill` an empty folder, which becomes `path` on success. Without `replace`, one that got there first stays.
+    """Call `fill` on an empty folder, then rename that to `path`. Without `replace`, an existing folder is kept.
 
-    After a passing fault it all starts again. `task` then says what cannot be done, if that is more than writing.
+    After a transient error `fill` is called again. `task` names the work in messages, if it is more than writing.
     """
 
     def write() -> T:
-        draft = aside(path)
+        draft = temp_path(path)
         fence()
         try:
             draft.mkdir(parents=True)
@@ -170,7 +179,7 @@ def write_folder(path: Path, fill: Callable[[Path], T], *, replace: bool = False
 
 
 def _publish(draft: Path, path: Path, replace: bool) -> None:
-    old = rename(path, aside(path)) if replace and path.exists() else None
+    old = rename(path, temp_path(path)) if replace and path.exists() else None
     try:
         rename(draft, path)
     except OSError:

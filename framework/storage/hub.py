@@ -1,6 +1,6 @@
-"""The hub commits that a run keeps, so that a push between two starts changes nothing of it.
+"""Pins hub repositories to commits, so that a push between two starts of a run does not change the run.
 
-Loaders all over the project name a repository, so the commits are kept for the length of a command, not passed around.
+Loaders all over the project name a repository, so the pins are global for the length of a command.
 """
 
 import os
@@ -8,14 +8,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 AS_PREPARED = ""
-"""Stands for a dataset's commit where that is not known, and its token store is used as it is."""
+"""The pin of a dataset whose commit is unknown. Its existing token store is then used as it is."""
 
 _scopes: list[dict[str, str]] = []
 
 
 @contextmanager
 def pinning() -> Iterator[None]:
-    """Within this, a repository stays at the first commit that it is pinned to."""
+    """In this context a repository stays at the first commit that it is pinned to."""
     _scopes.append({})
     try:
         yield
@@ -42,14 +42,14 @@ def model_key(name: str) -> str:
 
 
 def model_commit(name: str) -> str | None:
-    """The `revision` at which to load a model or a tokenizer. None for a folder, or what the hub does not know."""
+    """The `revision` at which to load a model or a tokenizer. It is None for a folder or an unknown name."""
     if not name or os.path.exists(name):
         return None
     if commit := pins().get(model_key(name)):
         return commit
     from transformers.utils.hub import resolve_revision
 
-    # Without the hub this gives the commit in the local cache. It leaves every error to the loader.
+    # If the hub is unreachable, this gives the commit in the local cache. It leaves every error to the loader.
     revision = resolve_revision(name)
     if commit := getattr(revision, "resolved", None):
         pin({model_key(name): commit})

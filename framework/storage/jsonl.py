@@ -1,47 +1,46 @@
-"""A JSON Lines file that grows by a row at a time. All but a full read work from its end, whatever its size."""
+"""A JSON Lines file that grows by a row at a time. Only a full read takes time that grows with its size."""
 
 import json
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from framework.files import exists, fence, sync
-from framework.retry import retry
+from framework.storage.files import exists, fence, sync
+from framework.storage.retry import retry
 
 Row = dict[str, Any]
 
 _BLOCK_BYTES = 1 << 16
-_LATEST_ROWS = 128
 
 
 @dataclass(frozen=True)
-class Journal:
-    """A kill, or a write that is still going on, may leave a torn row. Every reader passes over it."""
+class JsonlFile:
+    """A killed process or a write in progress may leave a partial row, which every reader skips."""
 
     path: Path
 
     def __iter__(self) -> Iterator[Row]:
         return self._rows_from(0)
 
-    def latest(self) -> list[Row]:
-        """The last few rows."""
-        return self._retry(lambda: [row for _, row in islice(self._backwards(), _LATEST_ROWS)][::-1])
+    def last(self, found: Callable[[Row], bool]) -> tuple[int, Row]:
+        """The offset after the last row for which `found` is true, and that row. They are 0 and {} if there is none."""
+        return self._retry(lambda: next(((end, row) for end, row in self._backwards() if found(row)), (0, {})))
 
     def after(self, step: int) -> Iterator[Row]:
         """The rows of later steps, if the steps ascend."""
-        return self._rows_from(self._retry(lambda: self._end_of(lambda row: row["step"] <= step)))
+        start, _ = self.last(lambda row: row["step"] <= step)
+        return self._rows_from(start)
 
     def append(self, row: Row) -> None:
         self._replace_from(self._retry(self._size), [row])
 
-    def cut_back(self, settled: Callable[[Row], bool], wanted: Callable[[Row], bool] = lambda row: False) -> None:
-        """Of the rows after the last `settled` one, keep those that are `wanted`."""
+    def cut_back(self, is_old: Callable[[Row], bool], keep: Callable[[Row], bool] = lambda row: False) -> None:
+        """Drop the rows after the last one for which `is_old` is true, except those for which `keep` is true."""
         if exists(self.path):
-            start = self._retry(lambda: self._end_of(settled))
-            self._replace_from(start, self._retry(lambda: list(filter(wanted, self._rows_from(start)))))
+            start, _ = self.last(is_old)
+            self._replace_from(start, self._retry(lambda: list(filter(keep, self._rows_from(start)))))
 
     def sync(self) -> None:
         if exists(self.path):
@@ -60,10 +59,6 @@ class Journal:
 
         retry(write, f"write {self.path}")
 
-    def _end_of(self, found: Callable[[Row], bool]) -> int:
-        """Where the last such row ends."""
-        return next((end for end, row in self._backwards() if found(row)), 0)
-
     def _rows_from(self, offset: int) -> Iterator[Row]:
         if self.path.exists():
             with self.path.open("rb") as lines:
@@ -71,16 +66,16 @@ class Journal:
                 yield from filter(None, map(_parse, lines))
 
     def _backwards(self) -> Iterator[tuple[int, Row]]:
-        """Each row that has its line end, and the offset after it."""
+        """Each complete row and the offset after it, from the last to the first."""
         if not (end := self._size()):
             return
         with self.path.open("rb") as file:
-            start, held = end, b""
+            start, partial = end, b""
             while start:
                 stop, start = start, max(0, start - _BLOCK_BYTES)
                 file.seek(start)
-                lines = (file.read(stop - start) + held).splitlines(keepends=True)
-                held = lines.pop(0) if start and lines else b""
+                lines = (file.read(stop - start) + partial).splitlines(keepends=True)
+                partial = lines.pop(0) if start and lines else b""
                 for line in reversed(lines):
                     if line.endswith(b"\n") and (row := _parse(line)):
                         yield end, row
@@ -91,6 +86,11 @@ class Journal:
 
     def _retry(self, read: Callable[[], Any]) -> Any:
         return retry(read, f"read {self.path}")
+
+
+def finite_values(row: Row) -> Row:
+    """A row's metrics, without its step. JSON holds null for a value that was not finite."""
+    return {name: value for name, value in row.items() if name != "step" and value is not None}
 
 
 def _parse(line: bytes) -> Row | None:

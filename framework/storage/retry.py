@@ -1,4 +1,4 @@
-"""Telling a passing fault of a disk or a server from every other error, and retrying it."""
+"""Recognizes the transient errors of disks and servers, and retries them."""
 
 import errno
 import logging
@@ -6,68 +6,57 @@ import math
 import os
 import re
 import socket
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
+
+import tenacity
 
 from framework.errors import Failure, OutageError, RunError, UserError, first_line
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-DEFAULT_SECONDS = 30.0
 _FIRST_WAIT, _LONGEST_WAIT = 0.1, 15.0
-# A network file system gives EACCES while it fails over, or renews a ticket.
-_PASSING = {
+# A network file system gives EACCES while it fails over, or renews a Kerberos ticket.
+_TRANSIENT_ERRNOS = {
     *(errno.EIO, errno.ESTALE, errno.EACCES, errno.EAGAIN, errno.EBUSY, errno.EINTR, errno.ETIMEDOUT),
     *(errno.ENOTCONN, errno.ESHUTDOWN, errno.ECONNABORTED, errno.ECONNREFUSED, errno.ECONNRESET, errno.ENETDOWN),
     *(errno.ENETRESET, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.EMFILE, errno.ENFILE),
 }
-_NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS}
+_DISK_FULL_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS}
 # The base classes of aiohttp, httpx, requests, botocore and http.client, by name so that none need be imported.
 _NETWORK_ERRORS = {
     *("TimeoutError", "ConnectionError", "ClientConnectionError", "ClientPayloadError", "TransportError"),
     *("Timeout", "ChunkedEncodingError", "HTTPClientError", "IncompleteReadError", "IncompleteRead"),
 }
-_LASTING_ERRORS = {"OfflineModeIsEnabled", "BrokenPipeError", "UnsupportedProtocol"}
+_PERMANENT_ERRORS = {"OfflineModeIsEnabled", "BrokenPipeError", "UnsupportedProtocol"}
 
 
 def retry(work: Callable[[], T], what: str) -> T:
-    """Call `work`, which must be safe to repeat, until no passing fault stops it. `what` follows the word "cannot"."""
+    """Call `work`, which must be safe to repeat, and retry transient errors. `what` follows "Cannot" in messages."""
     try:
-        return work()  # This is the path of every read of a row, so the library only sees what has failed.
+        return work()  # Every read of a row comes through here, so tenacity is set up only after a failure.
     except Exception as error:
-        if not is_passing(error):
+        if not is_transient(error):
             raise
-        first = [error]
-    import tenacity
-
-    def attempt() -> T:
-        if first:
-            raise first.pop()
-        return work()
-
-    def announce(state: tenacity.RetryCallState) -> None:
-        if state.attempt_number == 1 and state.outcome and (error := state.outcome.exception()):
-            log.warning("Cannot %s: %s. Trying again for up to %g s.", what, cause_of(error), patience)
-
-    patience = _patience()
+        if not (limit := _retry_seconds()):
+            raise outage(what, error) from None
+        log.warning("Cannot %s: %s. Trying again for up to %g s.", what, cause_of(error), limit)
+    time.sleep(first_wait := min(_FIRST_WAIT, limit / 100))
     try:
         return tenacity.Retrying(
-            retry=tenacity.retry_if_exception(is_passing),
-            wait=tenacity.wait_exponential(min(_FIRST_WAIT, patience / 100), max=_LONGEST_WAIT),
-            stop=lambda state: state.idle_for + state.upcoming_sleep >= patience,
-            before_sleep=announce,
-            reraise=True,
-        )(attempt)
-    except Exception as error:
-        if not is_passing(error):
-            raise
-        raise outage(what, error) from None
+            retry=tenacity.retry_if_exception(is_transient),
+            wait=tenacity.wait_exponential(2 * first_wait, max=_LONGEST_WAIT),
+            stop=lambda state: first_wait + state.idle_for + state.upcoming_sleep >= limit,
+        )(work)
+    except tenacity.RetryError as error:
+        raise outage(what, error.last_attempt.exception() or error) from None
 
 
 def retry_loading(load: Callable[[], T], name: str) -> T:
-    """As `retry`, for transformers' loaders. Some report a file that a disk fails to open as one that is missing."""
+    """`retry` for transformers' loaders, some of which report a file that failed to open as missing."""
     with retried_lookups(name):
         try:
             return retry(load, f"load {name}")
@@ -79,15 +68,15 @@ def retry_loading(load: Callable[[], T], name: str) -> T:
 
 @contextmanager
 def retried_lookups(name: str) -> Iterator[None]:
-    """`os.path.isfile` says no when a disk fails, and transformers then builds a tokenizer without that file."""
+    """Retry `os.stat`. On a disk error `os.path.isfile` is false, and transformers would load without that file."""
     original = os.stat
 
     def stat(path: Any, **options: Any) -> os.stat_result:
         try:
             return original(path, **options)
         except OSError as error:
-            # A library also looks in places that are none of the user's, and that stay closed.
-            if not is_passing(error) or (error.errno == errno.EACCES and not str(path).startswith(name)):
+            # Libraries also probe paths outside the user's folder, where a denied permission is permanent.
+            if not is_transient(error) or (error.errno == errno.EACCES and not str(path).startswith(name)):
                 raise
         return retry(lambda: original(path, **options), f"look for {path}")
 
@@ -102,32 +91,32 @@ def outage(what: str, error: BaseException) -> OutageError:
     return OutageError(f"Cannot {what}: {cause_of(error)}. Nothing is lost: start again when it works.")
 
 
-def is_passing(error: BaseException) -> bool:
-    """Whether the same call may succeed later. Libraries wrap such errors in others, so all causes count."""
+def is_transient(error: BaseException) -> bool:
+    """Whether the same call may succeed later. Libraries wrap such errors, so the whole chain of causes is checked."""
     for cause in _causes(error):
         kinds = {kind.__name__ for kind in type(cause).__mro__}
-        if kinds & _LASTING_ERRORS:
+        if kinds & _PERMANENT_ERRORS:
             return False
         if status := _http_status(cause):
             return status >= 500 or status in (408, 425, 429)
         if isinstance(cause, FileExistsError) and cause.filename and not cause.filename2:
-            # `os.makedirs` blames a folder that it has failed to look up. A draft has been removed by now.
+            # `os.makedirs` raises this when it fails to stat a folder. A temporary folder has been removed by now.
             return os.path.isdir(cause.filename) or not os.path.lexists(cause.filename)
-        if kinds & _NETWORK_ERRORS or isinstance(cause, socket.gaierror) or _errno(cause) in _PASSING:
+        if kinds & _NETWORK_ERRORS or isinstance(cause, socket.gaierror) or _errno(cause) in _TRANSIENT_ERRNOS:
             return True
     return False
 
 
 def io_failure(error: BaseException) -> RunError | None:
-    """Our own words for an error of a disk or a server that nothing has explained on its way up."""
+    """A short message for an uncaught error of a disk or a server, or None if the error is of another kind."""
     place = next((f" {path}" for cause in _causes(error) if (path := getattr(cause, "filename", None))), "")
-    if any(_errno(cause) in _NO_ROOM for cause in _causes(error)):
+    if any(_errno(cause) in _DISK_FULL_ERRNOS for cause in _causes(error)):
         return RunError(f"Cannot write{place}: {cause_of(error)}. What was saved is intact. Make room.")
-    return outage(f"read or write{place}", error) if is_passing(error) else None
+    return outage(f"read or write{place}", error) if is_transient(error) else None
 
 
 def cause_of(error: BaseException) -> str:
-    """The system's or the server's own words, wherever they are among the causes."""
+    """The system's or the server's description of the error, from anywhere in its chain of causes."""
     for cause in _causes(error):
         if status := _http_status(cause):
             return f"the server answered with status {status}"
@@ -137,7 +126,7 @@ def cause_of(error: BaseException) -> str:
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """An error of ours has been judged already, so the search ends at it."""
+    """The chain of causes. It ends at a `Failure`, which has been classified already."""
     seen = set()
     while error is not None and not isinstance(error, Failure) and id(error) not in seen:
         seen.add(id(error))
@@ -161,12 +150,9 @@ def _http_status(error: BaseException) -> int | None:
     return status if isinstance(status, int) and status >= 400 else None
 
 
-def _patience() -> float:
-    text = os.environ.get("PRETRAIN_RETRY_SECONDS") or DEFAULT_SECONDS
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 <= seconds < math.inf:
-        raise UserError(f"PRETRAIN_RETRY_SECONDS is '{text}': give a number of seconds, such as 300") from None
-    return seconds
+def _retry_seconds() -> float:
+    text = os.environ.get("PRETRAIN_RETRY_SECONDS") or "30"
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise UserError(f"PRETRAIN_RETRY_SECONDS is '{text}': give a number of seconds, such as 300") from None
