@@ -1,4 +1,4 @@
-"""This process's place in the job, from whichever launcher or scheduler started it."""
+"""Reads this process's rank and the job's size from the variables of the launcher or scheduler that started it."""
 
 import os
 import re
@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from framework.errors import UserError
-from framework.files import write_text
+from framework.storage.files import write_text
 
-_NOTICE_SECONDS = 120
+_ADDRESS_WAIT_SECONDS = 120
 _MPI_LOCAL_RANK = "OMPI_COMM_WORLD_LOCAL_RANK"
 
 
@@ -25,17 +25,17 @@ class Launch:
     port: int | None = None
 
     def variables(self, local_size: int, gpu: int | None = None) -> dict[str, str]:
-        """The same in the form that torch, Accelerate and DeepSpeed read. They take `LOCAL_RANK` for the GPU."""
+        """This launch as the variables that torch, Accelerate and DeepSpeed read. They use `LOCAL_RANK` as the GPU."""
         values = {"RANK": self.rank, "WORLD_SIZE": self.size, "LOCAL_RANK": self.local_rank if gpu is None else gpu}
-        meeting = {"MASTER_ADDR": self.address, "MASTER_PORT": self.port} if self.address and self.port else {}
+        master = {"MASTER_ADDR": self.address, "MASTER_PORT": self.port} if self.address and self.port else {}
         # Under `mpirun` each task may start several ranks, and DeepSpeed insists that the two agree.
         inherited = {_MPI_LOCAL_RANK: values["LOCAL_RANK"]} if _MPI_LOCAL_RANK in os.environ else {}
-        variables = {**values, **meeting, **inherited, "LOCAL_WORLD_SIZE": local_size}
+        variables = {**values, **master, **inherited, "LOCAL_WORLD_SIZE": local_size}
         return {name: str(value) for name, value in variables.items()}
 
 
 def read_launch(run_dir: Path) -> Launch:
-    """MPI does not say where rank 0 is, so its ranks find that in `run_dir`."""
+    """MPI does not give rank 0's address, so rank 0 passes it to the others through a file in `run_dir`."""
     env = os.environ
     address, port = env.get("MASTER_ADDR"), _number("MASTER_PORT", 0) or None
     if "RANK" in env and "WORLD_SIZE" in env:
@@ -48,7 +48,7 @@ def read_launch(run_dir: Path) -> Launch:
     if "OMPI_COMM_WORLD_SIZE" in env:
         rank, size, local_rank = (_number(f"OMPI_COMM_WORLD_{name}") for name in ("RANK", "SIZE", "LOCAL_RANK"))
         job, one_host = _port_for(env.get("PMIX_NAMESPACE", "")), _number("OMPI_COMM_WORLD_LOCAL_SIZE") == size
-        address = address or ("127.0.0.1" if one_host else _posted_address(run_dir / f".meeting-{job}.tmp", rank))
+        address = address or ("127.0.0.1" if one_host else _exchange_address(run_dir / f".meeting-{job}.tmp", rank))
         return Launch("mpirun", rank, size, local_rank, address, port or job)
     if "MPI_LOCALRANKID" in env:  # MPICH and Intel MPI, which give a job no name to derive a port from.
         return Launch("mpiexec", _number("PMI_RANK"), _number("PMI_SIZE"), _number("MPI_LOCALRANKID"), address, port)
@@ -73,7 +73,7 @@ def read_launch(run_dir: Path) -> Launch:
 
 
 def rank_of_process() -> int:
-    """For messages, so it never fails."""
+    """This process's rank. It is used in error messages, so it never raises."""
     ranks = (os.environ.get(name, "") for name in ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"))
     return int(next(filter(str.isdecimal, ranks), 0))
 
@@ -83,7 +83,7 @@ def allocated_nodes() -> int:
 
 
 def allocated_gpus() -> int:
-    """How many GPUs this node was asked to have: by our job script, or else by whoever asked Slurm for them."""
+    """How many GPUs this node should have, according to our job script or else to Slurm's allocation."""
     asked = os.environ.get("SLURM_GPUS_ON_NODE") or os.environ.get("SLURM_GPUS_PER_NODE", "").rpartition(":")[2]
     return _number("PRETRAIN_GPUS", int(asked) if asked.isdecimal() else 0)
 
@@ -96,12 +96,12 @@ def _number(name: str, default: int | None = None) -> int:
 
 
 def _srun_tasks() -> int:
-    # A batch script's own shell has SLURM_PROCID too, and an interactive one stands for all the step's tasks.
+    # A batch script's own shell has SLURM_PROCID too, and an interactive shell is one process whatever the task count.
     return 1 if "SLURM_PTY_PORT" in os.environ else _number("SLURM_STEP_NUM_TASKS", 1)
 
 
 def _refuse_copies(launcher: str, size: int) -> None:
-    """Such as `srun torchrun --standalone`, which makes a whole job of each node."""
+    """Refuse a launch such as `srun torchrun --standalone`, which starts a separate job on each node."""
     name, local_size = "mpirun", _number("LOCAL_WORLD_SIZE", _number("LOCAL_SIZE", 0))
     if not (copies := _number("OMPI_COMM_WORLD_SIZE", 0)):
         name, copies = "srun", _srun_tasks()
@@ -112,18 +112,18 @@ def _refuse_copies(launcher: str, size: int) -> None:
         )
 
 
-def _posted_address(notice: Path, rank: int) -> str:
+def _exchange_address(file: Path, rank: int) -> str:
     if rank == 0:
-        notice.parent.mkdir(parents=True, exist_ok=True)
-        write_text(notice, socket.gethostname())
-    deadline = time.monotonic() + _NOTICE_SECONDS
-    while not notice.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_text(file, socket.gethostname())
+    deadline = time.monotonic() + _ADDRESS_WAIT_SECONDS
+    while not file.exists():
         if time.monotonic() > deadline:
-            raise UserError(f"run.dir: rank {rank} sees nothing of rank 0 in {notice.parent}. All nodes must share it.")
+            raise UserError(f"run.dir: rank {rank} cannot see rank 0's file in {file.parent}. All nodes must share it.")
         time.sleep(0.2)
-    return notice.read_text()
+    return file.read_text()
 
 
 def _port_for(job: str) -> int:
-    """The same on every rank, and below the range that the kernel hands out."""
+    """A port that is the same on every rank, and below the kernel's ephemeral range."""
     return 20000 + zlib.crc32(job.encode()) % 10000

@@ -1,4 +1,4 @@
-"""The ranks finding each other. A roll call turns launches that would hang, or half work, into errors."""
+"""The rendezvous. Each rank registers in a shared store, so that an inconsistent launch fails and does not hang."""
 
 import ipaddress
 import json
@@ -12,17 +12,17 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from framework.cluster.environment import Launch
+from framework.distributed.environment import Launch
 from framework.errors import RunError, UserError, first_line
 
 log = logging.getLogger(__name__)
 
-_PATIENCE = timedelta(minutes=30)
+_TIMEOUT = timedelta(minutes=30)
 _REMINDER_SECONDS = 60
 GPU_ADVICE = "Run nvidia-smi there, check that torch is a CUDA build, or exclude the node."
 
 
-class Arrival(NamedTuple):
+class RankInfo(NamedTuple):
     rank: int
     size: int
     host: str
@@ -31,46 +31,45 @@ class Arrival(NamedTuple):
     on_gpu: bool = False
 
 
-def meet(launch: Launch, on_gpu: bool = False) -> dist.Store:
-    """Wait until every rank is there, and return the store that they share."""
+def rendezvous(launch: Launch, on_gpu: bool = False) -> dist.Store:
+    """Wait until every rank has registered, and return the store that they share."""
     if not (launch.address and launch.port):
-        raise UserError(f"The {launch.size} ranks need MASTER_ADDR and MASTER_PORT, of rank 0's host, to meet")
+        raise UserError(f"The {launch.size} ranks need MASTER_ADDR and MASTER_PORT, to reach rank 0's host")
     serves = launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     try:
         server = dist.TCPStore(
-            launch.address, launch.port, is_master=serves, timeout=_PATIENCE, wait_for_workers=False, multi_tenant=True
+            launch.address, launch.port, is_master=serves, timeout=_TIMEOUT, wait_for_workers=False, multi_tenant=True
         )
         store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", server)
-        _call_roll(store, Arrival(launch.rank, launch.size, socket.gethostname(), _on_loopback(), on_gpu))
+        _register_and_wait(store, RankInfo(launch.rank, launch.size, socket.gethostname(), _on_loopback(), on_gpu))
     except (dist.DistError, TimeoutError) as error:
         place = f"{launch.address}, port {launch.port}"
-        raise RunError(f"The {launch.size} ranks did not meet at {place}: {first_line(error)}") from None
+        raise RunError(f"The rendezvous of {launch.size} ranks at {place} failed: {first_line(error)}") from None
     return store
 
 
-def _call_roll(store: dist.Store, me: Arrival) -> None:
-    store.append("roll", json.dumps(me) + "\n")  # type: ignore[attr-defined]
+def _register_and_wait(store: dist.Store, me: RankInfo) -> None:
+    store.append("ranks", json.dumps(me) + "\n")  # type: ignore[attr-defined]
     started, reminders = time.monotonic(), 0
-    while missing := absent([Arrival(*json.loads(line)) for line in store.get("roll").splitlines()]):
+    while missing := missing_ranks([RankInfo(*json.loads(line)) for line in store.get("ranks").splitlines()]):
         waited = time.monotonic() - started
-        ranks = f"rank {', '.join(map(str, missing[:16]))}{' and more' * (len(missing) > 16)}"
-        if waited > _PATIENCE.total_seconds():
-            raise TimeoutError(f"{ranks} never came")
+        ranks = f"rank {', '.join(map(str, missing[:16]))}{' and more' if len(missing) > 16 else ''}"
+        if waited > _TIMEOUT.total_seconds():
+            raise TimeoutError(f"{ranks} did not join")
         if waited // _REMINDER_SECONDS > reminders:
             reminders += 1
             log.warning("Still waiting for %s of the %d", ranks, me.size)
-        time.sleep(0.02 + me.size / 500)  # Each look sends the whole roll.
+        time.sleep(0.02 + me.size / 500)  # Each poll transfers the whole list.
 
 
-def absent(roll: Sequence[Arrival]) -> list[int]:
-    """The ranks that are still to come, if those on the roll can be one job."""
-    first, hosts = roll[0], dict[int, str]()
-    several_hosts = any(arrival.host != first.host for arrival in roll)
-    if without := sorted(
-        {arrival.host for arrival in roll if not arrival.on_gpu} if any(a.on_gpu for a in roll) else ()
-    ):
-        raise RunError(f"CUDA does not work on {', '.join(without)}, while other ranks have a GPU. {GPU_ADVICE}")
-    for rank, size, host, on_loopback, _ in roll:
+def missing_ranks(ranks: Sequence[RankInfo]) -> list[int]:
+    """The ranks that have not registered yet. Raises if those that have cannot form one job."""
+    first, hosts = ranks[0], dict[int, str]()
+    several_hosts = any(info.host != first.host for info in ranks)
+    cpu_hosts = sorted({info.host for info in ranks if not info.on_gpu})
+    if cpu_hosts and any(info.on_gpu for info in ranks):
+        raise RunError(f"CUDA does not work on {', '.join(cpu_hosts)}, while other ranks have a GPU. {GPU_ADVICE}")
+    for rank, size, host, on_loopback, _ in ranks:
         if size != first.size:
             raise UserError(
                 f"{first.host} was started as part of {first.size} ranks, but {host} as part of {size}. "

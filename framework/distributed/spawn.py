@@ -1,4 +1,4 @@
-"""Starting the ranks of one machine. Unlike torchrun, this gives a save all the time it needs, and keeps the status."""
+"""Starts the ranks of one node. Unlike torchrun, this waits for a save of any length, and keeps their exit status."""
 
 import os
 import signal
@@ -7,30 +7,32 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 from framework import limits
-from framework.cluster.environment import Launch
+from framework.distributed.environment import Launch
 from framework.errors import UserError
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+RANK_LAUNCHERS = ("torchrun", "deepspeed", "pretrain run")  # The ranks are their child processes.
 
-_LAST_WORDS_SECONDS = 3
-"""How long the other ranks get to report, after one of them has failed."""
+_GRACE_SECONDS = 3
+"""How long the other ranks get to report an error after one of them has failed."""
 
 
 def spawn(command: Sequence[str], ranks: int, node: Launch | None = None) -> int:
     """Run `command` once for each of this machine's ranks, and return the status of the first that fails, or 0.
 
-    `node` is this machine's place, if a launcher has started one such process on each of several.
+    If a launcher has started this process once on each of several nodes, `node` gives this node's rank among them.
     """
     if ranks > limits.RANKS_A_HOST:
         raise UserError(f"--nproc is {ranks:,}, which is past the limit of {limits.RANKS_A_HOST:,} on one machine")
     node = node or Launch()
-    shared, first = _meeting_place(node) | {"PRETRAIN_LAUNCHER": "pretrain run"}, node.rank * ranks
-    places = (Launch(None, first + index, node.size * ranks, index) for index in range(ranks))
-    # In a process group of its own, a rank gets a Ctrl-C once, from us.
+    shared, first = _rendezvous_variables(node) | {"PRETRAIN_LAUNCHER": "pretrain run"}, node.rank * ranks
+    launches = (Launch(None, first + index, node.size * ranks, index) for index in range(ranks))
+    # In a process group of its own, a rank gets a Ctrl-C only once, when this process forwards it.
     workers = [
-        subprocess.Popen(command, env=os.environ | shared | place.variables(ranks), process_group=0) for place in places
+        subprocess.Popen(command, env=os.environ | shared | each.variables(ranks), process_group=0) for each in launches
     ]
     received: set[int] = set()
 
@@ -52,8 +54,8 @@ def spawn(command: Sequence[str], ranks: int, node: Launch | None = None) -> int
     return 128 - status if status < 0 else status
 
 
-def _meeting_place(node: Launch) -> dict[str, str]:
-    if node.local_rank or node.launcher in ("torchrun", "deepspeed", "pretrain run"):
+def _rendezvous_variables(node: Launch) -> dict[str, str]:
+    if node.local_rank or node.launcher in RANK_LAUNCHERS:
         raise UserError(
             f"--nproc: {node.launcher} starts the ranks already. Leave --nproc out, or start one task on each node."
         )
@@ -61,10 +63,10 @@ def _meeting_place(node: Launch) -> dict[str, str]:
         return {"MASTER_ADDR": node.address or "", "MASTER_PORT": str(node.port or "")}
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+        variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
     if sys.platform == "linux" and "GLOO_SOCKET_IFNAME" not in os.environ:
-        place["GLOO_SOCKET_IFNAME"] = "lo"
-    return place
+        variables["GLOO_SOCKET_IFNAME"] = "lo"
+    return variables
 
 
 def _first_failure(workers: list[subprocess.Popen[bytes]], first_rank: int) -> int:
@@ -75,7 +77,6 @@ def _first_failure(workers: list[subprocess.Popen[bytes]], first_rank: int) -> i
     if status < 0:
         rank = first_rank + statuses.index(status)
         print(f"error: rank {rank} was ended by {signal.Signals(-status).name}", file=sys.stderr)
-    deadline = time.monotonic() + _LAST_WORDS_SECONDS
-    while workers[0].poll() is None and time.monotonic() < deadline:
-        time.sleep(0.05)
+    with suppress(subprocess.TimeoutExpired):
+        workers[0].wait(_GRACE_SECONDS)
     return status

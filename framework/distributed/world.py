@@ -1,11 +1,11 @@
-"""The ranks of a job, and the little that they tell each other outside a step."""
+"""The ranks of a job, and the collectives that they use outside the engine."""
 
 import atexit
 import logging
 import os
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
@@ -14,8 +14,8 @@ from typing import Any, Self, TypeVar
 import torch
 import torch.distributed as dist
 
-from framework.cluster.environment import Launch, allocated_gpus, allocated_nodes
-from framework.cluster.meeting import GPU_ADVICE, meet
+from framework.distributed.environment import Launch, allocated_gpus, allocated_nodes
+from framework.distributed.rendezvous import GPU_ADVICE, rendezvous
 from framework.errors import Failure, RunError, UserError, first_line
 from framework.logs import counted
 
@@ -34,7 +34,7 @@ class World:
     hosts: tuple[str, ...] = ()
     """The host of each rank."""
     channel: str = "control"
-    """Each thread that talks needs a group of its own."""
+    """The name of the gloo group to use. Each thread that communicates needs one of its own."""
 
     @classmethod
     def join(cls, launch: Launch, device: torch.device | None = None) -> Self:
@@ -47,13 +47,13 @@ class World:
         world = cls(launch, device)
         if launch.launcher:
             world.connect()
-        return replace(world, hosts=tuple(world.gather(socket.gethostname())))
+        return replace(world, hosts=tuple(world.all_gather(socket.gethostname())))
 
     def connect(self) -> None:
         """Start the training process group, which then lasts as long as the process."""
         if dist.is_initialized():
             return
-        store = meet(self.launch, self.device.type == "cuda") if self.size > 1 else dist.HashStore()
+        store = rendezvous(self.launch, self.device.type == "cuda") if self.size > 1 else dist.HashStore()
         # DeepSpeed makes groups of its own, which take their timeouts from these.
         dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = NEVER
         backend = "nccl" if self.device.type == "cuda" else "gloo"
@@ -68,8 +68,13 @@ class World:
         return self.launch.size
 
     @property
-    def is_first(self) -> bool:
+    def is_rank0(self) -> bool:
         return self.rank == 0
+
+    @property
+    def node(self) -> int:
+        """The index of this rank's host."""
+        return list(dict.fromkeys(self.hosts)).index(self.hosts[self.rank])
 
     @property
     def local_size(self) -> int:
@@ -81,57 +86,63 @@ class World:
             _group(channel)
         return replace(self, channel=channel)
 
-    def sum(self, *values: float | torch.Tensor) -> list[float]:
-        """Over the training group, so only from the main thread."""
+    def all_reduce_sum(self, *values: float | torch.Tensor, group: dist.ProcessGroup | None = None) -> list[float]:
+        """This uses a training group, by default that of all ranks, so only the main thread may call it."""
         numbers = [float(value) for value in values]
         if self.size == 1:
             return numbers
         totals = torch.tensor(numbers, dtype=torch.float64, device=self.device)
-        dist.all_reduce(totals)
+        dist.all_reduce(totals, group=group)
         return totals.tolist()
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=_group(self.channel))
         return values
 
-    def highest(self, value: int) -> int:
+    def first_of(self, value: T | None) -> T | None:
+        """The value of the lowest rank that has one."""
+        return next(filter(None, self.all_gather(value)), None)
+
+    def all_reduce_max(self, value: int) -> int:
         values = torch.tensor([value])
         dist.all_reduce(values, dist.ReduceOp.MAX, group=_group(self.channel))
         return int(values)
 
-    def together(self, work: Callable[[], T]) -> T:
+    def run_on_all(self, work: Callable[[], T]) -> T:
         """Do work that makes no collective call. If it fails on one rank, it fails on all."""
         try:
             result = work()
         except Exception as error:
-            self.gather(self._for_others(error))
+            summary = RunError(f"Rank {self.rank} failed with {type(error).__name__}: {first_line(error)}")
+            self.all_gather(error if isinstance(error, Failure) else summary)
             raise
-        _raise_first(self.gather(None))
+        if failure := self.first_of(None):
+            raise failure
         return result
 
-    def on_first(self, work: Callable[[], T]) -> T:
+    def run_on_rank0(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work. All get its result, or its failure."""
-        message: list[Any] = [self.together(work if self.is_first else lambda: None)]
+        message: list[Any] = [self.run_on_all(work if self.is_rank0 else lambda: None)]
         if self.size > 1:
             dist.broadcast_object_list(message, src=0, group=_group(self.channel))
         return message[0]
 
-    def first_then_rest(self, work: Callable[[], T]) -> T:
+    def run_rank0_first(self, work: Callable[[], T]) -> T:
         """Every rank does the work, but rank 0 before the others, who then find what it has cached."""
-        first: Any = self.together(work if self.is_first else lambda: None)
-        return self.together(work if not self.is_first else lambda: first)
+        first: Any = self.run_on_all(work if self.is_rank0 else lambda: None)
+        return self.run_on_all(work if not self.is_rank0 else lambda: first)
 
-    def collect(self, value: T) -> list[T]:
+    def gather_to_rank0(self, value: T) -> list[T]:
         """Every rank's value, on rank 0 alone."""
-        values: list[Any] = [value] * self.size if self.is_first else []
+        values: list[Any] = [value] * self.size if self.is_rank0 else []
         if self.size > 1:
             dist.gather_object(value, values or None, dst=0, group=_group(self.channel))
         return values
 
     def describe(self) -> str:
-        names = self.gather(self._device_name())
+        names = self.all_gather(self._device_name())
         lines = [f"{counted(self.size, 'rank')}, started by {self.launch.launcher or 'python'}"]
         for host in dict.fromkeys(self.hosts):
             ranks = [rank for rank, other in enumerate(self.hosts) if other == host]
@@ -144,12 +155,7 @@ class World:
         if self.device.type != "cuda":
             return "CPU"
         idle = torch.cuda.device_count() - self.local_size
-        return torch.cuda.get_device_name(self.device) + f", leaving {idle} of its GPUs unused" * (idle > 0)
-
-    def _for_others(self, error: Exception) -> Failure:
-        if isinstance(error, Failure):
-            return error
-        return RunError(f"Rank {self.rank} failed with {type(error).__name__}: {first_line(error)}")
+        return torch.cuda.get_device_name(self.device) + (f", leaving {idle} of its GPUs unused" if idle > 0 else "")
 
 
 @cache
@@ -159,11 +165,6 @@ def _group(channel: str) -> Any:
         # `destroy_process_group` would wait for them, but also for any collective that a failed rank has left open.
         atexit.register(time.sleep, _EXIT_SECONDS)
     return dist.new_group(backend="gloo", timeout=NEVER, group_desc=channel)
-
-
-def _raise_first(failures: Sequence[Failure | None]) -> None:
-    for failure in filter(None, failures):
-        raise failure
 
 
 def _device_of(launch: Launch) -> torch.device:
