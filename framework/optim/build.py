@@ -3,20 +3,20 @@
 import logging
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
+from accelerate.utils import patch_environment
 
 from framework.config.schema import OptimizerConfig
-from framework.engine.layout import Layout
-from framework.engine.muon import Muon
-from framework.engine.world import World
+from framework.distributed.parallel_dims import ParallelDims
+from framework.distributed.world import World
 from framework.errors import UserError, first_line
-from framework.optim import Role, parameter_groups
+from framework.optim.groups import Role, parameter_groups
+from framework.optim.muon import Muon
 
 log = logging.getLogger(__name__)
 
@@ -24,14 +24,20 @@ _OPS = {"fused_adam": "FusedAdam", "cpu_adam": "DeepSpeedCPUAdam"}
 
 
 def build_optimizer(
-    roles: dict[torch.nn.Parameter, Role], config: OptimizerConfig, layout: Layout, world: World
+    roles: dict[torch.nn.Parameter, Role],
+    config: OptimizerConfig,
+    world: World,
+    dims: ParallelDims,
+    dtype: torch.dtype,
+    offloaded: bool,
 ) -> torch.optim.Optimizer:
+    """`dtype` is that of the forward pass. `offloaded` says that the optimizer's state is in host memory."""
     groups = parameter_groups(roles, config)
     settings: dict[str, Any] = {"lr": config.lr, "betas": config.betas, "eps": config.eps}
     if config.name == "muon":
         log.info("Optimizer: Muon for the hidden matrices, and torch's fused AdamW for the rest")
-        return Muon(groups, config, world, layout.dtype)
-    if op := _choose_op(config.implementation, layout, world):
+        return Muon(groups, config, dims, world.device, dtype)
+    if op := _choose_op(config.implementation, offloaded, world):
         from deepspeed.ops import adam
 
         log.info("Optimizer: DeepSpeed's %s", _OPS[op])
@@ -40,16 +46,17 @@ def build_optimizer(
     return torch.optim.AdamW(groups, fused=True, **settings)
 
 
-def _choose_op(wanted: str, layout: Layout, world: World) -> str | None:
+def _choose_op(wanted: str, offloaded: bool, world: World) -> str | None:
+    """The DeepSpeed op that implements AdamW here, or None for torch's own."""
     on_gpu = world.device.type == "cuda"
-    fitting = "cpu_adam" if layout.sharding.offload_optimizer else "fused_adam"
+    fitting = "cpu_adam" if offloaded else "fused_adam"
     if wanted == "torch" or (wanted == "auto" and not on_gpu):
         return None
     if wanted != "auto" and on_gpu and wanted != fitting:
         raise UserError(f"optimizer.implementation is {wanted}, which cannot reach the state here. Use {fitting}.")
     op = fitting if wanted == "auto" else wanted
     # One rank builds, so that the others find it done.
-    obstacle = world.on_first(lambda: _load(op)) or next(filter(None, world.gather(_load(op))), None)
+    obstacle = world.run_on_rank0(lambda: _load(op)) or world.first_of(_load(op))
     if obstacle and wanted != "auto":
         raise UserError(f"optimizer.implementation is {wanted}, but DeepSpeed cannot build it: {obstacle}")
     if obstacle:
@@ -72,8 +79,7 @@ def _load(op: str) -> str | None:
     return None
 
 
-@contextmanager
-def _building(name: str) -> Iterator[None]:
+def _building(name: str) -> AbstractContextManager[None]:
     from torch.utils.cpp_extension import _get_build_directory
 
     # A killed build leaves this file behind, and torch would wait for it for ever, in silence.
@@ -84,8 +90,4 @@ def _building(name: str) -> Iterator[None]:
     elif lock.exists():
         log.warning("Waiting for another process to build %s. If none is, remove %s.", name, lock)
     # The environment's own ninja comes first, also when the environment is not activated: another one rebuilds.
-    path, os.environ["PATH"] = os.environ["PATH"], f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    try:
-        yield
-    finally:
-        os.environ["PATH"] = path
+    return patch_environment(PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")

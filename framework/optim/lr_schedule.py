@@ -6,11 +6,11 @@ from typing import Self
 
 from framework.config.schema import ScheduleConfig
 from framework.config.values import Span
-from framework.progress import Pace
+from framework.progress import StepRates
 
 
 @dataclass(frozen=True)
-class Schedule:
+class LRSchedule:
     """Rises to `peak` at step `warmup`, holds until step `hold`, then falls to `floor` at step `total`."""
 
     name: str
@@ -23,23 +23,23 @@ class Schedule:
     period_multiplier: int = 1
 
     @classmethod
-    def build(cls, config: ScheduleConfig, peak: float, pace: Pace, total: int, branch: tuple[int, float]) -> Self:
-        """`branch` is the step and the rate at which this run left its parent."""
+    def of(cls, config: ScheduleConfig, peak: float, rates: StepRates, total: int, branch: tuple[int, float]) -> Self:
+        """`branch` is the step and the learning rate at which this run left its parent."""
         floor = peak * config.min_lr_ratio
         if config.name == "cooldown":
-            step, rate = branch
-            return cls(config.name, rate, min(floor, rate), 0, step, total)
-        warmup = hold = pace.steps(config.warmup, "schedule.warmup", total)
+            step, lr = branch
+            return cls(config.name, lr, min(floor, lr), 0, step, total)
+        warmup = hold = rates.steps(config.warmup, "schedule.warmup", total)
         if config.name == "constant":
             hold = total
         elif config.name == "wsd":
-            hold = max(warmup, total - pace.steps(config.decay or Span(20, "%"), "schedule.decay", total))
-        period = pace.steps(config.first_period, "schedule.first_period", total) if config.first_period else 0
+            hold = max(warmup, total - rates.steps(config.decay or Span(20, "%"), "schedule.decay", total))
+        period = rates.steps(config.first_period, "schedule.first_period", total) if config.first_period else 0
         return cls(config.name, peak, floor, warmup, hold, total, period, config.period_multiplier or 1)
 
     @property
     def flaw(self) -> str | None:
-        """Why the rate will not do what the schedule's name says."""
+        """Why the learning rate will not do what the schedule's name says."""
         if self.warmup > self.total:
             return (
                 f"schedule.warmup is {self.warmup:,} steps, so this run of {self.total:,} never reaches optimizer.lr. "

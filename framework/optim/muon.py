@@ -1,40 +1,43 @@
-"""Muon for the hidden matrices and AdamW for the rest, with the same update on whole and on partitioned weights."""
+"""Muon for the hidden matrices and AdamW for the rest, with the same update on full and on partitioned weights."""
 
 import math
 from collections import defaultdict
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from framework.config.schema import OptimizerConfig
-from framework.engine.world import World
-from framework.optim import Fragment, moments
+from framework.distributed.parallel_dims import ParallelDims
+from framework.optim.state import FlatSlice, moments
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _STACK_ELEMENTS = 2**24
-"""Small matrices of one shape are orthogonalised together, up to this many values."""
 
 
 class Muon(torch.optim.AdamW):
-    def __init__(self, groups: list[dict[str, Any]], config: OptimizerConfig, world: World, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        groups: list[dict[str, Any]],
+        config: OptimizerConfig,
+        dims: ParallelDims,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
         super().__init__(groups, lr=config.lr, betas=config.betas, eps=config.eps, fused=True)
-        self._momentum, self._world = config.muon_momentum, world
-        self._dtype = dtype if dtype == torch.bfloat16 and world.device.type == "cuda" else torch.float32
-        self.fragments: list[Fragment] | None = None
+        self._momentum, self._dims, self._device = config.muon_momentum, dims, device
+        self._dtype = dtype if dtype == torch.bfloat16 and device.type == "cuda" else torch.float32
+        self.slices: list[FlatSlice] | None = None
         """Set by an engine that hands over flat partitions in place of the parameters."""
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        groups = self.param_groups
-        self.param_groups = [group for group in groups if not group["orthogonalize"]]
-        try:
+        with patch.object(self, "param_groups", [group for group in self.param_groups if not group["orthogonalize"]]):
             super().step()
-        finally:
-            self.param_groups = groups
-        for group in groups:
+        for group in self.param_groups:
             if group["orthogonalize"] and group["params"]:
                 self._step_matrices(group)
 
@@ -47,44 +50,44 @@ class Muon(torch.optim.AdamW):
         torch._foreach_lerp_(gradients, momenta, self._momentum)  # Nesterov's direction takes the gradient's place.
         torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
 
-        if self.fragments is None:
-            fragments = [Fragment(weight.shape, weight, 0, weight.numel(), 0) for weight in weights]
+        if self.slices is None:
+            slices = [FlatSlice(weight.shape, weight, 0, weight.numel(), 0) for weight in weights]
         else:
-            fragments = [fragment for fragment in self.fragments if any(fragment.flat is flat for flat in weights)]
-        stacks = _stacks(fragments)
-        for first in range(0, len(stacks), self._world.size):
-            self._apply(stacks[first : first + self._world.size], group["lr"])
+            slices = [part for part in self.slices if any(part.flat is flat for flat in weights)]
+        stacks = _stacks(slices)
+        for first in range(0, len(stacks), self._dims.dp_size):
+            self._apply(stacks[first : first + self._dims.dp_size], group["lr"])
 
-    def _apply(self, stacks: list[list[Fragment]], lr: float) -> None:
+    def _apply(self, stacks: list[list[FlatSlice]], lr: float) -> None:
         """Rank r orthogonalises stack r, and sends the result to the others."""
-        world = self._world
+        rank = self._dims.dp_rank
         directions = [self._collect(stack, owner) for owner, stack in enumerate(stacks)]
-        if (mine := directions[world.rank] if world.rank < len(stacks) else None) is not None:
-            matrices = mine.view(-1, *stacks[world.rank][0].shape[-2:])
+        if (mine := directions[rank] if rank < len(stacks) else None) is not None:
+            matrices = mine.view(-1, *stacks[rank][0].shape[-2:])
             matrices.copy_(orthogonalize(matrices.to(self._dtype)))
         for owner, (stack, update) in enumerate(zip(stacks, directions, strict=True)):
-            update = self._room_for(stack) if update is None else update
-            if world.size > 1:
-                dist.broadcast(update, owner)
+            update = self._zeros_for(stack) if update is None else update
+            if self._dims.dp_size > 1:
+                dist.broadcast(update, group=self._dims.dp_group, group_src=owner)
             # This size is about that of an AdamW update, whichever way round the matrix is stored.
             size = 0.2 * math.sqrt(max(stack[0].shape[-2:]))
-            for row, fragment in zip(update, stack, strict=True):
-                fragment.of(fragment.flat).add_(row[fragment.span].to(fragment.flat.device), alpha=-lr * size)
+            for row, part in zip(update, stack, strict=True):
+                part.of(part.flat).add_(row[part.span].to(part.flat.device), alpha=-lr * size)
 
-    def _collect(self, stack: list[Fragment], owner: int) -> Tensor | None:
-        """The stack's whole directions, a row for each parameter, on its owner alone."""
-        is_owner, partitioned = owner == self._world.rank, self.fragments is not None
+    def _collect(self, stack: list[FlatSlice], owner: int) -> Tensor | None:
+        """The stack's full directions, a row for each parameter, on its owner alone."""
+        is_owner, partitioned = owner == self._dims.dp_rank, self.slices is not None
         if not (is_owner or partitioned):
             return None
-        rows = self._room_for(stack)
-        for row, fragment in zip(rows, stack, strict=True):
-            row[fragment.span] = fragment.of(fragment.flat.grad)  # type: ignore[arg-type]
+        rows = self._zeros_for(stack)
+        for row, part in zip(rows, stack, strict=True):
+            row[part.span] = part.of(part.flat.grad)  # type: ignore[arg-type]
         if partitioned:
-            dist.reduce(rows, owner)
+            dist.reduce(rows, group=self._dims.dp_group, group_dst=owner)
         return rows if is_owner else None
 
-    def _room_for(self, stack: list[Fragment]) -> Tensor:
-        return torch.zeros(len(stack), stack[0].shape.numel(), device=self._world.device)
+    def _zeros_for(self, stack: list[FlatSlice]) -> Tensor:
+        return torch.zeros(len(stack), stack[0].shape.numel(), device=self._device)
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
@@ -99,13 +102,13 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     return x
 
 
-def _stacks(fragments: list[Fragment]) -> list[list[Fragment]]:
+def _stacks(slices: list[FlatSlice]) -> list[list[FlatSlice]]:
+    """The slices in stacks of one shape, each of at most `_STACK_ELEMENTS` values or a single matrix."""
     by_shape = defaultdict(list)
-    for fragment in fragments:
-        by_shape[fragment.shape].append(fragment)
-    return [
-        alike[first : first + height]
-        for shape, alike in by_shape.items()
-        for height in [max(1, _STACK_ELEMENTS // shape.numel())]
-        for first in range(0, len(alike), height)
-    ]
+    for part in slices:
+        by_shape[part.shape].append(part)
+    stacks = []
+    for shape, alike in by_shape.items():
+        height = max(1, _STACK_ELEMENTS // shape.numel())
+        stacks += [alike[first : first + height] for first in range(0, len(alike), height)]
+    return stacks
