@@ -1,5 +1,5 @@
 #!/bin/bash
-# Trains on the hosts of a hostfile, over ssh. They need this folder and this Python at the same paths.
+# Trains on the hosts of a hostfile, over ssh. Each host needs this folder and this Python at the same paths.
 #
 #   launch/hostfile.sh HOSTFILE [CONFIG] [key=value ...]
 #
@@ -19,7 +19,7 @@ python=${PYTHON:-.venv/bin/python}
 arguments=("$@")
 
 set_up() {
-  : # Such as `module load cuda`, or `export NCCL_SOCKET_IFNAME=ib0`.
+  : # Put set-up commands here, such as `module load cuda`, or `export NCCL_SOCKET_IFNAME=ib0`.
 }
 
 # A host has as many ranks as its lines have slots. A line without `slots=N` has one.
@@ -51,9 +51,9 @@ definitions() {
   declare -f
 }
 
-# What a node's shell reads. The environment travels in this pipe, so its secrets are in no file or command line.
-# The pipe then stays open, and when it closes the node saves and leaves.
-instructions() {
+# The script that a node's shell reads. The environment goes through a pipe, so no file or command line holds a secret.
+# The pipe then stays open, and when it closes the node saves and exits.
+node_script() {
   unset "${!SSH_@}" "${!XDG_SESSION_@}" XDG_RUNTIME_DIR HOSTNAME TMPDIR CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES
   export -p
   definitions
@@ -65,30 +65,30 @@ start() {
   local node=$1 host=${hosts[$1]}
   trap : INT TERM USR1 USR2 # Wait for the node's save, even when a signal goes to every process.
   if [[ $host == localhost || ${host%%.*} == "$(hostname -s)" ]]; then
-    bash -s < <(instructions "$node")
+    bash -s < <(node_script "$node")
   else
-    trap '' INT TERM USR1 USR2 # So must ssh, which carries the node's output.
-    ssh -T -o BatchMode=yes "$host" bash -s < <(instructions "$node")
+    trap '' INT TERM USR1 USR2 # ssh must survive the signal too, since it carries the node's output.
+    ssh -T -o BatchMode=yes "$host" bash -s < <(node_script "$node")
   fi
 }
 
 # Every pipe closes when this process ends: on a signal, when a node fails, or when this script is killed.
 exec 3< <(exec tail --pid=$$ -f /dev/null)
-lifeline=$!
-trap 'kill $lifeline 2>/dev/null || true' EXIT HUP INT TERM USR1 USR2
+pipe_holder=$!
+trap 'kill $pipe_holder 2>/dev/null || true' EXIT HUP INT TERM USR1 USR2
 
 nodes=()
 for node in "${!hosts[@]}"; do
   start "$node" || {
     status=$?
     echo "error: ${hosts[node]} ended with status $status" >&2
-    kill $lifeline 2>/dev/null || true
+    kill $pipe_holder 2>/dev/null || true
     exit $status
   } &
   nodes+=($!)
 done
 
-# Status 2, a mistake in the config, outranks the failures that follow from it.
+# Status 2 means a mistake in the config, and takes precedence over the failures that follow from it.
 set +e
 worst=0
 for pid in "${nodes[@]}"; do

@@ -1,6 +1,6 @@
 #!/bin/bash
-# Trains until run.time_limit, which must be shorter than the walltime. Submit it again to go on.
-# `pretrain submit` writes the same script. Put your config in place of `demo`, and then:
+# Trains until run.time_limit, which must be shorter than the walltime. Submit it again to resume.
+# `pretrain submit` writes the same script. Replace `demo` with your config, and then run:
 #
 #   qsub launch/pbs.sh
 #
@@ -18,7 +18,7 @@ python=${PYTHON:-.venv/bin/python}
 arguments=("$@")
 
 set_up() {
-  : # Such as `module load cuda`, or `export NCCL_SOCKET_IFNAME=ib0`.
+  : # Put set-up commands here, such as `module load cuda`, or `export NCCL_SOCKET_IFNAME=ib0`.
 }
 
 # A host has as many ranks as its lines have slots. A line without `slots=N` has one.
@@ -50,9 +50,9 @@ definitions() {
   declare -f
 }
 
-# What a node's shell reads. The environment travels in this pipe, so its secrets are in no file or command line.
-# The pipe then stays open, and when it closes the node saves and leaves.
-instructions() {
+# The script that a node's shell reads. The environment goes through a pipe, so no file or command line holds a secret.
+# The pipe then stays open, and when it closes the node saves and exits.
+node_script() {
   unset "${!SSH_@}" "${!XDG_SESSION_@}" XDG_RUNTIME_DIR HOSTNAME TMPDIR CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES
   export -p
   definitions
@@ -64,40 +64,40 @@ start() {
   local node=$1 host=${hosts[$1]}
   trap : INT TERM USR1 USR2 # Wait for the node's save, even when a signal goes to every process.
   if [[ $host == localhost || ${host%%.*} == "$(hostname -s)" ]]; then
-    bash -s < <(instructions "$node")
+    bash -s < <(node_script "$node")
   elif command -v pbsdsh >/dev/null; then
-    # pbsdsh takes a line of the node file, has no input, and tells of a failure only in words.
-    local line words
+    # pbsdsh selects a node by its line in the node file, forwards no input, and reports a failure only as text.
+    local line output
     line=$(awk -v host="$host" '$1 == host { print NR - 1; exit }' <"$PBS_NODEFILE")
-    words=$(pbsdsh -n "$line" -- /bin/bash -lc "$(definitions); train $node" 2>&1) || words+=" exit status $?"
-    [[ -z $words ]] || echo "$words" >&2
-    # With status 0 it may still say that the task failed, or that it never started: "spawn failed", or "error 15010".
-    if grep -qiE 'exit status [0-9x]*[1-9]|spawn failed|^pbsdsh:.*(error|fail)|on spawn' <<<"$words"; then
+    output=$(pbsdsh -n "$line" -- /bin/bash -lc "$(definitions); train $node" 2>&1) || output+=" exit status $?"
+    [[ -z $output ]] || echo "$output" >&2
+    # With status 0 it may still report that the task failed, or that it never started: "spawn failed", or "error 15010".
+    if grep -qiE 'exit status [0-9x]*[1-9]|spawn failed|^pbsdsh:.*(error|fail)|on spawn' <<<"$output"; then
       return 1
     fi
   else
-    trap '' INT TERM USR1 USR2 # So must ssh, which carries the node's output.
-    ssh -T -o BatchMode=yes "$host" bash -s < <(instructions "$node")
+    trap '' INT TERM USR1 USR2 # ssh must survive the signal too, since it carries the node's output.
+    ssh -T -o BatchMode=yes "$host" bash -s < <(node_script "$node")
   fi
 }
 
 # Every pipe closes when this process ends: on a signal, when a node fails, or when this script is killed.
 exec 3< <(exec tail --pid=$$ -f /dev/null)
-lifeline=$!
-trap 'kill $lifeline 2>/dev/null || true' EXIT HUP INT TERM USR1 USR2
+pipe_holder=$!
+trap 'kill $pipe_holder 2>/dev/null || true' EXIT HUP INT TERM USR1 USR2
 
 nodes=()
 for node in "${!hosts[@]}"; do
   start "$node" || {
     status=$?
     echo "error: ${hosts[node]} ended with status $status" >&2
-    kill $lifeline 2>/dev/null || true
+    kill $pipe_holder 2>/dev/null || true
     exit $status
   } &
   nodes+=($!)
 done
 
-# Status 2, a mistake in the config, outranks the failures that follow from it.
+# Status 2 means a mistake in the config, and takes precedence over the failures that follow from it.
 set +e
 worst=0
 for pid in "${nodes[@]}"; do

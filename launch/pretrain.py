@@ -1,4 +1,4 @@
-"""What launchers start, such as: accelerate launch launch/pretrain.py [CONFIG] [key=value ...]"""
+"""The script for launchers, as in: accelerate launch launch/pretrain.py [CONFIG] [key=value ...]"""
 
 import sys
 

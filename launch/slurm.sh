@@ -20,14 +20,14 @@ python=${PYTHON:-.venv/bin/python}
 arguments=("$@")
 
 set_up() {
-  : # Such as `module load cuda`, or `export NCCL_SOCKET_IFNAME=ib0`.
+  : # Put set-up commands here, such as `module load cuda`, or `export NCCL_SOCKET_IFNAME=ib0`.
 }
 
 ranks_per_node=8
 retries=10
 
 cd "$directory"
-unset MASTER_ADDR MASTER_PORT RANK WORLD_SIZE # Those of the shell that submitted.
+unset MASTER_ADDR MASTER_PORT RANK WORLD_SIZE # These may be inherited from the shell that submitted the job.
 set_up
 hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 export MASTER_ADDR=${MASTER_ADDR:-${hosts%%$'\n'*}} MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
@@ -36,6 +36,6 @@ export MASTER_ADDR=${MASTER_ADDR:-${hosts%%$'\n'*}} MASTER_PORT=${MASTER_PORT:-$
 launcher="srun --ntasks=$SLURM_JOB_NUM_NODES --ntasks-per-node=1 --cpus-per-task=${SLURM_CPUS_PER_TASK:-1}"
 launcher+=" --export=ALL --kill-on-bad-exit=1"
 
-# On Slurm's warning this makes the ranks save. It then runs `scontrol requeue` if the run should go on.
+# When Slurm sends its warning, this makes the ranks save. It then runs `scontrol requeue` if the run should resume.
 exec "$python" -m framework keep-alive "${arguments[@]}" \
   --launcher "$launcher" --nproc "$ranks_per_node" --retries "$retries"

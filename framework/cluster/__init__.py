@@ -1,1 +1,1 @@
-"""Launchers, schedulers, and keeping a job honest about being alive."""
+"""Batch jobs: submitting and requeueing them, a run's status, and the lease on its folder."""

@@ -1,4 +1,8 @@
-"""One live job for each run folder. File locks may be local to a node, so this is a folder with a heartbeat."""
+"""The lease that allows one live job per run folder. It is a folder with a heartbeat, since locks may be node-local.
+
+filelock's SoftFileLease cannot serve. It has a file format of its own, so it would not exclude a job of release 1, and
+it lets a former owner run on after a takeover.
+"""
 
 import json
 import logging
@@ -15,34 +19,32 @@ from typing import Any
 import psutil
 
 from framework.errors import RunError, UserError
-from framework.files import changed_at, is_copy, remove_folder, write_folder
 from framework.logs import printable
-from framework.retry import retry
+from framework.storage.files import changed_at, is_copy, remove_folder, write_folder
+from framework.storage.retry import retry
+from framework.threads import in_background
 
 log = logging.getLogger(__name__)
 
 BEAT_SECONDS = 2.0
 SILENCE_SECONDS = 20.0
-"""A job on another host counts as dead once its heartbeat has stood still for this long."""
+"""A job on another host counts as dead once its heartbeat has not changed for this long."""
 
 
 @contextmanager
 def hold(path: Path) -> Iterator[str]:
-    """Take the lease, and yield the token that names this holder."""
+    """Take the lease, and yield the token that identifies this owner."""
     me: dict[str, Any] = {"token": uuid.uuid4().hex[:8], "host": socket.gethostname(), "pid": os.getpid()}
     me |= {"started": psutil.Process().create_time(), "processes": _process_table(), "path": str(path.absolute())}
     retry(lambda: _take(path, me), f"write {path}")
     released = threading.Event()
-    heart = threading.Thread(
-        target=_beat, args=(path, Fence(path, me["token"]), released), name="heartbeat", daemon=True
-    )
-    heart.start()
+    heartbeat = in_background(lambda: _beat(path, Fence(path, me["token"]), released))
     try:
         yield me["token"]
     finally:
         released.set()
-        heart.join()
-        with suppress(OSError, RunError):  # The next job then finds that this one is dead.
+        heartbeat.result()
+        with suppress(OSError, RunError):  # If the lease stays, the next job finds that its owner is dead.
             if owner_of(path) == me:
                 remove_folder(path)
 
@@ -62,9 +64,9 @@ def _take(path: Path, me: dict[str, Any]) -> None:
 
 
 class Fence:
-    """Ends this process, with no word in the run's folder, if the lease is no longer its own.
+    """Ends this process, without writing to the run's folder, if its job no longer holds the lease.
 
-    A job that was frozen wakes in the middle of its work, before its heartbeat does. So every write calls this first.
+    Every write calls this first, because a suspended job may wake and write before its heartbeat thread notices.
     """
 
     def __init__(self, path: Path, token: str) -> None:
@@ -89,7 +91,7 @@ def _read_owner(path: Path) -> dict[str, Any] | None:
 
 
 def last_beat(path: Path) -> float:
-    """By the holder's clock. 0 if there is no holder."""
+    """The time of the last heartbeat by the owner's clock, or 0 if there is no owner."""
     return changed_at(path / "owner.json")
 
 
@@ -102,16 +104,20 @@ def is_alive(path: Path, owner: dict[str, Any]) -> bool:
             return abs(process.create_time() - owner["started"]) < 5 and process.status() != psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return False
-    # Hosts' clocks differ, so watch the heartbeat move instead of reading its age.
-    log.info("Listening up to %.0f s for the heartbeat of the job on %s", SILENCE_SECONDS, owner["host"])
-    first, deadline = last_beat(path), time.monotonic() + SILENCE_SECONDS
+    log.info("Waiting up to %.0f s for the heartbeat of the job on %s", SILENCE_SECONDS, owner["host"])
+    return beats_within(path, SILENCE_SECONDS)
+
+
+def beats_within(path: Path, seconds: float) -> bool:
+    """Wait for the heartbeat to change. Its age cannot be trusted, since hosts' clocks differ."""
+    first, deadline = last_beat(path), time.monotonic() + seconds
     while last_beat(path) == first and time.monotonic() < deadline:
         time.sleep(BEAT_SECONDS / 10)
     return last_beat(path) not in (first, 0)
 
 
 def _process_table() -> str:
-    """Equal for two processes only if each can look the other up by its id."""
+    """A name that two processes share only if each can look the other up by its pid."""
     table = socket.gethostname()
     with suppress(OSError):
         table += Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")

@@ -1,4 +1,4 @@
-"""The head of a Slurm job. It passes Slurm's warning on to the ranks, and then decides whether the job goes on."""
+"""Supervises a Slurm job: passes Slurm's warning on to the ranks, and requeues the job if `decide_requeue` says so."""
 
 import logging
 import math
@@ -12,10 +12,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from framework.cluster.schedulers import Scheduler, Standing, Ticket, call
+from framework.cluster.schedulers import SCHEDULERS, JobRecord, SchedulerState, run_command
+from framework.cluster.stop_cause import StopCause
 from framework.errors import Failure, RunError, UserError
-from framework.files import changed_at
-from framework.folder import RunFolder
+from framework.storage.files import changed_at
+from framework.storage.jsonl import Row
+from framework.storage.run_folder import RunFolder
 from framework.threads import in_background
 
 log = logging.getLogger(__name__)
@@ -24,103 +26,101 @@ T = TypeVar("T")
 _WARNINGS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
 _TASK_FAILED = re.compile(r"srun: error: (\S+: tasks? [\d,-]+: .+)")
 _SIGNALLED = re.compile(f"Terminated|User defined signal|exit code ({'|'.join(str(128 + n) for n in _WARNINGS)})$")
-_FRUITLESS_STARTS = 2
-_LAST_MOMENT_SECONDS = 20
-"""Slurm kills a job 30 s after SIGTERM by default, and one that is to go on must have asked by then."""
+_MAX_STARTS_WITHOUT_PROGRESS = 2
+_GRACE_SECONDS = 20
+"""By default Slurm kills a job 30 s after SIGTERM, so the job must ask for its requeue before that."""
 
 
 @dataclass(frozen=True)
-class Ending:
+class JobExit:
     """How one start of a job ended."""
 
     failures: tuple[str, ...]
-    """In order, and in srun's words, such as `n2: task 1: Killed`."""
-    state: str | None
-    """This and `reason` are what the ranks wrote in the run's status during this start."""
-    reason: str | None
+    """The tasks that failed, in order and in srun's words, such as `n2: task 1: Killed`."""
+    status: Row
+    """The content of status.json, or nothing if the ranks did not write it during this start."""
     warned: bool
     progressed: bool
-    standing: Standing
+    slurm: SchedulerState
 
 
-def judge(ticket: Ticket, ending: Ending, retries: int) -> Ticket:
-    """The ticket after this start. Its state is `queued` if the job is to go on."""
-    failures, reason, standing = ending.failures, ending.reason or "", ending.standing
-    if ending.state == "finished":
-        return replace(ticket, state="finished", reason=None)
-    if standing.state != "RUNNING" and standing.reason != "TimeLimit":
-        return replace(ticket, state="stopped", reason="the job was cancelled, or Slurm took its nodes")
+def decide_requeue(record: JobRecord, ending: JobExit, retries: int) -> JobRecord:
+    """Return the job's record after this start. The job is requeued if, and only if, its state is `queued`."""
+    failures, state, reason = ending.failures, ending.status.get("state"), ending.status.get("reason") or ""
+    if state == "finished":
+        return replace(record, state="finished", reason=None)
+    if ending.slurm.state != "RUNNING" and ending.slurm.reason != "TimeLimit":
+        return replace(record, state="stopped", reason="the job was cancelled, or Slurm took its nodes")
     if any(failure.endswith(f"exit code {UserError.exit_status}") for failure in failures):
-        return replace(ticket, state="failed", reason=reason or "a mistake in the config, which the job's output names")
+        return replace(record, state="failed", reason=reason or "a mistake in the config, which the job's output names")
+    if not failures and state is None:  # Only a run that had already finished exits without writing its status.
+        return replace(record, state="finished", reason=None)
     interruption = _interruption(ending)
-    if not failures and ending.state is None:  # Only a run that had finished before leaves without a word.
-        return replace(ticket, state="finished", reason=None)
-    if ending.state == "stopped" and not interruption:
-        return replace(ticket, state="stopped", reason=reason)
-    cause = interruption or f"it crashed ({'; '.join(filter(None, [*failures[:1], reason]))})"
-    crashes = ticket.crashes + (not interruption)
-    fruitless = 0 if ending.progressed else ticket.fruitless + (not standing.preempted)
-    ticket = replace(ticket, state="failed", crashes=crashes, fruitless=fruitless)
+    if state == "stopped" and not interruption:
+        return replace(record, state="stopped", reason=reason)
+    why = interruption or f"it crashed ({'; '.join(filter(None, [*failures[:1], reason]))})"
+    crashes = record.crashes if interruption else record.crashes + 1
+    without_progress = 0 if ending.progressed else record.fruitless + (0 if ending.slurm.preempted else 1)
+    record = replace(record, state="failed", crashes=crashes, fruitless=without_progress)
     if crashes > retries:
-        return replace(ticket, reason=f"{cause}, and its {retries} retries are used up")
-    if fruitless >= _FRUITLESS_STARTS:
-        return replace(ticket, reason=f"{cause}, and {fruitless} starts in a row have added no checkpoint")
-    return replace(ticket, state="queued", reason=cause)
+        return replace(record, reason=f"{why}, and its {retries} retries are used up")
+    if without_progress >= _MAX_STARTS_WITHOUT_PROGRESS:
+        return replace(record, reason=f"{why}, and {without_progress} starts in a row have added no checkpoint")
+    return replace(record, state="queued", reason=why)
 
 
-def _interruption(ending: Ending) -> str | None:
-    """A signal makes a rank that is training save, and ends one that is still starting."""
-    stopped = (ending.state == "stopped" and ending.reason) or ""
-    if ending.standing.preempted:
+def _interruption(ending: JobExit) -> str | None:
+    """What interrupted the job from outside, if anything did. An interruption uses up no retry."""
+    cause = ending.status.get("cause") if ending.status.get("state") == "stopped" else None
+    if ending.slurm.preempted:
         return "it was preempted"
-    if ending.warned or stopped.startswith("run.time_limit"):
+    if ending.warned or cause == StopCause.TIME_LIMIT:
         return "its time was up"
-    if ending.failures:  # After a first failure, srun itself signals the other ranks.
-        return "it got a signal" if _SIGNALLED.search(ending.failures[0]) else None
-    return "it got a signal" if re.match(r"rank \d+ got SIG", stopped) else None
+    # A signal kills a rank that is still starting. Only the first failure counts, since srun then signals the others.
+    signalled = _SIGNALLED.search(ending.failures[0]) if ending.failures else cause == StopCause.SIGNAL
+    return "it got a signal" if signalled else None
 
 
 def keep_alive(command: Sequence[str], folder: RunFolder, retries: int, saved_step: Callable[[], int]) -> int:
-    """Run `command`, which starts the ranks, requeue this job if it should go on, and return its exit status."""
+    """Run `command`, which starts the ranks, then requeue this job if it should resume. Returns its exit status."""
     received: dict[int, float] = {}
     for number in _WARNINGS:
         signal.signal(number, lambda number, _frame: received.setdefault(number, time.monotonic()))
-    ticket, step, spoken = _check_in(folder), saved_step(), changed_at(folder.status_file)
+    record, step, status_time = _record_start(folder), saved_step(), changed_at(folder.status_file)
     failures: list[str] = []
-    srun = in_background(lambda: _relay(command, failures))
+    srun = in_background(lambda: _run_srun(command, failures))
     while not srun.done():
         if received:
-            _despite_the_disk(lambda: _pass_on(folder, next(iter(received))), None)
-        if time.monotonic() - received.get(signal.SIGTERM, math.inf) > _LAST_MOMENT_SECONDS:
-            if _insist(ticket.standing).state != "RUNNING":
-                failures.append("the ranks did not leave in time")
+            _try_io(lambda: _write_stop_file(folder, next(iter(received))), None)
+        if time.monotonic() - received.get(signal.SIGTERM, math.inf) > _GRACE_SECONDS:
+            if _query_slurm(record).state != "RUNNING":
+                failures.append("the ranks did not exit in time")
                 break
             received[signal.SIGTERM] = time.monotonic()
         time.sleep(0.5)
     if received:
-        _despite_the_disk(folder.remove_stop_file, None)
-    unknown = {"state": "failed", "reason": "its folder cannot be read"}
-    said = _despite_the_disk(lambda: folder.read_status() if changed_at(folder.status_file) != spoken else {}, unknown)
-    progressed, standing = _despite_the_disk(saved_step, step) > step, _insist(ticket.standing)
-    ending = Ending(tuple(failures), said.get("state"), said.get("reason"), bool(received), progressed, standing)
-    ticket = judge(ticket, ending, retries)
-    _despite_the_disk(lambda: ticket.write(folder.path), None)
-    if ticket.state == "queued":
-        log.info("Requeueing job %s, because %s", ticket.id, ticket.reason)
-        _insist(lambda: call("scontrol", "requeue", ticket.id))
+        _try_io(folder.remove_stop_file, None)
+    unreadable = {"state": "failed", "reason": "its folder cannot be read"}
+    status = _try_io(lambda: folder.read_status() if changed_at(folder.status_file) != status_time else {}, unreadable)
+    ending = JobExit(tuple(failures), status, bool(received), _try_io(saved_step, step) > step, _query_slurm(record))
+    record = decide_requeue(record, ending, retries)
+    _try_io(lambda: record.write(folder), None)
+    if record.state == "queued":
+        log.info("Requeueing job %s, because %s", record.id, record.reason)
+        _retry_slurm(lambda: run_command("scontrol", "requeue", record.id))
     else:
-        log.info("Job %s has %s%s", ticket.id, ticket.state, f": {ticket.reason}" * bool(ticket.reason))
+        log.info("Job %s has %s%s", record.id, record.state, f": {record.reason}" if record.reason else "")
     srun.result()
-    return int(ticket.state == "failed")
+    return int(record.state == "failed")
 
 
-def _pass_on(folder: RunFolder, number: int) -> None:
-    if not folder.stop_file.exists():  # Ranks that are still starting remove it as an old one.
+def _write_stop_file(folder: RunFolder, number: int) -> None:
+    if not folder.stop_file.exists():  # Ranks that are still starting take it for a stale one, and remove it.
         folder.stop_file.write_text(f"Slurm sent {signal.Signals(number).name}")
 
 
-def _despite_the_disk(work: Callable[[], T], default: T) -> T:
-    """The fault that ended the ranks must not also end the one process that can requeue them."""
+def _try_io(work: Callable[[], T], default: T) -> T:
+    """A disk fault that ended the ranks must not also end the only process that can requeue them."""
     try:
         return work()
     except (OSError, Failure) as error:
@@ -128,8 +128,8 @@ def _despite_the_disk(work: Callable[[], T], default: T) -> T:
         return default
 
 
-def _relay(command: Sequence[str], failures: list[str]) -> None:
-    """srun's own status is often that of a task that it ended itself. Only its messages tell the cause."""
+def _run_srun(command: Sequence[str], failures: list[str]) -> None:
+    """srun's exit status is often that of a task that it killed itself, so the failures are read from its messages."""
     try:
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, errors="replace") as srun:
             for line in srun.stderr or ():
@@ -141,23 +141,27 @@ def _relay(command: Sequence[str], failures: list[str]) -> None:
         failures.append(str(error))
 
 
-def _check_in(folder: RunFolder) -> Ticket:
-    """A requeued job has the same id, and keeps its counts."""
+def _record_start(folder: RunFolder) -> JobRecord:
+    """A requeued job has the same id as before, and keeps its counts."""
     if not (job := os.environ.get("SLURM_JOB_ID")):
         raise UserError("This script runs as a Slurm job. Give it to sbatch.")
-    earlier = Ticket.read(folder.path)
-    ticket = earlier if earlier and earlier.id == job else Ticket(Scheduler.SLURM, job)
+    earlier = JobRecord.read(folder)
+    record = earlier if earlier and earlier.id == job else JobRecord("slurm", job)
     folder.create()
-    replace(ticket, state="running", reason=None).write(folder.path)
-    return ticket
+    replace(record, state="running", reason=None).write(folder)
+    return record
 
 
-def _insist(ask: Callable[[], T]) -> T:
-    """A busy controller drops requests, and a run must not end for that."""
+def _query_slurm(record: JobRecord) -> SchedulerState:
+    return _retry_slurm(lambda: SCHEDULERS["slurm"].query(record.id))
+
+
+def _retry_slurm(request: Callable[[], T]) -> T:
+    """A busy controller drops requests, which must not end the run."""
     for pause in (1, 5, 20, 60):
         try:
-            return ask()
+            return request()
         except RunError as error:
             log.warning("%s. Trying again in %d s.", error, pause)
             time.sleep(pause)
-    return ask()
+    return request()

@@ -1,126 +1,147 @@
-"""Talking to Slurm, PBS and LSF, and the note of its job that a run keeps."""
+"""What differs between Slurm, PBS and LSF, and the record that a run keeps of its batch job."""
 
 import json
 import re
 import shutil
 import subprocess
 from dataclasses import asdict, dataclass, field
-from enum import StrEnum
 from pathlib import Path
 from typing import Self
 
 from framework.errors import RunError, UserError
-from framework.files import exists, is_copy, read_bytes, write_text
+from framework.storage.files import exists, is_copy, read_bytes, write_text
+from framework.storage.run_folder import RunFolder
 
-_ANSWER_SECONDS = 60
-_FORGOTTEN = re.compile("Invalid job id|Unknown Job Id|Job has finished|is not found")
-_WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "SUSPENDED", "STOPPED"}  # Slurm
-_WAITING |= {"Q", "H", "W", "T", "S", "PEND", "PSUSP", "USUSP", "SSUSP", "WAIT", "PROV"}  # PBS and LSF
-_RUNNING = {"RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT", "R", "E", "RUN"}
-
-
-class Scheduler(StrEnum):
-    SLURM = "slurm"
-    PBS = "pbs"
-    LSF = "lsf"
+_TIMEOUT_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Standing:
-    """What a scheduler says of a job, in its own words. All is empty for one that it has forgotten."""
+class SchedulerState:
+    """A job's state and its reason, in the scheduler's own words. Both are empty for a job that it no longer knows."""
 
     state: str = ""
     reason: str = ""
     preempted: bool = False
 
-    @property
-    def is_waiting(self) -> bool:
-        return self.state in _WAITING
 
-    @property
-    def is_running(self) -> bool:
-        return self.state in _RUNNING
+@dataclass(frozen=True, kw_only=True)
+class Scheduler:
+    submit_command: str
+    dependency_options: str
+    """The options with which a job waits until the job `{job}` has succeeded."""
+    job_id_pattern: str
+    cancel_command: str
+    query_command: str
+    state_pattern: str
+    """Finds the group `state` in the query's output, and `reason` and `preempted` if the scheduler reports them."""
+    unknown_job_pattern: str
+    queued_states: set[str]
+    running_states: set[str]
+    cancelled_state: str | None = None
+    failed_dependency_reason: str | None = None
+    requeues: bool = False
+    """Whether the job script catches a warning before the time limit, and requeues the job."""
+
+    def submit(self, script: Path, after: str | None = None) -> str:
+        """Submit a script from its own folder, where its output then goes, and return the job's id."""
+        program, *options = self.submit_command.split()
+        if not shutil.which(program):
+            raise UserError(f"--scheduler: {program} is not on PATH here. Submit from a login node, or use --dry-run.")
+        options += self.dependency_options.format(job=after).split() if after else []
+        try:  # bsub reads directives only from standard input, and the other schedulers accept a script there too.
+            output = run_command(program, *options, stdin=script.read_text("utf-8"), cwd=script.parent)
+        except RunError as error:
+            raise UserError(f"{script} was not queued. {error}") from None
+        if not (found := re.search(self.job_id_pattern, output, re.MULTILINE)):
+            raise RunError(f"{program} printed no job id, so check whether {script} was queued. It printed: {output}")
+        return found[1]
+
+    def cancel(self, job: str) -> None:
+        run_command(*self.cancel_command.split(), job)
+
+    def query(self, job: str) -> SchedulerState:
+        try:
+            found = re.search(self.state_pattern, run_command(*self.query_command.split(), job))
+        except RunError as error:
+            if re.search(self.unknown_job_pattern, str(error)):
+                return SchedulerState()
+            raise
+        fields = found.groupdict() if found else {}
+        return SchedulerState(fields.get("state", ""), fields.get("reason", ""), bool(fields.get("preempted")))
+
+
+SCHEDULERS = {
+    "slurm": Scheduler(
+        submit_command="sbatch --parsable",
+        dependency_options="--dependency=afterok:{job} --kill-on-invalid-dep=yes",
+        job_id_pattern=r"^(\d+)",
+        cancel_command="scancel",
+        query_command="squeue -h --states=all --Format=State:30,PreemptTime:30,Reason:200 -j",
+        state_pattern=r"(?P<state>\S+) +(?P<preempted>\d)?\S* *(None)?(?P<reason>.*)",  # Such as "RUNNING N/A None".
+        unknown_job_pattern="Invalid job id",
+        queued_states={"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "SUSPENDED", "STOPPED"},
+        running_states={"RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT"},
+        cancelled_state="CANCELLED",
+        failed_dependency_reason="DependencyNeverSatisfied",
+        requeues=True,
+    ),
+    "pbs": Scheduler(
+        submit_command="qsub",
+        dependency_options="-W depend=afterok:{job}",
+        job_id_pattern=r"^(\d+\S*)$",
+        cancel_command="qdel",
+        query_command="qstat -f",
+        state_pattern=r"job_state = (?P<state>\w)",
+        unknown_job_pattern="Unknown Job Id|Job has finished",
+        queued_states={"Q", "H", "W", "T", "S"},
+        running_states={"R", "E"},
+    ),
+    "lsf": Scheduler(
+        submit_command="bsub",
+        dependency_options="-w done({job}) -ti",
+        job_id_pattern=r"Job <(\d+)>",
+        cancel_command="bkill",
+        query_command="bjobs -noheader -o stat",
+        state_pattern=r"(?P<state>\S+)",
+        unknown_job_pattern="is not found",
+        queued_states={"PEND", "PSUSP", "USUSP", "SSUSP", "WAIT", "PROV"},
+        running_states={"RUN"},
+    ),
+}
 
 
 @dataclass(frozen=True)
-class Ticket:
-    """A run's latest batch job."""
+class JobRecord:
+    """A run's latest batch job, as stored in job.json."""
 
     scheduler: str
     id: str
     state: str = "queued"
-    """As last noted. Only a Slurm job notes more than this."""
+    """Only a job that requeues itself updates this after it was submitted."""
     reason: str | None = None
     crashes: int = 0
     fruitless: int = 0
-    """Starts in a row that added no checkpoint."""
+    """How many starts in a row have added no checkpoint."""
     folder: str | None = field(default=None, compare=False)
-    """Where it was written. A copy of the run's folder has no part in the job."""
-
-    @staticmethod
-    def path(run_dir: Path) -> Path:
-        return run_dir / "job.json"
+    """Where the record was written. A copy of the run's folder does not belong to the job."""
 
     @classmethod
-    def read(cls, run_dir: Path) -> Self | None:
-        path = cls.path(run_dir)
+    def read(cls, run: RunFolder) -> Self | None:
         try:
-            ticket = cls(**json.loads(read_bytes(path))) if exists(path) else None
+            record = cls(**json.loads(read_bytes(run.job_file))) if exists(run.job_file) else None
         except (ValueError, TypeError) as error:
-            raise RunError(f"{path} is damaged ({error}). Remove it.") from None
-        return None if ticket and is_copy(run_dir, ticket.folder) else ticket
+            raise RunError(f"{run.job_file} is damaged ({error}). Remove it.") from None
+        return None if record and is_copy(run.path, record.folder) else record
 
-    def write(self, run_dir: Path) -> None:
-        write_text(self.path(run_dir), json.dumps(asdict(self) | {"folder": str(run_dir.absolute())}, indent=1) + "\n")
-
-    def standing(self) -> Standing:
-        query = {
-            "slurm": ["squeue", "-h", "--states=all", "--Format=State:30,PreemptTime:30,Reason:200", "-j"],
-            "pbs": ["qstat", "-f"],
-            "lsf": ["bjobs", "-noheader", "-o", "stat"],
-        }
-        try:
-            answer = call(*query[self.scheduler], self.id)
-        except RunError as error:
-            if _FORGOTTEN.search(str(error)):
-                return Standing()
-            raise
-        if self.scheduler == Scheduler.PBS:
-            return Standing(*re.findall(r"job_state = (\w)", answer)[:1])
-        if self.scheduler == Scheduler.LSF or not answer:
-            return Standing(answer)
-        state, preempted_at, *reason = answer.split()
-        return Standing(state, " ".join(reason).removeprefix("None"), preempted_at[0].isdigit())
+    def write(self, run: RunFolder) -> None:
+        write_text(run.job_file, json.dumps(asdict(self) | {"folder": str(run.path.absolute())}, indent=1) + "\n")
 
 
-def enqueue(scheduler: Scheduler, script: Path, after: str | None = None) -> str:
-    """Submit a script from its own folder, where its output then goes. Returns the job's id."""
-    command, dependency, id_pattern = {
-        "slurm": (["sbatch", "--parsable"], [f"--dependency=afterok:{after}", "--kill-on-invalid-dep=yes"], r"^(\d+)"),
-        "pbs": (["qsub"], ["-W", f"depend=afterok:{after}"], r"^(\d+\S*)$"),
-        "lsf": (["bsub"], ["-w", f"done({after})", "-ti"], r"Job <(\d+)>"),
-    }[scheduler]
-    if not shutil.which(command[0]):
-        raise UserError(f"--scheduler: {command[0]} is not on PATH here. Submit from a login node, or use --dry-run.")
+def run_command(*command: str, stdin: str = "", cwd: Path | None = None) -> str:
     try:
-        # bsub reads directives only from its input. The others do so there too.
-        answer = call(*command, *(dependency if after else []), text=script.read_text("utf-8"), folder=script.parent)
-    except RunError as error:
-        raise UserError(f"{script} was not queued. {error}") from None
-    if not (found := re.search(id_pattern, answer, re.MULTILINE)):
-        raise RunError(f"{command[0]} named no job, so look whether {script} was queued. It said: {answer}")
-    return found[1]
-
-
-def cancel(scheduler: Scheduler, job: str) -> None:
-    call({"slurm": "scancel", "pbs": "qdel", "lsf": "bkill"}[scheduler], job)
-
-
-def call(*command: str, text: str = "", folder: Path | None = None) -> str:
-    try:
-        done = subprocess.run(command, input=text, cwd=folder, capture_output=True, text=True, timeout=_ANSWER_SECONDS)
+        done = subprocess.run(command, input=stdin, cwd=cwd, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise RunError(f"{command[0]} gave no answer: {error}") from None
     if done.returncode:
-        raise RunError(f"{command[0]} said: {(done.stderr + done.stdout).strip()}")
+        raise RunError(f"{command[0]} failed: {(done.stderr + done.stdout).strip()}")
     return done.stdout.strip()

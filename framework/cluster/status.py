@@ -1,4 +1,4 @@
-"""Whether a run is going on, from three witnesses: its scheduler, its heartbeat, and its own last word."""
+"""A run's status, from the scheduler, the lease's heartbeat and status.json."""
 
 import logging
 import socket
@@ -7,75 +7,71 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from framework.cluster import lease
-from framework.cluster.schedulers import Standing, Ticket
+from framework.cluster.schedulers import SCHEDULERS, JobRecord, SchedulerState
 from framework.errors import RunError
-from framework.files import changed_at, exists
-from framework.folder import RunFolder
+from framework.storage.files import changed_at, exists
+from framework.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Condition:
+class RunStatus:
     state: str | None
-    """running, queued, stopped, failed or finished. None if no job has ever come."""
+    """One of running, queued, stopped, failed and finished, or None if the folder has never had a job."""
     reason: str | None = None
     job: str | None = None
 
 
-def condition_of(folder: RunFolder) -> Condition:
-    ticket, said = Ticket.read(folder.path), folder.read_status()
-    noted, spoken = changed_at(Ticket.path(folder.path)), changed_at(folder.status_file)
-    standing = _ask(ticket) if ticket and ticket.state != "finished" else None
-    if ticket and standing and standing.is_waiting:
-        reasons = (
-            ticket.reason and f"again because {ticket.reason}",
-            standing.reason and f"waiting on {standing.reason}",
-        )
-        return Condition("queued", "; ".join(filter(None, reasons)) or None, ticket.id)
-    if ticket and standing and standing.is_running:
-        return Condition("running", "starting or ending" if noted > spoken else None, ticket.id)
-    has_ended = ticket is not None and ticket.state in ("stopped", "failed", "finished")
-    if _has_heartbeat(folder.lease, since=noted if has_ended else 0):
-        return Condition("running")
-    if said.get("state") in (None, "running") and exists(folder.final):  # A job that goes on moves it away first.
-        return Condition("finished")
-    if ticket and noted > spoken and said.get("state") != "finished":
-        return _by_ticket(ticket, standing)
-    if said.get("state") == "running":
-        return Condition("failed", "it was killed, or lost its node")
-    if "state" not in said and exists(folder.config):
-        return Condition("stopped", f"why is not known, since {folder.status_file.name} is damaged or gone")
-    return Condition(said.get("state"), said.get("reason"))
+def status_of(folder: RunFolder) -> RunStatus:
+    record, status = JobRecord.read(folder), folder.read_status()
+    record_time, status_time = changed_at(folder.job_file), changed_at(folder.status_file)
+    queried = _query(record) if record and record.state != "finished" else None
+    if record and queried and queried.state in SCHEDULERS[record.scheduler].queued_states:
+        reasons = record.reason and f"again because {record.reason}", queried.reason and f"waiting on {queried.reason}"
+        return RunStatus("queued", "; ".join(filter(None, reasons)) or None, record.id)
+    if record and queried and queried.state in SCHEDULERS[record.scheduler].running_states:
+        return RunStatus("running", "starting or ending" if record_time > status_time else None, record.id)
+    has_ended = record is not None and record.state in ("stopped", "failed", "finished")
+    if _has_heartbeat(folder.lease, since=record_time if has_ended else 0):
+        return RunStatus("running")
+    if status.get("state") in (None, "running") and exists(folder.final):  # A job that trains on first moves final/.
+        return RunStatus("finished")
+    if record and record_time > status_time and status.get("state") != "finished":
+        return _from_job_record(record, queried)
+    if status.get("state") == "running":
+        return RunStatus("failed", "it was killed, or lost its node")
+    if "state" not in status and exists(folder.config):
+        return RunStatus("stopped", f"the reason is not known, since {folder.status_file.name} is damaged or gone")
+    return RunStatus(status.get("state"), status.get("reason"))
 
 
-def _ask(ticket: Ticket) -> Standing | None:
+def _query(record: JobRecord) -> SchedulerState | None:
     try:
-        return ticket.standing()
+        return SCHEDULERS[record.scheduler].query(record.id)
     except RunError as error:
-        log.warning("What is known of job %s may be out of date. %s", ticket.id, error)
+        log.warning("The state of job %s may be out of date. %s", record.id, error)
         return None
 
 
-def _by_ticket(ticket: Ticket, standing: Standing | None) -> Condition:
-    """For when the ranks have said nothing since the ticket was written."""
-    if standing is None or ticket.state not in ("queued", "running"):
-        return Condition(ticket.state, ticket.reason, ticket.id)
-    if standing.state == "CANCELLED" and standing.reason == "DependencyNeverSatisfied":
-        return Condition("failed", "tokenizing failed: its job's output, in the run's folder, says why", ticket.id)
-    if standing.state == "CANCELLED":
-        return Condition("stopped", "the job was cancelled", ticket.id)
-    return Condition("failed", "the job ended before it trained: it was cancelled, or its output says why", ticket.id)
+def _from_job_record(record: JobRecord, queried: SchedulerState | None) -> RunStatus:
+    """The status of a run whose ranks have not written status.json since job.json was written."""
+    scheduler = SCHEDULERS[record.scheduler]
+    if queried is None or record.state not in ("queued", "running"):
+        return RunStatus(record.state, record.reason, record.id)
+    if queried.state == scheduler.cancelled_state and queried.reason == scheduler.failed_dependency_reason:
+        return RunStatus("failed", "tokenizing failed: its job's output, in the run's folder, says why", record.id)
+    if queried.state == scheduler.cancelled_state:
+        return RunStatus("stopped", "the job was cancelled", record.id)
+    return RunStatus("failed", "the job ended before it trained: it was cancelled, or its output says why", record.id)
 
 
 def _has_heartbeat(path: Path, since: float) -> bool:
-    """Quicker than taking the lease would be, since nothing is lost if this is wrong for some seconds."""
+    """This waits less than `lease.is_alive` does, since a status that is wrong for some seconds does no harm."""
     if not (owner := lease.owner_of(path)):
         return False
     if owner["host"] == socket.gethostname():
         return lease.is_alive(path, owner)
     beat = lease.last_beat(path)
-    if beat > since and abs(time.time() - beat) < lease.SILENCE_SECONDS:
-        return True
-    time.sleep(1.5 * lease.BEAT_SECONDS)  # The hosts' clocks may differ.
-    return lease.last_beat(path) > beat
+    is_recent = beat > since and abs(time.time() - beat) < lease.SILENCE_SECONDS
+    return is_recent or lease.beats_within(path, 1.5 * lease.BEAT_SECONDS)

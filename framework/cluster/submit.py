@@ -1,78 +1,88 @@
-"""From requests to job scripts in a run's folder, and from there to the scheduler."""
+"""Writes job scripts into a run's folder, and submits them to the scheduler."""
 
 import logging
 from dataclasses import replace
 from pathlib import Path
 
-from framework.cluster.condition import condition_of
-from framework.cluster.schedulers import Scheduler, Ticket, cancel, enqueue
+from framework.cluster.schedulers import SCHEDULERS, JobRecord
 from framework.cluster.scripts import Request, render
-from framework.cluster.secrets import refuse_secrets
+from framework.cluster.status import status_of
 from framework.config import Config
 from framework.errors import Failure, UserError
-from framework.files import write_text
-from framework.folder import RunFolder
-from framework.retry import retry
+from framework.redaction import redact, secrets_in_script, without_secrets
+from framework.storage.files import write_text
+from framework.storage.retry import retry
+from framework.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 
-def job_scripts(config: Config, scheduler: Scheduler, training: Request, preparation: Request | None) -> dict[str, str]:
-    """By file name, in the order in which they run."""
+def job_scripts(config: Config, scheduler: str, training: Request, preparation: Request | None) -> dict[str, str]:
+    """The text of each script by its file name, in the order in which the jobs run."""
     requests = {"prepare.sh": preparation} if preparation else {}
-    requests["job.sh"] = training if scheduler == Scheduler.SLURM else _stopping_in_time(training, config)
-    scripts = {name: render(scheduler, request) for name, request in requests.items()}
+    requests["job.sh"] = training if SCHEDULERS[scheduler].requeues else _with_time_limit(training, config)
     for request in requests.values():
-        refuse_secrets("\n".join([*request.arguments, *request.directives, *request.setup]), "The job script")
-    return scripts
+        for kind in secrets_in_script("\n".join([*request.arguments, *request.directives, *request.setup])):
+            raise _secret_error("The job script", kind)
+    return {name: render(scheduler, request) for name, request in requests.items()}
+
+
+def refuse_secret_config(config: Config, source: Path) -> None:
+    """The job's copy of the file at `source` cannot be redacted. Its comments may hold harmless URLs with queries."""
+    for kind in secrets_in_script(source.read_text(encoding="utf-8", errors="replace"), queries=False):
+        raise _secret_error(source, kind)
+    for key in ("config", "overrides", "factory_args"):
+        if without_secrets(settings := getattr(config.model, key)) != settings:
+            raise _secret_error(source, f"in model.{key}")
+    if any(redact(each.path) != each.path for each in (*config.data.sources, *config.data.validation_sources.values())):
+        raise _secret_error(source, "perhaps, in a URL's query")
+
+
+def _secret_error(place: str | Path, kind: str) -> UserError:
+    return UserError(
+        f"{place} holds a secret ({kind}), which would be stored in the run's folder. Keep it in your "
+        "environment, or let the job read it from a file: --setup 'source ~/.secrets'."
+    )
 
 
 def config_copy(folder: RunFolder, source: Path) -> Path:
-    """A job reads its config at every start, so it gets a copy that later edits do not reach."""
+    """A job reads its config at every start, so it gets a copy that later edits do not change."""
     return folder.path / ("job-config.json" if source.suffix.lower() == ".json" else "job-config.yaml")
 
 
-def queue(folder: RunFolder, scheduler: Scheduler, scripts: dict[str, str], source: Path) -> list[str]:
-    """Store the scripts and the config at `source`, and return the id of each script's job."""
+def submit_jobs(folder: RunFolder, scheduler: str, scripts: dict[str, str], source: Path) -> list[str]:
+    """Store the scripts and the config at `source`, and return the jobs' ids. Each job waits for the one before it."""
     retry(lambda: config_copy(folder, source).write_bytes(source.read_bytes()), f"copy {source}")
     for name, script in scripts.items():
         write_text(folder.path / name, script)
-    jobs = _enqueue_in_turn(scheduler, [folder.path / name for name in scripts])
-    Ticket(scheduler, jobs[-1]).write(folder.path)
+    jobs: list[str] = []
+    try:
+        for name in scripts:
+            jobs.append(SCHEDULERS[scheduler].submit(folder.path / name, after=jobs[-1] if jobs else None))
+    except Failure:
+        for job in jobs:
+            log.info("Cancelling job %s", job)
+            SCHEDULERS[scheduler].cancel(job)
+        raise
+    JobRecord(scheduler, jobs[-1]).write(folder)
     return jobs
 
 
-def _stopping_in_time(request: Request, config: Config) -> Request:
-    """PBS and LSF give no warning, so the run watches the clock."""
-    own = config.run.time_limit
+def _with_time_limit(request: Request, config: Config) -> Request:
+    """This scheduler gives no warning before its limit, so `run.time_limit` must stop the run in time."""
+    configured = config.run.time_limit
     if request.seconds is None:
-        if own is None:
+        if configured is None:
             log.warning("Without --time or run.time_limit, the queue's limit ends this job with no last save.")
         return request
     seconds = request.seconds // 60 * 60 - request.lead_seconds
-    if own and own.seconds <= seconds:
+    if configured and configured.seconds <= seconds:
         return request
     log.info("run.time_limit is set to %d s, so that the job saves before its limit", seconds)
     return replace(request, arguments=(*request.arguments, f"run.time_limit={seconds}s"))
 
 
 def refuse_second_job(folder: RunFolder) -> None:
-    if (condition := condition_of(folder)).state in ("queued", "running"):
-        job = f" as job {condition.job}" if condition.job else ""
-        raise UserError(
-            f"run.dir: {folder.path} is {condition.state} already{job}. Stop that, or choose another folder."
-        )
-
-
-def _enqueue_in_turn(scheduler: Scheduler, scripts: list[Path]) -> list[str]:
-    """Each job waits for the one before."""
-    jobs: list[str] = []
-    for script in scripts:
-        try:
-            jobs.append(enqueue(scheduler, script, after=jobs[-1] if jobs else None))
-        except Failure:
-            for job in jobs:
-                log.info("Cancelling job %s", job)
-                cancel(scheduler, job)
-            raise
-    return jobs
+    if (status := status_of(folder)).state in ("queued", "running"):
+        job = f" as job {status.job}" if status.job else ""
+        raise UserError(f"run.dir: {folder.path} is {status.state} already{job}. Stop that, or choose another folder.")
