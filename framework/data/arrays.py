@@ -1,4 +1,4 @@
-"""Arrays that stay on disk and are read a slice at a time."""
+"""Arrays that stay on disk and are read one slice at a time."""
 
 import errno
 import os
@@ -10,10 +10,9 @@ from typing import Any
 
 import fsspec
 import numpy as np
-from numpy.typing import NDArray
 
 from framework.errors import Failure, RunError
-from framework.retry import cause_of, is_passing, retry
+from framework.storage.retry import cause_of, is_transient, retry
 
 MAX_OPEN_FILES = 256
 _SEARCH_PAGE = 4096
@@ -24,35 +23,38 @@ class Array(ABC):
     dtype: np.dtype[Any]
 
     @abstractmethod
-    def read(self, start: int, stop: int) -> NDArray[Any]: ...
+    def read(self, start: int, stop: int) -> np.ndarray: ...
+
+    def item(self, index: int) -> Any:
+        return self.read(index, index + 1).item()
 
     def search(self, value: int) -> int:
-        """How many items are at most `value`, if they ascend."""
+        """How many items of a sorted array are at most `value`."""
         low, high = 0, self.length
         while high - low > _SEARCH_PAGE:
             middle = (low + high) // 2
-            low, high = (middle + 1, high) if self.read(middle, middle + 1)[0] <= value else (low, middle)
+            low, high = (middle + 1, high) if self.item(middle) <= value else (low, middle)
         return low + int(self.read(low, high).searchsorted(value, "right"))
 
     def is_hole(self, start: int, stop: int) -> bool:
-        """Whether these items are known to be 0 without reading them, as in a sparse file."""
+        """Whether these items are known to be zero without reading them, as in a sparse file."""
         return False
 
 
 class FileArray(Array):
-    """Numbers in a file, local or at a URL. Not a memory map: a failed read would kill the process with SIGBUS."""
+    """An array in a local or remote file. np.memmap is not used: a failed read would kill the process with SIGBUS."""
 
     def __init__(self, url: str | os.PathLike[str], dtype: str, length: int, offset: int = 0) -> None:
         self.url, self.dtype, self.length, self.offset = os.fspath(url), np.dtype(dtype), length, offset
-        self._task = f"read {self.url}"
+        self.nbytes, self._task = length * self.dtype.itemsize, f"read {self.url}"
 
-    def read(self, start: int, stop: int) -> NDArray[Any]:
+    def read(self, start: int, stop: int) -> np.ndarray:
         at, size = self.offset + start * self.dtype.itemsize, (stop - start) * self.dtype.itemsize
         try:
             content = retry(lambda: self._read(at, size), self._task) if size else b""
         except Failure:
             raise
-        except Exception as error:  # noqa: BLE001 - Each of fsspec's drivers has errors of its own.
+        except Exception as error:  # noqa: BLE001 - Each fsspec driver has its own exception types.
             raise RunError(f"Cannot read {self.url}: {cause_of(error)}") from None
         if len(content) != size:
             raise RunError(f"{self.url} is shorter than when it was prepared. Start again to prepare it anew.")
@@ -66,13 +68,13 @@ class FileArray(Array):
         try:
             return _open(self).read(at, size)
         except OSError as error:
-            if is_passing(error):
-                _open.cache_clear()  # A stale handle stays stale.
+            if is_transient(error):
+                _open.cache_clear()  # A stale handle never recovers, so the retry must reopen the file.
             raise
 
 
 class _LocalFile:
-    """Closes when the cache and the last reading thread have both let go of it."""
+    """A descriptor that is closed once neither the cache nor any reading thread refers to it."""
 
     _descriptor = -1
 
@@ -85,7 +87,7 @@ class _LocalFile:
     def is_hole(self, offset: int, end: int) -> bool:
         try:
             return os.lseek(self._descriptor, offset, os.SEEK_DATA) >= end
-        except OSError as error:  # ENXIO says that no data follows. A file system may also not know.
+        except OSError as error:  # ENXIO means that no data follows. Some file systems do not support SEEK_DATA.
             return error.errno == errno.ENXIO and os.fstat(self._descriptor).st_size >= end
 
     def __del__(self, close: Any = os.close) -> None:
@@ -112,7 +114,7 @@ def _open(array: FileArray) -> _LocalFile | _RemoteFile:
 
 
 def overlaps(starts: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-    """For parts laid end to end at `starts`, each one that a range touches, and the range within that part."""
+    """For consecutive parts that begin at `starts`, yield each part that a range overlaps, and the range within it."""
     part = bisect_right(starts, start) - 1
     while start < stop:
         end = min(stop, starts[part + 1])
@@ -125,5 +127,5 @@ def chunks(length: int, size: int = 1 << 20) -> Iterator[tuple[int, int]]:
     return ((start, min(start + size, length)) for start in range(0, length, size))
 
 
-def join(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
+def join(parts: Sequence[np.ndarray]) -> np.ndarray:
     return parts[0] if len(parts) == 1 else np.concatenate(parts or [np.empty(0, np.int64)])

@@ -1,4 +1,4 @@
-"""Shuffles that are computed for one index at a time, and never stored."""
+"""Shuffles that are computed one index at a time, and never stored."""
 
 import math
 import struct
@@ -6,7 +6,7 @@ import struct
 from xxhash import xxh3_64_intdigest
 
 ORDER_VERSION = 1
-"""Goes up whenever the same seed and tokens would give other samples."""
+"""Increment this whenever the same seed and tokens would give different samples."""
 
 BLOCK_ROWS = 128
 GROUP_BLOCKS = 512
@@ -14,42 +14,42 @@ _ROUNDS = 8
 _pack = struct.Struct("<QQ").pack
 
 
-def derive(*parts: int | str) -> int:
+def derive_key(*parts: int | str) -> int:
     """A 64-bit key that depends on all of `parts`."""
     return xxh3_64_intdigest(" ".join(map(str, parts)).encode())
 
 
 def permute(index: int, size: int, key: int) -> int:
-    """Where `index` goes in the permutation of `range(size)` that `key` picks.
+    """The position of `index` in the permutation of `range(size)` that `key` selects.
 
-    A Feistel network permutes the smallest square that holds the range, and is applied until it lands inside.
+    A Feistel network permutes the smallest square that covers the range, and is repeated until the result is in range.
     """
     side = math.isqrt(size - 1) + 1
     while True:
         left, right = divmod(index, side)
-        for turn in range(_ROUNDS):
-            left, right = right, (left + xxh3_64_intdigest(_pack(right, turn), key)) % side
+        for round_index in range(_ROUNDS):
+            left, right = right, (left + xxh3_64_intdigest(_pack(right, round_index), key)) % side
         index = left * side + right
         if index < size:
             return index
 
 
 def shuffled(position: int, size: int, seed: int) -> int:
-    """The row at `position` in an endless run of epochs over `size` rows.
+    """The row at `position` in an endless sequence of shuffled epochs over `size` rows.
 
-    Blocks of neighbouring rows are shuffled, then the rows within each group of blocks, so that for a while reads
-    keep to a few places, which the file system can cache. A source that fits one group is shuffled in full.
+    Blocks of adjacent rows are shuffled, and then the rows within each group of blocks. Consecutive reads thus stay in
+    a few regions, which the file system can cache. A source that fits in one group is shuffled uniformly.
     """
     epoch, index = divmod(position, size)
     blocks = size // BLOCK_ROWS
     groups = -(-size // (BLOCK_ROWS * GROUP_BLOCKS))
     group_rows = -(-size // (groups * BLOCK_ROWS)) * BLOCK_ROWS
     first = index - index % group_rows
-    index = first + permute(index - first, min(group_rows, size - first), derive(seed, epoch, "rows", first))
+    index = first + permute(index - first, min(group_rows, size - first), derive_key(seed, epoch, "rows", first))
     if groups == 1:
         return index
     block, row = divmod(index, BLOCK_ROWS)
     if block < blocks:
-        block = permute(block, blocks, derive(seed, epoch, "blocks"))
-    # The turn moves the blocks' edges, and the short block at the end, to another place in each epoch.
-    return (block * BLOCK_ROWS + row + derive(seed, epoch, "turn")) % size
+        block = permute(block, blocks, derive_key(seed, epoch, "blocks"))
+    # The rotation moves the block boundaries, and the short last block, to a different position in each epoch.
+    return (block * BLOCK_ROWS + row + derive_key(seed, epoch, "turn")) % size

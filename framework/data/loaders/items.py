@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +48,12 @@ class Items:
         if self.indexable and not len(self.dataset):
             raise UserError(f"{name} is empty")
 
+    @cached_property
+    def spread(self) -> list[NDArray[np.int64]]:
+        """The ids of a few items from all over an indexable dataset. They stand for its lengths and its content."""
+        size = len(self.dataset)
+        return [self.at(index * size // min(size, 8), "probe").ids for index in range(min(size, 8))]
+
     def at(self, index: int, *place: int | str) -> Item:
         """`place` seeds whatever the dataset or the collator draws."""
         seed_everything(*place)
@@ -71,9 +78,7 @@ class Items:
         positions = np.cumsum(kept) - 1 if given is None else np.asarray(given, np.int64).ravel()
         self._name_unused(columns)
         if not len(ids) == len(labels) == len(kept) == len(positions):
-            raise UserError(
-                f"{self.name}: an item's input_ids, labels, attention_mask and position_ids differ in length"
-            )
+            raise UserError(f"{self.name}: input_ids, labels, attention_mask and position_ids differ in length")
         ids, labels, positions = ids[kept], labels[kept], positions[kept]
         used = np.concatenate([ids, labels[labels != IGNORE]])
         if len(outside := used[(used < 0) | (used >= self._vocabulary)]):

@@ -10,70 +10,57 @@ import numpy as np
 
 from framework.data.batch import Batch
 from framework.data.encoder import digest
-from framework.data.items import Item, Items, padded_batch
+from framework.data.loaders.base import BatchLoader
+from framework.data.loaders.batch_schedule import BatchSchedule
+from framework.data.loaders.items import Item, Items, padded_batch
+from framework.data.loaders.state_json import from_json, to_json
 from framework.data.order import shuffled
-from framework.data.state_json import from_json, to_json
 from framework.errors import UserError
-from framework.progress import Pace
+from framework.progress import StepRates
 from framework.seeds import seed_everything
 
 log = logging.getLogger(__name__)
 
 
-class IndexedFeed:
+class MapDatasetLoader(BatchLoader):
     """A map-style dataset, shuffled by a computed permutation, so that any step is one jump away."""
 
-    def __init__(self, items: Items, seed: int, batch_size: int, rows: range) -> None:
-        self._items, self._seed, self._batch_size, self._rows = items, seed, batch_size, rows
-        size = len(items.dataset)
-        spread = [items.at(index * size // min(size, 8), "probe").ids for index in range(min(size, 8))]
+    def __init__(self, items: Items, seed: int, batches: BatchSchedule) -> None:
+        self._items, self._seed, self._batches = items, seed, batches
+        size, spread, batch_size = len(items.dataset), items.spread, batches.global_batch_size
         self.width = max(map(len, spread))
-        self.pace = Pace(batch_size * float(np.mean([len(ids) for ids in spread])), None, batch_size / size)
+        self.rates = StepRates(batch_size * float(np.mean([len(ids) for ids in spread])), None, batch_size / size)
         self.identity = {items.name: digest(size, [ids.tolist() for ids in spread])}
 
-    def seek(self, step: int, state: Any) -> None:
-        pass
-
     def batch(self, step: int) -> Batch:
-        samples = ((step - 1) * self._batch_size + row for row in self._rows)
-        size = len(self._items.dataset)
+        samples, size = self._batches.samples(step), len(self._items.dataset)
         return padded_batch([self._items.at(shuffled(n, size, self._seed), self._seed, "sample", n) for n in samples])
 
-    def state(self) -> Any:
-        return None
 
-    def epochs(self, step: int) -> dict[str, float]:
-        return {}
-
-
-class IterableFeed:
+class IterableDatasetLoader(BatchLoader):
     """An iterable dataset, in its own order. Every rank reads all of it and keeps its own rows."""
 
-    def __init__(self, items: Items, seed: int, batch_size: int, rows: range, seq_len: int) -> None:
-        self._items, self._seed, self._batch_size, self._rows = items, seed, batch_size, rows
+    def __init__(self, items: Items, seed: int, batches: BatchSchedule, seq_len: int) -> None:
+        self._items, self._seed, self._batches = items, seed, batches
         self._dataset = dataset = items.dataset
+        self._epoch = self._read = 0
         has_state = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
         self._stateful = has_state and not _has_shuffle_buffer(dataset)
         self._beginning = to_json(dataset.state_dict()) if self._stateful else None
-        size = len(dataset) if hasattr(dataset, "__len__") else None
-        self.width, self.pace = seq_len, Pace(batch_size * seq_len, None, size and batch_size / size)
+        size, batch_size = len(dataset) if hasattr(dataset, "__len__") else None, batches.global_batch_size
+        self.width, self.rates = seq_len, StepRates(batch_size * seq_len, None, size and batch_size / size)
         self.identity = {items.name: "iterable"}
 
     def seek(self, step: int, state: Any) -> None:
         state = state if isinstance(state, dict) else None  # A branch's parent may have had other data.
-        self._epoch: int
-        self._read: int
         self._epoch, self._read = (state["epoch"], state["read"]) if state else (0, 0)
         own_state = state["dataset"] if state else self._beginning
         if self._stateful and own_state is not None:
             self._start_epoch(own_state)
         else:
             if self._read:
-                log.warning(
-                    "%s has no state_dict that holds all, so %d items are read again and dropped to resume it",
-                    self._items.name,
-                    self._read,
-                )
+                name = self._items.name
+                log.warning(f"{name} has no complete state_dict, so {self._read} items are read again and dropped")
             count, self._read = self._read, 0
             self._start_epoch(None)
             for _ in range(count):
@@ -99,15 +86,13 @@ class IterableFeed:
         return self._next()
 
     def batch(self, step: int) -> Batch:
-        read = ((row, self._next()) for row in range(self._batch_size))
-        return padded_batch([self._items.of(item) for row, item in read if row in self._rows])
+        mine, everyones = self._batches.samples(step), range(*map(self._batches.consumed, (step - 1, step)))
+        read = ((sample, self._next()) for sample in everyones)
+        return padded_batch([self._items.of(item) for sample, item in read if sample in mine])
 
     def state(self) -> Any:
         own_state = to_json(self._dataset.state_dict()) if self._stateful else None
         return {"epoch": self._epoch, "read": self._read, "dataset": own_state}
-
-    def epochs(self, step: int) -> dict[str, float]:
-        return {}
 
 
 class ValidationRows:
@@ -129,15 +114,13 @@ class ValidationRows:
     def batch(self, start: int, stop: int) -> Batch:
         if not self._items.indexable:
             return padded_batch(self._kept[start:stop])
-        return padded_batch(
-            [self._items.at(index, "validation", index) for index in range(start, min(stop, len(self)))]
-        )
+        indices = range(start, min(stop, len(self)))
+        return padded_batch([self._items.at(index, "validation", index) for index in indices])
 
 
 def _has_shuffle_buffer(node: Any) -> bool:
     """A streamed dataset of the `datasets` library leaves that buffer out of its state, and would lose its items."""
     inner = [getattr(node, name, None) for name in ("_ex_iterable", "ex_iterable")]
     inner += getattr(node, "ex_iterables", ())
-    return type(node).__name__ == "BufferShuffledExamplesIterable" or any(
-        _has_shuffle_buffer(child) for child in inner if child is not None
-    )
+    is_buffer = type(node).__name__ == "BufferShuffledExamplesIterable"
+    return is_buffer or any(_has_shuffle_buffer(child) for child in inner if child is not None)

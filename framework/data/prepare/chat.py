@@ -1,4 +1,4 @@
-"""Writing a chat out through its template, and finding each answer in the text."""
+"""Render a chat with its template, and locate the assistant's answers in the rendered text."""
 
 import json
 import os
@@ -11,17 +11,16 @@ from typing import Any
 
 from framework.config.data import Source
 from framework.data.encoder import Encoder, any_of
-from framework.data.readers import Broken, as_text
-from framework.data.readers.json_records import TOO_DEEP, is_too_deep
-from framework.data.readers.reading import Record
+from framework.data.sources.readers.json_records import TOO_DEEP, is_too_deep
+from framework.data.sources.readers.reading import BadRecordError, Record, as_text
 from framework.errors import UserError, first_line
 
 # Some chat templates print the date, which would make the tokens depend on the day of the run.
 _NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _FIXED_DAY = datetime(2024, 7, 26)
 _MARK = "\ufdd1"
-"""A Unicode noncharacter. Where a text first changes when a turn gains it, that turn is."""
-_LOST = "the chat template rewrites earlier turns, so the assistant's cannot be found"
+"""A Unicode noncharacter. To locate a turn, insert this into it and see where the rendered text first changes."""
+_ANSWER_NOT_FOUND = "the chat template rewrites earlier turns, so the assistant's cannot be found"
 
 Render = Callable[..., str]
 
@@ -37,8 +36,8 @@ class ChatTemplate:
         self._added = any_of(token for token in self._tokenizer.get_added_vocab() if not token.isspace())
         self._templates: dict[bool, str] = {}
 
-    def write(self, turns: list[Record], tools: list[Any] | None, notes: Counter[str]) -> tuple[str, list[int]]:
-        """The text, and where in it each answer starts and stops. An answer includes whatever ends it."""
+    def render(self, turns: list[Record], tools: list[Any] | None, notes: Counter[str]) -> tuple[str, list[int]]:
+        """The text, and the start and stop offset of each answer. An answer includes its terminator."""
         render = partial(self._render, tools=tools)
         text, edges = render(turns), list[int]()
         if tools and text == self._render(turns):
@@ -50,120 +49,113 @@ class ChatTemplate:
                 notes["tool calls that the template leaves out"] += 1
                 if not turn["content"].strip():  # The model would learn to say nothing.
                     continue
-            span = self._answer(text, turns, index, render)
+            span = self._answer_span(text, turns, index, render)
             if span is None:
                 notes["answers that the template leaves out"] += 1
                 continue
             start, stop, earliest = *span, max(edges, default=0)
             if not start or (start if self._legacy else stop) < earliest:
-                raise Broken(_LOST)
+                raise BadRecordError(_ANSWER_NOT_FOUND)
             edges += [max(start, earliest), stop]
         return text, edges
 
-    def _answer(self, text: str, turns: list[Record], index: int, render: Render) -> tuple[int, int] | None:
-        asking, so_far = render(turns[:index], add_generation_prompt=True), render(turns[: index + 1])
+    def _answer_span(self, text: str, turns: list[Record], index: int, render: Render) -> tuple[int, int] | None:
+        prompt, so_far = render(turns[:index], add_generation_prompt=True), render(turns[: index + 1])
         if self._legacy:
-            return self._as_in_release_1(text, asking, so_far)
+            return self._legacy_span(text, prompt, so_far)
         content = turns[index]["content"].strip()
-        is_open = so_far == asking or (content and so_far.rstrip().endswith(content))  # Only what follows can end it.
-        if text.startswith(so_far) and so_far.startswith(asking) and not is_open:
-            return len(asking), self._closed(so_far, len(asking))
-        return self._aligned(text, turns, index, render)
+        unterminated = so_far == prompt or (content and so_far.rstrip().endswith(content))  # The next turn ends it.
+        if text.startswith(so_far) and so_far.startswith(prompt) and not unterminated:
+            return len(prompt), self._trimmed_end(so_far, len(prompt))
+        return self._aligned_span(text, turns, index, render)
 
-    def _aligned(self, text: str, turns: list[Record], index: int, render: Render) -> tuple[int, int] | None:
-        """For a template that writes a turn differently once others follow. It compares only what is near."""
-        said = _place(text, turns, index, render)
-        if said is None and not turns[index].get("tool_calls"):
+    def _aligned_span(self, text: str, turns: list[Record], index: int, render: Render) -> tuple[int, int] | None:
+        """Locate an answer by comparing only nearby text, for templates that change a turn once others follow it."""
+        end = _content_offset(text, turns, index, render)
+        if end is None and not turns[index].get("tool_calls"):
             return None
-        ask = partial(render, add_generation_prompt=True)
-        asking, so_far = ask(turns[:index]), render(turns[: index + 1])
-        heard, heard_there = _place(text, turns, index - 1, render), _place(asking, turns[:index], index - 1, ask)
-        if heard is None or heard_there is None or (said is not None and heard > said):
-            heard = heard_there = 0
-        start = heard + _shared(text[heard:], asking[heard_there:])
-        if start - heard < len(asking) - heard_there:  # The answer may begin as the rest of the prompt does.
-            begins = _place(text, turns, index, render, at_start=True)
-            start = min(start, start if begins is None or begins < heard else begins)
+        render_prompt = partial(render, add_generation_prompt=True)
+        prompt, so_far = render_prompt(turns[:index]), render(turns[: index + 1])
+        # Where the previous turn's content ends, in the full text and in the prompt.
+        previous = _content_offset(text, turns, index - 1, render)
+        previous_in_prompt = _content_offset(prompt, turns[:index], index - 1, render_prompt)
+        if previous is None or previous_in_prompt is None or (end is not None and previous > end):
+            previous = previous_in_prompt = 0
+        start = previous + _common_prefix(text[previous:], prompt[previous_in_prompt:])
+        if start - previous < len(prompt) - previous_in_prompt:  # The answer may start like the rest of the prompt.
+            content_start = _content_offset(text, turns, index, render, at_start=True)
+            start = min(start, start if content_start is None or content_start < previous else content_start)
 
-        said_there = _place(so_far, turns[: index + 1], index, render)
-        if said is None or said_there is None:  # It only calls tools, and the template passes over its content.
-            said, said_there = start, _shared(so_far, asking)
-        following = _place(text, turns, index + 1, render, at_start=True) if index + 1 < len(turns) else None
-        between = text[said : following if following is not None and following >= said else len(text)]
-        return min(start, said), said + self._closer(between, so_far[said_there:], turns[index], render)
+        end_so_far = _content_offset(so_far, turns[: index + 1], index, render)
+        if end is None or end_so_far is None:  # The turn only calls tools, and the template omits its content.
+            end, end_so_far = start, _common_prefix(so_far, prompt)
+        following = _content_offset(text, turns, index + 1, render, at_start=True) if index + 1 < len(turns) else None
+        between = text[end : following if following is not None and following >= end else len(text)]
+        return min(start, end), end + self._terminator_length(between, so_far[end_so_far:], turns[index], render)
 
-    def _closer(self, between: str, if_last: str, turn: Record, render: Render) -> int:
+    def _terminator_length(self, between: str, if_last: str, turn: Record, render: Render) -> int:
         """How much of the text `between` an answer and the next turn's content belongs to the answer."""
         if between == if_last or (if_last.strip() and between.startswith(if_last)):
-            return self._closed(if_last, 0)
-        shared, tokens = _shared(between, if_last), list(self._added.finditer(between))
-        opening = render([{"role": "user", "content": _MARK}]).partition(_MARK)[0]
-        if (
-            if_last
-            and shared == len(if_last)
-            and not (tokens and tokens[0].start() == shared and tokens[0][0] not in opening)
-        ):
-            return shared  # White space ends it.
-        if turn.get("tool_calls"):  # The calls may hold tokens of their own, so look from where the two texts part.
-            usual = self._added.search(self._after_an_answer(render))
+            return self._trimmed_end(if_last, 0)
+        shared, tokens = _common_prefix(between, if_last), list(self._added.finditer(between))
+        user_header = render([{"role": "user", "content": _MARK}]).partition(_MARK)[0]
+        terminator_follows = tokens and tokens[0].start() == shared and tokens[0][0] not in user_header
+        if if_last and shared == len(if_last) and not terminator_follows:
+            return shared  # Whitespace ends the answer.
+        if turn.get("tool_calls"):  # Calls may contain added tokens, so search from where the two texts diverge.
+            usual = self._added.search(self._text_after_answer(render))
             inside = [token for token in tokens if token.end() <= shared]
-            is_closed = (
-                inside
-                and usual
-                and inside[-1][0] == usual[0]
-                and not between[inside[-1].end() : shared].strip("<|[ \n")
-            )
-            tokens = inside[-1:] if is_closed else tokens[len(inside) :]
+            ends_as_usual = inside and usual and inside[-1][0] == usual[0]
+            is_terminated = ends_as_usual and not between[inside[-1].end() : shared].strip("<|[ \n")
+            tokens = inside[-1:] if is_terminated else tokens[len(inside) :]
         if tokens:
             return tokens[0].end()
-        # With no token to go by, the next turn's opening is the text that also stands before the first question.
-        return len(between) - _shared(between[::-1], opening[::-1])
+        # Without an added token, the answer ends where the header of the next user turn starts.
+        return len(between) - _common_prefix(between[::-1], user_header[::-1])
 
-    def _after_an_answer(self, render: Render) -> str:
-        turns = [
-            {"role": role, "content": _MARK if role == "assistant" else "a"} for role in ("user", "assistant", "user")
-        ]
-        return render(turns).partition(_MARK)[2]
+    def _text_after_answer(self, render: Render) -> str:
+        question = {"role": "user", "content": "a"}
+        return render([question, {"role": "assistant", "content": _MARK}, question]).partition(_MARK)[2]
 
-    def _closed(self, text: str, start: int) -> int:
-        """The end of `text`, less the white space after a special token."""
+    def _trimmed_end(self, text: str, start: int) -> int:
+        """The length of `text`, without any whitespace that follows a final special token."""
         end = len(text.rstrip())
         return end if any(token.end() == end for token in self._special.finditer(text, start)) else len(text)
 
-    def _as_in_release_1(self, text: str, asking: str, so_far: str) -> tuple[int, int]:
-        start = _shared(text, asking)
+    def _legacy_span(self, text: str, prompt: str, so_far: str) -> tuple[int, int]:
+        start = _common_prefix(text, prompt)
         if text.startswith(so_far):
-            return start, self._closed(so_far, start)
-        if closer := self._special.search(text, start):
-            return start, closer.end()
-        raise Broken(_LOST)
+            return start, self._trimmed_end(so_far, start)
+        if terminator := self._special.search(text, start):
+            return start, terminator.end()
+        raise BadRecordError(_ANSWER_NOT_FOUND)
 
     def _render(self, turns: list[Record], tools: list[Any] | None = None, **options: Any) -> str:
         from jinja2 import TemplateError
 
-        if (template := self._templates.get(bool(tools))) is None:  # A tokenizer may have another one for tools.
-            template = self._tokenizer.get_chat_template(tools=tools)
-            template = self._templates[bool(tools)] = _NOW.sub(
-                lambda call: repr(_FIXED_DAY.strftime(call[2])), template
-            )
+        if (template := self._templates.get(bool(tools))) is None:  # A tokenizer may have a template for tools.
+            original = self._tokenizer.get_chat_template(tools=tools)
+            template = _NOW.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), original)
+            self._templates[bool(tools)] = template
         try:
             return self._tokenizer.apply_chat_template(turns, tools, tokenize=False, chat_template=template, **options)
         except (TemplateError, TypeError, ValueError) as error:
-            raise Broken(f"the chat template refuses this chat ({first_line(error)})") from None
+            raise BadRecordError(f"the chat template refuses this chat ({first_line(error)})") from None
 
 
-def _shared(one: str, other: str) -> int:
+def _common_prefix(one: str, other: str) -> int:
     return len(other if one.startswith(other) else os.path.commonprefix([one, other]))  # noqa: RUF071
 
 
-def _place(text: str, turns: list[Record], index: int, render: Render, *, at_start: bool = False) -> int | None:
-    """Where a turn's content ends, or starts, in `text`. None if the template leaves it out."""
+def _content_offset(
+    text: str, turns: list[Record], index: int, render: Render, *, at_start: bool = False
+) -> int | None:
+    """Where a turn's content ends (or starts) in `text`, or None if the template omits it."""
     content = turns[index]["content"]
     at = len(content) - len(content.lstrip()) if at_start else len(content.rstrip())
-    marked = render(
-        [*turns[:index], {**turns[index], "content": content[:at] + _MARK + content[at:]}, *turns[index + 1 :]]
-    )
-    return None if marked == text else _shared(text, marked)
+    marked_turn = {**turns[index], "content": content[:at] + _MARK + content[at:]}
+    marked = render([*turns[:index], marked_turn, *turns[index + 1 :]])
+    return None if marked == text else _common_prefix(text, marked)
 
 
 def _without_calls(turns: list[Record], index: int) -> list[Record]:
@@ -171,17 +163,15 @@ def _without_calls(turns: list[Record], index: int) -> list[Record]:
     return [*turns[:index], bare, *turns[index + 1 :]]
 
 
-def messages_of(value: Any, column: str, *, legacy: bool = False) -> list[Record]:
-    """A chat's turns."""
-    turns = _parsed(value)
+def parse_messages(value: Any, column: str, *, legacy: bool = False) -> list[Record]:
+    """Parse and validate a chat's turns."""
+    turns = _parse_json(value)
     if not (isinstance(turns, list) and turns and all(isinstance(turn, dict) and "role" in turn for turn in turns)):
-        raise Broken(f"'{column}' is {value!r:.60}, where a list of turns with a role and a content is expected")
+        expected = "a list of turns with a role and a content"
+        raise BadRecordError(f"'{column}' is {value!r:.60}, where {expected} is expected")
     turns = [{key: item for key, item in turn.items() if item is not None} for turn in turns]
-    if not legacy:  # A turn that calls nothing may have an empty list, in which some templates see a call.
-        turns = [
-            {key: item for key, item in turn.items() if (key, item) != ("tool_calls", [])}
-            for turn in _without_nulls(turns)
-        ]
+    if not legacy:  # Some templates take an empty `tool_calls` list for a call.
+        turns = [dict(pair for pair in turn.items() if pair != ("tool_calls", [])) for turn in _without_nulls(turns)]
     # A turn that only calls a tool has no content.
     return [
         {**turn, "content": as_text(turn.get("content", "" if "tool_calls" in turn else None), "content")}
@@ -189,12 +179,12 @@ def messages_of(value: Any, column: str, *, legacy: bool = False) -> list[Record
     ]
 
 
-def tools_of(value: Any, notes: Counter[str]) -> list[Any] | None:
-    """The definitions of a chat's tools. Datasets often hold them, or each of them, as JSON text."""
+def parse_tools(value: Any, notes: Counter[str]) -> list[Any] | None:
+    """Parse a chat's tool definitions. Datasets often store the list, or each definition, as a JSON string."""
     if value is None or (isinstance(value, str) and not value.strip()):
         return None
-    tools = _parsed(value)
-    tools = [_parsed(tool) for tool in tools] if isinstance(tools, list) else tools
+    tools = _parse_json(value)
+    tools = [_parse_json(tool) for tool in tools] if isinstance(tools, list) else tools
     if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         notes["chats whose 'tools' is no list of definitions, and is not used"] += 1
         return None
@@ -209,19 +199,19 @@ def map_texts(change: Callable[[str], str], value: Any) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-def _parsed(value: Any) -> Any:
-    """CSV can hold a list only as JSON text. Text that is no JSON stays as it is, for the caller to refuse."""
+def _parse_json(value: Any) -> Any:
+    """Parse a JSON string, which is how CSV stores a list. Invalid JSON is returned as is, for the caller to refuse."""
     try:
         parsed = json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         return value
     if is_too_deep(parsed):
-        raise Broken(TOO_DEEP)
+        raise BadRecordError(TOO_DEEP)
     return parsed
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives each object every key that any in its column has, and so does JSON that was written from it."""
+    """Drop null values. Arrow adds them for every key that any object in the column has, also in its JSON exports."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value

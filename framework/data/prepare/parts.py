@@ -1,4 +1,4 @@
-"""Dividing a source into parts, each of which becomes one shard of the store."""
+"""Split a source into parts, each of which becomes one shard of the token store."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -6,34 +6,17 @@ from dataclasses import dataclass, replace
 from framework.config.data import Source
 from framework.data.arrays import chunks
 from framework.data.encoder import digest
-from framework.data.lance import open_dataset, token_column
-from framework.data.listing import File, is_hub, list_files
-from framework.data.readers import Broken, Reading, hub
-from framework.data.readers.json_records import is_by_line
-from framework.data.readers.streams import FileSpan, encoding_of, is_archive, read_head
-from framework.data.readers.tables import row_groups
-from framework.data.token_files import companion_stamps
+from framework.data.sources.formats import FORMATS
+from framework.data.sources.lance import open_dataset, token_column
+from framework.data.sources.listing import File, is_hub, list_files
+from framework.data.sources.readers import BadRecordError, FileSpan, Reading, hub
+from framework.data.sources.readers.json_records import is_json_lines
+from framework.data.sources.readers.streams import detect_encoding, is_compressed, read_head
+from framework.data.sources.readers.tables import row_group_sizes
+from framework.data.sources.token_files import sidecar_stamps
 from framework.errors import UserError
 
 PART_BYTES = 64 << 20
-TOKEN_FORMATS = {"bin", "megatron", "nanogpt", "llmc", "datatrove", "lance tokens"}
-
-_LINED = {"text", "jsonl", "json", "csv", "tsv"}
-_TABLES = {"jsonl", "json", "csv", "tsv", "parquet", "arrow", "lance", "hub"}
-_READ_BY = {
-    "document": {"text"},
-    "encoding": _LINED,
-    "column": {*_TABLES, "lance tokens"},
-    "end_token": TOKEN_FORMATS,
-    "dtype": {"bin", "nanogpt"},
-    "delimiter": {"csv", "tsv"},
-    "quoted": {"csv", "tsv"},
-    "special_tokens": {"text", *_TABLES},
-    "on_error": {"text", *_TABLES},
-    "config": {"hub"},
-    "revision": {"hub"},
-    "split": {"hub", "arrow"},
-}
 
 
 @dataclass(frozen=True)
@@ -46,18 +29,19 @@ class Part:
 
 
 def source_files(source: Source) -> list[File]:
-    """The source's files, once it is known that each of its keys means something for them."""
-    files = [hub.locate(source)] if is_hub(source) else [_refined(file, source) for file in list_files(source)]
-    formats = {file.format for file in files}
-    if formats & TOKEN_FORMATS and formats - TOKEN_FORMATS:
-        tokens, text = (next(f.url for f in files if (f.format in TOKEN_FORMATS) == kind) for kind in (True, False))
-        raise UserError(f"{source.path} holds both tokens ({tokens}) and text ({text}). Choose with a glob.")
-    if source.has_examples and (odd := next((file for file in files if file.format not in _TABLES), None)):
-        raise UserError(
-            f"{odd.url} has no columns for prompts or messages. Set the source's format, or narrow its path."
-        )
+    """List the source's files, and check that each key that the source sets applies to their formats."""
+    listed = [hub.locate(source)] if is_hub(source) else list_files(source)
+    files = [_refine_token_file(file, source) for file in listed]
+    formats = {file.format: FORMATS[file.format] for file in files}
+    url_of = {formats[file.format].holds_tokens: file.url for file in reversed(files)}
+    if len(url_of) > 1:
+        both = f"tokens ({url_of[True]}) and text ({url_of[False]})"
+        raise UserError(f"{source.path} holds both {both}. Choose with a glob.")
+    if source.has_examples and (url := next((f.url for f in files if not formats[f.format].has_text_columns), None)):
+        raise UserError(f"{url} has no columns for prompts or messages. Set the source's format, or narrow its path.")
     for key in source.model_dump(exclude_defaults=True):
-        if key in _READ_BY and not formats & _READ_BY[key]:
+        takers = {name for name, known in FORMATS.items() if key in known.keys}
+        if takers and takers.isdisjoint(formats):
             raise UserError(
                 f"{source.path} is read as {', '.join(sorted(formats))}, where the source's {key} has no effect. "
                 "Remove it, or set the source's format."
@@ -66,39 +50,38 @@ def source_files(source: Source) -> list[File]:
 
 
 def holds_tokens(files: list[File]) -> bool:
-    return files[0].format in TOKEN_FORMATS
+    return FORMATS[files[0].format].holds_tokens
 
 
-def divide(files: list[File], source: Source) -> list[Part]:
-    """Parts of about `PART_BYTES`, where the format lets a reader start in the middle."""
+def split_into_parts(files: list[File], source: Source) -> list[Part]:
+    """Split the files into parts of about `PART_BYTES`. A file is split only if its format allows seeking."""
     if holds_tokens(files):
         return [Part((file,), None, file.size) for file in files]
     parts = []
     for first, last in _groups(file.size for file in files):
         file, size = files[first], sum(file.size for file in files[first:last])
         spans = _spans(file, source) if size > PART_BYTES or file.format == "hub" else []
-        parts += [Part((file,), span, size // len(spans)) for span in spans] or [
-            Part((*files[first:last],), None, size)
-        ]
+        split = [Part((file,), span, size // len(spans)) for span in spans]
+        parts += split or [Part(tuple(files[first:last]), None, size)]
     return parts
 
 
-def _refined(file: File, source: Source) -> File:
+def _refine_token_file(file: File, source: Source) -> File:
     if file.format == "lance" and token_column(open_dataset(file.url).schema, source):
         return replace(file, format="lance tokens")
-    if file.format in TOKEN_FORMATS:
-        return replace(file, stamp=digest(file.stamp, companion_stamps(file)))
+    if FORMATS[file.format].holds_tokens:
+        return replace(file, stamp=digest(file.stamp, sidecar_stamps(file)))
     return file
 
 
 def _groups(sizes: Iterable[int]) -> Iterator[tuple[int, int]]:
-    """Runs of items that together stay within `PART_BYTES`, and larger items alone."""
-    first = last = held = 0
+    """Yield ranges of consecutive items whose sizes add up to at most `PART_BYTES`. A larger item stands alone."""
+    first = last = total = 0
     for size in sizes:
-        if last > first and held + size > PART_BYTES:
+        if last > first and total + size > PART_BYTES:
             yield first, last
-            first, held = last, 0
-        last, held = last + 1, held + size
+            first, total = last, 0
+        last, total = last + 1, total + size
     yield first, last
 
 
@@ -110,15 +93,15 @@ def _spans(file: File, source: Source) -> list[tuple[int, int]]:
         rows = open_dataset(file.url).count_rows()
         return list(chunks(rows, max(1, rows * PART_BYTES // file.size)))
     try:
-        if is_archive(head := read_head(file.url)):
+        if is_compressed(head := read_head(file.url)):
             return []
         if file.format == "parquet":
-            return list(_groups(group.total_byte_size for group in row_groups(file.url, Reading(source))))
-    except Broken:
-        return []  # Reading it whole meets the same fault, and reports it as the source says.
+            return list(_groups(row_group_sizes(Reading(source).start_file(file))))
+    except BadRecordError:
+        return []  # The reader will meet the same error, and handle it as `on_error` says.
     if file.format == "text":
         by_line = source.document == "line"
     else:
-        by_line = file.format in ("jsonl", "json") and is_by_line(head.decode(errors="replace"))
-    is_utf8 = encoding_of(head, source.encoding).startswith("utf-8")
+        by_line = file.format in ("jsonl", "json") and is_json_lines(head.decode(errors="replace"))
+    is_utf8 = detect_encoding(head, source.encoding).startswith("utf-8")
     return list(chunks(file.size, PART_BYTES)) if by_line and is_utf8 else []

@@ -1,90 +1,57 @@
-"""Making a shard of another tool's tokens, without copying them."""
+"""Index another tool's token file as a shard, without copying the tokens."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from framework.config.data import Source
 from framework.data.arrays import Array, chunks
-from framework.data.fingerprints import PLACES, sampled_checksum
-from framework.data.lance import open_dataset, token_column
-from framework.data.listing import File
-from framework.data.readers import Broken
-from framework.data.store import InPlace, Shard, check_ids
-from framework.data.token_files import describe
+from framework.data.sources.listing import File
+from framework.data.sources.readers import BadRecordError
+from framework.data.sources.token_files import read_layout
+from framework.data.store.catalog import CatalogEntry
+from framework.data.store.fingerprints import SAMPLES, sampled_checksum
+from framework.data.store.token_store import Shard, check_ids
 from framework.errors import UserError, first_line
-from framework.retry import io_failure
+from framework.storage.retry import io_failure
 
 
-def index_tokens(
-    folder: Path, key: str, file: File, source: Source, *, vocabulary: int, end: int, limit: int | None, whole: bool
-) -> Shard:
-    """`whole` asks for the documents' bounds even if it takes a pass over all tokens to find them."""
+def index_tokens(folder: Path, key: str, file: File, entry: CatalogEntry, limit: int | None) -> Shard:
+    """If the file has no index, a pass over all tokens finds the documents, unless packing makes that unnecessary."""
     try:
-        shard, ends = (
-            _lance(key, file, source) if file.format == "lance tokens" else _flat(key, file, source, vocabulary)
-        )
-        indexed, is_nested = ends is not None, bool(shard.in_place and shard.in_place.nested)
-        if ends is None and (whole or limit):
-            ends = _scan(shard.arrays(folder)["tokens"], shard.tokens, end)
-        documents, tokens = _write_ends(folder, ends, shard.tokens, limit, keep_empty=is_nested)
-    except Broken as cause:
+        layout = read_layout(file, entry.source, entry.encoder.size)
+        ends, location = layout.ends, layout.location
+        if ends is None and (limit or not entry.data.packing):
+            ends = _scan_for_ends(location.array(layout.dtype, layout.tokens), entry.end_token)
+        documents, tokens = _write_ends(folder, ends, layout.tokens, limit, keep_empty=location.nested)
+    except BadRecordError as cause:
         raise UserError(f"{file.url}: {cause}.") from None
     except OSError as error:
         if io_failure(error):
             raise
         raise UserError(f"Cannot index {file.url}: {first_line(error)}") from None
-    shard = replace(shard, documents=documents, tokens=tokens)
+    shard = Shard(key, layout.dtype, tokens, documents, "", in_place=location)
     arrays = shard.arrays(folder)
-    marked = not indexed or _is_marked(arrays["tokens"], arrays["ends"], end)
-    checksum = sampled_checksum(
-        arrays["tokens"],
-        None if marked else arrays["ends"],
-        lambda ids, start: check_ids(ids, start, vocabulary, file.url),
-    )
+    marked = layout.ends is None or _has_end_tokens(arrays["tokens"], arrays["ends"], entry.end_token)
+    check = partial(check_ids, vocabulary=entry.encoder.size, url=file.url)
+    checksum = sampled_checksum(arrays["tokens"], None if marked else arrays["ends"], check)
     return replace(shard, checksum=checksum, marked=marked)
 
 
-def _flat(key: str, file: File, source: Source, vocabulary: int) -> tuple[Shard, Iterable[NDArray[Any]] | None]:
-    layout = describe(file, vocabulary, source.dtype)
-    shard = Shard(key, layout.dtype, layout.tokens, 0, "", in_place=InPlace(file.url, layout.offset))
-    return shard, layout.ends() if layout.ends else None
-
-
-def _lance(key: str, file: File, source: Source) -> tuple[Shard, Iterable[NDArray[Any]] | None]:
-    dataset = open_dataset(file.url)
-    column, nested = token_column(dataset.schema, source) or ("", False)
-    place = InPlace(file.url, column=column, version=dataset.version, nested=nested)
-
-    def ends() -> Iterator[NDArray[Any]]:
-        position = 0
-        for batch in dataset.to_batches([column], batch_size=1024):
-            if len(
-                found := position + np.cumsum(batch.column(0).value_lengths().fill_null(0).to_numpy(), dtype=np.int64)
-            ):
-                position = int(found[-1])
-                yield found
-
-    # Lists are counted as their ends are written.
-    return Shard(key, "<i8", -1 if nested else dataset.count_rows(), 0, "", in_place=place), ends() if nested else None
-
-
-def _scan(array: Array, tokens: int, end: int) -> Iterator[NDArray[Any]]:
-    """An end token that opens the file, as in llm.c, closes no document."""
-    for start, stop in chunks(tokens):
+def _scan_for_ends(array: Array, end: int) -> Iterator[np.ndarray]:
+    """Yield the offset after each end token. One at the very start of the file, as in llm.c, ends no document."""
+    for start, stop in chunks(array.length):
         found = start + 1 + np.flatnonzero(array.read(start, stop) == end)
         yield found[found > 1]
 
 
 def _write_ends(
-    folder: Path, ends: Iterable[NDArray[Any]] | None, tokens: int, limit: int | None, *, keep_empty: bool
+    folder: Path, ends: Iterable[np.ndarray] | None, tokens: int, limit: int | None, *, keep_empty: bool
 ) -> tuple[int, int]:
-    """Returns the documents and the tokens that are kept. Empty Lance rows stay, since rows are found by number."""
+    """The numbers of documents and tokens kept. Lance needs `keep_empty`, as its rows are read by index."""
     documents = last = 0
     with open(folder / "ends.bin", "wb") as out:
         if ends is None:
@@ -92,7 +59,7 @@ def _write_ends(
         for found in chain(ends, [] if keep_empty else [np.array([tokens])]):
             steps = np.diff(found := found.astype("<i8"), prepend=last)
             if (steps < 0).any():
-                raise Broken("its index is damaged: the documents' ends do not ascend")
+                raise BadRecordError("its index is damaged: the documents' ends do not ascend")
             found = (found if keep_empty else found[steps > 0])[: limit and limit - documents]
             out.write(found.data)
             documents, last = documents + len(found), int(found[-1]) if len(found) else last
@@ -101,8 +68,7 @@ def _write_ends(
     return documents, last
 
 
-def _is_marked(array: Array, bounds: Array, end: int) -> bool:
-    """Whether the documents end with the end token, by a sample of them."""
-    sample = sorted({(bounds.length - 1) * place // (PLACES - 1) for place in range(PLACES)}) if bounds.length else []
-    stops = (int(bounds.read(document, document + 1)[0]) for document in sample)
-    return all(array.read(stop - 1, stop)[0] == end for stop in stops if stop)
+def _has_end_tokens(array: Array, bounds: Array, end: int) -> bool:
+    """Whether the documents finish with the end token, judged by a sample of them."""
+    sample = sorted({(bounds.length - 1) * n // (SAMPLES - 1) for n in range(SAMPLES)}) if bounds.length else []
+    return all(array.item(stop - 1) == end for stop in map(bounds.item, sample) if stop)

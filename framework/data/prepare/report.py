@@ -1,19 +1,18 @@
-"""What preparing tells the user: how far it is, what the sources hold, and what was left out."""
+"""Report on a preparation: its progress, what each source holds, and what was skipped."""
 
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from rich import progress
 
 from framework.config.data import Source
-from framework.data.corpus import Corpus
-from framework.data.examples import LONG_PROMPTS
-from framework.data.readers import EMPTY_DOCUMENTS
-from framework.data.rows import RowLayout, WholeDocuments
-from framework.data.store import Shard
+from framework.data.prepare.sft import LONG_PROMPTS
+from framework.data.sampling.corpus import Corpus, RowLayout
+from framework.data.sampling.packing import WholeDocuments
+from framework.data.sources.readers import EMPTY_DOCUMENTS
+from framework.data.store.token_store import Shard
 from framework.errors import UserError
 from framework.logs import console, counted, printable
 
@@ -22,37 +21,31 @@ log = logging.getLogger(__name__)
 _LINE_SECONDS = 30
 
 
-class Meter:
-    """Bytes of input read: a bar on a terminal, and now and then a line elsewhere."""
+class ProgressMeter(progress.Progress):
+    """Shows the bytes of input read, as a progress bar on a terminal and as periodic log lines elsewhere."""
 
-    def __init__(self, bar: progress.Progress, label: str, total: int) -> None:
-        self._bar, self._label, self._total = bar, label, total
-        self._task = bar.add_task(printable(label), total=total or None)
+    def __init__(self, label: str, total: int) -> None:
+        log.info(f"{label} ({total / 1e6:,.1f} MB)" if total else label)
+        bar = (progress.TextColumn("{task.description}", markup=False), progress.BarColumn(), progress.DownloadColumn())
+        rates = (progress.TransferSpeedColumn(), progress.TimeRemainingColumn())
+        super().__init__(*bar, *rates, console=console, transient=True, disable=not console.is_terminal)
+        self._label, self._total = label, total
+        self._task = self.add_task(printable(label), total=total or None)
         self._finished = self._read = self._parts = 0
-        self._said = time.monotonic()
+        self._logged_at = time.monotonic()
 
-    def advance(self, size: int) -> None:
+    def add_bytes(self, size: int) -> None:
         self._read += size
-        self._bar.update(self._task, completed=self._read)
-        if self._bar.disable and time.monotonic() - self._said > _LINE_SECONDS:
-            self._said = time.monotonic()
+        self.update(self._task, completed=self._read)
+        if self.disable and time.monotonic() - self._logged_at > _LINE_SECONDS:
+            self._logged_at = time.monotonic()
             share = f"{self._read / self._total:.0%}, " if self._total else ""
             log.info(f"{self._label}: {share}{self._parts:,} shards done")
 
     def finish_part(self, size: int) -> None:
         self._read = self._finished = self._finished + size
         self._parts += 1
-        self.advance(0)
-
-
-@contextmanager
-def metered(label: str, total: int) -> Iterator[Meter]:
-    log.info(f"{label} ({total / 1e6:,.1f} MB)" if total else label)
-    columns = (progress.TextColumn("{task.description}", markup=False), progress.BarColumn(), progress.DownloadColumn())
-    rates = (progress.TransferSpeedColumn(), progress.TimeRemainingColumn())
-    bar = progress.Progress(*columns, *rates, console=console, transient=True, disable=not console.is_terminal)
-    with bar:
-        yield Meter(bar, label, total)
+        self.add_bytes(0)
 
 
 def check_shards(shards: Sequence[Shard], source: Source, seq_len: int) -> None:
@@ -69,18 +62,18 @@ def check_shards(shards: Sequence[Shard], source: Source, seq_len: int) -> None:
 
 def report(corpus: Corpus) -> None:
     total, sources = sum(corpus.weights.values()), corpus.data.training_sources
-    bare = [name for name, source in sources.items() if source.weight is None]
-    if bare and any(source.weight for source in sources.values()):
+    unweighted = [name for name, source in sources.items() if source.weight is None]
+    if unweighted and any(source.weight for source in sources.values()):
         log.warning(
-            f"{bare[0]} has no weight, so its number of rows stands in: {corpus.weights[bare[0]] / total:.1%} of the "
-            "mixture. Give every source a weight, or none."
+            f"{unweighted[0]} has no weight, so its number of rows is used: "
+            f"{corpus.weights[unweighted[0]] / total:.1%} of the mixture. Give every source a weight, or none."
         )
     for name, layout in corpus.training.items():
-        held = corpus.validation.get(name) if not corpus.data.validation_sources else None
-        use = f"{counted(len(layout), 'row')} to train on" + (f", {len(held):,} to validate on" if held else "")
-        _report(
-            name, layout, use + (f"; {corpus.weights[name] / total:.1%} of the mixture" * (len(corpus.training) > 1))
-        )
+        held_out = corpus.validation.get(name) if not corpus.data.validation_sources else None
+        use = f"{counted(len(layout), 'row')} to train on"
+        use += f", {len(held_out):,} to validate on" if held_out else ""
+        use += f"; {corpus.weights[name] / total:.1%} of the mixture" if len(corpus.training) > 1 else ""
+        _report(name, layout, use)
     for name in corpus.data.validation_sources:
         _report(name, corpus.validation[name].layout, f"{counted(len(corpus.validation[name]), 'row')} to validate on")
 
@@ -88,15 +81,15 @@ def report(corpus: Corpus) -> None:
 def _report(name: str, layout: RowLayout, use: str) -> None:
     store = layout.store
     counts = {"document": store.documents, "token": store.tokens, "word": round(store.words(0, store.tokens))}
-    held = ", ".join(counted(count, unit) for unit, count in counts.items() if count)
-    log.info(f"{name}: {held}{', read in place' * store.in_place}; {use}")
+    contents = ", ".join(counted(count, unit) for unit, count in counts.items() if count)
+    log.info(f"{name}: {contents}{', read in place' if store.in_place else ''}; {use}")
     if left_out := _left_out(store.shards):
-        harmless = _notes(store.shards).keys() == {EMPTY_DOCUMENTS}
-        log.log(logging.INFO if harmless else logging.WARNING, f"{name}: {left_out}")
-    if isinstance(layout, WholeDocuments) and layout.packing.truncated:
+        only_empty = _notes(store.shards).keys() == {EMPTY_DOCUMENTS}
+        log.log(logging.INFO if only_empty else logging.WARNING, f"{name}: {left_out}")
+    if isinstance(layout, WholeDocuments) and layout.truncated:
         log.warning(
-            f"{name}: Documents longer than data.seq_len: {layout.packing.truncated:,}. Truncating them leaves out "
-            f"{1 - layout.packing.kept:.1%} of the tokens, which data.packing: true would keep."
+            f"{name}: Documents longer than data.seq_len: {layout.truncated:,}. Truncating them leaves out "
+            f"{1 - layout.kept:.1%} of the tokens, which data.packing: true would keep."
         )
 
 

@@ -1,24 +1,24 @@
-"""Text to train a tokenizer on, spread over the training sources and their files."""
+"""Sample text to train a tokenizer on, spread over the training sources and their files."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import islice
 
 from framework.config.data import DataConfig, Source
-from framework.data.chat import messages_of
 from framework.data.encoder import digest
-from framework.data.examples import columns_of
-from framework.data.listing import File
-from framework.data.parts import holds_tokens, source_files
-from framework.data.readers import Broken, Reading, Text, records, texts
+from framework.data.prepare.chat import parse_messages
+from framework.data.prepare.parts import holds_tokens, source_files
+from framework.data.prepare.sft import template_values
+from framework.data.sources.listing import File
+from framework.data.sources.readers import Reading, Record, Text, records, texts
 from framework.errors import UserError
 
 _BLOCK = 1 << 16
-_LEAST_OF_A_FILE = 1 << 12
+_MIN_PER_FILE = 1 << 12
 
 
 class Sample:
-    """At most `size` characters. The same files give the same text, wherever they lie."""
+    """At most `size` characters of training text. The same files give the same text, wherever they are stored."""
 
     def __init__(self, data: DataConfig, size: int) -> None:
         listed = [(source, source_files(source)) for source in data.sources]
@@ -34,23 +34,22 @@ class Sample:
         self.key = digest(size, chosen, [asdict(file) for _, files in listed for file in files])
 
     def __iter__(self) -> Iterator[str]:
-        """Each takes an equal share of what is left, the smallest first, so that what they do not use passes on."""
+        """Give each source an equal share of what is left, smallest first, so that unused shares go to the rest."""
         left = self._size
         ordered = sorted(self._sources, key=lambda pair: sum(file.size for file in pair[1]) or float("inf"))
         for index, (source, files) in enumerate(ordered):
-            for block in _of_source(source, files, left // (len(ordered) - index)):
+            for block in _sample_source(source, files, left // (len(ordered) - index)):
                 left -= len(block)
                 yield block
 
 
-def _of_source(source: Source, files: list[File], size: int) -> Iterator[str]:
+def _sample_source(source: Source, files: list[File], size: int) -> Iterator[str]:
     if source.limit:
-        yield from _blocks(
-            islice((text for file in files for text in plain_texts(file, Reading(source))), source.limit), size
-        )
+        documents = (text for file in files for text in plain_texts(file, Reading(source)))
+        yield from _blocks(islice(documents, source.limit), size)
         return
     if sum(file.size for file in files) > size:
-        files = files[:: max(1, len(files) * min(_LEAST_OF_A_FILE, min(file.size for file in files)) // max(size, 1))]
+        files = files[:: max(1, len(files) * min(_MIN_PER_FILE, min(file.size for file in files)) // max(size, 1))]
     for index, file in enumerate(sorted(files, key=lambda file: file.size)):
         for block in _blocks(plain_texts(file, Reading(source)), size // (len(files) - index)):
             size -= len(block)
@@ -58,21 +57,17 @@ def _of_source(source: Source, files: list[File], size: int) -> Iterator[str]:
 
 
 def plain_texts(file: File, reading: Reading) -> Iterator[Text]:
-    """The documents of a file, or the text of its examples."""
+    """Yield a file's documents, or its examples as plain text."""
     source = reading.source
-    if not source.has_examples:
-        yield from texts(file, None, reading)
-        return
-    for record in records(file, None, reading):
-        try:
-            if source.messages:
-                turns = messages_of(record[source.messages], source.messages, legacy=source.legacy)
-                yield "\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)
-            else:
-                values = columns_of(record, source)
-                yield "".join(literal + values[column] for literal, column in source.template_parts)
-        except Broken as cause:
-            reading.problem(cause)
+
+    def example_text(record: Record) -> str:
+        if source.messages:
+            turns = parse_messages(record[source.messages], source.messages, legacy=source.legacy)
+            return "\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)
+        values = template_values(record, source)
+        return "".join(literal + values[column] for literal, column in source.template_parts)
+
+    return records(file, None, reading, example_text) if source.has_examples else texts(file, None, reading)
 
 
 def _blocks(documents: Iterator[Text], size: int) -> Iterator[str]:

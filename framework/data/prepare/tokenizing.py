@@ -1,7 +1,7 @@
-"""From documents to tokens, on every core and in bounded memory.
+"""Tokenize documents on every core, in bounded memory.
 
-The work is shared among threads, which the tokenizer lets run at once. Processes would have to be forked, which
-can deadlock beside torch.distributed's threads, or spawned, which runs a user's unguarded script again.
+The work runs in threads, since the tokenizer releases the GIL. Worker processes would have to be forked, which can
+deadlock beside torch.distributed's threads, or spawned, which reruns a user's script if it has no main guard.
 """
 
 import os
@@ -18,8 +18,8 @@ import numpy as np
 
 from framework import limits
 from framework.data.encoder import Encoder
-from framework.data.readers import Text
-from framework.data.store import Encoded
+from framework.data.sources.readers import Text
+from framework.data.store.token_store import EncodedBatch
 
 T = TypeVar("T")
 
@@ -33,28 +33,32 @@ _CUTS = [re.compile(pattern) for pattern in (r"(?<=\S) (?=\S)", r"(?<=\n)\S", r"
 
 
 @dataclass(frozen=True)
-class _Piece:
+class _TextSpan:
     text: str
-    opens: bool
-    closes: bool
+    is_first: bool
+    is_last: bool
     words: int
     dropped: int = 0
-    """Bytes that the tokenizer puts back by itself."""
+    """The number of bytes after the text that were dropped because the tokenizer adds them back."""
     forced: bool = False
-    """Whether it ends at a place where a cut may change a token or two."""
+    """Whether the text was split at a point where that may change a token or two."""
 
 
-def encode_texts(texts: Iterable[Text], encoder: Encoder, *, special: bool, bounded: bool = True) -> Iterator[Encoded]:
+def encode_texts(
+    texts: Iterable[Text], encoder: Encoder, *, special: bool, bounded: bool = True
+) -> Iterator[EncodedBatch]:
     pieces = chain.from_iterable(_pieces(text, encoder, special, bounded) for text in texts)
-    return in_threads(partial(_encode, encoder, special), pieces, lambda piece: len(piece.text))
+    return encode_in_threads(partial(_encode, encoder, special), pieces, lambda piece: len(piece.text))
 
 
-def in_threads(encode: Callable[[list[T]], Encoded], items: Iterable[T], size: Callable[[T], int]) -> Iterator[Encoded]:
-    """`encode` of each batch of the items, in order, reading only a few batches ahead."""
+def encode_in_threads(
+    encode: Callable[[list[T]], EncodedBatch], items: Iterable[T], size: Callable[[T], int]
+) -> Iterator[EncodedBatch]:
+    """Yield `encode(batch)` in order. `Executor.map` is not used: before Python 3.14 it reads all input at once."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = min(cores, _MAX_THREADS)
     with ThreadPoolExecutor(threads, "tokenize") as pool:
-        pending: deque[Future[Encoded]] = deque()
+        pending: deque[Future[EncodedBatch]] = deque()
         for batch in _batches(items, size):
             pending.append(pool.submit(encode, batch))
             if len(pending) > 2 * threads:
@@ -64,57 +68,57 @@ def in_threads(encode: Callable[[list[T]], Encoded], items: Iterable[T], size: C
 
 
 def _batches(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
-    batch, held = [], 0
+    batch, total = [], 0
     for item in items:
         batch.append(item)
-        if (held := held + size(item) + 32) >= _BATCH:
+        if (total := total + size(item) + 32) >= _BATCH:
             yield batch
-            batch, held = [], 0
+            batch, total = [], 0
     if batch:
         yield batch
 
 
-def _encode(encoder: Encoder, special: bool, pieces: list[_Piece]) -> Encoded:
+def _encode(encoder: Encoder, special: bool, pieces: list[_TextSpan]) -> EncodedBatch:
     rows = encoder.encode([piece.text for piece in pieces], special=special)
     for piece, ids in zip(pieces, rows, strict=True):
-        if piece.opens and encoder.opening and ids[: len(encoder.opening)] != encoder.opening:
+        if piece.is_first and encoder.opening and ids[: len(encoder.opening)] != encoder.opening:
             ids[:0] = encoder.opening
-        if piece.closes and ids[-1:] != [encoder.eos]:
+        if piece.is_last and ids[-1:] != [encoder.eos]:
             ids.append(encoder.eos)
     lengths = [len(ids) for ids in rows]
     flat = np.fromiter(chain.from_iterable(rows), np.int64, sum(lengths))
     size = sum(len(piece.text.encode()) + piece.dropped for piece in pieces)
     notes = Counter({"unknown tokens": int((flat == encoder.unknown).sum())})
     notes[_FORCED] = sum(piece.forced for piece in pieces)
-    closes, words = [piece.closes for piece in pieces], [piece.words for piece in pieces]
-    return Encoded(flat, lengths, closes, words, size, notes=notes)
+    end_mask, words = [piece.is_last for piece in pieces], [piece.words for piece in pieces]
+    return EncodedBatch(flat, lengths, end_mask, words, size, notes=notes)
 
 
-def _pieces(text: Text, encoder: Encoder, special: bool, bounded: bool) -> Iterator[_Piece]:
-    """The document, cut where that leaves its tokens as they are. If `bounded`, a long stretch is cut anyhow."""
-    held, opens, inside_word, search = "", True, False, PIECE
+def _pieces(text: Text, encoder: Encoder, special: bool, bounded: bool) -> Iterator[_TextSpan]:
+    """Split a document at points that change no token. If `bounded`, split a long stretch even without one."""
+    buffer, is_first, inside_word, search = "", True, False, PIECE
     for block in [text] if isinstance(text, str) else text:
-        held, start = held + block, 0
-        while len(held) - search > PIECE:
-            cut = _find_cut(held, search, encoder, special)
+        buffer, start = buffer + block, 0
+        while len(buffer) - search > PIECE:
+            cut = _find_cut(buffer, search, encoder, special)
             if cut or (bounded and search - start >= limits.PIECE_CHARACTERS):
                 end, resume = cut or (search, search)
-                words = max(0, len(held[start:end].split()) - inside_word)
-                yield _Piece(held[start:end], opens, False, words, resume - end, forced=not cut)
-                opens, start, inside_word = False, resume, not (held[end - 1].isspace() or held[end].isspace())
+                words = max(0, len(buffer[start:end].split()) - inside_word)
+                yield _TextSpan(buffer[start:end], is_first, False, words, resume - end, forced=not cut)
+                is_first, start, inside_word = False, resume, not (buffer[end - 1].isspace() or buffer[end].isspace())
             search += PIECE
-        held, search = held[start:], search - start
-    yield _Piece(held, opens, True, len(held.split()) - inside_word)
+        buffer, search = buffer[start:], search - start
+    yield _TextSpan(buffer, is_first, True, len(buffer.split()) - inside_word)
 
 
 def _find_cut(text: str, near: int, encoder: Encoder, special: bool) -> tuple[int, int] | None:
-    """Where one piece can end and the next start. The space between is left out for a tokenizer that adds one."""
+    """Where one piece can end and the next start. A space between them is dropped if the tokenizer adds one."""
     for pattern in _CUTS:
         for match in islice(pattern.finditer(text, near, near + PIECE // 2), 3):
             at = match.start()
             before, after = text[at - _CONTEXT : at], text[at : at + _CONTEXT]
             for skip in range(1 + after.startswith(" ")):
-                whole, left, right = encoder.encode([before + after, before, after[skip:]], special=special)
-                if whole == left + right:
+                joined, left, right = encoder.encode([before + after, before, after[skip:]], special=special)
+                if joined == left + right:
                     return at, at + skip
     return None

@@ -1,34 +1,34 @@
-"""The prepared sources as a trainer sees them: a stream of training samples, and rows to validate on."""
+"""The prepared sources as the trainer uses them: a stream of training samples, and validation rows."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from framework.config.data import DataConfig, Source
 from framework.config.values import Span
 from framework.data.arrays import chunks
 from framework.data.batch import IGNORE, Batch
-from framework.data.catalog import open_store
-from framework.data.encoder import Encoder, digest
-from framework.data.fetching import Fetcher
-from framework.data.fim import Infiller
-from framework.data.holdout import Selection, held_out_documents, held_out_tokens
-from framework.data.mixture import Mixture, Weights
-from framework.data.order import derive, permute, shuffled
-from framework.data.rows import Row, RowLayout, WholeDocuments, Windows, collate
-from framework.data.store import Store
+from framework.data.encoder import Encoder, HFTokenizer, digest
+from framework.data.order import derive_key, permute, shuffled
+from framework.data.sampling.fetching import Fetcher
+from framework.data.sampling.fim import Infiller
+from framework.data.sampling.holdout import Ranges, held_out_documents, held_out_tokens
+from framework.data.sampling.mixture import Mixture, Weights
+from framework.data.sampling.packing import WholeDocuments
+from framework.data.sampling.rows import Row, Windows, collate
+from framework.data.store.catalog import CatalogEntry, cache_root
+from framework.data.store.token_store import TokenStore
 from framework.errors import UserError
-from framework.progress import Pace
+from framework.progress import StepRates
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+RowLayout = Windows | WholeDocuments
 
 _MEASURED_TOKENS = 1 << 20
-"""Where bytes are counted by decoding, a larger validation set is sampled down to this."""
+"""Counting bytes requires decoding, so it uses at most this many tokens of a validation set."""
 
 
-def open_corpus(data: DataConfig, tokenizer: "PreTrainedTokenizerBase", *, seed: int, isolated: bool) -> "Corpus":
-    """Open what `prepare` has made. This reads a manifest for each source, and none of the sources' own files."""
+def open_corpus(data: DataConfig, tokenizer: HFTokenizer, *, seed: int, isolated: bool) -> "Corpus":
+    """Open the stores that `prepare` wrote. This reads each source's manifest, and none of its original files."""
     return Corpus(data, Encoder(tokenizer), seed, isolated)
 
 
@@ -37,48 +37,57 @@ class Corpus:
         self.data, self.encoder, self.seed, self.isolated = data, encoder, seed, isolated
         self.infiller = Infiller(data.fim, encoder, data.seq_len) if data.fim else None
         self.training: dict[str, RowLayout] = {}
-        self.validation: dict[str, Rows] = {}
+        self.validation: dict[str, HeldOutRows] = {}
         self.identity: dict[str, str] = {}
-        """For each training source, a hash of what decides its samples. No path or date is part of it."""
+        """For each training source, a hash of what decides its samples. It includes no path or timestamp."""
         for name, source in data.training_sources.items():
             self._add_training(name, source)
         for name, source in data.validation_sources.items():
-            store = open_store(source, data, encoder)
+            store = self._open_store(source)
             total = store.tokens if self._in_windows(source) else store.documents
-            self.validation[name] = Rows(self, self._layout(source, store, Selection([(0, total)])))
+            self.validation[name] = HeldOutRows(self, self._layout(source, store, Ranges([(0, total)])))
         self.weights: Weights = {
             name: len(self.training[name]) if source.weight is None else source.weight
             for name, source in data.training_sources.items()
         }
 
     def token_file_hashes(self) -> dict[str, str]:
-        """By identity, for the training sources whose identity has only samples of their tokens."""
+        """Map a source's identity to a full hash of its token files, if the identity covers only a sample of them."""
         hashes = {self.identity[name]: layout.store.token_file_hash() for name, layout in self.training.items()}
         return {identity: content for identity, content in hashes.items() if content}
 
-    def pace(self, batch_size: int) -> Pace:
-        """What a step holds on average, under the sources' first weights."""
+    def rates(self, batch_size: int) -> StepRates:
+        """The average tokens, words and epochs per step, under the sources' initial weights."""
         total = sum(self.weights.values())
         drawn = [(self.training[name], weight / total) for name, weight in self.weights.items() if weight]
         tokens = batch_size * sum(share * layout.tokens_per_row for layout, share in drawn)
         words = batch_size * sum(share * layout.words / len(layout) for layout, share in drawn)
-        counted = not any(layout.store.in_place for layout in self.training.values())
-        return Pace(round(tokens, 6), words if counted else None, batch_size / sum(map(len, self.training.values())))
+        has_words = not any(layout.store.in_place for layout in self.training.values())
+        epochs = batch_size / sum(map(len, self.training.values()))
+        return StepRates(round(tokens, 6), words if has_words else None, epochs)
 
     def stream(
         self, first_sample_of: Callable[[Span], int], history: list[dict[str, Any]] | None = None, position: int = 0
-    ) -> "Stream":
-        """The samples: before `position` as `history` says, and from it on as the config says."""
+    ) -> "SampleStream":
+        """The sample stream, which follows `history` before `position` and the config from there on."""
         stages = [(0, self.weights)]
         for index, stage in enumerate(self.data.stages):
             if (start := first_sample_of(stage.start)) < stages[-1][0]:
                 raise UserError(f"data.stages.{index} starts at {stage.start}, before the stage above it: swap them.")
             stages.append((start, {name: stage.weights.get(name, 0) for name in self.training}))
-        return Stream(self, Mixture(self.identity, stages, history or (), position))
+        return SampleStream(self, Mixture(self.identity, stages, history or (), position))
 
     def collate(self, rows: Sequence[Row]) -> Batch:
         pad = self.infiller.pad if self.infiller else self.encoder.eos
         return collate(rows, self.data.seq_len, pad, isolated=self.isolated)
+
+    def _open_store(self, source: Source) -> TokenStore:
+        if store := CatalogEntry(source, self.data, self.encoder).find_store():
+            return store
+        raise UserError(
+            f"{source.path} has no token store in {cache_root(self.data)}. Run `pretrain prepare`, and on several "
+            "nodes set data.cache_dir to a folder that they share."
+        )
 
     def _in_windows(self, source: Source) -> bool:
         return self.data.packing and not source.has_examples
@@ -86,17 +95,17 @@ class Corpus:
     def _shares_rows(self, source: Source) -> bool:
         return self.data.packing and source.has_examples and self.isolated
 
-    def _layout(self, source: Source, store: Store, selection: Selection) -> RowLayout:
+    def _layout(self, source: Source, store: TokenStore, selection: Ranges) -> RowLayout:
         if self._in_windows(source):
             return Windows(store, selection, self.data.seq_len)
         return WholeDocuments(store, selection, self.data.seq_len, shared=self._shares_rows(source))
 
     def _add_training(self, name: str, source: Source) -> None:
-        store, seq_len = open_store(source, self.data, self.encoder), self.data.seq_len
-        in_windows, held = self._in_windows(source), Selection([])
+        store, seq_len = self._open_store(source), self.data.seq_len
+        in_windows, held_out = self._in_windows(source), Ranges([])
         if fraction := self.data.validation and self.data.validation.fraction:
-            held = held_out_tokens(store, fraction) if in_windows else held_out_documents(store.documents, fraction)
-        rest = held.rest(store.tokens if in_windows else store.documents)
+            held_out = held_out_tokens(store, fraction) if in_windows else held_out_documents(store.documents, fraction)
+        rest = held_out.complement(store.tokens if in_windows else store.documents)
         if in_windows and len(rest) < seq_len:
             raise UserError(
                 f"{source.path} has {len(rest):,} tokens to train on, fewer than one window of {seq_len:,}. "
@@ -104,35 +113,35 @@ class Corpus:
             )
         if not len(rest):
             raise UserError(
-                f"{source.path} has no document left to train on once {len(held)} of {store.documents} are held out. "
-                "Add documents, split a text file with `document: line`, or set data.validation: null."
+                f"{source.path} has no document left to train on once {len(held_out)} of {store.documents} are held "
+                "out. Add documents, split a text file with `document: line`, or set data.validation: null."
             )
         self.training[name] = self._layout(source, store, rest)
         self.identity[name] = digest(store.checksum, rest.ranges, seq_len, in_windows, self._shares_rows(source))
-        if len(held):
-            self.validation[name] = Rows(self, self._layout(source, store, held))
+        if len(held_out):
+            self.validation[name] = HeldOutRows(self, self._layout(source, store, held_out))
 
 
-class Stream:
+class SampleStream:
     """The endless sequence of training samples."""
 
     def __init__(self, corpus: Corpus, mixture: Mixture) -> None:
         self._corpus, self._mixture, self._fetch = corpus, mixture, Fetcher()
         self.history = mixture.history
-        """Plain data that, with a position, lets `Corpus.stream` go on from here."""
+        """JSON data from which `Corpus.stream` can resume this stream at any position."""
 
     def batch(self, start: int, stop: int) -> Batch:
         corpus = self._corpus
-        places = [(corpus.training[name], row) for name, row in map(self.origin, range(start, stop))]
-        rows = self._fetch([partial(layout.row, row) for layout, row in places])
+        located = [(corpus.training[name], row) for name, row in map(self.locate, range(start, stop))]
+        rows = self._fetch([partial(layout.row, row) for layout, row in located])
         if corpus.infiller:
-            for at, (layout, _) in enumerate(places):
+            for at, (layout, _) in enumerate(located):
                 if not layout.store.has_targets:
                     rows[at] = corpus.infiller.training_row(rows[at], corpus.seed, start + at, layout.store.end_token)
         return corpus.collate(rows)
 
-    def origin(self, sample: int) -> tuple[str, int]:
-        """The source of a sample, and its row there."""
+    def locate(self, sample: int) -> tuple[str, int]:
+        """The name of a sample's source, and its row in that source."""
         share, position = self._mixture.locate(sample)
         identity, name = self._corpus.identity, share.name
         if identity.get(name) != share.identity:
@@ -142,13 +151,13 @@ class Stream:
         return name, shuffled(position, len(self._corpus.training[name]), self._corpus.seed)
 
     def epochs(self, position: int) -> dict[str, float]:
-        """How many times each source has been read by the samples before `position`."""
+        """How many epochs of each source the samples before `position` amount to."""
         consumed = self._mixture.consumed(position)
         return {name: consumed[name] / len(layout) for name, layout in self._corpus.training.items()}
 
 
-class Rows:
-    """A validation set, in a fixed shuffled order so that its first rows stand for all."""
+class HeldOutRows:
+    """A validation set in a fixed shuffled order, so that its first rows are a fair sample of it."""
 
     def __init__(self, corpus: Corpus, layout: RowLayout) -> None:
         self._corpus, self.layout, self._fetch = corpus, layout, Fetcher()
@@ -159,7 +168,7 @@ class Rows:
         return len(self.layout)
 
     def batch(self, start: int, stop: int) -> Batch:
-        order = [permute(index, len(self), derive("validation")) for index in range(start, min(stop, len(self)))]
+        order = [permute(index, len(self), derive_key("validation")) for index in range(start, min(stop, len(self)))]
         rows = self._fetch([partial(self.layout.row, index) for index in order])
         if infiller := self._infiller:
             end_token = self.layout.store.end_token
@@ -168,7 +177,7 @@ class Rows:
 
     @cached_property
     def bytes_per_token(self) -> float | None:
-        """UTF-8 bytes of text for each target."""
+        """The average number of UTF-8 bytes of text per target token."""
         layout, store = self.layout, self.layout.store
         in_windows = isinstance(layout, Windows) and not self._infiller
         if in_windows and len(layout.selection) == store.tokens and not store.in_place:

@@ -1,4 +1,4 @@
-"""Reading a batch's rows at once where each read waits for a network."""
+"""Read a batch's rows concurrently when storage is slow."""
 
 import os
 import time
@@ -14,13 +14,13 @@ _SLOW_SECONDS = 0.0005
 
 
 @cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One for each process, since threads do not survive a fork."""
+def _pool(pid: int) -> ThreadPoolExecutor:
+    """Each process needs its own pool, since threads do not survive a fork."""
     return ThreadPoolExecutor(_THREADS, "read")
 
 
 class Fetcher:
-    """Runs reads in threads while they wait, and in turn while they come from memory, where threads only cost."""
+    """Runs reads in threads while they are slow, and serially while they hit the page cache, where that is faster."""
 
     def __init__(self) -> None:
         self._slow = False

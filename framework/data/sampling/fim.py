@@ -1,39 +1,30 @@
 """Fill-in-the-middle (Bavarian et al. 2022), applied to a row after it is cut from the store."""
 
 from collections.abc import Container
-from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
 from framework.config.data import Infilling
 from framework.data.encoder import Encoder
-from framework.data.order import derive
-from framework.data.rows import Passage, Row
+from framework.data.order import derive_key
+from framework.data.sampling.rows import Row, Segment
 from framework.errors import UserError
 
-# As StarCoder, Qwen, SantaCoder, Code Llama and DeepSeek spell them. The first is added where a tokenizer has none.
+# The spellings of StarCoder, Qwen, SantaCoder, Code Llama and DeepSeek. A tokenizer that has none gets the first.
 _SPELLINGS = {
     "prefix": ("<fim_prefix>", "<|fim_prefix|>", "<fim-prefix>", "\u2581<PRE>", "<\uff5cfim\u2581begin\uff5c>"),
     "middle": ("<fim_middle>", "<|fim_middle|>", "<fim-middle>", "\u2581<MID>", "<\uff5cfim\u2581end\uff5c>"),
     "suffix": ("<fim_suffix>", "<|fim_suffix|>", "<fim-suffix>", "\u2581<SUF>", "<\uff5cfim\u2581hole\uff5c>"),
     "pad": ("<fim_pad>", "<|fim_pad|>", "<fim-pad>"),
 }
-_BROKEN = "\ufffd"
+_REPLACEMENT_CHAR = "\ufffd"
 _EDGE_TOKENS = 8
 
 
 def sentinels(vocabulary: Container[str]) -> dict[str, str]:
-    """The spelling of each sentinel: the vocabulary's own where it has one."""
+    """The text of each sentinel token, preferring a spelling that the vocabulary already has."""
     return {role: next((name for name in names if name in vocabulary), names[0]) for role, names in _SPELLINGS.items()}
-
-
-@dataclass(frozen=True)
-class _Piece:
-    ids: list[int]
-    closes: bool
-    middle: int = 0
-    """How many of the last tokens are a middle and its end token."""
 
 
 class Infiller:
@@ -44,50 +35,49 @@ class Infiller:
             raise UserError(f"data.fim needs {', '.join(missing)} in the tokenizer.")
         self._prefix, self._middle, self._suffix, self.pad = (encoder.vocabulary[name] for name in names.values())
         self._special = set(encoder.special.values())
-        # SentencePiece puts a space before a text and drops it on decoding. Behind an anchor it does neither.
+        # SentencePiece adds a space before a text and drops it when decoding. A line break in front prevents both.
         first, second = encoder.encode(["a", "b"])
         self._anchor = "\n" if encoder.decode(first + second) == "a b" else ""
         self._anchor_ids = encoder.encode([self._anchor])[0]
 
     def training_row(self, row: Row, seed: int, sample: int, end_token: int) -> Row:
-        pieces = self._rearrange(row, self._config.rate, derive(seed, "fim", sample), end_token)
-        return _joined(pieces, row.words, None)
+        segment = self._rearrange(row, self._config.rate, derive_key(seed, "fim", sample), end_token)
+        return Row([Segment(segment.ids, segment.end_mask)], row.words)
 
     def middles_row(self, row: Row, index: int, end_token: int) -> Row:
-        """Every piece rearranged, and only the middles as targets."""
-        pieces = self._rearrange(row, 1.0, derive("middles", index), end_token)
-        targets = [at >= len(piece.ids) - piece.middle for piece in pieces for at in range(len(piece.ids))]
-        return _joined(pieces, row.words, targets)
+        """Rearrange every document in the row, and make only the middles targets."""
+        return Row([self._rearrange(row, 1.0, derive_key("middles", index), end_token)], row.words)
 
-    def _rearrange(self, row: Row, rate: float, key: int, end_token: int) -> list[_Piece]:
-        (passage,) = row.passages
-        ids = passage.ids.tolist()
-        closes = passage.ids == end_token if passage.closes is None else passage.closes
-        edges = sorted({0, len(ids), *(np.flatnonzero(closes) + 1).tolist()})
-        pieces, room = [], self._length
-        for start, stop in pairwise(edges):
-            chance, order, *cuts = (derive(key, start, draw) / 2**64 for draw in range(4))
-            piece = None
-            if chance < rate:
-                body = ids[start : stop - (ids[stop - 1] == end_token)]
-                piece = self._infill(body, sorted(cuts), order < self._config.spm_rate, room, end_token)
-            pieces.append(piece or _Piece(ids[start:stop][:room], bool(closes[stop - 1])))
-            if not (room := room - len(pieces[-1].ids)):
+    def _rearrange(self, row: Row, rate: float, key: int, end_token: int) -> Segment:
+        """Rearrange each document with probability `rate`. The targets of the result are the middles."""
+        (segment,) = row.segments
+        ids, result = segment.ids.tolist(), list[int]()
+        was_end = segment.ids == end_token if segment.end_mask is None else segment.end_mask
+        is_end, is_middle = np.zeros((2, self._length), bool)
+        for start, stop in pairwise(sorted({0, len(ids), *(np.flatnonzero(was_end) + 1).tolist()})):
+            if not (room := self._length - len(result)):
                 break
-        return pieces
+            chance, order, *cuts = (derive_key(key, start, draw) / 2**64 for draw in range(4))
+            body, spm = ids[start : stop - (ids[stop - 1] == end_token)], order < self._config.spm_rate
+            infilled = self._infill(body, sorted(cuts), spm, room) if chance < rate else None
+            context, middle = (infilled[0], [*infilled[1], end_token]) if infilled else (ids[start:stop][:room], [])
+            result += context + middle
+            is_end[len(result) - 1] = bool(infilled) or was_end[stop - 1]
+            is_middle[len(result) - len(middle) : len(result)] = True
+        return Segment(np.array(result), is_end[: len(result)], is_middle[: len(result)])
 
-    def _infill(self, ids: list[int], cuts: list[float], spm: bool, room: int, end_token: int) -> _Piece | None:
-        """The piece rearranged within `room` tokens, or None if it is not plain text or its middle does not fit."""
+    def _infill(self, ids: list[int], cuts: list[float], spm: bool, room: int) -> tuple[list[int], list[int]] | None:
+        """The context and the middle, or None if `ids` hold a special token or the middle exceeds `room`."""
         opening = self._encoder.opening if ids[: len(self._encoder.opening)] == self._encoder.opening else []
         ids = ids[len(opening) :]
-        if not self._special.isdisjoint(ids) or not (whole := self._whole_characters(ids)):
+        if not self._special.isdisjoint(ids) or not (decoded := self._decode_complete_characters(ids)):
             return None
-        head, text, tail = whole
+        head, text, tail = decoded
         first, second = (min(int(cut * (len(text) + 1)), len(text)) for cut in cuts)
         prefix, middle, suffix = self.encode([text[:first], text[first:second], text[second:]])
         prefix, suffix = head + prefix, suffix + tail
 
-        # What does not fit comes off the far end of the suffix, then of the prefix, and never off the middle.
+        # Truncate the end of the suffix first, then the start of the prefix, and never the middle.
         spare = room - len(opening) - len(middle) - 4
         if spare < 0:
             return None
@@ -97,16 +87,16 @@ class Infiller:
             context = [self._prefix, self._suffix, *suffix, self._middle, *prefix]
         else:
             context = [self._prefix, *prefix, self._suffix, *suffix, self._middle]
-        return _Piece([*opening, *context, *middle, end_token], True, len(middle) + 1)
+        return opening + context, middle
 
-    def _whole_characters(self, ids: list[int]) -> tuple[list[int], str, list[int]] | None:
-        """The text of `ids`, between the tokens at either edge that hold part of a character."""
+    def _decode_complete_characters(self, ids: list[int]) -> tuple[list[int], str, list[int]] | None:
+        """Leading ids, text and trailing ids. The ids at either edge hold only part of a character."""
         start, stop = 0, len(ids)
         for _ in range(_EDGE_TOKENS):
             text = self._encoder.decode(self._anchor_ids + ids[start:stop]).removeprefix(self._anchor)
-            if not text.startswith(_BROKEN) and not text.endswith(_BROKEN):
+            if not text.startswith(_REPLACEMENT_CHAR) and not text.endswith(_REPLACEMENT_CHAR):
                 return (ids[:start], text, ids[stop:]) if text else None
-            start, stop = start + text.startswith(_BROKEN), stop - text.endswith(_BROKEN)
+            start, stop = start + text.startswith(_REPLACEMENT_CHAR), stop - text.endswith(_REPLACEMENT_CHAR)
         return None
 
     def encode(self, texts: list[str]) -> list[list[int]]:
@@ -116,10 +106,3 @@ class Infiller:
             ids[skip:] if ids[:skip] == self._anchor_ids else self._encoder.encode([text])[0]
             for text, ids in zip(texts, anchored, strict=True)
         ]
-
-
-def _joined(pieces: list[_Piece], words: float, targets: list[bool] | None) -> Row:
-    ids = np.array([id for piece in pieces for id in piece.ids])
-    closes = np.zeros(len(ids), bool)
-    closes[np.cumsum([len(piece.ids) for piece in pieces]) - 1] = [piece.closes for piece in pieces]
-    return Row([Passage(ids, closes, None if targets is None else np.array(targets))], words)

@@ -1,4 +1,4 @@
-"""Which source each sample comes from, and how far into that source it lies."""
+"""Decide which source each sample comes from, and its position in that source."""
 
 import logging
 import math
@@ -21,26 +21,26 @@ class Share:
     identity: str
     weight: int
     consumed: int
-    """How many samples the source had given when the phase began."""
+    """The number of samples drawn from the source before the phase began."""
 
 
 @dataclass(frozen=True)
 class Phase:
-    """A stretch of samples under one set of weights.
+    """A range of samples with one set of weights.
 
-    The sources are halved again and again, and each pair of halves takes turns in proportion to its weights. So
-    every block of as many samples as the weights add up to holds them exactly, and every shorter run nearly.
+    The sources are split in half recursively, and the two halves alternate in proportion to their weights. Every
+    block of `sum(weights)` samples therefore matches the weights exactly, and any shorter run matches them closely.
     """
 
     start: int
-    shares: tuple[Share, ...]
+    shares: list[Share]
 
     @cached_property
     def _sums(self) -> list[int]:
         return [0, *accumulate(share.weight for share in self.shares)]
 
     def locate(self, sample: int) -> tuple[Share, int]:
-        """The source of `sample`, and how many samples that source gave before it."""
+        """The source of `sample`, and the number of samples drawn from that source before it."""
         count, low, high = sample - self.start, 0, len(self.shares)
         while high - low > 1:
             middle = (low + high) // 2
@@ -52,7 +52,7 @@ class Phase:
         return self.shares[low], self.shares[low].consumed + count
 
     def consumed(self, position: int) -> list[int]:
-        """How many samples each source has given before `position`."""
+        """The number of samples drawn from each source before `position`."""
         counts = self._divide(position - self.start, 0, len(self.shares))
         return [share.consumed + count for share, count in zip(self.shares, counts, strict=True)]
 
@@ -65,11 +65,11 @@ class Phase:
 
     def _left(self, count: int, low: int, middle: int, high: int) -> int:
         """How many of the first `count` samples of sources `low` to `high` come from those before `middle`."""
-        part, whole = self._sums[middle] - self._sums[low], self._sums[high] - self._sums[low]
-        return (2 * count * part + whole) // (2 * whole)
+        part, total = self._sums[middle] - self._sums[low], self._sums[high] - self._sums[low]
+        return (2 * count * part + total) // (2 * total)
 
     @property
-    def recipe(self) -> set[tuple[str, str, int]]:
+    def key(self) -> set[tuple[str, str, int]]:
         return {(share.name, share.identity, share.weight) for share in self.shares}
 
     def __str__(self) -> str:
@@ -77,7 +77,7 @@ class Phase:
 
 
 class Mixture:
-    """The phases that `history` had before `position`, and from there on those that `stages` ask for."""
+    """A sequence of phases: those of `history` before `position`, and those that `stages` define from there on."""
 
     def __init__(
         self,
@@ -87,43 +87,42 @@ class Mixture:
         position: int = 0,
     ) -> None:
         self._identity = identity
-        past = [Phase(phase["start"], tuple(Share(**share) for share in phase["shares"])) for phase in history]
+        past = [Phase(phase["start"], [Share(**share) for share in phase["shares"]]) for phase in history]
         position = position if past else 0
         self._phases = [phase for phase in past if phase.start < position]
         current = [weights for start, weights in stages if start <= position][-1]
         for start, weights in {position: current, **{start: w for start, w in stages if start > position}}.items():
             self._begin(start, weights)
-        if position and (was := _phase_at(past, position)).recipe != (now := _phase_at(self._phases, position)).recipe:
-            log.info(f"The mixture changes at sample {position:,}, from {was} to {now}.")
-            old = {share.name: share.identity for phase in past for share in phase.shares}
-            for share in now.shares:
-                if old.get(share.name, share.identity) != share.identity and not share.consumed:
-                    log.info(f"Source {share.name} holds other data than before, and starts anew.")
+        if position and (old := _phase_at(past, position)).key != (new := _phase_at(self._phases, position)).key:
+            log.info(f"The mixture changes at sample {position:,}, from {old} to {new}.")
+            identities = {share.name: share.identity for phase in past for share in phase.shares}
+            for share in new.shares:
+                if identities.get(share.name, share.identity) != share.identity and not share.consumed:
+                    log.info(f"Source {share.name} holds different data than before, and starts from its beginning.")
 
     @property
     def history(self) -> list[dict[str, Any]]:
-        return [{"start": phase.start, "shares": [asdict(share) for share in phase.shares]} for phase in self._phases]
+        return [asdict(phase) for phase in self._phases]
 
     def locate(self, sample: int) -> tuple[Share, int]:
         return _phase_at(self._phases, sample).locate(sample)
 
     def consumed(self, position: int) -> dict[str, int]:
-        """How many samples each present source has given before `position`, also under an earlier name."""
-        given: dict[tuple[str, str], int] = {}
+        """The samples drawn from each current source before `position`, including under an earlier name."""
+        drawn: dict[tuple[str, str], int] = {}
         for index, phase in enumerate(self._phases):
             end = self._phases[index + 1].start if index + 1 < len(self._phases) else position
             if phase.start <= position:
                 for share, count in zip(phase.shares, phase.consumed(min(end, position)), strict=True):
-                    given.pop((share.name, share.identity), None)
-                    given[share.name, share.identity] = count
-        renamed = {held: count for (name, held), count in given.items() if self._identity.get(name) != held}
-        return {name: given.get((name, held), renamed.get(held, 0)) for name, held in self._identity.items()}
+                    drawn.pop((share.name, share.identity), None)
+                    drawn[share.name, share.identity] = count
+        renamed = {data: count for (name, data), count in drawn.items() if self._identity.get(name) != data}
+        return {name: drawn.get((name, data), renamed.get(data, 0)) for name, data in self._identity.items()}
 
     def _begin(self, start: int, weights: Weights) -> None:
-        consumed = self.consumed(start)
-        shares = (Share(name, self._identity[name], weight, consumed[name]) for name, weight in _whole(weights).items())
-        phase = Phase(start, tuple(shares))
-        if not self._phases or self._phases[-1].recipe != phase.recipe:
+        consumed, ratio = self.consumed(start), _integer_ratio(weights)
+        phase = Phase(start, [Share(name, self._identity[name], ratio[name], consumed[name]) for name in ratio])
+        if not self._phases or self._phases[-1].key != phase.key:
             self._phases.append(phase)
 
 
@@ -131,8 +130,8 @@ def _phase_at(phases: Sequence[Phase], sample: int) -> Phase:
     return phases[bisect_right(phases, sample, key=lambda phase: phase.start) - 1]
 
 
-def _whole(weights: Weights) -> dict[str, int]:
-    """The smallest whole numbers in the ratio of the weights as they were written: 0.7 and 0.3 are 7 and 3."""
+def _integer_ratio(weights: Weights) -> dict[str, int]:
+    """The smallest integers in the ratio of the weights as written: 0.7 and 0.3 become 7 and 3."""
     exact = {name: Fraction(str(weight)) for name, weight in weights.items() if weight}
     unit = Fraction(
         math.gcd(*(weight.numerator for weight in exact.values())),

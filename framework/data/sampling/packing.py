@@ -1,4 +1,4 @@
-"""Which whole documents share a row. Worked out once, and kept beside the store."""
+"""Assign whole documents to rows. The assignment is computed once, and cached beside the token store."""
 
 import filecmp
 import tempfile
@@ -10,22 +10,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from framework import files
 from framework.data.arrays import Array, FileArray, chunks
-from framework.data.checksums import DAMAGED, CheckedFolder, write_checksums
 from framework.data.encoder import digest
-from framework.data.holdout import Selection
 from framework.data.order import ORDER_VERSION
-from framework.data.store import Store, read_json, write_json
-from framework.retry import retry
+from framework.data.sampling.holdout import Ranges
+from framework.data.sampling.rows import Row, Segment
+from framework.data.store.checksums import DAMAGED, CheckedFolder, write_checksums
+from framework.data.store.token_store import TokenStore, read_json, write_json
+from framework.storage import files
+from framework.storage.retry import retry
 
 _FILES = ("rows.json", "edges.bin", "members.bin")
 _POOL = 8192
-"""How many neighbouring examples are packed together. This bounds the memory."""
+"""The number of adjacent examples that are packed together. This bounds the memory."""
 
 
 def best_fit(sizes: Sequence[int], capacity: int) -> list[list[int]]:
-    """Indices of `sizes` in rows: the largest first, each into the fullest row that has room."""
+    """Pack the indices of `sizes` into rows by best-fit decreasing: largest first, into the fullest row with room."""
     rows: list[list[int]] = []
     free: list[tuple[int, int]] = []
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
@@ -38,55 +39,70 @@ def best_fit(sizes: Sequence[int], capacity: int) -> list[list[int]]:
     return rows
 
 
-class Packing:
-    """The documents of each row: one, or with `shared` as many as fit."""
+class WholeDocuments:
+    """Rows that begin with a document: one document, truncated if necessary, or with `shared` as many as fit."""
 
-    def __init__(self, store: Store, documents: Selection, seq_len: int, *, shared: bool) -> None:
-        self._store, self._documents, self._seq_len, self._shared = store, documents, seq_len, shared
+    def __init__(self, store: TokenStore, documents: Ranges, seq_len: int, *, shared: bool) -> None:
+        self.store, self.selection, self._seq_len, self._shared = store, documents, seq_len, shared
         folder = store.root / "rows" / digest(ORDER_VERSION, store.checksum, documents.ranges, seq_len, shared)
-        # A scratch disk's cleaner may take the files and leave the folder.
-        is_whole = all(files.exists(folder / name) for name in _FILES) and not files.exists(folder / DAMAGED)
-        if not (totals := read_json(folder / "rows.json") if is_whole else None):
+        # A scratch disk's cleanup job may delete the files and leave the folder.
+        is_intact = all(files.exists(folder / name) for name in _FILES) and not files.exists(folder / DAMAGED)
+        if not (totals := read_json(folder / "rows.json") if is_intact else None):
             totals = files.write_folder(folder, self._write, replace=files.exists(folder))
-        self.rows: int = totals["rows"]
-        self.tokens: int = totals["tokens"]
+        self._rows: int = totals["rows"]
+        self.tokens_per_row: float = totals["tokens"] / self._rows
         self.truncated: int = totals["truncated"]
         self.kept: float = totals["kept"]
-        """The share of the documents' tokens that truncation leaves."""
-        checked = CheckedFolder(folder, self._arrays(folder, self.rows), lambda: self._certify(folder), str(folder))
-        self._edges, self._members = checked["edges"], checked["members"]
+        """The fraction of the documents' tokens that remain after truncation."""
+        self._index = CheckedFolder(folder, self._arrays(folder, self._rows), lambda: self._is_valid(folder)).arrays
 
-    def members(self, row: int) -> list[int]:
+    def __len__(self) -> int:
+        return self._rows
+
+    @property
+    def words(self) -> float:
+        return self.kept * sum(self.store.words(*map(self.store.document_start, run)) for run in self.selection.ranges)
+
+    def row(self, index: int) -> Row:
         if self._shared:
-            return self._members.read(*self._edges.read(row, row + 2).tolist()).tolist()
-        return [first for first, _ in self._documents.resolve(row, row + 1)]
+            documents = self._index["members"].read(*self._index["edges"].read(index, index + 2).tolist()).tolist()
+        else:
+            documents = [first for first, _ in self.selection.resolve(index, index + 1)]
+        segments, words = [], 0.0
+        for document in documents:
+            start, stop = self.store.bounds(document, document + 1).tolist()
+            stop = min(stop, start + self._seq_len + 1)
+            targets = self.store.targets(start, stop) if self.store.has_targets else None
+            segments.append(Segment(self.store.read(start, stop), targets=targets))
+            words += self.store.words(start, stop)
+        return Row(segments, words)
 
     def _pools(self) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64]]]:
-        for start, stop in chunks(len(self._documents), _POOL):
-            runs = list(self._documents.resolve(start, stop))
-            lengths = [np.diff(self._store.bounds(first, last)) for first, last in runs]
+        for start, stop in chunks(len(self.selection), _POOL):
+            runs = list(self.selection.resolve(start, stop))
+            lengths = [np.diff(self.store.bounds(first, last)) for first, last in runs]
             yield np.concatenate([np.arange(first, last) for first, last in runs]), np.concatenate(lengths)
 
     def _arrays(self, folder: Path, rows: int) -> dict[str, Array]:
         return {
             "edges": FileArray(folder / "edges.bin", "<i8", rows * self._shared + 1),
-            "members": FileArray(folder / "members.bin", "<i8", len(self._documents) * self._shared),
+            "members": FileArray(folder / "members.bin", "<i8", len(self.selection) * self._shared),
         }
 
-    def _certify(self, folder: Path) -> bool:
-        with tempfile.TemporaryDirectory() as again:
-            self._write(Path(again))
-            return retry(
-                lambda: all(filecmp.cmp(folder / name, Path(again, name), False) for name in _FILES), f"read {folder}"
-            )
+    def _is_valid(self, folder: Path) -> bool:
+        """Whether packing the documents again gives the same files."""
+        with tempfile.TemporaryDirectory() as temp:
+            self._write(Path(temp))
+            pairs = [(folder / name, Path(temp, name)) for name in _FILES]
+            return retry(lambda: all(filecmp.cmp(*pair, shallow=False) for pair in pairs), f"read {folder}")
 
     def _write(self, folder: Path) -> dict[str, Any]:
-        rows = placed = tokens = whole = truncated = 0
+        rows = placed = tokens = total = truncated = 0
         with open(folder / "edges.bin", "wb") as edges, open(folder / "members.bin", "wb") as members:
             edges.write(bytes(8))
             for numbers, lengths in self._pools():
                 sizes = np.clip(lengths - 1, 0, self._seq_len)  # A document's last token is only a target.
-                tokens, whole = tokens + int(sizes.sum()), whole + int(lengths.sum())
+                tokens, total = tokens + int(sizes.sum()), total + int(lengths.sum())
                 truncated += int((lengths - 1 > sizes).sum())
                 if self._shared:
                     packed = best_fit(sizes.tolist(), self._seq_len)
@@ -95,7 +111,7 @@ class Packing:
                     rows += len(packed)
                 placed += len(numbers)
         rows = rows if self._shared else placed
-        totals = {"rows": rows, "tokens": tokens, "truncated": truncated, "kept": (tokens + placed) / whole}
+        totals = {"rows": rows, "tokens": tokens, "truncated": truncated, "kept": (tokens + placed) / total}
         write_json(folder / "rows.json", **totals)
         write_checksums(folder, self._arrays(folder, rows))
         return totals

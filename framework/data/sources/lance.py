@@ -1,16 +1,15 @@
-"""Lance datasets: opening them, and reading a column of tokens in place."""
+"""Open Lance datasets, and read a column of tokens in place."""
 
 import os
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from framework.config.data import Source
 from framework.data.arrays import MAX_OPEN_FILES, Array
 from framework.errors import RunError, UserError, first_line
-from framework.retry import retry
+from framework.storage.retry import retry
 
 
 def open_dataset(url: str, version: int | None = None) -> Any:
@@ -25,7 +24,7 @@ def open_dataset(url: str, version: int | None = None) -> Any:
 
 
 def token_column(schema: Any, source: Source) -> tuple[str, bool] | None:
-    """The column of tokens, and whether each row holds a list of them. None if the source reads text."""
+    """The name of the token column and whether it holds lists, or None if the source reads text."""
     from pyarrow import types
 
     names = {name.casefold(): name for name in schema.names} | {name: name for name in schema.names}
@@ -38,29 +37,27 @@ def token_column(schema: Any, source: Source) -> tuple[str, bool] | None:
     return None
 
 
-def as_ids(values: Any, url: str) -> NDArray[Any]:
-    if values.null_count:
-        raise UserError(f"{url} has nulls among its tokens. Write it again without them.")
-    return values.to_numpy()
-
-
 class LanceTokens(Array):
-    """One token a row or, with the `ends` of the rows, a list of them."""
+    """A column with one token per row or, if the rows' `ends` are given, a list of tokens per row."""
 
     def __init__(self, url: str, column: str, version: int | None, ends: Array | None, length: int) -> None:
         self.length, self.dtype = length, np.dtype("<i8")
         self._url, self._column, self._version, self._ends = url, column, version, ends
 
-    def read(self, start: int, stop: int) -> NDArray[Any]:
+    def read(self, start: int, stop: int) -> np.ndarray:
         if self._ends is None:
-            return as_ids(self._rows(start, stop), self._url)
-        first, last = self._ends.search(start), self._ends.search(stop - 1)
-        before = int(self._ends.read(first - 1, first)[0]) if first else 0
-        return as_ids(self._rows(first, last + 1).flatten()[start - before : stop - before], self._url)
+            ids = self._rows(start, stop)
+        else:
+            first, last = self._ends.search(start), self._ends.search(stop - 1)
+            before = self._ends.item(first - 1) if first else 0
+            ids = self._rows(first, last + 1).flatten()[start - before : stop - before]
+        if ids.null_count:
+            raise UserError(f"{self._url} has nulls among its tokens. Write it again without them.")
+        return ids.to_numpy()
 
     def _rows(self, start: int, stop: int) -> Any:
         def take() -> Any:
-            return _opened(self, os.getpid()).take(np.arange(start, stop), [self._column])
+            return _open_for_process(self, os.getpid()).take(np.arange(start, stop), [self._column])
 
         try:
             return retry(take, f"read {self._url}").column(0).combine_chunks()
@@ -69,6 +66,6 @@ class LanceTokens(Array):
 
 
 @lru_cache(MAX_OPEN_FILES)
-def _opened(tokens: LanceTokens, process: int) -> Any:
-    """One handle for each process: a forked child that used its parent's would wait for threads that it lacks."""
+def _open_for_process(tokens: LanceTokens, pid: int) -> Any:
+    """Each process needs its own handle: with its parent's, a forked child would wait for threads that it lacks."""
     return open_dataset(tokens._url, tokens._version)

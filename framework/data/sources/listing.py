@@ -1,4 +1,4 @@
-"""The files behind a source's path, and the format of each."""
+"""List the files that a source's path names, and decide the format of each."""
 
 import logging
 import os
@@ -6,7 +6,7 @@ import re
 import sysconfig
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -15,34 +15,25 @@ from fsspec.implementations.local import LocalFileSystem
 
 from framework.config.data import Source
 from framework.data.encoder import digest
+from framework.data.sources.formats import format_by_suffix
 from framework.errors import UserError, first_line
-from framework.files import exists
 from framework.redaction import is_redacted, split_query
-from framework.retry import is_passing, retry
+from framework.storage.files import exists
+from framework.storage.retry import is_transient, retry
 
 log = logging.getLogger(__name__)
 
 STDLIB = "stdlib://"
 
-_SUFFIXES = {
-    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    **dict.fromkeys((".arrow", ".feather"), "arrow"),
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".ds": "datatrove",
-    ".bin": "bin",  # Megatron, llm.c or nanoGPT: its header, or the index beside it, tells which.
-}
-_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
+_OTHER_SUFFIXES = (".txt", ".train", ".lance", ".idx")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _NOT_LIBRARY = re.compile(r"(site|dist)-packages|tests?|idle_test|__pycache__|config-.*")
-_COMPANION = re.compile(r".*\.(idx|ds\.index|ds\.metadata|ds\.loss)|meta\.pkl")
-_PAPERWORK = re.compile(r"(?i)(readme|licen[cs]e)(\.(md|txt|rst))?|dataset_infos?\.json|_SUCCESS|thumbs\.db")
+_SIDECAR = re.compile(r".*\.(idx|ds\.index|ds\.metadata|ds\.loss)|meta\.pkl")
+_NOT_DATA = re.compile(r"(?i)(readme|licen[cs]e)(\.(md|txt|rst))?|dataset_infos?\.json|_SUCCESS|thumbs\.db")
 
 
-class Unreachable(UserError):
-    """There is no way to ask what a source now holds, although it may have been prepared."""
+class UnreachableError(UserError):
+    """The source cannot be listed now, although its tokens may be in the cache."""
 
 
 @dataclass(frozen=True)
@@ -53,23 +44,23 @@ class File:
     format: str
     size: int
     stamp: str
-    """Changes when the content does."""
+    """A version marker that changes when the content does."""
 
 
 def absolute(path: str) -> str:
-    """The path as it reads from any working directory."""
+    """The path in a form that does not depend on the working directory."""
     if path.startswith(STDLIB):
         return f"{STDLIB}{sysconfig.get_path('stdlib')}/{path.removeprefix(STDLIB)}"
     return path if "://" in path else os.path.abspath(os.path.expanduser(path))
 
 
 def is_hub(source: Source) -> bool:
-    """Whether `datasets` finds the files. `owner/name` is on the hub unless `owner` is a folder here."""
+    """Whether the `datasets` library reads the source. `owner/name` means the hub unless `owner` is a local folder."""
     if source.format or "://" in source.path or exists(Path(absolute(source.path))):
         return source.format == "hub"
     if source.config or source.split or source.revision:
         return True
-    is_file = _format_of(source.path) != "text" or source.path.lower().endswith((".txt", ".train", ".lance", ".idx"))
+    is_file = format_by_suffix(source.path) != "text" or source.path.lower().endswith(_OTHER_SUFFIXES)
     return bool(_HUB_NAME.fullmatch(source.path)) and not is_file and not exists(Path(source.path).parent)
 
 
@@ -80,9 +71,9 @@ def is_remote(source: Source) -> bool:
 
 
 def list_files(source: Source) -> list[File]:
-    """In the order of their names."""
+    """The source's files, sorted by name."""
     if is_redacted(source.path):
-        raise Unreachable(f"The query of {source.path} was not stored. Give the whole URL again, as an override.")
+        raise UnreachableError(f"The query of {source.path} was not stored. Give the whole URL again, as an override.")
     find = _standard_library if source.path.startswith(STDLIB) else _find
     try:
         files = retry(lambda: find(source), f"list {source.path}")
@@ -94,34 +85,30 @@ def list_files(source: Source) -> list[File]:
     return files
 
 
-def info_of(system: Any, path: str) -> dict[str, Any] | None:
-    """None if there is no such file. fsspec's `exists` says that after any error, and over HTTP so does `info`."""
+def file_info(system: Any, path: str) -> dict[str, Any] | None:
+    """Return None only if the file is missing. fsspec's `exists`, and `info` over HTTP, say so after any error."""
     try:
         return system.info(path)
     except OSError as error:
-        if is_passing(error):
+        if is_transient(error):
             raise
         return None
 
 
-def stamp_of(info: dict[str, Any]) -> str:
-    """From what a file system says of a file. Each has its own words for a version."""
+def file_stamp(info: dict[str, Any]) -> str:
+    """Hash a file's fsspec `info`. Each file system reports the version under different keys."""
     keys = ("size", "mtime", "ETag", "etag", "md5Hash", "LastModified", "last_modified", "blob_id", "url")
     if unquote(info.get("url", "")) not in ("", unquote(info.get("name", ""))):
-        info = info | {"url": (info["name"], info.get("Last-Modified"))}  # A redirect may be signed anew each time.
-    marks = [str(info[key]) for key in keys if key in info]
-    return digest(marks if len(marks) > 1 else [*marks, str(info.get("created"))])
-
-
-def _format_of(name: str) -> str:
-    return _SUFFIXES.get(PurePosixPath(_COMPRESSED.sub("", name.lower())).suffix, "text")
+        info = info | {"url": (info["name"], info.get("Last-Modified"))}  # A redirect's signature may change.
+    values = [str(info[key]) for key in keys if key in info]
+    return digest(values if len(values) > 1 else [*values, str(info.get("created"))])
 
 
 def _standard_library(source: Source) -> list[File]:
     root = Path(sysconfig.get_path("stdlib"))
     files = []
-    for folder, inner, names in os.walk(root, onerror=_raise_unless_absent):
-        inner[:] = [name for name in inner if not _NOT_LIBRARY.fullmatch(name)]
+    for folder, subfolders, names in os.walk(root, onerror=_raise_if_transient):
+        subfolders[:] = [name for name in subfolders if not _NOT_LIBRARY.fullmatch(name)]
         for path in (Path(folder, name) for name in names):
             if path.relative_to(root).match(source.path.removeprefix(STDLIB)) and path.is_file():
                 status = path.stat()
@@ -133,66 +120,60 @@ def _find(source: Source) -> list[File]:
     system, path = fsspec.url_to_fs(absolute(source.path))
     path = path.removesuffix(".idx") + ".bin" if path.endswith(".idx") else path
     # Megatron names a pair of files by the prefix that they share.
-    named = next((name for name in (path, f"{path}.bin") if info_of(system, name)), None)
+    named = next((name for name in (path, f"{path}.bin") if file_info(system, name)), None)
     if named:
-        return _entry(system, named, source, given=True)
+        return _files_at(system, named, source, top_level=True)
     if not (wildcard := re.search(r"/[^/]*[*?[]", path)):
         return []
     files: list[File] = []
     folders: tuple[str, ...] = ()
-    for name in sorted(_strict(system).glob(path)):
+    for name in sorted(_with_strict_globs(system).glob(path)):
         hidden = "/." in name[wildcard.start() :] and "/." not in path[wildcard.start() :]
-        if not hidden and not _COMPANION.fullmatch(name.rpartition("/")[2]) and not name.startswith(folders):
-            files += (found := _entry(system, name, source, given=True))
+        if not hidden and not _SIDECAR.fullmatch(name.rpartition("/")[2]) and not name.startswith(folders):
+            files += (found := _files_at(system, name, source, top_level=True))
             if len(found) != 1 or found[0].format == "lance" or not found[0].url.endswith(name):
-                folders += (f"{name}/",)  # `**` matches what lies inside as well.
+                folders += (f"{name}/",)  # `**` also matches the folder's contents, which are already listed.
     return files
 
 
-def _strict(system: Any) -> Any:
-    """A copy whose globs do not pass over a folder that they fail to list, which would leave a shorter corpus."""
+def _with_strict_globs(system: Any) -> Any:
+    """Copy a file system so that its globs raise when listing a folder fails. By default they omit its files."""
     system = type(system)(*system.storage_args, **system.storage_options, skip_instance_cache=True)
     for name in ("walk", "_walk"):
         if hasattr(system, name):
-            setattr(system, name, partial(getattr(system, name), on_error=_raise_unless_absent))
+            setattr(system, name, partial(getattr(system, name), on_error=_raise_if_transient))
     return system
 
 
-def _raise_unless_absent(error: OSError) -> None:
-    if is_passing(error) and not str(error.filename).endswith("lost+found"):
+def _raise_if_transient(error: OSError) -> None:
+    if is_transient(error) and not str(error.filename).endswith("lost+found"):
         raise error
 
 
-def _entry(system: Any, path: str, source: Source, *, given: bool = False) -> list[File]:
-    """A file, or all that a folder holds. Links are followed."""
+def _files_at(system: Any, path: str, source: Source, *, top_level: bool = False) -> list[File]:
+    """The file at `path`, or all data files under that folder. Symbolic links are followed."""
     local = isinstance(system, LocalFileSystem)
     url = path if local else system.unstrip_protocol(path)
     info = system.info(os.path.realpath(path) if local else path)
     if info["type"] != "directory":
-        return [
-            File(
-                url,
-                source.format or _format_of(path if source.legacy else split_query(path)[0]),
-                info["size"] or 0,
-                stamp_of(info),
-            )
-        ]
+        file_format = source.format or format_by_suffix(path if source.legacy else split_query(path)[0])
+        return [File(url, file_format, info["size"] or 0, file_stamp(info))]
     names = sorted(name.rstrip("/").rpartition("/")[2] for name in system.ls(path, detail=False))
     if "_versions" in names:
-        system = _strict(system)
-        versions = sorted(map(stamp_of, system.find(f"{path}/_versions", detail=True).values()))
+        system = _with_strict_globs(system)
+        versions = sorted(map(file_stamp, system.find(f"{path}/_versions", detail=True).values()))
         return [File(url, "lance", system.du(path), digest(versions))]
     if "dataset_dict.json" in names:
         splits = [name for name in names if system.info(f"{path}/{name}")["type"] == "directory"]
         if (split := source.split or "train") not in splits:
             raise UserError(f"{url} has no split '{split}'. Set the source's split to one of: {', '.join(splits)}.")
         names = [split]
-    elif "state.json" in names and "dataset_info.json" in names:  # Its other Arrow files are what `map` has cached.
+    elif "state.json" in names and "dataset_info.json" in names:  # Any other Arrow files are caches of `map`.
         names = [name for name in names if re.fullmatch(r"data-\d+-of-\d+\.arrow", name)]
-    elif given and source.split and source.format != "hub":
+    elif top_level and source.split and source.format != "hub":
         raise UserError(f"{url} is not a save_to_disk folder with splits. Remove split, or set format: hub.")
-    names = [name for name in names if not name.startswith(".") and not _COMPANION.fullmatch(name)]
-    if source.format != "hub" and (paperwork := [name for name in names if _PAPERWORK.fullmatch(name)]):
-        log.info(f"Left out of {url}, as not part of the data: {', '.join(paperwork)}")
-        names = [name for name in names if name not in paperwork]
-    return [file for name in names for file in _entry(system, f"{path}/{name}", source)]
+    names = [name for name in names if not name.startswith(".") and not _SIDECAR.fullmatch(name)]
+    if source.format != "hub" and (ignored := [name for name in names if _NOT_DATA.fullmatch(name)]):
+        log.info(f"Left out of {url}, as not part of the data: {', '.join(ignored)}")
+        names = [name for name in names if name not in ignored]
+    return [file for name in names for file in _files_at(system, f"{path}/{name}", source)]

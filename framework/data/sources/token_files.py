@@ -1,79 +1,101 @@
-"""The layouts of other tools' token files: Megatron, llm.c, nanoGPT and datatrove."""
+"""The layouts of other tools' token files: Megatron, llm.c, nanoGPT, datatrove and Lance."""
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import fsspec
 import numpy as np
-from numpy.typing import NDArray
 
-from framework.data.arrays import FileArray, chunks
-from framework.data.listing import File, info_of, stamp_of
-from framework.data.readers import Broken
-from framework.data.readers.streams import is_archive, read_head, refuse_numpy, refuse_pointer
+from framework.config.data import Source
+from framework.data.arrays import Array, FileArray, chunks
+from framework.data.sources.lance import LanceTokens, open_dataset, token_column
+from framework.data.sources.listing import File, file_info, file_stamp
+from framework.data.sources.readers.reading import BadRecordError
+from framework.data.sources.readers.streams import is_compressed, read_head, refuse_lfs_pointer, refuse_numpy
 from framework.redaction import split_query
-from framework.retry import retry
+from framework.storage.retry import retry
 
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _LLMC_HEADER = 1024
 _LLMC_KINDS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}
+_DAMAGED = "a file is cut short or damaged"
+
+
+@dataclass(frozen=True)
+class InPlace:
+    """The location of tokens that another tool wrote."""
+
+    url: str
+    offset: int = 0
+    column: str | None = None
+    """This field and the next two apply only to Lance."""
+    version: int | None = None
+    nested: bool = False
+
+    def array(self, dtype: str, length: int, ends: Array | None = None) -> Array:
+        if self.column is None:
+            return FileArray(self.url, dtype, length, self.offset)
+        return LanceTokens(self.url, self.column, self.version, ends if self.nested else None, length)
 
 
 @dataclass(frozen=True)
 class TokenFile:
+    location: InPlace
     dtype: str
     tokens: int
-    offset: int = 0
-    ends: Callable[[], Iterator[NDArray[Any]]] | None = None
-    """Where the documents end, a chunk at a time, if an index says."""
+    """For a nested Lance column this is an estimate, and only `ends` gives the exact number."""
+    ends: Iterator[np.ndarray] | None = None
+    """The documents' end offsets, in chunks. None if the file has no index."""
 
 
-def companion_stamps(file: File) -> list[str | None]:
-    """Stamps of the files that describe this one."""
+def sidecar_stamps(file: File) -> list[str | None]:
+    """The stamps of the index and metadata files that may lie beside a token file."""
     names = [_megatron_index(file.url), _beside(file.url, ".index"), _beside(file.url, ".metadata")]
-    return [stamp_of(info) if info else None for info in map(_info, names)]
+    return [file_stamp(info) if info else None for info in map(_info, names)]
 
 
-def describe(file: File, vocabulary: int, dtype: str | None) -> TokenFile:
-    """`dtype` is the source's."""
-    refuse_pointer(head := read_head(file.url))
+def read_layout(file: File, source: Source, vocabulary: int) -> TokenFile:
+    """Detect and validate a token file's layout."""
+    if file.format == "lance tokens":
+        return _lance(file, source)
+    refuse_lfs_pointer(head := read_head(file.url))
     refuse_numpy(head)
-    if is_archive(head) and not file.url.endswith((".bin", ".ds")):
-        raise Broken("tokens are read in place, so the file cannot be compressed. Unpack it")
+    if is_compressed(head) and not file.url.endswith((".bin", ".ds")):
+        raise BadRecordError("tokens are read in place, so the file cannot be compressed. Unpack it")
     if file.format == "datatrove":
         return _datatrove(file, vocabulary)
     magic, _, count = struct.unpack_from("<3i", head.ljust(12, b"\0"))
-    has_header = magic in _LLMC_KINDS or (
-        count > 0 and file.size - _LLMC_HEADER in (2 * count, 4 * count) and not any(head[12:1024])
-    )
+    has_llmc_size = count > 0 and file.size - _LLMC_HEADER in (2 * count, 4 * count)
+    has_header = magic in _LLMC_KINDS or (has_llmc_size and not any(head[12:1024]))
     if file.format == "megatron" or (file.format == "bin" and _info(_megatron_index(file.url))):
         found = _megatron(file)
     elif file.format == "llmc" or (file.format == "bin" and has_header):
         found = _llmc(file, head)
     else:
-        return _headerless(file, _bare_type(head, vocabulary, dtype))
-    if dtype:
-        raise Broken("its header or index gives the type of its ids. Remove the source's dtype")
+        return _headerless(file, _headerless_dtype(head, vocabulary, source.dtype))
+    if source.dtype:
+        raise BadRecordError("its header or index gives the type of its ids. Remove the source's dtype")
     return found
 
 
-def _bare_type(head: bytes, vocabulary: int, stated: str | None) -> str:
-    """Ids that are read as narrower ones would train without an error, on a 0 after each."""
+def _headerless_dtype(head: bytes, vocabulary: int, configured: str | None) -> str:
+    """Check the width of the ids. Read too narrowly, each id is followed by a 0, and training would not notice."""
     advice = "Set the source's dtype to uint16, uint32 or int64, or put its Megatron .idx beside it"
-    if vocabulary > 1 << 16 and not stated:
-        raise Broken(f"nothing says how wide its ids are, and 16 bits cannot hold {vocabulary:,} tokens. {advice}")
-    dtype = np.dtype(stated or "uint16").newbyteorder("<")
+    if vocabulary > 1 << 16 and not configured:
+        cause = f"nothing says how wide its ids are, and 16 bits cannot hold {vocabulary:,} tokens"
+        raise BadRecordError(f"{cause}. {advice}")
+    dtype = np.dtype(configured or "uint16").newbyteorder("<")
     ids = np.frombuffer(head, dtype, len(head) // dtype.itemsize)
     if len(ids) >= 32 and ids.any() and not ids[1::2].any():
-        raise Broken(f"read as {dtype.name}, every second id is 0, so they are likely wider. {advice}")
+        raise BadRecordError(f"read as {dtype.name}, every second id is 0, so they are likely wider. {advice}")
     return dtype.str
 
 
 def _info(url: str) -> dict[str, Any] | None:
-    return retry(lambda: info_of(*fsspec.url_to_fs(url)), f"look for {url}")
+    return retry(lambda: file_info(*fsspec.url_to_fs(url)), f"look for {url}")
 
 
 def _beside(url: str, suffix: str, instead_of: str = "") -> str:
@@ -82,25 +104,25 @@ def _beside(url: str, suffix: str, instead_of: str = "") -> str:
 
 
 def _headerless(file: File, dtype: str, ends: Any = None) -> TokenFile:
-    tokens, spare = divmod(file.size, width := np.dtype(dtype).itemsize)
-    if spare:
-        raise Broken(f"its {file.size:,} bytes are no whole number of {width}-byte tokens: it is cut short")
-    return TokenFile(dtype, tokens, ends=ends)
+    tokens, remainder = divmod(file.size, width := np.dtype(dtype).itemsize)
+    if remainder:
+        raise BadRecordError(f"its {file.size:,} bytes are not a multiple of {width}, a token's size: it is cut short")
+    return TokenFile(InPlace(file.url), dtype, tokens, ends)
 
 
 def _llmc(file: File, head: bytes) -> TokenFile:
     if len(head) < _LLMC_HEADER:
-        raise Broken(f"it is cut short: an llm.c header alone takes {_LLMC_HEADER} bytes")
+        raise BadRecordError(f"it is cut short: an llm.c header alone takes {_LLMC_HEADER} bytes")
     magic, version, count = struct.unpack_from("<3i", head)
     if magic not in _LLMC_KINDS:
-        raise Broken(f"its llm.c header is damaged: the magic number is {magic}, not 20240520 or 20240801")
+        raise BadRecordError(f"its llm.c header is damaged: the magic number is {magic}, not 20240520 or 20240801")
     known, dtype = _LLMC_KINDS[magic]
     if version != known:
-        raise Broken(f"its llm.c header has version {version}, and only {known} goes with the magic number {magic}")
-    if file.size != _LLMC_HEADER + count * np.dtype(dtype).itemsize:
-        held = (file.size - _LLMC_HEADER) // np.dtype(dtype).itemsize
-        raise Broken(f"its llm.c header counts {count:,} tokens, but it holds {held:,}: it is cut short or damaged")
-    return TokenFile(dtype, count, _LLMC_HEADER)
+        raise BadRecordError(f"its llm.c header has version {version}, but the magic number {magic} needs {known}")
+    if file.size != _LLMC_HEADER + count * (width := np.dtype(dtype).itemsize):
+        actual = (file.size - _LLMC_HEADER) // width
+        raise BadRecordError(f"its llm.c header counts {count:,} tokens, but it holds {actual:,}: {_DAMAGED}")
+    return TokenFile(InPlace(file.url, _LLMC_HEADER), dtype, count)
 
 
 def _megatron_index(url: str) -> str:
@@ -110,43 +132,42 @@ def _megatron_index(url: str) -> str:
 def _megatron(file: File) -> TokenFile:
     url = _megatron_index(file.url)
     if not (info := _info(url)):
-        raise Broken(f"its Megatron index, {url}, is missing")
-    refuse_pointer(head := read_head(url))
+        raise BadRecordError(f"its Megatron index, {url}, is missing")
+    refuse_lfs_pointer(head := read_head(url))
     if len(head) < _MEGATRON_HEADER.size or not head.startswith(b"MMIDIDX\0\0"):
-        raise Broken(f"{url} is damaged, or not a Megatron index: it does not start with an MMIDIDX header")
+        raise BadRecordError(f"{url} is damaged, or not a Megatron index: it does not start with an MMIDIDX header")
     _, version, code, count, bounds = _MEGATRON_HEADER.unpack_from(head)
     if version != 1:
-        raise Broken(f"{url} has version {version}, and only version 1 is known")
+        raise BadRecordError(f"{url} has version {version}, and only version 1 is known")
     if code not in _MEGATRON_TYPES:
-        raise Broken(
-            f"{url} has type code {code}, which is {'for floats' if code in (6, 7) else 'unknown'}, not tokens"
-        )
+        kind = "for floats" if code in (6, 7) else "unknown"
+        raise BadRecordError(f"{url} has type code {code}, which is {kind}, not tokens")
     size = _MEGATRON_HEADER.size + 12 * count + 8 * bounds
     if info["size"] not in (size, size + count):
-        raise Broken(f"{url} has {info['size']:,} bytes where its header needs {size:,}: it is cut short or damaged")
+        raise BadRecordError(f"{url} has {info['size']:,} bytes where its header needs {size:,}: {_DAMAGED}")
     width = np.dtype(_MEGATRON_TYPES[code]).itemsize
     lengths = FileArray(url, "<i4", count, _MEGATRON_HEADER.size)
     offsets = FileArray(url, "<i8", count, lengths.offset + 4 * count)
     documents = FileArray(url, "<i8", bounds, offsets.offset + 8 * count)
-    needed = int(offsets.read(count - 1, count)[0]) + width * int(lengths.read(count - 1, count)[0]) if count else 0
+    needed = offsets.item(count - 1) + width * lengths.item(count - 1) if count else 0
     if needed != file.size:
-        raise Broken(f"it has {file.size:,} bytes where {url} needs {needed:,}: one of them is cut short or damaged")
+        raise BadRecordError(f"it has {file.size:,} bytes where {url} needs {needed:,}: {_DAMAGED}")
 
-    def ends() -> Iterator[NDArray[Any]]:
+    def ends() -> Iterator[np.ndarray]:
         position = 0
         for span in chunks(count):
             sizes = lengths.read(*span).astype(np.int64) * width
             if sizes.min() < 0 or not np.array_equal(offsets.read(*span), position + np.cumsum(sizes) - sizes):
-                raise Broken(f"{url} is damaged: its offsets do not follow from its lengths")
+                raise BadRecordError(f"{url} is damaged: its offsets do not follow from its lengths")
             position += int(sizes.sum())
         for span in chunks(bounds, 1 << 16):
             firsts = documents.read(*span)
             if firsts[0] < 0 or firsts[-1] > count or (np.diff(firsts) < 0).any():
-                raise Broken(f"{url} is damaged: its document bounds do not ascend within its sequences")
+                raise BadRecordError(f"{url} is damaged: its document bounds do not ascend within its sequences")
             if len(firsts := firsts[firsts < count]):
                 yield offsets.read(int(firsts[0]), int(firsts[-1]) + 1)[firsts - firsts[0]] // width
 
-    return TokenFile(_MEGATRON_TYPES[code], file.size // width, ends=ends)
+    return TokenFile(InPlace(file.url), _MEGATRON_TYPES[code], file.size // width, ends())
 
 
 def _datatrove(file: File, vocabulary: int) -> TokenFile:
@@ -154,13 +175,31 @@ def _datatrove(file: File, vocabulary: int) -> TokenFile:
     if _info(metadata := _beside(file.url, ".metadata")):
         _, bar, stated = read_head(metadata).decode(errors="replace").partition("\n")[0].strip().rpartition("|")
         if bar and stated not in ("2", "4"):
-            raise Broken(f"{metadata} says that a token takes '{stated[:20]}' bytes, not 2 or 4")
+            raise BadRecordError(f"{metadata} says that a token takes '{stated[:20]}' bytes, not 2 or 4")
         width = int(stated) if bar else None
     if not (info := _info(url := _beside(file.url, ".index"))) or not file.size:
         return _headerless(file, f"<u{width or (4 if vocabulary > 1 << 16 else 2)}")
-    count, spare = divmod(info["size"], 8)
+    count, remainder = divmod(info["size"], 8)
     index = FileArray(url, "<u8", count)
-    tokens = int(index.read(count - 1, count)[0]) if count else 0
-    if spare or file.size not in ([width * tokens] if width else [2 * tokens, 4 * tokens]):
-        raise Broken(f"it has {file.size:,} bytes, and {url} counts {tokens:,} tokens: one is cut short or damaged")
-    return _headerless(file, f"<u{file.size // tokens}", lambda: (index.read(*span) for span in chunks(count)))
+    tokens = index.item(count - 1) if count else 0
+    if remainder or file.size not in ([width * tokens] if width else [2 * tokens, 4 * tokens]):
+        raise BadRecordError(f"it has {file.size:,} bytes, and {url} counts {tokens:,} tokens: {_DAMAGED}")
+    return _headerless(file, f"<u{file.size // tokens}", (index.read(*span) for span in chunks(count)))
+
+
+def _lance(file: File, source: Source) -> TokenFile:
+    dataset = open_dataset(file.url)
+    column, nested = token_column(dataset.schema, source) or ("", False)
+    location, rows = InPlace(file.url, column=column, version=dataset.version, nested=nested), dataset.count_rows()
+    if not nested:
+        return TokenFile(location, "<i8", rows)
+
+    def ends() -> Iterator[np.ndarray]:
+        position = 0
+        for batch in dataset.to_batches([column], batch_size=1024):
+            lengths = batch.column(0).value_lengths().fill_null(0).to_numpy()
+            yield position + np.cumsum(lengths, dtype=np.int64)
+            position += int(lengths.sum(dtype=np.int64))
+
+    head = dataset.head(1024, columns=[column]).column(0).combine_chunks()
+    return TokenFile(location, "<i8", len(head.flatten()) * rows // max(len(head), 1), ends())

@@ -1,72 +1,69 @@
-"""Where in the cache a source's tokens are, found without looking at the source."""
+"""Find a source's token store in the cache, without accessing the source itself."""
 
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from framework import files, hub
 from framework.config.data import DataConfig, Source
 from framework.data.encoder import Encoder, digest
-from framework.data.listing import File, absolute, is_hub
-from framework.data.store import Shard, Store, read_json
-from framework.errors import UserError
+from framework.data.sources.listing import File, absolute, is_hub
+from framework.data.store.token_store import Shard, TokenStore, read_json, write_json
 from framework.redaction import redact
+from framework.storage import files, hub
 
 
 def cache_root(data: DataConfig) -> Path:
     return (data.cache_dir or files.cache_dir() / "tokens").absolute()
 
 
-def settings(source: Source, data: DataConfig, encoder: Encoder) -> dict[str, Any]:
-    """All that decides a shard but its input."""
-    chosen = source.model_dump(exclude={"path", "name", "weight", "limit"}, exclude_defaults=True)
-    chosen["tokenizer"] = encoder.fingerprint
-    if source.has_examples:
-        chosen["seq_len"] = data.seq_len
-    if source.messages:
-        chosen["chat"] = [encoder.tokenizer.chat_template, encoder.tokenizer.special_tokens_map]
-    if source.messages and not source.legacy:
-        chosen["chat rules"] = 2
-    return chosen
-
-
-def manifest_paths(source: Source, data: DataConfig, encoder: Encoder, commit: str | None) -> list[Path]:
-    """That of the latest preparation. A hub dataset has one for each commit as well, since runs keep theirs."""
-    place = source.path if is_hub(source) else redact(absolute(source.path))
-    key = digest(place, source.limit, data.packing, settings(source, data, encoder))
-    return [cache_root(data) / "sources" / f"{name}.json" for name in ([digest(key, commit), key] if commit else [key])]
-
-
-def manifest_path(source: Source, data: DataConfig, encoder: Encoder) -> Path:
-    *of_commit, latest = manifest_paths(
-        source, data, encoder, hub.pins().get(hub.dataset_key(source.path, source.revision))
-    )
-    return next(filter(files.exists, of_commit), latest)
-
-
-def shard_of(fields: dict[str, Any], source: Source) -> Shard:
-    """The store has the URL of a token file without its query, which comes from the source."""
-    shard = Shard.parse(fields)
-    if shard.in_place and shard.in_place.url == redact(source.path):
-        return replace(shard, in_place=replace(shard.in_place, url=source.path))
-    return shard
-
-
-def inputs_of(found: list[File]) -> str:
-    """Changes when a file is added, removed or changed."""
+def hash_inputs(found: list[File]) -> str:
+    """A hash that changes when a file is added, removed or modified."""
     return digest([asdict(file) for file in found])
 
 
-def end_token_of(source: Source, encoder: Encoder) -> int:
-    return encoder.eos if source.end_token is None else source.end_token
+class CatalogEntry:
+    """The manifest that lists one source's shards, for one tokenizer and data config."""
 
+    def __init__(self, source: Source, data: DataConfig, encoder: Encoder) -> None:
+        self.source, self.data, self.encoder, self.root = source, data, encoder, cache_root(data)
+        self.end_token = encoder.eos if source.end_token is None else source.end_token
+        self.hub_key = hub.dataset_key(source.path, source.revision)
+        self.settings = source.model_dump(exclude={"path", "name", "weight", "limit"}, exclude_defaults=True)
+        """Everything that decides a shard's content, apart from its input files."""
+        self.settings["tokenizer"] = encoder.fingerprint
+        if source.has_examples:
+            self.settings["seq_len"] = data.seq_len
+        if source.messages:
+            self.settings["chat"] = [encoder.tokenizer.chat_template, encoder.tokenizer.special_tokens_map]
+        if source.messages and not source.legacy:
+            self.settings["chat rules"] = 2
+        location = source.path if is_hub(source) else redact(absolute(source.path))
+        self._key = digest(location, source.limit, data.packing, self.settings)
 
-def open_store(source: Source, data: DataConfig, encoder: Encoder) -> Store:
-    manifest = read_json(manifest_path(source, data, encoder))
-    if manifest is None:
-        raise UserError(
-            f"{source.path} has no token store in {cache_root(data)}. Run `pretrain prepare`, and on several "
-            "nodes set data.cache_dir to a folder that they share."
-        )
-    shards = [shard_of(fields, source) for fields in manifest["shards"]]
-    return Store(cache_root(data), shards, encoder.size, end_token_of(source, encoder))
+    def find_store(self, inputs: str | None = None) -> TokenStore | None:
+        """Return None if the source was never prepared or, given the hash of its files, was prepared from others."""
+        manifest = self.read_manifest()
+        if not manifest or inputs not in (None, manifest["inputs"]):
+            return None
+        shards = list(map(self._parse_shard, manifest["shards"]))
+        return TokenStore(self.root, shards, self.encoder.size, self.end_token)
+
+    def read_manifest(self) -> dict[str, Any]:
+        *of_commit, latest = self._paths(hub.pins().get(self.hub_key))
+        return read_json(next(filter(files.exists, of_commit), latest)) or {}
+
+    def write_manifest(self, shards: list[Shard], inputs: str | None, commit: str | None) -> None:
+        for path in self._paths(commit):
+            write_json(path, path=redact(self.source.path), inputs=inputs, commit=commit, shards=shards)
+
+    def _paths(self, commit: str | None) -> list[Path]:
+        """The last path is the latest preparation's. Hub datasets also have one per commit, since runs pin theirs."""
+        names = [digest(self._key, commit), self._key] if commit else [self._key]
+        return [self.root / "sources" / f"{name}.json" for name in names]
+
+    def _parse_shard(self, fields: dict[str, Any]) -> Shard:
+        """A token file's URL is stored with its query redacted, so restore it from the source."""
+        shard = Shard.parse(fields)
+        if shard.in_place and shard.in_place.url == redact(self.source.path):
+            return replace(shard, in_place=replace(shard.in_place, url=self.source.path))
+        return shard

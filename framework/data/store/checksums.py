@@ -1,36 +1,36 @@
-"""A checksum for each block of the store's arrays, so that every read is checked and no start reads the corpus."""
+"""Per-block checksums of the store's arrays, so that every read is verified without a full scan at start-up."""
 
 import logging
+import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from framework import files
 from framework.data.arrays import Array, FileArray, chunks
 from framework.errors import RunError
-from framework.retry import cause_of, retry
+from framework.storage import files
+from framework.storage.retry import cause_of, retry
 
 log = logging.getLogger(__name__)
 
 BLOCK_BYTES = 1 << 14
 DAMAGED = "damaged"
-"""A file of this name in a folder of the store makes the next start build that folder again."""
+"""A file with this name in one of the store's folders makes the next start rebuild that folder."""
 _BLOCKS_AT_ONCE = 256
 _PAGE_BLOCKS, _PAGES = 1024, 1024
-"""The checksums that stay in memory cover 16 GB, which is far more than the shuffle reads from at a time."""
+"""The cached checksums cover 16 GB of data, which is far more than the shuffle reads from at a time."""
 _HASH_ITEMS = 2
 """A file of checksums ends with a 64-bit hash of them all."""
 
 
-class DamagedTokens(RunError):
-    """A part of the store, or a token file that it reads in place, is not as it was when it was prepared."""
+class CorruptTokensError(RunError):
+    """A part of the store, or a token file that it reads in place, has changed since it was prepared."""
 
 
 def write_checksums(folder: Path, arrays: Mapping[str, Array]) -> None:
@@ -40,80 +40,77 @@ def write_checksums(folder: Path, arrays: Mapping[str, Array]) -> None:
 
 
 class CheckedFolder:
-    """The arrays of one folder of the store.
+    """The arrays in one folder of the store, verified as they are read.
 
-    Release 1 wrote no checksums of blocks. They are added when such a folder is first read, if `certify` finds that
-    its content is right.
+    Release 1 wrote no block checksums. They are added when such a folder is first read, if `is_valid` confirms its
+    content.
     """
 
-    def __init__(self, folder: Path, arrays: Mapping[str, Array], certify: Callable[[], bool], what: str) -> None:
-        self._folder, self._arrays, self._certify, self._what = folder, arrays, certify, what
+    def __init__(self, folder: Path, arrays: Mapping[str, Array], is_valid: Callable[[], bool], url: str = "") -> None:
+        self._folder, self._unchecked, self._is_valid, self._label = folder, arrays, is_valid, url or folder
         self._sums: Mapping[str, Array] | None = None
         self._lock = threading.Lock()
-
-    def __getitem__(self, name: str) -> Array:
-        return _CheckedArray(self, name, self._arrays[name])
+        self.arrays = {name: _CheckedArray(self, name, array) for name, array in arrays.items()}
 
     def content_hash(self, name: str) -> str:
         sums = self._checksums()[name]
         return sums.read(sums.length - _HASH_ITEMS, sums.length).tobytes().hex()
 
-    def verify(self, *, mend: bool = False) -> None:
-        """Check all of it. Only with `mend` is anything written: missing checksums, or the mark of damage."""
+    def verify(self, *, repair: bool = False) -> None:
+        """Verify every block. Only `repair` writes anything: missing checksums, or the `DAMAGED` marker."""
         if (stored := self._stored()) is None:
-            if mend:
+            if repair:
                 self._checksums()
-            elif not self._certify():
-                raise self.damage("its checksum is another", mark=False)
+            elif not self._is_valid():
+                raise self.damage("its checksum does not match", mark=False)
             return
-        for name, array in self._arrays.items():
+        for name, array in self._unchecked.items():
             at = 0
             for sums in _checksums_of(array):
                 if (wrong := np.flatnonzero(sums != stored[name].read(at, at + len(sums)))).size:
-                    raise self.damage(f"block {at + int(wrong[0]):,} of its {name} differs", mark=mend)
+                    raise self.damage(f"block {at + int(wrong[0]):,} of its {name} differs", mark=repair)
                 at += len(sums)
 
-    def damage(self, cause: str, *, mark: bool = True) -> DamagedTokens:
+    def damage(self, cause: str, *, mark: bool = True) -> CorruptTokensError:
         if mark:
-            with suppress(OSError):  # In a store that is read-only, the message has to do.
+            with suppress(OSError):  # A read-only store cannot be marked, but the error is still reported.
                 (self._folder / DAMAGED).touch()
         advice = "The next start" if mark else "`pretrain prepare`"
-        return DamagedTokens(
-            f"{self._what} is damaged, or has changed since it was prepared: {cause}. {advice} prepares it again."
+        return CorruptTokensError(
+            f"{self._label} is damaged, or has changed since it was prepared: {cause}. {advice} prepares it again."
         )
 
     def expected(self, name: str, block: int) -> int:
-        page, place = divmod(block, _PAGE_BLOCKS)
-        return int(_page((self._sums or self._checksums())[name], page)[place])
+        page, index = divmod(block, _PAGE_BLOCKS)
+        return int(_page((self._sums or self._checksums())[name], page)[index])
 
     def _checksums(self) -> Mapping[str, Array]:
         with self._lock:
-            self._sums = self._sums or self._stored() or self._added()
+            self._sums = self._sums or self._stored() or self._add_checksums()
         return self._sums
 
     def _stored(self) -> dict[str, Array] | None:
         found: dict[str, Array] = {}
-        for name, array in self._arrays.items():
+        for name, array in self._unchecked.items():
             path, length = self._folder / f"{name}.sums", -(-array.length // _block_items(array)) + _HASH_ITEMS
             if not files.exists(path) or retry(path.stat, f"read {path}").st_size != 4 * length:
                 return None
             found[name] = FileArray(path, "<u4", length)
         return found
 
-    def _added(self) -> Mapping[str, Array]:
-        if not self._certify():
-            raise self.damage("its checksum is another")
+    def _add_checksums(self) -> Mapping[str, Array]:
+        if not self._is_valid():
+            raise self.damage("its checksum does not match")
         try:
-            if files.is_writable(self._folder):
-                write_checksums(self._folder, self._arrays)
+            if os.access(self._folder, os.W_OK):
+                write_checksums(self._folder, self._unchecked)
         except OSError as error:
             log.warning("Cannot write in %s: %s", self._folder, cause_of(error))
         if stored := self._stored():
             return stored
-        log.warning(
-            "%s has no checksums, so each start reads all of it. Prepare it where it can be written.", self._what
-        )
-        return {name: _InMemory(b"".join(_checksum_file(array))) for name, array in self._arrays.items()}
+        advice = "Prepare it where it can be written."
+        log.warning("%s has no checksums, so each start reads all of it. %s", self._label, advice)
+        return {name: _InMemory(b"".join(_checksum_file(array))) for name, array in self._unchecked.items()}
 
 
 class _CheckedArray(Array):
@@ -121,7 +118,7 @@ class _CheckedArray(Array):
         self._folder, self._name, self._array, self._block = folder, name, array, _block_items(array)
         self.length, self.dtype = array.length, array.dtype
 
-    def read(self, start: int, stop: int) -> NDArray[Any]:
+    def read(self, start: int, stop: int) -> np.ndarray:
         if start == stop:
             return self._array.read(start, stop)
         size, first = self._block, start // self._block
@@ -137,12 +134,12 @@ class _InMemory(Array):
         self._values = np.frombuffer(content, "<u4")
         self.length, self.dtype = len(self._values), self._values.dtype
 
-    def read(self, start: int, stop: int) -> NDArray[Any]:
+    def read(self, start: int, stop: int) -> np.ndarray:
         return self._values[start:stop]
 
 
 @lru_cache(_PAGES)
-def _page(sums: Array, page: int) -> NDArray[Any]:
+def _page(sums: Array, page: int) -> np.ndarray:
     return sums.read(page * _PAGE_BLOCKS, min((page + 1) * _PAGE_BLOCKS, sums.length))
 
 
@@ -150,7 +147,7 @@ def _block_items(array: Array) -> int:
     return BLOCK_BYTES // array.dtype.itemsize
 
 
-def _checksum(values: NDArray[Any]) -> int:
+def _checksum(values: np.ndarray) -> int:
     return xxhash.xxh3_64_intdigest(values.data) & 0xFFFFFFFF
 
 
@@ -166,8 +163,8 @@ def _checksums_of(array: Array) -> Iterator[NDArray[np.uint32]]:
 
 
 def _checksum_file(array: Array) -> Iterator[bytes]:
-    whole = xxhash.xxh3_64()
+    overall = xxhash.xxh3_64()
     for sums in _checksums_of(array):
-        whole.update(sums.data)
+        overall.update(sums.data)
         yield sums.tobytes()
-    yield whole.digest()
+    yield overall.digest()

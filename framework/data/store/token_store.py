@@ -1,12 +1,12 @@
-"""The token store: shards that are written once, and a manifest that makes a source of them."""
+"""The token store: immutable shards, and a manifest that lists the shards of each source."""
 
 import json
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -15,14 +15,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from framework import files
 from framework.data.arrays import Array, FileArray, chunks, join, overlaps
-from framework.data.checksums import DAMAGED, CheckedFolder
 from framework.data.encoder import digest
-from framework.data.fingerprints import DocumentChecksum, is_sampled, joined, sampled_checksum, stored_checksum
-from framework.data.lance import LanceTokens
+from framework.data.sources.token_files import InPlace
+from framework.data.store.checksums import DAMAGED, CheckedFolder
+from framework.data.store.fingerprints import combine_checksums, is_sampled, sampled_checksum, stored_checksum
 from framework.errors import UserError
-from framework.retry import retry
+from framework.storage import files
+from framework.storage.retry import retry
 
 log = logging.getLogger(__name__)
 
@@ -31,29 +31,17 @@ WORD_STRIDE = 256
 
 
 @dataclass(frozen=True)
-class Encoded:
-    """Tokenized pieces, end to end. A document is one piece or several."""
+class EncodedBatch:
+    """Tokenized pieces of text, concatenated. A document consists of one or more pieces."""
 
-    ids: NDArray[Any]
+    ids: np.ndarray
     lengths: Sequence[int]
-    closes: Sequence[bool]
+    end_mask: Sequence[bool]
     """Whether each piece is the last of its document."""
     words: Sequence[float]
     bytes: int = 0
     targets: NDArray[np.bool_] | None = None
     notes: Counter[str] = field(default_factory=Counter)
-
-
-@dataclass(frozen=True)
-class InPlace:
-    """Where another tool's tokens lie."""
-
-    url: str
-    offset: int = 0
-    column: str | None = None
-    """For Lance, as are the two below."""
-    version: int | None = None
-    nested: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,70 +55,57 @@ class Shard:
     bytes: int | None = None
     has_targets: bool = False
     marked: bool = True
-    """Whether the end token shows where documents end. If not, only `ends.bin` does."""
+    """Whether an end token marks the end of each document. If not, only `ends.bin` records the ends."""
     in_place: InPlace | None = None
     notes: dict[str, int] = field(default_factory=dict)
-    """How often each thing worth a report happened, such as a record that was left out."""
+    """Counts of the events that are reported to the user, such as skipped records. The keys are stored as they are."""
     first_problem: str | None = None
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> "Shard":
         return cls(**{**fields, "in_place": fields["in_place"] and InPlace(**fields["in_place"])})
 
-    def file_sizes(self) -> dict[str, int]:
-        sizes = {"ends.bin": 8 * self.documents}
-        if not self.in_place:
-            sizes["tokens.bin"] = self.tokens * np.dtype(self.dtype).itemsize
-            sizes["words.bin"] = 8 * (self.tokens // WORD_STRIDE + 2)
-        if self.has_targets:
-            sizes["targets.bin"] = self.tokens
-        return sizes
+    def is_intact(self, root: Path) -> bool:
+        """Check the file sizes and the `DAMAGED` marker, without reading the content."""
+        folder = shard_folder(root, self.key)
 
-    def is_whole(self, folder: Path) -> bool:
-        """As far as can be told without reading it."""
-
-        def look() -> bool:
-            sizes = self.file_sizes().items()
-            return (
-                all(os.path.getsize(folder / name) == size for name, size in sizes) and not (folder / DAMAGED).exists()
-            )
+        def check() -> bool:
+            sizes_match = all(os.path.getsize(file.url) == file.nbytes for file in self._files(folder).values())
+            return sizes_match and not (folder / DAMAGED).exists()
 
         try:
-            return retry(look, f"read {folder}")
+            return retry(check, f"read {folder}")
         except FileNotFoundError:
             return False
 
-    def arrays(self, folder: Path) -> dict[str, Array]:
-        """Unchecked, by name."""
-        types = {"tokens": self.dtype, "ends": "<i8", "words": "<f8", "targets": "?"}
-        arrays: dict[str, Array] = {}
-        for file, size in self.file_sizes().items():
-            dtype = types[name := file.removesuffix(".bin")]
-            arrays[name] = FileArray(folder / file, dtype, size // np.dtype(dtype).itemsize)
-        if (place := self.in_place) and place.column is None:
-            arrays["tokens"] = FileArray(place.url, self.dtype, self.tokens, place.offset)
-        elif place and place.column:
-            ends = arrays["ends"] if place.nested else None
-            arrays["tokens"] = LanceTokens(place.url, place.column, place.version, ends, self.tokens)
-        return arrays
+    def arrays(self, folder: Path) -> Mapping[str, Array]:
+        """The shard's arrays by name. Their reads are not verified."""
+        own = self._files(folder)
+        return {**own, "tokens": self.in_place.array(self.dtype, self.tokens, own["ends"])} if self.in_place else own
 
-    def checked(self, folder: Path) -> CheckedFolder:
+    def checked(self, root: Path) -> CheckedFolder:
+        folder, url = shard_folder(root, self.key), self.in_place.url if self.in_place else ""
+        return CheckedFolder(folder, self.arrays(folder), partial(self._is_valid, folder), url)
+
+    def _files(self, folder: Path) -> dict[str, FileArray]:
+        shapes = {"ends": ("<i8", self.documents)}
+        if not self.in_place:
+            shapes |= {"tokens": (self.dtype, self.tokens), "words": ("<f8", self.tokens // WORD_STRIDE + 2)}
+        if self.has_targets:
+            shapes["targets"] = ("?", self.tokens)
+        return {name: FileArray(folder / f"{name}.bin", *shape) for name, shape in shapes.items()}
+
+    def _is_valid(self, folder: Path) -> bool:
+        """Whether the content matches the shard's checksum and word count."""
         arrays = self.arrays(folder)
-        return CheckedFolder(
-            folder, arrays, partial(self._certify, arrays), self.in_place.url if self.in_place else str(folder)
-        )
-
-    def _certify(self, arrays: dict[str, Array]) -> bool:
-        """Whether the content gives the shard's own checksum."""
         if self.in_place:
             return sampled_checksum(arrays["tokens"], None if self.marked else arrays["ends"]) == self.checksum
         words = arrays["words"]
+        steps = (np.diff(words.read(max(start - 1, 0), stop)) for start, stop in chunks(words.length))
         return (
-            stored_checksum(arrays["tokens"], arrays["ends"], arrays.get("targets")) == self.checksum
-            and words.read(words.length - 1, words.length)[0] == self.words
-            and all(
-                (np.diff(words.read(max(start - 1, 0), stop)) > -1e-3).all() for start, stop in chunks(words.length)
-            )
+            stored_checksum(arrays) == self.checksum
+            and words.item(words.length - 1) == self.words
+            and all((step > -1e-3).all() for step in steps)
         )
 
 
@@ -140,7 +115,7 @@ def write_json(path: Path, /, **fields: Any) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
-    """One of the store's JSON files, or None if it has to be made."""
+    """Read one of the store's JSON files. Return None if it is missing or damaged."""
     try:
         fields = json.loads(files.read_bytes(path))
         version = fields.pop("format_version")
@@ -157,12 +132,11 @@ def read_json(path: Path) -> dict[str, Any] | None:
     return fields
 
 
-def write_shard(folder: Path, key: str, batches: Iterable[Encoded], vocabulary: int) -> Shard:
+def write_shard(folder: Path, key: str, batches: Iterable[EncodedBatch], vocabulary: int) -> Shard:
     dtype = "<u2" if vocabulary <= 1 << 16 else "<u4"
     tokens = documents = size = 0
-    words, has_targets = 0.0, False
+    words = 0.0
     notes: Counter[str] = Counter()
-    checksum = DocumentChecksum()
     with ExitStack() as stack:
         out = {name: stack.enter_context(open(folder / f"{name}.bin", "wb")) for name in ("tokens", "ends", "words")}
         out["words"].write(bytes(8))
@@ -170,26 +144,26 @@ def write_shard(folder: Path, key: str, batches: Iterable[Encoded], vocabulary: 
             ids = batch.ids.astype(dtype)
             out["tokens"].write(ids.data)
             if batch.targets is not None:
-                if not has_targets:
-                    out["targets"], has_targets = stack.enter_context(open(folder / "targets.bin", "wb")), True
+                if "targets" not in out:
+                    out["targets"] = stack.enter_context(open(folder / "targets.bin", "wb"))
                 out["targets"].write(batch.targets.data)
 
             edges = np.cumsum([0, *batch.lengths])
-            ends = edges[1:][np.array(batch.closes, bool)]
+            ends = edges[1:][np.array(batch.end_mask, bool)]
             out["ends"].write((tokens + ends).astype("<i8").data)
             counted = words + np.cumsum([0, *batch.words])
             marks = np.arange(WORD_STRIDE - tokens % WORD_STRIDE, len(ids) + 1, WORD_STRIDE)
             out["words"].write(np.interp(marks, edges, counted).astype("<f8").data)
 
-            checksum.update(ids, batch.targets, ends)
             documents += len(ends)
             tokens, words, size = tokens + len(ids), float(counted[-1]), size + batch.bytes
             notes += batch.notes
         out["words"].write(np.array([words], "<f8").data)
-    return Shard(key, dtype, tokens, documents, str(checksum), words, size, has_targets, notes=dict(notes))
+    shard = Shard(key, dtype, tokens, documents, "", words, size, "targets" in out, notes=dict(notes))
+    return replace(shard, checksum=stored_checksum(shard.arrays(folder)))
 
 
-def check_ids(ids: NDArray[Any], start: int, vocabulary: int, url: str) -> None:
+def check_ids(ids: np.ndarray, start: int, vocabulary: int, url: str) -> None:
     if len(ids) and (ids.max() >= vocabulary or ids.min() < 0):
         at = int(np.flatnonzero((ids.astype(np.int64) >= vocabulary) | (ids < 0))[0])
         raise UserError(
@@ -198,8 +172,8 @@ def check_ids(ids: NDArray[Any], start: int, vocabulary: int, url: str) -> None:
         )
 
 
-class Store:
-    """One source's tokens as a single sequence, whatever the shards. It holds nothing that grows with them."""
+class TokenStore:
+    """One source's shards as a single sequence of tokens. Its memory use does not grow with the number of tokens."""
 
     def __init__(self, root: Path, shards: Sequence[Shard], vocabulary: int, end_token: int) -> None:
         self.root, self.shards, self.vocabulary, self.end_token = root, shards, vocabulary, end_token
@@ -210,55 +184,57 @@ class Store:
         self.marked = all(shard.marked for shard in shards)
         self.has_targets = any(shard.has_targets for shard in shards)
         self._folders: dict[int, CheckedFolder] = {}
-        self._arrays: dict[tuple[int, str], Array] = {}
 
     @property
     def checksum(self) -> str:
-        total = joined((shard.checksum, 1 if shard.in_place else shard.documents) for shard in self.shards)
+        total = combine_checksums((shard.checksum, 1 if shard.in_place else shard.documents) for shard in self.shards)
         return digest(total, self.tokens, self.end_token)
 
     def token_file_hash(self) -> str | None:
-        """A hash of all of the token files of which `checksum` has only samples, if there are any."""
+        """A full hash of the token files that `checksum` only samples, or None if there are none."""
         sampled = [index for index, shard in enumerate(self.shards) if shard.in_place and is_sampled(shard.tokens)]
         return digest([self._folder(index).content_hash("tokens") for index in sampled]) if sampled else None
 
     def verify(self) -> None:
         for index, shard in enumerate(self.shards):
-            if not shard.is_whole(shard_folder(self.root, shard.key)):
-                raise self._folder(index).damage("a file is missing, cut short or known to be wrong", mark=False)
+            if not shard.is_intact(self.root):
+                raise self._folder(index).damage("a file is missing, cut short or marked as damaged", mark=False)
             self._folder(index).verify()
 
-    def read(self, start: int, stop: int) -> NDArray[Any]:
+    def read(self, start: int, stop: int) -> np.ndarray:
         parts = []
         for index, low, high in overlaps(self._token_starts, start, stop):
             parts.append(self._array(index, "tokens").read(low, high))
-            if place := self.shards[index].in_place:
-                check_ids(parts[-1], low, self.vocabulary, place.url)
+            if external := self.shards[index].in_place:
+                check_ids(parts[-1], low, self.vocabulary, external.url)
         return join(parts)
 
     def targets(self, start: int, stop: int) -> NDArray[np.bool_]:
         touched = overlaps(self._token_starts, start, stop)
         return join([self._array(index, "targets").read(low, high) for index, low, high in touched])
 
+    def document_start(self, document: int) -> int:
+        return int(self.bounds(document, document)[0])
+
     def bounds(self, first: int, last: int) -> NDArray[np.int64]:
-        """Where each document from `first` to before `last` starts, and where the final one ends."""
+        """The start offset of each document in `range(first, last)`, followed by the end of the last one."""
         touched = overlaps(self._document_starts, max(first - 1, 0), last)
         parts = [self._token_starts[index] + self._array(index, "ends").read(low, high) for index, low, high in touched]
         return join(parts if first else [np.zeros(1, np.int64), *parts])
 
-    def closes(self, start: int, ids: NDArray[Any]) -> NDArray[np.bool_]:
-        """Which of `ids`, the tokens from `start` on, are the last of a document."""
-        closes = ids == self.end_token
+    def end_mask(self, start: int, ids: np.ndarray) -> NDArray[np.bool_]:
+        """A mask of the tokens that end a document. `ids` are the store's tokens from `start` on."""
+        end_mask = ids == self.end_token
         if not self.marked:
             for index, low, high in overlaps(self._token_starts, start, start + len(ids)):
                 ends = self._array(index, "ends")
                 first = ends.search(low)
                 found = ends.read(first, min(first + high - low, ends.length))
-                closes[found[found <= high] + (self._token_starts[index] - start - 1)] = True
-        return closes
+                end_mask[found[found <= high] + (self._token_starts[index] - start - 1)] = True
+        return end_mask
 
     def words(self, start: int, stop: int) -> float:
-        """The words of source text behind a range of tokens: exact for whole shards, interpolated inside them."""
+        """Count the source's words in a range of tokens: exactly for entire shards, by interpolation within one."""
         total = 0.0
         for index, low, high in overlaps(self._token_starts, start, stop):
             shard = self.shards[index]
@@ -274,16 +250,11 @@ class Store:
                 total += sign * (before + share * (after - before))
         return total
 
-    def _folder(self, index: int) -> CheckedFolder:
-        if index not in self._folders:
-            shard = self.shards[index]
-            self._folders.setdefault(index, shard.checked(shard_folder(self.root, shard.key)))
-        return self._folders[index]
-
     def _array(self, index: int, name: str) -> Array:
-        if (array := self._arrays.get((index, name))) is None:
-            array = self._arrays[index, name] = self._folder(index)[name]
-        return array
+        return self._folder(index).arrays[name]
+
+    def _folder(self, index: int) -> CheckedFolder:
+        return self._folders.get(index) or self._folders.setdefault(index, self.shards[index].checked(self.root))
 
 
 def shard_folder(root: Path, key: str) -> Path:

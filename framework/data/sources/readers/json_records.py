@@ -1,4 +1,4 @@
-"""JSON Lines and JSON. The content tells which, since either comes under both suffixes."""
+"""JSON Lines and JSON. The content decides which one a file is, since both occur under either suffix."""
 
 import io
 import json
@@ -6,117 +6,117 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from framework.data.readers import reading as limits
-from framework.data.readers.reading import MAX_NESTING, Broken, Reading, Record, is_unicode, plain, too_long
-from framework.data.readers.streams import HEAD, FileSpan, lines, not_text, open_text
+from framework import limits
+from framework.data.sources.readers.reading import BadRecordError, Reading, is_unicode, normalize_name, too_long_error
+from framework.data.sources.readers.streams import HEAD_BYTES, decode_error, lines, open_text
 
 _BLOCK = 1 << 20
 _SPACE = re.compile(r"[\s\ufeff]*")
 _ARRAY_OR_OPEN_OBJECT = re.compile(r"[\s\ufeff]*(\[|\{[ \t]*[\r\n])")
-TOO_DEEP = f"a record is nested deeper than the limit of {MAX_NESTING} levels"
+TOO_DEEP = f"a record is nested deeper than the limit of {limits.RECORD_DEPTH} levels"
 
 
-class _Doubled:
-    """Stands for the values of a key that an object has twice."""
+class _DuplicateKey:
+    """Replaces the value of a key that an object has twice, so that it is an error only if the key is used."""
 
     def __repr__(self) -> str:
         return "given twice"
 
 
-def _object(pairs: list[tuple[str, Any]]) -> Record:
-    record: Record = {}
+def _build_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record: dict[str, Any] = {}
     for key, value in pairs:
-        record[key] = _Doubled() if key in record and record[key] != value else value
+        record[key] = _DuplicateKey() if key in record and record[key] != value else value
     return record
 
 
-_decoder = json.JSONDecoder(object_pairs_hook=_object, strict=False)
+_decoder = json.JSONDecoder(object_pairs_hook=_build_object, strict=False)
 
 
-def is_by_line(head: str) -> bool:
+def is_json_lines(head: str) -> bool:
     return not _ARRAY_OR_OPEN_OBJECT.match(head)
 
 
-def read_json_records(url: str, span: FileSpan, reading: Reading) -> Iterator[Record]:
-    with open_text(url, span, reading) as stream:
-        head = stream.buffer.peek(HEAD)[:HEAD].decode(stream.encoding, "replace")  # type: ignore[attr-defined]
-        for value in _by_line(stream, reading) if span or is_by_line(head) else _Values(stream, reading):
+def read_json_records(reading: Reading) -> Iterator[Any]:
+    column = reading.source.columns[0]
+    with open_text(reading) as stream:
+        head = stream.buffer.peek(HEAD_BYTES)[:HEAD_BYTES].decode(stream.encoding, "replace")  # type: ignore[attr-defined]
+        parse = _parse_lines if reading.span or is_json_lines(head) else _StreamingParser
+        for value in parse(stream, reading):
             if is_too_deep(value):
-                reading.problem(TOO_DEEP)
+                reading.fail_or_skip(TOO_DEEP)
                 continue
-            for record in _unwrapped(value, reading.source.columns):
+            for record in _unwrap(value, column):
                 if isinstance(record, dict):
                     yield record
                 else:
-                    reading.problem(f"expected an object with a key '{reading.source.columns[0]}', not {record!r:.40}")
+                    reading.fail_or_skip(f"expected an object with a key '{column}', not {record!r:.40}")
 
 
-def _by_line(stream: io.TextIOWrapper, reading: Reading) -> Iterator[Any]:
+def _parse_lines(stream: io.TextIOWrapper, reading: Reading) -> Iterator[Any]:
     for line in lines(stream, reading):
         if line := line.strip().removeprefix("\ufeff"):
             try:
-                value = _decoder.decode(line)
+                yield _decoder.decode(line)
             except (ValueError, RecursionError) as error:
-                reading.problem(_cause(error))
-            else:
-                yield value
+                reading.fail_or_skip(_error_message(error))
 
 
-def _cause(error: Exception) -> str:
+def _error_message(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return TOO_DEEP
-    return (
-        f"it is not valid JSON ({error.msg.removesuffix(' at') if isinstance(error, json.JSONDecodeError) else error})"
-    )
+    detail = error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else error
+    return f"it is not valid JSON ({detail})"
 
 
 def is_too_deep(value: Any) -> bool:
     level = [value] if isinstance(value, dict | list) else []
-    for _ in range(MAX_NESTING):
+    for _ in range(limits.RECORD_DEPTH):
         inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
         if not (level := [item for item in inner if isinstance(item, dict | list)]):
             return False
     return True
 
 
-def _unwrapped(value: Any, columns: list[str]) -> list[Any]:
-    """The records of `{"data": [...]}`, if that is their only possible place. Anything else is one record."""
-    if isinstance(value, dict) and columns[0] not in value and plain(columns[0]) not in map(plain, value):
+def _unwrap(value: Any, column: str) -> list[Any]:
+    """The records in a wrapper such as `{"data": [...]}` if only one list has the column, or else `[value]`."""
+    if isinstance(value, dict) and column not in value and normalize_name(column) not in map(normalize_name, value):
         lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
-        holding = [items for items in lists if plain(columns[0]) in map(plain, items[0])]
-        if len(holding) == 1:
-            return holding[0]
+        candidates = [items for items in lists if normalize_name(column) in map(normalize_name, items[0])]
+        if len(candidates) == 1:
+            return candidates[0]
     return [value]
 
 
-class _Values:
-    """The items of top-level arrays, and other top-level values, with only one in memory at a time."""
+# ijson is not used: its errors have no line number, it cannot resume after invalid bytes, it silently takes the last
+# of two equal keys, and it rejects what `json` accepts here (NaN, raw line breaks in strings).
+class _StreamingParser:
+    """Yields the items of top-level arrays, and any other top-level values, with only one in memory at a time."""
 
     def __init__(self, stream: io.TextIOWrapper, reading: Reading) -> None:
         self._stream, self._reading, self._text, self._at = stream, reading, "", 0
-        self._line = 1
+        reading.position = 1
 
     def __iter__(self) -> Iterator[Any]:
-        while mark := self._peek():
-            if mark != "[":
+        while char := self._peek():
+            if char != "[":
                 yield from self._value()
                 continue
             self._move(self._at + 1)
-            while (mark := self._peek()) != "]":
-                if not mark:
-                    raise Broken("the JSON ends before its closing bracket: the file is cut short")
+            while (char := self._peek()) != "]":
+                if not char:
+                    raise BadRecordError("the JSON ends before its closing bracket: the file is cut short")
                 yield from self._value()
-                if (mark := self._peek()) == ",":
+                if (char := self._peek()) == ",":
                     self._move(self._at + 1)
-                elif mark not in ("]", ""):
-                    raise Broken("it is not valid JSON (Expecting ',' delimiter)")
+                elif char not in ("]", ""):
+                    raise BadRecordError("it is not valid JSON (Expecting ',' delimiter)")
             self._move(self._at + 1)
 
     def _peek(self) -> str:
         while True:
             self._move(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
             if self._at < len(self._text) or not self._fill():
-                self._reading.at = self._line
                 return self._text[self._at : self._at + 1]
 
     def _value(self) -> Iterator[Any]:
@@ -124,28 +124,28 @@ class _Values:
             try:
                 value, end = _decoder.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
-                ran_out = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                if ran_out and self._fill():
+                needs_more = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
+                if needs_more and self._fill():
                     continue
-                self._reading.at += self._text.count("\n", self._at, error.pos)
-                raise Broken(_cause(error)) from None
+                self._move(error.pos)
+                raise BadRecordError(_error_message(error)) from None
             except (ValueError, RecursionError) as error:
-                raise Broken(_cause(error)) from None
+                raise BadRecordError(_error_message(error)) from None
             if is_unicode(self._text[self._at : end]):
                 yield value
             else:
-                self._reading.problem(not_text(self._stream))
+                self._reading.fail_or_skip(decode_error(self._stream))
             self._move(end)
             return
 
     def _move(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
+        self._reading.position += self._text.count("\n", self._at, to)
         self._at = to
 
     def _fill(self) -> bool:
-        held = len(self._text) - self._at
-        if held > limits.MAX_RECORD:
-            raise too_long()
-        if more := self._stream.read(min(max(_BLOCK, held), limits.MAX_RECORD + 1 - held)):
+        buffered = len(self._text) - self._at
+        if buffered > limits.RECORD_CHARACTERS:
+            raise too_long_error()
+        if more := self._stream.read(min(max(_BLOCK, buffered), limits.RECORD_CHARACTERS + 1 - buffered)):
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)

@@ -1,4 +1,4 @@
-"""A source's file, local or remote, whose reads outlast a passing fault of its disk or its server."""
+"""Open a local or remote file so that reads are retried after a transient failure of the disk or the server."""
 
 import io
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ from typing import IO, Any, TypeVar
 import fsspec
 
 from framework.errors import Failure, UserError
-from framework.retry import cause_of, retry
+from framework.storage.retry import cause_of, retry
 
 T = TypeVar("T")
 
@@ -17,7 +17,7 @@ _DISCARDED_BYTES = 1 << 20
 
 @contextmanager
 def open_raw(url: str) -> Iterator[IO[bytes]]:
-    """A fault that lasts is raised as a `Failure`, whatever a decoder makes of it, and so is never skipped."""
+    """An I/O error that persists is raised as a `Failure` even if a decoder wraps it, so it is never skipped."""
     raw = _RetryingFile(url)
     try:
         with io.BufferedReader(raw) as file:
@@ -29,13 +29,13 @@ def open_raw(url: str) -> Iterator[IO[bytes]]:
 
 
 class _RetryingFile(io.RawIOBase):
-    """After a fault it opens the file again, and goes on from where it was."""
+    """Reopens the file after a failed read and resumes at the same offset, which fsspec's files do not do."""
 
     def __init__(self, url: str) -> None:
         self._url, self._at = url, 0
         self._file: Any = None
         self.failure: Failure | None = None
-        self._attempt(self._opened)
+        self._attempt(self._handle)
 
     def readable(self) -> bool:
         return True
@@ -43,12 +43,9 @@ class _RetryingFile(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
-    def tell(self) -> int:
-        return self._at
-
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         if whence == io.SEEK_END:
-            offset += self._attempt(lambda: self._opened().seek(0, io.SEEK_END))
+            offset += self._attempt(lambda: self._handle().seek(0, io.SEEK_END))
         self._at = offset + self._at if whence == io.SEEK_CUR else offset
         return self._at
 
@@ -59,7 +56,7 @@ class _RetryingFile(io.RawIOBase):
         return len(content)
 
     def close(self) -> None:
-        self._drop()
+        self._close_handle()
         super().close()
 
     def _attempt(self, work: Callable[[], T]) -> T:
@@ -67,47 +64,47 @@ class _RetryingFile(io.RawIOBase):
             try:
                 return work()
             except Exception:
-                self._drop()
+                self._close_handle()
                 raise
 
         try:
             return retry(once, f"read {self._url}")
         except Failure as failure:
             self.failure = failure
-        except Exception as error:  # noqa: BLE001 - Each of fsspec's drivers has errors of its own.
+        except Exception as error:  # noqa: BLE001 - Each fsspec driver has its own exception types.
             self.failure = UserError(f"Cannot read {self._url}: {cause_of(error)}. What is prepared so far is kept.")
         raise self.failure from None
 
-    def _opened(self) -> Any:
+    def _handle(self) -> Any:
         if self._file is None and "://" in self._url:
             system, path = fsspec.url_to_fs(self._url)
             self._size = system.size(path)
             self._file = system.open(path, "rb")
         elif self._file is None:
-            self._size, self._file = None, open(self._url, "rb", buffering=0)  # noqa: SIM115 - `close` does.
+            self._size, self._file = None, open(self._url, "rb", buffering=0)  # noqa: SIM115 - `close` closes it.
         return self._file
 
     def _read(self, size: int) -> bytes:
-        if self._opened().tell() != self._at:
-            self._move()
+        if self._handle().tell() != self._at:
+            self._seek_handle()
         content = self._file.read(size)
         if size and not content and self._at < (self._size or 0):
             raise ConnectionError("the response was cut short")
         return content
 
-    def _move(self) -> None:
+    def _seek_handle(self) -> None:
         try:
             self._file.seek(self._at)
-        except ValueError:  # The server sends the file only from its start.
-            self._drop()
+        except ValueError:  # The server does not support range requests, so read from the start and discard.
+            self._close_handle()
             left = self._at
-            while left and (passed := self._opened().read(min(left, _DISCARDED_BYTES))):
-                left -= len(passed)
+            while left and (discarded := self._handle().read(min(left, _DISCARDED_BYTES))):
+                left -= len(discarded)
             if left:
                 raise ConnectionError("the response was cut short") from None
-            self._opened()
+            self._handle()
 
-    def _drop(self) -> None:
+    def _close_handle(self) -> None:
         file, self._file = self._file, None
         if file is not None:
             with suppress(OSError):  # Nothing was written to it.

@@ -1,4 +1,4 @@
-"""Parquet, Arrow and Lance, read a few rows at a time."""
+"""Parquet, Arrow and Lance, read in small batches of rows."""
 
 import shutil
 import tempfile
@@ -6,63 +6,58 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
-from framework.data.lance import open_dataset
-from framework.data.readers.reading import Broken, Reading, Record, find_columns
-from framework.data.readers.source_file import open_raw
-from framework.data.readers.streams import (
-    FileSpan,
-    is_archive,
-    open_bytes,
-    read_head,
-    refuse_pointer,
-)
+from framework.data.sources.lance import open_dataset
+from framework.data.sources.readers.reading import BadRecordError, Reading, Record, find_columns
+from framework.data.sources.readers.source_file import open_raw
+from framework.data.sources.readers.streams import is_compressed, open_bytes, read_head, refuse_lfs_pointer
 from framework.errors import first_line
-from framework.retry import outage
+from framework.storage.retry import outage
 
 _ROWS = 256
 
 
 @contextmanager
-def _seekable(url: str, kind: str, reading: Reading) -> Iterator[IO[bytes]]:
-    """These formats keep their index at the end, so one that was compressed whole is unpacked first."""
+def _seekable(kind: str, reading: Reading) -> Iterator[IO[bytes]]:
+    """These formats keep their index at the end, so a compressed file is first unpacked to a temporary one."""
     import pyarrow
 
     try:
-        refuse_pointer(head := read_head(url))
-        with tempfile.TemporaryFile() if is_archive(head) else open_raw(url) as file:
-            if is_archive(head):
-                with open_bytes(url, None, reading) as content:
+        refuse_lfs_pointer(head := read_head(reading.file.url))
+        with tempfile.TemporaryFile() if is_compressed(head) else open_raw(reading.file.url) as file:
+            if is_compressed(head):
+                with open_bytes(reading) as content:
                     shutil.copyfileobj(content, file)
                 file.seek(0)
             yield file
     except (pyarrow.ArrowException, OSError) as error:
-        raise Broken(f"it is cut short, damaged or not {kind} ({first_line(error)})") from None
+        raise BadRecordError(f"it is cut short, damaged or not {kind} ({first_line(error)})") from None
 
 
-def row_groups(url: str, reading: Reading) -> list[Any]:
+def row_group_sizes(reading: Reading) -> list[int]:
     from pyarrow import parquet
 
-    with _seekable(url, "Parquet", reading) as file:
+    with _seekable("Parquet", reading) as file:
         metadata = parquet.read_metadata(file)
-        return [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+        return [metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups)]
 
 
-def read_parquet(url: str, span: FileSpan, reading: Reading) -> Iterator[Record]:
+def read_parquet(reading: Reading) -> Iterator[Record]:
     from pyarrow import parquet
 
-    with _seekable(url, "Parquet", reading) as file:
+    with _seekable("Parquet", reading) as file:
         table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        first, last = span or (0, table.num_row_groups)
+        first, last = reading.span or (0, table.num_row_groups)
         columns = _columns(table.schema_arrow, reading)
-        reading.at = sum(table.metadata.row_group(index).num_rows for index in range(first))
+        reading.rows = table.metadata.num_rows
+        reading.position = sum(table.metadata.row_group(index).num_rows for index in range(first))
         for group in range(first, last):
             yield from _records(table.iter_batches(_ROWS, [group], columns, use_threads=False), columns, reading)
 
 
-def read_arrow(url: str, span: FileSpan, reading: Reading) -> Iterator[Record]:
+def read_arrow(reading: Reading) -> Iterator[Record]:
     from pyarrow import ipc
 
-    with _seekable(url, "Arrow", reading) as file:
+    with _seekable("Arrow", reading) as file:
         has_index = file.read(6) == b"ARROW1"
         file.seek(0)
         table = ipc.open_file(file) if has_index else ipc.open_stream(file)
@@ -70,43 +65,36 @@ def read_arrow(url: str, span: FileSpan, reading: Reading) -> Iterator[Record]:
         yield from _records(batches, _columns(table.schema, reading), reading)
 
 
-def read_lance(url: str, span: FileSpan, reading: Reading) -> Iterator[Record]:
-    dataset = open_dataset(url)
+def read_lance(reading: Reading) -> Iterator[Record]:
+    dataset = open_dataset(url := reading.file.url)
     columns = _columns(dataset.schema, reading)
-    reading.at, last = span or (0, dataset.count_rows())
+    reading.rows = dataset.count_rows()
+    reading.position, last = reading.span or (0, reading.rows)
     try:
-        batches = dataset.to_batches(columns, offset=reading.at, limit=last - reading.at, batch_size=_ROWS)
+        batches = dataset.to_batches(columns, offset=reading.position, limit=last - reading.position, batch_size=_ROWS)
         yield from _records(batches, columns, reading)
     except (OSError, ValueError) as error:
-        if "://" in url:  # Lance has retried, and its errors do not tell a server's fault from damage.
+        if "://" in url:  # Lance has already retried, and its errors do not distinguish an outage from corruption.
             raise outage(f"read {url}", error) from None
-        raise Broken(f"the Lance dataset is damaged ({first_line(error)})") from None
+        raise BadRecordError(f"the Lance dataset is damaged ({first_line(error)})") from None
 
 
 def _columns(schema: Any, reading: Reading) -> list[str]:
     return list(dict.fromkeys(find_columns(reading.source, schema.names).values()))
 
 
-def _records(batches: Iterable[Any], columns: list[str], reading: Reading) -> Iterator[Record]:
+def _records(batches: Iterable[Any], columns: list[str], reading: Reading, size: int = _ROWS) -> Iterator[Record]:
     reading.unit = "row"
     for batch in batches:
-        chosen = batch.select(columns)
-        for start in range(0, len(chosen), _ROWS):
-            rows = chosen.slice(start, _ROWS)
+        for start in range(0, len(batch), size):
+            rows = batch.select(columns).slice(start, size)
             try:
-                records = rows.to_pylist()
-            except UnicodeDecodeError:
-                records = [_record(rows.slice(index, 1)) for index in range(len(rows))]
-            for record in records:
-                reading.at += 1
-                if record is None:
-                    reading.problem("the bytes are not valid UTF-8")
-                else:
+                for record in rows.to_pylist():
+                    reading.position += 1
                     yield record
-
-
-def _record(row: Any) -> Record | None:
-    try:
-        return row.to_pylist()[0]
-    except UnicodeDecodeError:
-        return None
+            except UnicodeDecodeError:
+                if size > 1:  # Convert one row at a time, to find the bad ones.
+                    yield from _records([rows], columns, reading, 1)
+                else:
+                    reading.position += 1
+                    reading.fail_or_skip("the bytes are not valid UTF-8")

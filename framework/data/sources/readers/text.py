@@ -1,23 +1,23 @@
-"""Plain text, with the file, a line or a paragraph as a document."""
+"""Plain text, where a document is the file, a line or a paragraph."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from framework.data.readers import reading as limits
-from framework.data.readers.reading import Broken, Reading, is_unicode, too_long
-from framework.data.readers.streams import FileSpan, lines, not_text, open_text
+from framework import limits
+from framework.data.sources.readers.reading import Reading, is_unicode, too_long_error
+from framework.data.sources.readers.streams import decode_error, lines, open_text
 
 Text = str | Iterator[str]
-"""A document. A long one comes in blocks, which must all be taken before the next document is."""
+"""A document. A long one is an iterator of blocks, which must be exhausted before the next document is read."""
 
 _BLOCK = 1 << 20
 
 
-def read_text(url: str, span: FileSpan, reading: Reading) -> Iterator[Text]:
+def read_text(reading: Reading) -> Iterator[Text]:
     if reading.source.document == "file":
-        yield _whole(url, reading)
+        yield _read_as_one_document(reading)
         return
-    with open_text(url, span, reading) as stream:
+    with open_text(reading) as stream:
         if reading.source.document == "line":
             yield from (line.removesuffix("\n") for line in lines(stream, reading) if not line.isspace())
         else:
@@ -25,44 +25,42 @@ def read_text(url: str, span: FileSpan, reading: Reading) -> Iterator[Text]:
 
 
 def _paragraphs(text: Iterable[str], reading: Reading) -> Iterator[str]:
-    held: list[str] = []
+    paragraph: list[str] = []
     size = 0
     for line in chain(text, "\n"):
         if line.isspace():
-            if 0 < size <= limits.MAX_RECORD:
-                yield "".join(held).removesuffix("\n")
-            held, size = [], 0
-        elif size <= limits.MAX_RECORD:
-            held.append(line)
-            if (size := size + len(line)) > limits.MAX_RECORD:
-                reading.problem(too_long())
+            if 0 < size <= limits.RECORD_CHARACTERS:
+                yield "".join(paragraph).removesuffix("\n")
+            paragraph, size = [], 0
+        elif size <= limits.RECORD_CHARACTERS:
+            paragraph.append(line)
+            if (size := size + len(line)) > limits.RECORD_CHARACTERS:
+                reading.fail_or_skip(too_long_error())
 
 
-def _whole(url: str, reading: Reading) -> Text:
-    blocks = _blocks(url, reading)
+def _read_as_one_document(reading: Reading) -> Text:
+    blocks = _blocks(reading)
     first = next(blocks, "")
     if (second := next(blocks, None)) is None:
         return first
-    if reading.skips:  # Part of a document cannot be taken back, so a fault further on has to be found now.
+    if reading.skip_errors:  # Blocks cannot be withdrawn once tokenized, so check the entire file first.
         for _ in blocks:
             pass
-        return _reported(_blocks(url, Reading(reading.source)), reading)
-    return _reported(chain([first, second], blocks), reading)
+        return _handle_errors(_blocks(Reading(reading.source).start_file(reading.file)), reading)
+    return _handle_errors(chain([first, second], blocks), reading)
 
 
-def _blocks(url: str, reading: Reading) -> Iterator[str]:
+def _blocks(reading: Reading) -> Iterator[str]:
     line = 1
-    with open_text(url, None, reading) as stream:
+    with open_text(reading) as stream:
         while block := stream.read(_BLOCK):
             if not is_unicode(block):
-                reading.at = line + block.partition("\udcff")[0].count("\n")
-                raise not_text(stream)
+                reading.position = line + block.partition("\udcff")[0].count("\n")
+                raise decode_error(stream)
             line += block.count("\n")
             yield block
 
 
-def _reported(blocks: Iterator[str], reading: Reading) -> Iterator[str]:
-    try:
+def _handle_errors(blocks: Iterator[str], reading: Reading) -> Iterator[str]:
+    with reading.broken_file():
         yield from blocks
-    except Broken as cause:
-        reading.problem(cause, "broken files read up to the fault")

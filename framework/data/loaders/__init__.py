@@ -1,0 +1,1 @@
+"""Loaders, which give each rank its rows of each step's batch."""

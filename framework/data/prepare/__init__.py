@@ -1,0 +1,1 @@
+"""Tokenize sources into the token store, once, before training."""

@@ -1,0 +1,1 @@
+"""Find a source's files, and read documents or tokens from them."""

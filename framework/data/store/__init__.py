@@ -1,0 +1,1 @@
+"""The token store: its format on disk, its catalog and its checksums."""
