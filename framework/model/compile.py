@@ -1,33 +1,43 @@
-"""Changes to how a model computes that leave its results alone: compilation and gradient checkpointing."""
+"""Whether to compile a model, and compiling its blocks."""
 
+import logging
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedModel
 
-from framework.errors import UserError, first_line
+from framework.config.values import Switch
+from framework.distributed.world import World
+from framework.errors import first_line
 from framework.model.structure import blocks_of
 
+log = logging.getLogger(__name__)
 
-def checkpoint_gradients(model: nn.Module) -> None:
-    if isinstance(model, PreTrainedModel) and model.supports_gradient_checkpointing:
-        model.activation_checkpointing_enable({"use_reentrant": False})
-        return
-    blocks = [block for _, block in blocks_of(model)]
-    if not blocks:
-        raise UserError("model.gradient_checkpointing needs a model whose layers are in an nn.ModuleList")
-    for block in blocks:
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+# One rank's FLOPs from which compiling repays itself: some ten minutes of training on CPU, and two on a GPU.
+_PAYS_FROM_FLOPS = {"cpu": 6e13, "cuda": 3e16}
 
 
-def missing_compiler(device: torch.device) -> str | None:
+def choose_compilation(
+    wanted: Switch, saved: bool | None, world: World, *, flops: float, padded: bool, sharded: bool
+) -> bool:
+    """`saved` is the checkpoint's choice, and `flops` is the work of the whole run.
+
+    `auto` does not compile `padded` rows, which are faster when trimmed, nor blocks whose weights are `sharded`.
+    """
+    if wanted == "auto":
+        pays = flops / world.size > _PAYS_FROM_FLOPS[world.device.type] and not padded
+        wanted = (pays if saved is None else saved) and not sharded
+    if wanted and (lacking := world.first_of(_missing_compiler(world.device))):
+        log.warning("The model is not compiled, and trains more slowly, because this machine lacks %s", lacking)
+        return False
+    return wanted
+
+
+def _missing_compiler(device: torch.device) -> str | None:
     """What torch.compile lacks on this machine."""
     if device.type == "cuda":
         from torch.utils._triton import has_triton

@@ -5,10 +5,13 @@ from typing import Any, Self
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from framework.config import Config
-from framework.model.cross_entropy import CHUNK_ELEMENTS
-from framework.model.structure import blocks_of, head_of, roles_of
+from framework.config.schema import ModelConfig
+from framework.distributed.parallel_dims import Sharding
+from framework.model.loss.cross_entropy import CHUNK_ELEMENTS
+from framework.model.structure import blocks_of, head_of, is_stock, parameter_roles
 
 # As DeepSpeed's defaults and the files in ds_configs/ have them, in parameters.
 _BUCKET, _SUB_GROUP, _REUSE_DISTANCE = 2**26, 10**9, 10**9
@@ -32,18 +35,6 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Sharding:
-    """How the model's state is spread."""
-
-    ranks: int = 1
-    stage: int = 0
-    offload_optimizer: bool = False
-    offload_parameters: bool = False
-    secondary_ranks: int | None = None
-    """Under hierarchical partitioning, the ranks that share a second copy of the weights."""
-
-
-@dataclass(frozen=True)
 class Cost:
     seq_len: int
     device: str
@@ -60,47 +51,50 @@ class Cost:
     score_bytes: int
     """What each block keeps beside them where attention has no fused kernel."""
     flops_per_token: int
-    """Of training: forward and backward, without recomputation."""
+    """The FLOPs of the forward and backward passes, without recomputation."""
+    chunked: bool
+    """Whether the loss is expected to be chunked. Only a model with weights can be probed for that."""
 
     @classmethod
-    def of(cls, skeleton: nn.Module, seq_len: int, config: Config | None = None, device: str | None = None) -> Self:
+    def of(cls, meta_model: nn.Module, seq_len: int, config: Config | None = None, device: str | None = None) -> Self:
         """`device` is a type, by default this machine's."""
         config, device = config or Config(), device or ("cuda" if torch.cuda.is_available() else "cpu")
-        shape: Any = getattr(skeleton, "config", None)
+        shape: Any = getattr(meta_model, "config", None)
         shape = shape.get_text_config() if hasattr(shape, "get_text_config") else shape
-        embeddings = [module.weight for module in skeleton.modules() if isinstance(module, nn.Embedding)]
-        head = getattr(head_of(skeleton), "weight", embeddings[0] if embeddings else None)
+        embeddings = [module.weight for module in meta_model.modules() if isinstance(module, nn.Embedding)]
+        head = getattr(head_of(meta_model), "weight", embeddings[0] if embeddings else None)
         vocabulary, width = (0, 0) if head is None else head.shape
-        blocks = [block for _, block in blocks_of(skeleton)]
+        blocks = [block for _, block in blocks_of(meta_model)]
         work = [_per_token(block, getattr(shape, "num_experts_per_tok", None) or 1, width, seq_len) for block in blocks]
-        roles = roles_of(skeleton)
+        roles = parameter_roles(meta_model)
         single = {"matrix"} if config.optimizer.name == "muon" else set()
         return cls(
             seq_len,
             device,
-            parameters=_size(skeleton),
+            parameters=_size(meta_model),
             trainable=sum(p.numel() for p in roles),
             moments=sum(p.numel() * (1 if role in single else 2) for p, role in roles.items()),
-            largest_part=max([*map(_size, blocks), *(p.numel() for p in skeleton.parameters())]),
+            largest_part=max([*map(_size, blocks), *(p.numel() for p in meta_model.parameters())]),
             vocabulary=vocabulary,
             width=width,
             block_activations=tuple(kept for kept, _ in work),
             score_bytes=seq_len * _bytes_per_key(shape, config.model.attention, device),
             flops_per_token=sum(flops for _, flops in work) + (0 if head is None else _passes(head) * head.numel()),
+            chunked=_expects_chunked_loss(meta_model, config.model),
         )
 
-    def micro_batches(self, rows: int, capacity: int, sharding: Sharding, **settings: bool) -> list[int]:
+    def micro_batches(self, rows: int, capacity: float, sharding: Sharding, **settings: bool) -> list[int]:
         """The divisors of `rows` that fit in `capacity` bytes."""
         divisors = (size for size in range(1, rows + 1) if rows % size == 0)
         return [size for size in divisors if self.memory(sharding, micro_batch=size, **settings).total <= capacity]
 
-    def memory(self, sharding: Sharding, *, half: bool, micro_batch: int, recompute: bool, chunked: bool) -> Memory:
+    def memory(self, sharding: Sharding, *, half: bool, micro_batch: int, recompute: bool) -> Memory:
         parameters, gradients, optimizer = self._state(sharding, half)
         tokens, value = micro_batch * self.seq_len, 2 if half else 4
         blocks = [value * kept + self.score_bytes for kept in self.block_activations]
         kept = len(blocks) * value * self.width + max(blocks, default=0) if recompute else sum(blocks)
         activations = tokens * (kept + 4 * value * self.width)
-        in_backward = self._loss(tokens, half, chunked) + self._in_flight(sharding, half)
+        in_backward = self._loss(tokens, half) + self._in_flight(sharding, half)
         # The optimizer is given a flat copy of the gradient, but only once the activations are gone.
         flat = self.trainable // sharding.ranks if sharding.stage else 0
         in_update = 4 * (min(flat, _SUB_GROUP) if sharding.stage == 3 else flat)
@@ -133,10 +127,10 @@ class Cost:
             4 * (master + self.moments) // ranks,
         )
 
-    def _loss(self, tokens: int, half: bool, chunked: bool) -> int:
+    def _loss(self, tokens: int, half: bool) -> int:
         """The logits, and the gradients of the head and the embedding before they are added up."""
         logits = tokens * self.vocabulary
-        held = min(logits, CHUNK_ELEMENTS[self.device]) * (8 if half else 4) if chunked else 12 * logits
+        held = min(logits, CHUNK_ELEMENTS[self.device]) * (8 if half else 4) if self.chunked else 12 * logits
         return held + 8 * self.vocabulary * self.width
 
     def _in_flight(self, sharding: Sharding, half: bool) -> int:
@@ -149,17 +143,23 @@ class Cost:
         return reducing + value * gathered * (sharding.stage == 3)
 
 
+def _expects_chunked_loss(meta_model: nn.Module, config: ModelConfig) -> bool:
+    if config.chunked_loss == "auto" and not config.legacy:
+        return is_stock(meta_model)
+    return config.chunked_loss is not False and isinstance(meta_model, PreTrainedModel)
+
+
 def _size(module: nn.Module) -> int:
     return sum(p.numel() for p in module.parameters())
 
 
 def _passes(weight: torch.Tensor) -> int:
-    """Operations for each value: two forward, two for the input's gradient, and two for its own."""
+    """FLOPs for each value: two forward, two for the input's gradient, and two for its own."""
     return 6 if weight.requires_grad else 4
 
 
 def _per_token(block: nn.Module, experts: int, width: int, seq_len: int) -> tuple[int, int]:
-    """The values that a block keeps, and its operations."""
+    """The values that a block keeps, and its FLOPs."""
     kept = flops = 0
     for name, p in block.named_parameters():
         if name.endswith("A_log"):  # A state-space scan keeps a few copies of its state for each token.

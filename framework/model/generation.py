@@ -8,9 +8,10 @@ from transformers.generation import logits_process
 
 from framework.config.schema import Generation
 from framework.errors import UserError
-from framework.model.architecture import context_of, vocabulary_size
-from framework.model.inputs import MicroBatch
-from framework.model.objective import Objective
+from framework.model.loss.micro_batch import MicroBatch
+from framework.model.loss.model_call import ModelCall
+from framework.model.structure import context_of
+from framework.model.tokenizer import vocabulary_size
 
 
 def encode_prompt(prompt: str, tokenizer: PreTrainedTokenizerBase, context: int | None) -> list[int]:
@@ -24,23 +25,23 @@ def encode_prompt(prompt: str, tokenizer: PreTrainedTokenizerBase, context: int 
 
 
 def generate(
-    objective: Objective,
+    call: ModelCall,
     tokenizer: PreTrainedTokenizerBase,
     prompt: list[int],
     settings: Generation,
     device: torch.device,
     *,
-    in_step: bool = False,
+    synced: bool = False,
     window: int | None = None,
 ) -> str:
-    """The text after `prompt`. `in_step` keeps ranks calling the model until all are done, as ZeRO-3 needs.
+    """The text after `prompt`. `synced` keeps ranks calling the model until all are done, as ZeRO-3 needs.
 
     A user's own module has no cache, and sees the last `window` tokens each time.
     """
     ids, end = torch.tensor([prompt], device=device), tokenizer.eos_token_id
-    model: Any = objective.model
+    model: Any = call.model
     tokens = vocabulary_size(tokenizer)
-    if objective.call == "transformers":
+    if call.is_transformers:
         context, rows = context_of(model), model.config.get_text_config().vocab_size
         config = GenerationConfig(
             **settings.model_dump(exclude_none=True),
@@ -51,12 +52,12 @@ def generate(
         )
         if context:
             config.max_new_tokens = min(config.max_new_tokens, context - len(prompt))
-        ids = model.generate(ids, attention_mask=torch.ones_like(ids), generation_config=config, synced_gpus=in_step)
+        ids = model.generate(ids, attention_mask=torch.ones_like(ids), generation_config=config, synced_gpus=synced)
     else:
         processors = _processors(settings)
         for _ in range(settings.max_new_tokens):  # To the end on every rank; the text is cut below.
             micro = MicroBatch.unlabelled(ids[:, -(window or ids.shape[1]) :])
-            scores = processors(ids, objective.run(model, micro).logits[:, -1, :tokens].float())
+            scores = processors(ids, call(micro).logits[:, -1, :tokens].float())
             following = scores.softmax(-1).multinomial(1) if settings.do_sample else scores.argmax(-1, keepdim=True)
             ids = torch.cat([ids, following], dim=1)
     new = [*ids[0, len(prompt) :].tolist(), end]

@@ -8,14 +8,16 @@ every state. This scan keeps one state a chunk, and recomputes the rest in the b
 import importlib
 import logging
 from functools import partial
+from inspect import getmodule
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from framework.errors import first_line
-from framework.logs import hush
+from framework.logs import suppress_log
 
 log = logging.getLogger(__name__)
 
@@ -26,14 +28,15 @@ _CHUNK = 16
 def speed_up_scans(model: nn.Module) -> None:
     """Give each of transformers' Mamba-1 layers in `model` our scan, unless the kernels can run."""
     mixers = [m for m in model.modules() if hasattr(m, "A_log") and type(m).__module__.startswith("transformers.")]
-    mixers = [mixer for mixer in mixers if "mamba_selective_scan" in _namespace(mixer)]  # Mamba-2 has another.
+    mixers = [mixer for mixer in mixers if hasattr(getmodule(mixer), "mamba_selective_scan")]  # Not Mamba-2.
     if not mixers:
         return
     if not (obstacle := _missing_kernels()):
         log.info("The Mamba layers use the CUDA kernels of mamba-ssm")
         return
     log.info("The Mamba layers use our chunked scan, because %s", obstacle)
-    hush("transformers.integrations.hub_kernels", "`(causal_conv1d_.*|mamba_inner_fn|selective_state_update)` is fall")
+    kernels = "causal_conv1d_.*|mamba_inner_fn|selective_state_update"
+    suppress_log("transformers.integrations.hub_kernels", f"`({kernels})` is fall")
     for mixer in mixers:
         mixer.forward = partial(_forward, mixer)
 
@@ -48,19 +51,11 @@ def _missing_kernels() -> str | None:
     return None
 
 
-def _namespace(module: nn.Module) -> dict[str, Any]:
-    return vars(importlib.import_module(type(module).__module__))
-
-
 @torch.compiler.disable  # Compiling would unroll the scan.
 def _forward(mixer: nn.Module, *arguments: Any, **settings: Any) -> Any:
     """transformers finds its scan by a global name. Other models in this process must still find the stock one."""
-    names = _namespace(mixer)
-    stock, names["mamba_selective_scan"] = names["mamba_selective_scan"], selective_scan
-    try:
+    with patch.object(getmodule(mixer), "mamba_selective_scan", selective_scan):
         return type(mixer).forward(mixer, *arguments, **settings)
-    finally:
-        names["mamba_selective_scan"] = stock
 
 
 def selective_scan(
@@ -133,7 +128,7 @@ def _chunks(length: int) -> list[slice]:
 
 
 def _states(state: Tensor, x: Tensor, dt: Tensor, A: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's decay and state, as (time, batch, state, channel), going on from `state`."""
+    """Each token's decay and state, as (time, batch, state, channel), starting from `state`."""
     decay, h = (dt[:, :, None] * A).exp_(), B[..., None] * x[:, :, None]
     for factor, following in zip(decay, h, strict=True):
         state = following.addcmul_(factor, state)

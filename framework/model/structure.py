@@ -1,4 +1,4 @@
-"""What any model is made of: blocks, and parameters by role."""
+"""What can be read from any model without running it: its blocks, its head, its settings and its parameters' roles."""
 
 import copy
 import inspect
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from framework.optim import Role
+from framework.optim.groups import Role
 
 # The authors of the state-space models exempt these from decay; transformers' ports drop the mark.
 _STATE_SPACE_PARAMETERS = {"A_log", "D", "dt_bias"}
@@ -18,7 +18,7 @@ _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_n
 
 
 def shape_of(parameter: torch.Tensor) -> torch.Size:
-    """The whole shape, also of a parameter that is partitioned and so looks empty."""
+    """The full shape, also of a parameter that is partitioned and so looks empty."""
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
 
 
@@ -45,9 +45,14 @@ def head_of(model: nn.Module) -> nn.Module | None:
     return outside[-1] if outside else None
 
 
+def without_adapters(model: nn.Module) -> nn.Module:
+    """The model inside a user's `PeftModel`. Any other model is returned as it is."""
+    return getattr(model, "get_base_model", lambda: model)()
+
+
 def is_stock(model: nn.Module) -> bool:
     """Whether transformers' own code, and no subclass, patch or hook, makes the model's loss."""
-    model = getattr(model, "get_base_model", lambda: model)()
+    model = without_adapters(model)
     functions = (model.forward, getattr(model, "_loss_function", None) or model.forward)
     is_theirs = all(str(getattr(function, "__module__", "")).startswith("transformers.") for function in functions)
     is_theirs = is_theirs and getattr(type(model), "loss_function", None) is PreTrainedModel.loss_function
@@ -64,20 +69,37 @@ def settings_named(model: nn.Module, names: Iterable[str]) -> list[Any]:
     return [found for name in names for place in places if (found := getattr(place, name, None))]
 
 
+def context_of(model: object) -> int | None:
+    """The most positions that the model takes, if it says."""
+    config = getattr(model, "config", None)
+    if isinstance(config, PreTrainedConfig):
+        config = config.get_text_config()
+    limits = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len", "block_size"))
+    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+
+def attention_of(model: nn.Module) -> str:
+    return getattr(getattr(model, "config", None), "_attn_implementation", None) or "its own"
+
+
 def has_experts(model: nn.Module) -> bool:
     return any(isinstance(count, int) and count > 1 for count in settings_named(model, _EXPERT_COUNTS))
 
 
+def accepts_keyword(model: nn.Module, name: str) -> bool:
+    """Whether the model's `forward` can be called with it. It may still ignore it."""
+    return any(p.name == name or p.kind == p.VAR_KEYWORD for p in inspect.signature(model.forward).parameters.values())
+
+
 def takes_positions(model: nn.Module) -> bool:
-    model = getattr(model, "get_base_model", lambda: model)()
-    forwards = (vars(kind).get("forward") for kind in type(model).__mro__)
+    forwards = (vars(kind).get("forward") for kind in type(without_adapters(model)).__mro__)
     signatures = [inspect.signature(forward).parameters for forward in forwards if forward]
     # A subclass may hand everything on to its parent.
     passes_on = any(parameter.kind == parameter.VAR_KEYWORD for parameter in signatures[0].values())
     return any("position_ids" in names for names in (signatures if passes_on else signatures[:1]))
 
 
-def roles_of(model: nn.Module) -> dict[nn.Parameter, Role]:
+def parameter_roles(model: nn.Module) -> dict[nn.Parameter, Role]:
     """The role of each parameter that trains. A tied head counts as an embedding."""
     marked = set(getattr(model, "no_weight_decay", set)())
     embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
@@ -96,9 +118,9 @@ def roles_of(model: nn.Module) -> dict[nn.Parameter, Role]:
             or (leaf != "weight" and sum(size > 1 for size in shape_of(parameter)) < 2)
             or len(shape_of(parameter)) < 2
         ):
-            roles[parameter] = "exempt"
+            roles[parameter] = "no_decay"
         elif isinstance(model.get_submodule(owner), nn.modules.conv._ConvNd):
-            roles[parameter] = "filter"
+            roles[parameter] = "conv"
         else:
             roles[parameter] = "embedding" if parameter in embeddings else "head" if parameter is head else "matrix"
     return roles
@@ -109,23 +131,23 @@ def persistent_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
     return {name: buffer for name, buffer in model.named_buffers() if name in saved}
 
 
-def skeleton_of(model: nn.Module) -> nn.Module:
+def meta_copy(model: nn.Module) -> nn.Module:
     """A copy whose parameters take no memory."""
-    hollow = {
+    on_meta = {
         id(p): nn.Parameter(torch.empty(shape_of(p), dtype=p.dtype, device="meta"), p.requires_grad)
         for p in model.parameters()
     }
-    return copy.deepcopy(model, hollow)
+    return copy.deepcopy(model, on_meta)
 
 
 @contextmanager
 def without_weights() -> Iterator[None]:
     """Keeps a factory from making its weights. Accelerate's `init_empty_weights` would untie those that are tied."""
 
-    def hollow(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(hollow):  # type: ignore[arg-type]
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield
 
 

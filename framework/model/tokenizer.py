@@ -1,6 +1,5 @@
 """A run's tokenizer: loaded or trained, then given the tokens that the config needs."""
 
-import json
 import logging
 from collections import Counter
 from collections.abc import Iterable
@@ -9,22 +8,22 @@ from pathlib import Path
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from framework import files, hub
 from framework.config import Config
 from framework.config.data import DataConfig, TokenizerTraining
-from framework.data.catalog import cache_root
 from framework.data.encoder import digest
-from framework.data.fim import sentinels
-from framework.data.sample import Sample
+from framework.data.prepare.tokenizer_sample import Sample
+from framework.data.sampling.fim import sentinels
+from framework.data.store.catalog import cache_root
 from framework.errors import HUB_ADVICE, Failure, RunError, UserError, first_line
-from framework.model.architecture import check_source
-from framework.retry import cause_of, retry, retry_loading
+from framework.model.building.architecture import check_source
+from framework.storage import files, hub
+from framework.storage.retry import cause_of, retry, retry_loading
 
 log = logging.getLogger(__name__)
 
 END_OF_TEXT, UNKNOWN = "<|endoftext|>", "<|unknown|>"
 _PLACEHOLDER_TOKENS = 32
-_SETTINGS = "tokenizer_config.json"
+_KEYS = "tokenizer.pretrained or tokenizer.train"
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _ADDED_END = "<|end_of_document|>"
 """A spelling of our own, so that a pretrained model's end token is never taken for a new one."""
@@ -49,9 +48,8 @@ def complete_tokenizer(tokenizer: PreTrainedTokenizerBase, config: Config) -> Pr
         tokenizer.add_special_tokens({"eos_token": end})
         log.info(f"The tokenizer names no end-of-text token, so {end} ends each document.")
     added = tokenizer.get_added_vocab()
-    tokenizer.add_tokens(
-        [AddedToken(name, normalized=False) for name in config.tokenizer.add_tokens if name not in added]
-    )
+    new = [name for name in config.tokenizer.add_tokens if name not in added]
+    tokenizer.add_tokens([AddedToken(name, normalized=False) for name in new])
     if config.data.fim:
         names = sentinels(vocabulary).values()
         tokenizer.add_tokens([AddedToken(name, special=True, normalized=False) for name in names], special_tokens=True)
@@ -67,6 +65,11 @@ def stand_in_tokenizer(config: Config) -> PreTrainedTokenizerBase | None:
     vocabulary = {END_OF_TEXT: 0} | {f"<{id}>": id for id in range(1, config.tokenizer.train.vocab_size)}
     backend = Tokenizer(models.WordLevel(vocabulary, END_OF_TEXT))
     return complete_tokenizer(PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END_OF_TEXT), config)
+
+
+def vocabulary_size(tokenizer: PreTrainedTokenizerBase | None) -> int:
+    """One more than the highest id, which is more than `len` where ids have gaps."""
+    return 0 if tokenizer is None else max(tokenizer.get_vocab().values()) + 1
 
 
 def added_tokens(config: Config) -> list[str]:
@@ -93,22 +96,23 @@ def _load(name: str, key: str, trust_remote_code: bool = False) -> PreTrainedTok
     check_source(name, key)
     if files.exists(path / "tokenizer.json") and not any(file.match("*config.json") for file in files.entries(path)):
         path /= "tokenizer.json"
-    advice = (
-        "" if key.startswith("tokenizer") else " If it has no tokenizer, set tokenizer.pretrained or tokenizer.train."
-    )
+    advice = "" if key.startswith("tokenizer") else f" If it has no tokenizer, set {_KEYS}."
     try:
         if retry(path.is_file, f"look for {path}"):
-            return retry_loading(lambda: PreTrainedTokenizerFast(tokenizer_file=str(path)), str(path))
+            return _from_file(path)
         tokenizer = load_tokenizer(name, trust_remote_code)
     except Failure:
         raise
     except Exception as error:  # noqa: BLE001  The tokenizers library raises nothing more specific.
-        raise UserError(
-            f"{key}: cannot load a tokenizer from '{name}'. {HUB_ADVICE}{advice} ({first_line(error)})"
-        ) from None
+        problem = f"{key}: cannot load a tokenizer from '{name}'"
+        raise UserError(f"{problem}. {HUB_ADVICE}{advice} ({first_line(error)})") from None
     if is_placeholder(tokenizer, name):
-        raise UserError(f"{key}: '{name}' holds no tokenizer files. Set tokenizer.pretrained or tokenizer.train.")
+        raise UserError(f"{key}: '{name}' holds no tokenizer files. Set {_KEYS}.")
     return tokenizer
+
+
+def _from_file(path: Path, **tokens: str) -> PreTrainedTokenizerBase:
+    return retry_loading(lambda: PreTrainedTokenizerFast(tokenizer_file=str(path), **tokens), str(path))
 
 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
@@ -120,46 +124,31 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedToke
 def is_placeholder(tokenizer: PreTrainedTokenizerBase, name: str) -> bool:
     """For a model with no tokenizer files, transformers makes up a tokenizer of a few special tokens."""
     ordinary = len(tokenizer) - len(tokenizer.added_tokens_decoder)
-    has_files = any(
-        files.exists(Path(name, file)) for file in ("tokenizer.json", *tokenizer.vocab_files_names.values())
-    )
+    names = ("tokenizer.json", *tokenizer.vocab_files_names.values())
+    has_files = any(files.exists(Path(name, file)) for file in names)
     return ordinary <= (0 if has_files else _PLACEHOLDER_TOKENS)
 
 
 def _is_intact(tokenizer: Path, *others: Path) -> bool:
-    """A scratch disk's cleaner may have taken the file, and a crash may have cut it short."""
-    if not files.exists(tokenizer):
-        return False
-    for path in (tokenizer, *filter(files.exists, others)):
-        try:
-            json.loads(files.read_bytes(path))
-        except ValueError:
-            log.warning("%s is damaged, so the tokenizer is made again", path)
-            return False
-    return True
+    return files.exists(tokenizer) and all(map(files.is_valid_json, filter(files.exists, (tokenizer, *others))))
 
 
 def _trained(training: TokenizerTraining, data: DataConfig, may_train: bool) -> PreTrainedTokenizerBase:
-    sample = Sample(data, training.sample_size)
-    folder = cache_root(data) / "tokenizers" / digest(training.model_dump(), sample.key)
+    sample, root = Sample(data, training.sample_size), cache_root(data)
+    folder = root / "tokenizers" / digest(training.model_dump(), sample.key)
     if not _is_intact(file := folder / "tokenizer.json"):
         if not may_train:
             raise UserError("The tokenizer is not trained yet")
         log.info(f"Training a {training.kind} tokenizer of up to {training.vocab_size:,} tokens")
         learn = _byte_pairs if training.kind == "bpe" else _characters
         text = retry(lambda: learn(sample, training.vocab_size), "read the sources").to_str(pretty=True)
+        is_damaged = files.exists(folder)
         try:
-            files.write_folder(
-                folder, lambda draft: (draft / file.name).write_text(text, "utf-8"), replace=files.exists(folder)
-            )
+            files.write_folder(folder, lambda draft: (draft / file.name).write_text(text, "utf-8"), replace=is_damaged)
         except OSError as error:
-            raise RunError(
-                f"Cannot write the tokenizer in {cache_root(data)} (data.cache_dir): {cause_of(error)}"
-            ) from None
+            raise RunError(f"Cannot write the tokenizer in {root} (data.cache_dir): {cause_of(error)}") from None
     unknown = {"unk_token": UNKNOWN} if training.kind == "char" else {}
-    return retry_loading(
-        lambda: PreTrainedTokenizerFast(tokenizer_file=str(file), eos_token=END_OF_TEXT, **unknown), str(file)
-    )
+    return _from_file(file, eos_token=END_OF_TEXT, **unknown)
 
 
 def _byte_pairs(texts: Iterable[str], size: int) -> Tokenizer:

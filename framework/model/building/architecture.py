@@ -8,14 +8,15 @@ from typing import Any
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from framework import hub, limits
+from framework import limits
 from framework.config.schema import ModelConfig
 from framework.errors import HUB_ADVICE, UserError, first_line, suggest
-from framework.files import entries
-from framework.folder import RunFolder
-from framework.model.overrides import INVALID, check_keys, override, override_as_release_1
+from framework.model.building.overrides import INVALID, check_keys, override, override_as_release_1
 from framework.redaction import without_secrets
-from framework.retry import retry_loading
+from framework.storage import hub
+from framework.storage.files import entries
+from framework.storage.retry import retry_loading
+from framework.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -142,11 +143,6 @@ def padded(rows: int, config: ModelConfig) -> int:
     return -(-rows // config.pad_vocab_to) * config.pad_vocab_to
 
 
-def vocabulary_size(tokenizer: PreTrainedTokenizerBase | None) -> int:
-    """One more than the highest id, which is more than `len` where ids have gaps."""
-    return 0 if tokenizer is None else max(tokenizer.get_vocab().values()) + 1
-
-
 def adopt_special_ids(architecture: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, config: ModelConfig) -> None:
     """All but those that `model.overrides` sets."""
     text = architecture.get_text_config()
@@ -158,12 +154,3 @@ def adopt_special_ids(architecture: PreTrainedConfig, tokenizer: PreTrainedToken
     # An embedding does not train its padding row, so that row must not be the end of text.
     text.pad_token_id = None if tokenizer.pad_token_id == end else tokenizer.pad_token_id
     text.update(kept)
-
-
-def context_of(model: object) -> int | None:
-    """The most positions that the model takes, if it says."""
-    config = getattr(model, "config", None)
-    if isinstance(config, PreTrainedConfig):
-        config = config.get_text_config()
-    limits = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len", "block_size"))
-    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)

@@ -13,31 +13,28 @@ import xxhash
 from accelerate import init_empty_weights
 from safetensors import SafetensorError
 from torch import nn
-from transformers import (
-    AutoModelForCausalLM,
-    GenerationConfig,
-    PreTrainedConfig,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import is_flash_attn_2_available
 
-from framework import hub, limits
+from framework import limits
 from framework.config import Config
+from framework.data.encoder import HFTokenizer
 from framework.errors import UserError, first_line
 from framework.logs import counted
-from framework.model import architecture
-from framework.model.factory import call_factory
-from framework.model.fresh import materialize
-from framework.model.lora import adapter_settings, add_adapters, base_fingerprint
+from framework.model.building import architecture
+from framework.model.building.factory import call_factory
+from framework.model.building.init import materialize
+from framework.model.building.lora import adapter_settings, add_adapters, base_fingerprint
+from framework.model.building.placement import Placement
+from framework.model.building.unused import unused_parameters
+from framework.model.building.vocabulary import grow_vocabulary, trained_rows
 from framework.model.mamba import speed_up_scans
-from framework.model.placement import Placement
-from framework.model.structure import persistent_buffers, skeleton_of
-from framework.model.unused import unused_parameters
-from framework.model.vocabulary import grow_vocabulary, trained_rows
+from framework.model.structure import context_of, meta_copy, persistent_buffers
+from framework.model.tokenizer import vocabulary_size
 from framework.redaction import without_secrets
-from framework.retry import io_failure, retried_lookups, retry_loading
 from framework.seeds import seed_everything
+from framework.storage import hub
+from framework.storage.retry import io_failure, retried_lookups, retry_loading
 
 log = logging.getLogger(__name__)
 
@@ -45,14 +42,12 @@ log = logging.getLogger(__name__)
 _INCIDENTAL = {"_name_or_path", "architectures", "auto_map", "dtype", "transformers_version", "use_cache"}
 
 
-class Blueprint:
-    """`skeleton` is the model that `build` returns, with its parameters on the meta device."""
+class ModelBuilder:
+    """`meta_model` is the model that `build` returns, with its parameters on the meta device."""
 
-    def __init__(
-        self, config: Config, tokenizer: PreTrainedTokenizerBase | None, given: nn.Module | None = None
-    ) -> None:
+    def __init__(self, config: Config, tokenizer: "HFTokenizer | None", given: nn.Module | None = None) -> None:
         self._config, self._tokenizer = config, tokenizer
-        self._tokens = architecture.vocabulary_size(tokenizer)
+        self._tokens = vocabulary_size(tokenizer)
         if given is None and config.model.factory:
             seed_everything(config.run.seed, "factory")
             rows = {"vocab_size": architecture.padded(self._tokens, config.model)} if self._tokens else {}
@@ -60,17 +55,17 @@ class Blueprint:
         self._given = getattr(given, "_orig_mod", given)  # A compiled model prefixes every name.
         self._new_rows: range | None = None
         self._frozen: list[str] = []
-        self.skeleton: Any = self._empty() if self._given is None else skeleton_of(self._given)
-        if isinstance(self.skeleton, PreTrainedModel):
-            self._fit_skeleton()
+        self.meta_model: Any = self._empty() if self._given is None else meta_copy(self._given)
+        if isinstance(self.meta_model, PreTrainedModel):
+            self._fit_meta_model()
         else:
             self._check_own_module()
 
     @property
     def vocabulary(self) -> int:
         """How many ids the model takes."""
-        embeddings = (len(module.weight) for module in self.skeleton.modules() if isinstance(module, nn.Embedding))
-        stated = isinstance(self.skeleton, PreTrainedModel) and self.skeleton.config.get_text_config().vocab_size
+        embeddings = (len(module.weight) for module in self.meta_model.modules() if isinstance(module, nn.Embedding))
+        stated = isinstance(self.meta_model, PreTrainedModel) and self.meta_model.config.get_text_config().vocab_size
         return stated or self._tokens or next(embeddings)
 
     @property
@@ -79,7 +74,7 @@ class Blueprint:
         return self._tokens or self.vocabulary
 
     def check_context(self, seq_len: int) -> None:
-        context = architecture.context_of(self.skeleton)
+        context = context_of(self.meta_model)
         if context and seq_len > context:
             raise UserError(
                 f"data.seq_len is {seq_len}, but the model's context is {context}. Lower data.seq_len, "
@@ -90,7 +85,7 @@ class Blueprint:
         settings = self._config.model
         if settings.lora or settings.attention != "auto":
             raise UserError("model.lora and model.attention need a transformers model, not your own module")
-        sizes = {size for parameter in self.skeleton.parameters() for size in parameter.shape}
+        sizes = {size for parameter in self.meta_model.parameters() for size in parameter.shape}
         if sizes and max(sizes) < self._tokens:
             raise UserError(
                 f"The tokenizer has {self._tokens:,} tokens, but your module has rows for at most {max(sizes):,}, and "
@@ -112,14 +107,12 @@ class Blueprint:
         has_own_ids = settings.pretrained and not (self._config.tokenizer.pretrained or self._config.tokenizer.train)
         if self._tokenizer is not None and not has_own_ids:
             architecture.adopt_special_ids(self._architecture, self._tokenizer, settings)
-        model = self._hollow_model(self._architecture)
+        model = self._on_meta(self._architecture)
         if (size := sum(parameter.numel() for parameter in model.parameters())) > limits.PARAMETERS:
             raise UserError(f"model: it has {size:.1e} parameters, which is past the limit of {limits.PARAMETERS:.0e}")
         if type(model.config) is not type(self._architecture):
-            kept = self._architecture.get_text_config()
-            parts = [
-                name for name in self._architecture.sub_configs if getattr(self._architecture, name) not in (kept, None)
-            ]
+            full = self._architecture
+            parts = [name for name in full.sub_configs if getattr(full, name) not in (full.get_text_config(), None)]
             log.warning(
                 f"Only the language model trains, as {type(model).__name__}. The rest, such as the vision tower, is "
                 f"left out of the run and its exports ({', '.join(parts)})."
@@ -130,7 +123,7 @@ class Blueprint:
 
     def _check_shapes_are_kept(self, model: PreTrainedModel) -> None:
         published = architecture.read_architecture(self._config.model.model_copy(update={"overrides": {}}))
-        shapes = {name: parameter.shape for name, parameter in self._hollow_model(published).named_parameters()}
+        shapes = {name: parameter.shape for name, parameter in self._on_meta(published).named_parameters()}
         for name, parameter in model.named_parameters():
             if shapes.get(name, parameter.shape) != parameter.shape:
                 raise UserError(
@@ -138,7 +131,7 @@ class Blueprint:
                     f"{list(shapes[name])}. Leave the sizes alone, or use model.config for fresh weights."
                 )
 
-    def _hollow_model(self, described: PreTrainedConfig, attention: str | None = None) -> PreTrainedModel:
+    def _on_meta(self, described: PreTrainedConfig, attention: str | None = None) -> PreTrainedModel:
         seed_everything(self._config.run.seed, "buffers")
         try:
             with init_empty_weights(include_buffers=False):
@@ -149,17 +142,15 @@ class Blueprint:
                     trust_remote_code=self._config.model.trust_remote_code,
                 )
         except ValueError as error:
-            raise UserError(
-                f"model: cannot build a causal language model from this config: {first_line(error)}"
-            ) from None
+            raise UserError(f"model: cannot build a causal language model: {first_line(error)}") from None
         except (RuntimeError, MemoryError, OverflowError) as error:  # A buffer or a weight is beyond any machine.
             raise io_failure(error) or UserError(f"model: cannot lay out this config: {first_line(error)}") from None
         model.tie_weights()
         return model
 
-    def _fit_skeleton(self) -> None:
-        """Give the skeleton the rows and adapters that `build` gives the model."""
-        model, settings = self.skeleton, self._config.model
+    def _fit_meta_model(self) -> None:
+        """Give the meta model the rows and adapters that `build` gives the model."""
+        model, settings = self.meta_model, self._config.model
         if hasattr(model, "peft_config"):
             raise UserError("Your model has adapters already. Pass it as it was loaded, and set model.lora.")
         if self._tokenizer is not None and (settings.pretrained or self._given is not None):
@@ -176,18 +167,22 @@ class Blueprint:
         elif unused := unused_parameters(model):
             what = f"{counted(len(unused), 'weight')} that text does not reach, such as {unused[0]}"
             if settings.legacy:
-                log.warning("The model has %s. They go on decaying, as in release 1, which began this run.", what)
+                log.warning("The model has %s. They keep decaying, as in release 1, which began this run.", what)
             else:
                 log.info("The model has %s. They are frozen, and stay as they are.", what)
                 self._frozen = unused
                 _freeze(model, unused)
 
-    def build(self, placement: Placement, *, flash: bool = False, will_be_overwritten: bool = False) -> nn.Module:
-        """The model with its first weights. `flash` says that the device and precision allow flash attention."""
+    def choose_attention(self, device: str, dtype: torch.dtype) -> str | None:
+        """The implementation for a forward pass in `dtype` on this type of device. None leaves it to transformers."""
+        if (wanted := self._config.model.attention) != "auto":
+            return wanted
+        can_flash = device == "cuda" and dtype != torch.float32 and is_flash_attn_2_available() and self._given is None
+        return "flash_attention_2" if can_flash and self.meta_model._supports_flash_attn else None
+
+    def build(self, placement: Placement, attention: str | None = None, will_be_overwritten: bool = False) -> nn.Module:
+        """The model with its first weights, or with zeros if a checkpoint will overwrite fresh ones."""
         settings, seed = self._config.model, self._config.run.seed
-        attention = None if settings.attention == "auto" else settings.attention
-        if not attention and flash and is_flash_attn_2_available() and self._given is None:
-            attention = "flash_attention_2" if self.skeleton._supports_flash_attn else None
         seed_everything(seed, "model")
         try:
             if self._given is not None:
@@ -198,7 +193,7 @@ class Blueprint:
             elif settings.pretrained:
                 model = self._pretrained(placement, attention)
             else:
-                model = self._hollow_model(self._architecture, attention)
+                model = self._on_meta(self._architecture, attention)
                 materialize(model, placement, None if will_be_overwritten else seed)
         except ImportError as error:
             raise UserError(f"model: {first_line(error)}") from None
@@ -235,25 +230,22 @@ class Blueprint:
             mistake = UserError(f"model.pretrained: cannot load safetensors weights: {first_line(error)}")
             raise io_failure(error) or mistake from None
         if unexpected := sorted(report["unexpected_keys"]):
-            log.warning(
-                "%s of model.pretrained, such as %s, have no place in the model, and are left out of its exports",
-                counted(len(unexpected), "tensor"),
-                unexpected[0],
-            )
+            what = f"{counted(len(unexpected), 'tensor')} of model.pretrained, such as {unexpected[0]}"
+            log.warning("%s, have no place in the model, and are left out of its exports", what)
         if missing := sorted(report["missing_keys"]):
             problem = f"model.pretrained lacks {len(missing)} of the model's weights, such as {missing[0]}"
             if settings.lora:
                 raise UserError(f"{problem}, and model.lora would leave them random. Set it to null.")
             log.warning("%s. They start at random.", problem)
         if model.can_generate() and not (self._config.tokenizer.pretrained or self._config.tokenizer.train):
-            self.skeleton.generation_config = _generation_config(model, str(settings.pretrained))
+            self.meta_model.generation_config = _generation_config(model, str(settings.pretrained))
         return model
 
     def identity(self) -> dict[str, Any]:
         """What must not change at a resume, in a form whose differences can be named."""
-        shapes = [(name, list(p.shape), p.requires_grad) for name, p in self.skeleton.named_parameters()]
-        shapes += [(name, list(buffer.shape), False) for name, buffer in persistent_buffers(self.skeleton).items()]
-        described = self.skeleton.config.to_dict() if isinstance(self.skeleton, PreTrainedModel) else {}
+        shapes = [(name, list(p.shape), p.requires_grad) for name, p in self.meta_model.named_parameters()]
+        shapes += [(name, list(buffer.shape), False) for name, buffer in persistent_buffers(self.meta_model).items()]
+        described = self.meta_model.config.to_dict() if isinstance(self.meta_model, PreTrainedModel) else {}
         settings, lora = self._config.model, self._config.model.lora
         identity = {
             **{key: value for key, value in described.items() if key not in _INCIDENTAL},
@@ -261,20 +253,17 @@ class Blueprint:
             "parameter shapes": xxhash.xxh3_64_hexdigest(json.dumps(shapes).encode()),
         }
         if lora:
-            identity["base weights"] = base_fingerprint(adapter_settings(self.skeleton).base_model_name_or_path)
+            identity["base weights"] = base_fingerprint(adapter_settings(self.meta_model).base_model_name_or_path)
         elif self._given is None and (name := settings.pretrained):  # A download of a hub model is no other model.
             identity["first weights" if Path(name).is_dir() else "hub id"] = base_fingerprint(name)
         if settings.factory:
-            identity["factory"] = {
-                "name": settings.factory.rpartition(":")[2],
-                **without_secrets(settings.factory_args),
-            }
+            identity["factory"] = {"name": settings.factory.rpartition(":")[2]} | without_secrets(settings.factory_args)
         return json.loads(json.dumps(identity, default=str))
 
     def summary(self) -> str:
-        """From the skeleton, whose shapes no partitioning has emptied."""
-        table = torchinfo.summary(self.skeleton, depth=2, verbose=0, device="meta", row_settings=["var_names"])
-        parameters = list(self.skeleton.parameters())
+        """A table of the layers. It is read from the meta model, whose shapes no partitioning has emptied."""
+        table = torchinfo.summary(self.meta_model, depth=2, verbose=0, device="meta", row_settings=["var_names"])
+        parameters = list(self.meta_model.parameters())
         trainable = sum(p.numel() for p in parameters if p.requires_grad)
         # torchinfo's totals count tied weights twice.
         rows = str(table).rpartition("\nTotal params")[0]

@@ -40,7 +40,7 @@ def _find(reference: str) -> Any:
     if not where or not attributes:
         raise UserError(f"model.factory: write package.module:function or file.py:function, not '{reference}'")
     try:
-        module = _import_file(Path(where)) if where.endswith(".py") else _import_name(where)
+        module = _import(where)
     except ModuleNotFoundError as error:
         raise UserError(f"model.factory: cannot import '{where}': {error}") from None
     try:
@@ -52,13 +52,12 @@ def _find(reference: str) -> Any:
     return found
 
 
-def _import_name(name: str) -> ModuleType:
-    _search_in(Path.cwd())
-    return importlib.import_module(name)
-
-
-def _import_file(path: Path) -> ModuleType:
-    """Under a name of its own, since `model.py` or `code.py` may be the name of something else as well."""
+def _import(where: str) -> ModuleType:
+    """A file gets a name of its own, since `model.py` or `code.py` may be the name of something else as well."""
+    if not where.endswith(".py"):
+        _search_in(Path.cwd())
+        return importlib.import_module(where)
+    path = Path(where)
     if not path.is_file():
         raise UserError(f"model.factory: '{path}' does not exist")
     path = path.resolve()

@@ -7,14 +7,14 @@ from torch import nn
 from transformers import PreTrainedModel, initialization
 
 from framework.errors import UserError
-from framework.model.placement import Placement
-from framework.model.structure import block_of, blocks_of, fill, skeleton_of
+from framework.model.building.placement import Placement
+from framework.model.structure import block_of, blocks_of, fill, meta_copy
 from framework.seeds import seed_torch
 
 
 def materialize(model: PreTrainedModel, placement: Placement, seed: int | None) -> None:
-    """Give a skeleton its weights. Without a seed they are zeros, for a checkpoint to overwrite."""
-    draft = skeleton_of(model)
+    """Give a meta model its weights. Without a seed they are zeros, for a checkpoint to overwrite."""
+    draft = meta_copy(model)
     blocks = [name for name, _ in blocks_of(model)]
     parts: dict[str, list[str]] = {}
     for name, _ in model.named_parameters():

@@ -7,11 +7,11 @@ import xxhash
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from framework import hub
 from framework.config.schema import Lora
 from framework.errors import UserError, first_line
-from framework.files import entries
-from framework.retry import retry
+from framework.storage import hub
+from framework.storage.files import entries
+from framework.storage.retry import retry
 
 ADAPTER = "default"
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
@@ -75,9 +75,7 @@ def adapter_key(name: str) -> str:
 
 def base_fingerprint(base: str) -> str:
     """Stands for the frozen weights, which no checkpoint holds: a hub id, or a hash of samples of a folder's."""
-    if not Path(base).is_dir():
-        return base
-    return retry(lambda: _sampled(Path(base)), f"read {base}")
+    return retry(lambda: _sampled(Path(base)), f"read {base}") if Path(base).is_dir() else base
 
 
 def _sampled(folder: Path) -> str:

@@ -147,9 +147,8 @@ def _rope_keys(config: PreTrainedConfig, overrides: Tree) -> Tree:
 
 def _without_rope(config: PreTrainedConfig, tree: Tree) -> Tree:
     declared = inspect.signature(type(config)).parameters.keys() - set(_ROPE_MAPPINGS)
-    return {
-        name: value for name, value in tree.items() if name in declared or name not in _ROPE_MAPPINGS + _ROPE_NUMBERS
-    }
+    undeclared = set(_ROPE_MAPPINGS + _ROPE_NUMBERS) - declared
+    return {name: value for name, value in tree.items() if name not in undeclared}
 
 
 def _changed_rope(config: PreTrainedConfig, stated: Tree, overrides: Tree) -> Tree:
@@ -185,9 +184,8 @@ def _changed_rope(config: PreTrainedConfig, stated: Tree, overrides: Tree) -> Tr
             for kind, changes in value.items():
                 _rescale(rope[kind], changes)
         elif is_nested:
-            scaled = [
-                parameters for parameters, key in places("rope_scaling", (None, _SCALING_PROBE)) if key == "factor"
-            ]
+            found = places("rope_scaling", (None, _SCALING_PROBE))
+            scaled = [parameters for parameters, key in found if key == "factor"]
             if not scaled:
                 raise UserError(f"model.overrides.{name} must name the type of layer: one of {', '.join(rope)}")
             for parameters in scaled:

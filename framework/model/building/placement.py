@@ -8,7 +8,7 @@ from torch import nn
 
 
 class Placement:
-    """Keeps every weight whole. An engine that partitions weights overrides these methods."""
+    """This one keeps every weight in full. An engine that partitions weights overrides these methods."""
 
     is_collective = False
     """Whether the ranks talk to each other while they place weights."""
@@ -26,6 +26,6 @@ class Placement:
         """Within this, transformers puts what it loads or resizes in place by itself."""
         return nullcontext()
 
-    def whole(self, parameters: list[nn.Parameter]) -> AbstractContextManager[object]:
+    def gathered(self, parameters: list[nn.Parameter]) -> AbstractContextManager[object]:
         """Within this, `parameters` can be read and changed in full."""
         return nullcontext()

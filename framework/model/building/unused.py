@@ -8,7 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers import PreTrainedModel
 
 from framework.errors import first_line
-from framework.model.structure import skeleton_of
+from framework.model.structure import meta_copy
 
 log = logging.getLogger(__name__)
 
@@ -20,12 +20,12 @@ _SUSPECT = re.compile(
 _TOKENS = 8
 
 
-def unused_parameters(skeleton: PreTrainedModel) -> list[str]:
+def unused_parameters(meta_model: PreTrainedModel) -> list[str]:
     """Freezing a weight that is used would be far worse, so both its name and a trace must say that it is not."""
-    suspects = [name for name, _ in skeleton.named_parameters() if _SUSPECT.search(name)]
+    suspects = [name for name, _ in meta_model.named_parameters() if _SUSPECT.search(name)]
     if not suspects:
         return []
-    model = skeleton_of(skeleton).to("meta", torch.bfloat16)  # Experts' grouped matmul is traced in bf16 only.
+    model = meta_copy(meta_model).to("meta", torch.bfloat16)  # Experts' grouped matmul is traced in bf16 only.
     model.requires_grad_(True)  # So does `from_pretrained`, whatever the model's class has frozen.
     for training in (True, False):  # LayerDrop branches on a random value, which a trace does not have.
         try:

@@ -7,9 +7,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from framework.config import Config
 from framework.errors import first_line
-from framework.model.architecture import vocabulary_size
-from framework.model.placement import Placement
-from framework.model.tokenizer import added_tokens, is_placeholder, load_tokenizer
+from framework.model.building.placement import Placement
+from framework.model.tokenizer import added_tokens, is_placeholder, load_tokenizer, vocabulary_size
 from framework.seeds import derive_seed
 
 log = logging.getLogger(__name__)
@@ -58,7 +57,7 @@ def grow_vocabulary(model: PreTrainedModel, trained: int, rows: int, placement: 
     candidates = [model.get_input_embeddings().weight, getattr(head, "weight", None), getattr(head, "bias", None)]
     for index, parameter in enumerate(dict.fromkeys(p for p in candidates if p is not None)):
         _forget_old_shape(parameter)
-        with placement.whole([parameter]):
+        with placement.gathered([parameter]):
             old = parameter[:trained].float().cpu()
             mean, generator = old.mean(0), torch.Generator().manual_seed(derive_seed(seed, "new rows", index))
             spread = (old - mean).mul_((COVARIANCE_SHARE / trained) ** 0.5)

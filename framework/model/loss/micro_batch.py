@@ -1,22 +1,19 @@
 """A micro-batch on the device, with all that the forward pass would otherwise have to ask the device for."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers import masking_utils
 
 from framework.data.batch import IGNORE, Batch
 
 
-@dataclass(frozen=True)
-class MicroBatch:
+class MicroBatch(NamedTuple):
+    """A tuple, so that DDP and DeepSpeed find the tensors in it."""
+
     input_ids: Tensor
     labels: Tensor
     position_ids: Tensor
@@ -37,9 +34,8 @@ class MicroBatch:
         width = batch.labels.shape[1]
         if trim:
             width = max(2, int(np.flatnonzero((batch.labels[rows] != IGNORE).any(0)).max(initial=0)) + 1)
-        input_ids, labels, positions = (
-            part[rows, :width] for part in (batch.input_ids, batch.labels, batch.position_ids)
-        )
+        parts = batch.input_ids, batch.labels, batch.position_ids
+        input_ids, labels, positions = (part[rows, :width] for part in parts)
         targets = np.flatnonzero(labels != IGNORE)
         starts = np.flatnonzero(np.diff(positions, prepend=-2) != 1)
         bounds = np.append(starts, positions.size).astype(np.int32)
@@ -73,11 +69,11 @@ class MicroBatch:
         ids = labels.where((labels != IGNORE) & continues, ids)
         if not widen:
             ids, labels = ids[:, :-1].contiguous(), labels[:, :-1].contiguous()
-            return replace(self, input_ids=ids, labels=labels, targets=self.targets - self.last_targets)
+            return self._replace(input_ids=ids, labels=labels, targets=self.targets - self.last_targets)
         positions = torch.cat([self.position_ids, following.clamp(max=context - 1) if context else following], 1)
         bounds = self.document_bounds
         bounds = bounds if bounds is None else bounds + bounds // width
-        return replace(self, input_ids=ids, labels=labels, position_ids=positions, document_bounds=bounds)
+        return self._replace(input_ids=ids, labels=labels, position_ids=positions, document_bounds=bounds)
 
     def padding_mask(self) -> Tensor | None:
         """1 up to each row's last target. None if no row can hold padding, or if a mask would undo isolation."""
@@ -106,18 +102,3 @@ class MicroBatch:
             **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), self.document_bounds),
             **dict.fromkeys(("max_length_q", "max_length_k"), self.input_ids.shape[1]),
         }
-
-    @contextmanager
-    def packing_known(self) -> Iterator[None]:
-        """transformers reads from the device, in every forward pass, whether a row is packed. The host knows."""
-
-        def documents(position_ids: Tensor) -> Tensor | None:
-            if self.document_bounds is None:
-                return None
-            return (position_ids.diff(prepend=position_ids[:, :1] - 1) != 1).cumsum(-1)
-
-        original, masking_utils.find_packed_sequence_indices = masking_utils.find_packed_sequence_indices, documents
-        try:
-            yield
-        finally:
-            masking_utils.find_packed_sequence_indices = original

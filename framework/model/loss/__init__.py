@@ -1,0 +1,1 @@
+"""The training loss of any causal model, as one module."""

@@ -1,0 +1,67 @@
+"""Two parts deep inside a transformers model need the micro-batch, and no argument of its `forward` reaches them.
+
+Each is replaced once, when a job starts, by one that reads a `ForwardContext`. Outside `ModelWithLoss.forward` the
+context is empty and both behave as the originals do, so callbacks and generation see an ordinary model.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+from torch import Tensor, nn
+from transformers import masking_utils
+
+from framework.model.loss.cross_entropy import linear_cross_entropy
+from framework.model.loss.micro_batch import MicroBatch
+
+
+@dataclass
+class ForwardContext:
+    micro: MicroBatch | None = None
+    z_loss: float = 0.0
+    compiled: bool = False
+
+
+class ChunkedHead(nn.Linear):
+    """A head that returns the summed loss in place of the logits.
+
+    The loss is computed inside the head's own call, because that is when ZeRO-3 has gathered the head's weight.
+    """
+
+    context: ForwardContext
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        context = self.context
+        if (micro := context.micro) is None:
+            return super().forward(hidden)
+        rows, targets = micro.at_targets(hidden), micro.at_targets(micro.labels)
+        compiled = context.compiled and hidden.is_cuda
+        loss = linear_cross_entropy(rows, self.weight, self.bias, targets, context.z_loss, compiled=compiled)
+        return loss.view(1, 1, 1)
+
+
+@contextmanager
+def chunked_head(head: Any, context: ForwardContext) -> Iterator[None]:
+    """Changing the class in place keeps the weight's ties and the engine's hooks."""
+    head.__class__, head.context = ChunkedHead, context
+    try:
+        yield
+    finally:
+        head.__class__ = nn.Linear
+        del head.context
+
+
+def packing_from_host(context: ForwardContext) -> AbstractContextManager[Any]:
+    """transformers waits for the device in every forward pass to learn whether a row is packed. The host knows."""
+    original = masking_utils.find_packed_sequence_indices
+
+    def document_indices(position_ids: Tensor) -> Tensor | None:
+        if context.micro is None:
+            return original(position_ids)
+        if context.micro.document_bounds is None:
+            return None
+        return (position_ids.diff(prepend=position_ids[:, :1] - 1) != 1).cumsum(-1)
+
+    return patch.object(masking_utils, "find_packed_sequence_indices", document_indices)
