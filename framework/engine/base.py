@@ -1,27 +1,26 @@
 """What the rest of the trainer knows of an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from framework.distributed.world import World
+from framework.engine.config import EngineConfig
 from framework.engine.devices import clock
-from framework.engine.layout import Layout
-from framework.engine.world import World
-from framework.model.placement import Placement
+from framework.model.building.placement import Placement
+from framework.model.loss.micro_batch import MicroBatch
+from framework.model.loss.model_with_loss import Loss, ModelWithLoss
 from framework.model.structure import persistent_buffers
-from framework.optim import set_update_count
-
-Loss = Callable[[Callable[..., Any]], Tensor]
-"""Given the model as the engine has wrapped it, returns a micro-batch's summed loss."""
+from framework.optim.state import set_update_count
 
 
 @dataclass(frozen=True)
-class Piece:
+class TensorShard:
     """The part of a weight, or of its optimizer state, that this rank holds."""
 
     kind: str
@@ -31,7 +30,7 @@ class Piece:
     """A flat view: writing to it changes the engine's state."""
     offset: int = 0
     replicated: bool = False
-    """Every rank holds the same."""
+    """Whether every rank holds the same values."""
 
     @property
     def key(self) -> str:
@@ -39,92 +38,96 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Update:
-    loss: Tensor
-    """This rank's sum."""
+class StepResult:
+    loss: Loss
+    """The sums over this rank's micro-batches."""
     grad_norm: float
-    """Before clipping. If it is not finite, the weights are as they were."""
+    """The norm before clipping. If it is not finite, the weights are as they were."""
     backward_seconds: float
     optimizer_seconds: float
 
 
 class Engine(ABC):
-    model: nn.Module
+    module: ModelWithLoss
     optimizer: torch.optim.Optimizer
     placement: Placement
+    forward_is_collective = False
+    """Whether a forward pass on one rank needs one on every rank."""
 
-    def __init__(self, world: World, layout: Layout, accelerator: Any) -> None:
-        self.world, self.layout, self.accelerator = world, layout, accelerator
+    def __init__(self, world: World, config: EngineConfig, accelerator: Any) -> None:
+        self.world, self.config, self.accelerator = world, config, accelerator
+        self.resources = ExitStack()
+        """Closing these leaves the model free for another use."""
+
+    @property
+    def model(self) -> nn.Module:
+        return self.module.model
 
     @abstractmethod
-    def prepare(self, model: nn.Module, optimizer: Callable[[], torch.optim.Optimizer]) -> None:
+    def prepare(self, module: ModelWithLoss, optimizer: Callable[[], torch.optim.Optimizer]) -> None:
         """Take over a model that was built with `placement`."""
 
-    def step(self, losses: Sequence[Loss], targets: float, lr: float, loss_scale: float) -> Update:
-        """One update on the sum of every rank's `losses`, divided by the step's count of `targets`."""
+    def step(self, micro_batches: Iterable[MicroBatch], num_targets: float, lr: float, scale: float) -> StepResult:
+        """One update on the summed loss of every rank's micro-batches, divided by `num_targets`. `scale` is fp16's."""
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group["lr_ratio"]
-        device = self.world.device
+        device, terms = self.world.device, dict[str, Tensor]()
+        weight = self.config.dims.dp_size / num_targets  # Every engine averages the gradients over the ranks.
         start, total = clock(device), torch.zeros((), dtype=torch.float64, device=device)
-        for index, loss in enumerate(losses, 1):
-            # Every engine averages over the ranks.
-            total += self._accumulate(loss, self.world.size / targets, loss_scale, last=index == len(losses))
+        for count, micro in enumerate(micro_batches, 1):
+            loss = self._accumulate(micro, weight, scale, last=count == self.config.accumulation)
+            total += loss.total.detach()
+            terms |= {name: terms.get(name, 0) + term for name, term in loss.terms.items()}
         middle = clock(device)
-        norm = self._update(loss_scale)
-        return Update(total, norm, middle - start, clock(device) - middle)
+        norm = self._update(scale)
+        return StepResult(Loss(total, terms), norm, middle - start, clock(device) - middle)
 
     @abstractmethod
-    def _accumulate(self, loss: Loss, weight: float, loss_scale: float, *, last: bool) -> Tensor: ...
+    def _accumulate(self, micro: MicroBatch, weight: float, loss_scale: float, *, last: bool) -> Loss:
+        """Add the gradient of the micro-batch's loss, times `weight`. After the `last`, the ranks have reduced it."""
 
     @abstractmethod
     def _update(self, loss_scale: float) -> float:
         """Clip and step if the gradient is finite, clear it, and return its norm."""
 
-    def pieces(self, *, frozen: bool) -> Iterator[Piece]:
-        """All that a checkpoint holds. `frozen` includes the weights that do not train."""
+    def shards(self, *, include_frozen: bool) -> Iterator[TensorShard]:
+        """All that a checkpoint holds. Frozen are the buffers and the weights that do not train."""
         for name, parameter in self.model.named_parameters():
             if parameter.requires_grad:
-                yield from self._trained_pieces(name, parameter)
-            elif frozen:
-                yield from self._frozen_pieces(name, parameter)
-        if frozen:
-            yield from (whole("weight", name, buffer) for name, buffer in persistent_buffers(self.model).items())
+                yield from self._trained_shards(name, parameter)
+            elif include_frozen:
+                yield from self._frozen_shards(name, parameter)
+        if include_frozen:
+            for name, buffer in persistent_buffers(self.model).items():
+                yield replicated_shard("weight", name, buffer)
 
     @abstractmethod
-    def _trained_pieces(self, name: str, parameter: nn.Parameter) -> Iterator[Piece]: ...
+    def _trained_shards(self, name: str, parameter: nn.Parameter) -> Iterator[TensorShard]: ...
 
-    def _frozen_pieces(self, name: str, parameter: nn.Parameter) -> Iterator[Piece]:
-        yield whole("weight", name, parameter)
+    def _frozen_shards(self, name: str, parameter: nn.Parameter) -> Iterator[TensorShard]:
+        yield replicated_shard("weight", name, parameter)
 
-    def restored(self, updates: int) -> None:
-        """Call after writing to the pieces. `updates` is how many steps the optimizer has taken."""
+    def after_loading(self, updates: int) -> None:
+        """Call this after writing to the shards. `updates` is how many steps the optimizer has taken."""
         set_update_count(self.optimizer, updates)
 
     def as_release_1_saw_it(self) -> AbstractContextManager[None]:
-        """Within this, `pieces` are where release 1 took them to be. It was wrong under `round_robin_gradients`."""
+        """Within this, `shards` are where release 1 took them to be. It was wrong under `round_robin_gradients`."""
         return nullcontext()
-
-    @property
-    def in_lockstep(self) -> bool:
-        """Whether a forward pass on one rank needs one on every rank."""
-        return False
 
     @contextmanager
     def inference(self, *, long_rows: bool = False) -> Iterator[None]:
-        """For calling `model` outside a step. Its blocks are not compiled for that, as the shapes vary.
+        """Use this to call the model outside a step. Its blocks are not compiled for that, as the shapes vary.
 
         With `long_rows`, flex attention still compiles itself. It would otherwise hold all of its scores.
         """
-        modes = {module: (module.training, module._compiled_call_impl) for module in self.model.modules()}
-        self.model.eval()
+        modes = {module: (module.training, module._compiled_call_impl) for module in self.module.modules()}
+        self.module.eval()
         for module in modes:
             module._compiled_call_impl = None
+        stance = "default" if long_rows else "force_eager"
         try:
-            with (
-                torch.no_grad(),
-                self._autocast(),
-                torch.compiler.set_stance("default" if long_rows else "force_eager"),
-            ):
+            with torch.no_grad(), self._autocast(), torch.compiler.set_stance(stance):
                 yield
         finally:
             for module, (training, compiled) in modes.items():
@@ -133,9 +136,6 @@ class Engine(ABC):
     def _autocast(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    def close(self) -> None:  # noqa: B027
-        """Leave the model free for another use."""
 
-
-def whole(kind: str, name: str, tensor: Tensor) -> Piece:
-    return Piece(kind, name, tuple(tensor.shape), tensor.detach().view(-1), replicated=True)
+def replicated_shard(kind: str, name: str, tensor: Tensor) -> TensorShard:
+    return TensorShard(kind, name, tuple(tensor.shape), tensor.detach().view(-1), replicated=True)

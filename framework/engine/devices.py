@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from framework.config.schema import TrainConfig
-from framework.model.cross_entropy import product
+from framework.model.loss.cross_entropy import matmul
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 USABLE_SHARE = 0.85
@@ -55,7 +55,7 @@ def known_gpu(name: str) -> Gpu | None:
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The maker's figure where we know it, and else the measured rate of a matrix product."""
+    """The maker's figure where we know it, and else the measured FLOP/s of a matmul."""
     gpu = known_gpu(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
     return gpu.teraflops * 1e12 if gpu and dtype != torch.float32 else matmul_flops(device, dtype)
 
@@ -66,7 +66,7 @@ def matmul_flops(device: torch.device, dtype: torch.dtype, seconds: float = 0.05
     times: list[float] = []
     while sum(times[1:]) < seconds:
         start = clock(device)
-        product(matrix, matrix.T)
+        matmul(matrix, matrix.T)
         times.append(clock(device) - start)
     return 2 * side**3 / min(times)
 
@@ -89,7 +89,9 @@ def usable_memory(device: torch.device, ranks_on_host: int) -> int:
 
 
 @contextmanager
-def computing(config: TrainConfig, device: torch.device, ranks_on_host: int) -> Iterator[None]:
+def compute_settings(config: TrainConfig, device: torch.device, ranks_on_host: int) -> Iterator[None]:
+    """Set the threads, TF32 and determinism for a job, and restore them after it."""
+    os.environ.setdefault("DS_ACCELERATOR", device.type)  # DeepSpeed reads it when it is first imported.
     with ExitStack() as undo:
         if device.type == "cpu" and ranks_on_host > 1 and "OMP_NUM_THREADS" not in os.environ:
             undo.callback(torch.set_num_threads, torch.get_num_threads())

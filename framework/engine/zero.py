@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import deepspeed
 import torch
@@ -13,155 +14,157 @@ from deepspeed.utils import groups, set_z3_leaf_module
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
-from framework.engine.base import Engine, Loss, Piece
-from framework.engine.layout import Layout
-from framework.engine.muon import Muon
-from framework.engine.world import World
+from framework.distributed.world import World
+from framework.engine.base import Engine, TensorShard
+from framework.engine.config import EngineConfig
 from framework.errors import RunError
-from framework.model.placement import Placement
+from framework.model.building.placement import Placement
+from framework.model.loss.micro_batch import MicroBatch
+from framework.model.loss.model_with_loss import Loss, ModelWithLoss
 from framework.model.structure import blocks_of, shape_of
-from framework.optim import Fragment, moment_names, moments
+from framework.optim.muon import Muon
+from framework.optim.state import FlatSlice, moment_names, moments
 
 
 class ZeroEngine(Engine):
-    """Stages 1 and 2, in which every rank has the whole working weights."""
+    """Stages 1 and 2, in which every rank has the full working weights."""
 
-    def __init__(self, world: World, layout: Layout, accelerator: Any) -> None:
-        super().__init__(world, layout, accelerator)
-        self.placement = Placement(layout.dtype)
+    def __init__(self, world: World, config: EngineConfig, accelerator: Any) -> None:
+        super().__init__(world, config, accelerator)
+        self.placement = Placement(config.dtype)
 
-    def prepare(self, model: nn.Module, optimizer: Callable[[], torch.optim.Optimizer]) -> None:
-        self.model, self.optimizer = model, optimizer()
+    def prepare(self, module: ModelWithLoss, optimizer: Callable[[], torch.optim.Optimizer]) -> None:
+        self.module, self.optimizer = module, optimizer()
         self._moments = moment_names(self.optimizer)
-        self._engine, _ = self.accelerator.prepare(model, self.optimizer)
+        self._engine, _ = self.accelerator.prepare(module, self.optimizer)
+        self.resources.callback(self._engine.destroy)
         self._zero = self._engine.optimizer
-        self._fragments = dict(self._locate())
-        self._check_fragments()
+        self._slices = dict(self._locate())
+        self._check_slices()
         if isinstance(self.optimizer, Muon):
-            self.optimizer.fragments = list(self._fragments.values())
+            self.optimizer.slices = list(self._slices.values())
 
-    def _locate(self) -> Iterator[tuple[nn.Parameter, Fragment]]:
+    def _locate(self) -> Iterator[tuple[nn.Parameter, FlatSlice]]:
         """Where this rank's share of each trained parameter lies in the optimizer's flat tensors."""
         # Each weight is a view of its group's flat tensor. DeepSpeed's own `_hp_mapping` overlooks that
         # `round_robin_gradients` reorders them. Stage 1 in bf16 has an optimizer class of its own.
         kind = "bit16" if hasattr(self._zero, "bit16_groups") else "bf16"
         members, flats = getattr(self._zero, f"{kind}_groups"), getattr(self._zero, f"{kind}_groups_flat")
         for group, parameters, flat in zip(self.optimizer.param_groups, members, flats, strict=True):
-            size = flat.numel() // self.world.size
+            size = flat.numel() // self.config.dims.dp_size
             for parameter in parameters:
-                at = parameter.storage_offset() - flat.storage_offset() - self.world.rank * size
+                at = parameter.storage_offset() - flat.storage_offset() - self.config.dims.dp_rank * size
                 start, stop = max(at, 0), min(at + parameter.numel(), size)
                 place = (start, stop - start, start - at) if start < stop else (0, 0, 0)
-                yield parameter, Fragment(parameter.shape, group["params"][0], *place)
+                yield parameter, FlatSlice(parameter.shape, group["params"][0], *place)
 
-    @contextmanager
-    def as_release_1_saw_it(self) -> Iterator[None]:
-        def mapped(parameter: Any, fragment: Fragment) -> Fragment:
+    def as_release_1_saw_it(self) -> AbstractContextManager[Any]:
+        def mapped(parameter: Any, part: FlatSlice) -> FlatSlice:
             if not (mapping := parameter._hp_mapping):
-                return replace(fragment, start=0, length=0, offset=0)
+                return replace(part, start=0, length=0, offset=0)
             inside = mapping.hp_fragment_address
-            return replace(fragment, start=inside.start, length=inside.numel, offset=mapping.lp_fragment_address.start)
+            return replace(part, start=inside.start, length=inside.numel, offset=mapping.lp_fragment_address.start)
 
-        right = self._fragments
-        self._fragments = {parameter: mapped(parameter, fragment) for parameter, fragment in right.items()}
-        try:
-            yield
-        finally:
-            self._fragments = right
+        return patch.dict(self._slices, {weight: mapped(weight, part) for weight, part in self._slices.items()})
 
-    def _check_fragments(self) -> None:
+    def _check_slices(self) -> None:
         """What a checkpoint will hold must be what the model computes with, in fp32, and the ranks must have it all."""
         trained = {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
-        held = self.world.sum(*(self._fragments[p].length if p in self._fragments else 0 for p in trained.values()))
+        lengths = (self._slices[p].length if p in self._slices else 0 for p in trained.values())
+        held = self.world.all_reduce_sum(*lengths, group=self.config.dims.dp_group)
 
         def compare() -> None:
             for (name, parameter), total in zip(trained.items(), held, strict=True):
                 if total != shape_of(parameter).numel() or not self._is_in_place(parameter):
                     raise RunError(
-                        f"DeepSpeed keeps {name} otherwise than this release expects, so checkpoints would be wrong. "
-                        f"Use a preset such as train.deepspeed=zero{self.layout.sharding.stage} with the DeepSpeed "
+                        f"DeepSpeed does not keep {name} where this release expects, so checkpoints would be wrong. "
+                        f"Use a preset such as train.deepspeed=zero{self.config.sharding.stage} with the DeepSpeed "
                         "version in constraints.txt, and please report your DeepSpeed config."
                     )
 
-        self.world.together(compare)
+        self.world.run_on_all(compare)
 
     def _is_in_place(self, parameter: nn.Parameter) -> bool:
-        fragment = self._fragments[parameter]
-        master, working = fragment.of(fragment.flat.detach()), self._working_slice(parameter, fragment)
+        part = self._slices[parameter]
+        master, working = part.of(part.flat.detach()), self._working_slice(parameter, part)
         rounded = master.to(working.dtype).to(working.device)
         # As bits, so that a NaN equals itself.
         return master.dtype == torch.float32 and torch.equal(rounded.view(torch.int16), working.view(torch.int16))
 
-    def _working_slice(self, parameter: Any, fragment: Fragment) -> Tensor:
-        return parameter.detach().reshape(-1)[fragment.span]
+    def _working_slice(self, parameter: Any, part: FlatSlice) -> Tensor:
+        return parameter.detach().reshape(-1)[part.span]
 
-    def _accumulate(self, loss: Loss, weight: float, loss_scale: float, *, last: bool) -> Tensor:
-        if self.layout.loss_scale:
+    def _accumulate(self, micro: MicroBatch, weight: float, loss_scale: float, *, last: bool) -> Loss:
+        if self.config.loss_scale:
             self._zero.loss_scale = loss_scale
         self._engine.set_gradient_accumulation_boundary(last)
-        value = loss(self._engine)
-        self._engine.backward(value * (weight * self.layout.accumulation))  # DeepSpeed divides by the accumulation.
-        return value.detach()
+        loss = self._engine(micro)
+        self._engine.backward(loss.total * (weight * self.config.accumulation))  # DeepSpeed divides by that.
+        return loss
 
     def _update(self, loss_scale: float) -> float:
         self._engine.step()
         # After an overflow, stage 3 still reports the norm of the step before.
         return math.inf if self._zero.overflow else float(self._engine.get_global_grad_norm())
 
-    def _trained_pieces(self, name: str, parameter: nn.Parameter) -> Iterator[Piece]:
-        fragment = self._fragments[parameter]
-        state = moments(self.optimizer, fragment.flat, self._moments[parameter])
-        for kind, flat in {"weight": fragment.flat, **state}.items():
-            yield Piece(kind, name, tuple(fragment.shape), fragment.of(flat.detach()), fragment.offset)
+    def _trained_shards(self, name: str, parameter: nn.Parameter) -> Iterator[TensorShard]:
+        part = self._slices[parameter]
+        state = moments(self.optimizer, part.flat, self._moments[parameter])
+        for kind, flat in {"weight": part.flat, **state}.items():
+            yield TensorShard(kind, name, tuple(part.shape), part.of(flat.detach()), part.offset)
 
-    def restored(self, updates: int) -> None:
-        super().restored(updates)
+    def after_loading(self, updates: int) -> None:
+        super().after_loading(updates)
         self._refresh_working_weights()
-        self._check_fragments()  # Until now the weights may have been zeros, which lie anywhere.
+        self._check_slices()  # Until now the weights may have been zeros, which lie anywhere.
 
     def _refresh_working_weights(self) -> None:
         self._zero.update_lp_params()
-
-    def close(self) -> None:
-        if hasattr(self, "_engine"):
-            self._engine.destroy()
 
 
 class Zero3Engine(ZeroEngine):
     """Stage 3, in which the working weights are partitioned too."""
 
-    def __init__(self, world: World, layout: Layout, accelerator: Any) -> None:
-        super().__init__(world, layout, accelerator)
-        self.placement = _Partitioning(layout)
+    forward_is_collective = True
 
-    def prepare(self, model: nn.Module, optimizer: Callable[[], torch.optim.Optimizer]) -> None:
-        # A block is gathered as a whole. Gathering its parts would hang when ranks route to different experts,
+    def __init__(self, world: World, config: EngineConfig, accelerator: Any) -> None:
+        super().__init__(world, config, accelerator)
+        self.placement = _Partitioning(config)
+
+    def prepare(self, module: ModelWithLoss, optimizer: Callable[[], torch.optim.Optimizer]) -> None:
+        # A block is gathered in one piece. Gathering its parts would hang when ranks route to different experts,
         # and would miss the weights that a layer reads without calling their module, as Mamba does.
-        for _, block in blocks_of(model):
+        for _, block in blocks_of(module.model):
             set_z3_leaf_module(block, True)
             block.register_forward_pre_hook(_input_with_gradient, with_kwargs=True)
-        for buffer in model.buffers():  # DeepSpeed moves nothing of a model that comes partitioned.
+        for buffer in module.buffers():  # DeepSpeed moves nothing of a model that comes partitioned.
             buffer.data = buffer.data.to(self.world.device)
-        super().prepare(model, optimizer)
+        super().prepare(module, optimizer)
+        self.resources.callback(module.model.register_forward_pre_hook(self._before_model_call, prepend=True).remove)
 
-    def _locate(self) -> Iterator[tuple[nn.Parameter, Fragment]]:
+    def _before_model_call(self, *_: object) -> None:
+        """DeepSpeed restarts its prefetching when `module` is called. Generation and callbacks call only the model."""
+        if self.module.context.micro is None:
+            self._zero.parameter_offload.get_param_coordinator().reset_step()
+
+    def _locate(self) -> Iterator[tuple[nn.Parameter, FlatSlice]]:
         for flat, parameters in zip(self._zero.fp32_partitioned_groups_flat, self._zero.fp16_groups, strict=True):
             for parameter in parameters:
                 start = self._zero.grad_position[self._zero.get_param_id(parameter)][1]
-                yield parameter, Fragment(shape_of(parameter), flat, start, *self._share(parameter))
+                yield parameter, FlatSlice(shape_of(parameter), flat, start, *self._share(parameter))
 
     def _share(self, parameter: Any) -> tuple[int, int]:
         """The length, without padding, and the offset of this rank's partition."""
         size = parameter.partition_numel()
-        offset = min(self.world.rank * size, parameter.ds_numel)
+        offset = min(self.config.dims.dp_rank * size, parameter.ds_numel)
         return min(size, parameter.ds_numel - offset), offset
 
-    def _working_slice(self, parameter: Any, fragment: Fragment) -> Tensor:
-        return parameter.ds_tensor.detach()[: fragment.length]
+    def _working_slice(self, parameter: Any, part: FlatSlice) -> Tensor:
+        return parameter.ds_tensor.detach()[: part.length]
 
-    def _frozen_pieces(self, name: str, parameter: Any) -> Iterator[Piece]:
+    def _frozen_shards(self, name: str, parameter: Any) -> Iterator[TensorShard]:
         length, offset = self._share(parameter)
-        yield Piece("weight", name, tuple(shape_of(parameter)), parameter.ds_tensor.detach()[:length], offset)
+        yield TensorShard("weight", name, tuple(shape_of(parameter)), parameter.ds_tensor.detach()[:length], offset)
 
     def _refresh_working_weights(self) -> None:
         for index in range(len(self._zero.fp16_groups)):
@@ -170,19 +173,15 @@ class Zero3Engine(ZeroEngine):
         for parameter in self.model.parameters():
             parameter.ds_secondary_tensor = None  # type: ignore[attr-defined]
 
-    @property
-    def in_lockstep(self) -> bool:
-        return True
-
 
 class _Partitioning(Placement):
     """Partitions each weight as soon as it has its values."""
 
     is_collective = True
 
-    def __init__(self, layout: Layout) -> None:
-        super().__init__(layout.dtype)
-        self._settings = layout.deepspeed
+    def __init__(self, config: EngineConfig) -> None:
+        super().__init__(config.dtype)
+        self._settings = config.zero and config.zero.tree
         self._partitioned: Any = None
 
     def keep(self, parameters: Iterable[nn.Parameter]) -> None:
@@ -209,7 +208,7 @@ class _Partitioning(Placement):
         finally:
             unset_hf_deepspeed_config()
 
-    def whole(self, parameters: list[nn.Parameter]) -> AbstractContextManager[object]:
+    def gathered(self, parameters: list[nn.Parameter]) -> AbstractContextManager[object]:
         return deepspeed.zero.GatheredParameters(parameters, modifier_rank=0)
 
 

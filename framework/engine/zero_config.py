@@ -3,17 +3,18 @@
 import copy
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from framework.config import Config
 from framework.config.loading import read_mapping
 from framework.config.presets import find_preset
 from framework.config.schema import OptimizerConfig, TrainConfig
+from framework.distributed.parallel_dims import Sharding
 from framework.engine.zero_options import put, screen, validate
 from framework.errors import UserError
-from framework.model.cost import Cost, Sharding
-from framework.optim import LossScale
+from framework.model.cost import Cost
+from framework.optim.loss_scale import LossScale
 
 log = logging.getLogger(__name__)
 
@@ -43,9 +44,7 @@ class ZeroConfig:
         if config.deepspeed or launchers != "none":
             path = find_preset(config.deepspeed or launchers, "ds_configs", ".json")
             if launched and config.deepspeed and path.name != os.path.basename(launchers):
-                log.warning(
-                    "train.deepspeed (%s) takes the place of the launcher's DeepSpeed settings", config.deepspeed
-                )
+                log.warning("train.deepspeed (%s) replaces the launcher's DeepSpeed settings", config.deepspeed)
             return cls.screened(path.name, read_mapping(path))
         return cls("The launcher's DeepSpeed config", _inline()) if launched else None
 
@@ -87,7 +86,7 @@ class ZeroConfig:
             device = self.get(f"zero_optimization.{part}.device", "none")
             if device not in ("none", "cpu") or self.get(f"zero_optimization.{part}.ratio", 1) != 1:
                 raise UserError(
-                    f"{self.name}: {part} can only go wholly to the device 'cpu', where checkpoints reach it"
+                    f"{self.name}: {part} can only go entirely to the device 'cpu', where checkpoints reach it"
                 )
             if device == "cpu" and stage < (3 if part == "offload_param" else 1):
                 raise UserError(f"{self.name}: {part} has no effect at stage {stage}. Raise the stage, or remove it.")
@@ -96,19 +95,15 @@ class ZeroConfig:
         secondary = ranks_on_host if secondary == "auto" else secondary
         if ranks % secondary:
             raise UserError(f"{self.name}: zero_hpz_partition_size is {secondary}, which does not divide {ranks} ranks")
-        return Sharding(
-            ranks, stage, offloads[0], offloads[1], secondary if stage == 3 and 1 < secondary < ranks else None
-        )
+        is_hierarchical = stage == 3 and 1 < secondary < ranks
+        return Sharding(ranks, stage, offloads[0], offloads[1], secondary if is_hierarchical else None)
 
-    def filled(
-        self, config: Config, precision: str, micro_batch: int, sharding: Sharding, cost: Cost
-    ) -> dict[str, Any]:
+    def filled(self, config: Config, precision: str, micro_batch: int, sharding: Sharding, cost: Cost) -> Self:
         """What DeepSpeed is given. A value that contradicts the run's config is an error."""
         batch = config.train.global_batch_size
         accumulation = batch // sharding.ranks // micro_batch
-        derived = (
-            f"train.global_batch_size {batch}, on {sharding.ranks} ranks in micro-batches of {micro_batch}, makes it"
-        )
+        layout = f"on {sharding.ranks} ranks in micro-batches of {micro_batch}"
+        derived = f"train.global_batch_size {batch}, {layout}, makes it"
         tree = copy.deepcopy(self.tree)
         self._check_optimizer(tree.pop("optimizer", None), config.optimizer)
         for key, value, source in [
@@ -121,7 +116,7 @@ class ZeroConfig:
         ]:
             self._agree(key, value, source)
             put(tree, key, value)
-        # Large enough for the network, and small enough that a bucket leaves while the backward pass goes on.
+        # Large enough for the network, and small enough that a bucket leaves while the backward pass still runs.
         bucket = max(cost.width**2, min(cost.trainable // 8, 2**26), 2**16)
         defaults = {
             "data_types.grad_accum_dtype": "fp32",
@@ -141,12 +136,13 @@ class ZeroConfig:
         }
         for key, value in ({key: self.get(key, default) for key, default in defaults.items()} | forced).items():
             put(tree, key, value)
-        tree = _without_auto(tree)
-        if sharding.stage:
-            validate(self.name, tree)
+        return replace(self, tree=_without_auto(tree))
+
+    def validate(self) -> None:
+        """Call this on the filled JSON. It imports DeepSpeed, which takes seconds."""
+        validate(self.name, self.tree)
         if self.unused:
             log.info("%s: these options have no effect in this trainer: %s", self.name, ", ".join(self.unused))
-        return tree
 
     def _agree(self, key: str, value: Any, source: str) -> None:
         given = self.get(key, value)

@@ -76,14 +76,10 @@ UNUSED = {
 """These belong to parts of DeepSpeed that the trainer does not call, such as its checkpoints, its loader and NVMe."""
 
 _GROUPS = {
-    "the run's `schedule` sets the rate": {"scheduler"},
+    "the run's `schedule` sets the learning rate": {"scheduler"},
     "train.precision sets the precision": {
-        "amp",
-        "torch_autocast",
-        "bfloat16",
-        "data_types.param_dtype",
-        "data_types.buffer_dtype",
-        "data_types.keep_in_fp32_modules",
+        *("amp", "torch_autocast", "bfloat16"),
+        *_under("data_types", "param_dtype buffer_dtype keep_in_fp32_modules"),
     },
     "only data parallelism is supported": {"tensor_parallel", "pipeline", "expert_parallel"},
     "checkpoints hold fp32 weights and moments": {
@@ -101,13 +97,8 @@ _GROUPS = {
     "the trainer's loss scale does not have it": {"fp16.consecutive_hysteresis"},
     "ZeRO does not scale gradients before it reduces them": {"prescale_gradients"},
     "the trainer's AdamW does not have it": {"optimizer.params.amsgrad"},
-    "the trainer runs its own steps and saves": {
-        "hybrid_engine",
-        "autotuning",
-        "datastates_ckpt",
-        "nebula",
-        "elasticity",
-    },
+    "the trainer runs its own steps": {"hybrid_engine", "autotuning", "elasticity"},
+    "the trainer writes its own checkpoints": {"datastates_ckpt", "nebula"},
     "DeepSpeed has removed it": {
         *("compression_training", "quantize_training", "sparse_gradients", "eigenvalue", "sparse_attention"),
         *("graph_harvesting", "progressive_layer_drop"),
@@ -196,9 +187,8 @@ def _options(name: str, block: dict[str, Any], prefix: str) -> Iterator[tuple[st
         elif key not in _BLOCKS and not str(part).lower().startswith(("_", "#", "//", "comment")):
             siblings = {other.removeprefix(prefix).partition(".")[0] for other in _KNOWN if other.startswith(prefix)}
             hint = suggest(str(part), siblings)
-            raise UserError(
-                f"{name}: {key} is no option of DeepSpeed. {hint if hint.startswith('Did') else 'Remove it.'}"
-            )
+            advice = hint if hint.startswith("Did") else "Remove it."
+            raise UserError(f"{name}: {key} is not an option of DeepSpeed. {advice}")
 
 
 def _refuse_unless_off(name: str, key: str, value: Any) -> None:
