@@ -1,1 +1,1 @@
-"""What happens around the steps: saving, evaluation, samples, metrics, stopping and stability."""
+"""The callback interface, and the callbacks that every run has: evaluation, samples, stability, stopping and so on."""

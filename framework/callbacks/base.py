@@ -4,16 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
+from framework.checkpoint.state import State
+from framework.cluster.stop_cause import StopCause
 from framework.config import Config
 from framework.config.values import Span
-from framework.engine import World
-from framework.folder import RunFolder
+from framework.distributed.world import World
 from framework.progress import Progress, times_reached
-from framework.state import State
+from framework.storage.run_folder import RunFolder
 
 
 class Callback:
@@ -35,12 +36,17 @@ class Callback:
         """After the run has finished or stopped, and all is written."""
 
 
+class Stop(NamedTuple):
+    cause: StopCause
+    reason: str
+    """A clause for people, which completes "Stopped, because"."""
+
+
 @dataclass
 class Requests:
     save: bool = False
     evaluate: bool = False
-    stop: str | None = None
-    """Why."""
+    stop: Stop | None = None
 
 
 @dataclass
@@ -57,8 +63,8 @@ class Run:
     """This step's own values, under their names in `metrics.jsonl`."""
     checkpoint: Path | None = None
     """The run's newest checkpoint."""
-    stopped: str | None = None
-    """Why the job leaves before the run's end."""
+    stopped: Stop | None = None
+    """Why the job exits before the run's end."""
     before: Progress = field(default_factory=Progress)
     """The progress one step ago."""
     targets: float = 0.0
@@ -84,8 +90,12 @@ class Run:
         self.requests.evaluate = True
 
     def request_stop(self, reason: str = "a callback asked for it") -> None:
-        """Save and leave. Starting the run again goes on from there."""
-        self.requests.stop = self.requests.stop or reason
+        """Save and exit. The next start resumes from there."""
+        self.stop_for(StopCause.CALLBACK, reason)
+
+    def stop_for(self, cause: StopCause, reason: str) -> None:
+        """The first cause in a step is the one that is recorded."""
+        self.requests.stop = self.requests.stop or Stop(cause, reason)
 
     def log(self, values: Mapping[str, float]) -> None:
         """Add values to the next row of metrics. Rank 0's are the ones that are written."""
@@ -100,6 +110,11 @@ class Run:
         return self.step >= self.total_steps
 
     @property
+    def first_unlogged_step(self) -> int:
+        """After a checkpoint is loaded, the first step whose row of metrics is written anew. Step 0 may have one."""
+        return self.step + 1 if self.checkpoint else 0
+
+    @property
     def folder(self) -> RunFolder:
         return RunFolder(self.config.run.dir)
 
@@ -111,6 +126,6 @@ class Run:
         return now > before
 
     def record(self, event: str, **facts: Any) -> None:
-        if self.world.is_first:
+        if self.world.is_rank0:
             now = datetime.now(UTC).isoformat(timespec="seconds")
             self.folder.events.append({"step": self.step, "event": event, "time": now, **facts})

@@ -3,26 +3,30 @@
 import logging
 import math
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
 from framework.callbacks.base import Callback, Run
-from framework.callbacks.trackers import Trackers
-from framework.data.feed import ValidationSet
-from framework.engine import Engine, World
+from framework.checkpoint.state import LossMeter
+from framework.data.loaders.base import ValidationSet
+from framework.distributed.parallel_dims import ParallelDims
+from framework.distributed.world import World
+from framework.engine import Engine
 from framework.model.generation import generate
-from framework.model.inputs import MicroBatch
-from framework.model.objective import Objective, attention_of
+from framework.model.loss.micro_batch import MicroBatch
+from framework.model.loss.model_call import ModelCall
+from framework.model.loss.model_with_loss import ModelWithLoss
+from framework.model.structure import attention_of
 from framework.seeds import seed_everything
-from framework.state import Tally
+from framework.trackers.group import Trackers
 
 log = logging.getLogger(__name__)
 
 
 class Evaluation(Callback):
-    def __init__(self, engine: Engine, objective: Objective, sets: Mapping[str, ValidationSet], width: int) -> None:
-        self._engine, self._objective, self._sets, self._width = engine, objective, sets, width
+    def __init__(self, engine: Engine, sets: Mapping[str, ValidationSet], width: int) -> None:
+        self._engine, self._sets, self._width = engine, sets, width
 
     def on_start(self, run: Run) -> None:
         if run.config.eval.at_start and run.checkpoint is None:
@@ -33,75 +37,77 @@ class Evaluation(Callback):
             run.request_evaluate()
 
     def on_evaluate(self, run: Run) -> None:
-        with self._engine.inference(long_rows=True):
-            run.metrics |= evaluate(
-                self._objective,
-                self._sets,
-                run.world,
-                self._engine.layout.micro_batch,
-                run.config.eval.max_rows(self._width),
-            )
+        engine, max_rows = self._engine, run.config.eval.max_rows(self._width)
+        dims, micro_batch = engine.config.dims, engine.config.micro_batch
+        with engine.inference(long_rows=True):
+            meters = {
+                name: measure(engine.module, self._sets[name], count, run.world, dims, micro_batch)
+                for name, count in row_counts(self._sets, max_rows).items()
+            }
+        run.metrics |= report(meters, self._sets)
 
 
-def evaluate(
-    objective: Objective, sets: Mapping[str, ValidationSet], world: World, micro_batch: int, max_rows: int | None
-) -> dict[str, float]:
+def row_counts(sets: Mapping[str, ValidationSet], max_rows: int | None) -> dict[str, int]:
+    """How many rows of each set are read. The sets have equal shares of `max_rows`."""
+    share = max(1, max_rows // len(sets)) if max_rows and sets else None
+    return {name: min(len(rows), share or len(rows)) for name, rows in sets.items()}
+
+
+def report(meters: Mapping[str, LossMeter], sets: Mapping[str, ValidationSet]) -> dict[str, float]:
     """Loss, perplexity and bits per byte over all sets, and for each where there are several."""
     metrics: dict[str, float] = {}
-    overall, sizes = Tally(), []
-    for name, rows in sets.items():
-        count = min(len(rows), max(1, max_rows // len(sets))) if max_rows else len(rows)
-        tally = _measure(objective.for_evaluation(), rows, count, world, micro_batch)
-        if not tally.targets:
+    overall, sizes = LossMeter(), []
+    for name, meter in meters.items():
+        if not meter.targets:
             log.warning("The validation rows of %s have no targets", name)
             continue
-        overall = Tally(overall.loss + tally.loss, overall.targets + tally.targets)
-        sizes.append(tally.targets * (rows.bytes_per_token or math.nan))
+        overall = LossMeter(overall.loss + meter.loss, overall.targets + meter.targets)
+        sizes.append(meter.targets * (sets[name].bytes_per_token or math.nan))
         if len(sets) > 1:
-            metrics |= _report(tally, sizes[-1], f"eval/{name}/")
+            metrics |= _report(meter, sizes[-1], f"eval/{name}/")
     return _report(overall, sum(sizes), "eval/") | metrics
 
 
-def _report(tally: Tally, size: float, prefix: str) -> dict[str, float]:
-    return tally.report(prefix) | ({f"{prefix}bits_per_byte": tally.loss / math.log(2) / size} if size > 0 else {})
+def _report(meter: LossMeter, size: float, prefix: str) -> dict[str, float]:
+    return meter.report(prefix) | ({f"{prefix}bits_per_byte": meter.loss / math.log(2) / size} if size > 0 else {})
 
 
-def _measure(objective: Objective, rows: ValidationSet, count: int, world: World, micro_batch: int) -> Tally:
+def measure(
+    module: ModelWithLoss,
+    rows: ValidationSet,
+    count: int,
+    world: World,
+    dims: ParallelDims,
+    micro_batch: int,
+    track: Callable[[range], Iterable[int]] = iter,
+) -> LossMeter:
+    """The summed cross-entropy of the first `count` rows. `track` may show the progress."""
     loss, targets = torch.zeros((), dtype=torch.float64, device=world.device), 0
-    for first in range(0, count, micro_batch * world.size):
-        start = first + world.rank * micro_batch
+    for first in track(range(0, count, micro_batch * dims.dp_size)):
+        start = first + dims.dp_rank * micro_batch
         # A rank that has no rows left runs one all the same, since ZeRO-3 needs it in every forward pass.
         batch = rows.batch(start, min(start + micro_batch, count)) if start < count else rows.batch(0, 1)
-        micro = MicroBatch.of(batch, slice(None), world.device, trim="flex" not in attention_of(objective.model))
-        value = objective(objective.model, micro)
+        micro = MicroBatch.of(batch, slice(None), world.device, trim="flex" not in attention_of(module.model))
+        value = module(micro, cross_entropy_only=True).total
         if start < count:
             loss, targets = loss + value, targets + micro.targets
-    return Tally(*world.sum(loss, targets))
+    return LossMeter(*world.all_reduce_sum(loss, targets, group=dims.dp_group))
 
 
 class Samples(Callback):
-    def __init__(
-        self, engine: Engine, objective: Objective, prompts: Mapping[str, list[int]], trackers: Trackers
-    ) -> None:
-        self._engine, self._objective, self._prompts, self._trackers = engine, objective, prompts, trackers
+    def __init__(self, engine: Engine, prompts: Mapping[str, list[int]], trackers: Trackers) -> None:
+        self._engine, self._prompts, self._trackers = engine, prompts, trackers
 
     def on_evaluate(self, run: Run) -> None:
-        in_step = self._engine.in_lockstep and run.world_size > 1
-        if not self._prompts or not (run.world.is_first or in_step):
+        synced = self._engine.forward_is_collective and run.world_size > 1
+        if not self._prompts or not (run.world.is_rank0 or synced):
             return
         config, samples = run.config, []
+        call, device, window = ModelCall.of(run.model), run.world.device, config.data.seq_len
         for prompt, ids in self._prompts.items():
             seed_everything(config.run.seed, "sample", run.step, prompt)
             with self._engine.inference():
-                text = generate(
-                    self._objective,
-                    run.tokenizer,
-                    ids,
-                    config.eval.generation,
-                    run.world.device,
-                    in_step=in_step,
-                    window=config.data.seq_len,
-                )
+                text = generate(call, run.tokenizer, ids, config.eval.generation, device, synced=synced, window=window)
             run.record("sample", prompt=prompt, text=text)
             shown = textwrap.indent(prompt + text, "  | ", lambda _: True)
             log.info("Sample at step %d:\n%s", run.step, shown)

@@ -5,8 +5,8 @@ import logging
 import torch
 
 from framework.callbacks.base import Callback, Run
-from framework.files import fence
-from framework.retry import cause_of
+from framework.storage.files import fence
+from framework.storage.retry import cause_of
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ class Profiling(Callback):
         self._start(run)
 
     def _start(self, run: Run) -> None:
-        if run.step + 1 in run.config.log.profile and run.world.is_first:
+        if run.step + 1 in run.config.log.profile and run.world.is_rank0:
             self._profiler = torch.profiler.profile(record_shapes=True)
             self._profiler.start()
 

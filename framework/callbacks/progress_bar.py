@@ -1,7 +1,5 @@
 """The progress bar, on a terminal."""
 
-from typing import Self
-
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from framework.callbacks.base import Callback, Run
@@ -11,14 +9,10 @@ from framework.logs import console
 class ProgressBar(Callback):
     def __init__(self, shown: bool) -> None:
         columns = MofNCompleteColumn(), BarColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
-        self._bar = Progress(
-            *columns, console=console, refresh_per_second=2, disable=not (shown and console.is_terminal)
-        )
+        hidden = not (shown and console.is_terminal)
+        self._bar = Progress(*columns, console=console, refresh_per_second=2, disable=hidden)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if not self._bar.disable:
             self._bar.stop()
 
@@ -28,6 +22,6 @@ class ProgressBar(Callback):
 
     def on_step(self, run: Run) -> None:
         if not self._bar.disable and "train/loss" in run.metrics:
-            rate = (run.state.progress.tokens - run.before.tokens) / run.metrics["perf/step_seconds"]
-            text = f"loss {run.metrics['train/loss']:.4f}  {rate:,.0f} tokens/s"
+            speed = (run.state.progress.tokens - run.before.tokens) / run.metrics["perf/step_seconds"]
+            text = f"loss {run.metrics['train/loss']:.4f}  {speed:,.0f} tokens/s"
             self._bar.update(self._task, completed=run.step, description=text)

@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 
 class Stability(Callback):
-    """Counts the steps whose gradient the engine refused."""
+    """It counts the steps that the engine skipped because their gradient was not finite."""
 
     def on_step(self, run: Run) -> None:
         state, norm = run.state, run.metrics.get("train/grad_norm")
@@ -29,7 +29,7 @@ class Stability(Callback):
             raise RunError(
                 f"The gradient was not finite at {state.nonfinite_streak} steps in a row, up to step {run.step}: "
                 f"{cause}. No such step reached the weights. Lower optimizer.lr, use bf16 in place of fp16, or "
-                "look at the batches with `pretrain inspect` and pass over them with train.skip_steps."
+                "look at the batches with `pretrain inspect` and skip them with train.skip_steps."
             )
 
 

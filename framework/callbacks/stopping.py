@@ -1,4 +1,4 @@
-"""Every reason to save and leave before the run's end."""
+"""Every reason to save and exit before the run's end."""
 
 import logging
 import os
@@ -10,13 +10,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from framework.callbacks.base import Callback, Run
-from framework.cluster.spawn import STOP_SIGNALS
-from framework.files import entries, exists
+from framework.cluster.stop_cause import StopCause
+from framework.distributed.spawn import RANK_LAUNCHERS, STOP_SIGNALS
+from framework.storage.files import entries, exists
 
 log = logging.getLogger(__name__)
-
-# When one of these dies of a signal that it does not forward, its ranks would train on with nobody to stop them.
-_PARENT_LAUNCHERS = ("torchrun", "deepspeed", "pretrain run")
 
 
 class Stopping(Callback):
@@ -31,9 +29,7 @@ class Stopping(Callback):
         if threading.current_thread() is threading.main_thread():
             self._handlers = {number: signal.signal(number, self._receive) for number in STOP_SIGNALS}
         else:
-            log.warning(
-                "Outside the main thread, a signal cannot make the run save. Create %s instead.", self._stop_file
-            )
+            log.warning("Signals reach only the main thread. To make this run save, create %s.", self._stop_file)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -44,7 +40,7 @@ class Stopping(Callback):
         self._signal = signal.Signals(number).name
         if number == signal.SIGINT:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
-            os.write(2, b"Saving, then stopping. Ctrl-C again leaves at once.\n")
+            os.write(2, b"Saving, then stopping. Ctrl-C again exits at once.\n")
 
     def on_start(self, run: Run) -> None:
         self._check(run)
@@ -60,26 +56,27 @@ class Stopping(Callback):
         self._save_seconds = max(self._save_seconds, run.state.unlogged["checkpoint/write_seconds"])
 
     def on_end(self, run: Run) -> None:
-        if run.world.is_first and not entries(self._stop_file):  # The next start names a folder with files in it.
+        if run.world.is_rank0 and not entries(self._stop_file):  # The next start names a folder with files in it.
             run.folder.remove_stop_file()
 
     def _check(self, run: Run) -> None:
         config = run.config.run
         margin = 2 * (self._step_seconds + self._save_seconds)
         if self._signal:
-            run.request_stop(f"rank {run.rank} got {self._signal}")
+            run.stop_for(StopCause.SIGNAL, f"rank {run.rank} got {self._signal}")
         elif config.stop_after_step and run.step >= config.stop_after_step:
-            run.request_stop(f"run.stop_after_step is {config.stop_after_step}")
+            run.stop_for(StopCause.STEP, f"run.stop_after_step is {config.stop_after_step}")
         elif config.time_limit and time.perf_counter() - self._started + margin >= config.time_limit.seconds:
-            run.request_stop(f"run.time_limit is {config.time_limit}")
-        elif run.world.is_first and exists(self._stop_file):
-            run.request_stop(self._reason_in_file())
-        elif run.world.launch.launcher in _PARENT_LAUNCHERS and os.getppid() != self._parent:
-            run.request_stop("the launcher has gone")
+            run.stop_for(StopCause.TIME_LIMIT, f"run.time_limit is {config.time_limit}")
+        elif run.world.is_rank0 and exists(self._stop_file):
+            run.stop_for(StopCause.STOP_FILE, self._reason_in_file())
+        elif run.world.launch.launcher in RANK_LAUNCHERS and os.getppid() != self._parent:
+            # It died of a signal that it does not forward, and its ranks would train on with nobody to stop them.
+            run.stop_for(StopCause.LAUNCHER_GONE, "the launcher has gone")
 
     def _reason_in_file(self) -> str:
         """The stop file may say why it is there, as that of a Slurm job's warning does."""
-        said = ""
+        text = ""
         with suppress(OSError):  # That it exists is enough.
-            said = self._stop_file.read_text(encoding="utf-8", errors="replace").strip().partition("\n")[0][:200]
-        return f"{self._stop_file.name} " + (f"says: {said}" if said else "was found in the run's folder")
+            text = self._stop_file.read_text(encoding="utf-8", errors="replace").strip().partition("\n")[0][:200]
+        return f"{self._stop_file.name} " + (f"says: {text}" if text else "was found in the run's folder")

@@ -1,14 +1,16 @@
-"""What may change between a checkpoint and the job that goes on from it."""
+"""What may change between a checkpoint and the job that resumes from it."""
 
 import logging
 from collections.abc import Iterator
 from typing import Any
 
 from framework.checkpoint.manifest import Checkpoint
+from framework.checkpoint.resume_point import ResumePoint
 from framework.config import Config
 from framework.errors import UserError
-from framework.files import exists
+from framework.model.tokenizer import added_tokens
 from framework.redaction import is_secret, is_secret_name, without_secrets
+from framework.storage.files import exists
 
 log = logging.getLogger(__name__)
 
@@ -22,17 +24,38 @@ _DELIBERATE = (
 )
 
 
-def check_config(checkpoint: Checkpoint, config: Config, *, branch: bool) -> None:
-    fixed = tuple(key for key in _FIXED_KEYS if not (branch and key in _FREE_IN_A_BRANCH))
-    _refuse(checkpoint, _changes(checkpoint, config, fixed), branch)
+def check_config(point: ResumePoint, config: Config) -> None:
+    if point.continued:
+        fixed = tuple(key for key in _FIXED_KEYS if not (point.is_branch and key in _FREE_IN_A_BRANCH))
+        _refuse(point.continued, _changes(point.continued, config, fixed), point.is_branch)
 
 
-def deliberate_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
-    return _changes(checkpoint, config, _DELIBERATE + _FREE_IN_A_BRANCH)
+def deliberate_changes(point: ResumePoint, config: Config) -> list[str]:
+    return _changes(point.continued, config, _DELIBERATE + _FREE_IN_A_BRANCH) if point.continued else []
 
 
-def check_identity(checkpoint: Checkpoint, part: str, identity: dict[str, Any], *, branch: bool) -> None:
-    _refuse(checkpoint, identity_changes(checkpoint, part, identity, branch=branch), branch)
+def check_identity(point: ResumePoint, config: Config, identity: dict[str, Any]) -> None:
+    """Compare the tokenizer, the model and the order of samples with the checkpoint's."""
+    if checkpoint := point.continued:
+        for part, facts in identity.items():
+            _refuse(checkpoint, identity_changes(checkpoint, part, facts, branch=point.is_branch), point.is_branch)
+    elif point.checkpoint:
+        _check_parents_tokenizer(point.checkpoint, config, identity["tokenizer"])
+
+
+def check_data(point: ResumePoint, config: Config, identity: dict[str, dict[str, str]], total_steps: int) -> None:
+    if point.checkpoint is None:
+        return
+    if point.is_own:
+        _check_corpus(point.checkpoint, identity["corpus"])
+        _check_token_files(point.checkpoint, identity["token files"], identity["corpus"])
+    elif point.weights_only:
+        _warn_of_repeated_data(point.checkpoint, config, identity["corpus"])
+    elif point.checkpoint.step >= total_steps:
+        raise UserError(
+            f"train.duration is {total_steps} steps, counted from the parent's start, and run.init_from is at step "
+            f"{point.checkpoint.step} already. Lengthen it, or set run.init_weights_only=true."
+        )
 
 
 def identity_changes(checkpoint: Checkpoint, part: str, identity: dict[str, Any], *, branch: bool = False) -> list[str]:
@@ -51,20 +74,18 @@ def identity_changes(checkpoint: Checkpoint, part: str, identity: dict[str, Any]
     return list(changes.values())
 
 
-def check_corpus(checkpoint: Checkpoint, identity: dict[str, str]) -> None:
+def _check_corpus(checkpoint: Checkpoint, identity: dict[str, str]) -> None:
     """Sources may be added, moved and renamed, but each that the run has read must still be there as it was."""
-    lost = [
-        name for name, content in checkpoint.manifest["identity"]["corpus"].items() if content not in identity.values()
-    ]
     problems = [
         f"the corpus: source '{name}' "
         + ("has other content, or another share held out" if name in identity else "is gone (give it weight 0 instead)")
-        for name in lost
+        for name, content in checkpoint.manifest["identity"]["corpus"].items()
+        if content not in identity.values()
     ]
     _refuse(checkpoint, problems, branch=False)
 
 
-def check_token_files(checkpoint: Checkpoint, contents: dict[str, str], corpus: dict[str, str]) -> None:
+def _check_token_files(checkpoint: Checkpoint, contents: dict[str, str], corpus: dict[str, str]) -> None:
     """A source's identity has only samples of a large token file. `contents` has a hash of all of it, by identity."""
     saved = checkpoint.manifest["identity"].get("token files")
     names = {identity: name for name, identity in corpus.items()}
@@ -78,15 +99,12 @@ def check_token_files(checkpoint: Checkpoint, contents: dict[str, str], corpus: 
     _refuse(checkpoint, [f"the corpus: source '{names[identity]}' has other content" for identity in changed], False)
 
 
-def check_parents_tokenizer(parent: Checkpoint, config: Config, identity: dict[str, Any]) -> None:
+def _check_parents_tokenizer(parent: Checkpoint, config: Config, identity: dict[str, Any]) -> None:
     """Weights that are taken alone are of no use under other ids."""
-    was, theirs = parent.manifest["identity"]["tokenizer"].get("fingerprint"), parent.config
+    was = parent.manifest["identity"]["tokenizer"].get("fingerprint")
     if was is None or identity.get("fingerprint", was) == was:
         return
-    adds_tokens = (config.tokenizer.add_tokens, bool(config.data.fim)) != (
-        theirs.tokenizer.add_tokens,
-        bool(theirs.data.fim),
-    )
+    adds_tokens = added_tokens(config) != added_tokens(parent.config)
     if config.tokenizer.train and not (adds_tokens and exists(parent.run.model / "tokenizer.json")):
         raise UserError(
             f"run.init_from: the tokenizer of {parent.path} is not in {parent.run.model}, and tokenizer.train gives "
@@ -96,7 +114,7 @@ def check_parents_tokenizer(parent: Checkpoint, config: Config, identity: dict[s
         log.warning("The tokenizer is not that of %s, so its weights may stand for other tokens", parent.path)
 
 
-def warn_of_repeated_data(parent: Checkpoint, config: Config, corpus: dict[str, str]) -> None:
+def _warn_of_repeated_data(parent: Checkpoint, config: Config, corpus: dict[str, str]) -> None:
     """A run that takes only the weights starts its data anew."""
     shared = [name for name, identity in corpus.items() if identity in parent.manifest["identity"]["corpus"].values()]
     if shared and config.run.seed == parent.config.run.seed:
@@ -108,14 +126,11 @@ def warn_of_repeated_data(parent: Checkpoint, config: Config, corpus: dict[str, 
 
 def _refuse(checkpoint: Checkpoint, problems: list[str], branch: bool) -> None:
     if problems:
-        advice = (
-            "Undo that, or set run.init_weights_only=true to take only the weights."
-            if branch
-            else "Undo that, or choose a new run.dir. To build on this run there, set run.init_from."
-        )
-        raise UserError(
-            "\n  ".join([f"Cannot go on from {checkpoint.path}, because these changed:", *problems]) + f"\n{advice}"
-        )
+        advice = "Undo that, or choose a new run.dir. To build on this run there, set run.init_from."
+        if branch:
+            advice = "Undo that, or set run.init_weights_only=true to take only the weights."
+        heading = f"Cannot resume from {checkpoint.path}, because these changed:"
+        raise UserError("\n  ".join([heading, *problems]) + f"\n{advice}")
 
 
 def _changes(checkpoint: Checkpoint, config: Config, keys: tuple[str, ...]) -> list[str]:

@@ -2,37 +2,35 @@
 
 import copy
 import json
-import logging
 import math
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import cached_file
 
-from framework import hub
 from framework.checkpoint.legacy import warn_if_scrambled
 from framework.checkpoint.manifest import Checkpoint
-from framework.checkpoint.reading import Reader
+from framework.checkpoint.reader import CheckpointReader
 from framework.checkpoint.tensors import write_tensors
 from framework.errors import UserError
-from framework.files import entries, exists, read_bytes, write_folder
-from framework.folder import read_note
-from framework.model.lora import adapter_key, adapter_settings, base_fingerprint
-from framework.model.structure import block_of, blocks_of, fill, skeleton_of
+from framework.model.building.lora import adapter_key, adapter_settings, base_fingerprint
+from framework.model.structure import block_of, blocks_of, fill, meta_copy
 from framework.redaction import is_secret
-from framework.retry import retry_loading
-
-log = logging.getLogger(__name__)
+from framework.storage import hub
+from framework.storage.files import entries, exists, is_valid_json, read_bytes, write_folder
+from framework.storage.retry import retry_loading
+from framework.storage.run_folder import read_optional_json
 
 SHARD_BYTES = 5 * 10**9
-ORIGIN = "training.json"
+PROVENANCE = "training.json"
 """Says which checkpoints an export came from."""
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 GENERATION_CONFIG = "generation_config.json"
@@ -42,41 +40,34 @@ _PROCESSOR_FILES = (
 )
 
 
-def describe_model(folder: Path, skeleton: Any, tokenizer: PreTrainedTokenizerBase | None) -> None:
+def describe_model(folder: Path, meta_model: Any, tokenizer: PreTrainedTokenizerBase | None) -> None:
     """Write all of a Hugging Face folder but the weights, so that exports need nothing from outside the run."""
 
     def fill(draft: Path) -> None:
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
-        if not isinstance(skeleton, PreTrainedModel):
+        if not isinstance(meta_model, PreTrainedModel):
             return
-        config = copy.deepcopy(skeleton.config)
-        config.architectures = [type(skeleton).__name__]
-        if skeleton.is_remote_code():
-            custom_object_save(skeleton, draft, config=config)
+        config = copy.deepcopy(meta_model.config)
+        config.architectures = [type(meta_model).__name__]
+        if meta_model.is_remote_code():
+            custom_object_save(meta_model, draft, config=config)
         config.save_pretrained(draft)
-        if skeleton.can_generate():
+        if meta_model.can_generate():
             # `save_pretrained` refuses what many published models have, such as a temperature without sampling.
-            generation = skeleton.generation_config
+            generation = meta_model.generation_config
             generation.to_json_file(draft / GENERATION_CONFIG, use_diff=True, keys_to_pop=["compile_config"])
-        if adapter := adapter_settings(skeleton):
+        if adapter := adapter_settings(meta_model):
             adapter.save_pretrained(draft)
         if config.sub_configs:
-            _copy_processor(skeleton.name_or_path, draft)
+            _copy_processor(meta_model.name_or_path, draft)
 
     write_folder(folder, fill, replace=True)
 
 
 def is_described(folder: Path) -> bool:
     """Whether what `describe_model` wrote is there, and no file of it is cut short."""
-    try:
-        for path in entries(folder):
-            if path.suffix == ".json":
-                json.loads(read_bytes(path))
-    except ValueError:
-        log.warning("%s is damaged, and is written again", path)
-        return False
-    return exists(folder)
+    return exists(folder) and all(is_valid_json(path) for path in entries(folder) if path.suffix == ".json")
 
 
 def _copy_processor(source: str, folder: Path) -> None:
@@ -95,14 +86,14 @@ def _copy_processor(source: str, folder: Path) -> None:
 def export(
     checkpoints: Sequence[Checkpoint],
     destination: Path,
-    skeleton: nn.Module | None,
+    meta_model: nn.Module | None,
     dtype: torch.dtype,
     *,
     merge: bool = False,
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
     """Export the mean of the checkpoints' weights. `merge` folds adapters into their base model."""
-    weights, last = _Weights(checkpoints, dtype, skeleton), checkpoints[-1]
+    weights, last = _Weights(checkpoints, dtype, meta_model), checkpoints[-1]
     for checkpoint in checkpoints:
         warn_if_scrambled(checkpoint)
 
@@ -114,35 +105,36 @@ def export(
                 _merge_adapter(draft, dtype, shard_bytes, last)
             else:  # With a config beside it, transformers would look for the base model's weights in this folder.
                 (draft / "config.json").unlink()
-        elif saves_itself(skeleton):
-            _filled(skeleton, weights).save_pretrained(str(draft))
+        elif saves_itself(meta_model):
+            _filled(meta_model, weights).save_pretrained(str(draft))
         else:
-            _write_shards(draft, weights, skeleton, shard_bytes)
-            if isinstance(skeleton, PreTrainedModel):
+            _write_shards(draft, weights, meta_model, shard_bytes)
+            if isinstance(meta_model, PreTrainedModel):
                 config = json.loads((draft / "config.json").read_text()) | {"dtype": str(dtype).removeprefix("torch.")}
                 # Release 1 kept whatever `model.config` held, a hub token too.
                 config = {key: value for key, value in config.items() if not is_secret(key, value)}
                 (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-        origin = {**last.manifest["state"]["progress"], "checkpoints": [c.manifest["checksum"] for c in checkpoints]}
-        (draft / ORIGIN).write_text(json.dumps(origin, indent=2) + "\n")
+        checksums = [checkpoint.manifest["checksum"] for checkpoint in checkpoints]
+        provenance = last.manifest["state"]["progress"] | {"checkpoints": checksums}
+        (draft / PROVENANCE).write_text(json.dumps(provenance, indent=2) + "\n")
 
     write_folder(destination, fill, replace=True)
 
 
-def saves_itself(skeleton: nn.Module | None) -> bool:
+def saves_itself(meta_model: nn.Module | None) -> bool:
     """Whether an export runs a user's own `save_pretrained`."""
-    return hasattr(skeleton, "save_pretrained") and not isinstance(skeleton, PreTrainedModel)
+    return hasattr(meta_model, "save_pretrained") and not isinstance(meta_model, PreTrainedModel)
 
 
-def origin_of(folder: Path) -> dict[str, Any]:
+def provenance_of(folder: Path) -> dict[str, Any]:
     """Empty if `folder` is not an export of ours."""
-    return read_note(folder / ORIGIN)
+    return read_optional_json(folder / PROVENANCE)
 
 
 class _Weights:
-    def __init__(self, checkpoints: Sequence[Checkpoint], dtype: torch.dtype, skeleton: nn.Module | None) -> None:
-        self._readers, self._dtype = [Reader(checkpoint) for checkpoint in checkpoints], dtype
-        self._buffers = dict(skeleton.named_buffers()) if skeleton is not None else {}
+    def __init__(self, checkpoints: Sequence[Checkpoint], dtype: torch.dtype, meta_model: nn.Module | None) -> None:
+        self._readers, self._dtype = [CheckpointReader(checkpoint) for checkpoint in checkpoints], dtype
+        self._buffers = dict(meta_model.named_buffers()) if meta_model is not None else {}
         shapes = [{name: entry["shape"] for name, entry in reader.weights.items()} for reader in self._readers]
         if any(other != shapes[0] for other in shapes):
             raise UserError("Cannot average checkpoints of different models")
@@ -158,40 +150,32 @@ class _Weights:
         return values.div_(len(self._readers)).to(stored if name in self._buffers else self._dtype)
 
 
-def _write_shards(folder: Path, weights: _Weights, skeleton: nn.Module | None, shard_bytes: int) -> None:
-    shards = list(_shards(weights.bytes, [name for name, _ in blocks_of(skeleton)] if skeleton else [], shard_bytes))
-    places: dict[str, str] = {}
-    total = 0
-    for number, names in enumerate(shards, 1):
-        tensors = {name: weights[name] for name in names}
-        if isinstance(skeleton, PreTrainedModel):  # Some families are stored under other names, experts among them.
-            tensors = revert_weight_conversion(skeleton, tensors)
-        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
+def _write_shards(folder: Path, weights: _Weights, meta_model: nn.Module | None, shard_bytes: int) -> None:
+    """A block stays in one shard, since converting one of its weights may need another."""
+    blocks, parts = [name for name, _ in blocks_of(meta_model)] if meta_model else [], dict[str, list[str]]()
+    for name in weights.bytes:
+        parts.setdefault(block_of(name, blocks) or name, []).append(name)
+    split = split_state_dict_into_shards_factory(
+        parts,
+        get_storage_size=lambda names: sum(weights.bytes[name] for name in names),
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=shard_bytes,
+    )
+    index: dict[str, Any] = {"metadata": {"total_size": 0}, "weight_map": {}}
+    for file, members in split.filename_to_tensors.items():
+        tensors = {name: weights[name] for part in members for name in parts[part]}
+        if isinstance(meta_model, PreTrainedModel):  # Some families are stored under other names, experts among them.
+            tensors = revert_weight_conversion(meta_model, tensors)
         write_tensors(folder / file, tensors)
-        places |= dict.fromkeys(tensors, file)
-        total += sum(tensor.nbytes for tensor in tensors.values())
+        index["weight_map"] |= dict.fromkeys(tensors, file)
+        index["metadata"]["total_size"] += sum(tensor.nbytes for tensor in tensors.values())
         del tensors
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": places}
+    if split.is_sharded:
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
 
 
-def _shards(sizes: dict[str, int], blocks: list[str], limit: int) -> Iterator[list[str]]:
-    """A block stays in one shard, since converting one of its weights may need another."""
-    parts: dict[str, list[str]] = {}
-    for name in sizes:
-        parts.setdefault(block_of(name, blocks) or name, []).append(name)
-    shard: list[str] = []
-    for names in parts.values():
-        if shard and sum(sizes[name] for name in shard + names) > limit:
-            yield shard
-            shard = []
-        shard += names
-    yield shard
-
-
-def _filled(skeleton: Any, weights: _Weights) -> Any:
-    module = skeleton_of(skeleton)
+def _filled(meta_model: Any, weights: _Weights) -> Any:
+    module = meta_copy(meta_model)
     for name, parameter in module.named_parameters():
         fill(parameter, weights[name])
     for name, buffer in module.named_buffers():

@@ -1,13 +1,14 @@
 """Runs that release 1 began. Where a later release corrected what a config computes, they keep what they had.
 
-The parts that differ ask `legacy` of their section of the config, and say so in the log when it matters:
+Such a run's model section and sources are marked `legacy`, so a search for that word finds each place. They are:
 
-- model/overrides.py: overrides are written over the config's top level, where some have no effect.
-- model/own_loss.py: experts are not balanced, and an own loss that release 1 passed over stays unused.
-- model/unused.py: weights that text does not reach decay.
-- data/chat.py: earlier answers may lose their targets, and the `tools` column is not read.
-- data/items.py: a dataset's `position_ids` are not read.
-- data/listing.py and data/tokenizing.py: a URL's query hides its suffix, and no piece of a document is too long.
+- model/building/: overrides are written over the config's top level, and weights that text does not reach decay.
+- model/probes/: experts are not balanced, an own loss that release 1 did not call stays unused, and a model that is not
+  causal is only warned of.
+- data/prepare/: earlier answers of a chat may lose their targets, the `tools` column is not read, and no part of a
+  document is too long.
+- data/sources/listing.py: a URL's query hides its suffix.
+- training/spec.py: a dataset's `position_ids` are not read.
 """
 
 import logging
@@ -15,7 +16,7 @@ import logging
 from framework.checkpoint.manifest import Checkpoint
 from framework.config import Config
 from framework.config.data import Source
-from framework.engine import Layout
+from framework.engine import EngineConfig
 from framework.engine.zero_config import ZeroConfig
 from framework.errors import UserError
 
@@ -35,14 +36,22 @@ def as_legacy(config: Config) -> Config:
     return config.model_copy(update={"model": config.model.as_legacy(), "data": data})
 
 
-def can_unscramble(checkpoint: Checkpoint, config: Config, layout: Layout) -> bool:
+def can_unscramble(checkpoint: Checkpoint, config: Config, engine: EngineConfig) -> bool:
     """Release 1 read its scrambled tensors back into the places that it took them from, and so can the same layout."""
     manifest = checkpoint.manifest
     return (
         _may_be_scrambled(checkpoint)
-        and bool(layout.deepspeed and ZeroConfig("", layout.deepspeed).get(_ROUND_ROBIN))
-        and (manifest["world_size"], manifest["zero_stage"]) == (layout.sharding.ranks, layout.sharding.stage)
+        and bool(engine.zero and engine.zero.get(_ROUND_ROBIN))
+        and (manifest["world_size"], manifest["zero_stage"]) == (engine.sharding.ranks, engine.sharding.stage)
         and manifest["config"]["train"]["deepspeed"] == config.train.deepspeed
+    )
+
+
+def warn_of_unscrambling(checkpoint: Checkpoint) -> None:
+    log.warning(
+        f"Release 1 scrambled {checkpoint.path} and its exports, because of round_robin_gradients. It is read "
+        "back as it was written, so the run is intact and its next checkpoints are right. If you have only "
+        "now turned that option on, stop the job, and run without it until the next checkpoint."
     )
 
 

@@ -11,20 +11,21 @@ import xxhash
 from framework.config import Config
 from framework.config.loading import parse_config
 from framework.errors import RunError, UserError, first_line
-from framework.files import entries, exists, read_bytes, write_text
-from framework.folder import RunFolder
+from framework.storage.files import entries, exists, read_bytes, write_text
+from framework.storage.run_folder import RunFolder
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 
 
-class Damaged(RunError):
+class CorruptCheckpointError(RunError):
     """A checkpoint is not as it was written."""
 
 
-def damage(path: Path, cause: str) -> Damaged:
+def damage(path: Path, cause: str) -> CorruptCheckpointError:
     older = [other for other in checkpoints_in(path.parent) if (step_of(other) or 0) < (step_of(path) or 0)]
-    return Damaged(f"{path} is damaged: {cause}" + (f" (the checkpoint before it is {older[-1]})" if older else ""))
+    hint = f" (the checkpoint before it is {older[-1]})" if older else ""
+    return CorruptCheckpointError(f"{path} is damaged: {cause}{hint}")
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,8 @@ class Checkpoint:
         """The checkpoint at `path`, or the newest of the run there."""
         if not path.is_dir():
             kept = ", ".join(other.name for other in checkpoints_in(path.parent)[-5:])
-            raise UserError(
-                f"{path} does not exist" + f". The newest there are {kept} (see checkpoint.keep)." * bool(kept)
-            )
+            hint = f". The newest there are {kept} (see checkpoint.keep)." if kept else ""
+            raise UserError(f"{path} does not exist{hint}")
         return cls.open(checkpoints_at(path)[-1])
 
     @property
@@ -64,7 +64,7 @@ class Checkpoint:
 
     @property
     def config(self) -> Config:
-        """That of the job that wrote it. A key that the schema has gained since then has its default."""
+        """The config of the job that wrote it. A key that the schema has gained since then has its default."""
         try:
             return parse_config(self.manifest["config"])
         except UserError as error:
@@ -76,9 +76,8 @@ class Checkpoint:
         real = self.path.resolve()
         candidates = [self.path.absolute().parent.parent, real.parents[1], Path(self.manifest["config"]["run"]["dir"])]
         runs = (RunFolder(path.resolve()) for path in candidates)
-        return next(
-            (run for run in runs if (run.checkpoints / real.name).resolve() == real), RunFolder(real.parents[1])
-        )
+        holders = (run for run in runs if (run.checkpoints / real.name).resolve() == real)
+        return next(holders, RunFolder(real.parents[1]))
 
 
 def write_manifest(folder: Path, content: dict[str, Any]) -> None:
@@ -101,7 +100,7 @@ def step_of(path: Path) -> int | None:
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
-    """Oldest first."""
+    """The checkpoints in `folder`, oldest first."""
     steps = {path: step for path in entries(folder) if (step := step_of(path)) is not None}
     return sorted(steps, key=steps.__getitem__)
 
@@ -111,6 +110,6 @@ def checkpoints_at(path: Path) -> list[Path]:
     if exists(path / MANIFEST) or (path.is_dir() and step_of(path) is not None):
         return [path]
     if not (found := checkpoints_in(RunFolder(path).checkpoints)):
-        advice = ". It holds a model, which model.pretrained takes." * (path / "config.json").exists()
+        advice = ". It holds a model, which model.pretrained takes." if (path / "config.json").exists() else ""
         raise UserError(f"{path} is neither a checkpoint nor a run that has one{advice}")
     return found

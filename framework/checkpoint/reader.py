@@ -1,8 +1,8 @@
 """Reading any range of a checkpoint's tensors, whichever ranks wrote it."""
 
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import closing, suppress
 from typing import Any, BinaryIO
 
 import torch
@@ -10,15 +10,15 @@ from torch import Tensor
 
 from framework.checkpoint.manifest import Checkpoint, damage
 from framework.checkpoint.tensors import DTYPE_NAMES, checksum, read_header, read_tensor
-from framework.engine import Piece
+from framework.engine import TensorShard
 from framework.errors import UserError
-from framework.retry import retry
+from framework.storage.retry import retry
 
 _OPEN_FILES = 64
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
-class Reader:
+class CheckpointReader:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self._tensors = checkpoint, checkpoint.manifest["tensors"]
         self._files: dict[str, BinaryIO] = {}
@@ -31,23 +31,23 @@ class Reader:
     def weight(self, name: str) -> Tensor:
         entry = self._tensors[f"weight/{name}"]
         values = torch.empty(math.prod(entry["shape"]), dtype=_DTYPES[entry["dtype"]])
-        with self._reading():
+        with closing(self):
             self._fill(f"weight/{name}", values, 0)
         return values.view(entry["shape"])
 
-    def load(self, pieces: Iterable[Piece]) -> None:
-        with self._reading():
-            for piece in pieces:
-                saved = self._tensors.get(piece.key)
-                if saved is None or tuple(saved["shape"]) != piece.shape:
+    def load(self, shards: Iterable[TensorShard]) -> None:
+        with closing(self):
+            for shard in shards:
+                saved = self._tensors.get(shard.key)
+                if saved is None or tuple(saved["shape"]) != shard.shape:
                     found = f"has the shape {saved['shape']}" if saved else "is missing"
                     raise UserError(
-                        f"{self.checkpoint.path} is of another model: {piece.key} {list(piece.shape)} {found}"
+                        f"{self.checkpoint.path} is of another model: {shard.key} {list(shard.shape)} {found}"
                     )
-                self._fill(piece.key, piece.values, piece.offset)
+                self._fill(shard.key, shard.values, shard.offset)
 
     def verify(self) -> None:
-        with self._reading():
+        with closing(self):
             for key, entry in self._tensors.items():
                 for file, _, length, expected in entry["slices"]:
                     self._slice(key, file, length, expected)
@@ -76,7 +76,7 @@ class Reader:
         try:
             if name not in self._files:
                 if len(self._files) >= _OPEN_FILES:
-                    self._close()
+                    self.close()
                 self._files[name] = (self.checkpoint.path / name).open("rb")
             if name not in self._headers:
                 self._headers[name] = read_header(self._files[name])
@@ -85,17 +85,10 @@ class Reader:
             dtype = _DTYPES[self._tensors[key]["dtype"]]
             return read_tensor(self._files[name], self._headers[name][key], dtype, length)
         except OSError:
-            self._close()  # A stale handle stays stale.
+            self.close()  # A stale handle stays stale.
             raise
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            self._close()
-
-    def _close(self) -> None:
+    def close(self) -> None:
         while self._files:
             with suppress(OSError):  # Nothing was written to it.
                 self._files.popitem()[1].close()

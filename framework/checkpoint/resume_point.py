@@ -1,28 +1,33 @@
 """The checkpoint that a job starts from: the run's newest, or else its parent's."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
-from framework import hub
 from framework.checkpoint.legacy import as_legacy
-from framework.checkpoint.manifest import Checkpoint, Damaged, checkpoints_in
+from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, checkpoints_in
+from framework.checkpoint.state import BEHAVIOUR_VERSION, State
 from framework.config import Config
-from framework.data.readers.hub import pin_dataset
+from framework.data.sources.readers.hub import pin_dataset
 from framework.errors import RunError, UserError
-from framework.files import exists, write_text
-from framework.folder import RunFolder, read_note
-from framework.retry import retry
-from framework.state import RULES, State
+from framework.storage import hub
+from framework.storage.files import exists, rename, write_text
+from framework.storage.retry import retry
+from framework.storage.run_folder import RunFolder, read_optional_json
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Origin:
+class ResumePoint:
     """What a job starts from, as far as a manifest tells."""
 
     checkpoint: Checkpoint | None = None
     is_own: bool = False
+    """Whether the checkpoint is the run's own, and not that of the parent in `run.init_from`."""
     weights_only: bool = False
 
     @property
@@ -36,12 +41,12 @@ class Origin:
 
     @property
     def model_folder(self) -> Path | None:
-        """Holds the tokenizer that the weights were trained with."""
+        """The folder that has the tokenizer that the weights were trained with."""
         return self.checkpoint.run.model if self.checkpoint else None
 
     @cached_property
     def state(self) -> State:
-        return State.from_json(self.continued.manifest["state"]) if self.continued else State(rules=RULES)
+        return State.from_json(self.continued.manifest["state"]) if self.continued else State(rules=BEHAVIOUR_VERSION)
 
     def as_begun(self, config: Config) -> Config:
         """The config, with the meaning that it had when the run began."""
@@ -50,7 +55,7 @@ class Origin:
     def pin_hub_commits(self, config: Config) -> dict[str, str]:
         """Pin the commits that the run began with, and today's of the repositories that are new to it."""
         hub.pin(self.continued.manifest.get("hub", {}) if self.continued else {})
-        hub.pin(read_note(RunFolder(config.run.dir).hub_commits))
+        hub.pin(read_optional_json(RunFolder(config.run.dir).hub_commits))
         for name in (config.model.pretrained, config.model.config, config.tokenizer.pretrained):
             if isinstance(name, str):
                 hub.model_commit(name)
@@ -66,28 +71,23 @@ def record_hub_commits(folder: RunFolder) -> None:
         write_text(folder.hub_commits, json.dumps(commits, indent=1) + "\n")
 
 
-def resume_here(config: Config) -> tuple[Origin, Config]:
+def find_and_pin(config: Config) -> ResumePoint:
     """For a command in one process that must see the run as its next job would."""
-    origin = find_origin(config)
-    origin.pin_hub_commits(config)
-    return origin, origin.as_begun(config)
+    resume_point = find_resume_point(config)
+    resume_point.pin_hub_commits(config)
+    return resume_point
 
 
-def find_origin(config: Config) -> Origin:
-    folder, problems = RunFolder(config.run.dir), []
-    for path in reversed(checkpoints_in(folder.checkpoints)):
-        try:
-            return Origin(Checkpoint.open(path), is_own=True)
-        except Damaged as damage:
-            problems.append(damage)
-    if problems:
-        raise all_damaged(problems)
+def find_resume_point(config: Config) -> ResumePoint:
+    folder = RunFolder(config.run.dir)
+    if paths := checkpoints_in(folder.checkpoints):
+        return ResumePoint(newest_intact(paths, Checkpoint.open)[0], is_own=True)
     if not exists(folder.final):
         retry(lambda: _refuse_lost_checkpoints(folder), f"read {folder.path}")
     if config.run.init_from is None:
-        return Origin()
+        return ResumePoint()
     try:
-        return Origin(Checkpoint.find(config.run.init_from), weights_only=config.run.init_weights_only)
+        return ResumePoint(Checkpoint.find(config.run.init_from), weights_only=config.run.init_weights_only)
     except UserError as error:
         raise UserError(f"run.init_from: {error}") from None
 
@@ -95,9 +95,8 @@ def find_origin(config: Config) -> Origin:
 def _refuse_lost_checkpoints(folder: RunFolder) -> None:
     """A disk that is not mounted looks like a run that has yet to save."""
     place = folder.checkpoints
-    dangling = (
-        f"is a link to {place.readlink()}, which is not there" if place.is_symlink() and not place.exists() else ""
-    )
+    is_dangling = place.is_symlink() and not place.exists()
+    dangling = f"is a link to {place.readlink()}, which is not there" if is_dangling else ""
     if saves := [row["step"] for row in folder.events if row.get("event") in ("checkpoint", "resume")]:
         raise RunError(
             f"The run has saved step {max(saves)}, but {place} {dangling or 'holds no checkpoint'}. Nothing was "
@@ -108,6 +107,21 @@ def _refuse_lost_checkpoints(folder: RunFolder) -> None:
         raise RunError(f"{place} {dangling}. Mount its disk, make that folder, or remove the link.")
 
 
-def all_damaged(problems: list[Damaged]) -> RunError:
-    lines = ["Every checkpoint is damaged:", *map(str, problems)]
-    return RunError("\n  ".join(lines) + "\nRestore one from a backup, or choose a new run.dir to start again.")
+def newest_intact(paths: list[Path], load: Callable[[Path], T]) -> tuple[T, dict[Path, CorruptCheckpointError]]:
+    """Fall back from the newest checkpoint until one loads. The corrupt ones on the way are returned too.
+
+    If all are corrupt they stay where they are, so that the next start cannot take the folder for a new run.
+    """
+    corrupt: dict[Path, CorruptCheckpointError] = {}
+    for path in reversed(paths):
+        try:
+            return load(path), corrupt
+        except CorruptCheckpointError as error:
+            corrupt[path] = error
+    lines = ["Every checkpoint is damaged:", *map(str, corrupt.values())]
+    raise RunError("\n  ".join(lines) + "\nRestore one from a backup, or choose a new run.dir to start again.")
+
+
+def quarantine(path: Path) -> Path:
+    names = (path.with_name(f"damaged-{path.name}" + (f"-{count}" if count > 1 else "")) for count in range(1, 1000))
+    return rename(path, next(name for name in names if not exists(name)))

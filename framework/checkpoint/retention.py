@@ -1,4 +1,4 @@
-"""Rank 0's care of a run's checkpoints: exporting milestones, rotating, and clearing up after a kill."""
+"""What rank 0 does with saved checkpoints: exporting milestones, deleting old ones, and clearing up after a kill."""
 
 import logging
 import re
@@ -8,29 +8,28 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from framework import files
-from framework.checkpoint.export import export, origin_of, saves_itself
-from framework.checkpoint.manifest import Checkpoint, Damaged, checkpoints_in, name_of, step_of
+from framework.checkpoint.export import export, provenance_of, saves_itself
+from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, checkpoints_in, name_of, step_of
 from framework.config import Config
-from framework.files import entries, exists, remove, remove_folder
-from framework.folder import RunFolder
+from framework.storage.files import entries, exists, fence, remove, remove_folder
+from framework.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 _MILESTONE = re.compile(r"step-\d+|chck_.*")
 
 
-class Archive:
-    def __init__(self, config: Config, skeleton: nn.Module, dtype: torch.dtype) -> None:
-        self._folder, self._skeleton, self._dtype = RunFolder(config.run.dir), skeleton, dtype
+class Retention:
+    def __init__(self, config: Config, meta_model: nn.Module, dtype: torch.dtype) -> None:
+        self._folder, self._meta_model, self._dtype = RunFolder(config.run.dir), meta_model, dtype
         self._keep, self._rollback = config.checkpoint.keep, config.stability.rollback
         self._merge = bool(config.model.lora and config.model.lora.merge)
         self._exported: set[Path] = set()
-        self.may_overlap_training = not saves_itself(skeleton)
+        self.may_overlap_training = not saves_itself(meta_model)
         """A user's `save_pretrained` may draw from the generator that dropout uses."""
 
-    def tidy(self) -> None:
-        """Export what is owed, and only then rotate. A kill loses nothing, as the manifests say what is owed."""
+    def export_and_rotate(self) -> None:
+        """A kill loses no export, because each manifest lists those that are due, and deleting comes last."""
         paths = checkpoints_in(self._folder.checkpoints)
         claimed: set[str] = set()
         for path in reversed(paths):
@@ -47,10 +46,10 @@ class Archive:
             names = [name for name in checkpoint.manifest["exports"] if name not in claimed]
             claimed.update(names)
             for name in names:
-                if origin_of(self._folder.exports / name).get("checkpoints") != [checkpoint.manifest["checksum"]]:
-                    export([checkpoint], self._folder.exports / name, self._skeleton, self._dtype)
+                if provenance_of(self._folder.exports / name).get("checkpoints") != [checkpoint.manifest["checksum"]]:
+                    export([checkpoint], self._folder.exports / name, self._meta_model, self._dtype)
                     log.info("Exported step %d to %s", checkpoint.step, self._folder.exports / name)
-        except Damaged as error:
+        except CorruptCheckpointError as error:
             log.warning("%s. No milestone can be exported from it.", error)
 
     def _expendable(self, paths: list[Path]) -> list[Path]:
@@ -60,24 +59,23 @@ class Archive:
             old = [path for path in old if path != needed]
         return old
 
-    def forget_after(self, step: int) -> None:
+    def delete_after(self, step: int) -> None:
         """Remove the milestones and the checkpoints of steps that will be taken again.
 
-        After a kill in between, a checkpoint that is left still says which milestone it owes.
+        After a kill in between, a checkpoint that is left still lists the milestones that are due from it.
         """
         for path in entries(self._folder.exports):
-            if _MILESTONE.fullmatch(path.name) and origin_of(path).get("step", 0) > step:
+            if _MILESTONE.fullmatch(path.name) and provenance_of(path).get("step", 0) > step:
                 log.info("Removing %s, which comes from the steps that are undone", path)
                 remove_folder(path)
         for path in reversed(checkpoints_in(self._folder.checkpoints)):
-            if (step_of(path) or 0) <= step:
-                break
-            remove_folder(path)
-            self._exported.discard(path)
+            if (step_of(path) or 0) > step:
+                remove_folder(path)
+                self._exported.discard(path)
 
     def export_final(self, step: int) -> None:
         checkpoint = Checkpoint.open(self._folder.checkpoints / name_of(step))
-        export([checkpoint], self._folder.final, self._skeleton, self._dtype, merge=self._merge)
+        export([checkpoint], self._folder.final, self._meta_model, self._dtype, merge=self._merge)
 
 
 def rollback_target(paths: list[Path], first_skipped: int) -> Path:
@@ -93,17 +91,13 @@ def clear_drafts(folder: RunFolder) -> None:
                 remove(draft)
 
 
-def set_aside(path: Path) -> Path:
-    names = (path.with_name(f"damaged-{path.name}" + f"-{count}" * (count > 1)) for count in range(1, 1000))
-    return files.rename(path, next(name for name in names if not exists(name)))
-
-
-def shelve_final(folder: RunFolder) -> None:
+def keep_earlier_final(folder: RunFolder) -> None:
     """A run that is extended is no longer finished, but what it had finished as is kept."""
     if exists(folder.final):
-        shelf = folder.exports / f"final-{name_of(origin_of(folder.final).get('step', 0))}"
+        kept = folder.exports / f"final-{name_of(provenance_of(folder.final).get('step', 0))}"
         folder.exports.mkdir(exist_ok=True)
-        if exists(shelf):
-            remove_folder(shelf)
-        shutil.move(folder.final, shelf)  # `exports/` may be a link to another disk.
-        log.info("The run goes on, so its earlier final model is now %s", shelf)
+        if exists(kept):
+            remove_folder(kept)
+        fence()
+        shutil.move(folder.final, kept)  # `exports/` may be a link to another disk.
+        log.info("The run is extended, so its earlier final model is now %s", kept)

@@ -6,16 +6,16 @@ from typing import Any, Self
 
 from pydantic import TypeAdapter
 
-from framework.optim import LossScale
+from framework.optim.loss_scale import LossScale
 from framework.progress import Progress
 
-RULES = 2
-"""Goes up when a release corrects what some config computes. Release 1 had the rules 1, and did not record them."""
+BEHAVIOUR_VERSION = 2
+"""It goes up when a release corrects what some config computes. Release 1, the first, had 1 and did not record it."""
 
 
 @dataclass
-class Tally:
-    """A loss, weighted by its targets."""
+class LossMeter:
+    """A running mean of the loss, weighted by the number of targets."""
 
     loss: float = 0.0
     targets: float = 0.0
@@ -35,17 +35,17 @@ class Tally:
 class State:
     progress: Progress = field(default_factory=Progress)
     lr: float = 0.0
-    """The rate of the latest step."""
+    """The learning rate of the latest step."""
     updates: int = 0
     """The steps that changed the weights, which Adam's bias correction counts."""
     loss_scale: LossScale | None = None
     data: Any = None
     """The history of the mixture, or the state of a user's iterable dataset."""
     branch: tuple[int, float] = (0, 0.0)
-    """The step and the rate at which this run left its parent."""
+    """The step and the learning rate at which this run left its parent."""
 
     rules: int = 1
-    """The `RULES` under which the run began."""
+    """The `BEHAVIOUR_VERSION` under which the run began."""
 
     # What `auto` chose. A resume keeps it.
     isolated: bool | None = None
@@ -59,8 +59,8 @@ class State:
     rollbacks: int = 0
     recent_losses: list[float] = field(default_factory=list)
 
-    since_row: Tally = field(default_factory=Tally)
-    this_epoch: Tally = field(default_factory=Tally)
+    since_row: LossMeter = field(default_factory=LossMeter)
+    this_epoch: LossMeter = field(default_factory=LossMeter)
     unlogged: dict[str, float] = field(default_factory=dict)
     """Metrics that wait for the next row."""
 

@@ -1,40 +1,53 @@
-"""Checking all of the tokens that a run trains and validates on."""
+"""Checking what a run has stored, its checkpoints and its tokens, against their checksums."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
-from framework import hub
-from framework.checkpoint.manifest import Checkpoint
-from framework.checkpoint.origin import Origin
-from framework.data.catalog import cache_root, manifest_path, open_store
-from framework.data.checksums import DamagedTokens
+from framework.checkpoint.legacy import warn_if_scrambled
+from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, checkpoints_at
+from framework.checkpoint.reader import CheckpointReader
+from framework.checkpoint.resume_point import ResumePoint
 from framework.data.encoder import Encoder
-from framework.data.store import read_json
-from framework.model.architecture import has_tokenizer
+from framework.data.store.catalog import CatalogEntry, cache_root
+from framework.data.store.checksums import CorruptTokensError
+from framework.errors import RunError
+from framework.model.building.architecture import has_tokenizer
 from framework.model.tokenizer import load_tokenizer
+from framework.storage import hub
 
 
-class Finding(NamedTuple):
-    source: str
-    intact: bool
-    text: str
+def verify_run(path: Path, say: Callable[[object], None]) -> None:
+    """`path` is a run or one checkpoint. Each finding goes to `say`, and any damage is raised at the end."""
+    paths, damaged, newest = checkpoints_at(path), 0, None
+    for folder in paths:
+        try:
+            CheckpointReader(newest := Checkpoint.open(folder)).verify()
+            say(f"{folder} is intact")
+            warn_if_scrambled(newest)
+        except CorruptCheckpointError as damage:
+            say(damage if folder.exists() else f"{folder} was deleted by the running job")
+            damaged += folder.exists()
+    problems = [f"Damaged checkpoints: {damaged} of {len(paths)}"] if damaged else []
+    if newest and paths != [path]:
+        problems += [f"The tokens of {name} are damaged" for name in _damaged_sources(newest, say)]
+    if problems:
+        raise RunError(". ".join(problems))
 
 
-def verify_tokens(checkpoint: Checkpoint) -> Iterator[Finding]:
+def _damaged_sources(checkpoint: Checkpoint, say: Callable[[object], None]) -> Iterator[str]:
     """Stores are found as the run's next start would find them, so relative paths start at the working directory."""
-    data, folder = Origin(checkpoint, is_own=True).as_begun(checkpoint.config).data, checkpoint.run.model
+    data, folder = ResumePoint(checkpoint, is_own=True).as_begun(checkpoint.config).data, checkpoint.run.model
     if not (data.sources or data.validation_sources) or not has_tokenizer(folder):
         return
     hub.pin(checkpoint.manifest.get("hub", {}))
     encoder = Encoder(load_tokenizer(str(folder)))
     for name, source in (data.training_sources | data.validation_sources).items():
-        if read_json(manifest_path(source, data, encoder)) is None:
-            yield Finding(
-                name, True, f"The tokens of {name} are not checked: {cache_root(data)} has none of {source.path}"
-            )
+        if (store := CatalogEntry(source, data, encoder).find_store()) is None:
+            say(f"The tokens of {name} are not checked: {cache_root(data)} has none of {source.path}")
             continue
         try:
-            open_store(source, data, encoder).verify()
-            yield Finding(name, True, f"The tokens of {name} are whole")
-        except DamagedTokens as damage:
-            yield Finding(name, False, f"The tokens of {name}: {damage}")
+            store.verify()
+            say(f"The tokens of {name} are intact")
+        except CorruptTokensError as damage:
+            say(f"The tokens of {name}: {damage}")
+            yield name

@@ -13,51 +13,52 @@ from torch import Tensor
 
 from framework.checkpoint.manifest import name_of, write_manifest
 from framework.checkpoint.tensors import DTYPE_NAMES, write_tensors
-from framework.engine import Piece, World
+from framework.distributed.world import World
+from framework.engine import TensorShard
 from framework.errors import RunError
-from framework.files import fence, rename, sync
-from framework.retry import retry
+from framework.storage.files import fence, rename, sync
+from framework.storage.retry import retry
 from framework.threads import in_background
 
-Index = list[tuple[str, tuple[int, ...], str, int, int, str]]
-"""A file's slices: key, the whole tensor's shape, type, offset, length and checksum."""
+Index = dict[str, dict[str, Any]]
+"""The manifest's entry of each tensor, with one rank's slice of it: the file, offset, length and checksum."""
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedCheckpoint:
     path: Path
     step: int
     bytes: int
     seconds: float
 
 
-class Writer:
-    """A save is `capture`, which holds training up, then `commit`, which does not. One is in flight at a time."""
+class CheckpointWriter:
+    """A save is `snapshot`, which makes training wait, then `commit`, which does not. One is in flight at a time."""
 
-    def __init__(self, world: World, folder: Path, token: str, background: bool) -> None:
+    def __init__(self, world: World, folder: Path, lease_id: str, background: bool) -> None:
         self._world = world.for_thread("checkpoints")
-        self._folder, self._token, self._background = folder, token, background
+        self._folder, self._lease_id, self._background = folder, lease_id, background
         self._buffers: dict[str, Tensor] = {}
 
-    def capture(self, step: int, pieces: Iterable[Piece]) -> None:
-        """After this the pieces may change."""
+    def snapshot(self, step: int, shards: Iterable[TensorShard]) -> None:
+        """After this the shards may change."""
         self._step, self._start = step, time.perf_counter()
-        self._draft = self._folder / f".{name_of(step)}.{self._token}.tmp"
-        self._pieces = _share(pieces, self._world.rank, self._world.size)
+        self._draft = self._folder / f".{name_of(step)}.{self._lease_id}.tmp"
+        self._shards = _share(shards, self._world.rank, self._world.size)
         if not self._background:
-            self._index = self._write({piece.key: piece.values for piece in self._pieces})
+            self._index = self._write({shard.key: shard.values for shard in self._shards})
             return
-        for piece in self._pieces:
-            if piece.key not in self._buffers:  # Fresh memory would cost page faults at every save.
-                self._buffers[piece.key] = torch.empty_like(piece.values, device="cpu", pin_memory=piece.values.is_cuda)
-            self._buffers[piece.key].copy_(piece.values, non_blocking=True)
+        for shard in self._shards:
+            if shard.key not in self._buffers:  # Fresh memory would cost page faults at every save.
+                self._buffers[shard.key] = torch.empty_like(shard.values, device="cpu", pin_memory=shard.values.is_cuda)
+            self._buffers[shard.key].copy_(shard.values, non_blocking=True)
         if self._world.device.type == "cuda":
             torch.cuda.synchronize()
 
-    def commit(self, header: dict[str, Any]) -> Future[Saved]:
-        def work() -> Saved:
-            indexes = self._world.collect(self._write(self._buffers) if self._background else self._index)
-            return self._world.on_first(lambda: self._publish(header, indexes))
+    def commit(self, header: dict[str, Any]) -> Future[SavedCheckpoint]:
+        def work() -> SavedCheckpoint:
+            indexes = self._world.gather_to_rank0(self._write(self._buffers) if self._background else self._index)
+            return self._world.run_on_rank0(lambda: self._publish(header, indexes))
 
         return in_background(work)
 
@@ -74,27 +75,24 @@ class Writer:
                 raise self._failure(error) from None
 
         try:
-            checksums = self._world.together(write)
+            checksums = self._world.run_on_all(write)
         except RunError:
             shutil.rmtree(self._draft, ignore_errors=True)
             raise
-        return [
-            (
-                piece.key,
-                piece.shape,
-                DTYPE_NAMES[piece.values.dtype],
-                piece.offset,
-                len(piece.values),
-                checksums[piece.key],
-            )
-            for piece in self._pieces
-        ]
+        return {
+            shard.key: {
+                "shape": shard.shape,
+                "dtype": DTYPE_NAMES[shard.values.dtype],
+                "slices": [[self._world.rank, shard.offset, len(shard.values), checksums[shard.key]]],
+            }
+            for shard in self._shards
+        }
 
-    def _publish(self, header: dict[str, Any], indexes: list[Index]) -> Saved:
-        tensors: dict[str, Any] = {}
-        for rank, index in enumerate(indexes):
-            for key, shape, dtype, *place in index:
-                tensors.setdefault(key, {"shape": shape, "dtype": dtype, "slices": []})["slices"].append([rank, *place])
+    def _publish(self, header: dict[str, Any], indexes: list[Index]) -> SavedCheckpoint:
+        tensors: Index = {}
+        for index in indexes:
+            for key, entry in index.items():
+                tensors.setdefault(key, entry | {"slices": []})["slices"] += entry["slices"]
         files = [_file_of(rank) for rank in range(len(indexes))]
         path = self._folder / name_of(self._step)
         try:
@@ -105,7 +103,7 @@ class Writer:
         except OSError as error:
             shutil.rmtree(self._draft, ignore_errors=True)
             raise self._failure(error) from None
-        return Saved(path, self._step, size, time.perf_counter() - self._start)
+        return SavedCheckpoint(path, self._step, size, time.perf_counter() - self._start)
 
     @property
     def _task(self) -> str:
@@ -114,7 +112,7 @@ class Writer:
     def _failure(self, error: OSError) -> RunError:
         return RunError(
             f"Rank {self._world.rank} cannot write the checkpoint of step {self._step} in {self._folder}: "
-            f"{error.strerror or error}. The older checkpoints are whole. Make room, then start the run again."
+            f"{error.strerror or error}. The older checkpoints are intact. Make room, then start the run again."
         )
 
 
@@ -122,14 +120,14 @@ def _file_of(rank: int) -> str:
     return f"rank-{rank:05d}.safetensors"
 
 
-def _share(pieces: Iterable[Piece], rank: int, ranks: int) -> list[Piece]:
-    """The pieces that `rank` writes. What every rank holds goes to the one that has the least so far."""
+def _share(shards: Iterable[TensorShard], rank: int, ranks: int) -> list[TensorShard]:
+    """The shards that `rank` writes. What every rank holds goes to the one that has the least so far."""
     mine, loads = [], [0] * ranks
-    for piece in pieces:
+    for shard in shards:
         writer = rank
-        if piece.replicated:
+        if shard.replicated:
             writer = loads.index(min(loads))
-            loads[writer] += piece.values.nbytes
-        if writer == rank and (len(piece.values) or piece.replicated):
-            mine.append(piece)
+            loads[writer] += shard.values.nbytes
+        if writer == rank and (len(shard.values) or shard.replicated):
+            mine.append(shard)
     return mine

@@ -1,4 +1,7 @@
-"""Reading what an offline wandb run has logged."""
+"""Reads what an offline wandb run has logged.
+
+wandb has no reader in all the releases that we support: 0.30 has neither `DataStore` nor `wandb leet history`.
+"""
 
 import struct
 from collections.abc import Iterator
@@ -9,7 +12,7 @@ _BLOCK_BYTES = 32768
 
 
 def last_offline_step(file: Path) -> int:
-    """-1 if there is none. The file may be large, so ever more of its end is read."""
+    """The last logged step, or -1. The file may be large, so a growing part of its end is read."""
     blocks, count = file.stat().st_size // _BLOCK_BYTES + 1, 1
     while True:
         records = offline_records(file, max(0, blocks - count))
@@ -20,11 +23,11 @@ def last_offline_step(file: Path) -> int:
 
 
 def offline_records(file: Path, first_block: int = 0) -> Iterator[Any]:
-    """The whole records of an offline run, which wandb has no reader for. It is a LevelDB log after a short header."""
+    """The complete records of an offline run. Its file is a LevelDB log after a header of 7 bytes."""
     from wandb.proto.wandb_internal_pb2 import Record
 
     header = struct.Struct("<IHB")
-    whole, first, last = 1, 2, 4
+    full, first, last = 1, 2, 4
     with file.open("rb") as log_file:
         log_file.seek(first_block * _BLOCK_BYTES)
         at, parts = 0 if first_block else 7, None
@@ -34,9 +37,9 @@ def offline_records(file: Path, first_block: int = 0) -> Iterator[Any]:
                 at += header.size + length
                 if at > len(block):
                     return
-                parts = b"" if kind in (whole, first) else parts
-                if parts is not None:  # Else the record began before the first block.
+                parts = b"" if kind in (full, first) else parts
+                if parts is not None:  # Otherwise the record began before the first block.
                     parts += block[at - length : at]
-                    if kind in (whole, last):
+                    if kind in (full, last):
                         yield Record.FromString(parts)
             at = 0
