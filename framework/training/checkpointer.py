@@ -1,81 +1,155 @@
-"""When to save, and seeing a save through."""
+"""A job's checkpoints: when one is due, saving it, loading one, and what happens to the older ones."""
 
 import logging
 import time
 from concurrent.futures import Future, wait
-from typing import Any, Self
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
-from framework import hub
-from framework.callbacks.base import Callback, Run
-from framework.callbacks.milestones import exports_due
-from framework.checkpoint.archive import Archive
-from framework.checkpoint.manifest import step_of
-from framework.checkpoint.writing import Saved, Writer
-from framework.data.feed import Feed
-from framework.engine import Engine
-from framework.state import RULES
+from framework.callbacks.base import Run
+from framework.checkpoint.export import describe_model, is_described
+from framework.checkpoint.legacy import can_unscramble, warn_if_scrambled, warn_of_unscrambling
+from framework.checkpoint.manifest import Checkpoint, checkpoints_in, step_of
+from framework.checkpoint.reader import CheckpointReader
+from framework.checkpoint.resume_point import newest_intact, quarantine, record_hub_commits
+from framework.checkpoint.retention import Retention, keep_earlier_final, rollback_target
+from framework.checkpoint.state import BEHAVIOUR_VERSION, State
+from framework.checkpoint.writer import CheckpointWriter, SavedCheckpoint
+from framework.config import dump_config
+from framework.engine import Engine, TensorShard
+from framework.storage import hub
+from framework.storage.files import write_text
+from framework.storage.retry import retry
 from framework.threads import in_background
+from framework.training.data_plan import DataPlan
+from framework.training.job import Job
+from framework.training.milestones import exports_due
+from framework.training.spec import RunSpec
 
 log = logging.getLogger(__name__)
 
 
-class Saving(Callback):
-    def __init__(self, writer: Writer, archive: Archive, engine: Engine, feed: Feed, identity: dict[str, Any]) -> None:
-        self._writer, self._archive, self._engine, self._feed, self._identity = writer, archive, engine, feed, identity
+class Checkpointer:
+    """Every rank calls the same methods in the same order. A save is `snapshot`, `commit` and, later, `finish_save`."""
+
+    def __init__(self, job: Job, spec: RunSpec, data: DataPlan, engine: Engine, run: Run) -> None:
+        self._spec, self._loader, self._engine, self._run, self._world = spec, data.loader, engine, run, job.world
+        self._identity = spec.identity() | data.identity()
+        background = run.config.checkpoint.background
+        self._writer = CheckpointWriter(job.world, job.folder.checkpoints, job.lease_id, background)
+        self._retention = Retention(run.config, spec.builder.meta_model, spec.export_dtype)
         self._exports: list[str] = []
-        self._writing: Future[Saved] | None = None
-        self._tidying: Future[None] | None = None
+        self._writing: Future[SavedCheckpoint] | None = None
+        self._rotating: Future[None] | None = None
         self._stall = self._waited = 0.0
 
-    def on_start(self, run: Run) -> None:
-        if run.config.stability.rollback and run.checkpoint is None:
-            run.request_save()
-        if run.world.is_first:
-            self._tidy_next()
+    def close(self) -> None:
+        """A job that fails still lets the save in flight finish."""
+        futures: list[Any] = [self._writing, self._rotating]
+        wait(filter(None, futures))
 
-    def on_step(self, run: Run) -> None:
-        self._exports = exports_due(run, self._feed.pace)
+    def load(self, checkpoint: Checkpoint, *, weights_only: bool = False) -> None:
+        """Put its tensors into the engine, and its state into the run."""
+        run, engine = self._run, self._engine
+        scrambled = can_unscramble(checkpoint, run.config, engine.config)
+        with engine.as_release_1_saw_it() if scrambled else nullcontext():
+            shards = [shard for shard in self._shards() if shard.kind == "weight" or not weights_only]
+        self._world.run_on_all(lambda: CheckpointReader(checkpoint).load(shards))
+        (warn_of_unscrambling if scrambled else warn_if_scrambled)(checkpoint)
+        if not weights_only:
+            saved, chosen = State.from_json(checkpoint.manifest["state"]), run.state
+            loss_scale = chosen.loss_scale and chosen.loss_scale.resumed_from(saved.loss_scale)
+            choices = {name: getattr(chosen, name) for name in ("isolated", "micro_batch", "compiled")}
+            run.state = replace(saved, loss_scale=loss_scale, **choices)
+        engine.after_loading(run.state.updates)
+
+    def resume(self) -> None:
+        """Load the run's newest checkpoint. The resume point's manifest was intact, but its tensors may not be."""
+        self._load_newest_of(self._world.run_on_rank0(lambda: checkpoints_in(self._run.folder.checkpoints)))
+
+    def roll_back(self, before: int) -> None:
+        """Load the newest checkpoint before a step, and delete the later ones."""
+        paths = self._world.run_on_rank0(lambda: checkpoints_in(self._run.folder.checkpoints))
+        self._load_newest_of(paths[: paths.index(rollback_target(paths, before)) + 1])
+        self._world.run_on_rank0(lambda: self._retention.delete_after(self._run.step))
+
+    def _load_newest_of(self, paths: list[Path]) -> None:
+        def load(path: Path) -> Path:
+            self.load(self._world.run_on_rank0(lambda: Checkpoint.open(path)))
+            return path
+
+        self._run.checkpoint, corrupt = newest_intact(paths, load)
+        places = self._world.run_on_rank0(lambda: [quarantine(path) for path in corrupt])
+        for error, place in zip(corrupt.values(), places, strict=True):
+            log.warning("%s. It is set aside as %s.", error, place.name)
+
+    def describe_run(self) -> None:
+        """Write the files that are read together with checkpoints: the config, the hub's commits and `model/`."""
+        run, spec, folder = self._run, self._spec, self._run.folder
+
+        def write() -> None:
+            retry(lambda: keep_earlier_final(folder), f"move {folder.final}")
+            record_hub_commits(folder)
+            write_text(folder.config, dump_config(spec.config))
+            if not (spec.resume_point.is_own and is_described(folder.model)):
+                describe_model(folder.model, spec.builder.meta_model, spec.tokenizer)
+            folder.update_status(step=run.step, total_steps=run.total_steps)
+
+        self._world.run_on_rank0(write)
+
+    def start(self) -> None:
+        """Make sure that a rollback has a checkpoint to return to, and finish the exports that a killed job left."""
+        if self._run.config.stability.rollback and self._run.checkpoint is None:
+            self._run.request_save()
+        if self._world.is_rank0:
+            self._queue_rotation()
+
+    def request_save_if_due(self) -> None:
+        run = self._run
+        self._exports = exports_due(run, self._loader.rates)
         if self._exports or run.at_end or run.crossed(run.config.checkpoint.every):
             run.request_save()
 
     @property
     def is_writing(self) -> bool:
-        """On this rank. The others may be a moment ahead or behind."""
+        """This is true of this rank. The others may be a moment ahead or behind."""
         return self._writing is not None and not self._writing.done()
 
-    def capture(self, run: Run) -> None:
-        if self._has_saved(run):
+    def snapshot(self) -> None:
+        """Copy the tensors. This is the only part of a background save for which training waits."""
+        if self._has_saved_this_step:
             return
         start = time.perf_counter()
-        self._writer.capture(run.step, self._engine.pieces(frozen=not run.config.model.lora))
+        self._writer.snapshot(self._run.step, self._shards())
         self._stall, self._waited = time.perf_counter() - start + self._waited, 0.0
-        run.log({"checkpoint/stall_seconds": self._stall})
+        self._run.log({"checkpoint/stall_seconds": self._stall})
 
-    def commit(self, run: Run) -> None:
-        if self._has_saved(run):
+    def commit(self) -> None:
+        """Start writing the snapshot, with the run's state as it is now."""
+        if self._has_saved_this_step:
             return
-        run.state.data = self._feed.state()
+        run = self._run
+        run.state.data = self._loader.state()
         header = {
             "world_size": run.world_size,
-            "zero_stage": self._engine.layout.sharding.stage,
-            "precision": self._engine.layout.precision,
-            "rules": RULES,
+            "zero_stage": self._engine.config.sharding.stage,
+            "precision": self._engine.config.precision,
+            "rules": BEHAVIOUR_VERSION,
             "hub": hub.pins(),
             "exports": self._exports,
             "identity": self._identity,
             "config": run.config.model_dump(mode="json"),
             "state": run.state.to_json(),
         }
-        if run.world.is_first:
+        if self._world.is_rank0:
             run.folder.metrics.sync()
         self._writing = self._writer.commit(header)
 
-    def _has_saved(self, run: Run) -> bool:
-        return run.checkpoint is not None and step_of(run.checkpoint) == run.step
-
-    def settle(self, run: Run) -> bool:
+    def finish_save(self) -> bool:
         """Wait for the save in flight, and say whether there was one. Its failure is raised on every rank."""
-        writing, self._writing = self._writing, None
+        run, writing, self._writing = self._run, self._writing, None
         if writing is None:
             return False
         start = time.perf_counter()
@@ -83,40 +157,41 @@ class Saving(Callback):
         self._waited = time.perf_counter() - start
         run.checkpoint = saved.path
         run.log({"checkpoint/write_seconds": saved.seconds, "checkpoint/bytes": saved.bytes})
-        run.record(
-            "checkpoint", step=saved.step, bytes=saved.bytes, stall_seconds=self._stall, write_seconds=saved.seconds
-        )
-        size = f"{saved.bytes / 1e6:,.1f} MB"
-        log.info(
-            "Saved %s: %s in %.2f s, of which training waited %.2f s", saved.path, size, saved.seconds, self._stall
-        )
+        seconds = {"stall_seconds": self._stall, "write_seconds": saved.seconds}
+        run.record("checkpoint", step=saved.step, bytes=saved.bytes, **seconds)
+        times = f"{saved.seconds:.2f} s, of which training waited {self._stall:.2f} s"
+        log.info(f"Saved {saved.path}: {saved.bytes / 1e6:,.1f} MB in {times}")
         return True
 
-    def tidy(self, run: Run) -> None:
-        run.world.on_first(self._tidy_next)
+    def rotate(self) -> None:
+        """Export the milestones that are due and delete old checkpoints, in a thread of rank 0."""
+        self._world.run_on_rank0(self._queue_rotation)
 
-    def _tidy_next(self) -> None:
-        """Queue behind an export that is still going on, without waiting for it."""
-        earlier = self._tidying
+    def finish_rotation(self) -> None:
+        self._world.run_on_rank0(lambda: self._rotating and self._rotating.result())
+
+    def export_final(self) -> None:
+        self._world.run_on_rank0(lambda: self._retention.export_final(self._run.step))
+
+    def _shards(self) -> list[TensorShard]:
+        """Under LoRA a checkpoint leaves out the frozen base model."""
+        return list(self._engine.shards(include_frozen=not self._run.config.model.lora))
+
+    @property
+    def _has_saved_this_step(self) -> bool:
+        return self._run.checkpoint is not None and step_of(self._run.checkpoint) == self._run.step
+
+    def _queue_rotation(self) -> None:
+        """Queue behind an export that is still running, without waiting for it."""
+        earlier = self._rotating
         if earlier and earlier.done():
             earlier.result()
 
-        def tidy() -> None:
+        def rotate() -> None:
             if earlier:
                 earlier.result()
-            self._archive.tidy()
+            self._retention.export_and_rotate()
 
-        self._tidying = in_background(tidy)
-        if not self._archive.may_overlap_training:
-            self._tidying.result()
-
-    def wait_until_tidy(self, run: Run) -> None:
-        run.world.on_first(lambda: self._tidying and self._tidying.result())
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        """A job that fails still lets the save in flight finish."""
-        futures: list[Any] = [self._writing, self._tidying]
-        wait(filter(None, futures))
+        self._rotating = in_background(rotate)
+        if not self._retention.may_overlap_training:
+            self._rotating.result()

@@ -1,4 +1,4 @@
-"""One start of a run: its ranks, its hold on the folder, its logs, and what it says when it fails."""
+"""One start of a run: its ranks, its lease on the folder, its logs, and how its failure is reported."""
 
 import logging
 import re
@@ -11,19 +11,20 @@ from typing import Any
 
 import torch
 
-from framework import hub
-from framework.checkpoint.archive import clear_drafts
+from framework.checkpoint.retention import clear_drafts
 from framework.cluster import lease
-from framework.cluster.environment import read_launch
-from framework.cluster.watchdog import Watchdog
 from framework.config import Config, dump_config
-from framework.engine import World, take_over
-from framework.engine.devices import computing
+from framework.distributed.environment import read_launch
+from framework.distributed.watchdog import Watchdog
+from framework.distributed.world import World
+from framework.engine import adopt_accelerator
+from framework.engine.devices import compute_settings
 from framework.errors import Failure, RunError, UserError, first_line
-from framework.files import entries, exists, fenced
-from framework.folder import RunFolder
 from framework.logs import log_to_console, log_to_file
-from framework.retry import io_failure
+from framework.storage import hub
+from framework.storage.files import entries, exists, fenced
+from framework.storage.retry import io_failure
+from framework.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -37,30 +38,29 @@ class Job:
     folder: RunFolder
     world: World
     watchdog: Watchdog
-    token: str
-    """Names this job in the lease and in its drafts."""
+    lease_id: str
+    """It names this job in the lease and in its drafts."""
     started: float
     resources: ExitStack
-    """Closed when the job ends, last in first out."""
+    """These are closed when the job ends, last in first out."""
     _logs: ExitStack
     has_begun: bool = False
 
     def begin(self) -> None:
-        """Until this, nothing in the folder has changed."""
-        name = "train.log" if self.world.is_first else f"logs/rank-{self.world.rank:05d}.log"
+        """Start the log file and mark the run as running. Until this is called, nothing in the folder has changed."""
+        name = "train.log" if self.world.is_rank0 else f"logs/rank-{self.world.rank:05d}.log"
         self._logs.enter_context(log_to_file(self.config.log_dir / name))
         self.has_begun = True
         log.info(self.world.describe())
-        self.world.on_first(self._clear_up)
+        self.world.run_on_rank0(self._clear_up)
 
     def _clear_up(self) -> None:
         clear_drafts(self.folder)
         if exists(self.folder.stop_file) and not entries(self.folder.stop_file):
             log.warning("Removing %s, which is older than this job", self.folder.stop_file)
         self.folder.remove_stop_file()
-        self.folder.update_status(
-            state="running", reason=None, seconds_left=None, hosts=list(dict.fromkeys(self.world.hosts))
-        )
+        hosts = list(dict.fromkeys(self.world.hosts))
+        self.folder.update_status(state="running", cause=None, reason=None, seconds_left=None, hosts=hosts)
 
 
 @contextmanager
@@ -68,16 +68,16 @@ def open_job(config: Config, accelerator: Any) -> Iterator[Job]:
     folder = RunFolder(config.run.dir)
     started, launch = time.perf_counter(), read_launch(config.run.dir)
     log_to_console(launch.rank)
-    world = World.join(launch, take_over(accelerator))
+    world = World.join(launch, adopt_accelerator(accelerator))
     log_to_console(world.rank)
     with ExitStack() as outer:
         outer.enter_context(hub.pinning())
-        outer.enter_context(computing(config.train, world.device, world.local_size))
-        pulse = world.for_thread("pulse").highest if world.size > 1 else None
-        watchdog = outer.enter_context(Watchdog(config.run, pulse))
+        outer.enter_context(compute_settings(config.train, world.device, world.local_size))
+        heartbeat = world.for_thread("watchdog").all_reduce_max if world.size > 1 else None
+        watchdog = outer.enter_context(Watchdog(config.run, heartbeat))
         _check_same_config(config, world)
-        token = world.on_first(lambda: _take_folder(folder, outer))
-        world.together(lambda: _check_shared(folder, token, world))
+        token = world.run_on_rank0(lambda: _take_folder(folder, outer))
+        world.run_on_all(lambda: _check_shared(folder, token, world))
         outer.enter_context(fenced(lease.Fence(folder.lease, token)))
         job = Job(config, folder, world, watchdog, token, started, ExitStack(), outer)
         try:
@@ -87,7 +87,7 @@ def open_job(config: Config, accelerator: Any) -> Iterator[Job]:
             failure = _explained(error, config)
             if job.has_begun:
                 log.error("%s", failure or error, exc_info=failure is not error, extra={"file_only": True})
-            if job.has_begun and world.is_first:
+            if job.has_begun and world.is_rank0:
                 with suppress(OSError, RunError):  # The disk may be what failed. The error itself is raised below.
                     job.folder.update_status(state="failed", reason=str(failure or first_line(error)))
             if failure in (None, error):
@@ -97,7 +97,7 @@ def open_job(config: Config, accelerator: Any) -> Iterator[Job]:
 
 def _check_same_config(config: Config, world: World) -> None:
     mine = dump_config(config).splitlines()
-    first = world.on_first(lambda: mine)
+    first = world.run_on_rank0(lambda: mine)
 
     def compare() -> None:
         for theirs, line in zip_longest(first, mine, fillvalue=""):
@@ -107,7 +107,7 @@ def _check_same_config(config: Config, world: World) -> None:
                     f"'{theirs.strip()}'. Start every rank with the same config and overrides."
                 )
 
-    world.together(compare)
+    world.run_on_all(compare)
 
 
 def _take_folder(folder: RunFolder, held: ExitStack) -> str:
@@ -130,7 +130,7 @@ def _check_shared(folder: RunFolder, token: str, world: World) -> None:
 
 
 def _explained(error: Exception, config: Config) -> Failure | None:
-    """Our own words for the failures that a traceback would not help with."""
+    """A message with advice, for the failures that a traceback would not help with."""
     if isinstance(error, Failure):
         return error
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):

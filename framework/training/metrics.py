@@ -6,81 +6,87 @@ import time
 from collections import Counter
 from datetime import timedelta
 
-from framework.callbacks.base import Callback, Run
-from framework.callbacks.trackers import Trackers
+from framework.callbacks.base import Run
+from framework.checkpoint.state import LossMeter
 from framework.config.values import Span
-from framework.data.feed import Feed
-from framework.folder import RunFolder
-from framework.journal import Row
-from framework.state import Tally
+from framework.data.loaders.base import BatchLoader
+from framework.storage.jsonl import Row
+from framework.trackers.group import Trackers
 
 log = logging.getLogger(__name__)
 
 _STATUS_SECONDS = 5
 
 
-class Metrics(Callback):
-    def __init__(self, folder: RunFolder, trackers: Trackers, feed: Feed, peak_tokens_per_second: float | None) -> None:
-        self._folder, self._trackers, self._feed, self._peak = folder, trackers, feed, peak_tokens_per_second
+class Metrics:
+    def __init__(self, run: Run, trackers: Trackers, loader: BatchLoader, peak_tokens_per_second: float | None) -> None:
+        self._run, self._trackers, self._loader, self._peak = run, trackers, loader, peak_tokens_per_second
+        self._resumed_at = run.step if run.checkpoint else None
         self._work: Counter[str] = Counter()
         """Steps, tokens and seconds in this job since the last row."""
         self._due = False
         self._status_written = -math.inf
 
-    def on_start(self, run: Run) -> None:
-        self._resumed_at = run.step if run.checkpoint else None
+    def start(self) -> None:
+        self._trackers.start(self._run.step, self._run.first_unlogged_step, self._run.model)
 
-    def on_step(self, run: Run) -> None:
+    def rewind(self) -> None:
+        self._trackers.rewind(self._run.first_unlogged_step)
+
+    def add_step(self) -> None:
+        run = self._run
         state, loss = run.state, run.metrics.get("train/loss", math.nan)
         if math.isfinite(loss):
             state.since_row.add(loss, run.targets)
             state.this_epoch.add(loss, run.targets)
         if run.crossed(Span(1, "epochs")):
             run.log(state.this_epoch.report("train/epoch_"))
-            state.this_epoch = Tally()
+            state.this_epoch = LossMeter()
         self._work.update({name: value for name, value in run.metrics.items() if name.startswith("perf/")})
         self._work.update(steps=1, tokens=state.progress.tokens - run.before.tokens)
         self._resumed_at = None
         self._due = run.at_end or run.crossed(run.config.log.every)
 
-    def on_evaluate(self, run: Run) -> None:
-        self._due = run.step != self._resumed_at  # That step's history is written.
+    def add_evaluation(self) -> None:
+        self._due = self._run.step != self._resumed_at  # An earlier job has written that step's row.
 
-    def write(self, run: Run) -> None:
+    def write_row(self) -> None:
         """Write this step's row, if it gets one."""
         if not self._due:
             return
+        run = self._run
         row = {name: value if math.isfinite(value) else None for name, value in self._row(run).items()}
-        run.state.since_row, run.state.unlogged, self._due = Tally(), {}, False
+        run.state.since_row, run.state.unlogged, self._due = LossMeter(), {}, False
         self._work.clear()
-        if run.world.is_first:
-            self._folder.metrics.append(row)
+        if run.world.is_rank0:
+            run.folder.metrics.append(row)
             self._trackers.log(row)
-            self._tell(row, run)
+            self._report(row, run)
 
     def _row(self, run: Run) -> dict[str, float]:
         state, progress = run.state, run.state.progress
         row = {"step": run.step, **state.since_row.report("train/")}
         row |= {name: value for name, value in run.metrics.items() if name != "train/loss"}
         row["train/tokens"] = progress.tokens
-        if self._feed.pace.epochs:
+        if self._loader.rates.epochs:
             row["train/epoch"] = progress.epochs
-        if len(epochs := self._feed.epochs(run.step)) > 1:
+        if len(epochs := self._loader.epochs(run.step)) > 1:
             row |= {f"train/{name}/epoch": count for name, count in epochs.items()}
-        if self._feed.pace.words:
+        if self._loader.rates.words:
             row["train/words"] = round(progress.words)
         if state.skipped_steps:
             row["train/skipped_steps"] = state.skipped_steps
         row["perf/elapsed_seconds"] = progress.seconds
         if steps := self._work["steps"]:
             row |= {name: total / steps for name, total in self._work.items() if name.startswith("perf/")}
-            row["perf/tokens_per_second"] = rate = self._work["tokens"] / self._work["perf/step_seconds"]
-            row["perf/tokens_per_second_per_device"] = rate / run.world_size
+            row["perf/tokens_per_second"] = speed = self._work["tokens"] / self._work["perf/step_seconds"]
+            row["perf/tokens_per_second_per_device"] = speed / run.world_size
             if self._peak:
-                row["perf/mfu"] = rate / self._peak
+                row["perf/mfu"] = speed / self._peak
         return state.unlogged | row
 
-    def _tell(self, row: Row, run: Run) -> None:
+    def _report(self, row: Row, run: Run) -> None:
+        """Show the row in the log, and now and then in status.json."""
         left = min(row.get("perf/step_seconds", 0) * (run.total_steps - run.step), timedelta.max.days * 86400)
         formats = {"train/loss": "loss {:.4f}", "train/lr": "lr {:.2e}", "train/grad_norm": "grad norm {:.3f}"}
         formats["perf/tokens_per_second"] = "{:,.0f} tokens/s"
@@ -96,10 +102,10 @@ class Metrics(Callback):
             log.info("Validation at step %d: %s", run.step, parts)
         if run.at_end or time.monotonic() - self._status_written > _STATUS_SECONDS:
             self._status_written = time.monotonic()
-            self._folder.update_status(step=run.step, loss=row.get("train/loss"), seconds_left=left)
+            estimate = left if "perf/step_seconds" in row else None
+            run.folder.update_status(step=run.step, loss=row.get("train/loss"), seconds_left=estimate)
 
 
 def _formatted(row: Row, formats: dict[str, str]) -> str:
-    return ", ".join(
-        text.format(math.nan if row[name] is None else row[name]) for name, text in formats.items() if name in row
-    )
+    values = {name: math.nan if row[name] is None else row[name] for name in formats if name in row}
+    return ", ".join(formats[name].format(value) for name, value in values.items())

@@ -1,4 +1,4 @@
-"""Which exports a step owes."""
+"""The milestone exports that are due at a step."""
 
 import logging
 
@@ -6,13 +6,12 @@ from framework.callbacks.base import Run
 from framework.checkpoint.manifest import name_of
 from framework.config.schema import CheckpointConfig
 from framework.config.values import Span
-from framework.progress import Pace, times_reached
+from framework.progress import StepRates, times_reached
 
 log = logging.getLogger(__name__)
 
-BABYLM = tuple(
-    Span(millions * 10**6, "words") for millions in (*range(1, 10), *range(10, 100, 10), *range(100, 1001, 100))
-)
+_BABYLM_MILLIONS = (*range(1, 10), *range(10, 100, 10), *range(100, 1001, 100))
+BABYLM = tuple(Span(millions * 10**6, "words") for millions in _BABYLM_MILLIONS)
 _BABYLM_EPOCHS = Span(10, "epochs")
 _WORD_TOLERANCE = 0.01
 """A corpus of "10M words" has a few less. Its last epoch still earns the milestone that it was made for."""
@@ -22,10 +21,10 @@ def milestones_of(config: CheckpointConfig) -> tuple[Span, ...]:
     return BABYLM if config.milestones == "babylm" else tuple(config.milestones or ())
 
 
-def check_milestones(config: CheckpointConfig, pace: Pace, total: int) -> None:
+def log_unreached_milestones(config: CheckpointConfig, rates: StepRates, total: int) -> None:
     """Say which milestones a run of `total` steps will not reach. BabyLM's list is longer than most runs."""
     spans, key = milestones_of(config), "checkpoint.milestones"
-    missed = [span for span in spans if pace.steps(_least(span), key) > total]
+    missed = [span for span in spans if rates.steps(_least(span), key) > total]
     if config.milestones != "babylm":
         for span in missed:
             log.warning("%s: the run ends before %s", key, span)
@@ -34,8 +33,8 @@ def check_milestones(config: CheckpointConfig, pace: Pace, total: int) -> None:
         log.info("BabyLM milestones: %d, up to %s", len(reached), reached[-1])
     else:
         log.warning("%s: the run ends before the first, at 1M words", key)
-    if pace.epochs and total > pace.steps(_BABYLM_EPOCHS, key):
-        log.warning("train.duration is %.1f epochs, and BabyLM allows %s", total * pace.epochs, _BABYLM_EPOCHS)
+    if rates.epochs and total > rates.steps(_BABYLM_EPOCHS, key):
+        log.warning("train.duration is %.1f epochs, and BabyLM allows %s", total * rates.epochs, _BABYLM_EPOCHS)
 
 
 def _least(span: Span) -> Span:
@@ -43,13 +42,13 @@ def _least(span: Span) -> Span:
     return Span(span.amount * (1 - _WORD_TOLERANCE), "words") if span.unit == "words" else span
 
 
-def exports_due(run: Run, pace: Pace) -> list[str]:
+def exports_due(run: Run, rates: StepRates) -> list[str]:
     """The last step stands in for a milestone that the run was planned to reach, and misses for its skipped steps."""
     config, now = run.config.checkpoint, run.state.progress
     names = [name_of(run.step)] if run.crossed(config.export_every) else []
     for span in milestones_of(config):
         reached = times_reached(_least(span) if run.at_end else span, now, run.total_steps)
-        reached = reached or (run.at_end and pace.steps(_least(span), "checkpoint.milestones") <= run.total_steps)
+        reached = reached or (run.at_end and rates.steps(_least(span), "checkpoint.milestones") <= run.total_steps)
         if reached and not times_reached(span, run.before, run.total_steps):
             names.append(export_name(span))
     return list(dict.fromkeys(names))

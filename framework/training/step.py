@@ -3,46 +3,41 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
 
 from torch import Tensor
 
 from framework.callbacks.base import Run
-from framework.data import Batch
+from framework.data.batch import Batch
 from framework.engine import Engine
-from framework.model.inputs import MicroBatch
-from framework.model.objective import Objective
+from framework.model.loss.micro_batch import MicroBatch
+from framework.optim.lr_schedule import LRSchedule
 from framework.progress import Progress
-from framework.schedules import Schedule
 from framework.seeds import seed_everything
-from framework.training.assembly import Course
+from framework.training.data_plan import DataPlan
 
 log = logging.getLogger(__name__)
 
 
-class Stepper:
-    def __init__(self, run: Run, engine: Engine, objective: Objective, course: Course, started: float) -> None:
-        self._run, self._engine, self._objective, self._feed = run, engine, objective, course.feed
-        config = run.config
-        self._schedule = Schedule.build(
-            config.schedule, config.optimizer.lr, course.feed.pace, run.total_steps, run.state.branch
-        )
+class TrainStep:
+    def __init__(self, run: Run, engine: Engine, data: DataPlan, started: float) -> None:
+        self._run, self.engine, self._loader = run, engine, data.loader
+        config, rates = run.config, data.loader.rates
+        self._schedule = LRSchedule.of(config.schedule, config.optimizer.lr, rates, run.total_steps, run.state.branch)
         if flaw := self._schedule.flaw:
             log.warning("%s", flaw)
-        self._trim = course.padded and not run.state.compiled  # Each new width would be compiled anew.
+        self._trim = data.padded and not run.state.compiled  # Each new width would be compiled anew.
         self._run_began = started - run.state.progress.seconds
         self._last_ended = time.perf_counter()
 
-    def step(self) -> None:
+    def __call__(self) -> None:
         run, state = self._run, self._run.state
         run.before, step, start = state.progress, run.step + 1, time.perf_counter()
-        batch = self._feed.batch(step)
+        batch = self._loader.batch(step)
         state.lr = self._schedule(step)
         run.metrics = {"train/lr": state.lr, "perf/data_seconds": time.perf_counter() - start}
-        run.targets, tokens, words = run.world.sum(batch.targets, batch.tokens, batch.words)
+        run.targets, tokens, words = self._sum_over_ranks(batch.targets, batch.tokens, batch.words)
         if skip := next(((first, last) for first, last in state.skips if first <= step <= last), None):
             tokens = words = 0
             self._skip(step, "it is in a skipped range")
@@ -54,41 +49,37 @@ class Stepper:
         else:
             self._train(step, batch)
         now, before = time.perf_counter(), run.before
-        epochs = before.epochs + (self._feed.pace.epochs or 0)
-        state.progress = Progress(
-            step, before.tokens + int(tokens), before.words + words, epochs, now - self._run_began
-        )
+        epochs, seconds = before.epochs + (self._loader.rates.epochs or 0), now - self._run_began
+        state.progress = Progress(step, before.tokens + int(tokens), before.words + words, epochs, seconds)
         run.metrics["perf/step_seconds"], self._last_ended = now - self._last_ended, now
 
     def _train(self, step: int, batch: Batch) -> None:
         run, state = self._run, self._run.state
         scale = state.loss_scale.value if state.loss_scale else 1.0
-        router_losses: list[Tensor] = []
-        losses = [
-            partial(self._loss, step, batch, index, router_losses) for index in range(self._engine.layout.accumulation)
-        ]
-        update = self._engine.step(losses, run.targets, state.lr, scale)
-        finite = math.isfinite(update.grad_norm)
+        result = self.engine.step(self._micro_batches(step, batch), run.targets, state.lr, scale)
+        finite = math.isfinite(result.grad_norm)
         state.updates += finite
-        loss, router_loss = run.world.sum(update.loss, sum(router_losses))
-        if self._objective.router_weight:
-            run.metrics["train/router_loss"] = router_loss / run.targets
+        losses = {**result.loss.terms, "loss": result.loss.total}
+        totals = zip(losses, self._sum_over_ranks(*losses.values()), strict=True)
+        run.metrics |= {f"train/{name}": total / run.targets for name, total in totals}
         run.metrics |= {
-            "train/loss": loss / run.targets,
-            "train/grad_norm": update.grad_norm,
-            "perf/forward_backward_seconds": update.backward_seconds,
-            "perf/optimizer_seconds": update.optimizer_seconds,
+            "train/grad_norm": result.grad_norm,
+            "perf/forward_backward_seconds": result.backward_seconds,
+            "perf/optimizer_seconds": result.optimizer_seconds,
         }
         if state.loss_scale:
             run.metrics["train/loss_scale"], state.loss_scale = scale, state.loss_scale.after(finite)
 
-    def _loss(
-        self, step: int, batch: Batch, index: int, router_losses: list[Tensor], forward: Callable[..., Any]
-    ) -> Tensor:
-        layout, run = self._engine.layout, self._run
-        rows = slice(index * layout.micro_batch, (index + 1) * layout.micro_batch)
-        seed_everything(run.config.run.seed, "step", step, run.rank * layout.accumulation + index)
-        return self._objective(forward, MicroBatch.of(batch, rows, run.world.device, trim=self._trim), router_losses)
+    def _micro_batches(self, step: int, batch: Batch) -> Iterator[MicroBatch]:
+        """Each is seeded just before its forward pass, by its place in the global batch and not by its rank."""
+        config, run = self.engine.config, self._run
+        for index in range(config.accumulation):
+            seed_everything(run.config.run.seed, "step", step, config.dims.dp_rank * config.accumulation + index)
+            rows = slice(index * config.micro_batch, (index + 1) * config.micro_batch)
+            yield MicroBatch.of(batch, rows, run.world.device, trim=self._trim)
+
+    def _sum_over_ranks(self, *values: float | Tensor) -> list[float]:
+        return self._run.world.all_reduce_sum(*values, group=self.engine.config.dims.dp_group)
 
     def _skip(self, step: int, reason: str) -> None:
         self._run.state.skipped_steps += 1

@@ -9,14 +9,15 @@ from typing import Any
 from torch import nn
 
 from framework.callbacks.base import Callback
-from framework.checkpoint.guards import deliberate_changes
+from framework.checkpoint.compatibility import deliberate_changes
+from framework.checkpoint.export import provenance_of
 from framework.config import Config
 from framework.config.loading import parse_config
-from framework.errors import suggest
-from framework.folder import RunFolder
-from framework.training.assembly import Assembly, Given
-from framework.training.job import open_job
-from framework.training.wiring import wire
+from framework.errors import UserError, suggest
+from framework.training.inputs import UserInputs
+from framework.training.job import Job, open_job
+from framework.training.setup import agree_on_resume_point, build_loop, prepare_job
+from framework.training.spec import RunSpec
 
 log = logging.getLogger(__name__)
 
@@ -52,49 +53,53 @@ class Trainer:
     ) -> None:
         if not isinstance(config, Config):
             raise TypeError(f"config is a {type(config).__name__}: pass what load_config returns")
-        if not (model is None or isinstance(model, nn.Module)):
-            raise TypeError(f"model is a {type(model).__name__}: pass a torch module, or name one in model.pretrained")
-        if isinstance(tokenizer, str):
-            raise TypeError("tokenizer is a str: pass a transformers tokenizer, or name one in tokenizer.pretrained")
-        if isinstance(train_data, str | Path) or isinstance(eval_data, str | Path):
-            raise TypeError("train_data and eval_data take datasets: name files in data.sources")
+        self._inputs = UserInputs(model, tokenizer, train_data, eval_data, accelerator)
         parse_config(config.model_dump(mode="json"))  # A copy skips the checks that a resume would make.
         self.config = config
-        self._given = Given(model, tokenizer, train_data, eval_data, accelerator)
         self._callbacks = list(callbacks)
         for callback in self._callbacks:
             if not isinstance(callback, Callback):
                 raise TypeError(f"callbacks holds {callback!r}, which is not an instance of framework.Callback")
 
     def train(self) -> Outcome:
-        """Go on from the newest checkpoint, if there is one, until the run has finished or is asked to stop."""
-        with open_job(self.config, self._given.accelerator) as job:
-            parts = Assembly(job, self._given)
-            if step := parts.finished_at():
-                _say_finished(parts, step)
-                job.world.on_first(lambda: _note_finished(job.folder, step))
-                return Outcome(step, job.folder.final, None)
-            job.begin()
+        """Resume from the newest checkpoint, if there is one, and train until the run has finished or is stopped."""
+        with open_job(self.config, self._inputs.accelerator) as job:
+            resume_point = agree_on_resume_point(job)
+            final_step = job.world.run_on_rank0(lambda: provenance_of(job.folder.final).get("step"))
+            if final_step is None:
+                job.begin()
+            spec, data = prepare_job(job, resume_point, self._inputs)
+            if final_step is not None:  # The folder of a finished run is left alone, unless the config extends it.
+                if final_step >= data.total_steps:
+                    return _already_finished(job, spec, final_step)
+                if not resume_point.is_own:
+                    raise UserError(
+                        f"{job.folder.path} has a final model but no checkpoint to resume from. Choose a new run.dir."
+                    )
+                job.begin()
             _warn_of_unknown_hooks(self._callbacks)
-            parts.check()
-            loop = wire(parts, self._callbacks)
+            loop = build_loop(job, spec, data, self._callbacks)
             loop.train()
-            return Outcome(loop.run.step, None if loop.run.stopped else job.folder.final, loop.run.stopped)
+            if stop := loop.run.stopped:
+                return Outcome(loop.run.step, None, stop.reason)
+            return Outcome(loop.run.step, job.folder.final, None)
 
 
-def _say_finished(parts: Assembly, step: int) -> None:
-    folder, origin = parts.job.folder, parts.origin
+def _already_finished(job: Job, spec: RunSpec, step: int) -> Outcome:
+    folder, point = job.folder, spec.resume_point
     log.info("%s has finished already, at step %d. The model is in %s", folder.path, step, folder.final)
-    if origin.is_own and origin.continued and (changes := deliberate_changes(origin.continued, parts.config)):
+    if point.is_own and (changes := deliberate_changes(point, spec.config)):
         log.warning("These changes are not applied. To train with them, choose another run.dir: %s", "; ".join(changes))
-    if parts.given.model is not None:
+    if spec.inputs.model is not None:
         log.warning("The model that you passed is left as it is. Load the trained one from that folder.")
 
+    def mark_finished() -> None:
+        """The job that exported the model may have been killed before it could say so."""
+        if folder.read_status().get("state") != "finished":
+            folder.update_status(state="finished", cause=None, reason=None, step=step, total_steps=step)
 
-def _note_finished(folder: RunFolder, step: int) -> None:
-    """The job that exported the model may have been killed before it could say so."""
-    if folder.read_status().get("state") != "finished":
-        folder.update_status(state="finished", reason=None, step=step, total_steps=step)
+    job.world.run_on_rank0(mark_finished)
+    return Outcome(step, folder.final, None)
 
 
 def _warn_of_unknown_hooks(callbacks: Iterable[Callback]) -> None:
@@ -102,4 +107,4 @@ def _warn_of_unknown_hooks(callbacks: Iterable[Callback]) -> None:
     for kind in map(type, callbacks):
         for name in dir(kind):
             if name.startswith("on_") and name not in hooks and callable(getattr(kind, name)):
-                log.warning("%s.%s is no hook, and is never called. %s", kind.__name__, name, suggest(name, hooks))
+                log.warning("%s.%s is not a hook, and is never called. %s", kind.__name__, name, suggest(name, hooks))
