@@ -3,27 +3,26 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from framework.errors import RunError, UserError
+
 if TYPE_CHECKING:
     from framework.callbacks.base import Callback, Run
     from framework.config import load_config
-    from framework.errors import RunError, UserError
-    from framework.trainer import Outcome, Trainer
+    from framework.training.trainer import Outcome, Trainer
 
 __all__ = ["Callback", "Outcome", "Run", "RunError", "Trainer", "UserError", "load_config"]
 
-_HOMES = {
+_MODULES = {
     "Callback": "callbacks.base",
-    "Outcome": "trainer",
+    "Outcome": "training.trainer",
     "Run": "callbacks.base",
-    "RunError": "errors",
-    "Trainer": "trainer",
-    "UserError": "errors",
+    "Trainer": "training.trainer",
     "load_config": "config",
 }
 
 
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `pretrain --help` must not pay.
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'framework' has no attribute '{name}'")
-    return getattr(import_module(f"framework.{_HOMES[name]}"), name)
+    return getattr(import_module(f"framework.{_MODULES[name]}"), name)

@@ -1,4 +1,4 @@
-"""The `pretrain` command. Each subcommand imports its heavy parts when it runs, so that help comes at once."""
+"""The `pretrain` command. Each subcommand imports its heavy parts when it runs, so that --help is fast."""
 
 import os
 import sys
@@ -8,27 +8,15 @@ from typing import Annotated
 
 import typer
 
-from framework import hub
-from framework.cli import (
-    evaluate,
-    export,
-    generate,
-    inspect,
-    keep_alive,
-    plan,
-    prepare,
-    report,
-    run,
-    status,
-    submit,
-    verify,
-)
-from framework.cluster.environment import rank_of_process
+from framework.distributed.environment import rank_of_process
 from framework.errors import Failure
 from framework.logs import log_to_console, printable
-from framework.retry import io_failure
+from framework.storage import hub
+from framework.storage.retry import io_failure
 
-_TURN_SECONDS = 5
+from . import evaluate, export, generate, inspect, keep_alive, plan, prepare, report, run, status, submit, verify
+
+_RANK0_HEAD_START_SECONDS = 5
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(run.run)
@@ -68,11 +56,11 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         with hub.pinning():
             app(arguments, prog_name="pretrain")
-    except Exception as error:  # noqa: BLE001 - A traceback may hold a URL or a file's name too.
+    except Exception as error:  # noqa: BLE001 - A traceback must be redacted and escaped too.
         failure = error if isinstance(error, Failure) else io_failure(error)
         if failure is None:
             sys.exit(printable(traceback.format_exc().rstrip()))
-        if rank:  # Rank 0 most likely says the same, and the launcher then ends the others.
-            time.sleep(_TURN_SECONDS)
+        if rank:  # Rank 0 most likely reports the same error, and the launcher then ends the others.
+            time.sleep(_RANK0_HEAD_START_SECONDS)
         print(printable(f"error{f' on rank {rank}' if rank else ''}: {failure}"), file=sys.stderr)
         sys.exit(failure.exit_status)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from framework.errors import UserError
-from framework.files import local_path
+from framework.storage.files import local_path
 
 if TYPE_CHECKING:
     from framework.config import Config
@@ -17,6 +17,7 @@ ConfigArguments = Annotated[
 ]
 Model = Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run, a checkpoint, a model's folder or a hub id.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]", help="Changes to the run's config.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 def output_path(text: str) -> Path:
@@ -33,10 +34,10 @@ def split(arguments: list[str] | None) -> tuple[str, list[str]]:
     """The config's name, and the overrides."""
     words = arguments or []
     named = bool(words) and ("=" not in words[0] or Path(words[0]).is_file())
-    return words[0] if named else "demo", words[named:]
+    return (words[0], words[1:]) if named else ("demo", words)
 
 
 def refuse_bare_words(overrides: list[str] | None, advice: str) -> None:
-    """Such a word is most likely the value of a flag that was left out."""
+    """A word without `=` is most likely the value of a flag that was left out."""
     if word := next((word for word in overrides or [] if "=" not in word), None):
         raise UserError(f"'{word}' is not an override. {advice}")

@@ -6,16 +6,16 @@ from typing import Annotated
 import typer
 
 from framework.cli.arguments import Model, Overrides, refuse_bare_words
-from framework.cli.output import libraries_aside
+from framework.cli.output import library_output_to_stderr
 from framework.errors import UserError
 from framework.logs import escape_control_chars
 
 Prompt = Annotated[str, typer.Option(metavar="TEXT", help="The text to continue; - reads it from standard input.")]
-Suffix = Annotated[str | None, typer.Option(metavar="TEXT", help="Fill the middle between the prompt and this.")]
-MaxNewTokens = Annotated[int, typer.Option(min=1, metavar="N", help="The most tokens to write.")]
-Temperature = Annotated[float, typer.Option(min=0, metavar="T", help="Above 0, sample; else take the likeliest.")]
-TopP = Annotated[float | None, typer.Option(metavar="P", help="Sample among the likeliest tokens that add up to this.")]
-Seed = Annotated[int, typer.Option(metavar="N", help="Decides the sample.")]
+Suffix = Annotated[str | None, typer.Option(metavar="TEXT", help="Generate the text between the prompt and this.")]
+MaxNewTokens = Annotated[int, typer.Option(min=1, metavar="N", help="The most tokens to generate.")]
+Temperature = Annotated[float, typer.Option(min=0, metavar="T", help="0 is greedy. Above 0, tokens are sampled.")]
+TopP = Annotated[float | None, typer.Option(metavar="P", help="Nucleus sampling with this probability mass.")]
+Seed = Annotated[int, typer.Option(metavar="N", help="The seed for sampling.")]
 
 
 def generate(
@@ -28,7 +28,7 @@ def generate(
     top_p: TopP = None,
     seed: Seed = 0,
 ) -> None:
-    """Continue a prompt, or fill a middle."""
+    """Continue a prompt, or fill in the middle between a prompt and a suffix."""
     if top_p is not None and not (0 < top_p <= 1 and temperature):
         raise UserError("--top-p must be above 0 and up to 1, and needs a --temperature above 0")
     if not 0 <= temperature < float("inf"):
@@ -37,11 +37,11 @@ def generate(
     prompt = sys.stdin.read() if prompt == "-" else prompt
 
     from framework.config.schema import Generation
-    from framework.tools.prompting import write
+    from framework.inference.generate import complete
 
     # Without `top_k=0`, transformers samples among 50 tokens.
     sampling = {"do_sample": True, "temperature": temperature, "top_p": top_p, "top_k": 0} if temperature else {}
     settings = Generation.model_validate({"max_new_tokens": max_new_tokens, **sampling})
-    with libraries_aside():
-        text = prompt + write(model, overrides or [], prompt, suffix, settings, seed) + (suffix or "")
+    with library_output_to_stderr():
+        text = prompt + complete(model, overrides or [], prompt, suffix, settings, seed) + (suffix or "")
     print(escape_control_chars(text) if sys.stdout.isatty() else text)

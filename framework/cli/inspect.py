@@ -14,7 +14,8 @@ from framework.errors import UserError
 from framework.logs import escape_control_chars
 
 if TYPE_CHECKING:
-    from framework.data import Batch, Corpus
+    from framework.data.batch import Batch
+    from framework.data.sampling.corpus import Corpus
 
 log = logging.getLogger(__name__)
 
@@ -26,38 +27,40 @@ def inspect(arguments: ConfigArguments = None, *, step: Step, as_json: AsJson = 
     """Show the batch that a step trains on."""
     config = config_from(arguments)
 
-    from framework.checkpoint.origin import resume_here
-    from framework.data import open_corpus, prepare
-    from framework.data.feed import CorpusFeed
+    from framework.checkpoint.resume_point import find_and_pin
+    from framework.data.isolation import choose_isolation
+    from framework.data.loaders.batch_schedule import BatchSchedule
+    from framework.data.loaders.corpus import CorpusLoader
+    from framework.data.prepare.pipeline import prepare
+    from framework.data.sampling.corpus import open_corpus
+    from framework.distributed.parallel_dims import ParallelDims
     from framework.model.tokenizer import build_tokenizer
 
-    origin, config = resume_here(config)
-    size, wanted = config.train.global_batch_size, config.data.isolate_documents
+    resume_point = find_and_pin(config)
+    config, size = resume_point.as_begun(config), config.train.global_batch_size
     if size * config.data.seq_len > limits.TOKENS_A_RANK:
         raise UserError(f"A step has more tokens than the limit of {limits.TOKENS_A_RANK:,} that one process may hold")
-    tokenizer = build_tokenizer(config, origin.model_folder)
+    tokenizer = build_tokenizer(config, resume_point.model_folder)
     prepare(config.data, tokenizer)
-    # Only a model can tell whether it honours isolation. Before there is a run, `auto` is taken to.
-    isolated = origin.state.isolated is not False if wanted == "auto" else wanted
+    isolated = choose_isolation(config.data, resume_point.state.isolated)
     corpus = open_corpus(config.data, tokenizer, seed=config.run.seed, isolated=isolated)
-    feed = CorpusFeed(corpus, config.train.duration, size, range(size))
-    feed.seek(origin.state.progress.step, origin.state.data)
-    if step > (total := feed.pace.steps(config.train.duration, "train.duration")):
+    batches = BatchSchedule(size, ParallelDims())
+    loader = CorpusLoader(corpus, config.train.duration, batches)
+    loader.seek(resume_point.state.progress.step, resume_point.state.data)
+    if step > (total := loader.rates.steps(config.train.duration, "train.duration")):
         log.warning("The run ends at step %d. This is what a longer one would train on.", total)
-    stream = feed.stream
-    samples = range((step - 1) * size, step * size)
-    batch = stream.batch(samples.start, samples.stop)
+    batch = loader.read(step)
     if as_json:
         print(json.dumps({name: getattr(batch, name).tolist() for name in ("input_ids", "labels", "position_ids")}))
         return
-    for row, (name, index) in enumerate(map(stream.origin, samples)):
+    for row, (name, index) in enumerate(map(loader.stream.locate, batches.samples(step))):
         say(f"--- step {step}, row {row + 1} of {size}: row {index:,} of {name}")
         print(escape_control_chars(_shown(batch, row, corpus)))
 
 
 def _shown(batch: "Batch", row: int, corpus: "Corpus") -> str:
     """The text up to the last target, with what is read but not learnt between ⟦ and ⟧."""
-    from framework.data import IGNORE
+    from framework.data.batch import IGNORE
 
     ids, labels, positions = (part[row].tolist() for part in (batch.input_ids, batch.labels, batch.position_ids))
     tokens = [(ids[0], False)]

@@ -1,4 +1,4 @@
-"""The hidden command with which a Slurm job keeps itself going. Stored job scripts call it."""
+"""The hidden command that supervises a Slurm job. Stored job scripts call it, so its name and flags must stay."""
 
 import shlex
 import sys
@@ -6,13 +6,13 @@ import sys
 import typer
 
 from framework.cli.arguments import ConfigArguments, config_from
-from framework.folder import RunFolder
+from framework.storage.run_folder import RunFolder
 
 
 def keep_alive(arguments: ConfigArguments = None, launcher: str = "srun", nproc: int = 1, retries: int = 0) -> None:
-    """Start `pretrain run` on each node of this Slurm job, and requeue the job while the run should go on."""
+    """Start `pretrain run` on each node of this Slurm job, and requeue the job if the run should resume."""
     from framework.checkpoint.manifest import checkpoints_in, step_of
-    from framework.cluster import keeper
+    from framework.cluster import requeue
 
     folder = RunFolder(config_from(arguments).run.dir)
     command = [*shlex.split(launcher), sys.executable, "-m", "framework", "run", *(arguments or []), f"--nproc={nproc}"]
@@ -20,4 +20,4 @@ def keep_alive(arguments: ConfigArguments = None, launcher: str = "srun", nproc:
     def saved_step() -> int:
         return max((step_of(path) or 0 for path in checkpoints_in(folder.checkpoints)), default=0)
 
-    raise typer.Exit(keeper.keep_alive(command, folder, retries, saved_step))
+    raise typer.Exit(requeue.keep_alive(command, folder, retries, saved_step))

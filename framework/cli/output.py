@@ -1,4 +1,4 @@
-"""Keeping standard output for a command's result, which may be piped."""
+"""Keeps standard output for a command's result, which may be piped."""
 
 import sys
 from contextlib import AbstractContextManager, redirect_stdout
@@ -7,10 +7,10 @@ from framework.logs import printable
 
 
 def say(*lines: object) -> None:
-    """Print a result that holds users' names or paths."""
+    """Print a result, with secrets redacted and control characters escaped."""
     print(printable("\n".join(map(str, lines))))
 
 
-def libraries_aside() -> AbstractContextManager[object]:
-    """Within this, what is printed goes to standard error. DeepSpeed prints when transformers so much as imports it."""
+def library_output_to_stderr() -> AbstractContextManager[object]:
+    """In this context, prints go to standard error. DeepSpeed prints even when transformers only imports it."""
     return redirect_stdout(sys.stderr)

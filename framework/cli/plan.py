@@ -5,12 +5,12 @@ from typing import Annotated
 import typer
 
 from framework.cli.arguments import ConfigArguments, config_from
-from framework.cli.output import libraries_aside, say
+from framework.cli.output import library_output_to_stderr, say
 from framework.errors import UserError
 
 Gpus = Annotated[int | None, typer.Option(min=1, metavar="N", help="The ranks over all nodes.")]
 GpuType = Annotated[str | None, typer.Option(metavar="T", help="Such as H100 or A100-80GB. By default this machine.")]
-Mfu = Annotated[float, typer.Option(metavar="SHARE", help="The share of the peak rate that the hours assume.")]
+Mfu = Annotated[float, typer.Option(metavar="SHARE", help="The share of the peak FLOP/s that the hours assume.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the figures as JSON, with sizes in bytes.")]
 
 
@@ -26,10 +26,11 @@ def plan(
         raise UserError(f"--mfu is {mfu:g}: give a share above 0 and up to 1, such as 0.4")
     config = config_from(arguments)
 
-    from framework.tools.hardware import Hardware
-    from framework.tools.plan_text import as_json_text, as_text
-    from framework.tools.planning import make_plan
+    from framework.engine.hardware import Hardware
+    from framework.planning.plan import make_plan
+    from framework.planning.render import as_json_text, as_text
 
-    with libraries_aside():
-        made = make_plan(config, Hardware.of(gpus, gpu_type), mfu)
+    with library_output_to_stderr():
+        hardware = Hardware.of_this_machine(gpus) if gpu_type is None else Hardware.of_gpu_type(gpu_type, gpus or 1)
+        made = make_plan(config, hardware, mfu)
     say(as_json_text(made) if as_json else as_text(made, config))

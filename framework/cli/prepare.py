@@ -18,9 +18,11 @@ def prepare(arguments: ConfigArguments = None, shard: Job = "0/1") -> None:
         raise UserError(f"--shard is '{shard}': write I/N with I from 0 to N - 1, such as 0/8")
     config = config_from(arguments)
 
-    from framework import data
-    from framework.checkpoint.origin import resume_here
+    from framework.checkpoint.resume_point import find_and_pin
+    from framework.data.prepare import pipeline
     from framework.model.tokenizer import build_tokenizer
 
-    origin, config = resume_here(config)
-    data.prepare(config.data, build_tokenizer(config, origin.model_folder), (int(match[1]), int(match[2])), verify=True)
+    resume_point = find_and_pin(config)
+    config = resume_point.as_begun(config)
+    tokenizer = build_tokenizer(config, resume_point.model_folder)
+    pipeline.prepare(config.data, tokenizer, (int(match[1]), int(match[2])), verify=True)

@@ -16,7 +16,7 @@ Out = Annotated[
 
 
 def report(runs: Runs, out: Out = None) -> None:
-    """Write one HTML page on how runs went, or are going."""
-    from framework.tools.report.page import write_report
+    """Write an HTML report on one or more runs, which may still be training."""
+    from framework.report.page import write_report
 
     say(write_report(runs, out))

@@ -8,39 +8,41 @@ from typing import Annotated
 
 import typer
 
+from framework.cli.arguments import AsJson
 from framework.cli.output import say
 from framework.errors import UserError
-from framework.folder import RunFolder
+from framework.storage.run_folder import RunFolder
+
+RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run's folder.")]
 
 
-def status(
-    path: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run's folder.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print the same as JSON.")] = False,
-) -> None:
-    """Tell what state a run is in, and how far it is."""
+def status(path: RunDir, as_json: AsJson = False) -> None:
+    """Show a run's state and progress."""
     from framework.checkpoint.manifest import checkpoints_in
-    from framework.cluster.condition import condition_of
+    from framework.cluster.status import status_of
 
     folder = RunFolder(path)
-    if not path.is_dir() or not (condition := condition_of(folder)).state:
+    if not path.is_dir() or not (current := status_of(folder)).state:
         raise UserError(f"{path} is not a run's folder: no job has started in it, or been submitted for it")
-    said = folder.read_status()
-    facts = asdict(condition) | {key: said.get(key) for key in ("step", "total_steps", "loss", "seconds_left", "hosts")}
-    if rows := [row for row in folder.metrics.latest() if "train/loss" in row]:  # The status lags by some seconds.
-        facts |= {"step": max(rows[-1]["step"], facts["step"] or 0), "loss": rows[-1]["train/loss"]}
-    facts["checkpoint"] = next(map(str, reversed(checkpoints_in(folder.checkpoints))), None)
+    stored = folder.read_status()
+    keys = ("step", "total_steps", "loss", "seconds_left", "hosts")
+    result = asdict(current) | {key: stored.get(key) for key in keys}
+    _, row = folder.metrics.last(lambda row: "train/loss" in row)
+    if row:  # status.json lags by some seconds.
+        result |= {"step": max(row["step"], result["step"] or 0), "loss": row["train/loss"]}
+    result["checkpoint"] = next(map(str, reversed(checkpoints_in(folder.checkpoints))), None)
     if as_json:
-        print(json.dumps(facts))
+        print(json.dumps(result))
         return
-    left = facts["seconds_left"] if condition.state != "finished" else None
+    left = result["seconds_left"] if current.state != "finished" else None
     lines = {
-        "State": f"{condition.state}: {condition.reason}" if condition.reason else condition.state,
-        "Job": condition.job,
-        "Hosts": facts["hosts"] and ", ".join(facts["hosts"]),
-        "Step": facts["total_steps"] and f"{facts['step']:,} of {facts['total_steps']:,}",
-        "Loss": None if facts["loss"] is None else f"{facts['loss']:.4f}",
+        "State": f"{current.state}: {current.reason}" if current.reason else current.state,
+        "Job": current.job,
+        "Hosts": result["hosts"] and ", ".join(result["hosts"]),
+        "Step": result["total_steps"] and f"{result['step']:,} of {result['total_steps']:,}",
+        "Loss": None if result["loss"] is None else f"{result['loss']:.4f}",
         "Time left": None if left is None else f"{timedelta(seconds=round(left))} of training",
-        "Checkpoint": facts["checkpoint"] or "none yet",
+        "Checkpoint": result["checkpoint"] or "none yet",
     }
     for name, text in lines.items():
         if text:

@@ -2,47 +2,44 @@
 
 import re
 import shlex
-import sys
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from framework.cli.arguments import ConfigArguments, config_from, split
 from framework.cli.output import say
-from framework.cluster.schedulers import Scheduler
+from framework.cluster.schedulers import SCHEDULERS
 from framework.errors import UserError
-from framework.folder import RunFolder
+from framework.storage.run_folder import RunFolder
 
 Lines = list[str] | None
+SchedulerName = Literal[*SCHEDULERS]  # type: ignore[valid-type]
+Retries = Annotated[int | None, typer.Option(min=0, metavar="N", help="Requeues after crashes (Slurm). By default 10.")]
 
 
 def submit(
     arguments: ConfigArguments = None,
     *,
-    scheduler: Annotated[Scheduler, typer.Option(help="The cluster's scheduler.")] = Scheduler.SLURM,
-    nodes: Annotated[int, typer.Option(min=1, metavar="N", help="How many nodes.")] = 1,
-    gpus_per_node: Annotated[int, typer.Option(min=0, metavar="N", help="A rank for each. 0 is one on CPU.")] = 0,
-    cpus_per_node: Annotated[int | None, typer.Option(min=1, metavar="N", help="By default 4 for each rank.")] = None,
-    time: Annotated[str | None, typer.Option(metavar="LIMIT", help="Of one start: 24h, 90min or 1-12:00:00.")] = None,
+    scheduler: Annotated[SchedulerName, typer.Option(help="The cluster's scheduler.")] = "slurm",
+    nodes: Annotated[int, typer.Option(min=1, metavar="N", help="The number of nodes.")] = 1,
+    gpus_per_node: Annotated[int, typer.Option(min=0, metavar="N", help="One rank per GPU. 0 trains on CPU.")] = 0,
+    cpus_per_node: Annotated[int | None, typer.Option(min=1, metavar="N", help="By default 4 per rank.")] = None,
+    time: Annotated[str | None, typer.Option(metavar="LIMIT", help="Time limit: 24h, 90min or 1-12:00:00.")] = None,
     partition: Annotated[str | None, typer.Option(metavar="NAME", help="The partition, or queue.")] = None,
     account: Annotated[str | None, typer.Option(metavar="NAME", help="The account, or project.")] = None,
-    directive: Annotated[Lines, typer.Option(metavar="OPTION", help="One for the scheduler. Repeatable.")] = None,
-    setup: Annotated[Lines, typer.Option(metavar="LINE", help="Bash to run first. Repeatable.")] = None,
-    retries: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="After crashes, on Slurm. Default 10.")
-    ] = None,
+    directive: Annotated[Lines, typer.Option(metavar="OPTION", help="A scheduler option. Repeatable.")] = None,
+    setup: Annotated[Lines, typer.Option(metavar="LINE", help="A line of bash to run first. Repeatable.")] = None,
+    retries: Retries = None,
     prepare: Annotated[bool, typer.Option("--prepare", help="Tokenize first, in a job on one CPU node.")] = False,
-    prepare_directive: Annotated[Lines, typer.Option(metavar="OPTION", help="One for that job. Repeatable.")] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check, and print the script instead.")] = False,
+    prepare_directive: Annotated[Lines, typer.Option(metavar="OPTION", help="A --directive for that job.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the job script, and queue nothing.")] = False,
 ) -> None:
     """Check the config, and queue a job that trains it."""
     from framework.cluster.scripts import Request, parse_time
-    from framework.cluster.secrets import refuse_secret_config
-    from framework.cluster.submitting import config_copy, job_scripts, queue, refuse_second_job
+    from framework.cluster.submit import config_copy, job_scripts, refuse_second_job, refuse_secret_config, submit_jobs
     from framework.config.presets import find_preset
 
-    if retries is not None and scheduler != Scheduler.SLURM:
+    if retries is not None and not SCHEDULERS[scheduler].requeues:
         raise UserError("--retries: only a Slurm job requeues itself. Leave it out.")
     if prepare_directive and not prepare:
         raise UserError("--prepare-directive needs --prepare")
@@ -62,24 +59,22 @@ def submit(
         directives=tuple(directive or ()),
         setup=tuple(setup or ()),
         retries=Request.retries if retries is None else retries,
-        directory=str(Path.cwd()),
-        python=sys.executable,
     )
     preparation = training.preparation(tuple(prepare_directive or ())) if prepare else None
     scripts = job_scripts(config, scheduler, training, preparation)
-    refuse_secret_config(config, source.read_text(encoding="utf-8", errors="replace"), str(source))
+    refuse_secret_config(config, source)
     if not dry_run:
         refuse_second_job(folder)
 
-    from framework.checkpoint.origin import record_hub_commits
-    from framework.tools.preflight import check
+    from framework.checkpoint.resume_point import record_hub_commits
+    from framework.planning.preflight import check
 
     check(config, nodes, training.ranks_per_node)
     if dry_run:
         print(*scripts.values(), sep="\n", end="")
         return
     folder.create()
-    record_hub_commits(folder)  # So that the job that trains finds what the job that tokenizes has made.
-    for job, script in zip(queue(folder, scheduler, scripts, source), scripts, strict=True):
+    record_hub_commits(folder)  # The training job must use the same hub commits as the tokenizing job.
+    for job, script in zip(submit_jobs(folder, scheduler, scripts, source), scripts, strict=True):
         say(f"Queued job {job}: {folder.path / script}")
     say(f"Follow it with: pretrain status {shlex.quote(str(config.run.dir))}")

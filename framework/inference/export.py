@@ -7,15 +7,15 @@ from pathlib import Path
 
 from torch import nn
 
+from framework.checkpoint.compatibility import identity_changes
 from framework.checkpoint.export import ADAPTER_CONFIG, export
-from framework.checkpoint.guards import identity_changes
 from framework.checkpoint.manifest import Checkpoint, checkpoints_in, name_of
 from framework.engine.devices import DTYPES
 from framework.errors import RunError, UserError
-from framework.folder import RunFolder
+from framework.inference.load import builder_of, tokenizer_of
+from framework.inference.model_source import BUILDING_KEYS, ModelSource
 from framework.model.structure import without_weights
-from framework.tools.loading import blueprint_of, tokenizer_of
-from framework.tools.locating import BUILDING_KEYS, Located
+from framework.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -47,18 +47,18 @@ def export_checkpoints(
     merge: bool,
 ) -> Path:
     last = checkpoints[-1]
-    located = Located.find(str(last.path), overrides, BUILDING_KEYS)
-    is_adapter = (Path(located.files) / ADAPTER_CONFIG).exists()
+    source = ModelSource.find(str(last.path), overrides, BUILDING_KEYS)
+    is_adapter = (Path(source.files) / ADAPTER_CONFIG).exists()
     if merge and not is_adapter:
         raise UserError("--merge folds an adapter into its base model, but this run has no model.lora")
-    name = "merged-" * merge + f"mean-of-{len(checkpoints)}-" * (len(checkpoints) > 1) + name_of(last.step)
-    destination = destination or last.run.exports / (f"{name}-{precision}" if precision else name)
+    words = [merge and "merged", len(checkpoints) > 1 and f"mean-of-{len(checkpoints)}", name_of(last.step), precision]
+    destination = destination or last.run.exports / "-".join(word for word in words if isinstance(word, str))
     if destination.is_symlink() or (destination.exists() and (destination.is_file() or any(destination.iterdir()))):
         raise UserError(f"{destination} exists, and is left as it is. Remove it, or name another folder with --out.")
     precision = precision or last.config.checkpoint.export_precision or last.manifest["precision"]
-    skeleton = None if is_adapter else _skeleton(located)
+    meta_model = None if is_adapter else _meta_model(source)
     try:
-        export(checkpoints, destination.resolve(), skeleton, DTYPES[precision], merge=merge, shard_bytes=shard_bytes)
+        export(checkpoints, destination.resolve(), meta_model, DTYPES[precision], merge=merge, shard_bytes=shard_bytes)
     except OSError as error:
         raise RunError(f"Cannot export to {destination}: {error}") from None
     steps = ", ".join(str(checkpoint.step) for checkpoint in checkpoints)
@@ -66,10 +66,10 @@ def export_checkpoints(
     return destination
 
 
-def _skeleton(located: Located) -> nn.Module | None:
-    if not located.config.model.factory and not (Path(located.files) / "config.json").exists():
+def _meta_model(source: ModelSource) -> nn.Module | None:
+    if not source.config.model.factory and not (Path(source.files) / "config.json").exists():
         log.info("The run's module was passed in Python, so the export is its state dict, without a config")
         return None
-    tokenizer = tokenizer_of(located) if located.config.model.factory else None
+    tokenizer = tokenizer_of(source, required=False) if source.config.model.factory else None
     with without_weights():
-        return blueprint_of(located, tokenizer).skeleton
+        return builder_of(source, tokenizer).meta_model

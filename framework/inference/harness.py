@@ -10,10 +10,10 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from framework.errors import UserError, first_line
-from framework.logs import hush
-from framework.model.inputs import MicroBatch
-from framework.tools.loading import Loaded
-from framework.tools.locating import Located
+from framework.inference.load import LoadedModel
+from framework.inference.model_source import ModelSource
+from framework.logs import suppress_log
+from framework.model.loss.micro_batch import MicroBatch
 
 
 class Harness:
@@ -44,18 +44,16 @@ class Harness:
             if getattr(task, "UNSAFE_CODE", False):
                 raise UserError(f"--tasks: {name} runs code that the model writes. Use `lm-eval` itself on an export.")
 
-    def score(self, loaded: Loaded, located: Located) -> dict[str, float]:
+    def score(self, loaded: LoadedModel, source: ModelSource) -> dict[str, float]:
         """Each figure as `tasks/TASK/METRIC`."""
         from lm_eval import simple_evaluate
         from lm_eval.models.huggingface import HFLM
 
-        model: Any = loaded.objective.model
-        if loaded.objective.call != "transformers":
-            model = _AsTransformers(loaded)
-        micro_batch = located.config.train.micro_batch_size
-        knows_window = located.has_run or "data.seq_len" in located.overridden
+        model = loaded.call.model if loaded.call.is_transformers else _AsTransformers(loaded)
+        micro_batch = source.config.train.micro_batch_size
+        knows_window = source.has_run or "data.seq_len" in source.overridden
         # It would warn that it is given a model and not a name.
-        hush("lm_eval.models.huggingface", "^(`pretrained` model kwarg|Passed an already-initialized)")
+        suppress_log("lm_eval.models.huggingface", "^(`pretrained` model kwarg|Passed an already-initialized)")
         scorer = HFLM(
             model,
             backend="causal",
@@ -86,11 +84,11 @@ def _group_in(file: Path) -> str | None:
 class _AsTransformers:
     """A user's own module, with as much of a transformers model as the harness needs to score text."""
 
-    def __init__(self, loaded: Loaded) -> None:
-        self._objective, self.device, self.config = loaded.objective, loaded.world.device, PreTrainedConfig()
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._call, self.device, self.config = loaded.call, loaded.world.device, PreTrainedConfig()
 
     def __call__(self, ids: Tensor) -> Any:
-        return self._objective.run(self._objective.model, MicroBatch.unlabelled(ids))
+        return self._call(MicroBatch.unlabelled(ids))
 
     def generate(self, **_: Any) -> None:
         raise UserError("--tasks: a task that generates text needs a transformers model, not your own module")

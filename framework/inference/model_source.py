@@ -1,26 +1,29 @@
 """From what the user names, a run, a checkpoint or a Hugging Face model, to the config that describes it."""
 
 import copy
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from framework import hub
-from framework.checkpoint.export import ADAPTER_CONFIG, base_of_adapter, origin_of
+from framework.checkpoint.export import ADAPTER_CONFIG, base_of_adapter, provenance_of
 from framework.checkpoint.manifest import Checkpoint, checkpoints_in
-from framework.checkpoint.origin import Origin
+from framework.checkpoint.resume_point import ResumePoint
 from framework.config import Config
 from framework.config.loading import parse_config, read_mapping
-from framework.errors import UserError
-from framework.folder import RunFolder, read_note
+from framework.errors import Failure, UserError
+from framework.storage import hub
+from framework.storage.run_folder import RunFolder, read_optional_json
+
+log = logging.getLogger(__name__)
 
 BUILDING_KEYS = ("model.factory", "model.factory_args", "model.trust_remote_code")
 RUNNING_KEYS = (*BUILDING_KEYS, "model.pretrained", "model.attention", "tokenizer.pretrained", "train.precision")
 
 
 @dataclass(frozen=True)
-class Located:
+class ModelSource:
     files: str
     """The folder or hub id that has the model's config and tokenizer, and without a checkpoint its weights."""
     checkpoint: Checkpoint | None
@@ -47,11 +50,15 @@ class Located:
             hub.pin(checkpoint.manifest.get("hub", {}))
         elif parent := _run_around(path):
             tree = read_mapping(parent.config)
-            hub.pin(read_note(parent.hub_commits))
+            try:
+                tree["data"]["isolate_documents"] = bool(Checkpoint.find(parent.path).manifest["state"]["isolated"])
+            except Failure as error:
+                log.info("No checkpoint says whether the run isolated documents, so its config decides. %s", error)
+            hub.pin(read_optional_json(parent.hub_commits))
         has_run = bool(tree)
         tree = _for_inference(tree or {"data": {"isolate_documents": False}}, path, checkpoint)
         config = parse_config(tree, overrides)
-        config = Origin(checkpoint, is_own=True).as_begun(config)
+        config = ResumePoint(checkpoint, is_own=True).as_begun(config)
         return cls(str(path) if path.exists() else name, checkpoint, config, has_run, keys)
 
 
@@ -73,13 +80,13 @@ def _is_ours(name: str, path: Path) -> bool:
         raise UserError(f"{path} is a file. Name the folder of a run, a checkpoint or a model.")
     if (path / "config.json").exists() or (path / ADAPTER_CONFIG).exists():
         return False
-    if origin_of(path):
+    if provenance_of(path):
         raise UserError(f"{path} holds the weights of your own module, but not how to build it. Name the run instead.")
     return True
 
 
 def _run_around(export: Path) -> RunFolder | None:
-    runs = (RunFolder(parent) for parent in export.resolve().parents[:2] if origin_of(export))
+    runs = (RunFolder(parent) for parent in export.resolve().parents[:2] if provenance_of(export))
     return next((run for run in runs if run.config.is_file()), None)
 
 

@@ -1,4 +1,4 @@
-"""How many steps a run will take and how much of each source it will read, told without tokenizing."""
+"""How many steps a run will take and how much of each source it will read, estimated without tokenizing."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -7,72 +7,71 @@ from typing import Any
 
 from framework.config import Config
 from framework.config.data import DataConfig
-from framework.data import Estimate, estimate_tokens, open_corpus
-from framework.data.estimate import BYTES_PER_TOKEN
+from framework.data.prepare.estimate import BYTES_PER_TOKEN, Estimate, estimate_tokens
+from framework.data.sampling.corpus import open_corpus
 from framework.errors import Failure, UserError
-from framework.progress import Pace
+from framework.progress import StepRates
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Portion:
-    """None where the source is out of reach."""
+class SourceBudget:
+    """A field is None if the source cannot be read from here."""
 
     tokens: int | None
-    """What it holds to train on."""
+    """The tokens that it has to train on."""
     share: float | None = None
-    """Of the run's samples."""
+    """Its share of the run's samples."""
     epochs: float | None = None
 
 
 @dataclass(frozen=True)
-class Diet:
+class DataBudget:
     steps: int | None
     tokens: int | None
-    sources: dict[str, Portion]
+    sources: dict[str, SourceBudget]
     counted: bool
     """Whether the sources' sizes come from their token stores, and not from an estimate."""
 
 
-def plan_diet(config: Config, tokenizer: Any, notes: list[str]) -> Diet:
+def plan_data_budget(config: Config, tokenizer: Any, isolated: bool, notes: list[str]) -> DataBudget:
     """What cannot be told goes into `notes`."""
     data, batch_size = config.data, config.train.global_batch_size
     estimates = {name: _estimate(name, config, tokenizer, notes) for name in data.training_sources}
     rows: dict[str, float | None]
     exact = tokenizer is not None and all(estimate.exact for estimate in estimates.values() if estimate)
-    if corpus := exact and estimates and _prepared(config, tokenizer):
+    if corpus := exact and estimates and _prepared(config, tokenizer, isolated):
         rows = {name: len(layout) for name, layout in corpus.training.items()}
         widths = {name: layout.tokens_per_row for name, layout in corpus.training.items()}
-        pace = corpus.pace(batch_size)
+        rates = corpus.rates(batch_size)
     else:
         kept = 1 - ((data.validation and data.validation.fraction) or 0)
         rows = {name: None if size is None else kept * size.tokens / data.seq_len for name, size in estimates.items()}
         widths = dict.fromkeys(rows, data.seq_len)
-        whole = sum(filter(None, rows.values())) if all(rows.values()) else 0
-        pace = Pace(batch_size * data.seq_len, None, batch_size / whole if whole else None)
+        all_rows = sum(filter(None, rows.values())) if all(rows.values()) else 0
+        rates = StepRates(batch_size * data.seq_len, None, batch_size / all_rows if all_rows else None)
         if not data.packing or any(source.has_examples for source in data.sources):
             notes.append("Rows are taken to be full, although padding leaves fewer tokens in a step.")
-    sources = {name: Portion(None if n is None else round(n * widths[name])) for name, n in rows.items()}
+    sources = {name: SourceBudget(None if n is None else round(n * widths[name])) for name, n in rows.items()}
     try:
-        steps = pace.steps(config.train.duration, "train.duration")
-        starts = [min(steps, pace.steps(stage.start, "data.stages", steps)) for stage in data.stages]
+        steps = rates.steps(config.train.duration, "train.duration")
+        starts = [min(steps, rates.steps(stage.start, "data.stages", steps)) for stage in data.stages]
     except UserError:
         if corpus:
             raise
         notes.append("The number of steps depends on a count of words or epochs that `pretrain prepare` will give.")
-        return Diet(None, None, sources, counted=False)
+        return DataBudget(None, None, sources, counted=False)
     for name, share in _shares(data, rows, [0, *starts, steps]).items():
         epochs = share * steps * batch_size / count if (count := rows[name]) else None
         sources[name] = replace(sources[name], share=share, epochs=epochs)
-    return Diet(steps, round(steps * pace.tokens), sources, counted=bool(corpus))
+    return DataBudget(steps, round(steps * rates.tokens), sources, counted=bool(corpus))
 
 
 def _estimate(name: str, config: Config, tokenizer: Any, notes: list[str]) -> Estimate | None:
     """One source at a time, so that one out of reach does not hide the others."""
-    alone = config.data.model_copy(update={"sources": (config.data.training_sources[name],)})
     try:
-        (estimate,) = estimate_tokens(alone, tokenizer).values()
+        estimate = estimate_tokens(config.data.training_sources[name], config.data, tokenizer)
     except (Failure, OSError) as error:
         notes.append(f"Source {name} cannot be read from here: {error}")
         return None
@@ -81,9 +80,9 @@ def _estimate(name: str, config: Config, tokenizer: Any, notes: list[str]) -> Es
     return estimate
 
 
-def _prepared(config: Config, tokenizer: Any) -> Any:
+def _prepared(config: Config, tokenizer: Any, isolated: bool) -> Any:
     try:
-        return open_corpus(config.data, tokenizer, seed=0, isolated=config.data.isolate_documents is not False)
+        return open_corpus(config.data, tokenizer, seed=0, isolated=isolated)
     except UserError as error:  # The plan then says that its sizes are estimates.
         log.debug("The corpus is not prepared: %s", error)
         return None

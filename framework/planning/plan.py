@@ -1,23 +1,25 @@
 """Whether a run fits, how long it takes and what it sees, from its config alone."""
 
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import psutil
 
+from framework.checkpoint.compatibility import check_config
+from framework.checkpoint.resume_point import ResumePoint, find_resume_point
 from framework.config import Config
-from framework.engine.devices import DTYPES
-from framework.engine.layout import expects_chunked_loss, rows_per_rank, stated_micro_batch
-from framework.engine.zero_config import ZeroConfig
+from framework.data.isolation import choose_isolation
+from framework.engine.config import EngineConfig
+from framework.engine.hardware import Hardware
 from framework.errors import Failure, UserError
-from framework.folder import RunFolder
-from framework.model.architecture import states_vocabulary
-from framework.model.blueprint import Blueprint
-from framework.model.cost import Cost, Memory, Sharding
+from framework.model.building.architecture import states_vocabulary
+from framework.model.cost import Cost
 from framework.model.structure import without_weights
 from framework.model.tokenizer import build_tokenizer, stand_in_tokenizer
-from framework.tools.diet import Diet, plan_diet
-from framework.tools.hardware import Hardware
+from framework.planning.data_budget import DataBudget, plan_data_budget
+from framework.storage.run_folder import RunFolder
+from framework.training.spec import RunSpec
 
 _PRESETS = (None, "zero1", "zero2", "zero3")
 _OFFLOADING_PRESETS = ("zero2_offload", "zero3_offload")
@@ -29,21 +31,18 @@ class Setting:
 
     deepspeed: str | None
     gradient_checkpointing: bool
-    micro_batch_size: int
-    sharding: Sharding
-    memory: Memory
+    engine: EngineConfig
     host: int
     """The process itself, offloaded state, and the copy from which a checkpoint is written."""
     total: int
     """The peak on the device. On CPU that includes `host`."""
-    fits: bool
 
     @property
     def slowness(self) -> tuple[int, ...]:
         """A rule of thumb. Stage 1 sends no more than DDP does, so there the larger micro-batch decides."""
-        sharding, stage = self.sharding, self.sharding.stage
+        sharding, stage = self.engine.sharding, self.engine.sharding.stage
         extra_work = sharding.offload_parameters, sharding.offload_optimizer, self.gradient_checkpointing
-        return *extra_work, max(stage, 1), -self.micro_batch_size, stage
+        return *extra_work, max(stage, 1), -self.engine.micro_batch, stage
 
 
 @dataclass(frozen=True)
@@ -52,13 +51,11 @@ class Plan:
     precision: str
     vocabulary_known: bool
     """If not, the counts of parameters are estimates too."""
-    parameters: int
-    trainable: int
-    flops_per_token: int
+    cost: Cost
     settings: list[Setting]
     configured: Setting
     fastest: Setting | None
-    diet: Diet
+    budget: DataBudget
     checkpoint_bytes: int
     export_bytes: int
     peak_flops: float
@@ -69,56 +66,55 @@ class Plan:
 
 def make_plan(config: Config, hardware: Hardware, mfu: float) -> Plan:
     notes: list[str] = []
-    rows_per_rank(config, hardware.ranks)
-    tokenizer = _ready_tokenizer(config, notes)
+    resume_point = _resume_point(config, notes)
+    config = resume_point.as_begun(config)
+    tokenizer = _ready_tokenizer(config, resume_point, notes)
     with without_weights():
-        blueprint = Blueprint(config, stand_in_tokenizer(config) if tokenizer is None else tokenizer)
-    blueprint.check_context(config.data.seq_len)
-    cost = Cost.of(blueprint.skeleton, config.data.seq_len, config, hardware.device)
-    zero = ZeroConfig.find(config.train)
-    precision = config.train.precision
-    if precision == "auto":
-        precision = (zero and zero.precision) or hardware.precision  # type: ignore[assignment]
+        sized = stand_in_tokenizer(config) if tokenizer is None else tokenizer
+        spec = RunSpec.of(config, resume_point, hardware, lambda _: sized)
+    cost, precision = spec.cost, spec.engine.precision
     if hardware.gpu and precision == "fp32":
-        notes.append("The peak rate is that of half precision, so fp32 will take at least twice as long as is said.")
-    diet = plan_diet(config, tokenizer, notes)
-    chunked = expects_chunked_loss(config, blueprint.skeleton)
-    sizer = _Sizer(config, hardware, cost, precision != "fp32", chunked, diet.steps, psutil.Process().memory_info().rss)
-
+        notes.append("The peak FLOP/s are those of half precision, so fp32 will take at least twice this time.")
+    budget = plan_data_budget(config, tokenizer, choose_isolation(config.data, resume_point.state.isolated), notes)
+    sizer = _Sizer(spec, hardware, budget.steps, psutil.Process().memory_info().rss)
     configured = sizer.setting(config.train.deepspeed, config.model.gradient_checkpointing)
-    settings = [
-        sizer.setting(name, recompute)
-        for name in _alternatives(configured, hardware, sizer)
-        for recompute in (False, True)
-    ]
-    if zero:  # The trainer's own check that the file and the config agree.
-        zero.filled(config, precision, configured.micro_batch_size, configured.sharding, cost)
+    alternatives = product(_alternatives(configured, hardware, sizer), (False, True))
+    settings = [sizer.setting(deepspeed, recompute) for deepspeed, recompute in alternatives]
     peak = hardware.peak_flops(precision)
     exported = cost.trainable if config.model.lora and not config.model.lora.merge else cost.parameters
     return Plan(
         hardware,
         precision,
         tokenizer is not None or not config.tokenizer.train,
-        cost.parameters,
-        cost.trainable,
-        cost.flops_per_token,
+        cost,
         settings,
         configured,
-        min((setting for setting in settings if setting.fits), key=lambda setting: setting.slowness, default=None),
-        diet,
-        sizer.checkpoint_bytes(configured.sharding),
-        exported * DTYPES[config.checkpoint.export_precision or precision].itemsize,
+        min((s for s in settings if s.engine.fits), key=lambda setting: setting.slowness, default=None),
+        budget,
+        sizer.checkpoint_bytes(spec.engine),
+        exported * spec.export_dtype.itemsize,
         peak,
         mfu,
-        diet.tokens * cost.flops_per_token / (mfu * peak) / 3600 if diet.tokens and cost.flops_per_token else None,
+        budget.tokens * cost.flops_per_token / (mfu * peak) / 3600 if budget.tokens and cost.flops_per_token else None,
         notes,
     )
 
 
-def _ready_tokenizer(config: Config, notes: list[str]) -> Any:
+def _resume_point(config: Config, notes: list[str]) -> ResumePoint:
+    """A plan may be for a config that differs from the run in its folder, or for a parent that is yet to be trained."""
+    try:
+        resume_point = find_resume_point(config)
+        check_config(resume_point, config)
+    except Failure as error:
+        notes.append(f"This is the plan of a new run, because a job would not start as things are. {error}")
+        return ResumePoint()
+    return resume_point
+
+
+def _ready_tokenizer(config: Config, resume_point: ResumePoint, notes: list[str]) -> Any:
     """None if it has yet to be trained, or is out of reach."""
     try:
-        return build_tokenizer(config, RunFolder(config.run.dir).model, may_train=False)
+        return build_tokenizer(config, resume_point.model_folder or RunFolder(config.run.dir).model, may_train=False)
     except (Failure, OSError) as error:
         if training := config.tokenizer.train:
             notes.append(f"The tokenizer is not trained yet, and is taken to reach {training.vocab_size:,} tokens.")
@@ -131,50 +127,44 @@ def _ready_tokenizer(config: Config, notes: list[str]) -> Any:
 
 def _alternatives(configured: Setting, hardware: Hardware, sizer: "_Sizer") -> list[str | None]:
     """The values of `train.deepspeed` to compare. The config's own takes the place of the preset that it is like."""
-    presets = _PRESETS + _OFFLOADING_PRESETS * (hardware.device != "cpu")
-    names = {sizer.setting(name, False).sharding: name for name in presets}
-    return list((names | {configured.sharding: configured.deepspeed}).values())
+    presets = _PRESETS if hardware.device == "cpu" else _PRESETS + _OFFLOADING_PRESETS
+    names = {sizer.setting(name, False).engine.sharding: name for name in presets}
+    return list((names | {configured.engine.sharding: configured.deepspeed}).values())
 
 
 @dataclass(frozen=True)
 class _Sizer:
-    config: Config
+    spec: RunSpec
     hardware: Hardware
-    cost: Cost
-    half: bool
-    chunked: bool
     steps: int | None
     process: int
     """What Python and the libraries take, here as in a rank."""
 
     def setting(self, deepspeed: str | None, recompute: bool) -> Setting:
-        """With the micro-batch that the trainer would take."""
-        train, hardware, cost = self.config.train, self.hardware, self.cost
-        zero = ZeroConfig.find(train.model_copy(update={"deepspeed": deepspeed}))
-        sharding = zero.sharding(hardware.ranks, hardware.ranks_on_host) if zero else Sharding(hardware.ranks)
-        rows = rows_per_rank(self.config, hardware.ranks)
-        choices = {"half": self.half, "recompute": recompute, "chunked": self.chunked}
-        fitting = cost.micro_batches(rows, hardware.capacity, sharding, **choices)
-        micro_batch = stated_micro_batch(self.config, zero, rows) or max(fitting, default=1)
-        memory = cost.memory(sharding, micro_batch=micro_batch, **choices)
-        copy = self.checkpoint_bytes(sharding) // hardware.ranks * self.config.checkpoint.background
-        host = self.process + cost.offloaded(sharding, half=self.half) + copy
-        total = memory.total
+        """What the trainer would choose with these two keys changed, at the configured precision."""
+        spec, hardware, config = self.spec, self.hardware, self.spec.config
+        train = config.train.model_copy(update={"deepspeed": deepspeed, "precision": spec.engine.precision})
+        model = config.model.model_copy(update={"gradient_checkpointing": recompute})
+        changed = config.model_copy(update={"train": train, "model": model})
+        engine = EngineConfig.choose(changed, hardware, spec.batches, spec.cost, spec.resume_point.state.micro_batch)
+        copy = self.checkpoint_bytes(engine) // hardware.ranks if config.checkpoint.background else 0
+        host = self.process + spec.cost.offloaded(engine.sharding, half=engine.precision != "fp32") + copy
+        total = engine.memory.total
         if hardware.device == "cpu":
-            between_steps = replace(memory, gradients=0, activations=0, workspace=0).total
+            between_steps = replace(engine.memory, gradients=0, activations=0, workspace=0).total
             total = total + host if self._saves_on_the_way else max(total + self.process, between_steps + host)
-        return Setting(deepspeed, recompute, micro_batch, sharding, memory, host, total, micro_batch in fitting)
+        return Setting(deepspeed, recompute, engine, host, total)
 
-    def checkpoint_bytes(self, sharding: Sharding) -> int:
-        cost = self.cost
-        frozen = 0 if self.config.model.lora else cost.parameters - cost.trainable
-        return 4 * (cost.trainable + cost.moments) + (2 if self.half and sharding.stage else 4) * frozen
+    def checkpoint_bytes(self, engine: EngineConfig) -> int:
+        cost = self.spec.cost
+        frozen = 0 if self.spec.config.model.lora else cost.parameters - cost.trainable
+        return 4 * (cost.trainable + cost.moments) + (engine.dtype.itemsize if engine.zero else 4) * frozen
 
     @property
     def _saves_on_the_way(self) -> bool:
         """The copy is kept from the first save on."""
-        saving = self.config.checkpoint
-        if saving.milestones or saving.export_every or self.config.stability.rollback:
+        saving = self.spec.config.checkpoint
+        if saving.milestones or saving.export_every or self.spec.config.stability.rollback:
             return True
         every = saving.every
         return every is not None and (every.unit != "steps" or self.steps is None or every.amount < self.steps)

@@ -6,23 +6,30 @@ from dataclasses import asdict, astuple
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from framework.config import Config
-from framework.tools.planning import Plan, Setting
-from framework.tools.units import count, duration, size, three_digits
+from framework.planning.plan import Plan, Setting
+from framework.units import count, duration, size, three_digits
 
 _UNKNOWN = "unknown"
 
 
 def as_json_text(plan: Plan) -> str:
     def described(setting: Setting) -> dict[str, Any]:
-        keys = ("deepspeed", "gradient_checkpointing", "micro_batch_size", "host", "total", "fits")
-        return {key: getattr(setting, key) for key in keys} | asdict(setting.memory)
+        return {
+            "deepspeed": setting.deepspeed,
+            "gradient_checkpointing": setting.gradient_checkpointing,
+            "micro_batch_size": setting.engine.micro_batch,
+            "host": setting.host,
+            "total": setting.total,
+            "fits": setting.engine.fits,
+        } | asdict(setting.engine.memory)
 
-    keys = ("precision", "parameters", "trainable", "flops_per_token", "checkpoint_bytes", "export_bytes")
-    figures = {key: getattr(plan, key) for key in (*keys, "peak_flops", "mfu", "hours", "notes")}
-    figures |= {"ranks": plan.hardware.ranks, "capacity": plan.hardware.capacity, **asdict(plan.diet)}
+    keys = ("precision", "checkpoint_bytes", "export_bytes", "peak_flops", "mfu", "hours", "notes")
+    figures = {key: getattr(plan, key) for key in keys}
+    figures |= {key: getattr(plan.cost, key) for key in ("parameters", "trainable", "flops_per_token")}
+    figures |= {"ranks": plan.hardware.ranks, "capacity": plan.hardware.capacity, **asdict(plan.budget)}
     figures |= {"configured": described(plan.configured), "fastest": plan.fastest and described(plan.fastest)}
     return json.dumps(figures | {"settings": list(map(described, plan.settings))}, indent=1)
 
@@ -34,22 +41,22 @@ def as_text(plan: Plan, config: Config) -> str:
 
 
 def _overview(plan: Plan, config: Config) -> str:
-    hardware, diet, keep = plan.hardware, plan.diet, config.checkpoint.keep
-    about = "" if diet.counted or config.train.duration.unit != "epochs" else "~"
-    steps = f"{about}{diet.steps:,}" if diet.steps else "unknown, each"
+    hardware, budget, cost, keep = plan.hardware, plan.budget, plan.cost, config.checkpoint.keep
+    about = "" if budget.counted or config.train.duration.unit != "epochs" else "~"
+    steps = f"{about}{budget.steps:,}" if budget.steps else "unknown, each"
     tokens = time = _UNKNOWN
-    if diet.tokens:
-        tokens = f"{about}{count(diet.tokens)}, or {about}{three_digits(diet.tokens / plan.parameters)} a parameter"
+    if budget.tokens:
+        tokens = f"{about}{count(budget.tokens)}, or {about}{three_digits(budget.tokens / cost.parameters)} a parameter"
     if plan.hours:
         peak = f"{three_digits(plan.peak_flops / 1e12)} TFLOP/s"
         time = f"~{duration(plan.hours * 3600)} at {plan.mfu:.0%} MFU of {peak}"
-        time += f", or ~{three_digits(plan.hours * hardware.ranks)} GPU-hours" * (hardware.device != "cpu")
-    trained = f", of which {plan.trainable:,} train" * (plan.trainable < plan.parameters)
+        time += f", or ~{three_digits(plan.hours * hardware.ranks)} GPU-hours" if hardware.device != "cpu" else ""
+    trained = f", of which {cost.trainable:,} train" if cost.trainable < cost.parameters else ""
     kept = f", {size(keep * plan.checkpoint_bytes)} for the {keep} that are kept" if keep and keep > 1 else ""
     where = "" if hardware.gpu else ", as on this machine (--gpu-type plans for another)"
     lines = {
         "Hardware": f"{hardware.ranks} x {hardware.name} in {plan.precision}{where}",
-        "Parameters": "~" * (not plan.vocabulary_known) + f"{plan.parameters:,}{trained}",
+        "Parameters": f"{'' if plan.vocabulary_known else '~'}{cost.parameters:,}{trained}",
         "Steps": f"{steps} of {config.train.global_batch_size:,} x {config.data.seq_len:,} tokens",
         "Tokens": tokens,
         "Time": time,
@@ -60,18 +67,18 @@ def _overview(plan: Plan, config: Config) -> str:
 
 def _memory(plan: Plan) -> str:
     hardware = plan.hardware
-    unit, scale = ("GiB", 2**30) if plan.settings[0].memory.total >= 2**30 else ("MiB", 2**20)
+    unit, scale = ("GiB", 2**30) if plan.settings[0].engine.memory.total >= 2**30 else ("MiB", 2**20)
     rows = []
     for setting in plan.settings:
-        sizes = (*astuple(setting.memory), setting.total, setting.host)
+        sizes = (*astuple(setting.engine.memory), setting.total, setting.host)
         marks = {"configured": setting == plan.configured, "fastest": setting == plan.fastest}
         rows.append(
             [
                 setting.deepspeed or "null",
                 "on" if setting.gradient_checkpointing else "off",
-                str(setting.micro_batch_size),
+                str(setting.engine.micro_batch),
                 *(f"{value / scale:,.1f}" for value in sizes),
-                ", ".join(["yes" if setting.fits else "no", *(mark for mark in marks if marks[mark])]),
+                ", ".join(["yes" if setting.engine.fits else "no", *(mark for mark in marks if marks[mark])]),
             ]
         )
     header = ["deepspeed", "recompute", "micro", "params", "grads", "optim", "~activ", "~work", "~total", "~host"]
@@ -82,7 +89,7 @@ def _memory(plan: Plan) -> str:
 
 
 def _verdict(plan: Plan) -> str:
-    fastest, verdict = plan.fastest, f"The config {'fits' if plan.configured.fits else 'does not fit'}"
+    fastest, verdict = plan.fastest, f"The config {'fits' if plan.configured.engine.fits else 'does not fit'}"
     if fastest is None:
         return f"{verdict}, nor does any other setting. Add GPUs, or lower data.seq_len or train.micro_batch_size."
     if fastest == plan.configured:
@@ -95,23 +102,22 @@ def _verdict(plan: Plan) -> str:
 
 
 def _sources(plan: Plan) -> str:
-    about = "" if plan.diet.counted else "~"
+    about = "" if plan.budget.counted else "~"
     rows = [
         [
             name,
-            _UNKNOWN if portion.tokens is None else about + count(portion.tokens),
-            _UNKNOWN if portion.share is None else f"{portion.share:.1%}",
-            _UNKNOWN if portion.epochs is None else about + three_digits(portion.epochs),
+            _UNKNOWN if source.tokens is None else about + count(source.tokens),
+            _UNKNOWN if source.share is None else f"{source.share:.1%}",
+            _UNKNOWN if source.epochs is None else about + three_digits(source.epochs),
         ]
-        for name, portion in plan.diet.sources.items()
+        for name, source in plan.budget.sources.items()
     ]
     return _table(["source", "tokens", "share", "epochs"], rows, left={0}) if rows else ""
 
 
 def _table(header: list[str], rows: list[list[str]], left: set[int]) -> str:
-    table = Table(box=None, pad_edge=False)
-    for index, name in enumerate(header):
-        table.add_column(name, justify="left" if index in left else "right")
+    columns = (Column(name, justify="left" if index in left else "right") for index, name in enumerate(header))
+    table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*row)
     text = io.StringIO()  # Wider than any terminal, so that no figure is cut short.

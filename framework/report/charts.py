@@ -1,4 +1,4 @@
-"""The report's charts, as SVG. They hold only numbers: all text of a user's goes through the page's escaping."""
+"""The report's charts, as SVG. They are not escaped, so they must hold numbers and none of a user's text."""
 
 import io
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from framework.tools.report.history import History, Series
-from framework.tools.units import count
+from framework.report.history import History, Series
+from framework.units import count
 
 COLORS = ("#2a6fdb", "#e8710a", "#1e9e6a", "#a347ba", "#00a3b5", "#b08900", "#d94f8c", "#6b7785")
 _INK, _GRID, _ALARM = "#5b6573", "#e6e9ee", "#d62f2f"
@@ -59,7 +59,7 @@ def chart(runs: Sequence[History], metric: str, *, from_zero: bool) -> str:
 
 
 def _draw(axes: Axes, series: Series, color: str) -> None:
-    steps, means, lows, highs = series.thinned(_POINTS)
+    steps, means, lows, highs = series.downsampled(_POINTS)
     dots = "o" if len(steps) <= _DOTS_UP_TO else None
     axes.plot(steps, means, color=color, linewidth=1.5, marker=dots, markersize=3)
     if len(steps) < len(series.steps):
@@ -83,11 +83,13 @@ def _mark(axes: Axes, run: History, color: str, last: int) -> None:
     def steps(event: str, key: str = "step") -> list[int]:
         return list({row[key] * _POINTS // last: row[key] for row in run.events[event]}.values())
 
-    along = axes.get_xaxis_transform()  # Steps across, and shares of the height up.
+    transform = axes.get_xaxis_transform()  # x is in steps, and y is a fraction of the height.
     for name, key, ink, dashes in (("resume", "step", color, (4, 2)), ("rollback", "spike", _ALARM, (1, 1.5))):
         if places := steps(name, key):
-            axes.vlines(places, 0, 1, ink, (0, dashes), transform=along, linewidth=1, alpha=0.7, gid=f"{name}-marks")
+            axes.vlines(
+                places, 0, 1, ink, (0, dashes), transform=transform, linewidth=1, alpha=0.7, gid=f"{name}-marks"
+            )
     for name, height, ink, marker in (("checkpoint", 0, color, "^"), ("skip", 1, _ALARM, "x")):
         if places := steps(name):
             heights = [height] * len(places)
-            axes.plot(places, heights, marker, color=ink, transform=along, ms=5, clip_on=False, gid=f"{name}-marks")
+            axes.plot(places, heights, marker, color=ink, transform=transform, ms=5, clip_on=False, gid=f"{name}-marks")

@@ -1,4 +1,4 @@
-"""What a run's folder says of it. Reading changes nothing, so the run may be going on."""
+"""A run's metrics, events and config, read from its folder. Nothing is written, so the run may still be training."""
 
 import json
 import math
@@ -11,13 +11,20 @@ import numpy as np
 import yaml
 from numpy.typing import NDArray
 
-from framework.cluster.condition import Condition, condition_of
+from framework.cluster.status import RunStatus, status_of
 from framework.config.loading import read_mapping
-from framework.folder import RunFolder
-from framework.journal import Row
 from framework.redaction import without_secrets
+from framework.storage.jsonl import Row
+from framework.storage.run_folder import RunFolder
 
-_KEPT = {"train/loss", "train/lr", "train/grad_norm", "perf/tokens_per_second"}
+CHARTS = {
+    "train/loss": "Training loss",
+    "eval/loss": "Validation loss",
+    "eval/bits_per_byte": "Validation bits per byte",
+    "train/lr": "Learning rate",
+    "train/grad_norm": "Gradient norm",
+    "perf/tokens_per_second": "Tokens per second",
+}
 
 
 @dataclass(frozen=True)
@@ -26,8 +33,8 @@ class Series:
     values: NDArray[np.float64]
     """NaN where the value was not finite."""
 
-    def thinned(self, points: int) -> tuple[NDArray[np.float64], ...]:
-        """Steps, means, lows and highs of at most `points` stretches. A spike of one row still shows in the highs."""
+    def downsampled(self, points: int) -> tuple[NDArray[np.float64], ...]:
+        """Steps, means, lows and highs of at most `points` buckets. A spike of one row still shows in the highs."""
         starts = np.arange(0, len(self.steps), math.ceil(len(self.steps) / points))
         finite = np.isfinite(self.values)
         counts = np.add.reduceat(finite.astype(float), starts)
@@ -43,11 +50,11 @@ class History:
     latest: Row
     """The newest value of each metric."""
     events: dict[str, list[Row]]
-    status: Row
-    condition: Condition
+    status_json: Row
+    status: RunStatus
     config_text: str
     config: dict[str, Any]
-    """By dotted key."""
+    """Each setting under its dotted key."""
 
     @classmethod
     def read(cls, folder: RunFolder, name: str) -> Self:
@@ -56,17 +63,17 @@ class History:
         for row in folder.metrics:
             latest |= row
             for key, value in row.items():
-                if key in _KEPT or key.startswith("eval/"):
+                if key in CHARTS or key.startswith("eval/"):
                     columns[key].extend((row["step"], math.nan if value is None else value))
         series = {key: Series(*np.array(column).reshape(-1, 2).T) for key, column in columns.items()}
         events = defaultdict(list)
         for event in folder.events:
             events[event["event"]].append(event)
         text, tree = folder.config.read_text(encoding="utf-8"), read_mapping(folder.config)
-        if (stored := without_secrets(tree)) != tree:  # Release 1 wrote them.
+        if (stored := without_secrets(tree)) != tree:  # Release 1 stored secrets in config.yaml.
             text = yaml.safe_dump(json.loads(json.dumps(stored)), sort_keys=False, allow_unicode=True)
         config = _flat(stored)
-        return cls(name, series, latest, events, folder.read_status(), condition_of(folder), text, config)
+        return cls(name, series, latest, events, folder.read_status(), status_of(folder), text, config)
 
 
 def _flat(node: Any, prefix: str = "") -> dict[str, Any]:

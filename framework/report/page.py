@@ -1,4 +1,4 @@
-"""Putting the report together."""
+"""Renders the report's HTML page, and writes it."""
 
 import json
 import os
@@ -9,32 +9,23 @@ from typing import Any, TypeVar
 
 import jinja2
 import numpy as np
-from markupsafe import Markup
 
 from framework.errors import UserError
-from framework.files import write_text
-from framework.folder import RunFolder
-from framework.journal import Row
 from framework.logs import counted
-from framework.retry import io_failure
-from framework.tools.report.charts import chart, color_of
-from framework.tools.report.history import History
-from framework.tools.units import count, duration, size
+from framework.report.charts import chart, color_of
+from framework.report.history import CHARTS, History
+from framework.storage.files import write_text
+from framework.storage.jsonl import Row
+from framework.storage.retry import io_failure
+from framework.storage.run_folder import RunFolder
+from framework.units import count, duration, size
 
 T = TypeVar("T")
 
 _SIGNATURE = '<meta name="generator" content="pretrain report">'
-_CHARTS = {
-    "train/loss": "Training loss",
-    "eval/loss": "Validation loss",
-    "eval/bits_per_byte": "Validation bits per byte",
-    "train/lr": "Learning rate",
-    "train/grad_norm": "Gradient norm",
-    "perf/tokens_per_second": "Tokens a second",
-}
 _FROM_ZERO = ("train/lr", "perf/tokens_per_second")
 _SAMPLES_IN_VIEW, _SAMPLES, _EVENTS = 4, 40, 100
-"""The most that are shown, for each prompt and for each run."""
+"""The most samples that are shown per prompt, folded and unfolded, and the most events per run."""
 
 
 def write_report(paths: Sequence[Path], out: Path | None) -> Path:
@@ -55,10 +46,10 @@ def render(runs: Sequence[History]) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     page = template.render(
-        signature=Markup(_SIGNATURE),
+        signature=_SIGNATURE,
         written=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
         runs=[_view(run, color_of(index)) for index, run in enumerate(runs)],
-        charts={title: Markup(chart(runs, key, from_zero=key in _FROM_ZERO)) for key, title in _titles(runs).items()},
+        charts={title: chart(runs, key, from_zero=key in _FROM_ZERO) for key, title in _titles(runs).items()},
         differences=_differences(runs),
     )
     return page.encode(errors="backslashreplace").decode()  # JSON may hold half of a surrogate pair.
@@ -72,7 +63,7 @@ def _is_a_report(path: Path) -> bool:
 
 
 def _names(folders: Sequence[RunFolder]) -> list[str]:
-    """As much of the end of each path as tells them apart."""
+    """Each run's path below the folder that all of them share."""
     paths = [folder.path.resolve() for folder in folders]
     shared = os.path.commonpath([path.parent for path in paths])
     return [str(path.relative_to(shared)) for path in paths]
@@ -80,8 +71,8 @@ def _names(folders: Sequence[RunFolder]) -> list[str]:
 
 def _titles(runs: Sequence[History]) -> dict[str, str]:
     present = dict.fromkeys(key for run in runs for key in run.series)
-    sources = [key for key in present if key.endswith("/loss") and key not in _CHARTS]
-    titles = _CHARTS | {key: f"Validation loss of {key.removeprefix('eval/').removesuffix('/loss')}" for key in sources}
+    sources = [key for key in present if key.endswith("/loss") and key not in CHARTS]
+    titles = CHARTS | {key: f"Validation loss of {key.removeprefix('eval/').removesuffix('/loss')}" for key in sources}
     return {key: title for key, title in titles.items() if key in present}
 
 
@@ -89,13 +80,13 @@ def _view(run: History, color: str) -> dict[str, Any]:
     prompts: dict[str, list[Row]] = {}
     for sample in run.events["sample"]:
         prompts.setdefault(sample["prompt"], []).append(sample)
-    events = sorted((row for kind in run.events if kind != "sample" for row in run.events[kind]), key=_in_order)
+    events = sorted((row for kind in run.events if kind != "sample" for row in run.events[kind]), key=_event_order)
     notable = events if len(events) <= _EVENTS else [row for row in events if row["event"] != "checkpoint"]
     return {
         "name": run.name,
         "color": color,
-        "state": run.condition.state or "not started",
-        "reason": run.condition.reason,
+        "state": run.status.state or "not started",
+        "reason": run.status.reason,
         "figures": _figures(run),
         "samples": [(_spread(rows, _SAMPLES_IN_VIEW), _spread(rows, _SAMPLES), len(rows)) for rows in prompts.values()],
         "events": [(row["step"], row["event"], _details(row)) for row in notable[-_EVENTS:]],
@@ -108,20 +99,21 @@ def _figures(run: History) -> dict[str, str]:
     def shown(key: str, form: Any) -> str:
         return "" if key not in run.latest else "not finite" if run.latest[key] is None else form(run.latest[key])
 
-    step, total = max(run.latest.get("step", 0), run.status.get("step", 0)), run.status.get("total_steps")
-    rates = run.series.get("perf/tokens_per_second")
+    step = max(run.latest.get("step", 0), run.status_json.get("step", 0))
+    total = run.status_json.get("total_steps")
+    throughput = run.series.get("perf/tokens_per_second")
     return {
         "Step": f"{step:,} of {total:,}" if total else f"{step:,}",
         "Tokens": shown("train/tokens", count),
         "Loss": shown("train/loss", "{:.4f}".format),
         "Validation": shown("eval/loss", "{:.4f}".format),
         "Bits per byte": shown("eval/bits_per_byte", "{:.4f}".format),
-        "Median tokens/s": count(np.nanmedian(rates.values)) if rates else "",
+        "Median tokens/s": count(np.nanmedian(throughput.values)) if throughput else "",
         "Time": shown("perf/elapsed_seconds", duration),
     }
 
 
-def _in_order(event: Row) -> tuple[int, bool, bool]:
+def _event_order(event: Row) -> tuple[int, bool, bool]:
     """At one step a job saves, then stops, and the next resumes."""
     return event["step"], event["event"] in ("resume", "rollback"), event["event"] == "stop"
 
@@ -138,17 +130,17 @@ def _details(event: Row) -> str:
 
 
 def _spread(items: list[T], most: int) -> list[T]:
-    """Evenly, from the first to the last."""
+    """At most `most` items, evenly spaced from the first to the last."""
     return [items[round(at)] for at in np.linspace(0, len(items) - 1, min(most, len(items)))]
 
 
 def _differences(runs: Sequence[History]) -> dict[str, list[str]]:
     keys = dict.fromkeys(key for run in runs for key in run.config if key != "run.dir")
-    values = {key: [_written(run.config.get(key)) for run in runs] for key in keys}
+    values = {key: [_as_text(run.config.get(key)) for run in runs] for key in keys}
     return {key: texts for key, texts in values.items() if len(set(texts)) > 1}
 
 
-def _written(value: Any) -> str:
+def _as_text(value: Any) -> str:
     if isinstance(value, list):
-        return f"[{', '.join(map(_written, value))}]"
+        return f"[{', '.join(map(_as_text, value))}]"
     return value if isinstance(value, str) else json.dumps(value)
