@@ -2,17 +2,25 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --durations=15
 
-.PHONY: setup demo test test-slow test-matrix test-gpu check
+.PHONY: install setup demo test test-slow test-matrix test-gpu check
 
+# What a user needs.
+install: .venv/.installed-runtime
+
+# That, and the tools for tests and checks.
 setup: .venv/.installed
 
-.venv/.installed: pyproject.toml constraints.txt
+.venv/.installed-runtime: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt torch
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	touch $@
+
+.venv/.installed: .venv/.installed-runtime
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
 	touch $@
 
-demo: setup
+demo: install
 	$(BIN)/pretrain run demo
 
 test: setup
@@ -23,7 +31,7 @@ test-slow: setup
 
 test-matrix: setup
 	timeout 1800 $(PYTEST) -m matrix
-	timeout 1800 $(BIN)/python tests/families.py
+	timeout 1800 $(BIN)/python tests/support/families.py
 	timeout 7200 $(BIN)/python benchmarks/faults.py
 
 test-gpu: setup
