@@ -1,10 +1,8 @@
+import gc
 import os
+import shutil
 
-# Before torch is imported. One thread makes sums repeat whatever the machine, and lets tests run side by side.
-os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "GLOO_SOCKET_IFNAME": "lo"}
-os.environ |= {"WANDB_MODE": "offline", "WANDB_SILENT": "true", "WANDB_ERROR_REPORTING": "false"}
-os.environ |= {"PRETRAIN_RETRY_SECONDS": "0.2", "AWS_EC2_METADATA_DISABLED": "true"}
-
+import environment  # noqa: F401
 import pytest
 
 
@@ -29,9 +27,44 @@ def tiny(tmp_path, corpus):
     return lambda name="run", *overrides: tiny_config(tmp_path / name, corpus, *overrides)
 
 
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, corpus):
+    """`trained(kind)` is the config of that kind of run, trained once. A test that changes it works on a copy."""
+    from commands import OWN_MODULE
+    from runs import tiny_config, train
+
+    configs = {}
+
+    def get(kind):
+        if kind not in configs:
+            overrides = {
+                "plain": lambda: ["train.duration=24", "optimizer.lr=2e-2", "eval.prompts=[the cat]"],
+                "module": lambda: [*OWN_MODULE, "eval.prompts=[the cat]"],
+                "lora": lambda: [
+                    f"model.pretrained={shutil.copytree(get('plain').run.dir / 'final', folder / 'base')}",
+                    *("tokenizer.train=null", "tokenizer.add_tokens=[moon]", "model.lora={r: 2}"),
+                    *("optimizer.lr=2e-2", "eval.prompts=[the cat]"),
+                ],
+            }
+            folder = tmp_path_factory.mktemp(kind)
+            config = tiny_config(folder / "run", corpus, *overrides[kind]())
+            train(config)
+            configs[kind] = config
+        return configs[kind]
+
+    return get
+
+
+@pytest.fixture
+def copy_of(trained, tmp_path):
+    """`copy_of(kind)` is the folder of a copy of that run."""
+    return lambda kind: shutil.copytree(trained(kind).run.dir, tmp_path / kind)
+
+
 def pytest_collection_modifyitems(config, items):
     import torch
 
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    gc.freeze()  # Each full collection would otherwise walk all that the libraries have imported.

@@ -9,14 +9,14 @@ from typing import Literal, get_args, get_origin
 
 import pytest
 import typer.main
-from runs import HERE, ROOT, At, train
+from runs import FIXTURES, ROOT, At, train
 
 import framework
 from framework.callbacks.base import Run
 from framework.cli import app, main
 from framework.config import Config
 from framework.config.values import Section
-from framework.folder import RunFolder
+from framework.storage.run_folder import RunFolder
 
 EVENTFUL = ("train.skip_steps=[[2, 2]]", "eval.prompts=[the]")
 
@@ -96,7 +96,7 @@ def outputs(config):
 
 
 def test_the_interface_is_the_one_that_was_released(tiny):
-    released = set((HERE / "fixtures/interface.txt").read_text().splitlines())
+    released = set((FIXTURES / "interface.txt").read_text().splitlines())
     present = {*keys(Config), *flags(), *python(), *presets(), *outputs(tiny("run", *EVENTFUL))}
     assert not released - present, "These have changed or gone, which breaks users' scripts"
     assert not present - released, "These are new. If they can stay for good, add them to fixtures/interface.txt"

@@ -6,10 +6,11 @@ import os
 import resource
 import subprocess
 import sys
+from subprocess import PIPE
 
 import pytest
 from ranks import on_ranks
-from runs import HERE, ROOT, metrics, train
+from runs import ROOT, TINY, train
 
 from framework import UserError, load_config
 
@@ -44,31 +45,50 @@ OVERRIDES = [
 ]
 
 
-def capped(*arguments):
-    """The command in a process that gets 500 MB and 5 s of the processor."""
+# Each command is forked from one process that has imported the command line, which saves half a second a case.
+CAPPED = """
+import json, os, resource, sys
+import framework.cli, framework.config
 
-    def cap():
+for line in sys.stdin:
+    *arguments, log = json.loads(line)
+    if not (child := os.fork()):
         resource.setrlimit(resource.RLIMIT_AS, (500 << 20, 500 << 20))
         resource.setrlimit(resource.RLIMIT_CPU, (5, 5))
+        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        sys.exit(framework.cli.main(arguments))
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+"""
 
-    command = [sys.executable, "-m", "framework", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60, preexec_fn=cap)
-    assert done.returncode == 2 and len(done.stderr) < 2000 and "Traceback" not in done.stderr, done.stderr[-2000:]
-    return done.stderr
+
+@pytest.fixture(scope="module")
+def capped(tmp_path_factory):
+    """`capped(*arguments)` is the refusal of a command whose process gets 500 MB and 5 s of CPU time."""
+    log = tmp_path_factory.mktemp("capped") / "stderr"
+
+    def run(*arguments):
+        print(json.dumps([*arguments, log], default=str), file=server.stdin, flush=True)
+        status, message = int(server.stdout.readline()), log.read_text()
+        assert status == 2 and len(message) < 2000 and "Traceback" not in message, message[-2000:]
+        return message
+
+    with subprocess.Popen([sys.executable, "-c", CAPPED], stdin=PIPE, stdout=PIPE, text=True) as server:
+        yield run
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_a_config_file_past_a_limit_is_refused(tmp_path, name):
+def test_a_config_file_past_a_limit_is_refused(capped, tmp_path, name):
     (tmp_path / name).write_text(FILES[name])
     assert "the limit of" in capped("run", tmp_path / name)
 
 
 @pytest.mark.parametrize("override", OVERRIDES, ids=lambda override: override[:40])
-def test_a_value_past_a_limit_is_refused(override):
+def test_a_value_past_a_limit_is_refused(capped, override):
     assert override[:12].partition("=")[0].partition(".")[0] in capped("run", "demo", override)
 
 
-def test_too_many_ranks_sources_or_mistakes_get_a_short_message(tmp_path):
+def test_too_many_ranks_sources_or_mistakes_get_a_short_message(capped, tmp_path):
     assert "--nproc" in capped("run", "demo", "--nproc=1000000")
     (tmp_path / "many.json").write_text(json.dumps({"data": {"sources": [{"path": "a"}] * 10_001}}))
     assert "the limit of 10,000" in capped("run", tmp_path / "many.json")
@@ -121,10 +141,10 @@ def test_a_record_with_no_break_takes_memory_in_line_with_its_text(tmp_path, fil
     def prepare():
         from bases import small_tokenizer
 
-        from framework import data
+        from framework.data.prepare import pipeline
 
         config = load_config({"data": {"sources": [{"path": tmp_path / "a.jsonl.gz"}], "cache_dir": tmp_path}})
-        data.prepare(config.data, small_tokenizer())
+        pipeline.prepare(config.data, small_tokenizer())
 
     with_memory_cap(prepare)
     assert next(tmp_path.rglob("tokens.bin")).stat().st_size == 2 * 10_000_003
@@ -142,21 +162,17 @@ def test_a_resume_reads_only_the_end_of_a_long_history(tiny):
 
     Trainer(tiny()).train()
     assert psutil.Process().io_counters().read_chars - before < size / 10
-    assert [row["step"] for row in metrics(config)[100_000:]] == list(range(1, 9))
+    rows = (config.run.dir / "metrics.jsonl").read_text().splitlines()[100_000:]
+    assert [json.loads(row)["step"] for row in rows] == list(range(1, 9))
     assert b'"skip"' not in (config.run.dir / "events.jsonl").read_bytes()
 
 
-def test_each_limit_stands_in_the_manual():
+def test_each_limit_is_in_the_manual():
     from framework import limits
-    from framework.data.readers import reading
 
     page = (ROOT / "docs/limits.md").read_text()
     values = [value for name, value in vars(limits).items() if name.isupper() and isinstance(value, int)]
-    assert [
-        value
-        for value in (*values, reading.MAX_RECORD, reading.MAX_NESTING)
-        if f"{value:,}" not in page and f"{value:.0e}".replace("+", "") not in page
-    ] == []
+    assert [value for value in values if f"{value:,}" not in page and f"{value:.0e}".replace("+", "") not in page] == []
 
 
 @pytest.mark.parametrize("key", ["run.dir", "data.cache_dir", "log.dir", "run.init_from"])
@@ -171,5 +187,5 @@ def test_a_url_is_refused_as_an_output_and_as_the_cache(tmp_path, monkeypatch, c
     monkeypatch.chdir(tmp_path)
     assert "--out is the URL" in refusal("export", "run", "--out", "gs://bucket/model")
     monkeypatch.setenv("PRETRAIN_CACHE", "s3://bucket/cache")
-    assert "PRETRAIN_CACHE is the URL" in refusal("prepare", HERE / "tiny.yaml", f"data.sources.0.path={corpus}")
+    assert "PRETRAIN_CACHE is the URL" in refusal("prepare", TINY, f"data.sources.0.path={corpus}")
     assert not os.listdir()

@@ -12,7 +12,7 @@ from runs import ROOT, assert_same_run, log_of, metrics, saved_steps, train, wei
 from transformers import AutoTokenizer
 
 from framework import load_config
-from framework.model.blueprint import Blueprint
+from framework.model.building.builder import ModelBuilder
 
 SMALL = ["data.seq_len=96", "train.global_batch_size=4", "eval.max_tokens=800", "eval.generation.max_new_tokens=4"]
 SMALL += ["log.every=1"]  # So that a resume is compared at every step.
@@ -109,8 +109,8 @@ def test_llama_pretrains_on_a_mixture_and_writes_samples(tmp_path, recipe, ranks
 
 @pytest.mark.parametrize(("recipe", "parameters"), [("llama-7b", 6_738_415_616), ("llama-1gpu", 341_099_520)])
 def test_the_llamas_have_the_size_that_their_recipes_state(recipe, parameters):
-    skeleton = Blueprint(load_config(recipe, ["model.config.vocab_size=32000"]), None).skeleton
-    assert sum(parameter.numel() for parameter in skeleton.parameters()) == parameters
+    meta_model = ModelBuilder(load_config(recipe, ["model.config.vocab_size=32000"]), None).meta_model
+    assert sum(parameter.numel() for parameter in meta_model.parameters()) == parameters
 
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -1,13 +1,12 @@
-"""No credential is stored or printed, and users' text stays text."""
+"""No credential is stored or printed, and no terminal escape in a user's text reaches the terminal."""
 
 import json
-import subprocess
 
 import numpy as np
 import pytest
 from bases import small_tokenizer
 from commands import _call, figures, pretrain, refusal
-from runs import HERE, log_of, train
+from runs import TINY, log_of, train
 from servers import serving
 
 from framework import UserError, load_config
@@ -39,10 +38,10 @@ def test_a_urls_query_is_used_but_never_stored_or_printed(tiny, tmp_path, corpus
             f"data.cache_dir={tmp_path / 'cache'}",
             f"tokenizer.pretrained={tmp_path / 'tokenizer'}",
         )
-        arguments = HERE / "tiny.yaml", f"run.dir={tmp_path / 'run'}", *settings
+        arguments = TINY, f"run.dir={tmp_path / 'run'}", *settings
         outputs = [_call(["run", *arguments, f"run.stop_after_step={stop}"]) for stop in (2, "null")]
         outputs += [_call(["plan", *arguments]), _call(["report", tmp_path / "run"])]
-        if name == "a.jsonl":  # The run's own config no longer has the query, and the store serves.
+        if name == "a.jsonl":  # The run's own config no longer has the query, so the tokens come from the store.
             outputs.append(_call(["eval", tmp_path / "run"]))
             assert "300 documents" in log_of(tiny())
         assert [status for status, _, _ in outputs] == [0] * len(outputs), outputs
@@ -84,7 +83,7 @@ def test_a_redirects_signature_is_not_in_the_error(tmp_path, corpus):
         {"/a.jsonl": corpus.read_bytes()}, lambda _, request: 403 if "Range" in request.headers else None
     ) as server:
         source = f"data.sources.0.path={server.url}/signed/a.jsonl"
-        status, *output = _call(["run", HERE / "tiny.yaml", f"run.dir={tmp_path / 'run'}", source])
+        status, *output = _call(["run", TINY, f"run.dir={tmp_path / 'run'}", source])
     assert status == 2 and "403" in output[1]
     assert_no_secret(tmp_path, *output)
 
@@ -101,7 +100,7 @@ def build(vocab_size, api_key=None, pad_token=None):
         [f"model.config.token={SECRET}"],
         [f"model.overrides.use_auth_token={SECRET}"],
         [f"model.config.unheard_of={SECRET}-4fK9zQ2mX7pL0aB3cD5eG8hJ1"],
-        ["model.factory=test_secrets:build", f"model.factory_args={{api_key: {SECRET}, pad_token: <pad>}}"],
+        ["model.factory=test_redaction:build", f"model.factory_args={{api_key: {SECRET}, pad_token: <pad>}}"],
     ],
 )
 def test_a_credential_among_a_models_settings_is_never_stored(tiny, tmp_path, settings):
@@ -120,74 +119,11 @@ def test_a_factorys_ordinary_arguments_are_stored():
     assert config.model_dump(mode="json")["model"]["factory_args"] == arguments
 
 
-@pytest.fixture
-def submit(tmp_path, corpus):
-    return "submit", HERE / "tiny.yaml", f"run.dir={tmp_path / 'run'}", f"data.sources.0.path={corpus}", "--dry-run"
-
-
-@pytest.mark.parametrize(
-    "word",
-    [
-        f"--setup=wandb login {SECRET}",
-        f"--setup=wandb login --relogin {SECRET}",
-        f"--setup=hf auth login --token {SECRET}",
-        f"--setup=huggingface-cli login --token={SECRET}",
-        f"--setup=export AZURE_STORAGE_ACCOUNT_KEY={SECRET}",
-        f"--setup=export PGPASSWORD={SECRET}",
-        f"--setup=export HFTOKEN={SECRET}",
-        f"--setup=export AWS_SECRET_ACCESS_KEY=/{SECRET}",
-        f"--setup=export DB_PASSWORD=-{SECRET}",
-        f"--setup=docker login -u me -p {SECRET}",
-        f"--setup=aws configure set aws_secret_access_key {SECRET}",
-        f"--setup=echo {SECRET} | docker login --password-stdin",
-        f"--setup=curl -H 'Authorization: Bearer {SECRET}' example.org",
-        f"--setup=git clone https://{SECRET}@example.org/a.git",
-        f"--directive=--export=ALL,DB_PASSWORD={SECRET}",
-        f"model.config.token={SECRET}",
-        f"data.sources.0.path=http://127.0.0.1:1/a.txt?code={SECRET}",
-    ],
-)
-def test_submit_refuses_what_would_put_a_secret_in_the_script(submit, word):
-    message = refusal(*submit, word)
-    assert "holds a secret" in message and SECRET not in message
-
-
-def test_submit_allows_lines_that_only_fetch_a_secret_or_look_like_one(submit):
-    lines = [
-        'wandb login "$KEY"',
-        "hf auth login --token $(cat ~/.hf)",
-        "export SSH_KEY=~/.ssh/id",
-        "wandb login --relogin",
-        "source /etc/login.sh && mkdir -p logs",
-        "export GOOGLE_APPLICATION_CREDENTIALS=keys/gcs.json CACHE_KEY=v2",
-        "export WANDB_RUN_ID=" + "a1" * 16,
-    ]
-    lines += [
-        "git checkout " + "0123abcd" * 5,
-        "export NCCL_IB_PKEY=0x7fff SORT_KEY=name",
-        "git clone https://$TOKEN@example.org/a",
-    ]
-    script = pretrain(*submit, "data.sources.0.end_token=null", *(f"--setup={line}" for line in lines))
-    assert all(line in script for line in lines)
-
-
-@pytest.mark.parametrize("scheduler", ["lsf", "pbs", "slurm"])
-def test_a_line_break_in_an_override_starts_no_line_of_the_script(submit, scheduler):
-    override = f"tokenizer.chat_template=a\n#BSUB -q other\r\n'\\é{ESCAPES}"
-    script = pretrain(*submit, f"--scheduler={scheduler}", override)
-    assert "\n#BSUB -q" not in script and "\x1b" not in script
-    arguments = script[script.index("arguments=(") :].partition("\n)\n")[0]
-    shown = subprocess.run(
-        ["bash", "-c", f'{arguments}\n); printf %s "${{arguments[3]}}"'], capture_output=True, timeout=60
-    )
-    assert shown.stdout.decode() == override
-
-
-def test_terminal_escapes_in_a_corpus_or_its_name_stay_text(tmp_path):
+def test_terminal_escapes_in_a_corpus_or_its_name_are_printed_escaped(tmp_path):
     path = tmp_path / f"a{ESCAPES}.jsonl"
     path.write_text((json.dumps({"text": f"{ESCAPES} and more"}) + "\n") * 50 + "broken\n")
     arguments = (
-        HERE / "tiny.yaml",
+        TINY,
         f"run.dir={tmp_path / 'run'}",
         f"data.sources.0.path={path}",
         f"data.sources.0.name={ESCAPES}",

@@ -2,40 +2,11 @@
 
 import pytest
 import torch
-from runs import DROPOUT, ZERO3, assert_same_run, log_of, metrics, saved_steps, train, weights
+from instability import ROLLBACK, Poison, Spike
+from runs import ZERO3, assert_same_run, log_of, metrics, saved_steps, train, weights
 
 from framework import Callback
 from framework.errors import RunError
-
-
-class Poison(Callback):
-    """Puts `value` into one gradient, on the last rank only."""
-
-    def __init__(self, steps, value=torch.nan):
-        self.steps, self.value = steps, value
-
-    def on_start(self, run):
-        def poison(gradient):
-            return gradient * self.value if run.step + 1 in self.steps and run.rank == run.world_size - 1 else gradient
-
-        def watch(_module, _inputs, output):
-            if output.requires_grad:
-                output.register_hook(poison)
-
-        run.model.model.embed_tokens.register_forward_hook(watch)
-
-
-class Spike(Callback):
-    """Makes the loss of some steps large."""
-
-    def __init__(self, *steps):
-        self.steps = steps
-
-    def on_start(self, run):
-        def amplify(module, _inputs, output):
-            return output * 30 if module.training and run.step + 1 in self.steps else output
-
-        run.model.model.norm.register_forward_hook(amplify)
 
 
 @pytest.mark.parametrize(
@@ -61,14 +32,6 @@ def test_a_streak_of_them_stops_the_run_with_its_cause(tiny):
     config = tiny("run", "stability.max_nonfinite_steps=3")
     with pytest.raises(RunError, match=r"3 steps in a row, up to step 7: the loss is \d.*backward pass"):
         train(config, callbacks=[Poison([2, 3, 5, 6, 7])])
-
-
-ROLLBACK = [
-    "stability.rollback={window: 4, skip_before: 2, limit: 2}",
-    "train.duration=20",
-    DROPOUT,
-    "checkpoint.keep=1",
-]
 
 
 @pytest.mark.parametrize(("ranks", "engine"), [(1, []), (2, [ZERO3, "train.precision=bf16"])])

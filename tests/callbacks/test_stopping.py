@@ -5,31 +5,26 @@ import signal
 import time
 
 import pytest
-from ranks import Exited, Ranks, on_ranks, wait_for
-from runs import DROPOUT, ZERO3, At, assert_same_run, log_of, metrics, saved_steps, train
+from ranks import Ranks, on_ranks, wait_for
+from runs import (
+    DROPOUT,
+    ENDLESS,
+    ZERO3,
+    At,
+    assert_same_run,
+    is_training,
+    last_step,
+    log_of,
+    metrics,
+    saved_steps,
+    train,
+)
 
 from framework import Callback, Outcome, Trainer
 from framework.cluster import lease
-from framework.errors import RunError, UserError
-from framework.folder import RunFolder
-from framework.training import assembly
-
-ENDLESS = ["train.duration=1M", "checkpoint.every=null", "eval.every=null"]
-
-
-class LastStep(Callback):
-    def on_end(self, run):
-        self.step = run.step
-
-
-def last_step(config, *callbacks):
-    last = LastStep()
-    Trainer(config, callbacks=[*callbacks, last]).train()
-    return last.step
-
-
-def is_training(config):
-    return lambda: any(RunFolder(config.run.dir).metrics)
+from framework.cluster.stop_cause import StopCause
+from framework.errors import UserError
+from framework.storage.run_folder import RunFolder
 
 
 @pytest.mark.parametrize(("name", "rank"), [("SIGTERM", 1), ("SIGUSR1", 0), ("SIGUSR2", 1), ("SIGINT", 1)])
@@ -91,6 +86,18 @@ def test_train_says_whether_the_run_has_finished_and_else_why_it_stopped(tiny):
     assert (stopped.finished, finished.finished) == (False, True)
 
 
+def test_status_json_has_the_cause_of_a_stop_until_the_run_is_resumed(tiny):
+    def cause_after(*overrides, callbacks=()):
+        Trainer(config := tiny("run", *overrides), callbacks=callbacks).train()
+        return RunFolder(config.run.dir).read_status()["cause"]
+
+    assert cause_after("run.stop_after_step=2") == StopCause.STEP
+    assert cause_after(callbacks=[At(3, lambda run: run.request_stop("run.time_limit is 1 h"))]) == StopCause.CALLBACK
+    assert cause_after(callbacks=[At(4, lambda run: run.folder.stop_file.touch())]) == StopCause.STOP_FILE
+    assert cause_after(callbacks=[At(5, lambda _: signal.raise_signal(signal.SIGUSR1))]) == StopCause.SIGNAL
+    assert cause_after() is None
+
+
 def test_the_time_limit_saves_and_leaves(tiny):
     config = tiny("run", *ENDLESS, "run.time_limit=3 s")
     step = last_step(config)
@@ -127,53 +134,6 @@ def test_requests_on_one_rank_are_served_by_all(tiny):
 
     saves = [("save", "step-00000003", True), ("save", "step-00000005", True)]
     assert on_ranks(2, work) == [[("start", 0), ("evaluate", 2, True), *saves, ("end", 5)]] * 2
-
-
-@pytest.mark.parametrize("engine", ["null", "zero2"])
-@pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP"])
-def test_a_dead_or_frozen_rank_ends_the_job(tiny, engine, fault):
-    config = tiny("run", *ENDLESS, f"train.deepspeed={engine}", "run.step_timeout=5 s")
-    with Ranks(2, lambda: last_step(config)) as ranks:
-        wait_for(is_training(config))
-        os.kill(ranks.processes[1].pid, signal.Signals[fault])
-        outcome = ranks.outcome(0, timeout=60)
-    if fault == "SIGKILL":
-        assert isinstance(outcome, RunError) and "Another rank has died" in str(outcome)
-    else:
-        assert outcome.status == 1 and "took longer than run.step_timeout (5 s)" in log_of(config)
-
-
-def test_a_rank_that_is_alive_but_stuck_ends_the_job(tiny):
-    config = tiny("run", "run.step_timeout=4 s")
-    with pytest.raises((Exited, RunError)):
-        on_ranks(2, lambda: last_step(config, At(3, lambda _: time.sleep(600), rank=1)), timeout=60)
-    assert "Step 3 took longer" in log_of(config) + (config.run.dir / "logs/rank-00001.log").read_text()
-
-
-def test_tokenizing_and_saving_may_take_longer_than_a_step_may(tiny):
-    config = tiny("run", "run.step_timeout=5 s", "train.deepspeed=zero2", "checkpoint.background=false")
-
-    class SlowAfterSaving(Callback):
-        def on_save(self, run):
-            time.sleep(6 * (run.rank == 0 and run.step == 4))
-
-    def work():
-        prepare = assembly.prepare
-        assembly.prepare = lambda *arguments: (time.sleep(15), prepare(*arguments))[1]
-        return last_step(config, SlowAfterSaving())
-
-    assert on_ranks(2, work) == [8, 8]
-
-
-def test_when_the_rank_that_tokenizes_dies_the_others_fail(tiny):
-    config = tiny()
-
-    def work():
-        assembly.prepare = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-        last_step(config)
-
-    with Ranks(2, work) as ranks:
-        assert isinstance(ranks.outcome(1, timeout=60), RunError)
 
 
 def test_two_live_jobs_cannot_share_a_folder_but_a_killed_one_blocks_nobody(tiny):

@@ -1,30 +1,23 @@
 """Kills in the middle of a save, damaged files and full disks."""
 
-import json
 import os
 import pathlib
 import resource
 import shutil
-import signal
 import subprocess
 import sys
 import time
 
 import pytest
-from ranks import Exited, Ranks, on_ranks
+from ranks import Exited, Ranks, die, on_ranks
 from runs import DROPOUT, ROOT, At, assert_same_run, log_of, metrics, saved_steps, train
 
 from framework import Trainer
-from framework.callbacks.wandb_files import offline_records
-from framework.checkpoint import writing
-from framework.checkpoint.manifest import Checkpoint, Damaged, checkpoints_in
-from framework.checkpoint.reading import Reader
+from framework.checkpoint import writer
+from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, checkpoints_in
+from framework.checkpoint.reader import CheckpointReader
 from framework.cli import main
 from framework.errors import RunError
-
-
-def die(*_):
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def die_in(owner, name, when, *, after=False):
@@ -44,9 +37,9 @@ def is_step_6(*arguments):
 
 
 PHASES = {
-    "before the shard": (4, lambda: die_in(writing, "write_tensors", is_step_6)),
-    "after the shard": (4, lambda: die_in(writing, "write_tensors", is_step_6, after=True)),
-    "after the manifest": (4, lambda: die_in(writing, "write_manifest", is_step_6, after=True)),
+    "before the shard": (4, lambda: die_in(writer, "write_tensors", is_step_6)),
+    "after the shard": (4, lambda: die_in(writer, "write_tensors", is_step_6, after=True)),
+    "after the manifest": (4, lambda: die_in(writer, "write_manifest", is_step_6, after=True)),
     "after the rename": (6, lambda: die_in(pathlib.Path, "rename", is_step_6, after=True)),
     "in the rotation": (6, lambda: die_in(shutil, "rmtree", lambda path: "step-00000004" in str(path))),
     "in the final export": (8, lambda: die_in(shutil, "copytree", lambda _, to, *__: ".final." in str(to))),
@@ -108,7 +101,7 @@ def test_a_damaged_checkpoint_is_named_and_set_aside_and_the_one_before_serves(t
     DAMAGE[damage](checkpoints[1])
     with pytest.raises(SystemExit, match="1"):
         main(["verify", str(config.run.dir)])
-    assert f"{checkpoints[0]} is whole\n{checkpoints[1]} is damaged" in capsys.readouterr().out
+    assert f"{checkpoints[0]} is intact\n{checkpoints[1]} is damaged" in capsys.readouterr().out
     assert [row["step"] for row in train(config)] == list(range(1, 9))
     assert "step-00000006 is damaged" in log_of(config) and "Resuming from step 4," in log_of(config)
     assert (config.run.dir / "checkpoints/damaged-step-00000006").is_dir()
@@ -135,9 +128,9 @@ def test_a_whole_checkpoint_exists_at_every_moment_with_keep_1_and_a_slow_rank(t
     config = tiny("run", "checkpoint={every: 1, keep: 1}", "train.duration=12")
 
     def work():
-        write = writing.write_tensors
+        write = writer.write_tensors
         if os.environ["RANK"] == "1":
-            writing.write_tensors = lambda *arguments: (time.sleep(0.15), write(*arguments))[1]
+            writer.write_tensors = lambda *arguments: (time.sleep(0.15), write(*arguments))[1]
         Trainer(config).train()
 
     seen = set()
@@ -147,9 +140,9 @@ def test_a_whole_checkpoint_exists_at_every_moment_with_keep_1_and_a_slow_rank(t
             assert paths or not seen
             for path in paths[-1:]:
                 try:
-                    Reader(Checkpoint.open(path)).verify()
+                    CheckpointReader(Checkpoint.open(path)).verify()
                     seen.add(path)
-                except Damaged:
+                except CorruptCheckpointError:
                     assert not path.exists() and checkpoints_in(path.parent)[-1].name > path.name
             time.sleep(0.01)
         assert ranks.outcomes() == [None, None]
@@ -165,7 +158,7 @@ def test_a_write_that_fails_on_one_rank_fails_on_all_and_spares_the_older_checkp
         for failure in ranks.outcomes():
             assert isinstance(failure, RunError) and "Rank 1 cannot write the checkpoint of step 6" in str(failure)
     assert os.listdir(config.run.dir / "checkpoints") == ["step-00000004"]
-    Reader(Checkpoint.find(config.run.dir)).verify()
+    CheckpointReader(Checkpoint.find(config.run.dir)).verify()
 
 
 def test_a_full_disk_is_named_as_the_cause(tiny):
@@ -183,8 +176,8 @@ def test_a_full_disk_is_named_as_the_cause(tiny):
 def test_training_goes_on_while_a_save_is_written_and_does_not_change_it(tiny, monkeypatch):
     import threading
 
-    reached_step_7, write = threading.Event(), writing.write_tensors
-    monkeypatch.setattr(writing, "write_tensors", lambda *arguments: reached_step_7.wait(60) and write(*arguments))
+    reached_step_7, write = threading.Event(), writer.write_tensors
+    monkeypatch.setattr(writer, "write_tensors", lambda *arguments: reached_step_7.wait(60) and write(*arguments))
     config, foreground = tiny(), tiny("foreground", "checkpoint.background=false")
     rows = train(config, callbacks=[At(7, lambda _: reached_step_7.set())])
     train(foreground)
@@ -197,41 +190,6 @@ def test_saving_by_the_clock(tiny):
     config = tiny("run", "checkpoint={every: 0.5 s, keep: null}")
     train(config, callbacks=[At(2, lambda _: time.sleep(0.6))])
     assert 3 in saved_steps(config)
-
-
-def test_a_run_that_died_after_its_checkpoint_has_one_history(tiny):
-    overrides = ["train.duration=10", "checkpoint={every: 5, background: false}", "eval.prompts=[the]", "eval.every=7"]
-    config = tiny(
-        "run", *overrides, "log.tensorboard=true", "log.wandb={project: p, group: g, job_type: j, mode: offline}"
-    )
-    with pytest.raises(Exited):
-        on_ranks(1, lambda: Trainer(config, callbacks=[At(9, die)]).train())
-    with (config.run.dir / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 9, "train/lo')
-    time.sleep(3)  # wandb's own process writes down what it has, and leaves.
-    on_ranks(1, lambda: Trainer(config).train())
-
-    rows = metrics(config)
-    assert [row["step"] for row in rows] == list(range(1, 11))
-    records = [
-        record
-        for file in sorted(config.run.dir.glob("wandb/offline-run-*/*.wandb"))
-        for record in offline_records(file)
-    ]
-    runs = {(r.run.run_id, r.run.project, r.run.run_group, r.run.job_type) for r in records if r.HasField("run")}
-    assert runs == {((config.run.dir / "wandb-id").read_text(), "p", "g", "j")}
-    history = [
-        {"/".join(i.nested_key) or i.key: json.loads(i.value_json) for i in r.history.item}
-        for r in records
-        if r.HasField("history")
-    ]
-    assert [(row["_step"], row["train/loss"]) for row in history] == [(row["step"], row["train/loss"]) for row in rows]
-    assert any(key.startswith("samples") for key in history[-1])
-
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    scalars = EventAccumulator(str(config.run.dir / "tensorboard")).Reload().Scalars("train/loss")
-    assert [(s.step, s.value) for s in scalars] == [(row["step"], pytest.approx(row["train/loss"])) for row in rows]
 
 
 @pytest.mark.slow

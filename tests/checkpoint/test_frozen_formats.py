@@ -8,29 +8,32 @@ import json
 import shutil
 
 import pytest
-from runs import HERE, assert_close, train
+from runs import FIXTURES, assert_close, train
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from framework import load_config
-from framework.checkpoint.guards import check_config
+from framework.checkpoint.compatibility import check_config
 from framework.checkpoint.manifest import Checkpoint
+from framework.checkpoint.resume_point import ResumePoint
 from framework.cli import main
-from framework.data import open_corpus
-from framework.data.feed import CorpusFeed
+from framework.data.loaders.batch_schedule import BatchSchedule
+from framework.data.loaders.corpus import CorpusLoader
+from framework.data.sampling.corpus import open_corpus
+from framework.distributed.parallel_dims import ParallelDims
 from framework.errors import UserError
 
 
 @pytest.fixture
 def v1(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(HERE / "fixtures/v1", tmp_path / "v1"))
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "v1", tmp_path / "v1"))
     return tmp_path / "v1"
 
 
 def batches(config, tokenizer, steps):
     corpus = open_corpus(config.data, tokenizer, seed=config.run.seed, isolated=True)
-    feed = CorpusFeed(corpus, config.train.duration, 4, range(4))
+    loader = CorpusLoader(corpus, config.train.duration, BatchSchedule(4, ParallelDims()))
     parts = ("input_ids", "labels", "position_ids")
-    return {str(step): {part: getattr(feed.batch(int(step)), part).tolist() for part in parts} for step in steps}
+    return {str(step): {part: getattr(loader.batch(int(step)), part).tolist() for part in parts} for step in steps}
 
 
 def test_the_token_store_opens_without_its_sources_and_gives_the_same_batches(v1):
@@ -65,13 +68,13 @@ def test_a_key_that_is_newer_than_the_checkpoint_counts_as_its_default(v1):
     checkpoint = Checkpoint.find(v1 / "run")
     config = checkpoint.config
     del checkpoint.manifest["config"]["data"]["fim"]["spm_rate"]
-    check_config(checkpoint, config, branch=False)
+    check_config(point := ResumePoint(checkpoint, is_own=True), config)
     with pytest.raises(UserError, match=r"data\.fim\.spm_rate was 0\.5, and is 0\.9"):
-        check_config(checkpoint, load_config("run/config.yaml", ["data.fim.spm_rate=0.9"]), branch=False)
+        check_config(point, load_config("run/config.yaml", ["data.fim.spm_rate=0.9"]))
 
 
 def test_a_checkpoint_with_a_key_of_a_later_release_asks_for_an_upgrade(v1):
     checkpoint = Checkpoint.find(v1 / "run")
     checkpoint.manifest["config"]["train"]["novelty"] = 1
     with pytest.raises(UserError, match=r"Upgrade pretrain-framework.*novelty"):
-        check_config(checkpoint, load_config("run/config.yaml"), branch=False)
+        check_config(ResumePoint(checkpoint, is_own=True), load_config("run/config.yaml"))

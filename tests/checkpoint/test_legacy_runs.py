@@ -11,7 +11,7 @@ import shutil
 import pytest
 import torch
 from commands import _call
-from runs import HERE, assert_close, log_of, train, weights
+from runs import FIXTURES, assert_close, log_of, train, weights
 from safetensors.torch import load_file
 
 from framework import load_config
@@ -19,7 +19,7 @@ from framework import load_config
 
 @pytest.fixture
 def v1(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(HERE / "fixtures/v1-corrected", tmp_path / "v1"))
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "v1-corrected", tmp_path / "v1"))
     return tmp_path / "v1"
 
 
@@ -49,5 +49,5 @@ def test_whatever_reads_its_scrambled_checkpoint_warns(v1, command):
 
 
 def test_a_checkpoint_of_release_1_without_that_option_gets_no_warning(tmp_path):
-    status, _, err = _call(["export", shutil.copytree(HERE / "fixtures/v1/run", tmp_path / "run")])
+    status, _, err = _call(["export", shutil.copytree(FIXTURES / "v1/run", tmp_path / "run")])
     assert status == 0 and "scrambled" not in err

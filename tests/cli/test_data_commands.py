@@ -17,7 +17,7 @@ from corpora import (
 
 from framework import load_config
 from framework.cli import main
-from framework.data import Stream
+from framework.data.sampling.corpus import SampleStream
 
 MODEL = {
     "model_type": "llama",
@@ -81,9 +81,9 @@ def test_inspect_shows_the_batch_that_the_trainer_used(tmp_path, capsys, monkeyp
         {"name": name, "path": str(write_jsonl(tmp_path / f"{name}.jsonl", documents(20, name)))} for name in "ab"
     ]
     path = config_file(tmp_path, *sources, fim={}, stages=[{"start": "50%", "weights": {"b": 1}}])
-    used, batch = {}, Stream.batch
+    used, batch = {}, SampleStream.batch
     with monkeypatch.context() as patch:
-        patch.setattr(Stream, "batch", lambda self, *samples: used.setdefault(samples, batch(self, *samples)))
+        patch.setattr(SampleStream, "batch", lambda self, *samples: used.setdefault(samples, batch(self, *samples)))
         train(path)
     for step in range(1, 5):
         status, out, _ = pretrain(capsys, "inspect", path, "--step", str(step), "--json")

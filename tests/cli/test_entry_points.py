@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import yaml
 from ranks import on_ranks, wait_for
-from runs import HERE, ROOT, assert_close, log_of, metrics, saved_steps, train
+from runs import ROOT, TINY, assert_close, log_of, metrics, saved_steps, train
 
 from framework import Callback, Trainer
 from framework.checkpoint.manifest import Checkpoint
@@ -27,7 +27,7 @@ PRESETS = {path.stem: yaml.safe_load(path.read_text()) for path in sorted((ROOT 
 
 
 def arguments(config):
-    return [str(HERE / "tiny.yaml"), f"run.dir={config.run.dir}", f"data.sources.0.path={config.data.sources[0].path}"]
+    return [str(TINY), f"run.dir={config.run.dir}", f"data.sources.0.path={config.data.sources[0].path}"]
 
 
 def free_port():
@@ -131,7 +131,7 @@ def test_an_installed_package_trains_from_an_empty_folder(tmp_path, source):
 
 
 @pytest.mark.slow
-def test_a_batch_log_holds_no_bar_and_no_false_alarm_of_a_library(tiny, tmp_path):
+def test_a_batch_log_holds_no_progress_bar_and_no_needless_warning_of_a_library(tiny, tmp_path):
     """Loading a GPT-2 and merging an adapter into it would give all three."""
     train(base := tiny("base", "model.config={model_type: gpt2, n_embd: 8, n_head: 2, n_layer: 1}", "train.duration=1"))
     tuned = [f"model.pretrained={base.run.dir / 'final'}", "tokenizer={}", "model.lora.merge=true", "train.duration=1"]
@@ -206,12 +206,12 @@ def test_ranks_with_different_configs_are_refused(tiny):
         ({"callbacks": [Callback]}, "not an instance of framework.Callback"),
     ],
 )
-def test_the_trainer_refuses_a_name_where_it_takes_the_thing(tiny, given, message):
+def test_the_trainer_refuses_a_name_where_it_needs_an_object(tiny, given, message):
     with pytest.raises(TypeError, match=message):
         Trainer(**{"config": tiny()} | given)
 
 
-def test_the_version_is_the_packages(capsys):
+def test_the_version_flag_prints_the_packages_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]

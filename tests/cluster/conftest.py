@@ -3,16 +3,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from lab import obstacle, open_lab, until
-from runs import HERE, assert_close, log_of, metrics, train
+from lab import open_lab, until, why_unavailable
+from runs import TINY, assert_close, log_of, metrics, train
 
 from framework import load_config
-from framework.cli import main
 
 
 @pytest.fixture(scope="session")
 def _lab():
-    if reason := obstacle():
+    if reason := why_unavailable():
         (pytest.fail if os.environ.get("PRETRAIN_REQUIRE_CLUSTER") == "1" else pytest.skip)(reason)
     with open_lab() as lab:
         yield lab
@@ -33,23 +32,15 @@ def on_login_node(lab, monkeypatch):
 
 
 @pytest.fixture
-def pretrain(capfd):
-    """The command, in this process. Returns its output, and its messages too if it is to fail."""
-
-    def command(*arguments, status=0):
-        capfd.readouterr()
-        with pytest.raises(SystemExit) as ended:
-            main(list(map(str, arguments)))
-        output, messages = capfd.readouterr()
-        assert ended.value.code == status, messages
-        return output + messages * bool(status)
-
-    return command
+def fake_bin(tmp_path, monkeypatch):
+    """A folder that comes first on PATH, for stand-ins of a scheduler's commands."""
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+    return tmp_path / "bin"
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A tiny run that can be held at a step."""
+    """A tiny run that a test can pause at a step."""
 
     folder: Path
     corpus: Path
@@ -60,7 +51,7 @@ class Trial:
         factory = Path(__file__).with_name("held_model.py")
         overrides = {"run.dir": self.folder, "data.sources.0.path": self.corpus, "train.global_batch_size": 12}
         overrides |= {"model.factory": f"{factory}:build", "model.factory_args.folder": self.folder}
-        return [str(HERE / "tiny.yaml"), *(f"{key}={value}" for key, value in overrides.items())]
+        return [str(TINY), *(f"{key}={value}" for key, value in overrides.items())]
 
     @property
     def config(self):
@@ -77,7 +68,7 @@ class Trial:
     def wait_until_held(self):
         until((self.folder / "held").exists, "the run to reach its hold")
 
-    def assert_finished_on_the_curve(self):
+    def assert_finished_like_one_process(self):
         assert_close(metrics(self.config), self.expected)
         assert (self.folder / "final" / "model.safetensors").exists()
 

@@ -1,4 +1,4 @@
-"""A model factory that lets a test catch a job at a chosen step, through files in the run's folder."""
+"""A model factory that lets a test pause a job at a chosen step, through files in the run's folder."""
 
 import os
 import signal
@@ -12,11 +12,13 @@ from transformers import LlamaConfig, LlamaForCausalLM
 def build(vocab_size, folder):
     sizes = {"hidden_size": 18, "head_dim": 6, "intermediate_size": 37, "num_attention_heads": 3}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=vocab_size, num_hidden_layers=2, initializer_range=0.1, **sizes))
-    model.model.norm.register_forward_pre_hook(lambda module, _: _obey(Path(folder)) if module.training else None)
+    model.model.norm.register_forward_pre_hook(
+        lambda module, _: _follow_instructions(Path(folder)) if module.training else None
+    )
     return model
 
 
-def _obey(folder):
+def _follow_instructions(folder):
     rank, hold, metrics = dist.get_rank() if dist.is_initialized() else 0, folder / "hold", folder / "metrics.jsonl"
     (folder / f"pid-{rank}").write_text(str(os.getpid()))
     if (folder / f"fail-{rank}").exists():
@@ -26,10 +28,10 @@ def _obey(folder):
 
 
 def _wait(folder):
-    """Until the job is told to stop, or the test lets go."""
+    """Wait until the job is told to stop, or the test removes the file `hold`."""
     signals = []
-    trainers = signal.signal(signal.SIGTERM, lambda *arguments: signals.append(trainers(*arguments)))
+    original = signal.signal(signal.SIGTERM, lambda *arguments: signals.append(original(*arguments)))
     (folder / "held").touch()
     while (folder / "hold").exists() and not (signals or (folder / "STOP").exists()):
         time.sleep(0.1)
-    signal.signal(signal.SIGTERM, trainers)
+    signal.signal(signal.SIGTERM, original)

@@ -15,6 +15,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psutil
+from runs import ROOT
 
 ADDRESSES = {"head": "10.77.0.10", "n1": "10.77.0.11", "n2": "10.77.0.12"}
 NODES = ("n1", "n2")
@@ -68,8 +69,8 @@ PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 
 
-def obstacle():
-    """Why no cluster can be made here, if so."""
+def why_unavailable():
+    """The reason why no cluster can be made here, or None."""
     if sys.platform != "linux" or os.geteuid():
         return "the two-host cluster needs root on Linux"
     if missing := [package for program, package in PACKAGES.items() if not shutil.which(program, path=_PATH)]:
@@ -81,7 +82,7 @@ def obstacle():
 def until(condition, what):
     deadline = time.monotonic() + PATIENCE
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"waited in vain for {what}"
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
         time.sleep(0.3)
     return result
 
@@ -94,6 +95,7 @@ class Lab:
         self.env = {
             "PATH": f"{state}/bin:{_PATH}",
             "HOME": f"{state}/home",
+            "PYTHONPATH": str(ROOT),
             "LANG": "C.UTF-8",
             "SLURM_CONF": f"{state}/slurm.conf",
             "PRETRAIN_CACHE": f"{state}/cache",
@@ -118,7 +120,16 @@ class Lab:
         return state, int(restarts)
 
     def wait_until_over(self, job):
-        until(lambda: not self.run("head", "squeue", "-h", "-j", job), f"job {job} to leave the queue")
+        hastened = set()
+
+        def is_over():
+            row = self.run("head", "squeue", "-h", "-OReason:60,RestartCnt", "-j", job).split()
+            if row[:1] == ["BeginTime"] and row[1] not in hastened:  # Slurm delays a requeued job by `cred_expire`.
+                hastened.add(row[1])
+                self.run("head", "scontrol", "update", f"JobId={job}", "StartTime=now+2")
+            return not row
+
+        until(is_over, f"job {job} to leave the queue")
         return self.slurm_state(job)
 
     def connect(self):
@@ -200,19 +211,8 @@ def open_lab():
 @contextmanager
 def _host(name, state):
     """Yields the id of the host's first process. When that ends, the kernel ends all the others."""
-    command = [
-        "unshare",
-        *_NAMESPACES,
-        "--fork",
-        "--mount-proc",
-        "--kill-child",
-        "bash",
-        "-ec",
-        _BOOT,
-        "-",
-        name,
-        state,
-    ]
+    unshare = ["unshare", *_NAMESPACES, "--fork", "--mount-proc", "--kill-child"]
+    command = [*unshare, "bash", "-ec", _BOOT, "-", name, state]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env={"PATH": _PATH}) as host:
         assert host.stdout.readline() == b"ready\n", f"{name} did not come up"
         yield psutil.Process(host.pid).children()[0].pid

@@ -1,10 +1,11 @@
-"""Every launcher and wrapper, for real, on two hosts."""
+"""Every real launcher and launch script, on two hosts."""
 
 import signal
 import sys
 
 import psutil
 import pytest
+from commands import pretrain
 from lab import NODES, finish, script, until
 from runs import ROOT, ZERO3, saved_steps
 
@@ -14,8 +15,8 @@ SCRIPT = ROOT / "launch" / "pretrain.py"
 AWKWARD = """it's a "run" $HOME `id` 100%j é"""
 SECRET = {"WANDB_API_KEY": "made-up-for-this-test"}
 
-# Where each starts, its command with {node} for the node's rank, an override, and the launcher and stage in the log.
-WAYS = {
+# The hosts that run it, its command with {node} for the node's rank, an override, and the logged launcher and stage.
+LAUNCHES = {
     "accelerate": (
         NODES,
         f"accelerate launch --config_file {ROOT}/accelerate_configs/multinode.yaml"
@@ -43,7 +44,7 @@ WAYS = {
     "mpirun": (["head"], "mpirun --allow-run-as-root --hostfile hosts python", "train.deepspeed=zero2", "mpirun", 2),
 }
 # These two set no MASTER_ADDR, which Accelerate asks for only without DeepSpeed.
-WAYS |= {f"{way}-ddp": (*WAYS[way][:2], "train.deepspeed=null", way, 0) for way in ("srun", "mpirun")}
+LAUNCHES |= {f"{name}-ddp": (*LAUNCHES[name][:2], "train.deepspeed=null", name, 0) for name in ("srun", "mpirun")}
 
 
 def assert_no_secret_in(folder):
@@ -52,10 +53,10 @@ def assert_no_secret_in(folder):
 
 
 @pytest.mark.parametrize(
-    "way", [way if way in ("srun", "mpirun") else pytest.param(way, marks=pytest.mark.slow) for way in WAYS]
+    "name", [name if name in ("srun", "mpirun") else pytest.param(name, marks=pytest.mark.slow) for name in LAUNCHES]
 )
-def test_each_launcher_forms_one_job_on_the_single_process_curve(lab, trial, tmp_path, way):
-    hosts, command, zero, launcher, stage = WAYS[way]
+def test_each_launcher_forms_one_job_that_trains_like_one_process(lab, trial, tmp_path, name):
+    hosts, command, zero, launcher, stage = LAUNCHES[name]
     (tmp_path / "hosts").write_text("n1 slots=1\nn2 slots=1\n")
     (tmp_path / "ds_configs").symlink_to(ROOT / "ds_configs")
     launchers = [
@@ -64,7 +65,7 @@ def test_each_launcher_forms_one_job_on_the_single_process_curve(lab, trial, tmp
     ]
     for process in launchers:
         finish(process)
-    trial.assert_finished_on_the_curve()
+    trial.assert_finished_like_one_process()
     opening = trial.log.splitlines()[:3]
     assert opening[0].endswith(f"2 ranks, started by {launcher}")
     assert opening[1:] == ["  n1: rank 0 on CPU", "  n2: rank 1 on CPU"]
@@ -87,7 +88,7 @@ def test_the_hostfile_wrapper_runs_hierarchical_zero_and_carries_the_environment
         assert SECRET["WANDB_API_KEY"] not in lab.run(host, "ps", "-ewwo", "args")
     (trial.folder / "hold").unlink()
     finish(wrapper)
-    trial.assert_finished_on_the_curve()
+    trial.assert_finished_like_one_process()
     assert "n1: rank 0, 1 on CPU\n  n2: rank 2, 3 on CPU" in trial.log
     assert_no_secret_in(tmp_path)
 
@@ -125,7 +126,7 @@ def test_the_nodes_get_to_save_when_the_wrapper_is_interrupted(lab, tmp_path, in
 
 @pytest.mark.parametrize("trial", [AWKWARD], indirect=True, ids=["awkward"])
 @pytest.mark.slow
-def test_the_pbs_script_trains_and_stops_and_the_lsf_script_goes_on(lab, trial, tmp_path, pretrain):
+def test_the_pbs_script_trains_and_stops_and_the_lsf_script_resumes(lab, trial, tmp_path):
     # Neither scheduler can be installed. These two start a task as their manuals say, and note that they did.
     remote = 'touch "$0.used"; host=$(sed -n "$(($2 + 1))p" "$PBS_NODEFILE"); shift 3; ssh -n "$host" "${*@Q}"'
     script(tmp_path / "bin/pbsdsh", remote + ' || echo "pbsdsh: task 0x00000002 exit status $?"')
@@ -148,7 +149,7 @@ def test_the_pbs_script_trains_and_stops_and_the_lsf_script_goes_on(lab, trial, 
     assert "stopped: rank 0 got SIGTERM" in pretrain("status", trial.folder)
 
     lab.run("n1", "bash", tmp_path / "lsf.sh", env=env)
-    trial.assert_finished_on_the_curve()
+    trial.assert_finished_like_one_process()
     assert trial.log.count("n1: rank 0 on CPU\n  n2: rank 1 on CPU") == 2
     assert len(list(tmp_path.glob("set-up-*-n?"))) == 4
     assert len(list(tmp_path.glob("bin/*.used"))) == 2

@@ -5,10 +5,13 @@ import shlex
 import sys
 
 import pytest
+from commands import figures, pretrain, refusal
 from lab import script, until
-from runs import HERE, ROOT, saved_steps
+from runs import ROOT, TINY, saved_steps
 
-from framework.cluster.schedulers import Ticket
+from framework.cluster.schedulers import JobRecord
+from framework.cluster.stop_cause import StopCause
+from framework.storage.run_folder import RunFolder
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("cluster"), pytest.mark.timeout(1200)]
 
@@ -16,26 +19,26 @@ AWKWARD = """it's a "run" $HOME `id` 100%j é"""
 
 
 @pytest.fixture
-def submit(on_login_node, pretrain, trial):
+def submit(on_login_node, trial):
     def command(*options):
         pretrain("submit", *trial.arguments, "--scheduler=slurm", *options)
-        return Ticket.read(trial.folder).id
+        return JobRecord.read(RunFolder(trial.folder)).id
 
     return command
 
 
 @pytest.fixture
-def status(on_login_node, pretrain):
-    return lambda folder: json.loads(pretrain("status", folder, "--json"))
+def status(on_login_node):
+    return lambda folder: figures("status", folder)
 
 
 @pytest.mark.parametrize("trial", [AWKWARD], indirect=True, ids=["awkward"])
-def test_a_job_is_warned_saves_requeues_and_finishes(lab, trial, submit, status, pretrain, monkeypatch):
+def test_a_job_is_warned_saves_requeues_and_finishes(lab, trial, submit, status, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "made-up-for-this-test")
     trial.hold_after(2)
     job = submit("train.deepspeed=zero2", "--nodes=2", "--time=10h", "--prepare")
     assert status(trial.folder).items() >= {"state": "queued", "job": job}.items()
-    assert "is queued already" in pretrain("submit", *trial.arguments, status=2)
+    assert "is queued already" in refusal("submit", *trial.arguments)
     trial.wait_until_held()
     assert status(trial.folder).items() >= {"state": "running", "step": 2, "hosts": ["n1", "n2"]}.items()
 
@@ -46,7 +49,7 @@ def test_a_job_is_warned_saves_requeues_and_finishes(lab, trial, submit, status,
     assert status(trial.folder)["state"] == "queued"
 
     assert lab.wait_until_over(job) == ("COMPLETED", 1)
-    trial.assert_finished_on_the_curve()
+    trial.assert_finished_like_one_process()
     assert status(trial.folder).items() >= {"state": "finished", "step": 8, "total_steps": 8}.items()
     assert (trial.folder / f"slurm-{job}.out").read_text().count("n1: rank 0 on CPU\n  n2: rank 1 on CPU") == 2
     assert "Training a char tokenizer" not in trial.log
@@ -62,13 +65,13 @@ def test_a_job_that_loses_a_rank_recovers(lab, trial, submit):
     lab.run("n2", "kill", "-KILL", (trial.folder / "pid-1").read_text())
     (trial.folder / "hold").unlink()
     assert lab.wait_until_over(job) == ("COMPLETED", 1)
-    trial.assert_finished_on_the_curve()
+    trial.assert_finished_like_one_process()
     assert "Resuming from step 4" in trial.log
     assert "n2: task 1: Killed" in (trial.folder / f"slurm-{job}.out").read_text()
 
 
 @pytest.mark.slow
-def test_a_job_cancelled_on_two_nodes_saves_stays_out_and_finishes_on_one(lab, trial, submit, status):
+def test_a_job_cancelled_on_two_nodes_saves_is_not_requeued_and_can_finish_on_one(lab, trial, submit, status):
     trial.hold_after(2)
     job = submit("train.deepspeed=zero1", "--nodes=2")
     trial.wait_until_held()
@@ -78,7 +81,7 @@ def test_a_job_cancelled_on_two_nodes_saves_stays_out_and_finishes_on_one(lab, t
     assert saved_steps(trial.config) == [3]
 
     assert lab.wait_until_over(submit("--nodes=1")) == ("COMPLETED", 0)
-    trial.assert_finished_on_the_curve()
+    trial.assert_finished_like_one_process()
     assert "Resuming from step 3" in trial.log
 
 
@@ -103,7 +106,7 @@ def stand_in(lab, tmp_path):
         text = (ROOT / "launch/slurm.sh").read_text().replace("#SBATCH --gpus-per-node=8\n", "")
         text = text.replace("retries=10", "retries=2").replace('"$launcher"', f'"$launcher {ranks}"')
         (tmp_path / "copy.sh").write_text(text)
-        command = "sbatch", "--parsable", "--cpus-per-task=16", *options, "copy.sh", HERE / "tiny.yaml", "run.dir=run"
+        command = "sbatch", "--parsable", "--cpus-per-task=16", *options, "copy.sh", TINY, "run.dir=run"
         return lab.run("head", *command, cwd=tmp_path, env={"PYTHON": sys.executable}).strip()
 
     return queue
@@ -118,15 +121,15 @@ def stand_in(lab, tmp_path):
     ],
     ids=["no progress", "too many crashes", "config error"],
 )
-def test_a_job_gives_up(lab, stand_in, status, tmp_path, body, restarts, reason):
+def test_a_job_that_cannot_succeed_gives_up_and_says_why(lab, stand_in, status, tmp_path, body, restarts, reason):
     assert lab.wait_until_over(stand_in(body)) == ("FAILED", restarts)
     facts = status(tmp_path / "run")
     assert facts["state"] == "failed"
     assert reason in facts["reason"]
 
 
-def test_a_warning_outlasts_ranks_that_take_it_for_an_old_one(lab, stand_in, tmp_path):
-    stopped = shlex.quote(json.dumps({"state": "stopped", "reason": "STOP was found in the run's folder"}))
+def test_the_stop_file_is_written_again_if_starting_ranks_remove_it(lab, stand_in, tmp_path):
+    stopped = shlex.quote(json.dumps({"state": "stopped", "cause": StopCause.STOP_FILE}))
     wait = "until [[ -e STOP ]]; do sleep .1; done"
     job = stand_in(f"((start)) && exit; touch up; {wait}; rm STOP; {wait}; echo {stopped} >status.json", "--nodes=1")
     until((tmp_path / "run/up").exists, "the start")
@@ -142,7 +145,7 @@ def test_ranks_have_time_to_save_after_scancel(lab, stand_in, tmp_path):
     assert len(list(tmp_path.glob("run/saved-*"))) == 2
 
 
-def test_a_preempted_job_comes_back_where_slurm_would_cancel_it(lab, stand_in, tmp_path):
+def test_a_preempted_job_is_requeued_where_slurm_would_cancel_it(lab, stand_in, tmp_path):
     job = stand_in("((start)) && exit; touch up; exec sleep 9999")
     until((tmp_path / "run/up").exists, "the start")
     lab.run("head", "sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true", cwd=tmp_path)
@@ -151,7 +154,7 @@ def test_a_preempted_job_comes_back_where_slurm_would_cancel_it(lab, stand_in, t
 
 
 @pytest.mark.slow
-def test_a_job_that_overruns_its_limit_still_goes_on(lab, stand_in, tmp_path):
+def test_a_job_that_overruns_its_limit_is_still_requeued(lab, stand_in, tmp_path):
     job = stand_in("((start)) && exit; trap '' USR1 TERM; touch up; exec sleep 9999")
     until((tmp_path / "run/up").exists, "the start")
     lab.run("head", "scontrol", "update", f"JobId={job}", "EndTime=now+2")
@@ -159,7 +162,7 @@ def test_a_job_that_overruns_its_limit_still_goes_on(lab, stand_in, tmp_path):
     assert "DUE TO TIME LIMIT" in (tmp_path / f"slurm-{job}.out").read_text()
 
 
-def test_a_job_that_slurm_refuses_leaves_nothing_queued(lab, trial, on_login_node, pretrain):
+def test_a_job_that_slurm_refuses_leaves_nothing_queued(lab, trial, on_login_node):
     options = "--prepare", "--prepare-directive=--hold", "--partition=nowhere"
-    assert "invalid partition" in pretrain("submit", *trial.arguments, *options, status=2)
+    assert "invalid partition" in refusal("submit", *trial.arguments, *options)
     assert not lab.run("head", "squeue", "-h")

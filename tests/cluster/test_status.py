@@ -1,81 +1,26 @@
-"""When a job goes on, and what `pretrain status` makes of a run."""
+"""What `pretrain status` reports about a run."""
 
 import json
 import os
 import subprocess
 import sys
 import time
-from dataclasses import replace
 
 import pytest
+from commands import figures, pretrain, refusal
 from lab import script
 from runs import At, train
 
-from framework.cluster.keeper import Ending, judge
-from framework.cluster.schedulers import Standing, Ticket
-from framework.folder import RunFolder
-
-TICKET = Ticket("slurm", "7")
-STOPPED = Ending((), "stopped", "STOP was found in the run's folder", False, True, Standing("RUNNING"))
-CRASHED = Ending(
-    ("n2: task 1: Exited with exit code 1", "n1: task 0: Terminated"),
-    "failed",
-    "a disk broke",
-    False,
-    True,
-    Standing("RUNNING"),
-)
+from framework.cluster import lease
+from framework.cluster.schedulers import JobRecord
+from framework.storage.run_folder import RunFolder
 
 
-@pytest.mark.parametrize(
-    ("ending", "state"),
-    [
-        (replace(STOPPED, warned=True), "queued"),
-        (replace(STOPPED, reason="rank 3 got SIGTERM"), "queued"),
-        (replace(STOPPED, reason="run.time_limit is 2 h"), "queued"),
-        (replace(CRASHED, warned=True, standing=Standing("COMPLETING", "TimeLimit")), "queued"),
-        (CRASHED, "queued"),
-        (STOPPED, "stopped"),
-        (replace(STOPPED, reason="STOP says: rank 3 got SIGBUS, so look at its node"), "stopped"),
-        (replace(STOPPED, reason="run.stop_after_step is 5"), "stopped"),
-        (replace(STOPPED, warned=True, standing=Standing("COMPLETING")), "stopped"),
-        (replace(CRASHED, standing=Standing("COMPLETING", preempted=True)), "stopped"),
-        (replace(STOPPED, warned=True, state="finished", reason=None), "finished"),
-        (replace(STOPPED, state=None, reason=None, progressed=False), "finished"),
-        (
-            replace(CRASHED, failures=("n1: task 0: Killed", "n2: task 1: Exited with exit code 2"), warned=True),
-            "failed",
-        ),
-    ],
-)
-def test_which_endings_requeue(ending, state):
-    assert judge(TICKET, ending, retries=1).state == state
-
-
-def states_after(endings, retries):
-    tickets = [TICKET]
-    for ending in endings:
-        tickets.append(judge(tickets[-1], ending, retries))
-    return [ticket.state for ticket in tickets[1:]]
-
-
-def test_time_limits_and_preemptions_use_up_no_retries():
-    preempted = Ending(("n1: task 0: Terminated",), None, None, False, False, Standing("RUNNING", preempted=True))
-    signalled = replace(CRASHED, failures=("n1: task 0: Exited with exit code 138", *CRASHED.failures))
-    endings = [replace(STOPPED, warned=True), preempted, preempted, signalled] * 10 + [CRASHED] * 2
-    assert states_after(endings, retries=1) == ["queued"] * 41 + ["failed"]
-
-
-def test_only_starts_in_a_row_count_as_no_progress():
-    idle, too_short = replace(CRASHED, progressed=False), replace(STOPPED, warned=True, progressed=False)
-    assert states_after([idle, CRASHED, idle, too_short], retries=9) == ["queued"] * 3 + ["failed"]
-
-
-def test_status_follows_a_run_through_its_life(tiny, pretrain):
+def test_status_follows_a_run_from_its_start_to_its_end(tiny):
     config, seen = tiny("run", "run.stop_after_step=5"), []
 
     def look(_run=None):
-        seen.append(json.loads(pretrain("status", config.run.dir, "--json")))
+        seen.append(figures("status", config.run.dir))
 
     rows = train(config, callbacks=[At(3, look)])
     text = pretrain("status", config.run.dir)
@@ -94,13 +39,14 @@ def test_status_follows_a_run_through_its_life(tiny, pretrain):
 
 
 @pytest.mark.parametrize(("age", "state"), [(0, "running"), (600, "failed")])
-def test_a_job_on_another_host_is_judged_by_its_heartbeat(tmp_path, pretrain, age, state):
+def test_a_job_on_another_host_is_judged_by_its_heartbeat(tmp_path, monkeypatch, age, state):
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.1)
     folder = RunFolder(tmp_path)
     folder.update_status(state="running")
     folder.lease.mkdir()
     (owner := folder.lease / "owner.json").write_text(json.dumps({"host": "elsewhere"}))
     os.utime(owner, (time.time() - age,) * 2)
-    assert json.loads(pretrain("status", tmp_path, "--json"))["state"] == state
+    assert figures("status", tmp_path)["state"] == state
 
 
 @pytest.mark.parametrize(
@@ -114,14 +60,14 @@ def test_a_job_on_another_host_is_judged_by_its_heartbeat(tmp_path, pretrain, ag
         ("echo 'Unable to contact slurm controller' >&2; exit 1", "may be out of date"),
     ],
 )
-def test_status_answers_before_the_ranks_have_started_and_without_torch(tmp_path, answer, line):
-    TICKET.write(tmp_path)
-    env = os.environ | {"PATH": f"{script(tmp_path / 'bin/squeue', answer).parent}:{os.environ['PATH']}"}
+def test_status_answers_before_the_ranks_have_started_and_without_torch(tmp_path, fake_bin, answer, line):
+    JobRecord("slurm", "7").write(RunFolder(tmp_path))
+    script(fake_bin / "squeue", answer)
     command = [sys.executable, "-X", "importtime", "-m", "framework", "status", tmp_path]
-    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120, check=True)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
     assert line in done.stdout + done.stderr
     assert " torch\n" not in done.stderr
 
 
-def test_status_of_a_folder_that_is_no_run(tmp_path, pretrain):
-    assert "is not a run's folder" in pretrain("status", tmp_path, status=2)
+def test_a_folder_without_a_run_is_refused(tmp_path):
+    assert "is not a run's folder" in refusal("status", tmp_path)

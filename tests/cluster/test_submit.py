@@ -1,45 +1,32 @@
 """What `pretrain submit` checks and writes. None of this needs a scheduler."""
 
-import json
 import os
 import shutil
 import subprocess
 import sys
 
 import pytest
+from commands import figures, pretrain, refusal
 from lab import script
-from runs import HERE, ROOT
+from runs import ROOT, TINY
 
 from framework import load_config
-from framework.cluster.scripts import examples, parse_time
 
 AWKWARD = """a b'c"d $HOME $(touch oops) `touch oops` \\n * #\nnext"""
 
 
 @pytest.fixture
-def submit(pretrain, tmp_path, corpus, monkeypatch):
+def submit(tmp_path, corpus, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    config = HERE / "tiny.yaml", "run.dir=run", f"data.sources.0.path={corpus}"
-    return lambda *words, status=0: pretrain("submit", *config, *words, status=status)
+    config = TINY, "run.dir=run", f"data.sources.0.path={corpus}"
+    return lambda *words, call=pretrain: call("submit", *config, *words)
 
 
-@pytest.fixture
-def tools(tmp_path, monkeypatch):
-    """A folder that comes first on PATH, for stand-ins of a scheduler's commands."""
-    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
-    return tmp_path / "bin"
-
-
-def test_the_examples_are_what_the_templates_give():
-    written = {path.name: path.read_text() for path in (ROOT / "launch").glob("*.sh")}
-    assert written == examples(), "run: python -m framework.cluster.scripts launch"
-
-
-def test_every_script_passes_shellcheck(submit, tmp_path, tools):
+def test_every_script_passes_shellcheck(submit, tmp_path, fake_bin):
     if not shutil.which("shellcheck"):
         (pytest.fail if os.environ.get("PRETRAIN_REQUIRE_CLUSTER") == "1" else pytest.skip)("needs shellcheck")
     for scheduler, command, answer in [("slurm", "sbatch", "1"), ("pbs", "qsub", "1.x"), ("lsf", "bsub", "Job <1>")]:
-        script(tools / command, f"echo '{answer}'")
+        script(fake_bin / command, f"echo '{answer}'")
         submit(f"--scheduler={scheduler}", f"run.dir={scheduler}", "--prepare", "--setup=module load cuda")
     scripts = [*(ROOT / "launch").glob("*.sh"), *tmp_path.glob("*/*.sh")]
     assert len(scripts) == 10
@@ -65,10 +52,10 @@ def test_a_dry_run_prints_the_directives_and_writes_nothing(submit, tmp_path, mo
     assert not list(tmp_path.iterdir())
 
 
-def what_the_job_runs(text, tmp_path, tools):
-    """The config that a script hands on, and the folder in which it does."""
-    python = script(tools / "python", f'printf "%s\\0" "$PWD" "$@" >{tmp_path}/words')
-    script(tools / "scontrol", "echo localhost")
+def what_the_job_runs(text, tmp_path, fake_bin):
+    """The config that a script passes to the trainer, and the folder in which it starts the trainer."""
+    python = script(fake_bin / "python", f'printf "%s\\0" "$PWD" "$@" >{tmp_path}/words')
+    script(fake_bin / "scontrol", "echo localhost")
     (tmp_path / "nodes").write_text("localhost\n")
     env = os.environ | {"PBS_NODEFILE": str(tmp_path / "nodes"), "LSB_MCPU_HOSTS": "localhost 4", "SLURM_JOB_ID": "1"}
     subprocess.run(["bash", "-c", text.replace(sys.executable, str(python))], cwd="/", env=env, check=True, timeout=60)
@@ -78,11 +65,11 @@ def what_the_job_runs(text, tmp_path, tools):
 
 
 @pytest.mark.parametrize("scheduler", ["slurm", "pbs", "lsf"])
-def test_paths_and_overrides_stay_text(submit, tmp_path, tools, monkeypatch, scheduler):
+def test_paths_and_overrides_are_not_interpreted_by_the_shell(submit, tmp_path, fake_bin, monkeypatch, scheduler):
     (here := tmp_path / AWKWARD).mkdir()
     monkeypatch.chdir(here)
     text = submit(f"--scheduler={scheduler}", f"run.dir={AWKWARD}", f"eval.prompts.0={AWKWARD}", "--dry-run")
-    config, folder = what_the_job_runs(text, tmp_path, tools)
+    config, folder = what_the_job_runs(text, tmp_path, fake_bin)
     assert (str(config.run.dir), config.eval.prompts, folder) == (AWKWARD, (AWKWARD,), str(here))
     assert not list(tmp_path.rglob("oops"))
 
@@ -90,9 +77,9 @@ def test_paths_and_overrides_stay_text(submit, tmp_path, tools, monkeypatch, sch
 @pytest.mark.parametrize(
     ("scheduler", "own", "seconds"), [("pbs", "null", 6600), ("lsf", "9h", 6600), ("pbs", "1h", 3600)]
 )
-def test_without_a_warning_the_run_stops_itself_before_the_limit(submit, tmp_path, tools, scheduler, own, seconds):
+def test_without_a_warning_the_run_stops_itself_before_the_limit(submit, tmp_path, fake_bin, scheduler, own, seconds):
     text = submit(f"--scheduler={scheduler}", f"run.time_limit={own}", "--time=2h", "--dry-run")
-    assert what_the_job_runs(text, tmp_path, tools)[0].run.time_limit.seconds == seconds
+    assert what_the_job_runs(text, tmp_path, fake_bin)[0].run.time_limit.seconds == seconds
 
 
 @pytest.mark.parametrize(
@@ -118,20 +105,16 @@ def test_without_a_warning_the_run_stops_itself_before_the_limit(submit, tmp_pat
         (["--setup=export https_proxy=http://me:made-up@proxy"], "a password in a URL"),
     ],
 )
-def test_a_mistake_is_found_before_anything_is_written_or_queued(submit, tmp_path, tools, monkeypatch, words, message):
+def test_a_mistake_is_found_before_anything_is_written_or_queued(
+    submit, tmp_path, fake_bin, monkeypatch, words, message
+):
     monkeypatch.setenv("WANDB_API_KEY", "made-up-for-this-test")
     for command in ("sbatch", "qsub"):
-        script(tools / command, f"touch {tmp_path}/queued; echo 1")
-    output = submit(*words, status=2)
+        script(fake_bin / command, f"touch {tmp_path}/queued; echo 1")
+    output = submit(*words, call=refusal)
     assert message in output
     assert "made-up" not in output
     assert [path.name for path in tmp_path.iterdir()] == ["bin"]
-
-
-def test_a_line_that_only_fetches_a_secret_is_allowed(submit):
-    lines = 'export HF_TOKEN="$(cat ~/token)"', "export TOKENIZERS_PARALLELISM=false HF_TOKEN_PATH=/keys/hf"
-    text = submit(*(f"--setup={line}" for line in lines), "--dry-run")
-    assert all(line in text for line in lines)
 
 
 @pytest.mark.parametrize(
@@ -141,38 +124,34 @@ def test_a_line_that_only_fetches_a_secret_is_allowed(submit):
         ("lsf", ("bsub", "Job <$n> is submitted to queue <normal>."), "-w done(1) -ti", ("bjobs", "PEND")),
     ],
 )
-def test_training_waits_for_the_tokenizing_job(submit, pretrain, tmp_path, tools, scheduler, submits, dependency, asks):
-    script(tools / submits[0], f'echo "$*" >>calls; n=$(grep -c "" calls); cat >"got-$n"; echo "{submits[1]}"')
-    script(tools / asks[0], f"echo '{asks[1]}'")
+def test_training_waits_for_the_tokenizing_job(submit, tmp_path, fake_bin, scheduler, submits, dependency, asks):
+    script(fake_bin / submits[0], f'echo "$*" >>calls; n=$(grep -c "" calls); cat >"got-$n"; echo "{submits[1]}"')
+    script(fake_bin / asks[0], f"echo '{asks[1]}'")
     submit(f"--scheduler={scheduler}", "--nodes=3", "--gpus-per-node=2", "--partition=gpus", "--prepare")
     first, second = ((tmp_path / "run" / name).read_text() for name in ("got-1", "got-2"))
     assert (tmp_path / "run/calls").read_text().splitlines() == ["", dependency]
     assert "framework prepare" in first
     assert "gpu" not in first.partition("set -e")[0]
     assert second == (tmp_path / "run/job.sh").read_text()
-    assert json.loads(pretrain("status", "run", "--json"))["state"] == "queued"
+    assert figures("status", "run")["state"] == "queued"
 
 
-def test_a_queued_job_keeps_the_config_that_was_submitted(pretrain, tmp_path, tools, corpus):
-    script(tools / "sbatch", "echo 1")
-    source = shutil.copy(HERE / "tiny.yaml", tmp_path / "mine.yaml")
+def test_a_queued_job_keeps_the_config_that_was_submitted(tmp_path, fake_bin, corpus):
+    script(fake_bin / "sbatch", "echo 1")
+    source = shutil.copy(TINY, tmp_path / "mine.yaml")
     pretrain("submit", source, f"run.dir={tmp_path}/run", f"data.sources.0.path={corpus}")
     source.write_text("train: {duration: 99}")
-    config, _ = what_the_job_runs((tmp_path / "run/job.sh").read_text(), tmp_path, tools)
+    config, _ = what_the_job_runs((tmp_path / "run/job.sh").read_text(), tmp_path, fake_bin)
     assert config.train.duration.amount == 8
 
 
-@pytest.mark.parametrize(
-    ("text", "seconds"), [("90min", 5400), ("1.5 h", 5400), ("01:30:00", 5400), ("2-00:00:01", 172801)]
-)
-def test_time_limits(text, seconds):
-    assert parse_time(text) == seconds
-
-
-@pytest.mark.parametrize("lines", ["", "# none\n", "a slots=2\nb slots=1\n", "a slots=many\n"])
-def test_a_hostfile_must_give_each_host_the_same_slots(tmp_path, tools, lines):
-    script(tools / "ssh", "exit 9")
-    (tmp_path / "hosts").write_text(lines)
-    done = subprocess.run([ROOT / "launch/hostfile.sh", tmp_path / "hosts"], capture_output=True, text=True, timeout=60)
-    assert done.returncode == 2
-    assert "the same number of slots" in done.stderr
+@pytest.mark.parametrize("scheduler", ["lsf", "pbs", "slurm"])
+def test_a_line_break_in_an_override_starts_no_line_of_the_script(submit, scheduler):
+    override = "tokenizer.chat_template=a\n#BSUB -q other\r\n'\\é\x1b]0;title\x07\x1b[2J\x9b"
+    text = submit(f"--scheduler={scheduler}", override, "--dry-run")
+    assert "\n#BSUB -q" not in text and "\x1b" not in text
+    arguments = text[text.index("arguments=(") :].partition("\n)\n")[0]
+    shown = subprocess.run(
+        ["bash", "-c", f'{arguments}\n); printf %s "${{arguments[3]}}"'], capture_output=True, timeout=60
+    )
+    assert shown.stdout.decode() == override

@@ -49,7 +49,7 @@ def test_overrides_reach_into_lists_and_can_append(load):
     assert [(source.path, source.column) for source in config.data.sources] == [("x", "body"), ("y", None)]
 
 
-def test_an_override_of_the_models_origin_replaces_the_files():
+def test_an_override_of_the_models_source_replaces_the_files():
     config = load_config("demo", ["model.pretrained=gpt2"])
     assert (config.model.pretrained, config.model.config) == ("gpt2", None)
 
@@ -103,7 +103,7 @@ def test_a_mistake_is_named(load, text, overrides, message):
         load(text, *overrides)
 
 
-def test_a_doubled_key_in_json_is_an_error(load):
+def test_a_duplicate_key_in_json_is_an_error(load):
     with pytest.raises(UserError, match="'seed' is given twice"):
         load('{"run": {"seed": 1, "seed": 2}}', name="run.json")
 
@@ -115,7 +115,7 @@ def test_a_misspelt_recipe_gets_a_suggestion():
 
 @pytest.mark.parametrize("overrides", ["optimizer.lr=1", {"optimizer.lr": 1}])
 def test_overrides_are_a_list(overrides):
-    with pytest.raises(TypeError, match="a list of texts"):
+    with pytest.raises(TypeError, match="a list of strings"):
         load_config("demo", overrides)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from ranks import on_ranks
 from runs import DROPOUT, assert_close, assert_same_run, log_of, metrics
-from test_step import WHOLE_BATCH, llama, plain_loop, uneven_rows
+from step_reference import WHOLE_BATCH, llama, plain_loop, uneven_rows
 
 from framework import Trainer
 

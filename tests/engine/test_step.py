@@ -1,19 +1,16 @@
 """One step on every engine, against a plain torch loop."""
 
 import json
-import math
 
 import pytest
 import torch
-import torch.nn.functional as F
 from ranks import on_ranks
 from runs import ZERO3, At, assert_close, log_of, metrics, train, weights
-from transformers import AutoConfig, AutoModelForCausalLM
+from step_reference import WHOLE_BATCH, llama, plain_loop, uneven_rows
 
-from framework import Callback, Trainer
+from framework import Trainer
 from framework.errors import UserError
 
-TARGETS = (1, 3, 17, 60)
 ENGINES = {
     "one process": (1, []),
     "one process, accumulating": (1, ["train.micro_batch_size=1"]),
@@ -24,49 +21,6 @@ ENGINES = {
     "zero3, nothing kept": (2, [ZERO3, "model.gradient_checkpointing=true"]),
     "zero2 on one rank": (1, ["train.deepspeed=zero2"]),
 }
-WHOLE_BATCH = ["train.global_batch_size=4", "train.duration=6", "data.seq_len=64", "optimizer.max_grad_norm=0.85"]
-
-
-def llama():
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 18, "head_dim": 6, "intermediate_size": 37, "num_attention_heads": 3, "vocab_size": 41}
-    config = AutoConfig.for_model(
-        "llama", num_hidden_layers=2, tie_word_embeddings=True, initializer_range=0.1, **sizes
-    )
-    return AutoModelForCausalLM.from_config(config)
-
-
-def uneven_rows(targets=TARGETS):
-    ids = torch.randint(41, (len(targets), 61), generator=torch.Generator().manual_seed(1))
-    labels = torch.stack(
-        [row.masked_fill(torch.arange(61) < 61 - n, -100) for row, n in zip(ids, targets, strict=True)]
-    )
-    return [{"input_ids": row, "labels": row_labels} for row, row_labels in zip(ids, labels, strict=True)]
-
-
-def cosine(step, total=6, warmup=2, peak=3e-3):
-    if step <= warmup:
-        return peak * step / warmup
-    return peak * (0.1 + 0.9 * (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2)
-
-
-def plain_loop(model, items, z_loss=0.0):
-    """Every step trains on all of `items`, so their order does not matter."""
-    matrices, others = ([p for p in model.parameters() if (p.ndim > 1) == decays] for decays in (True, False))
-    groups = [{"params": matrices, "weight_decay": 0.1}, {"params": others, "weight_decay": 0.0}]
-    optimizer, rows = torch.optim.AdamW(groups, betas=(0.9, 0.95)), []
-    ids, labels = (torch.stack([item[key] for item in items]) for key in ("input_ids", "labels"))
-    for step in range(1, 7):
-        logits, wanted = model(ids).logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
-        loss = F.cross_entropy(logits, wanted) + z_loss * logits[wanted != -100].logsumexp(-1).square().mean()
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.85)
-        for group in optimizer.param_groups:
-            group["lr"] = cosine(step)
-        optimizer.step()
-        optimizer.zero_grad()
-        rows.append({"step": step, "train/loss": loss.item(), "train/grad_norm": norm.item(), "train/lr": cosine(step)})
-    return rows
 
 
 @pytest.fixture
@@ -161,58 +115,6 @@ def test_deepspeeds_fused_adam_matches_and_resumes(whole_batch, engine):
         )
     assert "DeepSpeed's FusedAdam" in log_of(config)
     assert_close(metrics(config), plain_loop(llama(), uneven_rows()))
-
-
-class AppliedRate(Callback):
-    """With a constant gradient Adam moves a weight by exactly the rate, so that shows which rate was applied."""
-
-    def on_start(self, run):
-        run.model.model.norm.weight.register_hook(torch.ones_like)
-        self.before = run.model.model.norm.weight[0].item()
-
-    def on_step(self, run):
-        self.before, before = run.model.model.norm.weight[0].item(), self.before
-        run.log({"moved": before - self.before})
-
-
-@pytest.mark.parametrize(
-    ("ranks", "micro_batch", "engine"), [(1, 6, "null"), (1, 2, "null"), (2, 3, "null"), (2, 1, "zero2")]
-)
-def test_the_applied_rate_is_the_schedules_also_after_a_resume(tiny, ranks, micro_batch, engine):
-    overrides = [f"train.micro_batch_size={micro_batch}", f"train.deepspeed={engine}", "optimizer.max_grad_norm=null"]
-    for stop in (3, "null"):
-        rows = train(tiny("run", *overrides, f"run.stop_after_step={stop}"), ranks, callbacks=[AppliedRate()])
-    assert [row["moved"] for row in rows] == pytest.approx([cosine(step, total=8) for step in range(1, 9)], abs=2e-7)
-
-
-FAMILIES = {
-    "gpt2": "{model_type: gpt2, n_embd: 12, n_layer: 1, n_head: 2}",
-    "llama": "{model_type: llama, hidden_size: 12, intermediate_size: 8, num_hidden_layers: 1, num_attention_heads: 2}",
-    "mamba": "{model_type: mamba, hidden_size: 12, num_hidden_layers: 1, state_size: 4}",
-}
-
-
-@pytest.mark.parametrize("decay_embeddings", [True, False])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_decay_spares_biases_norms_and_state_space_parameters(tiny, family, decay_embeddings):
-    before = {}
-
-    class ZeroGradients(Callback):
-        def on_start(self, run):
-            for name, parameter in run.model.named_parameters():
-                parameter.data.add_(1)
-                parameter.register_hook(torch.zeros_like)
-                before[name] = parameter.detach().clone()
-
-    overrides = ["optimizer.weight_decay=0.5", "optimizer.lr=0.2", "schedule.warmup=1", "train.duration=1"]
-    config = tiny(
-        "run", f"model.config={FAMILIES[family]}", f"optimizer.decay_embeddings={decay_embeddings}", *overrides
-    )
-    train(config, callbacks=[ZeroGradients()])
-    for name, after in weights(config).items():
-        spared = name.endswith(("bias", "A_log", ".D")) or "norm" in name or "ln_" in name
-        spared |= not decay_embeddings and any(word in name for word in ("wte", "wpe", "embed"))
-        torch.testing.assert_close(after, before[name] * (1 if spared else 0.9), msg=name)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import torch
 from commands import pretrain, refusal
 from ranks import on_ranks
-from runs import HERE, assert_close, log_of, tiny_config, train, weights
+from runs import TINY, assert_close, log_of, tiny_config, train, weights
 from safetensors.torch import load_file
 
 from framework import RunError, Trainer, UserError
@@ -106,7 +106,7 @@ def test_a_fragment_that_is_not_its_parameters_slice_ends_the_job_before_it_save
         kind._locate = swapped
         Trainer(config).train()
 
-    with pytest.raises(RunError, match=r"DeepSpeed keeps model\.layers\.0\.mlp\.gate_proj\.weight otherwise"):
+    with pytest.raises(RunError, match=r"DeepSpeed does not keep model\.layers\.0\.mlp\.gate_proj\.weight where"):
         on_ranks(2, work)
     assert len(list(config.run.dir.glob("checkpoints/step-*"))) == resumed
 
@@ -122,8 +122,12 @@ def test_a_fragment_that_is_not_its_parameters_slice_ends_the_job_before_it_save
         ({}, {"gradient_allreduce_op": "sum"}, "gradient_allreduce_op"),
         ({}, {"sequence_parallel_size": 2}, "sequence_parallel_size"),
         ({}, {"compile": {"backend": "eager"}}, "compile.backend"),
-        ({}, {"gradient_cliping": 2}, "gradient_cliping is no option of DeepSpeed. Did you mean 'gradient_clipping'"),
-        ({"offload_optimizer": {"devise": "cpu"}}, {}, "offload_optimizer.devise is no option"),
+        (
+            {},
+            {"gradient_cliping": 2},
+            "cliping is not an option of DeepSpeed. Did you mean 'gradient_clipping'",
+        ),
+        ({"offload_optimizer": {"devise": "cpu"}}, {}, "offload_optimizer.devise is not an option"),
         ({"overlap_comm": "perhaps"}, {}, "zero_optimization.overlap_comm"),
         ({}, {"communication_data_type": "fp7"}, "communication_data_type"),
         ({}, {"gradient_accumulation_steps": "two"}, "gradient_accumulation_steps must be a whole number"),
@@ -131,7 +135,7 @@ def test_a_fragment_that_is_not_its_parameters_slice_ends_the_job_before_it_save
     ],
 )
 def test_an_option_is_refused_by_name_by_run_plan_and_submit(tmp_path, corpus, zero, others, named):
-    arguments = HERE / "tiny.yaml", f"run.dir={tmp_path / 'run'}", f"data.sources.0.path={corpus}"
+    arguments = TINY, f"run.dir={tmp_path / 'run'}", f"data.sources.0.path={corpus}"
     option = deepspeed(tmp_path, 1, zero, **others)
     for command in (["plan"], ["submit", "--dry-run"]):
         message = refusal(*command, *arguments, option)
@@ -154,9 +158,7 @@ def test_options_that_are_off_or_unused_pass_and_the_unused_are_named(tiny, tmp_
 
 def test_the_older_spelling_of_offload_counts_as_offload(tmp_path, corpus):
     option = deepspeed(tmp_path, 2, {"cpu_offload": True})
-    plan = json.loads(
-        pretrain("plan", HERE / "tiny.yaml", f"data.sources.0.path={corpus}", option, "--gpu-type=H100", "--json")
-    )
+    plan = json.loads(pretrain("plan", TINY, f"data.sources.0.path={corpus}", option, "--gpu-type=H100", "--json"))
     assert plan["configured"]["optimizer"] == 0
 
 

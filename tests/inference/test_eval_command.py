@@ -65,7 +65,7 @@ def test_any_folder_on_any_text_agrees_with_transformers(trained, tmp_path):
 
 @pytest.mark.slow
 def test_gpt2_agrees_with_transformers(tmp_path):
-    text = (ROOT / "framework/training/recovery.py").read_text()[:3000] + "Naïve façade, 東京. " * 8
+    text = (ROOT / "framework/training/resume.py").read_text()[:3000] + "Naïve façade, 東京. " * 8
     (tmp_path / "text.txt").write_text(text)
     found = figures("eval", "openai-community/gpt2", "--data", tmp_path / "text.txt")
     assert found["eval/tokens"] > 1024
@@ -166,3 +166,11 @@ def test_the_harness_scores_a_local_task(trained, task, tmp_path, kind):
 def test_tasks_without_the_extra_say_how_to_install_it(trained, monkeypatch):
     monkeypatch.setitem(sys.modules, "lm_eval.tasks", None)
     assert '".[harness]"' in refusal("eval", trained("plain").run.dir, "--tasks", "hellaswag")
+
+
+def test_an_export_is_scored_with_the_isolation_that_auto_chose_for_its_run(tiny):
+    train(tiny("run", "data.isolate_documents=false", "run.stop_after_step=4"))
+    last = train(config := tiny("run"))[-1]
+    assert figures("eval", config.run.dir / "final")["eval/loss"] == pytest.approx(last["eval/loss"], rel=1e-6)
+    shutil.rmtree(config.run.dir / "checkpoints")
+    assert figures("eval", config.run.dir / "final")["eval/loss"] != pytest.approx(last["eval/loss"], rel=1e-6)

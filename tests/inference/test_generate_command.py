@@ -6,8 +6,8 @@ from commands import pretrain, refusal
 from runs import train
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from framework.folder import RunFolder
-from framework.tools.prompting import middle_prompt
+from framework.inference.generate import middle_prompt
+from framework.storage.run_folder import RunFolder
 
 
 @torch.no_grad()

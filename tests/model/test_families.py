@@ -1,4 +1,4 @@
-"""A sample of `tests/families.py`, which `make test-matrix` runs in full."""
+"""A sample of `tests/support/families.py`, which `make test-matrix` runs in full."""
 
 import re
 

@@ -5,8 +5,8 @@ from corpora import CHAT_TEMPLATE, documents, tokenizer, write_jsonl, write_toke
 from transformers import AutoTokenizer, GPT2Config, LlamaConfig
 
 from framework.config import Config
-from framework.data import tokenizer_fingerprint
-from framework.data.sample import Sample
+from framework.data.encoder import tokenizer_fingerprint
+from framework.data.prepare.tokenizer_sample import Sample
 from framework.errors import UserError
 from framework.model.tokenizer import added_tokens, build_tokenizer, complete_tokenizer
 

@@ -1,57 +1,13 @@
-"""Schedules and Muon, against torch's own."""
-
-import math
+"""Muon equals torch's own, on every engine."""
 
 import pytest
 import torch
-from runs import ZERO3, assert_close, log_of, train
+from runs import ZERO3, assert_close, train
 
-from framework.cluster.environment import Launch
-from framework.config.schema import OptimizerConfig, ScheduleConfig
-from framework.engine import World
-from framework.engine.muon import Muon
-from framework.optim import parameter_groups
-from framework.progress import Pace
-from framework.schedules import Schedule
-
-
-def rates(total=10, **settings):
-    schedule = Schedule.build(ScheduleConfig(**settings), 1.0, Pace(100, None, 0.1), total, (0, 0.0))
-    return [schedule(step) for step in range(1, total + 1)]
-
-
-@pytest.mark.parametrize(
-    ("settings", "expected"),
-    [
-        ({"name": "constant", "warmup": "200 tokens"}, [0.5, *[1] * 9]),
-        ({"name": "linear", "warmup": 1}, [1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1]),
-        ({"name": "wsd", "warmup": "20%", "decay": 4, "min_lr_ratio": 0}, [0.5, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25, 0]),
-        ({"warmup": 0, "min_lr_ratio": 0}, [math.cos(math.pi * step / 20) ** 2 for step in range(1, 11)]),
-    ],
-)
-def test_a_schedule_follows_its_formula(settings, expected):
-    assert rates(**settings) == pytest.approx(expected)
-
-
-def test_a_run_that_ends_in_its_warmup_and_a_cooldown_that_cannot_fall_are_pointed_out(tiny):
-    train(parent := tiny("parent", "train.duration=1"))
-    assert "this run of 1 never reaches optimizer.lr" in log_of(parent)
-    for floor, is_flat in ((0.5, True), (0, False)):
-        cooling = (f"run.init_from={parent.run.dir}", f"schedule={{name: cooldown, min_lr_ratio: {floor}}}")
-        train(child := tiny(f"child{floor}", "train.duration=2", *cooling))
-        assert ("starts at its floor" in log_of(child)) == is_flat
-
-
-@pytest.mark.parametrize("multiplier", [1, 2])
-def test_warm_restarts_are_torchs(multiplier):
-    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
-    scheduler, expected = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 3, multiplier, 0.1), []
-    for _ in range(30):
-        expected += scheduler.get_last_lr()
-        optimizer.step(), scheduler.step()
-    assert rates(30, name="cosine_restarts", warmup=0, first_period=3, period_multiplier=multiplier) == pytest.approx(
-        expected
-    )
+from framework.config.schema import OptimizerConfig
+from framework.distributed.parallel_dims import ParallelDims
+from framework.optim.groups import parameter_groups
+from framework.optim.muon import Muon
 
 
 def test_muon_moves_matrices_as_torchs_muon_does_and_the_rest_as_adamw():
@@ -61,7 +17,7 @@ def test_muon_moves_matrices_as_torchs_muon_does_and_the_rest_as_adamw():
     config = OptimizerConfig(name="muon", lr=0.01)
     groups = parameter_groups(dict(zip(ours, ["matrix", "matrix", "matrix", "embedding"], strict=True)), config)
     optimizers = [
-        Muon(groups, config, World(Launch(), torch.device("cpu")), torch.float32),
+        Muon(groups, config, ParallelDims(), torch.device("cpu"), torch.float32),
         torch.optim.Muon(theirs[:3], lr=0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(theirs[3:], lr=0.01, betas=(0.9, 0.95), weight_decay=0.1),
     ]

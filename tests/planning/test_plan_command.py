@@ -11,8 +11,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from framework import Trainer
 from framework.config import dump_config
+from framework.distributed.parallel_dims import Sharding
 from framework.engine.devices import GPUS, known_gpu
-from framework.model.cost import Cost, Sharding
+from framework.model.cost import Cost
 
 LLAMA_70B = {
     "model_type": "llama",
@@ -51,7 +52,7 @@ def large(tmp_path):
 
 def held_between_micro_batches(config):
     """Train, and add up the storages that the engine really holds while it accumulates."""
-    from framework.engine.plain import PlainEngine
+    from framework.engine.ddp import DDPEngine
     from framework.engine.zero import ZeroEngine
 
     held = {}
@@ -68,14 +69,14 @@ def held_between_micro_batches(config):
             "gathered": weights,
             "optimizer": list(engine.optimizer.state.items()),  # Its keys are the master weights.
             # Whatever else DeepSpeed's optimizer keeps, under any name.
-            "gradients": [[p.grad for p in weights], vars(getattr(engine, "_zero", engine.layout))],
+            "gradients": [[p.grad for p in weights], vars(getattr(engine, "_zero", engine.config))],
         }
         for part, node in parts.items():
             storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors(node)}
             held[part] = sum(size for place, size in storages.items() if place not in seen and size > 8)
             seen |= storages.keys()
 
-    for kind in (PlainEngine, ZeroEngine):
+    for kind in (DDPEngine, ZeroEngine):
 
         def accumulate(engine, *arguments, last, original=kind._accumulate):
             loss = original(engine, *arguments, last=last)
@@ -236,9 +237,16 @@ def test_activations_are_within_a_quarter_of_what_autograd_keeps(shape):
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         model(torch.zeros(2, 256, dtype=torch.long), use_cache=False)
     weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
-    choices = {"half": False, "micro_batch": 2, "recompute": False, "chunked": True}
+    choices = {"half": False, "micro_batch": 2, "recompute": False}
     estimate = Cost.of(model, 256, device="cpu").memory(Sharding(), **choices).activations
     assert estimate == pytest.approx(sum(kept[place] for place in kept.keys() - weights), rel=0.25)
+
+
+def test_a_plan_keeps_the_runs_micro_batch_and_notes_a_resume_that_would_be_refused(tiny, file_of):
+    train(tiny("run", "train.micro_batch_size=2", "run.stop_after_step=1"))
+    assert figures("plan", file_of(tiny()))["configured"]["micro_batch_size"] == 2
+    anew = figures("plan", file_of(tiny()), "run.seed=7")
+    assert anew["configured"]["micro_batch_size"] == 6 and "run.seed was" in "".join(anew["notes"])
 
 
 def test_gpus_are_known_by_the_names_that_cuda_gives():

@@ -11,8 +11,8 @@ import pytest
 from commands import pretrain, refusal
 from runs import At, metrics, train
 
-from framework.folder import RunFolder
-from framework.tools.report.history import Series
+from framework.report.history import Series
+from framework.storage.run_folder import RunFolder
 
 MARKUP = '</pre><script>document.title="taken"</script><img src=x onerror=alert(1)> &amp; {{ 7 * 7 }} $\\frac$'
 
@@ -53,7 +53,7 @@ def marked_up(copy_of):
     return folder.path
 
 
-def test_users_text_stays_text_and_nothing_is_fetched(marked_up):
+def test_a_users_text_is_escaped_and_nothing_is_fetched(marked_up):
     page = page_of(marked_up)
     for text in (MARKUP, "<b>run", "<i>prompt", "<u>reason", "<s>$\\source$", "<em>comment"):
         assert text in page.text
@@ -93,7 +93,7 @@ def test_a_killed_run_is_not_called_running(copy_of):
     assert "it was killed" in page_of(run).text
 
 
-def test_torn_rows_lost_values_and_a_run_without_rows_are_reported(copy_of):
+def test_partial_rows_missing_values_and_a_run_without_rows_are_reported(copy_of):
     folder = RunFolder(copy_of("plain"))
     folder.metrics.append({"step": 25, "train/loss": None, "train/grad_norm": None})
     folder.events.append({"step": 20, "event": "rollback", "spike": 23, "skips": [21, 23]})
@@ -115,10 +115,10 @@ def test_runs_are_overlaid_with_the_keys_in_which_they_differ(trained, tmp_path)
     assert all(f"{run.parent.name}/run" in differences for run in runs)
 
 
-def test_thinning_keeps_means_and_spikes():
+def test_downsampling_keeps_means_and_spikes():
     values = np.ones(1000)
     values[[3, 777]], values[10:20] = [math.nan, 101], math.nan
-    steps, means, lows, highs = Series(np.arange(1000.0), values).thinned(100)
+    steps, means, lows, highs = Series(np.arange(1000.0), values).downsampled(100)
     assert (steps[77], means[77], lows[77], highs[77]) == (774.5, 11, 1, 101)
     assert means[0] == 1 and math.isnan(means[1])
 

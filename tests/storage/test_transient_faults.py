@@ -18,11 +18,11 @@ import pytest
 from bases import exports_of, pretrained, save_base
 from commands import _call, figures, pretrain
 from ranks import Ranks, on_ranks, wait_for
-from runs import HERE, ROOT, At, assert_same_run, log_of, metrics, train, write_corpus
+from runs import ROOT, TINY, At, assert_same_run, log_of, metrics, train, write_corpus
 from servers import serving
 
 from framework import RunError, Trainer, UserError
-from framework.retry import is_passing
+from framework.storage.retry import is_transient
 
 
 def listing(folder):
@@ -61,7 +61,7 @@ def test_a_folder_that_cannot_be_looked_up_is_a_passing_fault_and_a_file_in_its_
     with monkeypatch.context() as failing, pytest.raises(FileExistsError) as passing:
         failing.setattr(os.path, "isdir", lambda path: False)  # As it answers after an EIO.
         os.makedirs(tmp_path, exist_ok=True)
-    assert is_passing(passing.value) and not is_passing(lasting.value)
+    assert is_transient(passing.value) and not is_transient(lasting.value)
 
 
 @pytest.mark.parametrize(
@@ -319,7 +319,7 @@ def test_an_adapter_resumes_and_merges_on_the_commit_of_its_base(tiny, tmp_path,
     train(unbroken := tiny("unbroken", *lora, f"model.pretrained={push(1)}"))
     with serving(files) as server:
         for stop in (2, "null"):
-            arguments = [HERE / "tiny.yaml", f"run.dir={tmp_path / 'run'}", f"data.sources.0.path={corpus}", *lora]
+            arguments = [TINY, f"run.dir={tmp_path / 'run'}", f"data.sources.0.path={corpus}", *lora]
             arguments += ["model.pretrained=someone/base", f"run.stop_after_step={stop}"]
             environment = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / f"home-{stop}"), "HF_TOKEN": "made-up"}
             command = [sys.executable, "-m", "framework", "run", *arguments]

@@ -13,7 +13,9 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import PreTrainedTokenizerFast
 
 from framework.config.data import DataConfig
-from framework.data import IGNORE, open_corpus, prepare
+from framework.data.batch import IGNORE
+from framework.data.prepare.pipeline import prepare
+from framework.data.sampling.corpus import open_corpus
 
 WORDS = "the of a river stone light café naïve 日本語 🙂 007 3.50 walks under over, bright. (quiet) it's x=1;".split()  # noqa: SIM905
 CHAT_TEMPLATE = (

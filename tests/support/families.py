@@ -1,6 +1,6 @@
 """Each causal family of transformers at a tiny size, trained for a step beside plain transformers.
 
-`python tests/families.py` goes through all of them, and prints the lists in docs/families.md.
+`python tests/support/families.py` goes through all of them, and prints the lists in docs/families.md.
 """
 
 import inspect
@@ -17,7 +17,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from framework import Trainer, UserError, load_config
 from framework.checkpoint.manifest import Checkpoint
-from framework.checkpoint.reading import Reader
+from framework.checkpoint.reader import CheckpointReader
 
 VOCABULARY = 96
 IDS = torch.randint(10, 80, (2, 13), generator=torch.Generator().manual_seed(0))
@@ -122,7 +122,7 @@ def compare(model, base, folder):
         "schedule": {"name": "constant", "warmup": 0},
     }
     Trainer(load_config(settings), train_data=[{"input_ids": ids} for ids in IDS], tokenizer=tokenizer()).train()
-    reader = Reader(Checkpoint.find(folder))
+    reader = CheckpointReader(Checkpoint.find(folder))
     largest = max(p.grad.abs().max().item() for p in model.parameters() if p.grad is not None)
     for name, parameter in model.named_parameters():
         if parameter.grad is None:
@@ -195,6 +195,6 @@ def main(names):
 
 
 if __name__ == "__main__":
-    import conftest  # noqa: F401 - It sets the ranks' environment.
+    import environment  # noqa: F401
 
     sys.exit(main(sys.argv[1:] or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)))

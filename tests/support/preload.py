@@ -3,14 +3,19 @@
 import gc
 
 import deepspeed
-import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401 - Each ZeRO rank would import it, which takes 5 s.
+import deepspeed.module_inject.auto_ep_layer
+import deepspeed.runtime.zero.muon.muon_optimizer
 import peft  # noqa: F401
 import pytest  # noqa: F401
 import torch._dynamo
-import torch._inductor.config  # noqa: F401
+import torch._inductor.config
+import torch.utils.cpp_extension  # noqa: F401
 from transformers import AutoModelForCausalLM, GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import framework.engine.zero
-import framework.trainer  # noqa: F401
+import framework.training.trainer  # noqa: F401
 
+get_checkpoint_conversion_mapping("llama")  # The first call, which each export makes, compiles a thousand patterns.
+deepspeed.ops.__compatible_ops__  # noqa: B018 - The first access identifies the CPU, which takes over a second.
 gc.freeze()  # DeepSpeed collects often, and each collection would walk, and so copy, all of this.

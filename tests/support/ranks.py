@@ -3,6 +3,7 @@
 import multiprocessing
 import multiprocessing.connection
 import os
+import signal
 import socket
 import time
 import traceback
@@ -72,6 +73,10 @@ def on_ranks(count, work, timeout=120, gpu=False):
             if isinstance(results[-1], BaseException):
                 raise results[-1]
         return results
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def wait_for(condition, timeout=90):

@@ -10,13 +10,16 @@ from ranks import on_ranks
 
 from framework import Callback, Trainer, load_config
 from framework.checkpoint.manifest import Checkpoint
-from framework.checkpoint.reading import Reader
+from framework.checkpoint.reader import CheckpointReader
+from framework.storage.run_folder import RunFolder
 
-HERE = Path(__file__).parent
-ROOT = HERE.parent
-ZERO3 = f"train.deepspeed={HERE / 'zero3_tight.json'}"
+ROOT = Path(__file__).parents[2]
+FIXTURES = ROOT / "tests/fixtures"
+TINY = Path(__file__).with_name("tiny.yaml")
+ZERO3 = f"train.deepspeed={TINY.with_name('zero3_tight.json')}"
 """ZeRO-3 that keeps nothing gathered, since a tiny model would otherwise hide a hang."""
 DROPOUT = "model.config.attention_dropout=0.2"
+ENDLESS = ["train.duration=1M", "checkpoint.every=null", "eval.every=null"]
 
 
 def write_corpus(path, documents=300, seed=0):
@@ -30,7 +33,7 @@ def write_corpus(path, documents=300, seed=0):
 
 
 def tiny_config(folder, corpus, *overrides):
-    return load_config(HERE / "tiny.yaml", [f"run.dir={folder}", f"data.sources.0.path={corpus}", *overrides])
+    return load_config(TINY, [f"run.dir={folder}", f"data.sources.0.path={corpus}", *overrides])
 
 
 def train(config, ranks=1, **given):
@@ -66,12 +69,17 @@ def assert_same_run(config, other):
 
 def weights(config):
     """Those of the newest checkpoint."""
-    reader = Reader(Checkpoint.find(config.run.dir))
+    reader = CheckpointReader(Checkpoint.find(config.run.dir))
     return {name: reader.weight(name) for name in reader.weights}
 
 
 def saved_steps(config):
     return sorted(int(path.name[5:]) for path in (config.run.dir / "checkpoints").glob("step-*"))
+
+
+def samples(config):
+    events = map(json.loads, (config.run.dir / "events.jsonl").read_text().splitlines())
+    return [event for event in events if event["event"] == "sample"]
 
 
 def log_of(config):
@@ -87,3 +95,18 @@ class At(Callback):
     def on_step(self, run):
         if run.step == self.step and self.rank in (None, run.rank):
             self.action(run)
+
+
+class LastStep(Callback):
+    def on_end(self, run):
+        self.step = run.step
+
+
+def last_step(config, *callbacks):
+    last = LastStep()
+    Trainer(config, callbacks=[*callbacks, last]).train()
+    return last.step
+
+
+def is_training(config):
+    return lambda: any(RunFolder(config.run.dir).metrics)

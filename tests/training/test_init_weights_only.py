@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 from bases import exports_of, small_tokenizer
+from instability import ROLLBACK, Spike
 from runs import log_of, train, write_corpus
-from test_stability import ROLLBACK, Spike
 
 from framework import UserError
 

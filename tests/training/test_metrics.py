@@ -3,13 +3,11 @@
 import gzip
 import itertools
 import json
-import math
 import time
 
 import pytest
 import torch
 from runs import At, log_of, train, write_corpus
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from framework import Callback, Trainer
 from framework.errors import UserError
@@ -39,27 +37,6 @@ def test_evaluation_is_no_part_of_a_steps_time(tiny):
         assert 0 < row["perf/step_seconds"] < row["perf/elapsed_seconds"] - before["perf/elapsed_seconds"] - 0.49
 
 
-def test_validation_is_what_transformers_gives_for_the_same_text(tiny, tmp_path):
-    texts = ["the cat sees a bird.", "my friend likes the moon."]
-    sources = []
-    for number, text in enumerate(texts):
-        (tmp_path / f"{number}.txt").write_text(text)
-        sources.append(f"{{name: v{number}, path: {tmp_path / f'{number}.txt'}}}")
-    config = tiny(
-        "run", "data.seq_len=32", "data.isolate_documents=false", f"data.validation={{sources: [{', '.join(sources)}]}}"
-    )
-    row = train(config)[-1]
-    tokenizer, model = (
-        kind.from_pretrained(config.run.dir / "final") for kind in (AutoTokenizer, AutoModelForCausalLM)
-    )
-    end = [tokenizer.eos_token_id]
-    rows = [torch.tensor([end + tokenizer(text)["input_ids"] + end]) for text in texts]
-    nats = [model(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in rows]
-    assert row["eval/v1/loss"] == pytest.approx(nats[1] / (len(texts[1]) + 1), abs=1e-5)
-    assert row["eval/perplexity"] == pytest.approx(math.exp(sum(nats) / (len("".join(texts)) + 2)), rel=1e-5)
-    assert row["eval/bits_per_byte"] == pytest.approx(sum(nats) / math.log(2) / len("".join(texts)), rel=1e-5)
-
-
 def test_each_source_reports_its_epochs(tiny, tmp_path):
     small = write_corpus(tmp_path / "small.jsonl", documents=30, seed=1)
     row = train(tiny("run", "data.sources.0.weight=1", f"data.sources.1={{name: small, path: {small}, weight: 1}}"))[-1]
@@ -84,36 +61,23 @@ def test_running_out_of_memory_says_what_to_change(tiny):
     assert "Out of memory" in log_of(config)
 
 
-def test_the_micro_batch_is_the_largest_that_the_smallest_rank_can_hold(tiny):
-    from ranks import on_ranks
-
-    from framework.engine import layout
-    from framework.model.cost import Cost
-
-    config = tiny("run", "train.global_batch_size=24", "train.duration=1")
-
-    def work():
-        import os
-        from types import SimpleNamespace
-
-        Cost.memory = lambda *_, micro_batch, **__: SimpleNamespace(total=micro_batch)
-        layout.usable_memory = lambda *_: 5 if os.environ["RANK"] == "1" else 100
-        Trainer(config).train()
-
-    on_ranks(2, work)
-    assert "micro-batch 4, accumulation 3" in log_of(config)
-
-
 def test_a_misspelt_hook_and_a_profile_past_the_end_are_pointed_out(tiny):
     class Misspelt(Callback):
         def on_step_end(self, run):
             raise AssertionError
 
     train(config := tiny("run", "train.duration=1", "log.profile=[200]"), callbacks=[Misspelt()])
-    assert "Misspelt.on_step_end is no hook, and is never called. Did you mean 'on_step'?" in log_of(config)
+    assert "Misspelt.on_step_end is not a hook, and is never called. Did you mean 'on_step'?" in log_of(config)
     assert "log.profile has step 200" in log_of(config)
 
 
 def test_a_callback_that_logs_text_is_told_the_key(tiny):
     with pytest.raises(TypeError, match="'mood' is 'fine'"):
         train(tiny(), callbacks=[At(1, lambda run: run.log({"mood": "fine"}))])
+
+
+def test_the_time_left_is_unknown_until_a_step_has_been_timed(tiny):
+    seen = []
+    looking = At(1, lambda run: seen.append(run.folder.read_status()["seconds_left"]))
+    train(tiny("run", "eval.at_start=true", "train.duration=2"), callbacks=[looking])
+    assert seen == [None]

@@ -11,8 +11,8 @@ from ranks import Ranks
 from runs import log_of, saved_steps, train, weights
 
 from framework import Trainer
-from framework.callbacks.milestones import BABYLM, export_name
 from framework.errors import UserError
+from framework.training.milestones import BABYLM, export_name
 
 # A step is 144 tokens, so the second crosses two of these.
 MILESTONES = ["checkpoint={every: 1, keep: 1, milestones: [150 tokens, 200 tokens, 5]}"]
@@ -37,9 +37,9 @@ def test_one_step_crosses_two_and_rotation_takes_neither(tiny):
 @pytest.mark.parametrize(
     ("function", "calls"),
     [
-        ("framework.checkpoint.writing.Writer.commit", 1),  # Before the crossing is saved.
+        ("framework.checkpoint.writer.CheckpointWriter.commit", 1),  # Before the crossing is saved.
         ("framework.checkpoint.export._write_shards", 0),  # Within its first export.
-        ("framework.checkpoint.archive.export", 1),  # Between the two.
+        ("framework.checkpoint.retention.export", 1),  # Between the two.
     ],
 )
 def test_each_exists_exactly_once_after_a_kill_at_the_crossing(tiny, function, calls):

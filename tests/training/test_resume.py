@@ -179,7 +179,7 @@ def test_a_run_that_lost_its_checkpoints_does_not_start_again_over_its_final_mod
     config = tiny()
     train(config)
     shutil.rmtree(config.run.dir / "checkpoints")
-    with pytest.raises(UserError, match="no checkpoint to go on from"):
+    with pytest.raises(UserError, match="no checkpoint to resume from"):
         train(tiny("run", "train.duration=12"))
 
 

@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from corpora import (
@@ -23,11 +22,14 @@ from corpora import (
     write_text_format,
     write_token_format,
 )
+from runs import ROOT
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
-from framework.data import estimate, estimate_tokens, open_corpus, parts, preparation, prepare, tokenizing
-from framework.data.readers import text
+from framework.data.prepare import estimate, parts, pipeline, tokenizing
+from framework.data.prepare.pipeline import prepare
+from framework.data.sampling.corpus import open_corpus
+from framework.data.sources.readers import text
 from framework.errors import UserError
 
 TEXTS = documents(60)
@@ -42,9 +44,9 @@ def source(tmp_path, monkeypatch):
 @pytest.fixture
 def made(monkeypatch):
     """The keys of the shards that get tokenized."""
-    keys, write = [], preparation.write_shard
+    keys, write = [], pipeline.write_shard
     monkeypatch.setattr(
-        preparation, "write_shard", lambda folder, key, *rest: keys.append(key) or write(folder, key, *rest)
+        pipeline, "write_shard", lambda folder, key, *rest: keys.append(key) or write(folder, key, *rest)
     )
     return keys
 
@@ -59,13 +61,13 @@ def test_a_store_is_reused_until_the_source_or_the_tokenizer_changes(tmp_path, s
     assert stored(corpus_of(tmp_path, source)) == encoded(TEXTS[::-1])
 
 
-def test_an_interrupted_preparation_shows_nothing_and_goes_on_where_it_stopped(tmp_path, source, made, monkeypatch):
+def test_an_interrupted_preparation_shows_nothing_and_resumes_where_it_stopped(tmp_path, source, made, monkeypatch):
     def dying(texts, *rest, **options):
         yield from tokenizing.encode_texts(texts, *rest, **options)
         if len(made) == 3:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(preparation, "encode_texts", dying)
+    monkeypatch.setattr(pipeline, "encode_texts", dying)
     with pytest.raises(KeyboardInterrupt):
         corpus_of(tmp_path, source)
     with pytest.raises(UserError, match="no token store"):
@@ -87,7 +89,7 @@ def test_the_jobs_of_an_array_share_the_work_and_the_last_completes_the_store(tm
     assert 0 < counts[0] < counts[1] < counts[2] == len(set(made))
 
 
-def test_a_damaged_shard_alone_is_made_again(tmp_path, source, made):
+def test_a_damaged_shard_alone_is_rebuilt(tmp_path, source, made):
     corpus_of(tmp_path, source)
     damaged = made[1]
     made.clear()
@@ -96,14 +98,14 @@ def test_a_damaged_shard_alone_is_made_again(tmp_path, source, made):
     assert made == [damaged]
 
 
-def test_a_cache_that_has_lost_its_files_but_not_its_folders_is_made_again(tmp_path, source):
+def test_a_cache_that_has_lost_its_files_but_not_its_folders_is_rebuilt(tmp_path, source):
     before = targets(epoch(corpus_of(tmp_path, source, packing=False)))
     for path in [*(tmp_path / "cache").rglob("*.bin"), *(tmp_path / "cache").rglob("rows.json")]:
         path.unlink()
     assert targets(epoch(corpus_of(tmp_path, source, packing=False))) == before
 
 
-def test_only_old_drafts_are_cleared(tmp_path, source):
+def test_only_old_temporary_folders_are_removed(tmp_path, source):
     old, young = (tmp_path / f"cache/shards/.{name}.tmp" for name in ("old", "young"))
     old.mkdir(parents=True)
     young.mkdir()
@@ -191,7 +193,7 @@ def test_words_are_counted_exactly_for_an_epoch_and_within_a_percent_on_the_way(
     corpus = corpus_of(tmp_path, write_jsonl(tmp_path / "a.jsonl", texts), seq_len=512)
     words, rows = len(" ".join(texts).split()), len(corpus.training["source0"])
     assert epoch(corpus).words == pytest.approx(words)
-    assert corpus.pace(rows).words == pytest.approx(words)
+    assert corpus.rates(rows).words == pytest.approx(words)
     half, tok = stream_of(corpus).batch(0, rows // 2), tokenizer()
     seen = [tok.decode(ids).replace("</s>", " ") for ids in targets(half)]
     assert half.words == pytest.approx(sum(len(f"-{text}".split()) - 1 for text in seen), rel=0.01)
@@ -237,30 +239,32 @@ corpora.corpus_of(folder, corpora.write_jsonl(folder / "a.jsonl", corpora.docume
 
 def test_preparing_from_an_unguarded_script_neither_forks_nor_runs_it_again(tmp_path):
     (tmp_path / "script.py").write_text(UNGUARDED)
-    here = Path(__file__).parent
-    environment = {**os.environ, "PYTHONPATH": str(here.parents[1])}
+    here = ROOT / "tests/support"
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     done = subprocess.run(
         [sys.executable, tmp_path / "script.py", tmp_path, here], env=environment, capture_output=True, text=True
     )
     assert (done.returncode, done.stdout) == (0, "started\n"), done.stderr
 
 
+def estimated(folder, source, tok=None):
+    data = data_config(folder, source)
+    return estimate.estimate_tokens(data.sources[0], data, tok)
+
+
 @pytest.mark.parametrize("kind", ["jsonl", "parquet", "arrow", "lance"])
 def test_an_estimate_from_the_start_of_a_source_is_near_the_count(tmp_path, kind, made, monkeypatch):
     monkeypatch.setattr(estimate, "_READ_BYTES", 1 << 20)
     texts = documents(100, longest=300) * 40
-    data = data_config(tmp_path, write_text_format(kind, tmp_path, texts))
-    tokens, exact = estimate_tokens(data, tokenizer())["source0"]
+    tokens, exact = estimated(tmp_path, write_text_format(kind, tmp_path, texts), tokenizer())
     assert tokens == pytest.approx(40 * len(flat(encoded(texts[:100]))), rel=0.25)
     assert not exact and not made
 
 
 def test_an_estimate_is_exact_from_a_current_store_or_a_token_file(tmp_path, source):
     count = len(flat(encoded(TEXTS)))
-    assert estimate_tokens(data_config(tmp_path, write_token_format("llmc", tmp_path, encoded(TEXTS)))) == {
-        "source0": (count, True)
-    }
+    assert estimated(tmp_path, write_token_format("llmc", tmp_path, encoded(TEXTS))) == (count, True)
     corpus_of(tmp_path, source)
-    assert estimate_tokens(data_config(tmp_path, source), tokenizer()) == {"source0": (count, True)}
+    assert estimated(tmp_path, source, tokenizer()) == (count, True)
     write_jsonl(source, TEXTS * 2)
-    assert not estimate_tokens(data_config(tmp_path, source), tokenizer())["source0"].exact
+    assert not estimated(tmp_path, source, tokenizer()).exact

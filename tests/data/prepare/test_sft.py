@@ -6,7 +6,7 @@ import pytest
 from corpora import CHAT_TEMPLATE, corpus_of, documents, epoch, flat, targets, tokenizer, write_jsonl
 from transformers import ByT5Tokenizer
 
-from framework.data import IGNORE
+from framework.data.batch import IGNORE
 from framework.errors import UserError
 
 

@@ -6,7 +6,7 @@ from corpora import corpus_of, documents, stream_of, targets, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from framework.data.mixture import Mixture
+from framework.data.sampling.mixture import Mixture
 from framework.errors import UserError
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
@@ -63,11 +63,11 @@ def sources(tmp_path):
     return lambda **weights: [{"name": name, "path": paths[name], "weight": weight} for name, weight in weights.items()]
 
 
-def test_each_source_goes_on_from_its_own_position_when_the_mixture_changes_and_a_source_is_added(tmp_path, sources):
+def test_each_source_resumes_from_its_own_position_when_the_mixture_changes_and_a_source_is_added(tmp_path, sources):
     before = stream_of(corpus_of(tmp_path, *sources(a=1, b=1)))
     after = stream_of(corpus_of(tmp_path, *sources(c=1, a=2, b=1)), before.history, 10)
     rows = targets(before.batch(0, 10)) + targets(after.batch(10, 50))
-    names = [after.origin(sample)[0] for sample in range(50)]
+    names = [after.locate(sample)[0] for sample in range(50)]
     assert Counter(names) == {"a": 5 + 20, "b": 5 + 10, "c": 10}
     for name, count in Counter(names).items():
         alone = corpus_of(tmp_path, *sources(**{name: 1}))
@@ -77,7 +77,7 @@ def test_each_source_goes_on_from_its_own_position_when_the_mixture_changes_and_
         assert after.epochs(50)[name] == count / len(alone.training[name])
 
 
-def test_a_renamed_source_goes_on_and_one_with_other_data_starts_anew(tmp_path, sources):
+def test_a_renamed_source_resumes_and_one_with_other_data_starts_over(tmp_path, sources):
     before = stream_of(corpus_of(tmp_path, *sources(a=1, b=1)))
     a, c = sources(a=1, c=1)
     epochs = stream_of(corpus_of(tmp_path, {**a, "name": "new"}, {**c, "name": "b"}), before.history, 10).epochs(10)
@@ -86,7 +86,7 @@ def test_a_renamed_source_goes_on_and_one_with_other_data_starts_anew(tmp_path, 
 
 def test_by_default_an_epoch_of_the_mixture_is_an_epoch_of_each_source(tmp_path, sources):
     corpus = corpus_of(tmp_path, *sources(a=None, b=None, c=None), validation={"fraction": 0.1})
-    rows = round(1 / corpus.pace(1).epochs)
+    rows = round(1 / corpus.rates(1).epochs)
     assert stream_of(corpus).epochs(rows) == {"a": 1, "b": 1, "c": 1}
     assert list(corpus.validation) == ["a", "b", "c"]
 
@@ -94,7 +94,7 @@ def test_by_default_an_epoch_of_the_mixture_is_an_epoch_of_each_source(tmp_path,
 def test_a_stage_takes_over_at_its_start_and_stages_out_of_order_are_refused(tmp_path, sources):
     stages = [{"start": 6, "weights": {"b": 1}}]
     stream = stream_of(corpus_of(tmp_path, *sources(a=1, b=0), stages=stages))
-    assert "".join(stream.origin(sample)[0] for sample in range(9)) == "aaaaaabbb"
+    assert "".join(stream.locate(sample)[0] for sample in range(9)) == "aaaaaabbb"
     with pytest.raises(UserError, match=r"data\.stages\.1 starts at 2 steps, before"):
         stream_of(corpus_of(tmp_path, *sources(a=1, b=0), stages=[*stages, {"start": 2, "weights": {"a": 1}}]))
 

@@ -10,8 +10,11 @@ from corpora import corpus_of, documents, encoded, epoch, flat, stream_of, targe
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from framework.data import IGNORE, ORDER_VERSION, fetching, order
-from framework.data.packing import best_fit
+from framework.data import order
+from framework.data.batch import IGNORE
+from framework.data.order import ORDER_VERSION
+from framework.data.sampling import fetching
+from framework.data.sampling.packing import best_fit
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 

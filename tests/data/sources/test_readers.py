@@ -9,17 +9,21 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
+from typing import get_args
 
 import fsspec
 import pyarrow
 import pytest
 from corpora import TEXT_FORMATS, corpus_of, documents, encoded, read, stored, write_jsonl, write_text_format
 
-from framework.config.data import Source
-from framework.data import parts
-from framework.data.listing import list_files
-from framework.data.readers import json_records, reading, source_file, text
-from framework.data.readers.streams import zstd
+from framework import limits
+from framework.config.data import Source, TextFormat, TokenFormat
+from framework.data.prepare import parts
+from framework.data.sources import readers
+from framework.data.sources.formats import FORMATS
+from framework.data.sources.listing import list_files
+from framework.data.sources.readers import json_records, source_file, text
+from framework.data.sources.readers.streams import zstd
 from framework.errors import RunError, UserError
 
 TEXTS = ['She said "no", then; left', "007", "café\nsecond\tline", "null", "a\u2029b\u2028c\x85d", " 1e3 ", "NA"]
@@ -63,7 +67,7 @@ def test_a_source_cut_into_parts_loses_and_repeats_nothing(tmp_path, kind, monke
 @pytest.mark.parametrize("kind", ["jsonl", "json", "csv", "tsv"])
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("line_end", ["\r\n", "\r"])
-def test_marks_line_ends_and_blank_lines_give_the_documents_of_the_clean_file(tmp_path, kind, encoding, line_end):
+def test_boms_line_ends_and_blank_lines_give_the_documents_of_the_clean_file(tmp_path, kind, encoding, line_end):
     path = Path(write_text_format(kind, tmp_path, TEXTS)["path"])
     content = "\ufeff" * encoding.endswith("be") + f"\n{path.read_text(encoding='utf-8')}\n \n"
     path.write_bytes(content.replace("\n", line_end).encode(encoding))
@@ -115,7 +119,7 @@ def test_a_stated_encoding_format_or_quoting_is_used(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", COMPRESSORS)
-def test_every_member_of_an_archive_is_read(tmp_path, suffix):
+def test_every_member_of_a_compressed_file_is_read(tmp_path, suffix):
     content = COMPRESSORS[suffix](jsonl(TEXTS[:3])) + COMPRESSORS[suffix](jsonl(TEXTS[3:]))
     assert read(tmp_path, written(tmp_path, f"a.jsonl.{suffix}", content)) == TEXTS
 
@@ -128,13 +132,13 @@ def test_zstd_with_a_long_window_is_read(tmp_path):
     assert read(tmp_path, written(tmp_path, "a.jsonl.zst", content)) == TEXTS
 
 
-def test_a_table_compressed_whole_is_read(tmp_path):
+def test_a_compressed_table_is_read(tmp_path):
     content = Path(write_text_format("parquet", tmp_path, TEXTS)["path"]).read_bytes()
     assert read(tmp_path, written(tmp_path, "a.parquet.gz", gzip.compress(content))) == TEXTS
 
 
 @pytest.mark.parametrize("suffix", COMPRESSORS)
-def test_an_archive_cut_short_is_an_error(tmp_path, suffix):
+def test_a_compressed_file_cut_short_is_an_error(tmp_path, suffix):
     path = written(tmp_path, f"a.jsonl.{suffix}", COMPRESSORS[suffix](jsonl(documents(50)))[:-9])
     with pytest.raises(UserError, match=rf"a\.jsonl\.{suffix}.*cut short"):
         read(tmp_path, path)
@@ -171,12 +175,19 @@ BROKEN_LINES = {
 
 @pytest.mark.parametrize("line", BROKEN_LINES, ids=BROKEN_LINES.values())
 def test_a_broken_record_is_named_by_line_or_skipped_and_counted(tmp_path, line, caplog, monkeypatch):
-    monkeypatch.setattr(reading, "MAX_RECORD", 10_000)
+    monkeypatch.setattr(limits, "RECORD_CHARACTERS", 10_000)
     path = written(tmp_path, "a.jsonl", jsonl("a") + b"\n" + line + b"\n" + jsonl("b"))
     with pytest.raises(UserError, match=rf"a\.jsonl, line 3: .*{BROKEN_LINES[line]}.*on_error: skip"):
         read(tmp_path, path)
     assert read(tmp_path, path, on_error="skip") == ["a", "b"]
     assert "Broken records left out: 1. The first fault: " in caplog.text
+
+
+def test_a_file_of_only_broken_records_is_counted_as_having_no_documents(tmp_path, caplog):
+    written(tmp_path, "a.jsonl", "5\n")
+    write_jsonl(tmp_path / "b.jsonl", ["b"])
+    assert read(tmp_path, tmp_path / "*.jsonl", on_error="skip") == ["b"]
+    assert "Broken records left out: 1; files with no documents: 1." in caplog.text
 
 
 def test_a_line_number_counts_from_the_start_of_a_file_that_is_read_in_parts(tmp_path, monkeypatch):
@@ -206,7 +217,7 @@ def test_a_line_number_counts_from_the_start_of_a_file_that_is_read_in_parts(tmp
     ids=lambda value: str(value)[:30],
 )
 def test_an_ambiguous_or_broken_file_names_the_cause(tmp_path, name, content, message, monkeypatch):
-    monkeypatch.setattr(reading, "MAX_RECORD", 10_000)
+    monkeypatch.setattr(limits, "RECORD_CHARACTERS", 10_000)
     with pytest.raises(UserError, match=f"{name}.*{message}"):
         read(tmp_path, written(tmp_path, name, content))
 
@@ -228,7 +239,7 @@ def test_a_bad_cell_in_a_table_is_named_by_row(tmp_path):
     assert read(tmp_path, tmp_path / "a.parquet", on_error="skip") == ["a", "b"]
 
 
-def test_skipping_leaves_out_the_whole_of_a_long_file_with_a_late_fault(tmp_path, monkeypatch, caplog):
+def test_skipping_leaves_out_all_of_a_long_file_with_a_late_fault(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(text, "_BLOCK", 16)
     written(tmp_path, "a.txt", b"fine words " * 20 + b"\xff")
     written(tmp_path, "b.txt", "all of it good " * 20)
@@ -245,7 +256,7 @@ def test_a_failing_disk_is_never_skipped_as_a_broken_file(tmp_path, monkeypatch)
         read(tmp_path, write_jsonl(tmp_path / "a.jsonl", TEXTS), on_error="skip")
 
 
-def test_folders_and_globs_are_read_in_order_without_hidden_files_or_paperwork(tmp_path, caplog):
+def test_folders_and_globs_are_read_in_order_without_hidden_files_or_readmes(tmp_path, caplog):
     root = tmp_path / ".hidden" / "corpus"
     for name in ("b/2.txt", "a[1].txt", "b/1.txt", "b/.draft.txt", ".git/HEAD"):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -330,3 +341,8 @@ def test_a_file_on_a_web_server_is_read(tmp_path):
             assert read(tmp_path, f"http://127.0.0.1:{server.server_port}/a.jsonl.zst") == TEXTS
         finally:
             server.shutdown()
+
+
+def test_each_format_of_the_config_is_described_and_each_of_text_has_a_reader():
+    assert FORMATS.keys() >= {*get_args(TextFormat), *get_args(TokenFormat)}
+    assert {name for name, known in FORMATS.items() if not known.holds_tokens} == readers._READERS.keys()

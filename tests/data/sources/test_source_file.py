@@ -23,7 +23,7 @@ from corpora import (
 )
 from servers import serving
 
-from framework.data import parts, preparation
+from framework.data.prepare import parts, pipeline
 from framework.errors import RunError, UserError
 
 TEXTS = documents(60)
@@ -110,12 +110,12 @@ def test_a_folder_that_a_glob_fails_to_list_is_not_left_out(tmp_path, monkeypatc
     assert stored(corpus_of(tmp_path, tmp_path / "text/*/*.jsonl")) == encoded(TEXTS) and not faults
 
 
-def served(folder, kind):
+def served(folder, kind, texts=TEXTS):
     """The files of a source by their path on the server, and the path of its first."""
     written = (
-        write_token_format(kind, folder, encoded(TEXTS))
+        write_token_format(kind, folder, encoded(texts))
         if kind == "megatron"
-        else write_text_format(kind, folder, TEXTS)
+        else write_text_format(kind, folder, texts)
     )
     stem = Path(written["path"])
     files = {f"/{path.name}": path.read_bytes() for path in sorted(folder.glob(f"{stem.stem}.*"))}
@@ -125,7 +125,9 @@ def served(folder, kind):
 @pytest.mark.parametrize(("kind", "ranges"), [("jsonl", True), ("jsonl", False), ("parquet", True), ("megatron", True)])
 @pytest.mark.parametrize("trouble", [503, "cut", "close"])
 def test_each_request_may_fail_while_preparing_and_training(tmp_path, kind, ranges, trouble):
-    files, path = served(tmp_path, kind)
+    # Each document of a token file takes a request, so there are few, which are long.
+    texts = ["".join(TEXTS[:30]), "".join(TEXTS[30:])] if kind == "megatron" else TEXTS
+    files, path = served(tmp_path, kind, texts)
     options = {} if kind == "megatron" else {"on_error": "skip"}
 
     def read(name, fault):
@@ -134,9 +136,9 @@ def test_each_request_may_fail_while_preparing_and_training(tmp_path, kind, rang
             return stored(corpus), targets(epoch(corpus)), len(server.requests)
 
     *expected, requests = read("unbroken", lambda *_: None)
-    assert expected[0] == encoded(TEXTS)
-    # Two in a row, since fsspec itself asks again with GET where HEAD fails. Token files take many alike.
-    for first in range(1, requests + 1, 1 + 4 * (kind == "megatron")):
+    assert expected[0] == encoded(texts)
+    # Two in a row, since fsspec itself asks again with GET where HEAD fails.
+    for first in range(1, requests + 1, 2 if kind == "megatron" else 1):
         assert (
             list(read(str(first), lambda number, _, first=first: trouble if 0 <= number - first < 2 else None)[:2])
             == expected
@@ -162,8 +164,8 @@ def test_a_server_that_stays_down_is_an_outage_unless_the_source_is_prepared(tmp
 
 def test_a_url_that_redirects_to_a_signed_one_is_tokenized_once(tmp_path, monkeypatch):
     files, path = served(tmp_path, "jsonl")
-    made, write = [], preparation.write_shard
-    monkeypatch.setattr(preparation, "write_shard", lambda *arguments: made.append(1) or write(*arguments))
+    made, write = [], pipeline.write_shard
+    monkeypatch.setattr(pipeline, "write_shard", lambda *arguments: made.append(1) or write(*arguments))
     with serving(files) as server:
         for _ in range(2):
             assert stored(corpus_of(tmp_path, f"{server.url}/signed{path}")) == encoded(TEXTS)

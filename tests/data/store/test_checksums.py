@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from bases import small_tokenizer
 from commands import _call, pretrain
-from runs import HERE, assert_same_run, metrics, train
+from runs import FIXTURES, assert_same_run, metrics, train
 
 from framework import RunError, UserError, load_config
 
@@ -21,7 +21,7 @@ def zero_half(path):
 
 
 @pytest.mark.parametrize("name", ["tokens.bin", "targets.bin", "ends.bin", "members.bin", "tokens.sums"])
-def test_no_step_trains_on_damage_and_the_next_start_mends_it(tiny, tmp_path, name):
+def test_no_step_trains_on_damage_and_the_next_start_repairs_it(tiny, tmp_path, name):
     (tmp_path / "pairs.jsonl").write_text("".join(f'{{"q": "{n} and {n}", "a": "{2 * n}"}}\n' for n in range(99)))
     settings = (
         f"data.sources=[{{path: {tmp_path}/pairs.jsonl, prompt: q, completion: a}}]",
@@ -40,9 +40,9 @@ def test_no_step_trains_on_damage_and_the_next_start_mends_it(tiny, tmp_path, na
     assert_same_run(config, unbroken)
 
 
-def test_verify_finds_damage_and_changes_nothing_and_prepare_mends_it(tiny, tmp_path):
+def test_verify_finds_damage_and_changes_nothing_and_prepare_repairs_it(tiny, tmp_path):
     train(config := tiny("run", f"data.cache_dir={tmp_path / 'cache'}", "run.stop_after_step=1"))
-    assert "The tokens of text are whole" in pretrain("verify", config.run.dir)
+    assert "The tokens of text are intact" in pretrain("verify", config.run.dir)
     (tokens,) = (tmp_path / "cache").rglob("tokens.bin")
     content, before = tokens.read_bytes(), sorted(tmp_path.rglob("*"))
     zero_half(tokens)
@@ -54,14 +54,14 @@ def test_verify_finds_damage_and_changes_nothing_and_prepare_mends_it(tiny, tmp_
 
 @pytest.fixture
 def v1(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(HERE / "fixtures/v1", tmp_path / "v1"))
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "v1", tmp_path / "v1"))
     return tmp_path / "v1"
 
 
 def read_all():
     from transformers import AutoTokenizer
 
-    from framework.data import open_corpus
+    from framework.data.sampling.corpus import open_corpus
 
     config = load_config("run/config.yaml")
     corpus = open_corpus(config.data, AutoTokenizer.from_pretrained("run/model"), seed=0, isolated=True)
@@ -70,7 +70,7 @@ def read_all():
 
 @pytest.mark.parametrize("name", ["tokens.bin", "targets.bin", "ends.bin", "words.bin"])
 def test_a_store_of_version_1_is_checked_too(v1, name):
-    assert pretrain("verify", "run").count("The tokens of") == pretrain("verify", "run").count("are whole") == 2
+    assert pretrain("verify", "run").count("The tokens of") == pretrain("verify", "run").count("are intact") == 2
     for path in v1.glob(f"store/shards/*/{name}"):
         zero_half(path)
     assert _call(["verify", "run"])[0] == 1
@@ -111,7 +111,7 @@ def test_a_large_token_file_that_is_rewritten_in_part_refuses_the_resume(tiny, t
 
 
 @pytest.mark.parametrize("pattern", ["cache/tokenizers/*/tokenizer.json", "cache/sources/*.json", "run/model/*.json"])
-def test_a_file_that_a_crash_cut_short_is_made_again(tiny, tmp_path, pattern):
+def test_a_file_that_a_crash_cut_short_is_rebuilt(tiny, tmp_path, pattern):
     cache = f"data.cache_dir={tmp_path / 'cache'}"
     train(tiny("run", cache, "run.stop_after_step=1"))
     for path in tmp_path.glob(pattern):

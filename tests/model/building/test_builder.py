@@ -1,66 +1,17 @@
-"""What is asked for is what trains: the model's mode and parameters, a dataset's positions, and towers."""
+"""The model that is built is the one that was asked for, towers and generation settings included."""
 
 import families
 import pytest
 import torch
-import torch.nn.functional as F
-from bases import IDS, SIZES, load_strictly, pretrained, save_base, small_tokenizer
-from runs import DROPOUT, ZERO3, At, assert_close, assert_same_run, log_of, train
+from bases import load_strictly, pretrained, save_base, small_tokenizer
+from runs import ZERO3, log_of, train
 from safetensors.torch import load_file
-from test_own_loss import ITEMS, LABELS, WHOLE_BATCH, Bigrams, llama, plain_loop
-from torch import nn
+from tiny_families import SMALL
 from transformers import (
     CONFIG_MAPPING,
-    GPT2Config,
-    GPT2LMHeadModel,
-    LlamaForCausalLM,
 )
 
-from framework import Callback, UserError
-
-
-@pytest.mark.parametrize("hook", ["on_start", "on_step", "on_evaluate", "on_save"])
-def test_dropout_is_back_on_after_a_callback_has_evaluated(tiny, hook):
-    evaluating = type("Evaluating", (Callback,), {hook: lambda self, run: run.model.eval()})
-    train(plain := tiny("plain", DROPOUT))
-    train(config := tiny("run", DROPOUT), callbacks=[evaluating()])
-    assert_same_run(config, plain)
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda model: model.model.norm.requires_grad_(True), "unfroze model.norm.weight"),
-        (lambda model: model.lm_head.requires_grad_(False), "froze lm_head.weight"),
-        (lambda model: setattr(model.lm_head, "weight", nn.Parameter(torch.zeros(100, 18))), "replaced lm_head.weight"),
-    ],
-)
-def test_a_callback_that_changes_what_trains_fails_at_once(tiny, change, message):
-    model = llama(LlamaForCausalLM.forward)
-    model.model.norm.requires_grad_(False)
-    with pytest.raises(UserError, match=f"At step 1 a callback {message}"):
-        train(
-            tiny("run", *WHOLE_BATCH), model=model, train_data=ITEMS, callbacks=[At(1, lambda run: change(run.model))]
-        )
-
-
-@pytest.mark.parametrize("positions", [torch.arange(20) % 7, torch.arange(20) + 50, 3 * torch.arange(20)])
-def test_a_datasets_positions_are_honoured_and_other_columns_are_named_once(tiny, positions):
-    torch.manual_seed(0)
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=100, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, **SIZES["gpt2"]))
-    options = {"position_ids": positions.expand(2, -1), "use_cache": False}
-    expected = plain_loop(model, lambda model: model(IDS, labels=LABELS, **options).loss)
-    items = [item | {"position_ids": positions, "weight": 2} for item in ITEMS]
-    assert_close(train(config := tiny("run", *WHOLE_BATCH), model=model, train_data=items), expected)
-    assert log_of(config).count("the column 'weight' is not used") == 1
-
-
-def test_positions_that_a_module_cannot_take_are_named(tiny):
-    items = [item | {"position_ids": torch.arange(20) % 7} for item in ITEMS]
-    train(
-        config := tiny("run", *WHOLE_BATCH), model=Bigrams(lambda self, x, y: F.cross_entropy(x, y)), train_data=items
-    )
-    assert "'position_ids' is not used, because the model's forward takes none" in log_of(config)
+from framework.model.building.builder import ModelBuilder
 
 
 @pytest.mark.parametrize("engine", [(), (ZERO3,)])
@@ -93,3 +44,8 @@ def test_a_generation_config_that_transformers_would_not_save_is_exported(tiny, 
     ((base := save_base(tmp_path / "base")) / "generation_config.json").write_text(settings)
     train(config := tiny("run", *pretrained(base), "train.duration=1", *lora))
     assert load_strictly(config.run.dir / "final").generation_config.temperature == 0.7
+
+
+def test_latent_attention_is_not_held_to_a_count_of_shared_heads(tiny):
+    config = tiny("run", f"model.config={{model_type: minicpm3, {SMALL}, num_key_value_heads: 3, vocab_size: 9}}")
+    assert ModelBuilder(config, None).meta_model.config.num_attention_heads == 2

@@ -8,7 +8,7 @@ from runs import train
 from transformers import AutoConfig
 
 from framework import UserError, load_config
-from framework.model.architecture import read_architecture
+from framework.model.building.architecture import read_architecture
 
 SCALED = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SCALED |= {"original_max_position_embeddings": 64}

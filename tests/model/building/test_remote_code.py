@@ -10,8 +10,8 @@ from ranks import on_ranks
 from runs import assert_close, train
 
 from framework import Trainer
-from framework.callbacks.wandb_files import offline_records
 from framework.errors import UserError
+from framework.trackers.wandb_files import offline_records
 
 CODE = """
 import pathlib

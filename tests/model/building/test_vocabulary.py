@@ -8,15 +8,15 @@ from bases import load_strictly, logits_of, pretrained, save_base, small_tokeniz
 from runs import ZERO3, assert_close, assert_same_run, log_of, train
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from framework.model.blueprint import Blueprint
-from framework.model.placement import Placement
+from framework.model.building.builder import ModelBuilder
+from framework.model.building.placement import Placement
 from framework.model.tokenizer import build_tokenizer
 
 FIM = "data.fim={rate: 0.9}"
 
 
 def built(config, given=None, dtype=torch.float32):
-    return Blueprint(config, build_tokenizer(config), given).build(Placement(dtype))
+    return ModelBuilder(config, build_tokenizer(config), given).build(Placement(dtype))
 
 
 def matrices(model):
@@ -62,7 +62,7 @@ def test_rows_that_a_user_has_added_are_kept(tiny, tmp_path):
     model = load_strictly(base)
     model.resize_token_embeddings(101, mean_resizing=False)
     before = [matrix.clone() for matrix in matrices(model)]
-    Blueprint(tiny("run", *pretrained(base)), tokenizer, model).build(Placement())
+    ModelBuilder(tiny("run", *pretrained(base)), tokenizer, model).build(Placement())
     torch.testing.assert_close(matrices(model), before, rtol=0, atol=0)
 
 

@@ -6,14 +6,17 @@ import families
 import pytest
 import torch
 from bases import IDS
+from loss_reference import WHOLE_BATCH, plain_loop
 from runs import ZERO3, assert_close, log_of, train
-from test_own_loss import WHOLE_BATCH, plain_loop
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 from framework import UserError
 from framework.config.schema import ModelConfig
-from framework.model import probe
-from framework.model.objective import Objective
+from framework.model.loss.model_call import ModelCall
+from framework.model.loss.model_with_loss import ModelWithLoss
+from framework.model.probes.isolation import obstacle_to_isolation
+from framework.model.probes.loss import find_training_loss
+from framework.model.probes.trial import Trial
 
 
 def experts(kind="mixtral", **keys):
@@ -74,7 +77,7 @@ def test_the_isolation_probe_passes_a_mixture_in_bf16(kind):
 
         model.model.layers[0].mlp.experts.register_forward_hook(round_by_count)
         with torch.no_grad():
-            assert probe.isolates(Objective(model, "transformers"), 96, 16, torch.device("cpu"), True)
+            assert obstacle_to_isolation(ModelCall.of(model), Trial(96, 17, torch.device("cpu")), required=True) is None
 
 
 def mixtral(**keys):
@@ -101,4 +104,5 @@ def test_a_mixture_is_causal_even_if_later_tokens_send_one_to_another_expert(mov
 
     model.register_forward_hook(look_ahead, with_kwargs=True)
     with torch.no_grad(), pytest.raises(UserError, match="is not causal") if moved > 1 else nullcontext():
-        probe.find_objective(model, probe.trial_batch(100, 16, torch.device("cpu")), 100, False, ModelConfig())
+        trial = Trial(100, 17, torch.device("cpu"))
+        find_training_loss(ModelWithLoss(model), trial, ModelConfig(chunked_loss=False), model)

@@ -1,51 +1,25 @@
 """A loss that a model computes itself is trained on, with the right targets."""
 
-import copy
-
 import families
 import pytest
 import torch
 import torch.nn.functional as F
 from bases import IDS, SIZES, small_tokenizer
+from loss_reference import ITEMS, LABELS, WHOLE_BATCH, Bigrams, llama, plain_loop
 from runs import assert_close, log_of, train
-from torch import nn
 from transformers import (
     CONFIG_MAPPING,
     AutoModelForCausalLM,
     GPT2Config,
     GPT2LMHeadModel,
-    LlamaConfig,
     LlamaForCausalLM,
 )
 
 from framework import UserError
 from framework.config.schema import ModelConfig
-from framework.model import probe
-
-LABELS = IDS.masked_fill(torch.arange(20) < torch.tensor([[3], [15]]), -100)
-ITEMS = [{"input_ids": ids, "labels": labels} for ids, labels in zip(IDS, LABELS, strict=True)]
-WHOLE_BATCH = ["tokenizer.train=null", "train={global_batch_size: 2, duration: 3}", "optimizer.weight_decay=0"]
-WHOLE_BATCH += ["schedule={name: constant, warmup: 0}"]
-
-
-def plain_loop(model, loss_of):
-    model, rows = copy.deepcopy(model).train(), []
-    optimizer = torch.optim.AdamW(model.parameters(), 3e-3, (0.9, 0.95), weight_decay=0)
-    for step in range(1, 4):
-        (loss := loss_of(model)).backward()
-        norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        rows.append({"step": step, "train/loss": loss.item(), "train/grad_norm": norm.item()})
-    return rows
-
-
-def llama(forward):
-    torch.manual_seed(0)
-    config = LlamaConfig(vocab_size=100, initializer_range=0.1, **SIZES["llama"])
-    model = type("Own", (LlamaForCausalLM,), {"forward": forward})(config)
-    model.register_buffer("start", model.lm_head.weight.detach().clone())
-    return model
+from framework.model.loss.model_with_loss import ModelWithLoss
+from framework.model.probes.loss import find_training_loss
+from framework.model.probes.trial import Trial
 
 
 def with_loss(change):
@@ -153,18 +127,6 @@ def test_a_fused_loss_that_returns_no_logits_is_trained_on(tiny, always):
         train(tiny("other", *WHOLE_BATCH, "train.z_loss=0.1"), model=model, train_data=ITEMS)
 
 
-class Bigrams(nn.Module):
-    def __init__(self, loss):
-        super().__init__()
-        torch.manual_seed(0)
-        self.embedding, self.head, self.loss = nn.Embedding(100, 7), nn.Linear(7, 100), loss
-        self.register_buffer("start", self.embedding.weight.detach().clone())
-
-    def forward(self, ids, targets):
-        logits = self.head(self.embedding(ids))
-        return logits, self.loss(self, logits.flatten(0, 1), targets.flatten())
-
-
 def by_hand(logits, targets):
     return -logits.log_softmax(-1).gather(1, targets[:, None]).mean()
 
@@ -257,7 +219,7 @@ def test_a_module_that_returns_a_term_without_the_cross_entropy_gets_a_warning(t
     ],
 )
 def test_a_run_of_release_1_trains_on_a_modules_loss_only_if_it_did(model, is_used, caplog):
-    micro = probe.trial_batch(100, 16, torch.device("cpu"))
+    trial, config = Trial(100, 17, torch.device("cpu")), ModelConfig(chunked_loss=False).as_legacy()
     with torch.no_grad():
-        objective = probe.find_objective(model.eval(), micro, 100, False, ModelConfig().as_legacy())
-    assert (objective.own_loss is not None) == is_used and "which began this run" in caplog.text
+        loss = find_training_loss(ModelWithLoss(model).eval(), trial, config, model)
+    assert (loss.own_loss is not None) == is_used and "which began this run" in caplog.text

@@ -1,0 +1,60 @@
+"""A job with a dead, frozen or stuck rank ends, and one that is only slow does not."""
+
+import os
+import signal
+import time
+
+import pytest
+from ranks import Exited, Ranks, on_ranks, wait_for
+from runs import ENDLESS, At, is_training, last_step, log_of
+
+from framework import Callback
+from framework.errors import RunError
+from framework.training import data_plan
+
+
+@pytest.mark.parametrize("engine", ["null", "zero2"])
+@pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP"])
+def test_a_dead_or_frozen_rank_ends_the_job(tiny, engine, fault):
+    config = tiny("run", *ENDLESS, f"train.deepspeed={engine}", "run.step_timeout=5 s")
+    with Ranks(2, lambda: last_step(config)) as ranks:
+        wait_for(is_training(config))
+        os.kill(ranks.processes[1].pid, signal.Signals[fault])
+        outcome = ranks.outcome(0, timeout=60)
+    if fault == "SIGKILL":
+        assert isinstance(outcome, RunError) and "Another rank has died" in str(outcome)
+    else:
+        assert outcome.status == 1 and "took longer than run.step_timeout (5 s)" in log_of(config)
+
+
+def test_a_rank_that_is_alive_but_stuck_ends_the_job(tiny):
+    config = tiny("run", "run.step_timeout=4 s")
+    with pytest.raises((Exited, RunError)):
+        on_ranks(2, lambda: last_step(config, At(3, lambda _: time.sleep(600), rank=1)), timeout=60)
+    assert "Step 3 took longer" in log_of(config) + (config.run.dir / "logs/rank-00001.log").read_text()
+
+
+def test_tokenizing_and_saving_may_take_longer_than_a_step_may(tiny):
+    config = tiny("run", "run.step_timeout=5 s", "train.deepspeed=zero2", "checkpoint.background=false")
+
+    class SlowAfterSaving(Callback):
+        def on_save(self, run):
+            time.sleep(6 * (run.rank == 0 and run.step == 4))
+
+    def work():
+        prepare = data_plan.prepare
+        data_plan.prepare = lambda *arguments: (time.sleep(15), prepare(*arguments))[1]
+        return last_step(config, SlowAfterSaving())
+
+    assert on_ranks(2, work) == [8, 8]
+
+
+def test_when_the_rank_that_tokenizes_dies_the_others_fail(tiny):
+    config = tiny()
+
+    def work():
+        data_plan.prepare = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        last_step(config)
+
+    with Ranks(2, work) as ranks:
+        assert isinstance(ranks.outcome(1, timeout=60), RunError)

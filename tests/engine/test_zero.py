@@ -1,0 +1,57 @@
+"""ZeRO-3 follows one process, also where its ranks could fall out of step."""
+
+import json
+
+import pytest
+import torch
+from runs import ZERO3, At, assert_close, assert_same_run, samples, train
+from tiny_families import family
+
+from framework import Callback
+
+
+@pytest.mark.parametrize("name", ["mixtral", "mamba", "gemma2", "opt"])
+def test_zero3_matches_one_process_on_other_families(tiny, name):
+    """With one short row each, the ranks route to different experts."""
+    overrides = [family(name), "train.micro_batch_size=1", "data.seq_len=4", "train.duration=3", "eval.max_tokens=12"]
+    overrides += ["eval.prompts=[the]", "eval.generation.max_new_tokens=3"]
+    assert_close(train(tiny("zero", ZERO3, *overrides), 2), train(tiny("plain", *overrides)))
+
+
+def test_hierarchical_partitioning_matches_and_resumes(tiny, tmp_path):
+    (tmp_path / "hpz.json").write_text(json.dumps({"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 2}}))
+    for stop in (2, "null"):
+        overrides = ["train.global_batch_size=4", "train.duration=4", f"run.stop_after_step={stop}", "eval.every=1"]
+        rows = train(tiny("hpz", f"train.deepspeed={tmp_path / 'hpz.json'}", *overrides), 4)
+    assert_close(rows, train(tiny("plain", *overrides)))
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_zero3_evaluates_fewer_rows_than_its_ranks_can_share(tiny, rows):
+    overrides = [f"eval.max_tokens={24 * rows}", "train.micro_batch_size=1", "train.duration=2", "eval.at_start=true"]
+    assert_close(train(tiny("zero", ZERO3, *overrides), 2), train(tiny("plain", *overrides)))
+
+
+def test_zero3_does_not_hang_when_generation_ends_early_on_one_rank(tiny):
+    class EndAtOnceOnRank1(Callback):
+        def on_start(self, run):
+            def force(_module, _inputs, output):
+                if output.past_key_values is not None:
+                    output.logits[..., run.tokenizer.eos_token_id] = 100 if run.rank else -100
+
+            run.model.register_forward_hook(force)
+
+    config = tiny("run", ZERO3, "eval.prompts=[the]", "eval.generation.max_new_tokens=9")
+    assert len(train(config, 2, callbacks=[EndAtOnceOnRank1()])) == 8
+    assert [len(sample["text"]) for sample in samples(config)] == [9, 9]
+
+
+def test_a_callback_may_call_the_model_between_steps_under_zero3(tiny):
+    def call(run):
+        with torch.no_grad():
+            for _ in range(2):
+                run.model(torch.arange(10)[None])
+
+    quiet, calling = (tiny(name, ZERO3, "train.duration=4") for name in ("quiet", "calling"))
+    train(quiet, 2), train(calling, 2, callbacks=[At(1, call), At(3, call)])
+    assert_same_run(calling, quiet)

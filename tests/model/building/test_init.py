@@ -1,0 +1,56 @@
+"""Fresh weights are drawn as transformers draws them, whatever the layout."""
+
+import pytest
+import torch
+from ranks import on_ranks
+from runs import ZERO3, log_of, train, weights
+from tiny_families import FAMILIES, built
+from transformers import AutoModelForCausalLM
+
+from framework import Trainer
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_fresh_weights_have_the_spread_that_transformers_gives_them(tiny, name):
+    ours = built(tiny, name)
+    torch.manual_seed(0)
+    theirs = AutoModelForCausalLM.from_config(ours.config)
+    assert [name for name, _ in ours.named_parameters()] == [name for name, _ in theirs.named_parameters()]
+    for (key, mine), other in zip(ours.named_parameters(), theirs.parameters(), strict=True):
+        slack = 4 / mine.numel() ** 0.5
+        assert mine.std().item() == pytest.approx(other.std().item(), rel=slack), key
+        assert mine.mean().item() == pytest.approx(other.mean().item(), abs=2 * slack * other.std().item()), key
+    torch.testing.assert_close(dict(ours.named_buffers()), dict(theirs.named_buffers()))
+
+
+def test_fresh_weights_depend_on_the_seed_and_not_on_the_layout(tiny):
+    whole, partitioned, reseeded = (
+        tiny(name, "optimizer.lr=0", "train.duration=1", *extra)
+        for name, extra in {"whole": [], "partitioned": [ZERO3], "reseeded": ["run.seed=1"]}.items()
+    )
+    train(whole), train(partitioned, 3), train(reseeded)
+    torch.testing.assert_close(weights(partitioned), weights(whole), rtol=0, atol=0)
+    first, second = (weights(whole)[f"model.layers.{n}.mlp.up_proj.weight"] for n in (0, 1))
+    assert not torch.equal(first, second)
+    assert not torch.equal(first, weights(reseeded)["model.layers.0.mlp.up_proj.weight"])
+    assert f"{sum(w.numel() for w in weights(whole).values()):,} parameters" in log_of(partitioned)
+
+
+def test_under_zero3_no_more_than_a_block_is_ever_whole(tiny):
+    config = tiny("run", ZERO3, "model.config.num_hidden_layers=12", "train.duration=1")
+
+    def work():
+        from framework.model.building import init
+
+        draw, seen, whole = init._draw, [], []
+
+        def watched(*arguments):
+            whole.append(sum(p.numel() for p in seen if not p.is_meta))
+            return draw(*arguments)
+
+        materialize = init.meta_copy
+        init._draw, init.meta_copy = watched, lambda model: (seen.extend(model.parameters()), materialize(model))[1]
+        Trainer(config).train()
+        return whole
+
+    assert on_ranks(2, work) == [[0] * 13] * 2

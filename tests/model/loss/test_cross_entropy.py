@@ -1,0 +1,44 @@
+"""The chunked loss equals torch's cross-entropy, in a fraction of its memory."""
+
+import itertools
+
+import pytest
+import torch
+
+from framework.model.loss import cross_entropy
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tile", "compiled"),
+    [
+        (torch.float32, 7, False),
+        (torch.bfloat16, 7, False),
+        pytest.param(torch.float32, 50, True, marks=pytest.mark.slow),
+    ],
+)
+def test_the_chunked_loss_takes_a_bias_and_logits_far_from_zero(monkeypatch, dtype, tile, compiled):
+    monkeypatch.setattr(cross_entropy, "_CPU_TILE", tile)
+    torch.manual_seed(0)
+    inputs = [
+        tensor.to(dtype).requires_grad_() for tensor in (torch.randn(33, 8), torch.randn(50, 8), torch.randn(50) - 120)
+    ]
+    targets, logits = torch.randint(50, (33,)), (inputs[0] @ inputs[1].T + inputs[2]).float()
+    ours = cross_entropy.linear_cross_entropy(*inputs, targets, 1e-3, compiled=compiled)
+    theirs = (
+        torch.nn.functional.cross_entropy(logits, targets, reduction="sum") + 1e-3 * logits.logsumexp(1).square().sum()
+    )
+    torch.testing.assert_close(ours, theirs)
+    tolerance = 1e-4 if dtype == torch.float32 else 3e-2
+    torch.testing.assert_close(
+        *(torch.autograd.grad(loss, inputs) for loss in (ours, theirs)), atol=tolerance, rtol=tolerance
+    )
+
+
+def test_the_chunked_loss_never_holds_the_full_logits():
+    hidden, weight = torch.randn(2048, 8, requires_grad=True), torch.randn(50_000, 8, requires_grad=True)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        cross_entropy.linear_cross_entropy(hidden, weight, None, torch.randint(50_000, (2048,)), 0.0).backward()
+    changes = (
+        event.self_cpu_memory_usage for event in sorted(profile.events(), key=lambda event: event.time_range.start)
+    )
+    assert 0 < max(itertools.accumulate(changes)) < 2048 * 50_000 * 4 / 5

@@ -1,0 +1,68 @@
+"""In every family, the loss and its gradients are the model's own, or the chunked loss steps aside."""
+
+from contextlib import closing
+
+import pytest
+import torch
+from runs import At, log_of, train
+from tiny_families import FAMILIES, built, family
+from transformers import masking_utils
+
+from framework.config.schema import ModelConfig
+from framework.data.batch import Batch
+from framework.errors import UserError
+from framework.model.loss import cross_entropy
+from framework.model.loss.micro_batch import MicroBatch
+from framework.model.loss.model_with_loss import ModelWithLoss
+from framework.model.probes.isolation import obstacle_to_isolation
+from framework.model.probes.loss import find_training_loss
+from framework.model.probes.trial import Trial
+
+
+def gradients(model, loss):
+    return torch.autograd.grad(loss, list(model.parameters()), allow_unused=True, materialize_grads=True)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_loss_and_its_gradients_are_the_models_own(tiny, name, monkeypatch):
+    monkeypatch.setitem(cross_entropy.CHUNK_ELEMENTS, "cpu", 2**10)
+    monkeypatch.setattr(cross_entropy, "_CPU_TILE", 128)
+    model, cpu = built(tiny, name), torch.device("cpu")
+    model.get_output_embeddings().weight.data.mul_(30)  # Large logits, on which a soft cap acts.
+    trial = Trial(300, 13, cpu)
+    micro = trial.batch()
+    labels = micro.input_ids.roll(-1, 1)
+    labels[:, -1] = labels[0, 3] = -100
+    batch = Batch(micro.input_ids.numpy(), labels.numpy(), micro.position_ids.numpy(), 24)
+    with closing(ModelWithLoss(model)) as module:
+        with torch.no_grad():
+            loss = find_training_loss(module, trial, ModelConfig(), model)
+            assert (loss.chunked, not obstacle_to_isolation(loss.call, trial, required=False)) == FAMILIES[name][1:]
+        module.configure(loss)
+        ours = module(MicroBatch.of(batch, slice(None), cpu)).total / 21
+    padding = {"attention_mask": (torch.arange(12) < 11).expand(2, -1).long()} if loss.router_weight else {}
+    theirs = model(micro.input_ids, labels=labels.roll(1, 1), use_cache=False, **padding).loss
+    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-6)
+    found, expected = gradients(model, ours), gradients(model, theirs)
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5 * max(g.abs().max().item() for g in expected))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ([family("gemma2"), "model.chunked_loss=true"], "changes the logits after its head"),
+        ([family("mamba"), "data.isolate_documents=true"], "MambaForCausalLM lets packed documents see each other"),
+    ],
+)
+def test_what_a_model_cannot_honour_is_refused_when_it_is_demanded(tiny, overrides, message):
+    with pytest.raises(UserError, match=message):
+        train(tiny("run", *overrides))
+
+
+def test_outside_a_step_the_model_gives_logits_and_after_the_run_it_is_as_it_was(tiny):
+    model, finder, shapes = built(tiny, "llama"), masking_utils.find_packed_sequence_indices, []
+    looking = At(1, lambda run: shapes.append(run.model(torch.arange(10)[None]).logits.shape))
+    train(config := tiny("run", "train.duration=2"), model=model, callbacks=[looking])
+    assert "chunked loss" in log_of(config) and shapes == [(1, 10, 300)]
+    assert type(model.lm_head) is torch.nn.Linear and not hasattr(model.lm_head, "context")
+    assert masking_utils.find_packed_sequence_indices is finder
