@@ -88,19 +88,18 @@ def ours(work: Work, turn: Turn, *overrides: str) -> None:
 
 def our_step_in_a_bare_loop(work: Work, turn: Turn) -> None:
     """Our engine and loss on a batch that is ready, with no data, seeding, metrics or callbacks."""
-    from framework.model.inputs import MicroBatch
-    from framework.training.assembly import Assembly, Given
+    from framework.model.loss.micro_batch import MicroBatch
+    from framework.training.inputs import UserInputs
     from framework.training.job import open_job
-    from framework.training.wiring import wire
+    from framework.training.setup import agree_on_resume_point, build_loop, prepare_job
 
     config, tokenizer = _our_trainer(work)
     with open_job(config, None) as job:
-        stepper = wire(Assembly(job, Given(tokenizer=tokenizer)), []).stepper
-        batches = [MicroBatch.of(stepper._feed.batch(step), slice(None), job.world.device) for step in range(1, 50)]
+        spec, data = prepare_job(job, agree_on_resume_point(job), UserInputs(tokenizer=tokenizer))
+        loop = build_loop(job, spec, data, [])
+        batches = [MicroBatch.of(loop.loader.batch(step), slice(None), job.world.device) for step in range(1, 50)]
         for step, micro in enumerate(itertools.cycle(batches), 1):
-            stepper._engine.step(
-                [partial(stepper._objective, micro=micro)], micro.targets, 3e-4 * min(step / 100, 1), 1.0
-            )
+            loop.train_step.engine.step([micro], micro.targets, 3e-4 * min(step / 100, 1), 1.0)
             turn()
 
 

@@ -208,7 +208,7 @@ def main() -> None:
         "peft",
     ):
         __import__(name)
-    for name in ("cli", "trainer", "tools.exporting"):
+    for name in ("cli", "training.trainer", "inference.export"):
         __import__(f"framework.{name}")
     gc.freeze()
     verdicts = Counter[str]()

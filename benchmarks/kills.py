@@ -43,7 +43,7 @@ class Job:
     def __init__(self, overrides: list[str]) -> None:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(
-            ["framework.trainer", "framework.engine.zero", "transformers.models.gpt2.modeling_gpt2"]
+            ["framework.training.trainer", "framework.engine.zero", "transformers.models.gpt2.modeling_gpt2"]
         )
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))

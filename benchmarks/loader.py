@@ -19,7 +19,8 @@ from unittest.mock import patch
 from transformers import AutoTokenizer
 
 from framework.config.data import DataConfig
-from framework.data import Stream, open_corpus, prepare
+from framework.data.prepare.pipeline import prepare
+from framework.data.sampling.corpus import SampleStream, open_corpus
 
 SEQ_LEN, BATCH = 1024, 32
 DOCUMENT_CHARACTERS = 3000
@@ -33,11 +34,11 @@ def prepared(path: Path, tokenizer: Any) -> DataConfig:
     return data
 
 
-def opened(data: DataConfig, tokenizer: Any) -> Stream:
+def opened(data: DataConfig, tokenizer: Any) -> SampleStream:
     return open_corpus(data, tokenizer, seed=0, isolated=True).stream(lambda start: 0)
 
 
-def tokens_per_second(stream: Stream, seconds: float) -> float:
+def tokens_per_second(stream: SampleStream, seconds: float) -> float:
     start, step, tokens = time.perf_counter(), 0, 0
     while (elapsed := time.perf_counter() - start) < seconds:
         tokens += stream.batch(step * BATCH, (step + 1) * BATCH).tokens

@@ -15,10 +15,10 @@ from speed import RACES
 from framework import Callback
 from framework.callbacks.base import Run
 from framework.config.loading import parse_config
-from framework.folder import RunFolder
-from framework.training.assembly import Assembly, Given
+from framework.storage.run_folder import RunFolder
+from framework.training.inputs import UserInputs
 from framework.training.job import open_job
-from framework.training.wiring import wire
+from framework.training.setup import agree_on_resume_point, build_loop, prepare_job
 
 
 class TakeTurns(Callback):
@@ -64,8 +64,9 @@ def main() -> None:
         }
         turns = TakeTurns(Path(folder, "theirs"), arguments.rounds)
         with open_job(parse_config(tree), None) as job:
-            loop = wire(Assembly(job, Given(train_data=[{"input_ids": list(range(65))}])), [turns])
-            turns.optimizer = loop.stepper._engine.optimizer
+            inputs = UserInputs(train_data=[{"input_ids": list(range(65))}])
+            loop = build_loop(job, *prepare_job(job, agree_on_resume_point(job), inputs), [turns])
+            turns.optimizer = loop.train_step.engine.optimizer
             loop.train()
         saves = [event for event in RunFolder(Path(folder, "run")).events if event["event"] == "checkpoint"]
     print("round   our stall   our write   save_state   ratio")

@@ -1,11 +1,11 @@
-"""GPT-2 as a plain torch module, to show what a module of your own needs: only `forward`.
+"""GPT-2 as a plain torch module, as an example of your own model. The trainer requires only `forward`.
 
-From GPT-2's weights:
+To start from GPT-2's weights, run:
 
     pretrain run gpt2-chat model.factory=examples/gpt.py:GPT.from_pretrained \
         model.factory_args.name=openai-community/gpt2 tokenizer.pretrained=openai-community/gpt2
 
-Fresh, with `vocab_size` and `seq_len` filled in by the trainer:
+To start from fresh weights, for which the trainer supplies `vocab_size` and `seq_len`, run:
 
     pretrain run demo model.factory=examples/gpt.py:GPT model.factory_args='{width: 128, layers: 4, heads: 4}'
 """
@@ -50,7 +50,7 @@ class GPT(nn.Module):
                 nn.init.zeros_(parameter)
 
     def forward(self, input_ids: Tensor, targets: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """`targets[:, t]` follows `input_ids[:, t]`. Without targets only the last position gets logits."""
+        """`targets[:, t]` is the token after `input_ids[:, t]`. Without targets, only the last position gets logits."""
         x = self.wte(input_ids) + self.wpe(torch.arange(input_ids.shape[1], device=input_ids.device))
         for block in self.h:
             x = block(x)
@@ -61,7 +61,7 @@ class GPT(nn.Module):
 
     @classmethod
     def from_pretrained(cls, name: str) -> Self:
-        """From a GPT-2 on the hub or in a folder, such as one of our exports."""
+        """Load a GPT-2 from the hub or from a folder, such as one of this module's exports."""
         source = GPT2LMHeadModel.from_pretrained(name, use_safetensors=True)
         config = source.config
         model = cls(config.vocab_size, config.n_positions, config.n_embd, config.n_layer, config.n_head)
@@ -70,12 +70,12 @@ class GPT(nn.Module):
         return model
 
     def save_pretrained(self, folder: str) -> None:
-        """The trainer calls this for each export, on a whole copy of the module. transformers loads the result."""
+        """The trainer calls this for each export, on a full copy of the module. transformers can load the result."""
         target = GPT2LMHeadModel(self.config).to(self.wte.weight.dtype)
         target.transformer.load_state_dict(_transposed(dict(self.named_parameters())))
         target.save_pretrained(folder)
 
 
 def _transposed(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """transformers keeps the matrices of GPT-2's blocks the other way round."""
+    """transformers stores the matrices of GPT-2's blocks transposed, relative to `nn.Linear`."""
     return {name: w.T if name.startswith("h.") and w.ndim == 2 else w for name, w in weights.items()}

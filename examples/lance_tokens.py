@@ -18,7 +18,7 @@ HELD_OUT = 20
 
 
 def documents(files: list[Path], tokenizer: PreTrainedTokenizerBase) -> Iterator[pa.RecordBatch]:
-    """One token a row. The end-of-text token closes each file."""
+    """Yield a batch for each file, with one token per row. Each file ends with the end-of-text token."""
     for file in files:
         try:
             text = file.read_text(encoding="utf-8")

@@ -1,4 +1,4 @@
-# A small Llama that learns Python from the standard library on this machine. Nothing is downloaded.
+# Trains a small Llama on the source of this machine's Python standard library. Nothing is downloaded.
 run:
   dir: runs/demo
 model:

@@ -1,4 +1,5 @@
-# GPT-2 goes on training on chats, which are plain text in one column. docs/models.md runs it on your own module.
+# Continues GPT-2's training on chats that are plain text in one column.
+# docs/models.md shows how to run it on your own module.
 run:
   dir: runs/gpt2-chat
 model:
@@ -12,13 +13,13 @@ data:
 train:
   duration: 3 epochs
   global_batch_size: 32
-  micro_batch_size: 4 # On one GPU, 8 of these accumulate.
+  micro_batch_size: 4 # On one GPU, each step accumulates 8 micro-batches.
   precision: bf16
 optimizer: {lr: 1e-4, weight_decay: 0.01}
 schedule: {name: cosine, warmup: 5%}
 checkpoint:
   every: 100
-  export_every: 100 # A Hugging Face folder in exports/.
+  export_every: 100 # Each export is a Hugging Face folder in exports/.
 eval:
   every: 50
   at_start: true

@@ -1,4 +1,4 @@
-# llama-7b at a size for one GPU of 24 GB: 341M parameters on 7B tokens of the same mixture.
+# Scales llama-7b down for one 24 GB GPU: it trains 341M parameters on 7B tokens of the same mixture.
 run:
   dir: runs/llama-1gpu
 model:
@@ -15,7 +15,7 @@ tokenizer:
   pretrained: huggyllama/llama-7b
 data:
   seq_len: 2048
-  sources: # `limit` counts documents, and saves tokenizing far more than the run reads.
+  sources: # `limit` counts documents. It avoids tokenizing far more text than the run reads.
     - {name: web, path: HuggingFaceFW/fineweb-edu, config: sample-10BT, weight: 0.8}
     - {name: code, path: codeparrot/codeparrot-clean, column: content, limit: 400k, weight: 0.1}
     - {name: math, path: open-web-math/open-web-math, limit: 300k, weight: 0.06}
@@ -23,9 +23,9 @@ data:
   validation: {fraction: 0.002}
 train:
   duration: 7B tokens
-  global_batch_size: 256 # 0.5M tokens a step
+  global_batch_size: 256 # This is 0.5M tokens per step.
 optimizer:
-  implementation: auto # DeepSpeed's FusedAdam on CUDA
+  implementation: auto # On CUDA this is DeepSpeed's FusedAdam.
   lr: 1e-3
   betas: [0.9, 0.95]
   weight_decay: 0.1

@@ -1,5 +1,5 @@
-# A fresh Llama of 6.7B parameters on 140B tokens of web text, code, mathematics and Wikipedia. For 8 GPUs or more.
-# Tokenize first, since that needs no GPU: pretrain prepare llama-7b
+# Trains a fresh Llama with 6.7B parameters on 140B tokens of web text, code, mathematics and Wikipedia.
+# It is meant for 8 GPUs or more. Tokenize first, since that needs no GPU: pretrain prepare llama-7b
 run:
   dir: runs/llama-7b
 model:
@@ -24,10 +24,10 @@ data:
   validation: {fraction: 0.001}
 train:
   duration: 140B tokens
-  global_batch_size: 2048 # 4M tokens a step
+  global_batch_size: 2048 # This is 4M tokens per step.
   deepspeed: zero3
 optimizer:
-  implementation: auto # DeepSpeed's FusedAdam on CUDA
+  implementation: auto # On CUDA this is DeepSpeed's FusedAdam.
   lr: 3e-4
   betas: [0.9, 0.95]
   weight_decay: 0.1

@@ -1,10 +1,10 @@
-# Mamba learns to fill in the middle of Python, from Lance datasets of tokens. examples/lance_tokens.py writes them.
+# Trains Mamba to fill in the middle of Python code, on the Lance datasets that examples/lance_tokens.py writes.
 # On a GPU, install mamba-ssm and causal-conv1d for their kernels.
 run:
   dir: runs/mamba-fim
 model:
   pretrained: state-spaces/mamba-790m-hf
-  pad_vocab_to: 64 # After the four sentinels are added.
+  pad_vocab_to: 64 # The vocabulary is padded after the four sentinels are added.
 data:
   seq_len: 384
   sources:
@@ -17,7 +17,7 @@ train:
   duration: 7 epochs
   global_batch_size: 64
 optimizer: {lr: 1e-4, weight_decay: 0.1}
-schedule: # Cycles of 1, 2 and 4 epochs, so the run ends near the floor.
+schedule: # The cycles last 1, 2 and 4 epochs, so the run ends near the floor.
   name: cosine_restarts
   warmup: 0.5%
   first_period: 1 epoch
@@ -30,4 +30,4 @@ eval:
   max_tokens: 1M
   prompts: ["<fim_prefix>def mean(values):\n<fim_suffix>\n    return total / len(values)\n<fim_middle>"]
 log:
-  wandb: null # Such as {project: mamba-fim, watch: 100, env_file: .env}
+  wandb: null # To track the run, set this to, for example, {project: mamba-fim, watch: 100, env_file: .env}

@@ -1,5 +1,5 @@
-# Characters of Shakespeare, learnt in a fraction of the tokens that nanoGPT's CPU recipe takes.
-# The text is data/tinyshakespeare/input.txt of github.com/karpathy/char-rnn.
+# Trains a character-level model on Shakespeare. docs/performance.md compares it with nanoGPT's CPU recipe.
+# The text is data/tinyshakespeare/input.txt in github.com/karpathy/char-rnn.
 run:
   dir: runs/shakespeare-char
 model:

@@ -1,6 +1,6 @@
-# Llama 3.2 learns to summarize news. Only the summary and its end token are targets.
+# Fine-tunes Llama 3.2 to summarize news. Only the summary and its end token are targets.
 # The model is gated: accept its terms on the hub, and run `hf auth login`.
-# For adapters instead of all the weights, add: model.lora={} optimizer.lr=2e-4
+# To train LoRA adapters instead of all the weights, add: model.lora={} optimizer.lr=2e-4
 run:
   dir: runs/summarize
 model:
@@ -26,7 +26,7 @@ optimizer: {lr: 2e-5, weight_decay: 0.01}
 schedule: {name: cosine, warmup: 3%}
 checkpoint:
   every: 50
-  keep: 10 # 39 GB each, with Adam's moments.
+  keep: 10 # Each checkpoint takes 39 GB, including Adam's moments.
 eval:
   every: 1 epoch
   at_start: true
