@@ -53,6 +53,8 @@ class ModelBuilder:
             rows = {"vocab_size": architecture.padded(self._tokens, config.model)} if self._tokens else {}
             given = call_factory(config.model, **rows, seq_len=config.data.seq_len)
         self._given = getattr(given, "_orig_mod", given)  # A compiled model prefixes every name.
+        if self._given is not given:
+            log.info("The model's own torch.compile is undone. model.compile decides whether it is compiled.")
         self._new_rows: range | None = None
         self._frozen: list[str] = []
         self.meta_model: Any = self._empty() if self._given is None else meta_copy(self._given)

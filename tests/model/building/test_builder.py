@@ -12,6 +12,7 @@ from transformers import (
 )
 
 from framework.model.building.builder import ModelBuilder
+from framework.model.building.placement import Placement
 
 
 @pytest.mark.parametrize("engine", [(), (ZERO3,)])
@@ -49,3 +50,28 @@ def test_a_generation_config_that_transformers_would_not_save_is_exported(tiny, 
 def test_latent_attention_is_not_held_to_a_count_of_shared_heads(tiny):
     config = tiny("run", f"model.config={{model_type: minicpm3, {SMALL}, num_key_value_heads: 3, vocab_size: 9}}")
     assert ModelBuilder(config, None).meta_model.config.num_attention_heads == 2
+
+
+@pytest.mark.parametrize(
+    ("family", "device", "dtype", "expected"),
+    [
+        ("llama", "cuda", torch.bfloat16, "flash_attention_2"),
+        ("llama", "cuda", torch.float32, None),
+        ("llama", "cpu", torch.bfloat16, None),
+        ("mamba", "cuda", torch.bfloat16, None),
+    ],
+)
+def test_flash_attention_needs_a_gpu_half_precision_and_a_family_that_has_it(
+    tiny, monkeypatch, family, device, dtype, expected
+):
+    monkeypatch.setattr("framework.model.building.builder.is_flash_attn_2_available", lambda: True)
+    config = tiny("run", "model.config=null", f"model.config={{model_type: {family}, num_hidden_layers: 1}}")
+    assert ModelBuilder(config, small_tokenizer()).choose_attention(device, dtype) == expected
+
+
+def test_a_model_that_the_user_compiled_is_unwrapped_and_the_log_says_so(tiny, caplog):
+    model = ModelBuilder(tiny("run"), small_tokenizer()).build(Placement())
+    with caplog.at_level("INFO", "framework"):
+        builder = ModelBuilder(tiny("given", "model.config=null"), small_tokenizer(), torch.compile(model))
+    assert builder.build(Placement()) is model
+    assert "torch.compile is undone" in caplog.text
