@@ -24,7 +24,7 @@ class UserError(Failure):
 
 
 class RunError(Failure):
-    """The run cannot continue, as with a full disk, damaged checkpoints or divergence. A Slurm job is then requeued."""
+    """The run cannot continue, as with a full disk, damaged checkpoints or divergence. A Slurm job may be requeued."""
 
 
 class OutageError(RunError):

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class ResumePoint:
-    """What a job starts from, as far as a manifest tells."""
+    """What a job starts from, as far as a manifest tells. `Checkpointer.resume` falls back from damaged tensors."""
 
     checkpoint: Checkpoint | None = None
     is_own: bool = False

@@ -47,7 +47,7 @@ class State:
     rules: int = 1
     """The `BEHAVIOUR_VERSION` under which the run began."""
 
-    # What `auto` chose. A resume keeps it.
+    # What `auto` chose. A resume keeps it, where the new hardware and engine allow.
     isolated: bool | None = None
     micro_batch: int | None = None
     compiled: bool | None = None

@@ -109,7 +109,8 @@ class TrainConfig(Section):
     global_batch_size: Annotated[Count, Field(le=limits.GLOBAL_BATCH)] = 32
     """The number of sequences per step, summed over all ranks."""
     micro_batch_size: Count | Literal["auto"] = "auto"
-    """The number of sequences per forward pass on one rank. `auto` is the largest that is estimated to fit."""
+    """The number of sequences per forward pass on one rank. `auto` follows DeepSpeed's JSON, or else keeps the
+    checkpoint's size if that fits, or else is the largest that is estimated to fit."""
     precision: Precision | Literal["auto"] = "auto"
     """The training precision. `auto` follows the launcher if it sets one. Otherwise it is bf16 on GPUs that support
     it, fp16 on other GPUs and fp32 on CPU."""

@@ -81,7 +81,7 @@ class EngineConfig:
 
 
 def choose_precision(wanted: str, hardware: Hardware, zero: ZeroConfig | None = None, accelerator: Any = None) -> str:
-    """In order of priority: `train.precision`, DeepSpeed's JSON, Accelerate's settings, and the hardware."""
+    """What `train.precision`, DeepSpeed's JSON or Accelerate states. If none does, the hardware decides."""
     launchers = accelerator.mixed_precision if accelerator else os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     if launchers not in ("no", "bf16", "fp16"):
         raise UserError(f"Accelerate's mixed_precision is {launchers}, but only bf16 and fp16 are supported")

@@ -1,4 +1,4 @@
-"""Sorting parameters into the optimizer's groups by their roles."""
+"""Sorting parameters into the optimizer's groups by the roles that `model.structure.parameter_roles` gives them."""
 
 from typing import Any, Literal
 

@@ -1,4 +1,4 @@
-"""Which samples make up the batch of step N, and which of those are this rank's."""
+"""The indices of the samples of step N, and this rank's share. `SampleStream.locate` turns an index into a row."""
 
 from dataclasses import dataclass
 from typing import Self

@@ -1,4 +1,4 @@
-"""Whether a model can keep the documents that are packed in one row from attending to each other."""
+"""Whether a model can keep packed documents from attending to each other, and at full speed."""
 
 import torch
 
