@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --durations=15
+PYTEST := $(BIN)/pytest --dist loadgroup --durations=15
 
 .PHONY: install setup demo test test-slow test-matrix test-gpu check
 
@@ -23,14 +23,15 @@ setup: .venv/.installed
 demo: install
 	$(BIN)/pretrain run demo
 
+# Three workers keep two cores busy, since the tests of Slurm and of the watchdog mostly wait.
 test: setup
-	timeout 1500 $(PYTEST) -m "not slow and not matrix"
+	timeout 1500 $(PYTEST) -n 3 -m "not slow and not matrix"
 
 test-slow: setup
-	timeout 1200 $(PYTEST) -m slow
+	timeout 1200 $(PYTEST) -n 2 -m slow
 
 test-matrix: setup
-	timeout 1800 $(PYTEST) -m matrix
+	timeout 1800 $(PYTEST) -n 2 -m matrix
 	timeout 1800 $(BIN)/python tests/support/families.py
 	timeout 7200 $(BIN)/python benchmarks/faults.py
 
