@@ -2,7 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,8 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+import transformers.masking_utils
 
-Turn = Callable[[], None]
+Turn = Callable[..., None]
+"""It may be given the bytes that the contestant expects to need."""
 ADAMW: dict[str, Any] = {"lr": 3e-4, "betas": (0.9, 0.95), "weight_decay": 0.1}
 STEPS = 1_000_000
 
@@ -21,10 +24,11 @@ STEPS = 1_000_000
 class Work:
     model: dict[str, Any]
     rows: int
-    """On each rank."""
+    """In a micro-batch on each rank."""
     seq_len: int
     precision: str
     folder: Path
+    accumulation: int = 1
 
     @property
     def tokens(self) -> Path:
@@ -38,9 +42,18 @@ class Work:
             else torch.device("cpu")
         )
 
-    def build(self) -> Any:
+    def build(self, device: torch.device | None = None) -> Any:
         config = transformers.AutoConfig.for_model(**self.model, use_cache=False)
-        return transformers.AutoModelForCausalLM.from_config(config)
+        with device or self.device:
+            return transformers.AutoModelForCausalLM.from_config(config)
+
+    def write_tokens(self) -> None:
+        """Random tokens, in documents whose lengths are log-normal with a mean of 1,000, much as the web's are."""
+        rng = np.random.default_rng(0)
+        ids = rng.integers(1, min(self.model["vocab_size"], 2**16), 2**20).astype(np.uint16)
+        ends = rng.lognormal(np.log(1000) - 0.5, 1, len(ids) // 100).astype(int).cumsum()
+        ids[ends[ends < len(ids)]] = 0
+        ids.tofile(self.tokens)
 
     def sequences(self) -> torch.Tensor:
         ids = torch.from_numpy(np.fromfile(self.tokens, np.uint16).astype(np.int64))
@@ -69,35 +82,47 @@ def _our_trainer(work: Work, *overrides: str) -> tuple[Any, Any]:
         "model": {"config": work.model},
         # The peers let packed documents see each other, so we do the same work.
         "data": {"seq_len": work.seq_len, "sources": sources, "validation": None, "isolate_documents": False},
-        "train": {"duration": STEPS, "global_batch_size": ranks * work.rows, "precision": work.precision},
+        "train": {
+            "duration": STEPS,
+            "global_batch_size": ranks * work.rows * work.accumulation,
+            "micro_batch_size": work.rows,
+            "precision": work.precision,
+        },
         "checkpoint": {"every": None},
     }
     return parse_config(tree, overrides), tokenizer
 
 
-def ours(work: Work, turn: Turn, *overrides: str) -> None:
-    from framework import Callback, Trainer
+@contextmanager
+def _our_loop(work: Work, overrides: Sequence[str], callbacks: Sequence[Any]) -> Iterator[Any]:
+    """What `Trainer.train` builds. On a GPU the model is drawn there, as the peers' is, which saves time."""
+    from framework.training.inputs import UserInputs
+    from framework.training.job import open_job
+    from framework.training.setup import agree_on_resume_point, build_loop, prepare_job
+
+    config, tokenizer = _our_trainer(work, *overrides)
+    inputs = UserInputs(work.build() if work.device.type == "cuda" else None, tokenizer)
+    with open_job(config, None) as job:
+        yield build_loop(job, *prepare_job(job, agree_on_resume_point(job), inputs), callbacks)
+
+
+def ours(work: Work, turn: Turn, overrides: Sequence[str] = ()) -> None:
+    from framework import Callback
 
     class Turns(Callback):
         def on_step(self, run: object) -> None:
-            turn()
+            turn(loop.train_step.engine.config.memory.total)
 
-    config, tokenizer = _our_trainer(work, *overrides)
-    Trainer(config, tokenizer=tokenizer, callbacks=[Turns()]).train()
+    with _our_loop(work, overrides, [Turns()]) as loop:
+        loop.train()
 
 
 def our_step_in_a_bare_loop(work: Work, turn: Turn) -> None:
     """Our engine and loss on a batch that is ready, with no data, seeding, metrics or callbacks."""
     from framework.model.loss.micro_batch import MicroBatch
-    from framework.training.inputs import UserInputs
-    from framework.training.job import open_job
-    from framework.training.setup import agree_on_resume_point, build_loop, prepare_job
 
-    config, tokenizer = _our_trainer(work)
-    with open_job(config, None) as job:
-        spec, data = prepare_job(job, agree_on_resume_point(job), UserInputs(tokenizer=tokenizer))
-        loop = build_loop(job, spec, data, [])
-        batches = [MicroBatch.of(loop.loader.batch(step), slice(None), job.world.device) for step in range(1, 50)]
+    with _our_loop(work, [], []) as loop:
+        batches = [MicroBatch.of(loop.loader.batch(step), slice(None), work.device) for step in range(1, 50)]
         for step, micro in enumerate(itertools.cycle(batches), 1):
             loop.train_step.engine.step([micro], micro.targets, 3e-4 * min(step / 100, 1), 1.0)
             turn()
@@ -108,9 +133,12 @@ def hugging_face_trainer(work: Work, turn: Turn, compiled: bool = False) -> None
         def on_step_end(self, *_: object, **__: object) -> None:
             turn()
 
+    # Uncompiled, its fp32 logits for a micro-batch of the 1B race do not fit in 80 GB.
+    pieces = 2 if not compiled and work.rows * work.seq_len * work.model["vocab_size"] > 2**30 else 1
     arguments = transformers.TrainingArguments(
         work.folder / f"trainer-{compiled}",
-        per_device_train_batch_size=work.rows,
+        per_device_train_batch_size=work.rows // pieces,
+        gradient_accumulation_steps=work.accumulation * pieces,
         max_steps=STEPS,
         learning_rate=ADAMW["lr"],
         adam_beta2=ADAMW["betas"][1],
@@ -126,18 +154,22 @@ def hugging_face_trainer(work: Work, turn: Turn, compiled: bool = False) -> None
     transformers.Trainer(work.build(), arguments, train_dataset=data, callbacks=[Turns()]).train()
 
 
-def compiled_loop(work: Work, turn: Turn) -> None:
+def compiled_loop(work: Work, turn: Turn, mask: bool = True) -> None:
+    """While it is traced, transformers cannot see that no row is packed, and so gives SDPA a `mask`."""
+    if not mask:
+        transformers.masking_utils.find_packed_sequence_indices = lambda position_ids: None
     torch.set_float32_matmul_precision("high" if work.device.type == "cuda" else "highest")
-    model = torch.compile(work.build().to(work.device))
+    model = torch.compile(work.build())
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
-    for ids in work.batches():
+    for count, ids in enumerate(work.batches(), 1):
         with work.autocast():
             loss = model(input_ids=ids, labels=ids).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        turn()
+        (loss / work.accumulation).backward()
+        if count % work.accumulation == 0:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            turn()
 
 
 def accelerate_zero2_loop(work: Work, turn: Turn) -> None:
@@ -164,10 +196,13 @@ def accelerate_zero2_loop(work: Work, turn: Turn) -> None:
 
 CONTESTANTS: dict[str, Callable[[Work, Turn], None]] = {
     "ours": ours,
-    "ours, ZeRO-2": lambda work, turn: ours(work, turn, "train.deepspeed=zero2"),
+    "ours, isolated": partial(ours, overrides=["data.isolate_documents=true"]),
+    "ours, fp8": partial(ours, overrides=["model.fp8=true"]),
+    "ours, ZeRO-2": partial(ours, overrides=["train.deepspeed=zero2"]),
     "our step, bare loop": our_step_in_a_bare_loop,
     "Trainer": hugging_face_trainer,
     "Trainer, compiled": partial(hugging_face_trainer, compiled=True),
     "bare loop, compiled": compiled_loop,
+    "bare loop, compiled, no mask": partial(compiled_loop, mask=False),
     "Accelerate, ZeRO-2": accelerate_zero2_loop,
 }

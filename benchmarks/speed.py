@@ -6,17 +6,20 @@ Each contestant lives in processes of its own, and they take turns, so that a ma
 import argparse
 import multiprocessing
 import os
+import re
 import resource
+import shutil
 import socket
 import statistics
 import tempfile
 import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from contestants import CONTESTANTS, Work
 from rich.console import Console
@@ -40,59 +43,92 @@ class Race:
     contestants: tuple[str, ...]
     ranks: int = 1
     steps_a_turn: int = 1
+    accumulation: int = 1
+    needs_gpu: bool = False
+    one_at_a_time: bool = False
+    """The contestants do not fit on one GPU together, so each takes all of its turns and then leaves."""
 
 
-PEERS = ("ours", "Trainer", "Trainer, compiled", "bare loop, compiled")
+PEERS = ("Trainer", "Trainer, compiled", "bare loop, compiled, no mask")
+SMALL, SMOLLM2 = llama(4, 256, 768, 4, 4, 50257), llama(30, 576, 1536, 9, 3, 49152)
+LLAMA_1B = llama(16, 2048, 8192, 32, 8, 128256)
 RACES = {
-    "small": Race(llama(4, 256, 768, 4, 4, 50257), 4, 512, PEERS),
-    "135m": Race(llama(30, 576, 1536, 9, 3, 49152), 2, 512, PEERS),
-    "135m-gpu": Race(llama(30, 576, 1536, 9, 3, 49152), 8, 2048, PEERS),
-    "zero2": Race(llama(4, 256, 768, 4, 4, 50257), 4, 512, ("ours, ZeRO-2", "Accelerate, ZeRO-2"), ranks=2),
+    "small": Race(SMALL, 4, 512, ("ours", *PEERS)),
+    "135m": Race(SMOLLM2, 2, 512, ("ours", *PEERS)),
+    "135m-gpu": Race(SMOLLM2, 8, 2048, ("ours", *PEERS), steps_a_turn=10, needs_gpu=True),
+    "1b": Race(
+        LLAMA_1B,
+        8,
+        2048,
+        ("ours", "ours, isolated", "ours, fp8", *PEERS),
+        accumulation=4,
+        needs_gpu=True,
+        one_at_a_time=True,
+    ),
+    "zero2": Race(SMALL, 4, 512, ("ours, ZeRO-2", "Accelerate, ZeRO-2"), ranks=2),
     "overhead": Race(llama(4, 128, 344, 4, 4, 67), 12, 64, ("ours", "our step, bare loop"), steps_a_turn=40),
 }
 
 
 def compete(name: str, work: Work, steps_a_turn: int, env: dict[str, str], pipe: Connection) -> None:
-    """One rank of a contestant. After each turn it reports, and waits for its next."""
+    """One rank of a contestant. After each turn it reports, and waits to be told whether to trace the next."""
     os.environ.update(env)
     torch.set_num_threads(int(env["OMP_NUM_THREADS"]))
     with (work.folder / f"{name}.log").open("a") as log:
         os.dup2(log.fileno(), 1), os.dup2(log.fileno(), 2)
-    steps, start = 0, time.perf_counter()
+    pipe.recv()
+    steps, start, profiler = 0, time.perf_counter(), None
 
-    def turn() -> None:
-        nonlocal steps, start
+    def turn(planned: int = 0) -> None:
+        nonlocal steps, start, profiler
         steps += 1
-        if (steps - 1) % steps_a_turn == 0:
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
-                peak = torch.cuda.max_memory_allocated()
-            pipe.send(((time.perf_counter() - start) / steps_a_turn, peak))
-            pipe.recv()
-            start = time.perf_counter()
+        if (steps - 1) % steps_a_turn:
+            return
+        report = {"peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, "planned": planned}
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+            report["peak"] = torch.cuda.max_memory_allocated()
+        report["seconds"] = (time.perf_counter() - start) / steps_a_turn
+        if profiler:
+            profiler.stop()
+            report |= read_trace(profiler, steps_a_turn, work.folder / f"{name}.kernels.txt")
+        if steps == 1:
+            torch.cuda.empty_cache()  # What compiling took would otherwise stay reserved.
+        pipe.send(report)
+        if profiler := pipe.recv() and torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]):
+            profiler.start()
+        start = time.perf_counter()
 
     CONTESTANTS[name](work, turn)
+
+
+def read_trace(profiler: Any, steps: int, listing: Path) -> dict[str, float]:
+    """A step's launches by the host, and the time for which it keeps the GPU busy. `listing` gets each kernel's."""
+    events = profiler.key_averages()
+    kernels = sorted((e for e in events if e.device_type.name == "CUDA"), key=lambda e: -e.device_time_total)
+    lines = (f"{e.device_time_total / steps / 1e3:8.3f} ms {e.count / steps:6.0f} x {e.key[:200]}\n" for e in kernels)
+    listing.write_text("".join(lines))
+    launches = (e.count for e in events if re.match("cu(da)?(Launch|GraphLaunch|Memcpy|Memset)", e.key))
+    return {"launches": sum(launches) / steps, "busy": sum(e.device_time_total for e in kernels) / steps / 1e6}
 
 
 @dataclass
 class Contestant:
     name: str
     log: Path
+    steps_a_turn: int
     processes: list[Any] = field(default_factory=list)
     pipes: list[Connection] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
-    start_up: float = 0.0
-    peak: int = 0
+    figures: dict[str, float] = field(default_factory=dict)
 
-    def start(self, race: Race, work: Work) -> None:
-        context, began = multiprocessing.get_context("spawn"), time.perf_counter()
+    def spawn(self, race: Race, work: Work, caches: Path) -> None:
+        """Its processes import the libraries, and then wait."""
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
-        # Each starts with an empty compile cache, and gets the same threads.
-        cache = work.folder / f"cache-{port}"
-        env = {"CONTESTANT": str(port), "PRETRAIN_CACHE": str(cache), "TORCHINDUCTOR_CACHE_DIR": str(cache)}
+        context, cache = multiprocessing.get_context("spawn"), str(caches / re.sub(r"\W+", "-", self.name))
+        env = {"CONTESTANT": str(port), "PRETRAIN_CACHE": f"{work.folder}/{port}", "TORCHINDUCTOR_CACHE_DIR": cache}
         env["OMP_NUM_THREADS"] = str(max(1, torch.get_num_threads() // race.ranks))
         for rank in range(race.ranks):
             if race.ranks > 1:
@@ -105,67 +141,94 @@ class Contestant:
             self.processes[-1].start()
             theirs.close()
             self.pipes.append(ours)
-        self._report()
-        self.start_up = time.perf_counter() - began
+
+    def start(self) -> None:
+        self.figures["start-up"] = self._ask()["seconds"] * self.steps_a_turn
 
     def take_turn(self) -> None:
-        for pipe in self.pipes:
-            pipe.send(None)
-        self.seconds.append(self._report())
+        report = self._ask()
+        self.seconds.append(report.pop("seconds"))
+        self.figures |= report
 
-    def _report(self) -> float:
+    def trace(self) -> None:
+        self.figures = self._ask(trace=True) | self.figures
+
+    def leave(self) -> None:
+        for process in self.processes:
+            process.kill()
+            process.join()
+
+    def _ask(self, trace: bool = False) -> dict[str, float]:
+        """The highest of each figure among the ranks."""
         try:
+            for pipe in self.pipes:
+                pipe.send(trace)
             reports = [pipe.recv() for pipe in self.pipes if pipe.poll(TIMEOUT_SECONDS)]
-        except EOFError:
+        except (EOFError, ConnectionError):
             reports = []
         if len(reports) < len(self.pipes):
             raise SystemExit(f"{self.name} failed or hangs:\n{self.log.read_text()[-3000:]}")
-        seconds, self.peak = map(max, zip(*reports, strict=True))
-        return seconds
+        return {key: max(report[key] for report in reports) for key in reports[0]}
 
 
-def run_race(name: str, race: Race, turns: int, precision: str, folder: Path) -> Table:
-    if torch.cuda.is_available():  # A turn ends in a wait for the device, which must not count for every step.
-        race = replace(race, steps_a_turn=max(race.steps_a_turn, 10))
-    work = Work(race.model, race.rows, race.seq_len, precision, folder)
-    np.random.default_rng(0).integers(1, race.model["vocab_size"], 2**20).astype(np.uint16).tofile(work.tokens)
-    field_of = [Contestant(name, folder / f"{name}.log") for name in race.contestants]
+def run_race(name: str, race: Race, turns: int, precision: str, folder: Path, caches: Path) -> Iterator[Table]:
+    """It yields the table whenever more contestants have finished."""
+    on_gpu = torch.cuda.is_available()
+    work = Work(race.model, race.rows, race.seq_len, precision, folder, race.accumulation)
+    work.write_tokens()
+    field_of = [Contestant(name, folder / f"{name}.log", race.steps_a_turn) for name in race.contestants]
     try:
         for contestant in field_of:
-            contestant.start(race, work)
-        for turn in range(WARM_UP_TURNS + turns):
-            for contestant in field_of[:: 1 if turn % 2 else -1]:
-                contestant.take_turn()
+            contestant.spawn(race, work, caches)
+        for heat in [[contestant] for contestant in field_of] if race.one_at_a_time else [field_of]:
+            # A GPU's host has the cores for all to compile at once.
+            with ThreadPoolExecutor(len(heat) if on_gpu else 1) as pool:
+                list(pool.map(Contestant.start, heat))
+            for turn in range(WARM_UP_TURNS + turns):
+                for contestant in heat[:: 1 if turn % 2 else -1]:
+                    contestant.take_turn()
+            for contestant in heat:
+                if on_gpu:
+                    contestant.trace()
+                contestant.leave()
+            yield tabulate(name, race, work, [contestant for contestant in field_of if contestant.seconds])
     finally:
-        for process in (process for contestant in field_of for process in contestant.processes):
-            process.kill()
-            process.join()
-    return tabulate(name, race, work, field_of)
+        for contestant in field_of:
+            contestant.leave()
 
 
 def tabulate(name: str, race: Race, work: Work, contestants: list[Contestant]) -> Table:
-    from framework.engine.devices import DTYPES, matmul_flops
+    from framework.engine.devices import DTYPES, matmul_flops, peak_flops
     from framework.model.cost import Cost
 
-    with torch.device("meta"):
-        flops = Cost.of(work.build(), race.seq_len).flops_per_token * race.rows * race.seq_len
-    rate = matmul_flops(work.device, DTYPES[work.precision], seconds=2)
-    flops *= race.ranks if work.device.type == "cpu" else 1  # CPU ranks share the one device.
-    title = f"{name}: {race.ranks} x {race.rows} x {race.seq_len} tokens, {work.precision}"
-    title += f"; products reach {rate / 1e9:,.0f} GFLOP/s"
-    table = Table("", "step ms (range)", "our lead (range)", "start-up s", "peak MB", "of product rate", title=title)
+    on_gpu, dtype = work.device.type == "cuda", DTYPES[work.precision]
+    tokens = race.accumulation * race.rows * race.seq_len
+    flops = Cost.of(work.build(torch.device("meta")), race.seq_len).flops_per_token * tokens
+    # CPU ranks share the one device.
+    peak = peak_flops(work.device, dtype) if on_gpu else matmul_flops(work.device, dtype, seconds=2) / race.ranks
+    title = f"{name}: {race.ranks} x {race.accumulation} x {race.rows} x {race.seq_len} tokens, {work.precision}, "
+    title += (
+        f"torch {torch.__version__}, {torch.cuda.get_device_name() if on_gpu else 'CPU'}, {peak / 1e9:,.0f} GFLOP/s"
+    )
+    columns = ["", "step ms (range)", "our lead (range)", "tokens/s", "MFU", "start-up s", "peak MB"]
+    table = Table(*columns, *(["planned MB", "launches", "GPU busy"] if on_gpu else []), title=title)
     ours = contestants[0].seconds[WARM_UP_TURNS:]
     for contestant in contestants:
-        seconds = contestant.seconds[WARM_UP_TURNS:]
+        seconds, figures = contestant.seconds[WARM_UP_TURNS:], contestant.figures
         leads, step = [theirs / mine for theirs, mine in zip(seconds, ours, strict=True)], statistics.median(seconds)
-        table.add_row(
+        row = [
             contestant.name,
             f"{step * 1e3:,.1f} ({min(seconds) * 1e3:,.0f}-{max(seconds) * 1e3:,.0f})",
             f"{statistics.median(leads):.3f} ({min(leads):.2f}-{max(leads):.2f})",
-            f"{contestant.start_up:.0f}",
-            f"{contestant.peak / 1e6:,.0f}",
-            f"{flops / step / rate:.0%}",
-        )
+            f"{tokens / step:,.0f}",
+            f"{flops / step / peak:.1%}",
+            f"{figures['start-up']:.0f}",
+            f"{figures['peak'] / 1e6:,.0f}",
+        ]
+        if on_gpu:
+            planned = f"{figures['planned'] / 1e6:,.0f}" if figures["planned"] else ""
+            row += [planned, f"{figures['launches']:,.0f}", f"{figures['busy'] / step:.0%}"]
+        table.add_row(*row)
     return table
 
 
@@ -176,16 +239,24 @@ def main() -> None:
     parser.add_argument(
         "--precision", choices=["fp32", "bf16"], default="bf16" if torch.cuda.is_available() else "fp32"
     )
+    parser.add_argument("--only", action="append", choices=CONTESTANTS, help="a contestant to race; by default all")
+    parser.add_argument("--out", type=Path, help="a folder in which to keep the logs and the lists of kernels")
+    parser.add_argument(
+        "--cache", type=Path, help="a folder in which to keep compiled code; by default it starts empty"
+    )
     arguments = parser.parse_args()
     for name in arguments.races:
-        if RACES[name].ranks > torch.cuda.device_count() > 0:
-            print(f"{name} is left out: it needs {RACES[name].ranks} GPUs")
+        race = replace(RACES[name], contestants=tuple(arguments.only or RACES[name].contestants))
+        if race.ranks > torch.cuda.device_count() > 0 or (race.needs_gpu and not torch.cuda.is_available()):
+            print(f"{name} is left out: it needs more GPUs")
             continue
-        if name.endswith("gpu") and not torch.cuda.is_available():
-            print(f"{name} is left out: it needs a GPU")
-            continue
-        with tempfile.TemporaryDirectory() as folder:
-            Console(width=120).print(run_race(name, RACES[name], arguments.turns, arguments.precision, Path(folder)))
+        with tempfile.TemporaryDirectory() as scratch:
+            folder, caches = Path(scratch), (arguments.cache or Path(scratch)).resolve()
+            for table in run_race(name, race, arguments.turns, arguments.precision, folder, caches):
+                Console(width=160).print(table)
+                for path in [*folder.glob("*.log"), *folder.glob("*.txt")] if arguments.out else []:
+                    (arguments.out / name).mkdir(parents=True, exist_ok=True)
+                    shutil.copy(path, arguments.out / name)
 
 
 if __name__ == "__main__":

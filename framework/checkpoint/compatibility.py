@@ -20,7 +20,7 @@ _FREE_IN_A_BRANCH = ("run.seed", "data.fim")
 _DELIBERATE = (
     *("optimizer", "schedule", "stability", "data.sources", "data.stages", "data.isolate_documents"),
     *("model.config.output_router_logits", "model.overrides.output_router_logits"),
-    *("train.duration", "train.skip_steps", "train.z_loss", "train.precision"),
+    *("train.duration", "train.skip_steps", "train.z_loss", "train.precision", "model.fp8"),
 )
 
 

@@ -6,6 +6,7 @@ Such a run's model section and sources are marked `legacy`, so a search for that
 - model/probes/: experts are not balanced, an own loss that release 1 did not call stays unused, and a model that is not
   causal is only warned of.
 - model/cost.py: the memory estimate expects the chunked loss of every transformers class.
+- engine/config.py: without ZeRO, bf16 is autocast on fp32 weights.
 - data/store/catalog.py: a chat source keeps its token store.
 - data/prepare/: earlier answers of a chat may lose their targets, the `tools` column is not read, and no part of a
   document is too long.

@@ -79,13 +79,20 @@ class ModelConfig(LegacyAwareSection):
     trust_remote_code: bool = False
     """Allow running the Python code that comes with a model or tokenizer."""
     attention: str = "auto"
-    """A transformers attention implementation. `auto` is flash attention where it can run, and otherwise SDPA."""
+    """A transformers attention implementation. `auto` is SDPA, and on a GPU keeps packed documents apart with torch's
+    variable-length attention."""
     compile: Switch = "auto"
-    """Apply `torch.compile` to each block. `auto` does so if the run is long enough to gain, except under ZeRO-3."""
+    """Apply `torch.compile` to each block. `auto` does so if the run is long enough to gain."""
+    cuda_graphs: Switch = "auto"
+    """Replay each micro-batch's forward and backward pass as a CUDA graph. `auto` does so on a GPU without ZeRO, for
+    packed rows and a model that can be recorded."""
+    fp8: bool = False
+    """Compute the blocks' linear layers in fp8 while training. It needs the `fp8` extra, and is emulated on CPU."""
     chunked_loss: Switch = "auto"
     """Compute the loss in chunks, without the full logits in memory. `auto` does so if it matches the model's loss."""
-    gradient_checkpointing: bool = False
-    """Recompute each block's activations in the backward pass, to save memory."""
+    gradient_checkpointing: bool | Literal["selective"] = False
+    """Recompute each block's activations in the backward pass, to save memory. `selective` keeps the results of
+    attention and of the narrow matmuls, and recomputes the rest."""
     pad_vocab_to: Annotated[Count, Field(le=limits.VOCABULARY)] = 1
     """Round the number of embedding rows up to a multiple of this."""
     lora: Lora | None = None
@@ -137,8 +144,8 @@ class OptimizerConfig(Section):
     name: Literal["adamw", "muon"] = "adamw"
     """The optimizer. `muon` orthogonalises the updates of the hidden matrices, and uses AdamW for other weights."""
     implementation: Literal["auto", "torch", "fused_adam", "cpu_adam"] = "auto"
-    """The AdamW kernel. `auto` is DeepSpeed's FusedAdam on CUDA, its CPUAdam when offloading from a GPU, and torch's
-    fused AdamW otherwise."""
+    """The AdamW kernel. `auto` is DeepSpeed's FusedAdam under ZeRO on CUDA, its CPUAdam when offloading from a GPU,
+    and torch's fused AdamW otherwise."""
     lr: NonNegative = 3e-4
     """The peak learning rate."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)

@@ -1,19 +1,21 @@
 """What the rest of the trainer knows of an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from framework.distributed.world import World
 from framework.engine.config import EngineConfig
-from framework.engine.devices import clock
+from framework.engine.devices import Stopwatch
 from framework.model.building.placement import Placement
-from framework.model.loss.micro_batch import MicroBatch
+from framework.model.loss.micro_batch import MicroBatch, to_device
 from framework.model.loss.model_with_loss import Loss, ModelWithLoss
 from framework.model.structure import persistent_buffers
 from framework.optim.state import set_update_count
@@ -39,12 +41,15 @@ class TensorShard:
 
 @dataclass(frozen=True)
 class StepResult:
-    loss: Loss
-    """The sums over this rank's micro-batches."""
+    losses: dict[str, float]
+    """The loss, under that name, and its terms. Each is the sum over every rank's targets."""
+    counts: list[float]
+    """The sums over the ranks of what the caller sent along."""
     grad_norm: float
     """The norm before clipping. If it is not finite, the weights are as they were."""
     backward_seconds: float
     optimizer_seconds: float
+    """A GPU is still updating when the step returns, so there this is of the step before."""
 
 
 class Engine(ABC):
@@ -58,6 +63,7 @@ class Engine(ABC):
         self.world, self.config, self.accelerator = world, config, accelerator
         self.resources = ExitStack()
         """Closing these leaves the model free for another use."""
+        self._last_update: Stopwatch | None = None
 
     @property
     def model(self) -> nn.Module:
@@ -67,28 +73,55 @@ class Engine(ABC):
     def prepare(self, module: ModelWithLoss, optimizer: Callable[[], torch.optim.Optimizer]) -> None:
         """Take over a model that was built with `placement`."""
 
-    def step(self, micro_batches: Iterable[MicroBatch], num_targets: float, lr: float, scale: float) -> StepResult:
-        """One update on the summed loss of every rank's micro-batches, divided by `num_targets`. `scale` is fp16's."""
+    def use_fp32_weights(self) -> bool:
+        """Compute with the master weights, under autocast. It returns whether that changes anything."""
+        return False
+
+    def use_graphs(self, *, required: bool) -> None:
+        """Replay micro-batches as CUDA graphs. If they are not `required`, a model that cannot be recorded runs on."""
+        raise NotImplementedError(f"{type(self).__name__} cannot be recorded")
+
+    def step(
+        self,
+        micro_batches: Iterable[MicroBatch],
+        num_targets: float,
+        lr: float,
+        scale: float,
+        counts: Callable[[], Sequence[float]] = tuple,
+    ) -> StepResult:
+        """One update on the summed loss of every rank's micro-batches, divided by `num_targets`. `scale` is fp16's.
+
+        `counts` is called once the device has its work, and its numbers join the all-reduce of the losses.
+        """
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group["lr_ratio"]
-        device, terms = self.world.device, dict[str, Tensor]()
-        weight = self.config.dims.dp_size / num_targets  # Every engine averages the gradients over the ranks.
-        start, total = clock(device), torch.zeros((), dtype=torch.float64, device=device)
-        for count, micro in enumerate(micro_batches, 1):
-            loss = self._accumulate(micro, weight, scale, last=count == self.config.accumulation)
-            total += loss.total.detach()
-            terms |= {name: terms.get(name, 0) + term for name, term in loss.terms.items()}
-        middle = clock(device)
-        norm = self._update(scale)
-        return StepResult(Loss(total, terms), norm, middle - start, clock(device) - middle)
+        device, dims, sums = self.world.device, self.config.dims, dict[str, Tensor]()
+        weight = dims.dp_size / num_targets  # Every engine averages the gradients over the ranks.
+        with Stopwatch(device) as backward:
+            for count, micro in enumerate(micro_batches, 1):
+                loss = self._accumulate(micro, weight, scale, first=count == 1, last=count == self.config.accumulation)
+                for name, value in {**loss.terms, "loss": loss.total}.items():
+                    sums[name] = sums.get(name, 0) + value.detach().double()
+            self._finish_backward()
+        statistics = torch.cat([torch.stack([*sums.values()]), to_device(np.array(counts(), np.float64), device)])
+        if dims.dp_size > 1:
+            dist.all_reduce(statistics, group=dims.dp_group)
+        with Stopwatch(device) as update:
+            totals, norm = self._update(statistics, scale)
+        finished, self._last_update = self._last_update if device.type == "cuda" else update, update
+        losses, seconds = dict(zip(sums, totals, strict=False)), finished.seconds if finished else 0.0
+        return StepResult(losses, totals[len(sums) :], norm, backward.seconds, seconds)
 
     @abstractmethod
-    def _accumulate(self, micro: MicroBatch, weight: float, loss_scale: float, *, last: bool) -> Loss:
-        """Add the gradient of the micro-batch's loss, times `weight`. After the `last`, the ranks have reduced it."""
+    def _accumulate(self, micro: MicroBatch, weight: float, loss_scale: float, *, first: bool, last: bool) -> Loss:
+        """Add the gradient of the micro-batch's loss, times `weight`."""
+
+    def _finish_backward(self) -> None:  # noqa: B027 - An engine may have done it in the last backward pass.
+        """Complete the ranks' reduction of the gradient."""
 
     @abstractmethod
-    def _update(self, loss_scale: float) -> float:
-        """Clip and step if the gradient is finite, clear it, and return its norm."""
+    def _update(self, statistics: Tensor, loss_scale: float) -> tuple[list[float], float]:
+        """Clip and step if the gradient is finite. It returns `statistics` and the norm, which one wait may read."""
 
     def shards(self, *, include_frozen: bool) -> Iterator[TensorShard]:
         """All that a checkpoint holds. Frozen are the buffers and the weights that do not train."""
@@ -115,23 +148,37 @@ class Engine(ABC):
         """Within this, `shards` are where release 1 took them to be. It was wrong under `round_robin_gradients`."""
         return nullcontext()
 
+    def hand_back(self) -> None:
+        """Put the fp32 master weights into the model, for the user who passed it. This is a collective call."""
+        home = torch.device("cpu") if self.forward_is_collective else self.world.device
+        weights = {}
+        for shard in self.shards(include_frozen=True):
+            if shard.kind == "weight" and shard.values.is_floating_point():
+                full = torch.zeros(shard.shape, device=self.world.device)
+                full.view(-1)[shard.offset : shard.offset + len(shard.values)] = shard.values
+                if not shard.replicated:
+                    dist.all_reduce(full, group=self.config.dims.dp_group)
+                weights[shard.name] = full.cpu()
+        self.resources.close()
+        for name, parameter in self.model.named_parameters():
+            parameter.data = weights.pop(name, parameter.data).to(home)
+        self.model.to(home)
+
     @contextmanager
     def inference(self, *, long_rows: bool = False) -> Iterator[None]:
-        """Use this to call the model outside a step. Its blocks are not compiled for that, as the shapes vary.
+        """Use this to call the model outside a step. Nothing is compiled for that, as the shapes vary.
 
         With `long_rows`, flex attention still compiles itself. It would otherwise hold all of its scores.
         """
-        modes = {module: (module.training, module._compiled_call_impl) for module in self.module.modules()}
+        modes = {module: module.training for module in self.module.modules()}
         self.module.eval()
-        for module in modes:
-            module._compiled_call_impl = None
         stance = "default" if long_rows else "force_eager"
         try:
             with torch.no_grad(), self._autocast(), torch.compiler.set_stance(stance):
                 yield
         finally:
-            for module, (training, compiled) in modes.items():
-                module.training, module._compiled_call_impl = training, compiled
+            for module, training in modes.items():
+                module.training = training
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return nullcontext()

@@ -31,6 +31,8 @@ class EngineConfig:
     loss_scale: LossScale | None
     zero: ZeroConfig | None
     """DeepSpeed's JSON with the run's values filled in, or None if Accelerate works alone."""
+    working_dtype: torch.dtype
+    """The type of the weights that the model computes with. If it is not `dtype`, autocast lowers the matmuls."""
 
     @classmethod
     def choose(
@@ -51,7 +53,9 @@ class EngineConfig:
                 "train.deepspeed is set, but your Accelerator has no DeepSpeed plugin. Pass no Accelerator."
             )
         precision = choose_precision(config.train.precision, hardware, zero, accelerator)
-        settings = {"half": precision != "fp32", "recompute": config.model.gradient_checkpointing}
+        # Without ZeRO, fp16 is left to autocast, which knows what overflows in it. So was bf16 in release 1.
+        autocasts = not sharding.stage and (precision == "fp16" or config.model.legacy)
+        settings: dict[str, Any] = {"half": precision != "fp32", "recompute": config.model.gradient_checkpointing}
         fitting = cost.micro_batches(rows, hardware.capacity, sharding, **settings)
         micro_batch = choose_micro_batch(config, zero, rows, fitting, saved)
         filled = zero.filled(config, precision, micro_batch, sharding, cost) if zero else None
@@ -67,6 +71,7 @@ class EngineConfig:
             loss_scale=(zero.loss_scale if zero else LossScale()) if precision == "fp16" else None,
             # DeepSpeed's stage 0 has no fp32 master weights in bf16, so Accelerate does that work alone.
             zero=filled if sharding.stage else None,
+            working_dtype=torch.float32 if autocasts else DTYPES[precision],
         )
 
     @property

@@ -1,98 +1,140 @@
-"""Accelerate alone: one process, or DDP. The weights stay in fp32, and autocast lowers the matmuls."""
+"""Data parallelism without ZeRO, for one process or for several that each hold the whole model."""
 
+import logging
 import math
-import os
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from accelerate import DistributedDataParallelKwargs
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from framework.engine.base import Engine, TensorShard, replicated_shard
+from framework.engine.flat import FlatWeights
+from framework.engine.graphs import GraphRunner
+from framework.engine.reducer import Reducer
 from framework.model.building.placement import Placement
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_with_loss import Loss, ModelWithLoss
+from framework.model.structure import is_stock, stays_in_fp32
+from framework.optim.muon import Muon
 from framework.optim.state import moment_names, moments
+
+log = logging.getLogger(__name__)
 
 
 class DDPEngine(Engine):
     placement = Placement()
 
     def prepare(self, module: ModelWithLoss, optimizer: Callable[[], torch.optim.Optimizer]) -> None:
-        self.module = module.to(self.world.device)
-        self._wrapped: Any = module
+        device, model = self.world.device, module.model
         for tensor in (*module.parameters(), *module.buffers()):
             tensor.data = tensor.data.contiguous()
-        if self.config.dims.dp_size > 1:
-            # Looking for unused parameters also keeps DDP from rebuilding its buckets after the first step,
-            # which would change the order of the sums at each resume.
-            handler = self.accelerator.ddp_handler or DistributedDataParallelKwargs(gradient_as_bucket_view=True)
-            handler.find_unused_parameters, handler.broadcast_buffers = True, False
-            self.accelerator.ddp_handler = handler
-            with warnings.catch_warnings():  # Accelerate knows only the old name of this option.
-                warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
-                self._wrapped = self.accelerator.prepare_model(module)
-            _silence_unused_parameter_advice(self._wrapped)
-        self.optimizer = optimizer()
+        self.module, self.optimizer = module, optimizer()
         self._moments = moment_names(self.optimizer)
+        self._weights = FlatWeights(self.optimizer, device)
+        if isinstance(self.optimizer, Muon):
+            self.optimizer.slices = list(self._weights.slices.values())
+        self._reducer = self._join_ranks() if self.config.dims.dp_size > 1 else None
+        exact = stays_in_fp32(model)
+        self._frozen = {p: p.data.cpu() for p in model.parameters() if not p.requires_grad and p.is_floating_point()}
+        self._frozen = {p: values for p, values in self._frozen.items() if p not in exact}
+        """The frozen weights in fp32, on the host, for checkpoints and for the user."""
+        self._graphs: GraphRunner | None = None
+        self._compute_in(self.config.working_dtype)
+        module.to(device)
+        on_gradient = self._reducer.on_gradient if self._reducer else lambda _: None
+        self.resources.enter_context(self._weights.collect_gradients(on_gradient))
+        self.resources.callback(self._weights.compute_in, torch.float32)
+
+    def _join_ranks(self) -> Reducer:
+        """All ranks start from the first one's weights, since a user may have drawn others on each."""
+        group, parameters = self.config.dims.dp_group, list(self.model.parameters())
+        if self.accelerator.ddp_handler:
+            log.warning("Your Accelerator's DistributedDataParallelKwargs have no effect: gradients are summed in fp32")
+        for tensor in (self._weights.masters, *(p.data for p in parameters if not p.requires_grad)):
+            dist.broadcast(sent := tensor.to(self.world.device), group=group, group_src=0)
+            tensor.copy_(sent)
+        # Accelerate learns of the model, and wraps it in neither DistributedDataParallel nor autocast.
+        self.accelerator.prepare_model(self.module, device_placement=False, evaluation_mode=True)
+        self.accelerator.unwrap_model(self.module, keep_fp32_wrapper=False)
+        return Reducer(self._weights, parameters, group)
+
+    def _compute_in(self, dtype: torch.dtype) -> None:
+        self._weights.compute_in(dtype)
+        for parameter, values in self._frozen.items():
+            parameter.data = values.to(self.world.device, dtype)
+        # A user's own code may count on autocast to keep a softmax or a loss in fp32.
+        self._autocasts = self.config.precision != "fp32" and (dtype == torch.float32 or not is_stock(self.model))
+
+    def use_fp32_weights(self) -> bool:
+        had_others = self._weights.dtype != torch.float32
+        self._compute_in(torch.float32)
+        return had_others
+
+    def use_graphs(self, *, required: bool) -> None:
+        self._graphs = GraphRunner(self._forward_backward, self.model, self.world.device, required=required)
+        self.resources.callback(self._graphs.release)
 
     def _autocast(self) -> AbstractContextManager[Any]:
-        dtype = self.config.dtype
-        return nullcontext() if dtype == torch.float32 else torch.autocast(self.world.device.type, dtype)
+        return torch.autocast(self.world.device.type, self.config.dtype) if self._autocasts else nullcontext()
 
-    def _accumulate(self, micro: MicroBatch, weight: float, loss_scale: float, *, last: bool) -> Loss:
-        with nullcontext() if last else self.accelerator.no_sync(self._wrapped):
+    def _accumulate(self, micro: MicroBatch, weight: float, loss_scale: float, *, first: bool, last: bool) -> Loss:
+        if self._graphs:
+            return self._graphs(micro, weight * loss_scale, first)
+        # A first pass clears the gradients of unused weights only at its end, so their buckets wait until `finish`.
+        if last and self._reducer:
+            self._reducer.overlap()
+        return self._forward_backward(micro, weight * loss_scale, first)
+
+    def _forward_backward(self, micro: MicroBatch, weight: float | Tensor, first: bool) -> Loss:
+        with self._weights.accumulating(first=first):
             with self._autocast():
-                loss = self._wrapped(micro)
-            (loss.total * (weight * loss_scale)).backward()
-        return loss
+                loss = self.module(micro)
+            (loss.total * weight).backward()
+        return Loss(loss.total.detach(), loss.terms)
 
-    def _update(self, loss_scale: float) -> float:
-        gradients = []
-        for parameter in self._moments:
-            if parameter.grad is None:  # Under ZeRO an unused weight decays too, and its moments fade.
-                parameter.grad = torch.zeros_like(parameter)
-            gradients.append(parameter.grad)
-        norm = _norm(gradients) / loss_scale
+    def _finish_backward(self) -> None:
+        if self._reducer:
+            self._reducer.finish()
+
+    def _update(self, statistics: Tensor, loss_scale: float) -> tuple[list[float], float]:
+        weights, scale = self._weights, loss_scale * self.config.dims.dp_size
+        own = torch.stack([weights.gradient_norm() / scale, weights.were_edited()])
+        *sums, norm, edited = torch.cat([statistics, own]).tolist()
+        if edited:
+            weights.adopt_edits()
         if math.isfinite(norm):
             limit = self.config.max_grad_norm
-            divisor = loss_scale * max(1.0, (norm + 1e-6) / limit if limit else 1.0)
+            divisor = scale * max(1.0, (norm + 1e-6) / limit if limit else 1.0)
             if isinstance(self.optimizer, torch.optim.AdamW):  # Its kernel divides as it reads.
-                scale = torch.tensor(divisor, device=self.world.device) if divisor != 1 else None
-                self.optimizer.grad_scale = scale  # type: ignore[attr-defined]
+                on_device = torch.full((), divisor, device=self.world.device) if divisor != 1 else None
+                self.optimizer.grad_scale = on_device  # type: ignore[attr-defined]
             elif divisor != 1:
-                torch._foreach_div_(gradients, divisor)
+                weights.gradients.div_(divisor)
             self.optimizer.step()
-        self.optimizer.zero_grad()
-        return norm
+            weights.refresh()
+        return sums, norm
+
+    def shards(self, *, include_frozen: bool) -> Iterator[TensorShard]:
+        if self._weights.were_edited():
+            self._weights.adopt_edits()
+        return super().shards(include_frozen=include_frozen)
 
     def _trained_shards(self, name: str, parameter: nn.Parameter) -> Iterator[TensorShard]:
-        state = moments(self.optimizer, parameter, self._moments[parameter])
-        for kind, tensor in {"weight": parameter, **state}.items():
-            yield replicated_shard(kind, name, tensor)
+        part = self._weights.slices[parameter]
+        state = moments(self.optimizer, part.flat, self._moments[parameter])
+        for kind, flat in {"weight": part.flat, **state}.items():
+            yield TensorShard(kind, name, tuple(part.shape), part.of(flat.detach()), replicated=True)
 
+    def _frozen_shards(self, name: str, parameter: nn.Parameter) -> Iterator[TensorShard]:
+        is_rounded = parameter in self._frozen and parameter.dtype != torch.float32
+        yield replicated_shard("weight", name, self._frozen[parameter] if is_rounded else parameter)
 
-def _norm(gradients: list[Tensor]) -> float:
-    if gradients[0].is_cuda:
-        return nn.utils.get_total_norm(gradients).item()
-    # On CPU a dot product is several times as fast as torch's norm, and more exact on large tensors.
-    return math.sqrt(sum(flat.dot(flat).item() for flat in map(torch.flatten, gradients)))
-
-
-def _silence_unused_parameter_advice(ddp: nn.parallel.DistributedDataParallel) -> None:
-    """When DDP first finds no unused parameter, it advises against looking for them. A user cannot act on that.
-
-    C++ prints the advice, once in a process and past Python's filters, so it is triggered here with stderr closed off.
-    """
-    stderr = os.dup(2)
-    with open(os.devnull, "w") as null, torch.enable_grad():
-        os.dup2(null.fileno(), 2)
-        try:
-            ddp.reducer.prepare_for_backward([parameter.view_as(parameter) for parameter in ddp.parameters()])
-        finally:
-            os.dup2(stderr, 2)
-            os.close(stderr)
-    ddp.reducer._reset_state()
+    def after_loading(self, updates: int) -> None:
+        super().after_loading(updates)
+        self._weights.refresh()
+        for parameter, values in self._frozen.items():
+            if parameter.dtype != torch.float32:
+                parameter.data.copy_(values)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
 import psutil
 import torch
@@ -65,17 +66,39 @@ def matmul_flops(device: torch.device, dtype: torch.dtype, seconds: float = 0.05
     matrix = torch.full((side, side), 1 / side, device=device, dtype=dtype)
     times: list[float] = []
     while sum(times[1:]) < seconds:
-        start = clock(device)
-        matmul(matrix, matrix.T)
-        times.append(clock(device) - start)
+        with Stopwatch(device) as watch:
+            matmul(matrix, matrix.T)
+        times.append(watch.seconds)
     return 2 * side**3 / min(times)
 
 
-def clock(device: torch.device) -> float:
-    """The time at which the device has done all that it was given."""
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
+class Stopwatch:
+    """Times the work that is given to a device within it. Only reading `seconds` waits for that work."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+
+    def __enter__(self) -> Self:
+        self._start = self._now()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._end = self._now()
+
+    def _now(self) -> Any:
+        return (
+            torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+            if self._on_gpu
+            else time.perf_counter()
+        )
+
+    @property
+    def seconds(self) -> float:
+        if not self._on_gpu:
+            return self._end - self._start
+        if not self._end.query():
+            self._end.synchronize()
+        return self._start.elapsed_time(self._end) / 1000
 
 
 def usable_memory(device: torch.device, ranks_on_host: int) -> int:

@@ -35,6 +35,8 @@ class ZeroEngine(Engine):
 
     def prepare(self, module: ModelWithLoss, optimizer: Callable[[], torch.optim.Optimizer]) -> None:
         self.module, self.optimizer = module, optimizer()
+        # Stage 1 in bf16 copies a small group together with the next one to reduce them, however large that is.
+        self.optimizer.param_groups.sort(key=lambda group: -sum(shape_of(p).numel() for p in group["params"]))
         self._moments = moment_names(self.optimizer)
         self._engine, _ = self.accelerator.prepare(module, self.optimizer)
         self.resources.callback(self._engine.destroy)
@@ -42,7 +44,7 @@ class ZeroEngine(Engine):
         self._slices = dict(self._locate())
         self._check_slices()
         if isinstance(self.optimizer, Muon):
-            self.optimizer.slices = list(self._slices.values())
+            self.optimizer.slices, self.optimizer.partitioned = list(self._slices.values()), True
 
     def _locate(self) -> Iterator[tuple[nn.Parameter, FlatSlice]]:
         """Where this rank's share of each trained parameter lies in the optimizer's flat tensors."""
@@ -94,7 +96,7 @@ class ZeroEngine(Engine):
     def _working_slice(self, parameter: Any, part: FlatSlice) -> Tensor:
         return parameter.detach().reshape(-1)[part.span]
 
-    def _accumulate(self, micro: MicroBatch, weight: float, loss_scale: float, *, last: bool) -> Loss:
+    def _accumulate(self, micro: MicroBatch, weight: float, loss_scale: float, *, first: bool, last: bool) -> Loss:
         if self.config.loss_scale:
             self._zero.loss_scale = loss_scale
         self._engine.set_gradient_accumulation_boundary(last)
@@ -102,10 +104,10 @@ class ZeroEngine(Engine):
         self._engine.backward(loss.total * (weight * self.config.accumulation))  # DeepSpeed divides by that.
         return loss
 
-    def _update(self, loss_scale: float) -> float:
+    def _update(self, statistics: Tensor, loss_scale: float) -> tuple[list[float], float]:
         self._engine.step()
         # After an overflow, stage 3 still reports the norm of the step before.
-        return math.inf if self._zero.overflow else float(self._engine.get_global_grad_norm())
+        return statistics.tolist(), math.inf if self._zero.overflow else float(self._engine.get_global_grad_norm())
 
     def _trained_shards(self, name: str, parameter: nn.Parameter) -> Iterator[TensorShard]:
         part = self._slices[parameter]
@@ -141,6 +143,14 @@ class Zero3Engine(ZeroEngine):
             buffer.data = buffer.data.to(self.world.device)
         super().prepare(module, optimizer)
         self.resources.callback(module.model.register_forward_pre_hook(self._before_model_call, prepend=True).remove)
+
+    def hand_back(self) -> None:
+        super().hand_back()
+        for module in self.model.modules():  # DeepSpeed's own table would gather a weight whenever it is read.
+            module._parameters = dict(dict.items(module._parameters))
+        for parameter in self.model.parameters():
+            for name in [name for name in vars(parameter) if name.startswith("ds_")]:
+                delattr(parameter, name)
 
     def _before_model_call(self, *_: object) -> None:
         """DeepSpeed restarts its prefetching when `module` is called. Generation and callbacks call only the model."""

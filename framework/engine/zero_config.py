@@ -124,7 +124,8 @@ class ZeroConfig:
             "communication_data_type": "fp32",
             "zero_optimization.reduce_bucket_size": bucket,
             "zero_optimization.allgather_bucket_size": 8 * bucket,
-            "zero_optimization.stage3_prefetch_bucket_size": bucket,
+            "zero_optimization.stage3_prefetch_bucket_size": max(bucket, cost.largest_part),
+            "zero_optimization.stage3_max_live_parameters": cost.live_parameters,
             "zero_optimization.stage3_param_persistence_threshold": 10 * cost.width,
         }
         forced = {

@@ -66,7 +66,7 @@ def _prepared(source: ModelSource, tokenizer: Any, window: int) -> DataConfig:
 def _score_text(loaded: LoadedModel, source: ModelSource, data: DataConfig) -> dict[str, float]:
     """The figures under the names that `metrics.jsonl` has, and `eval/tokens` for the number of targets."""
     config = source.config
-    isolated = choose_isolation(data, probe=partial(obstacle_to_isolation, loaded.call, loaded.trial))
+    isolated = choose_isolation(data, probe=partial(obstacle_to_isolation, loaded.module.loss_config, loaded.trial))
     sets = open_corpus(data, loaded.tokenizer, seed=config.run.seed, isolated=isolated).validation
     micro_batch = config.train.micro_batch_size
     if micro_batch == "auto":

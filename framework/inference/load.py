@@ -102,7 +102,7 @@ def load(source: ModelSource, tokenizer: Any, builder: ModelBuilder) -> Iterator
         window = window_of(source, model)
         trial = Trial(builder.tokens, window, world.device)
         with closing(ModelWithLoss(model)) as module:
-            module.configure(find_cross_entropy(module, trial))
+            module.configure(find_cross_entropy(module, trial, config.model))
             yield LoadedModel(module, tokenizer, trial, world, window)
 
 

@@ -3,16 +3,20 @@
 import logging
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import torch
-from torch import nn
+from torch import fx, nn
 
-from framework.config.values import Switch
+from framework.config.schema import ModelConfig
 from framework.distributed.world import World
 from framework.errors import first_line
+from framework.model.fusion import join_linears
 from framework.model.structure import blocks_of
 
 log = logging.getLogger(__name__)
@@ -21,20 +25,22 @@ log = logging.getLogger(__name__)
 _PAYS_FROM_FLOPS = {"cpu": 6e13, "cuda": 3e16}
 
 
-def choose_compilation(
-    wanted: Switch, saved: bool | None, world: World, *, flops: float, padded: bool, sharded: bool
-) -> bool:
-    """`saved` is the checkpoint's choice, and `flops` is the work of the whole run.
+def wants_compilation(config: ModelConfig, saved: bool | None, device: str, *, flops: float, padded: bool) -> bool:
+    """`saved` is the checkpoint's choice, and `flops` is one rank's work in the whole run.
 
-    `auto` does not compile `padded` rows, which are faster when trimmed, nor blocks whose weights are `sharded`.
+    `auto` does not compile `padded` rows, which are faster when trimmed. fp8 on a GPU is slow unless it is compiled.
     """
-    if wanted == "auto":
-        pays = flops / world.size > _PAYS_FROM_FLOPS[world.device.type] and not padded
-        wanted = (pays if saved is None else saved) and not sharded
-    if wanted and (lacking := world.first_of(_missing_compiler(world.device))):
+    if config.compile != "auto":
+        return config.compile
+    pays = flops > _PAYS_FROM_FLOPS[device] and not padded
+    return (pays if saved is None else saved) or (config.fp8 and device == "cuda")
+
+
+def can_compile(world: World) -> bool:
+    """This is a collective call."""
+    if lacking := world.first_of(_missing_compiler(world.device)):
         log.warning("The model is not compiled, and trains more slowly, because this machine lacks %s", lacking)
-        return False
-    return wanted
+    return not lacking
 
 
 def _missing_compiler(device: torch.device) -> str | None:
@@ -55,21 +61,49 @@ def _missing_compiler(device: torch.device) -> str | None:
 
 
 @contextmanager
-def compiled_blocks(model: nn.Module, cache: Path) -> Iterator[None]:
-    """Blocks share one compilation, whatever the depth, and the names of their parameters stay."""
+def compiled_blocks(model: nn.Module, cache: Path, *, join: bool) -> Iterator[None]:
+    """Blocks share one compilation, whatever the depth. With `join`, layers that read one input share a matmul."""
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     # torch's own place is in /tmp, which a requeued job does not find again.
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
-    blocks = [block for _, block in blocks_of(model)] or [model]
-    for block in blocks:
-        # Kernels for static shapes do not depend on which shapes came first, which a resume would change.
-        block.compile(dynamic=False)
-    try:
+    with ExitStack() as stack:
+        for part in _parts_to_compile(model):
+            # Compiling the module's call would trace its hooks too, which are ZeRO-3's communication.
+            stack.enter_context(patch.object(part, "forward", _CompiledForward(part.forward, join)))
         # A block that fails to compile runs as it is, with torch's warning.
-        with torch._dynamo.config.patch(suppress_errors=True):
-            yield
-    finally:
-        for block in blocks:
-            block._compiled_call_impl = None
+        stack.enter_context(torch._dynamo.config.patch(suppress_errors=True))
+        # A view of a weight that is kept for the backward pass would keep ZeRO-3 from freeing the weight.
+        stack.enter_context(torch._functorch.config.patch(recompute_views=True))
+        yield
+
+
+def _parts_to_compile(model: nn.Module) -> list[nn.Module]:
+    """The blocks, and on a GPU the norms around them, each of which takes a dozen passes otherwise."""
+    blocks = [block for _, block in blocks_of(model)]
+    inside = {module for block in blocks for module in block.modules()}
+    norms = [m for m in model.modules() if m not in inside and type(m).__name__.endswith("RMSNorm")]
+    return blocks + (norms if torch.cuda.is_initialized() else []) if blocks else [model]
+
+
+class _CompiledForward:
+    """Only training runs the compiled code, since other calls vary in their shapes."""
+
+    def __init__(self, forward: Callable[..., Any], join: bool) -> None:
+        self.__wrapped__ = forward
+        # Kernels for static shapes do not depend on which shapes came first, which a resume would change.
+        self._compiled = torch.compile(forward, dynamic=False, backend=_join_and_compile if join else "inductor")
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        return (self._compiled if torch.is_grad_enabled() else self.__wrapped__)(*arguments, **named)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model, such as a callback's average, must compute with its own weights."""
+        return partial, (self.__wrapped__,)
+
+
+def _join_and_compile(module: fx.GraphModule, inputs: list[Any]) -> Any:
+    join_linears(module.graph)
+    module.recompile()
+    return torch._dynamo.lookup_backend("inductor")(module, inputs)

@@ -14,7 +14,8 @@ from framework.model.loss.cross_entropy import CHUNK_ELEMENTS
 from framework.model.structure import blocks_of, head_of, is_stock, parameter_roles
 
 # As DeepSpeed's defaults and the files in ds_configs/ have them, in parameters.
-_BUCKET, _SUB_GROUP, _REUSE_DISTANCE = 2**26, 10**9, 10**9
+_BUCKET, _SUB_GROUP, _REUSE_DISTANCE, _LIVE = 2**26, 10**9, 10**9, 10**9
+_KEPT_WHEN_COMPILED = 0.65
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Memory:
     parameters: int
     gradients: int
     optimizer: int
-    """The moments, and ZeRO's fp32 master weights."""
+    """The moments, and the fp32 master weights."""
     activations: int
     workspace: int
     """What lives briefly: logits, buckets, gathered weights and copies."""
@@ -48,12 +49,16 @@ class Cost:
     width: int
     block_activations: tuple[int, ...]
     """The values that each block keeps for its backward pass, for one token."""
+    selected_activations: int
+    """Those of them, in all blocks together, that selective checkpointing keeps."""
     score_bytes: int
     """What each block keeps beside them where attention has no fused kernel."""
     flops_per_token: int
     """The FLOPs of the forward and backward passes, without recomputation."""
     chunked: bool
     """Whether the loss is expected to be chunked. Only a model with weights can be probed for that."""
+    compiled: bool = False
+    """Whether the blocks are expected to be compiled, after which they keep less."""
 
     @classmethod
     def of(cls, meta_model: nn.Module, seq_len: int, config: Config | None = None, device: str | None = None) -> Self:
@@ -78,21 +83,29 @@ class Cost:
             vocabulary=vocabulary,
             width=width,
             block_activations=tuple(kept for kept, _ in work),
+            selected_activations=sum(_selected(block, width) for block in blocks),
             score_bytes=seq_len * _bytes_per_key(shape, config.model.attention, device),
             flops_per_token=sum(flops for _, flops in work) + (0 if head is None else _passes(head) * head.numel()),
             chunked=_expects_chunked_loss(meta_model, config.model),
         )
 
-    def micro_batches(self, rows: int, capacity: float, sharding: Sharding, **settings: bool) -> list[int]:
+    @property
+    def live_parameters(self) -> int:
+        """What ZeRO-3 may hold gathered: the block that runs, the next one, and one that is being released."""
+        return max(_LIVE, 3 * self.largest_part)
+
+    def micro_batches(self, rows: int, capacity: float, sharding: Sharding, **settings: Any) -> list[int]:
         """The divisors of `rows` that fit in `capacity` bytes."""
         divisors = (size for size in range(1, rows + 1) if rows % size == 0)
         return [size for size in divisors if self.memory(sharding, micro_batch=size, **settings).total <= capacity]
 
-    def memory(self, sharding: Sharding, *, half: bool, micro_batch: int, recompute: bool) -> Memory:
+    def memory(self, sharding: Sharding, *, half: bool, micro_batch: int, recompute: bool | str) -> Memory:
         parameters, gradients, optimizer = self._state(sharding, half)
         tokens, value = micro_batch * self.seq_len, 2 if half else 4
-        blocks = [value * kept + self.score_bytes for kept in self.block_activations]
+        share = _KEPT_WHEN_COMPILED if self._is_fused else 1
+        blocks = [int(share * value * kept) + self.score_bytes for kept in self.block_activations]
         kept = len(blocks) * value * self.width + max(blocks, default=0) if recompute else sum(blocks)
+        kept += value * self.selected_activations if recompute == "selective" else 0
         activations = tokens * (kept + 4 * value * self.width)
         in_backward = self._loss(tokens, half) + self._in_flight(sharding, half)
         # The optimizer is given a flat copy of the gradient, but only once the activations are gone.
@@ -106,6 +119,10 @@ class Cost:
             parameters += value * self.parameters // sharding.secondary_ranks
         return Memory(parameters, gradients, optimizer, activations, max(in_backward, in_update - activations))
 
+    @property
+    def _is_fused(self) -> bool:
+        return self.compiled and self.device == "cuda"
+
     def offloaded(self, sharding: Sharding, *, half: bool) -> int:
         """The bytes that each rank moves from its GPU to host memory."""
         if self.device == "cpu":
@@ -117,8 +134,8 @@ class Cost:
     def _state(self, sharding: Sharding, half: bool) -> tuple[int, int, int]:
         """One rank's bytes of parameters, gradients and optimizer state."""
         ranks, stage = sharding.ranks, sharding.stage
-        if not stage:  # The weights stay in fp32, under autocast.
-            return 4 * self.parameters, 4 * self.trainable, 4 * self.moments
+        if not stage:  # Under autocast, the weights in half precision are its copies.
+            return (2 if half else 4) * self.parameters, 4 * self.trainable, 4 * (half * self.trainable + self.moments)
         # In fp32, stage 3's partition is its own master. In half precision, stage 1 keeps both kinds of gradient.
         master = 0 if stage == 3 and not half else self.trainable
         return (
@@ -130,16 +147,17 @@ class Cost:
     def _loss(self, tokens: int, half: bool) -> int:
         """The logits, and the gradients of the head and the embedding before they are added up."""
         logits = tokens * self.vocabulary
-        held = min(logits, CHUNK_ELEMENTS[self.device]) * (8 if half else 4) if self.chunked else 12 * logits
-        return held + 8 * self.vocabulary * self.width
+        each = (2 if half else 4) if self._is_fused else 8 if half else 4
+        held = min(logits, CHUNK_ELEMENTS[self.device]) * each if self.chunked else 12 * logits
+        return held + (6 if half else 8) * self.vocabulary * self.width
 
     def _in_flight(self, sharding: Sharding, half: bool) -> int:
-        if not sharding.stage:  # Autocast's copy of the weights, and DDP's buckets.
-            return 2 * self.parameters * half + 4 * self.trainable * (sharding.ranks > 1)
+        if not sharding.stage:
+            return 0
         value, bucket = 2 if half else 4, min(self.trainable // 8, _BUCKET)
         reducing = 8 * bucket + (value + 4) * min(self.largest_part, self.trainable)
         # What the backward pass needs soon after the forward pass stays gathered.
-        gathered = min(self.parameters, _REUSE_DISTANCE // 2 + 2 * self.largest_part)
+        gathered = min(self.parameters, _REUSE_DISTANCE // 2 + 3 * self.largest_part)
         return reducing + value * gathered * (sharding.stage == 3)
 
 
@@ -174,6 +192,12 @@ def _per_token(block: nn.Module, experts: int, width: int, seq_len: int) -> tupl
     if any("attention" in kind for kind in kinds):
         flops += 6 * width * seq_len  # Causal attention does half of the full square.
     return kept * 4 // 3, flops  # Norms and activation functions keep about a third more.
+
+
+def _selected(block: nn.Module, width: int) -> int:
+    """The results of attention, and of the layers that do not widen, for one token."""
+    layers = (layer for layer in block.modules() if isinstance(layer, nn.Linear))
+    return width + sum(layer.out_features for layer in layers if layer.out_features <= layer.in_features)
 
 
 def _bytes_per_key(shape: Any, attention: str, device: str) -> int:

@@ -126,6 +126,12 @@ def parameter_roles(model: nn.Module) -> dict[nn.Parameter, Role]:
     return roles
 
 
+def stays_in_fp32(model: nn.Module) -> set[nn.Parameter]:
+    """The frozen weights that transformers never rounds, such as a router's bias."""
+    names = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    return {p for name, p in model.named_parameters() if not p.requires_grad and any(part in name for part in names)}
+
+
 def persistent_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
     saved = model.state_dict(keep_vars=True)
     return {name: buffer for name, buffer in model.named_buffers() if name in saved}

@@ -12,7 +12,7 @@ import torch
 from accelerate.utils import patch_environment
 
 from framework.config.schema import OptimizerConfig
-from framework.distributed.parallel_dims import ParallelDims
+from framework.distributed.parallel_dims import ParallelDims, Sharding
 from framework.distributed.world import World
 from framework.errors import UserError, first_line
 from framework.optim.groups import Role, parameter_groups
@@ -29,15 +29,15 @@ def build_optimizer(
     world: World,
     dims: ParallelDims,
     dtype: torch.dtype,
-    offloaded: bool,
+    sharding: Sharding,
 ) -> torch.optim.Optimizer:
-    """`dtype` is that of the forward pass. `offloaded` says that the optimizer's state is in host memory."""
+    """`dtype` is that of the forward pass."""
     groups = parameter_groups(roles, config)
     settings: dict[str, Any] = {"lr": config.lr, "betas": config.betas, "eps": config.eps}
     if config.name == "muon":
         log.info("Optimizer: Muon for the hidden matrices, and torch's fused AdamW for the rest")
         return Muon(groups, config, dims, world.device, dtype)
-    if op := _choose_op(config.implementation, offloaded, world):
+    if op := _choose_op(config.implementation, sharding, world):
         from deepspeed.ops import adam
 
         log.info("Optimizer: DeepSpeed's %s", _OPS[op])
@@ -46,11 +46,12 @@ def build_optimizer(
     return torch.optim.AdamW(groups, fused=True, **settings)
 
 
-def _choose_op(wanted: str, offloaded: bool, world: World) -> str | None:
+def _choose_op(wanted: str, sharding: Sharding, world: World) -> str | None:
     """The DeepSpeed op that implements AdamW here, or None for torch's own."""
     on_gpu = world.device.type == "cuda"
-    fitting = "cpu_adam" if offloaded else "fused_adam"
-    if wanted == "torch" or (wanted == "auto" and not on_gpu):
+    fitting = "cpu_adam" if sharding.offload_optimizer else "fused_adam"
+    # Without ZeRO, torch's kernel also clips, where DeepSpeed's needs another pass.
+    if wanted == "torch" or (wanted == "auto" and not (on_gpu and sharding.stage)):
         return None
     if wanted != "auto" and on_gpu and wanted != fitting:
         raise UserError(f"optimizer.implementation is {wanted}, which cannot reach the state here. Use {fitting}.")

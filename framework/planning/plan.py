@@ -30,7 +30,7 @@ class Setting:
     """One way to lay the run out, and the bytes that each rank then needs."""
 
     deepspeed: str | None
-    gradient_checkpointing: bool
+    gradient_checkpointing: bool | str
     engine: EngineConfig
     host: int
     """The process itself, offloaded state, and the copy from which a checkpoint is written."""
@@ -41,7 +41,8 @@ class Setting:
     def slowness(self) -> tuple[int, ...]:
         """A rule of thumb. Stage 1 sends no more than DDP does, so there the larger micro-batch decides."""
         sharding, stage = self.engine.sharding, self.engine.sharding.stage
-        extra_work = sharding.offload_parameters, sharding.offload_optimizer, self.gradient_checkpointing
+        recomputed = (False, "selective", True).index(self.gradient_checkpointing)
+        extra_work = sharding.offload_parameters, sharding.offload_optimizer, recomputed
         return *extra_work, max(stage, 1), -self.engine.micro_batch, stage
 
 
@@ -78,7 +79,9 @@ def make_plan(config: Config, hardware: Hardware, mfu: float) -> Plan:
     budget = plan_data_budget(config, tokenizer, choose_isolation(config.data, resume_point.state.isolated), notes)
     sizer = _Sizer(spec, hardware, budget.steps, psutil.Process().memory_info().rss)
     configured = sizer.setting(config.train.deepspeed, config.model.gradient_checkpointing)
-    alternatives = product(_alternatives(configured, hardware, sizer), (False, True))
+    alternatives = product(
+        _alternatives(configured, hardware, sizer), (False, config.model.gradient_checkpointing or True)
+    )
     settings = [sizer.setting(deepspeed, recompute) for deepspeed, recompute in alternatives]
     peak = hardware.peak_flops(precision)
     exported = cost.trainable if config.model.lora and not config.model.lora.merge else cost.parameters
@@ -140,7 +143,7 @@ class _Sizer:
     process: int
     """What Python and the libraries take, here as in a rank."""
 
-    def setting(self, deepspeed: str | None, recompute: bool) -> Setting:
+    def setting(self, deepspeed: str | None, recompute: bool | str) -> Setting:
         """What the trainer would choose with these two keys changed, at the configured precision."""
         spec, hardware, config = self.spec, self.hardware, self.spec.config
         train = config.train.model_copy(update={"deepspeed": deepspeed, "precision": spec.engine.precision})

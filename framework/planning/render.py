@@ -75,7 +75,7 @@ def _memory(plan: Plan) -> str:
         rows.append(
             [
                 setting.deepspeed or "null",
-                "on" if setting.gradient_checkpointing else "off",
+                {True: "on", False: "off", "selective": "selective"}[setting.gradient_checkpointing],
                 str(setting.engine.micro_batch),
                 *(f"{value / scale:,.1f}" for value in sizes),
                 ", ".join(["yes" if setting.engine.fits else "no", *(mark for mark in marks if marks[mark])]),

@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from framework.callbacks.base import Callback, Run
 from framework.callbacks.evaluation import Evaluation, Samples
 from framework.callbacks.model_guard import ModelGuard
@@ -22,10 +24,10 @@ from framework.data.isolation import choose_isolation
 from framework.engine import Engine, open_engine
 from framework.engine.devices import peak_flops
 from framework.engine.hardware import Hardware
-from framework.errors import UserError
+from framework.errors import UserError, first_line
 from framework.logs import counted
 from framework.model.activation_checkpoint import checkpoint_activations
-from framework.model.compile import choose_compilation, compiled_blocks
+from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import LossConfig, ModelWithLoss
 from framework.model.probes.isolation import obstacle_to_isolation
 from framework.model.probes.loss import find_training_loss
@@ -33,7 +35,6 @@ from framework.model.probes.trial import Trial
 from framework.model.structure import attention_of, parameter_roles
 from framework.optim.build import build_optimizer
 from framework.storage import hub
-from framework.storage.files import cache_dir
 from framework.trackers.group import Trackers
 from framework.training.checkpointer import Checkpointer
 from framework.training.data_plan import DataPlan
@@ -44,6 +45,7 @@ from framework.training.metrics import Metrics
 from framework.training.milestones import log_unreached_milestones
 from framework.training.resume import resume
 from framework.training.spec import RunSpec
+from framework.training.speedups import Speedups, speed_up
 from framework.training.step import TrainStep
 
 log = logging.getLogger(__name__)
@@ -82,37 +84,29 @@ def build_loop(job: Job, spec: RunSpec, data: DataPlan, callbacks: Sequence[Call
 
     with job.watchdog.timing("Building the model"):
         _build_model(spec, engine)
+        trial = Trial(spec.builder.tokens, spec.cost.seq_len, world.device)
+        _check_working_weights(engine, trial)
         with engine.inference():
-            trial = Trial(spec.builder.tokens, spec.cost.seq_len, world.device)
             loss = find_training_loss(engine.module, trial, config.model, spec.builder.meta_model)
-            isolated = _isolates(spec, partial(obstacle_to_isolation, loss.call, trial))
+            isolated = _isolates(spec, partial(obstacle_to_isolation, loss, trial))
     if isolated != data.isolated:
         data = DataPlan.open(spec, world, data.sources, isolated)
-    compiled = choose_compilation(
-        config.model.compile,
-        earlier.compiled if spec.resume_point.is_own else None,
-        world,
-        flops=spec.cost.flops_per_token * data.loader.rates.tokens * data.total_steps,
-        padded=data.padded,
-        sharded=engine.forward_is_collective,
-    )
-    if compiled:
-        enter(compiled_blocks(engine.model, cache_dir() / "compiled" / f"node-{world.node}"))
-    engine.module.configure(replace(loss, z_loss=config.train.z_loss, compiled=compiled))
+    speedups = enter(speed_up(engine, spec, data, loss))
+    engine.module.configure(replace(loss, z_loss=config.train.z_loss, compiled=speedups.compiled))
 
     state = State(
         loss_scale=spec.engine.loss_scale,
         rules=earlier.rules,
         isolated=isolated,
         micro_batch=spec.engine.micro_batch,
-        compiled=compiled,
+        compiled=speedups.compiled,
     )
     run = Run(config, engine.model, spec.tokenizer, data.total_steps, world, state)
     checkpointer = enter(closing(Checkpointer(job, spec, data, engine, run)))
     with job.watchdog.timing("Loading the checkpoint"):
         resume(run, spec, checkpointer, data.loader)
         checkpointer.describe_run()
-    _log_choices(run, spec, data, loss)
+    _log_choices(run, spec, data, loss, speedups)
 
     flops = spec.cost.flops_per_token
     peak_tokens_per_second = world.size * peak_flops(world.device, spec.engine.dtype) / flops if flops else None
@@ -139,24 +133,42 @@ def _build_model(spec: RunSpec, engine: Engine) -> None:
     attention = spec.builder.choose_attention(world.device.type, chosen.dtype)
     model = spec.builder.build(engine.placement, attention, will_be_overwritten=bool(spec.resume_point.checkpoint))
     if config.model.gradient_checkpointing:
-        checkpoint_activations(model)
+        checkpoint_activations(model, selective=config.model.gradient_checkpointing == "selective")
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError("No parameter of the model requires a gradient, so there is nothing to train")
-    offloaded = chosen.sharding.offload_optimizer
     engine.prepare(
         engine.resources.enter_context(closing(ModelWithLoss(model).train())),
-        lambda: build_optimizer(parameter_roles(model), config.optimizer, world, chosen.dims, chosen.dtype, offloaded),
+        lambda: build_optimizer(
+            parameter_roles(model), config.optimizer, world, chosen.dims, chosen.dtype, chosen.sharding
+        ),
     )
+
+
+def _check_working_weights(engine: Engine, trial: Trial) -> None:
+    """Some code runs only on fp32 weights, such as a norm whose input a buffer has raised to fp32."""
+    if engine.config.working_dtype != torch.bfloat16:
+        return
+    try:
+        with engine.inference():
+            ModelCall.of(engine.model)(trial.batch())
+    except RuntimeError as error:
+        if not engine.use_fp32_weights():
+            raise
+        log.warning(
+            "The model computes with fp32 weights under autocast, since it fails in bf16: %s", first_line(error)
+        )
 
 
 def _log_model(spec: RunSpec) -> None:
     log.info(spec.builder.summary())
     log.info("%s", spec.engine)
+    if spec.engine.precision == "bf16" and spec.engine.working_dtype == torch.float32:
+        log.info("The model computes with fp32 weights under autocast, as in release 1, which began this run")
     if not spec.engine.fits:
         log.warning("By the estimate, a micro-batch does not fit in memory. `pretrain plan` shows what would.")
 
 
-def _log_choices(run: Run, spec: RunSpec, data: DataPlan, loss: LossConfig) -> None:
+def _log_choices(run: Run, spec: RunSpec, data: DataPlan, loss: LossConfig, speedups: Speedups) -> None:
     rates, steps = data.loader.rates, run.total_steps
     log_unreached_milestones(run.config.checkpoint, rates, steps)
     if loss.router_weight and (earlier := spec.resume_point.state.micro_batch) not in (None, run.state.micro_batch):
@@ -170,7 +182,9 @@ def _log_choices(run: Run, spec: RunSpec, data: DataPlan, loss: LossConfig) -> N
         *([f"a balancing loss of weight {loss.router_weight:g}"] if loss.router_weight else []),
         f"{attention_of(run.model)} attention",
         "compiled blocks (the first step takes longer)" if run.state.compiled else "not compiled",
+        *(["CUDA graphs"] if speedups.graphs else []),
         "documents isolated" if run.state.isolated else "documents not isolated",
+        *(["variable-length attention"] if run.state.isolated and loss.varlen else []),
     ]
     log.info("Using: %s", ", ".join(choices))
     epochs = f", {steps * rates.epochs:,.2f} epochs" if rates.epochs else ""

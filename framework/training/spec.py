@@ -1,7 +1,7 @@
 """All that is decided about a run before it has weights or tokens. `run`, `plan` and `submit` share it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -18,7 +18,9 @@ from framework.engine.devices import DTYPES
 from framework.engine.hardware import Hardware
 from framework.errors import UserError
 from framework.model.building.builder import ModelBuilder
+from framework.model.compile import wants_compilation
 from framework.model.cost import Cost
+from framework.model.fp8 import check_fp8
 from framework.model.generation import encode_prompt
 from framework.model.structure import context_of, takes_positions
 from framework.training.inputs import UserInputs
@@ -61,10 +63,16 @@ class RunSpec:
             items = items_of(inputs.train_data, "train_data", builder, config)
             seq_len = _longest_row(items, builder, config)
         cost = Cost.of(builder.meta_model, seq_len, config, hardware.device)
+        if items is None and _expects_compilation(config, resume_point, cost, hardware.ranks):
+            cost = replace(cost, compiled=True)
         saved_micro_batch = resume_point.state.micro_batch
         engine = EngineConfig.choose(config, hardware, batches, cost, saved_micro_batch, inputs.accelerator)
         if engine.zero:
             engine.zero.validate()
+            if config.model.cuda_graphs is True:
+                raise UserError("model.cuda_graphs is true, but ZeRO's hooks cannot be recorded. Set it to auto.")
+        if config.model.fp8:
+            check_fp8(builder.meta_model)
         return cls(config, inputs, resume_point, batches, tokenizer, builder, items, cost, engine)
 
     @property
@@ -91,6 +99,16 @@ def items_of(dataset: Any, name: str, builder: ModelBuilder, config: Config) -> 
     obstacle = None if takes_positions(builder.meta_model) else "the model's forward takes none"
     obstacle = "release 1 began this run without them" if config.model.legacy else obstacle
     return Items(dataset, name, builder.vocabulary, context_of(builder.meta_model), obstacle)
+
+
+def _expects_compilation(config: Config, resume_point: ResumePoint, cost: Cost, ranks: int) -> bool:
+    """Where only the data can tell, the answer is no, which errs towards a micro-batch that fits."""
+    duration, data = config.train.duration, config.data
+    tokens = {"steps": config.train.global_batch_size * cost.seq_len, "tokens": 1}.get(duration.unit, 0)
+    flops = cost.flops_per_token * tokens * float(duration.amount) / ranks
+    padded = not data.packing or any(source.has_examples for source in data.sources)
+    saved = resume_point.state.compiled if resume_point.is_own else None
+    return wants_compilation(config.model, saved, cost.device, flops=flops, padded=padded)
 
 
 def _longest_row(items: Items, builder: ModelBuilder, config: Config) -> int:

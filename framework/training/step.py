@@ -6,8 +6,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torch import Tensor
-
 from framework.callbacks.base import Run
 from framework.data.batch import Batch
 from framework.engine import Engine
@@ -30,6 +28,8 @@ class TrainStep:
         self._trim = data.padded and not run.state.compiled  # Each new width would be compiled anew.
         self._run_began = started - run.state.progress.seconds
         self._last_ended = time.perf_counter()
+        self._counted: dict[int, list[float]] = {}
+        """The next step's counts, which this step's all-reduce has summed in advance."""
 
     def __call__(self) -> None:
         run, state = self._run, self._run.state
@@ -37,7 +37,7 @@ class TrainStep:
         batch = self._loader.batch(step)
         state.lr = self._schedule(step)
         run.metrics = {"train/lr": state.lr, "perf/data_seconds": time.perf_counter() - start}
-        run.targets, tokens, words = self._sum_over_ranks(batch.targets, batch.tokens, batch.words)
+        run.targets, tokens, words = self._counted.pop(step, None) or self._sum_over_ranks(*_counts(batch))
         if skip := next(((first, last) for first, last in state.skips if first <= step <= last), None):
             tokens = words = 0
             self._skip(step, "it is in a skipped range")
@@ -56,12 +56,12 @@ class TrainStep:
     def _train(self, step: int, batch: Batch) -> None:
         run, state = self._run, self._run.state
         scale = state.loss_scale.value if state.loss_scale else 1.0
-        result = self.engine.step(self._micro_batches(step, batch), run.targets, state.lr, scale)
+        micro_batches, ahead = self._micro_batches(step, batch), lambda: _counts(self._loader.peek(step + 1))
+        result = self.engine.step(micro_batches, run.targets, state.lr, scale, ahead)
+        self._counted = {} if math.isnan(result.counts[0]) else {step + 1: result.counts}
         finite = math.isfinite(result.grad_norm)
         state.updates += finite
-        losses = {**result.loss.terms, "loss": result.loss.total}
-        totals = zip(losses, self._sum_over_ranks(*losses.values()), strict=True)
-        run.metrics |= {f"train/{name}": total / run.targets for name, total in totals}
+        run.metrics |= {f"train/{name}": total / run.targets for name, total in result.losses.items()}
         run.metrics |= {
             "train/grad_norm": result.grad_norm,
             "perf/forward_backward_seconds": result.backward_seconds,
@@ -78,7 +78,7 @@ class TrainStep:
             rows = slice(index * config.micro_batch, (index + 1) * config.micro_batch)
             yield MicroBatch.of(batch, rows, run.world.device, trim=self._trim)
 
-    def _sum_over_ranks(self, *values: float | Tensor) -> list[float]:
+    def _sum_over_ranks(self, *values: float) -> list[float]:
         return self._run.world.all_reduce_sum(*values, group=self.engine.config.dims.dp_group)
 
     def _skip(self, step: int, reason: str) -> None:
@@ -91,3 +91,8 @@ class TrainStep:
         start, ended = time.perf_counter(), self._last_ended
         yield
         self._last_ended = ended + time.perf_counter() - start
+
+
+def _counts(batch: Batch | None) -> tuple[float, float, float]:
+    """A rank without the batch gives NaN, which the sum then shows to all."""
+    return (batch.targets, batch.tokens, batch.words) if batch else (math.nan,) * 3

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from framework.callbacks.base import Callback
@@ -78,8 +79,12 @@ class Trainer:
                     )
                 job.begin()
             _warn_of_unknown_hooks(self._callbacks)
+            model = self._inputs.model
+            came_in_fp32 = model is not None and any(p.dtype == torch.float32 for p in model.parameters())
             loop = build_loop(job, spec, data, self._callbacks)
             loop.train()
+            if came_in_fp32:
+                loop.train_step.engine.hand_back()
             if stop := loop.run.stopped:
                 return Outcome(loop.run.step, None, stop.reason)
             return Outcome(loop.run.step, job.folder.final, None)

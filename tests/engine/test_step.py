@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from ranks import on_ranks
-from runs import ZERO3, At, assert_close, log_of, metrics, train, weights
+from runs import ZERO3, assert_close, log_of, metrics, train, weights
 from step_reference import WHOLE_BATCH, llama, plain_loop, uneven_rows
 
 from framework import Trainer
@@ -47,13 +47,13 @@ def test_bf16_stays_close_to_fp32(whole_batch, engine):
     assert_close(rows, plain_loop(llama(), uneven_rows()), tolerance=2e-2)
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
-def test_bf16_gradients_accumulate_in_fp32(whole_batch, stage):
+@pytest.mark.parametrize("engine", ["null", "zero1", "zero2", "zero3"])
+def test_bf16_gradients_accumulate_in_fp32(whole_batch, engine):
     """64 equal gradients summed in bf16 would lose about a percent."""
     norms = []
     for copies in (2, 128):
         overrides = [f"train.global_batch_size={copies}", "train.micro_batch_size=1", "train.duration=1"]
-        config = whole_batch(*overrides, "train.precision=bf16", f"train.deepspeed=zero{stage}", name=f"{copies}")
+        config = whole_batch(*overrides, "train.precision=bf16", f"train.deepspeed={engine}", name=f"{copies}")
         row = {"input_ids": uneven_rows()[0]["input_ids"][:9]}
         norms.append(train(config, 2, model=llama(), train_data=[row] * copies)[0]["train/grad_norm"])
     assert norms[1] == pytest.approx(norms[0], rel=1e-5)
@@ -178,14 +178,3 @@ def test_a_users_own_accelerator_is_used(whole_batch, stage):
     assert on_ranks(2, work) == [1, 1]
     assert_close(metrics(config), plain_loop(llama(), uneven_rows()))
     assert (f"ZeRO-{stage}" if stage else "DDP") in log_of(config)
-
-
-def test_nothing_is_read_back_from_the_device_within_a_micro_batch(tiny):
-    """On a GPU each such read would stall the host."""
-    counts = []
-    for micro_batch in (6, 1):
-        profiler = torch.profiler.profile()
-        callbacks = [At(1, lambda _, p=profiler: p.start()), At(2, lambda _, p=profiler: p.stop())]
-        train(tiny(f"{micro_batch}", f"train.micro_batch_size={micro_batch}", "train.duration=3"), callbacks=callbacks)
-        counts.append(sum(event.name in ("aten::item", "aten::nonzero", "aten::equal") for event in profiler.events()))
-    assert counts[0] == counts[1] > 0

@@ -1,15 +1,83 @@
 """Compiled blocks train as eager ones do."""
 
+import copy
+from contextlib import closing
+
+import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
+from bases import logits_of
 from ranks import on_ranks
-from runs import assert_close, assert_same_run, log_of, metrics, train
+from runs import ZERO3, At, assert_close, assert_same_run, log_of, metrics, train
+from tiny_families import built
 
 from framework import Trainer
+from framework.config.schema import ModelConfig
+from framework.data.batch import Batch
+from framework.model.loss.micro_batch import MicroBatch
+from framework.model.loss.model_with_loss import ModelWithLoss
+from framework.model.probes.loss import find_training_loss
+from framework.model.probes.trial import Trial
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_decoder_with_its_loss_traces_as_one_graph_with_a_mask_only_for_packed_rows(tiny, packed):
+    model, cpu, graphs = built(tiny, "llama"), torch.device("cpu"), []
+    ids, positions = np.arange(26).reshape(2, 13), np.tile(np.arange(12) % (5 if packed else 12), (2, 1))
+    micro = MicroBatch.of(Batch(ids[:, :-1], ids[:, 1:], positions, 24), slice(None), cpu)
+
+    def backend(module, inputs):
+        graphs.append(module.graph)
+        return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+
+    with closing(ModelWithLoss(model)) as module:
+        with torch.no_grad():
+            module.configure(loss := find_training_loss(module, Trial(300, 13, cpu), ModelConfig(), model))
+        torch.compiler.reset()
+        losses = [
+            call(micro).total for call in (module.train(), torch.compile(module, backend=backend, fullgraph=True))
+        ]
+    torch.testing.assert_close(*((loss, torch.autograd.grad(loss, list(model.parameters()))) for loss in losses))
+    attentions = [node.kwargs for node in graphs[0].nodes if node.target is F.scaled_dot_product_attention]
+    assert loss.chunked and len(graphs) == 1
+    assert [(named["attn_mask"] is None, named["is_causal"]) for named in attentions] == [(not packed, not packed)] * 2
+
+
+def count_compilations(config, **given):
+    """Train with a backend that only traces, which takes seconds."""
+    from torch._dynamo.utils import counters
+
+    compile = torch.compile
+    torch.compile = lambda function, **named: compile(function, **named | {"backend": "aot_eager"})
+    Trainer(config, **given).train()
+    return counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
+
+
+@pytest.mark.parametrize("overrides", [[], ["model.cuda_graphs=true"], [ZERO3]])
+def test_fifty_packed_batches_compile_once(tiny, overrides):
+    common = ["train.duration=50", "data.seq_len=64", "eval.every=20", "eval.prompts=[the]", "checkpoint.every=null"]
+    config = tiny("run", "model.compile=true", *common, *overrides)
+    assert on_ranks(1, lambda: count_compilations(config)) == [(1, 0)]
+    assert "documents isolated" in log_of(config)
+
+
+def test_a_callbacks_copy_of_a_compiled_model_computes_with_its_own_weights(tiny):
+    def compare(run):
+        twin, ids = copy.deepcopy(run.model), torch.arange(9)[None]
+        assert torch.equal(logits_of(twin, ids), logits_of(run.model, ids))
+        twin.model.layers[0].mlp.up_proj.weight.data.zero_()
+        run.log({"moved": (twin(ids).logits - logits_of(run.model, ids)).abs().max()})
+
+    config = tiny("run", "model.compile=true", "train.duration=1")
+    on_ranks(1, lambda: count_compilations(config, callbacks=[At(1, compare)]))
+    assert metrics(config)[0]["moved"] > 0.01
 
 
 @pytest.mark.slow
-def test_compiled_blocks_match_eager_ones_and_resume_bit_for_bit(tiny):
-    zero2 = ["model.compile=true", "train.deepspeed=zero2", "data.isolate_documents=false"]
+@pytest.mark.parametrize("engine", ["train.deepspeed=zero2", ZERO3])
+def test_compiled_blocks_match_eager_ones_and_resume_bit_for_bit(tiny, engine):
+    overrides = ["model.compile=true", engine, "data.isolate_documents=false"]
 
     def compiling(config):
         Trainer(config).train()
@@ -17,11 +85,11 @@ def test_compiled_blocks_match_eager_ones_and_resume_bit_for_bit(tiny):
 
         return counters["stats"]["unique_graphs"]
 
-    compiled = tiny("compiled", *zero2)
-    assert on_ranks(1, lambda: compiling(compiled), timeout=280) == [1]
+    compiled = tiny("compiled", *overrides)
+    assert on_ranks(2, lambda: compiling(compiled), timeout=280) == [1, 1]
     assert_close(metrics(compiled), train(tiny("eager", "data.isolate_documents=false")))
     for stop in (3, "null"):
-        train(broken := tiny("broken", *zero2, f"run.stop_after_step={stop}"))
+        train(broken := tiny("broken", *overrides, f"run.stop_after_step={stop}"), 2)
     assert_same_run(broken, compiled)
 
 

@@ -52,10 +52,11 @@ def large(tmp_path):
 
 def held_between_micro_batches(config):
     """Train, and add up the storages that the engine really holds while it accumulates."""
+    from framework.engine import flat
     from framework.engine.ddp import DDPEngine
     from framework.engine.zero import ZeroEngine
 
-    held = {}
+    held, flat._ALIGNMENT = {}, 4  # The padding would count in so small a model.
 
     def tensors(node):
         if isinstance(node, dict | list | tuple):
@@ -68,8 +69,8 @@ def held_between_micro_batches(config):
             "parameters": [getattr(p, "ds_tensor", p) for p in weights],
             "gathered": weights,
             "optimizer": list(engine.optimizer.state.items()),  # Its keys are the master weights.
-            # Whatever else DeepSpeed's optimizer keeps, under any name.
-            "gradients": [[p.grad for p in weights], vars(getattr(engine, "_zero", engine.config))],
+            # Whatever else the engine keeps, under any name.
+            "gradients": [[p.grad for p in weights], vars(getattr(engine, "_zero", None) or engine._weights)],
         }
         for part, node in parts.items():
             storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors(node)}
@@ -78,8 +79,8 @@ def held_between_micro_batches(config):
 
     for kind in (DDPEngine, ZeroEngine):
 
-        def accumulate(engine, *arguments, last, original=kind._accumulate):
-            loss = original(engine, *arguments, last=last)
+        def accumulate(engine, *arguments, first, last, original=kind._accumulate):
+            loss = original(engine, *arguments, first=first, last=last)
             if not last:
                 measure(engine)
             return loss

@@ -20,6 +20,10 @@ class BatchLoader(ABC):
     def batch(self, step: int) -> Batch:
         """This rank's rows of `step`."""
 
+    def peek(self, step: int) -> Batch | None:
+        """What `batch` will give for the next step, if that can be known without moving on."""
+        return None
+
     def state(self) -> Any:
         """What a checkpoint must hold, as JSON, for `seek`. None if the step is enough."""
         return None

@@ -34,6 +34,10 @@ class CorpusLoader(BatchLoader):
         self._ahead = {step + 1: in_background(lambda: self.read(step + 1))} if step < self._total else {}
         return batch
 
+    def peek(self, step: int) -> Batch | None:
+        reading = self._ahead.get(step)  # A failure belongs to its own step, where `batch` raises it.
+        return reading.result() if reading and not reading.exception() else None
+
     def read(self, step: int) -> Batch:
         samples = self._batches.samples(step)
         return self.stream.batch(samples.start, samples.stop)

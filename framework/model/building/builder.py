@@ -29,7 +29,7 @@ from framework.model.building.placement import Placement
 from framework.model.building.unused import unused_parameters
 from framework.model.building.vocabulary import grow_vocabulary, trained_rows
 from framework.model.mamba import speed_up_scans
-from framework.model.structure import context_of, meta_copy, persistent_buffers
+from framework.model.structure import attention_of, context_of, meta_copy, persistent_buffers
 from framework.model.tokenizer import vocabulary_size
 from framework.redaction import without_secrets
 from framework.seeds import seed_everything
@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 
 # Keys of a transformers config that say nothing of what the model computes.
 _INCIDENTAL = {"_name_or_path", "architectures", "auto_map", "dtype", "transformers_version", "use_cache"}
+_FLASH = "flash_attention_2"
 
 
 class ModelBuilder:
@@ -179,8 +180,14 @@ class ModelBuilder:
         """The implementation for a forward pass in `dtype` on this type of device. None leaves it to transformers."""
         if (wanted := self._config.model.attention) != "auto":
             return wanted
-        can_flash = device == "cuda" and dtype != torch.float32 and is_flash_attn_2_available() and self._given is None
-        return "flash_attention_2" if can_flash and self.meta_model._supports_flash_attn else None
+        # SDPA has the GPU's fastest kernel, and variable-length attention. Flash attention serves models without it.
+        model = self.meta_model
+        if device != "cuda" or dtype == torch.float32 or self._given is not None or attention_of(model) != "eager":
+            return None
+        fits = model._supports_flash_attn and _FLASH in (
+            getattr(model, "_compatible_flash_implementations", None) or [_FLASH]
+        )
+        return _FLASH if fits and is_flash_attn_2_available() and torch.cuda.get_device_capability() >= (8, 0) else None
 
     def build(self, placement: Placement, attention: str | None = None, will_be_overwritten: bool = False) -> nn.Module:
         """The model with its first weights, or with zeros if a checkpoint will overwrite fresh ones."""

@@ -1,7 +1,7 @@
-"""Two parts deep inside a transformers model need the micro-batch, and no argument of its `forward` reaches them.
+"""Some parts deep inside a transformers model need the micro-batch, and no argument of its `forward` reaches them.
 
 Each is replaced once, when a job starts, by one that reads a `ForwardContext`. Outside `ModelWithLoss.forward` the
-context is empty and both behave as the originals do, so callbacks and generation see an ordinary model.
+context is empty and they behave as the originals do, so callbacks and generation see an ordinary model.
 """
 
 from collections.abc import Iterator
@@ -22,6 +22,14 @@ class ForwardContext:
     micro: MicroBatch | None = None
     z_loss: float = 0.0
     compiled: bool = False
+
+    @contextmanager
+    def holding(self, micro: MicroBatch) -> Iterator[None]:
+        self.micro = micro
+        try:
+            yield
+        finally:
+            self.micro = None
 
 
 class ChunkedHead(nn.Linear):

@@ -1,5 +1,6 @@
 """A micro-batch on the device, with all that the forward pass would otherwise have to ask the device for."""
 
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -20,13 +21,15 @@ class MicroBatch(NamedTuple):
     targets: int
     """How many labels are not `IGNORE`."""
     target_index: Tensor | None
-    """Their places in the flattened rows, or None if that is every place."""
+    """Their places in the flattened rows, or None to compute the loss at every place."""
     document_bounds: Tensor | None
     """Where documents start and end in the flattened rows, or None if no row holds two."""
     counts_from_zero: bool = True
     """Whether the positions are those that a model assumes when it is given none."""
     last_targets: int = 0
     """How many of the targets are in the last column."""
+    has_gaps: bool = False
+    """Whether any label is `IGNORE`."""
 
     @classmethod
     def of(cls, batch: Batch, rows: slice, device: torch.device, *, trim: bool = False) -> Self:
@@ -39,11 +42,7 @@ class MicroBatch(NamedTuple):
         targets = np.flatnonzero(labels != IGNORE)
         starts = np.flatnonzero(np.diff(positions, prepend=-2) != 1)
         bounds = np.append(starts, positions.size).astype(np.int32)
-
-        def send(array: NDArray[Any]) -> Tensor:
-            tensor = torch.from_numpy(np.ascontiguousarray(array))
-            return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
-
+        send = partial(to_device, device=device)
         return cls(
             send(input_ids),
             send(labels),
@@ -53,12 +52,29 @@ class MicroBatch(NamedTuple):
             send(bounds) if len(starts) > len(positions) else None,
             len(starts) == len(positions) and not positions[:, 0].any(),
             int((labels[:, -1] != IGNORE).sum()),
+            len(targets) < labels.size,
         )
 
     @classmethod
     def unlabelled(cls, input_ids: Tensor) -> Self:
         """Rows of one document each, of which only the logits are wanted."""
         return cls(input_ids, input_ids, input_ids, 0, None, None)
+
+    def with_fixed_shapes(self) -> Self:
+        """For CUDA graphs. The loss masks what has no target, and empty documents round their number up.
+
+        The counts of targets are left out, so this does not serve a model's own loss.
+        """
+        if (bounds := self.document_bounds) is not None:
+            documents = len(bounds) - 1
+            bounds = F.pad(bounds, (0, 2 ** (documents - 1).bit_length() - documents), value=self.input_ids.numel())
+        gaps = self.has_gaps and self.counts_from_zero  # Only `padding_mask` reads it.
+        return self._replace(targets=0, last_targets=0, target_index=None, document_bounds=bounds, has_gaps=gaps)
+
+    def mark_dynamic(self) -> None:
+        """Compiled blocks must serve any number of documents."""
+        if self.document_bounds is not None and not torch.compiler.is_compiling():
+            torch._dynamo.maybe_mark_dynamic(self.document_bounds, 0)
 
     def unshifted(self, *, widen: bool, context: int | None) -> Self:
         """For a model that shifts the labels itself. Only rows that `widen` by a column keep their last targets."""
@@ -77,7 +93,7 @@ class MicroBatch(NamedTuple):
 
     def padding_mask(self) -> Tensor | None:
         """1 up to each row's last target. None if no row can hold padding, or if a mask would undo isolation."""
-        if self.target_index is None or not self.counts_from_zero:
+        if not (self.has_gaps and self.counts_from_zero):
             return None
         before_a_target = (self.labels != IGNORE).flip(1).cummax(1).values.flip(1)
         return F.pad(before_a_target[:, 1:], (1, 0), value=True).long()
@@ -89,16 +105,22 @@ class MicroBatch(NamedTuple):
 
     def arguments(self, flash: bool) -> dict[str, Any]:
         """For a transformers model. A cache or an attention mask would silently turn isolation off."""
-        if self.counts_from_zero:
-            return {"input_ids": self.input_ids, "use_cache": False}
-        if not flash or self.document_bounds is None:
-            return {"input_ids": self.input_ids, "position_ids": self.position_ids, "use_cache": False}
-        # Compiled blocks must serve any number of documents, so the longest is given only as a bound.
-        torch._dynamo.maybe_mark_dynamic(self.document_bounds, 0)
-        return {  # Flash attention takes packed documents only as one long row.
+        arguments = {"input_ids": self.input_ids, "use_cache": False}
+        arguments |= {} if self.counts_from_zero else {"position_ids": self.position_ids}
+        (rows, width), bounds = self.input_ids.shape, self.document_bounds
+        if flash and bounds is None and rows == 1:  # Each layer would ask the device whether the row is packed.
+            bounds = torch.arange(0, width + 1, width, dtype=torch.int32, device=self.input_ids.device)
+        if not flash or bounds is None:
+            return arguments
+        return arguments | {  # Flash attention takes packed documents only as one long row.
             "input_ids": self.input_ids.view(1, -1),
             "position_ids": self.position_ids.view(1, -1),
-            "use_cache": False,
-            **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), self.document_bounds),
-            **dict.fromkeys(("max_length_q", "max_length_k"), self.input_ids.shape[1]),
+            **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), bounds),
+            **dict.fromkeys(("max_length_q", "max_length_k"), width),  # Only a bound, so that it never changes.
         }
+
+
+def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    """The host does not wait for the copy."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from framework.data.batch import IGNORE
+from framework.model.loss.attention import varlen_attention
 from framework.model.loss.cross_entropy import loss_of_logits
 from framework.model.loss.forward_context import ForwardContext, chunked_head, packing_from_host
 from framework.model.loss.micro_batch import MicroBatch
@@ -30,6 +32,8 @@ class LossConfig:
     """Rows of this width are known to fit the model."""
     compiled: bool = False
     """The model is compiled. On a GPU the chunked loss then compiles its passes over the logits too."""
+    varlen: bool = False
+    """Packed documents are kept apart by variable-length attention, and not by a mask."""
 
     def cross_entropy_only(self) -> "LossConfig":
         return LossConfig(ModelCall(self.call.model, self.call.style), self.chunked)
@@ -56,6 +60,8 @@ class ModelWithLoss(nn.Module):
         self.close()
         self.loss_config = config
         self._installed.enter_context(packing_from_host(self.context))
+        if config.varlen:
+            self._installed.enter_context(varlen_attention(self.context))
         if config.chunked:
             self._installed.enter_context(chunked_head(head_of(self.model), self.context))
 
@@ -64,11 +70,10 @@ class ModelWithLoss(nn.Module):
 
     def forward(self, micro: MicroBatch, *, cross_entropy_only: bool = False) -> Loss:
         config = self.loss_config.cross_entropy_only() if cross_entropy_only else self.loss_config
-        self.context.micro, self.context.z_loss, self.context.compiled = micro, config.z_loss, config.compiled
-        try:
+        self.context.z_loss, self.context.compiled = config.z_loss, config.compiled
+        micro.mark_dynamic()
+        with self.context.holding(micro):
             return _loss(config, micro)
-        finally:
-            self.context.micro = None
 
 
 def _loss(config: LossConfig, micro: MicroBatch) -> Loss:
@@ -80,6 +85,7 @@ def _loss(config: LossConfig, micro: MicroBatch) -> Loss:
     if not config.router_weight:
         return Loss(total, {})
     router_loss = total.new_zeros(()) if output.router_loss is None else output.router_loss
+    summed = (micro.labels != IGNORE).sum() * router_loss.float()
     if not config.own_loss:
-        total = total + config.router_weight * micro.targets * router_loss
-    return Loss(total, {"router_loss": micro.targets * router_loss.detach()})
+        total = total + config.router_weight * summed
+    return Loss(total, {"router_loss": summed.detach()})

@@ -3,17 +3,19 @@
 import torch
 
 from framework.model.loss.model_call import ModelCall
+from framework.model.loss.model_with_loss import LossConfig
 from framework.model.probes.trial import Trial
 from framework.model.structure import accepts_keyword, attention_of
 
 
-def obstacle_to_isolation(call: ModelCall, trial: Trial, required: bool) -> str | None:
+def obstacle_to_isolation(loss: LossConfig, trial: Trial, required: bool) -> str | None:
     """Why not to isolate documents. Speed is a reason only if isolation is not `required`."""
-    attention = attention_of(call.model)
-    if not required and trial.device.type == "cuda" and "flash" not in attention and "flex" not in attention:
+    call, attention = loss.call, attention_of(loss.call.model)
+    is_fast = loss.varlen or "flash" in attention or "flex" in attention
+    if not required and trial.device.type == "cuda" and not is_fast:
         return (
             "a mask would cost the fast attention kernel. "
-            "Install flash-attn, or set model.attention=flex_attention or data.isolate_documents=true."
+            "Set model.attention=flex_attention or data.isolate_documents=true."
         )
     if not _second_document_is_unmoved(call, trial):
         return f"{type(call.model).__name__} lets packed documents see each other"

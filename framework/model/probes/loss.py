@@ -12,6 +12,7 @@ from framework.errors import UserError, first_line
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import LossConfig, ModelWithLoss
+from framework.model.probes.attention import can_use_varlen
 from framework.model.probes.own_loss import find_own_loss, with_balancing
 from framework.model.probes.trial import Trial, with_large_logits
 from framework.model.structure import has_experts, is_stock
@@ -28,14 +29,16 @@ def find_training_loss(module: ModelWithLoss, trial: Trial, config: ModelConfig,
     loss = with_balancing(call, micro, config)
     trusted = is_stock(meta_model) or (config.chunked_loss is True and call.is_transformers)
     loss = replace(loss, own_loss=find_own_loss(loss, micro, trusted=trusted, legacy=config.legacy))
-    return replace(loss, chunked=_choose_chunking(module, loss, micro, config.chunked_loss), seq_len=trial.seq_len)
+    loss = replace(loss, chunked=_choose_chunking(module, loss, micro, config.chunked_loss), seq_len=trial.seq_len)
+    return replace(loss, varlen=config.attention == "auto" and can_use_varlen(module, call, trial))
 
 
-def find_cross_entropy(module: ModelWithLoss, trial: Trial) -> LossConfig:
+def find_cross_entropy(module: ModelWithLoss, trial: Trial, config: ModelConfig) -> LossConfig:
     """For a model that is only evaluated."""
     loss, micro = LossConfig(ModelCall.of(module.model)), trial.batch()
     _check_logits(loss.call, micro, trial.tokens)
-    return replace(loss, chunked=loss.call.is_transformers and _choose_chunking(module, loss, micro, "auto"))
+    loss = replace(loss, chunked=loss.call.is_transformers and _choose_chunking(module, loss, micro, "auto"))
+    return replace(loss, varlen=config.attention == "auto" and can_use_varlen(module, loss.call, trial))
 
 
 def _check_logits(call: ModelCall, micro: MicroBatch, tokens: int) -> None:

@@ -1,0 +1,106 @@
+"""A rank's trained weights as flat tensors: fp32 masters, their gradients, and the copy that the model computes with.
+
+This is ZeRO's layout without the partitioning. A pass over all weights is then one kernel, whatever their number.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from framework.optim.state import FlatSlice
+
+_ALIGNMENT = 128
+"""Each weight starts at a multiple of this many values, as fast matmuls and compiled kernels need."""
+_CPU_DOT = 2**20
+
+
+class FlatWeights:
+    """It takes the parameters out of the optimizer's groups, and gives each group one flat tensor instead."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, device: torch.device) -> None:
+        groups = optimizer.param_groups
+        self.masters = torch.zeros(sum(_room(p) for group in groups for p in group["params"]), device=device)
+        self.gradients = torch.zeros_like(self.masters)
+        self.spans: dict[nn.Parameter, slice] = {}
+        self.slices: dict[nn.Parameter, FlatSlice] = {}
+        end = 0
+        for group in groups:
+            start, parameters = end, group["params"]
+            of_group = slice(start, start + sum(map(_room, parameters)))
+            flat = nn.Parameter(self.masters[of_group])
+            flat.grad, group["params"] = self.gradients[of_group], [flat]
+            for parameter in parameters:
+                self.spans[parameter] = slice(end, end + parameter.numel())
+                self.slices[parameter] = FlatSlice(parameter.shape, flat, end - start, parameter.numel(), 0)
+                parameter.data = self._part(self.masters, parameter).copy_(parameter.detach())
+                end += _room(parameter)
+        self._stale: set[nn.Parameter] = set()
+        self.compute_in(torch.float32)
+
+    def _part(self, flat: Tensor, parameter: nn.Parameter) -> Tensor:
+        return flat[self.spans[parameter]].view(parameter.shape)
+
+    def compute_in(self, dtype: torch.dtype) -> None:
+        """Give the model working weights of this type. In fp32 those are the masters themselves."""
+        self._working = self.masters.to(dtype)
+        for parameter in self.spans:
+            parameter.data = self._part(self._working, parameter)
+        self.refresh()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._working.dtype
+
+    def refresh(self) -> None:
+        """Round the masters into the working weights."""
+        self._working.copy_(self.masters)
+        self._refreshed = self._checksum()
+
+    def were_edited(self) -> Tensor:
+        """Whether something, such as a callback, has written to the working weights since `refresh`."""
+        return self._checksum() != self._refreshed
+
+    def adopt_edits(self) -> None:
+        for parameter in self.spans:
+            master = self._part(self.masters, parameter)
+            master.copy_(master.where(master.to(parameter.dtype) == parameter, parameter.detach()))
+        self.refresh()
+
+    def _checksum(self) -> Tensor:
+        copied = self._working[:0] if self._working is self.masters else self._working
+        return copied.view(torch.int64).sum()
+
+    def collect_gradients(self, on_gradient: Callable[[nn.Parameter], None]) -> ExitStack:
+        """Until the result is closed, each gradient goes into `gradients` as soon as it exists, and is freed."""
+
+        def collect(parameter: nn.Parameter) -> None:
+            total = self._part(self.gradients, parameter)
+            (total.copy_ if parameter in self._stale else total.add_)(parameter.grad)  # type: ignore[arg-type]
+            self._stale.discard(parameter)
+            parameter.grad = None
+            on_gradient(parameter)
+
+        hooks = ExitStack()
+        for parameter in self.spans:
+            hooks.enter_context(parameter.register_post_accumulate_grad_hook(collect))
+        return hooks
+
+    @contextmanager
+    def accumulating(self, *, first: bool) -> Iterator[None]:
+        """Wrap each backward pass in this. A step's `first` overwrites the gradients, which saves clearing them."""
+        self._stale = set(self.spans) if first else set()
+        yield
+        for parameter in self._stale:  # Under ZeRO an unused weight decays too, and its moments fade.
+            self._part(self.gradients, parameter).zero_()
+
+    def gradient_norm(self) -> Tensor:
+        if self.gradients.is_cuda:
+            return torch.linalg.vector_norm(self.gradients).double()
+        # On CPU dot products are several times as fast as torch's norm, and more exact.
+        return torch.stack([part.dot(part) for part in self.gradients.split(_CPU_DOT)]).double().sum().sqrt()
+
+
+def _room(parameter: Tensor) -> int:
+    return -(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT

@@ -1,0 +1,36 @@
+"""Whether variable-length attention gives a model the logits that a mask gives it."""
+
+import logging
+
+import torch
+
+from framework.errors import first_line
+from framework.model.loss.model_call import ModelCall
+from framework.model.loss.model_with_loss import LossConfig, ModelWithLoss
+from framework.model.probes.trial import Trial
+from framework.model.structure import attention_of
+
+log = logging.getLogger(__name__)
+
+VARLEN_DEVICES = {"cuda"}
+_TOLERANCE = 0.05
+"""Of the logits' norm. Two kernels round differently in half precision, and each layer adds to that."""
+
+
+def can_use_varlen(module: ModelWithLoss, call: ModelCall, trial: Trial) -> bool:
+    if trial.device.type not in VARLEN_DEVICES or not call.is_transformers or attention_of(call.model) != "sdpa":
+        return False
+    micro = trial.batch(swapped=False)
+    module.configure(LossConfig(call, varlen=True))
+    expected = call(micro).logits.float()
+    try:
+        with module.context.holding(micro):
+            found = call(micro).logits.float()
+    except (RuntimeError, TypeError, AttributeError, IndexError, ValueError) as error:
+        # The kernel refuses this GPU or precision, or the model treats its mask as a tensor.
+        log.info("Packed documents cannot use variable-length attention here: %s", first_line(error))
+        return False
+    if not torch.dist(found, expected) <= _TOLERANCE * expected.norm():
+        log.warning("Packed documents cannot use variable-length attention, which gives this model other logits")
+        return False
+    return True

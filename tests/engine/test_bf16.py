@@ -1,0 +1,104 @@
+"""bf16 means bf16 working weights and fp32 masters, on every engine."""
+
+import pytest
+import torch
+from ranks import on_ranks
+from runs import At, assert_close, assert_same_run, log_of, train, weights
+from spies import During, Operators
+from step_reference import WHOLE_BATCH, llama, uneven_rows
+from tiny_families import family
+from torch import nn
+
+from framework import Trainer
+
+BF16 = "train.precision=bf16"
+GIVEN = ["tokenizer.train=null", *WHOLE_BATCH, BF16]
+
+
+def operators_of_a_step(config):
+    train(config, callbacks=[During(2, operators := Operators())])
+    return operators
+
+
+def test_a_llama_block_has_at_most_20_casts(tiny):
+    casts = [
+        operators_of_a_step(tiny(f"{n}", BF16, "train.duration=2", f"model.config.num_hidden_layers={n}")).casts
+        for n in (1, 3)
+    ]
+    assert 0 < (casts[1] - casts[0]) / 2 <= 20
+
+
+@pytest.mark.parametrize("overrides", [[], [BF16], [BF16, "optimizer.name=muon"], [BF16, "model.cuda_graphs=true"]])
+def test_a_step_reads_from_the_device_once(tiny, monkeypatch, overrides):
+    operators, original = Operators(), torch.Tensor.tolist
+
+    def tolist(tensor):
+        """On CPU this is no operator, so it is made to count as one read."""
+        tensor.new_zeros(()).item()
+        return original(tensor)
+
+    monkeypatch.setattr(torch.Tensor, "tolist", tolist)
+    config = tiny("run", "train.duration=3", "train.micro_batch_size=2", "data.isolate_documents=false", *overrides)
+    train(config, callbacks=[During(3, operators)])
+    assert [operators.counts[name] for name in ("_local_scalar_dense", "nonzero", "equal")] == [1, 0, 0]
+
+
+def test_experts_multiply_in_bf16(tiny):
+    calls = operators_of_a_step(tiny("run", BF16, "train.duration=2", family("mixtral"))).calls
+    assert {args[1].dtype for name, args, _ in calls if name == "_grouped_mm"} == {torch.bfloat16}
+
+
+def test_updates_too_small_for_bf16_add_up_in_the_masters(tiny):
+    config, seen = tiny("run", *GIVEN, "optimizer.lr=1e-6", "optimizer.weight_decay=0"), []
+    look = At(6, lambda run: seen.append(run.model.model.norm.weight.detach().clone()))
+    train(config, model=llama(), train_data=uneven_rows(), callbacks=[look])
+    assert seen[0].dtype == torch.bfloat16 and (seen[0] == 1).all()
+    assert (weights(config)["model.norm.weight"] != 1).all()
+
+
+@pytest.mark.parametrize("engine", ["null", "zero1", "zero2", "zero3"])
+def test_a_model_that_is_passed_in_fp32_ends_in_fp32_as_the_checkpoint_has_it(tiny, engine):
+    config = tiny("run", *GIVEN, f"train.deepspeed={engine}")
+
+    def work():
+        model = llama()
+        model.model.layers[0].mlp.requires_grad_(False)
+        Trainer(config, model=model, train_data=uneven_rows()).train()
+        model(torch.arange(5)[None], labels=torch.arange(5)[None]).loss.backward()
+        assert model.model.norm.weight.grad.dtype == torch.float32
+        return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+
+    for found in on_ranks(2, work):
+        saved = {name: values.float() for name, values in weights(config).items()}
+        torch.testing.assert_close(found, saved, rtol=0, atol=0)
+    if engine == "null":
+        assert torch.equal(found["model.layers.0.mlp.up_proj.weight"], llama().model.layers[0].mlp.up_proj.weight)
+
+
+def test_what_a_callback_writes_to_the_weights_lasts_and_resumes(tiny):
+    def clear(run):
+        run.model.model.norm.weight.data[:3] = 0
+
+    train(unbroken := tiny("unbroken", BF16), callbacks=[At(3, clear)])
+    assert weights(unbroken)["model.norm.weight"][:3].abs().max() < 0.1
+    for stop in (3, "null"):
+        train(broken := tiny("broken", BF16, f"run.stop_after_step={stop}"), callbacks=[At(3, clear)])
+    assert_same_run(broken, unbroken)
+
+
+class NeedsFp32(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding, self.norm, self.head = nn.Embedding(41, 8), nn.LayerNorm(8), nn.Linear(8, 41)
+        self.register_buffer("positions", torch.randn(64, 8))
+
+    def forward(self, ids):
+        return self.head(self.norm(self.embedding(ids) + self.positions[: ids.shape[1]]))
+
+
+def test_a_module_that_fails_on_bf16_weights_trains_under_autocast(tiny):
+    rows = train(config := tiny("run", *GIVEN), model=NeedsFp32(), train_data=uneven_rows())
+    assert "fp32 weights under autocast, since it fails in bf16" in log_of(config)
+    exact = train(tiny("fp32", *GIVEN, "train.precision=fp32"), model=NeedsFp32(), train_data=uneven_rows())
+    assert_close(rows, exact, tolerance=2e-2)

@@ -1,0 +1,65 @@
+"""Each engine, on as many GPUs as there are, up to two."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from gpu import ALIGNED, MARKS, train_all
+from ranks import on_ranks
+from runs import DROPOUT, ZERO3, assert_close, assert_same_run, log_of, metrics
+from step_reference import WHOLE_BATCH, llama, plain_loop, uneven_rows
+
+from framework import Trainer
+
+pytestmark = MARKS
+ENGINES = ["null", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"]
+TOLERANCES = {"fp32": 1e-5, "bf16": 2e-2, "fp16": 1e-2}
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_each_engine_matches_a_plain_loop_on_cpu_in_each_precision(tiny, engine):
+    common = ["tokenizer.train=null", "train.micro_batch_size=1", *WHOLE_BATCH, "train.tf32=false"]
+    configs = [tiny(name, *common, f"train.deepspeed={engine}", f"train.precision={name}") for name in TOLERANCES]
+    curves = train_all(*configs, ranks=2, given=lambda: {"model": llama(), "train_data": uneven_rows()})
+    for rows, tolerance in zip(curves, TOLERANCES.values(), strict=True):
+        assert_close(rows, plain_loop(llama(), uneven_rows()), tolerance)
+    kernel = "torch's fused AdamW" if engine == "null" else "DeepSpeedCPUAdam" if "offload" in engine else "FusedAdam"
+    assert kernel in log_of(configs[0])
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["train.deepspeed=zero1"],
+        ["train.deepspeed=zero2", "optimizer.name=muon"],
+        [ZERO3, "model.compile=true"],
+        ["train.deepspeed=zero3_offload", "optimizer.implementation=torch"],
+    ],
+    ids=" ".join,
+)
+def test_a_deterministic_run_under_zero_resumes_bit_for_bit(tiny, overrides):
+    overrides = [*ALIGNED, DROPOUT, "train.deterministic=true", "eval.prompts=[the]", *overrides]
+    broken = [tiny("broken", *overrides, f"run.stop_after_step={stop}") for stop in (3, "null")]
+    train_all(unbroken := tiny("unbroken", *overrides), *broken, ranks=2)
+    assert_same_run(broken[0], unbroken)
+
+
+def test_two_ranks_that_share_a_gpu_over_gloo_follow_one_process(tiny):
+    """NCCL refuses two ranks on one GPU. This still shows that the reduction waits for the right streams."""
+    common = [*ALIGNED, "train.micro_batch_size=1"]
+    configs = [tiny(wanted, *common, f"model.cuda_graphs={wanted}") for wanted in ("auto", "false")]
+    alone = tiny("alone", *common)
+
+    def work():
+        os.environ["LOCAL_RANK"] = "0"
+        dist.init_process_group("gloo")
+        torch.cuda.set_device(0)
+        for config in configs:
+            Trainer(config).train()
+
+    on_ranks(2, work, timeout=400, gpu=True)
+    (expected,) = train_all(alone)
+    for config in configs:
+        assert_close(metrics(config), expected, tolerance=5e-3)
+    assert "CUDA graphs," in log_of(configs[0])

@@ -1,0 +1,71 @@
+"""What variable-length attention is asked for. A plain reference stands in for its kernel, which needs a GPU."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+import torch.nn.functional as F
+from runs import assert_close, log_of, train
+from tiny_families import GROUPED, family
+
+from framework.model.loss import attention
+from framework.model.probes import attention as probe
+
+
+@pytest.fixture
+def windows(monkeypatch):
+    """The windows that the kernel has been given."""
+    seen = set()
+
+    def varlen_attn(query, key, value, bounds, _bounds, longest, _longest, *, scale, window_size, **_):
+        seen.add(window_size)
+        assert query.shape[-1] == value.shape[-1] and query.shape[-1] % 8 == 0 and bounds.diff().max() <= longest
+        before, after = (longest if size < 0 else size for size in window_size)
+        parts = []
+        for start, stop in pairwise(dict.fromkeys(bounds.tolist())):
+            mask = torch.ones(stop - start, stop - start, dtype=torch.bool).tril(after).triu(-before)
+            heads = (part[start:stop].transpose(0, 1) for part in (query, key, value))
+            parts.append(F.scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=True).transpose(0, 1))
+        return torch.cat(parts)
+
+    monkeypatch.setattr(attention, "varlen_attn", varlen_attn)
+    monkeypatch.setattr(probe, "VARLEN_DEVICES", {"cpu"})
+    return seen
+
+
+MIXED = "sliding_window: 7, layer_types: [sliding_attention, full_attention]"
+CHUNKED = "attention_chunk_size: 7, no_rope_layers: [1, 0], moe_layers: [], intermediate_size_mlp: 24"
+LATENT = "kv_lora_rank: 8, q_lora_rank: 8, qk_rope_head_dim: 4, qk_nope_head_dim: 8, v_head_dim: 4"
+SMALL = "hidden_size: 16, intermediate_size: 24, num_hidden_layers: 2, num_attention_heads: 2, num_key_value_heads: 2"
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        (["model.cuda_graphs=true", "model.gradient_checkpointing=true"], {(-1, 0)}),
+        ([family("mistral")], {(4, 0)}),
+        ([family("gpt_neox")], {(-1, 0)}),
+        ([f"model.config={{model_type: gemma3_text, {GROUPED}, {MIXED}}}"], {(6, 0), (-1, 0)}),
+        ([f"model.config={{model_type: llama4_text, {GROUPED}, {CHUNKED}}}"], {(-1, 0)}),
+        ([f"model.config={{model_type: deepseek_v3, {SMALL}, {LATENT}}}"], {(-1, 0)}),
+    ],
+)
+def test_it_trains_as_a_mask_does(tiny, windows, model, expected):
+    common = [*model, "train.duration=3", "data.seq_len=64"]
+    rows = train(config := tiny("varlen", *common))
+    assert "variable-length attention" in log_of(config) and windows == expected
+    assert_close(rows, train(tiny("masked", *common, "model.attention=sdpa")))
+
+
+def test_a_kernel_that_gives_other_logits_is_not_used(tiny, windows, monkeypatch):
+    right = attention.varlen_attn
+    monkeypatch.setattr(attention, "varlen_attn", lambda *a, **k: right(*a, **k | {"window_size": (-1, -1)}))
+    rows = train(config := tiny("wrong", "train.duration=2"))
+    assert "gives this model other logits" in log_of(config)
+    assert_close(rows, train(tiny("masked", "train.duration=2", "model.attention=sdpa")))
+
+
+def test_a_device_without_the_kernel_keeps_the_mask(tiny, monkeypatch):
+    monkeypatch.setattr(probe, "VARLEN_DEVICES", {"cpu"})
+    train(config := tiny("run", "train.duration=1"))
+    assert "cannot use variable-length attention here" in log_of(config) and "documents isolated" in log_of(config)
