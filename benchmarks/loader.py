@@ -18,9 +18,11 @@ from unittest.mock import patch
 
 from transformers import AutoTokenizer
 
+from framework.config import Config
 from framework.config.data import DataConfig
 from framework.data.prepare.pipeline import prepare
 from framework.data.sampling.corpus import SampleStream, open_corpus
+from framework.model.tokenizer import complete_tokenizer
 
 SEQ_LEN, BATCH = 1024, 32
 DOCUMENT_CHARACTERS = 3000
@@ -28,8 +30,9 @@ DELAY = 0.005
 HUGE = 10**11
 
 
-def prepared(path: Path, tokenizer: Any) -> DataConfig:
-    data = DataConfig.model_validate({"seq_len": SEQ_LEN, "sources": [{"path": str(path)}], "cache_dir": path.parent})
+def prepared(path: Path, tokenizer: Any, **keys: Any) -> DataConfig:
+    keys |= {"seq_len": SEQ_LEN, "sources": [{"path": str(path)}], "cache_dir": path.parent}
+    data = DataConfig.model_validate(keys)
     prepare(data, tokenizer)
     return data
 
@@ -95,6 +98,10 @@ def main() -> None:
                 f"{name}: {fast / 1e6:.1f}M tokens/s; {slow / 1e6:.2f}M with {DELAY * 1000:g} ms added to every read "
                 f"({slow / fast:.2f}x); {held / 1e6:.1f} MB held, the tokenizer's vocabulary included"
             )
+        complete_tokenizer(tokenizer, Config(data={"fim": {}}))
+        for rate in (0.5, 1.0):
+            stream = opened(prepared(corpus, tokenizer, fim={"rate": rate}), tokenizer)
+            print(f"infilling at a rate of {rate}: {tokens_per_second(stream, options.seconds) / 1e6:.2f}M tokens/s")
 
 
 if __name__ == "__main__":

@@ -103,6 +103,9 @@ class Encoder:
         """Insert `SPLIT_MARK` into each special token in the text, so that it is encoded as ordinary text."""
         return self.special_pattern.sub(lambda match: match[0][0] + SPLIT_MARK + match[0][1:], text)
 
+    def is_unsplittable(self, special: str) -> bool:
+        return bool(self._unsplittable_special and self._unsplittable_special.search(special))
+
     def _encode(self, texts: Sequence[str], special: bool) -> list[list[int]]:
         if self._backend is None:
             options = {"add_special_tokens": False, "split_special_tokens": not special, "verbose": False}

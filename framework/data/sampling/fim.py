@@ -9,6 +9,7 @@ from framework.config.data import Infilling
 from framework.data.encoder import Encoder
 from framework.data.order import derive_key
 from framework.data.sampling.rows import Row, Segment
+from framework.data.word_cache import WordCache
 from framework.errors import UserError
 
 # The spellings of StarCoder, Qwen, SantaCoder, Code Llama and DeepSeek. A tokenizer that has none gets the first.
@@ -34,6 +35,7 @@ class Infiller:
         if missing := [name for name in names.values() if name not in encoder.vocabulary]:
             raise UserError(f"data.fim needs {', '.join(missing)} in the tokenizer.")
         self._prefix, self._middle, self._suffix, self.pad = (encoder.vocabulary[name] for name in names.values())
+        self._words = WordCache(encoder)
         self._special = set(encoder.special.values())
         # SentencePiece adds a space before a text and drops it when decoding. A line break in front prevents both.
         first, second = encoder.encode(["a", "b"])
@@ -64,7 +66,7 @@ class Infiller:
             result += context + middle
             is_end[len(result) - 1] = bool(infilled) or was_end[stop - 1]
             is_middle[len(result) - len(middle) : len(result)] = True
-        return Segment(np.array(result), is_end[: len(result)], is_middle[: len(result)])
+        return Segment(np.fromiter(result, np.int64, len(result)), is_end[: len(result)], is_middle[: len(result)])
 
     def _infill(self, ids: list[int], cuts: list[float], spm: bool, room: int) -> tuple[list[int], list[int]] | None:
         """The context and the middle, or None if `ids` hold a special token or the middle exceeds `room`."""
@@ -93,7 +95,7 @@ class Infiller:
         """Leading ids, text and trailing ids. The ids at either edge hold only part of a character."""
         start, stop = 0, len(ids)
         for _ in range(_EDGE_TOKENS):
-            text = self._encoder.decode(self._anchor_ids + ids[start:stop]).removeprefix(self._anchor)
+            text = self._words.decode(self._anchor_ids + ids[start:stop]).removeprefix(self._anchor)
             if not text.startswith(_REPLACEMENT_CHAR) and not text.endswith(_REPLACEMENT_CHAR):
                 return (ids[:start], text, ids[stop:]) if text else None
             start, stop = start + text.startswith(_REPLACEMENT_CHAR), stop - text.endswith(_REPLACEMENT_CHAR)
@@ -101,7 +103,7 @@ class Infiller:
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         skip = len(self._anchor_ids)
-        anchored = self._encoder.encode([self._anchor + text for text in texts])
+        anchored = self._words.encode([self._anchor + text for text in texts])
         return [
             ids[skip:] if ids[:skip] == self._anchor_ids else self._encoder.encode([text])[0]
             for text, ids in zip(texts, anchored, strict=True)

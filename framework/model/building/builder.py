@@ -228,6 +228,7 @@ class ModelBuilder:
                 attn_implementation=attention,
                 trust_remote_code=settings.trust_remote_code,
                 use_safetensors=True,
+                use_kernels=False,  # Code from the hub would replace layers, and only where the hub can be reached.
                 output_loading_info=True,
             )
 
