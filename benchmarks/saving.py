@@ -8,7 +8,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import psutil
 from accelerate import Accelerator
 from speed import RACES
 
@@ -20,6 +19,8 @@ from framework.training.inputs import UserInputs
 from framework.training.job import open_job
 from framework.training.setup import agree_on_resume_point, build_loop, prepare_job
 
+FIRST_SAVE = 10
+
 
 class TakeTurns(Callback):
     """Each round is a save of ours, the steps during which it is written, and then a save of Accelerate's."""
@@ -27,12 +28,10 @@ class TakeTurns(Callback):
     def __init__(self, folder: Path, rounds: int) -> None:
         self.folder, self.rounds, self.optimizer = folder, rounds, None
         self.theirs: list[float] = []
-        self.memory: list[int] = []
         self.writing = False
 
     def on_step(self, run: Run) -> None:
-        if not self.writing and run.step > 1:
-            self.memory.append(psutil.Process().memory_info().rss)
+        if not self.writing and run.step >= FIRST_SAVE:
             self.writing = True
             run.request_save()
             if len(self.theirs) + 1 == self.rounds:
@@ -60,7 +59,7 @@ def main() -> None:
             "model": {"config": RACES["135m"].model, "compile": False},
             "data": {"seq_len": 64},
             "train": {"global_batch_size": 1, "precision": "fp32"},
-            "checkpoint": {"every": None, "keep": 1},
+            "checkpoint": {"keep": 1},
         }
         turns = TakeTurns(Path(folder, "theirs"), arguments.rounds)
         with open_job(parse_config(tree), None) as job:
@@ -75,7 +74,6 @@ def main() -> None:
         stall, write = save["stall_seconds"], save["write_seconds"]
         print(f"{number:5} {stall:9.2f} s {write:9.2f} s {theirs:10.2f} s {ratio:7.2f}")
     print(f"Median ratio {statistics.median(ratios):.2f}. A checkpoint has {saves[0]['bytes'] / 1e6:,.0f} MB.")
-    print(f"Host memory grew by {(turns.memory[1] - turns.memory[0]) / 1e6:,.0f} MB at the first save.")
 
 
 if __name__ == "__main__":

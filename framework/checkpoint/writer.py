@@ -1,5 +1,6 @@
 """Saving: each rank writes its slices into a hidden folder, and rank 0 indexes them and gives the folder its name."""
 
+import mmap
 import shutil
 import time
 from collections.abc import Iterable
@@ -39,6 +40,29 @@ class CheckpointWriter:
         self._world = world.for_thread("checkpoints")
         self._folder, self._lease_id, self._background = folder, lease_id, background
         self._buffers: dict[str, Tensor] = {}
+        self._reserving: Future[None] | None = None
+
+    def reserve(self, shards: Iterable[TensorShard]) -> None:
+        """Make room for the copy in a thread, while training runs. Fresh memory costs more than the copying does."""
+        mine = _share(shards, self._world.rank, self._world.size)
+
+        def touch() -> None:
+            if self._world.device.type == "cuda":  # Each thread starts on the first GPU.
+                torch.cuda.set_device(self._world.device)
+            for shard in mine:
+                self._buffer_for(shard).view(torch.uint8).numpy()[:: mmap.PAGESIZE] = 0
+
+        self._reserving = in_background(touch)
+
+    def wait_for_room(self) -> None:
+        reserving, self._reserving = self._reserving, None
+        if reserving:
+            reserving.result()
+
+    def _buffer_for(self, shard: TensorShard) -> Tensor:
+        if shard.key not in self._buffers:
+            self._buffers[shard.key] = torch.empty_like(shard.values, device="cpu", pin_memory=shard.values.is_cuda)
+        return self._buffers[shard.key]
 
     def snapshot(self, step: int, shards: Iterable[TensorShard]) -> None:
         """After this the shards may change."""
@@ -48,10 +72,9 @@ class CheckpointWriter:
         if not self._background:
             self._index = self._write({shard.key: shard.values for shard in self._shards})
             return
+        self.wait_for_room()
         for shard in self._shards:
-            if shard.key not in self._buffers:  # Fresh memory would cost page faults at every save.
-                self._buffers[shard.key] = torch.empty_like(shard.values, device="cpu", pin_memory=shard.values.is_cuda)
-            self._buffers[shard.key].copy_(shard.values, non_blocking=True)
+            self._buffer_for(shard).copy_(shard.values, non_blocking=True)
         if self._world.device.type == "cuda":
             torch.cuda.synchronize()
 

@@ -19,6 +19,7 @@ from framework.model.structure import without_weights
 from framework.model.tokenizer import build_tokenizer, stand_in_tokenizer
 from framework.planning.data_budget import DataBudget, plan_data_budget
 from framework.storage.run_folder import RunFolder
+from framework.training.milestones import saves_on_the_way
 from framework.training.spec import RunSpec
 
 _PRESETS = (None, "zero1", "zero2", "zero3")
@@ -155,19 +156,14 @@ class _Sizer:
         total = engine.memory.total
         if hardware.device == "cpu":
             between_steps = replace(engine.memory, gradients=0, activations=0, workspace=0).total
-            total = total + host if self._saves_on_the_way else max(total + self.process, between_steps + host)
+            total = (
+                total + host
+                if saves_on_the_way(config, self.steps)
+                else max(total + self.process, between_steps + host)
+            )
         return Setting(deepspeed, recompute, engine, host, total)
 
     def checkpoint_bytes(self, engine: EngineConfig) -> int:
         cost = self.spec.cost
         frozen = 0 if self.spec.config.model.lora else cost.parameters - cost.trainable
         return 4 * (cost.trainable + cost.moments) + (engine.dtype.itemsize if engine.zero else 4) * frozen
-
-    @property
-    def _saves_on_the_way(self) -> bool:
-        """The copy is kept from the first save on."""
-        saving = self.spec.config.checkpoint
-        if saving.milestones or saving.export_every or self.spec.config.stability.rollback:
-            return True
-        every = saving.every
-        return every is not None and (every.unit != "steps" or self.steps is None or every.amount < self.steps)

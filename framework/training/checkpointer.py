@@ -25,7 +25,7 @@ from framework.storage.retry import retry
 from framework.threads import in_background
 from framework.training.data_plan import DataPlan
 from framework.training.job import Job
-from framework.training.milestones import exports_due
+from framework.training.milestones import exports_due, saves_on_the_way
 from framework.training.spec import RunSpec
 
 log = logging.getLogger(__name__)
@@ -49,6 +49,7 @@ class Checkpointer:
         """A job that fails still lets the save in flight finish."""
         futures: list[Any] = [self._writing, self._rotating]
         wait(filter(None, futures))
+        self._writer.wait_for_room()
 
     def load(self, checkpoint: Checkpoint, *, weights_only: bool = False) -> None:
         """Put its tensors into the engine, and its state into the run."""
@@ -100,8 +101,11 @@ class Checkpointer:
         self._world.run_on_rank0(write)
 
     def start(self) -> None:
-        """Make sure that a rollback has a checkpoint to return to, and finish the exports that a killed job left."""
-        if self._run.config.stability.rollback and self._run.checkpoint is None:
+        """Prepare for the first save, ask for one that a rollback can return to, and finish a killed job's exports."""
+        config = self._run.config
+        if config.checkpoint.background and saves_on_the_way(config, self._run.total_steps):
+            self._writer.reserve(self._shards())
+        if config.stability.rollback and self._run.checkpoint is None:
             self._run.request_save()
         if self._world.is_rank0:
             self._queue_rotation()

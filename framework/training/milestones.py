@@ -4,6 +4,7 @@ import logging
 
 from framework.callbacks.base import Run
 from framework.checkpoint.manifest import name_of
+from framework.config import Config
 from framework.config.schema import CheckpointConfig
 from framework.config.values import Span
 from framework.progress import StepRates, times_reached
@@ -62,3 +63,12 @@ def export_name(span: Span) -> str:
     letter = next((letter for letter, scale in scales.items() if span.amount % scale == 0), "")
     amount = f"{span.amount / scales.get(letter, 1):.12g}{letter}"
     return f"chck_{amount}" if span.unit == "words" else f"chck_{amount}_{span.unit}"
+
+
+def saves_on_the_way(config: Config, steps: int | None) -> bool:
+    """Whether the config has a run of that many steps save before its end."""
+    saving = config.checkpoint
+    if saving.milestones or saving.export_every or config.stability.rollback:
+        return True
+    every = saving.every
+    return every is not None and (every.unit != "steps" or steps is None or every.amount < steps)
