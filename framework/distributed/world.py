@@ -42,6 +42,8 @@ class World:
         if device.type == "cuda":
             device = torch.device("cuda", device.index or 0)
             torch.cuda.set_device(device)
+        else:
+            device = torch.device(device.type)  # Accelerate says cpu:0, and moving a tensor there copies it.
         if dist.is_initialized():
             launch = replace(launch, rank=dist.get_rank(), size=dist.get_world_size())
         world = cls(launch, device)

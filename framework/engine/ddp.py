@@ -3,8 +3,9 @@
 import logging
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -15,9 +16,10 @@ from framework.engine.flat import FlatWeights
 from framework.engine.graphs import GraphRunner
 from framework.engine.reducer import Reducer
 from framework.model.building.placement import Placement
+from framework.model.loss.cross_entropy import GradientSink
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_with_loss import Loss, ModelWithLoss
-from framework.model.structure import is_stock, stays_in_fp32
+from framework.model.structure import is_stock, stays_in_fp32, tied_embedding
 from framework.optim.muon import Muon
 from framework.optim.state import moment_names, moments
 
@@ -81,6 +83,8 @@ class DDPEngine(Engine):
         return torch.autocast(self.world.device.type, self.config.dtype) if self._autocasts else nullcontext()
 
     def _accumulate(self, micro: MicroBatch, weight: float, loss_scale: float, *, first: bool, last: bool) -> Loss:
+        if first:
+            self._weights.reclaim()
         if self._graphs:
             return self._graphs(micro, weight * loss_scale, first)
         # A first pass clears the gradients of unused weights only at its end, so their buckets wait until `finish`.
@@ -90,10 +94,27 @@ class DDPEngine(Engine):
 
     def _forward_backward(self, micro: MicroBatch, weight: float | Tensor, first: bool) -> Loss:
         with self._weights.accumulating(first=first):
-            with self._autocast():
+            with self._autocast(), self._sinking_tied_weight(weight):
                 loss = self.module(micro)
             (loss.total * weight).backward()
         return Loss(loss.total.detach(), loss.terms)
+
+    @contextmanager
+    def _sinking_tied_weight(self, scale: float | Tensor) -> Iterator[None]:
+        """In fp32 the head adds to the sum directly, and the embedding adds only its rows.
+
+        Each would otherwise fill a fresh matrix of the vocabulary's size, which costs a small model a tenth of a step.
+        """
+        embedding = self.config.precision == "fp32" and self.module.loss_config.chunked and tied_embedding(self.model)
+        if not embedding or embedding.weight not in self._moments or embedding.weight._backward_hooks:
+            yield
+            return
+        sink = GradientSink(self._weights.lend(embedding.weight), scale * torch.ones((), device=self.world.device))
+        with (
+            patch.object(self.module.context, "sink", sink),
+            patch.object(embedding, "sparse", self.world.device.type == "cpu"),
+        ):
+            yield
 
     def _finish_backward(self) -> None:
         if self._reducer:
@@ -118,6 +139,7 @@ class DDPEngine(Engine):
         return sums, norm
 
     def shards(self, *, include_frozen: bool) -> Iterator[TensorShard]:
+        self._weights.reclaim()
         if self._weights.were_edited():
             self._weights.adopt_edits()
         return super().shards(include_frozen=include_frozen)

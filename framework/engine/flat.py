@@ -47,7 +47,14 @@ class FlatWeights:
         self._working = self.masters.to(dtype)
         for parameter in self.spans:
             parameter.data = self._part(self._working, parameter)
+        self._addresses = {parameter: parameter.data_ptr() for parameter in self.spans}
         self.refresh()
+
+    def reclaim(self) -> None:
+        """Take back, with its new values, any weight that was given other storage, as by `p.data = ...`."""
+        for parameter, address in self._addresses.items():
+            if parameter.data_ptr() != address:
+                parameter.data = self._part(self._working, parameter).copy_(parameter.detach())
 
     @property
     def dtype(self) -> torch.dtype:
@@ -86,6 +93,14 @@ class FlatWeights:
         for parameter in self.spans:
             hooks.enter_context(parameter.register_post_accumulate_grad_hook(collect))
         return hooks
+
+    def lend(self, parameter: nn.Parameter) -> Tensor:
+        """Its place in `gradients`, for code that adds to it directly. Call this within `accumulating`."""
+        total = self._part(self.gradients, parameter)
+        if parameter in self._stale:
+            self._stale.remove(parameter)
+            total.zero_()
+        return total
 
     @contextmanager
     def accumulating(self, *, first: bool) -> Iterator[None]:

@@ -75,14 +75,19 @@ def test_a_model_that_is_passed_in_fp32_ends_in_fp32_as_the_checkpoint_has_it(ti
         assert torch.equal(found["model.layers.0.mlp.up_proj.weight"], llama().model.layers[0].mlp.up_proj.weight)
 
 
-def test_what_a_callback_writes_to_the_weights_lasts_and_resumes(tiny):
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_what_a_callback_writes_to_the_weights_lasts_and_resumes(tiny, precision):
     def clear(run):
-        run.model.model.norm.weight.data[:3] = 0
+        in_place, replaced = run.model.model.norm.weight, run.model.model.layers[0].input_layernorm.weight
+        in_place.data[:3] = 0
+        replaced.data = torch.zeros_like(replaced)
 
-    train(unbroken := tiny("unbroken", BF16), callbacks=[At(3, clear)])
-    assert weights(unbroken)["model.norm.weight"][:3].abs().max() < 0.1
+    setting = f"train.precision={precision}"
+    train(unbroken := tiny("unbroken", setting), callbacks=[At(3, clear)])
+    for name in ("model.norm.weight", "model.layers.0.input_layernorm.weight"):
+        assert 0 < weights(unbroken)[name][:3].abs().max() < 0.1
     for stop in (3, "null"):
-        train(broken := tiny("broken", BF16, f"run.stop_after_step={stop}"), callbacks=[At(3, clear)])
+        train(broken := tiny("broken", setting, f"run.stop_after_step={stop}"), callbacks=[At(3, clear)])
     assert_same_run(broken, unbroken)
 
 

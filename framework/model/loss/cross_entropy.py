@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -27,63 +27,94 @@ def loss_of_logits(logits: Tensor, micro: MicroBatch, z_loss: float, *, cross_en
     return sum(terms[1:], terms[0])
 
 
+class GradientSink(NamedTuple):
+    """The head adds `scale` times its weight's gradient straight to `total`, and gives autograd none."""
+
+    total: Tensor
+    scale: Tensor
+
+
 def linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, z_loss: float, *, compiled: bool = False
-) -> Tensor:
-    """The same sum for the logits `hidden @ weight.T + bias`, computed a chunk of rows at a time."""
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    needed = [torch.is_grad_enabled() and part is not None and part.requires_grad for part in (hidden, weight, bias)]
-    with torch.autocast(device, enabled=False):
-        return _loss_and_gradients(hidden.to(dtype), weight, bias, targets, z_loss, needed, compiled)[0]
-
-
-@torch.library.custom_op("pretrain::linear_cross_entropy", mutates_args=())
-def _loss_and_gradients(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     targets: Tensor,
     z_loss: float,
-    needed: list[bool],
+    *,
+    compiled: bool = False,
+    sink: GradientSink | None = None,
+) -> Tensor:
+    """The same sum for the logits `hidden @ weight.T + bias`, computed a chunk of rows at a time."""
+    device = hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    inputs = hidden.to(dtype), weight.detach() if sink else weight, bias
+    needed = [torch.is_grad_enabled() and part is not None and part.requires_grad for part in inputs]
+    with torch.autocast(device, enabled=False):
+        return _LinearCrossEntropy.apply(*inputs, targets, z_loss, needed, compiled, sink)
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    """Forms the gradients in the forward pass, while each chunk's logits are at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Any, weight: Any, bias: Any, targets: Any, z_loss: Any, needed: Any, compiled: Any, sink: Any
+    ) -> Tensor:
+        inputs = hidden, weight, bias
+        ctx.dtypes = [None if part is None else part.dtype for part in inputs]
+        gradients = d_hidden, d_weight, d_bias = [
+            torch.zeros_like(part, dtype=torch.float32) if is_needed else None
+            for part, is_needed in zip(inputs, needed, strict=True)
+        ]
+        d_weight, scale = sink or (d_weight, None)
+        total = _add_up_chunks(*inputs, targets, z_loss, compiled, d_hidden, d_weight, d_bias, scale)
+        ctx.save_for_backward(*gradients)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        def scaled(gradient: Tensor, dtype: torch.dtype) -> Tensor:
+            is_in_place = dtype == gradient.dtype and not torch.compiler.is_compiling()
+            return torch.mul(gradient, scale, out=gradient if is_in_place else torch.empty_like(gradient, dtype=dtype))
+
+        pairs = zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+        return *(None if gradient is None else scaled(gradient, dtype) for gradient, dtype in pairs), *[None] * 5
+
+
+@torch.library.custom_op("pretrain::add_up_chunks", mutates_args=("d_hidden", "d_weight", "d_bias"))
+def _add_up_chunks(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    z_loss: float,
     compiled: bool,
-) -> list[Tensor]:
-    """It forms the gradients in the forward pass, while each chunk's logits are at hand. To a compiler it is one op."""
-    total, *gradients = _results_like(hidden, weight, bias, targets, z_loss, needed, compiled)
-    wanted = iter(gradients)
-    d_hidden, d_weight, d_bias = (next(wanted) if is_needed else None for is_needed in needed)
-    head = _Head(weight.to(hidden.dtype), bias, z_loss, d_weight, d_bias, training=any(needed))
+    d_hidden: Tensor | None,
+    d_weight: Tensor | None,
+    d_bias: Tensor | None,
+    d_weight_scale: Tensor | None,
+) -> Tensor:
+    """This is one operator, so that a compiler that traces the model does not unroll its loops."""
+    training = any(gradient is not None for gradient in (d_hidden, d_weight, d_bias))
+    head = _Head(weight.to(hidden.dtype), bias, z_loss, d_weight, d_bias, training)
+    scaled = hidden if d_weight_scale is None else hidden * d_weight_scale
+    total = hidden.new_zeros((), dtype=torch.float32)
     height = 2 ** max(0, (CHUNK_ELEMENTS[hidden.device.type] // len(weight)).bit_length() - 1)
     for rows in (slice(start, start + height) for start in range(0, len(hidden), height)):
-        chunk = hidden[rows], targets[rows, None], None if d_hidden is None else d_hidden[rows]
-        total += head.in_one_kernel(*chunk) if compiled else head.in_tiles(*chunk)
-    return [total, *gradients]
+        chunk = _Chunk(hidden[rows], scaled[rows], targets[rows, None], None if d_hidden is None else d_hidden[rows])
+        total += head.in_one_kernel(chunk) if compiled else head.in_tiles(chunk)
+    return total
 
 
-@_loss_and_gradients.register_fake
-def _results_like(
-    hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, z_loss: float, needed: list[bool], compiled: bool
-) -> list[Tensor]:
-    shapes = [(), *(part.shape for part, is_needed in zip((hidden, weight, bias), needed, strict=True) if is_needed)]
-    return [hidden.new_zeros(shape, dtype=torch.float32) for shape in shapes]
+_add_up_chunks.register_fake(lambda hidden, *_: hidden.new_empty((), dtype=torch.float32))
 
 
-def _keep_gradients(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.dtypes = [part.dtype if is_needed else None for part, is_needed in zip(inputs[:3], inputs[5], strict=True)]
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output[1:])
-
-
-def _scale_gradients(ctx: Any, d_results: list[Tensor]) -> tuple[Tensor | None, ...]:
-    def scaled(gradient: Tensor, dtype: torch.dtype) -> Tensor:
-        place = gradient if dtype == gradient.dtype else torch.empty_like(gradient, dtype=dtype)
-        return torch.mul(gradient, d_results[0], out=place)
-
-    gradients = (gradient.detach() for gradient in ctx.saved_tensors)
-    return *(dtype and scaled(next(gradients), dtype) for dtype in ctx.dtypes), None, None, None, None
-
-
-_loss_and_gradients.register_autograd(_scale_gradients, setup_context=_keep_gradients)
+class _Chunk(NamedTuple):
+    hidden: Tensor
+    scaled: Tensor
+    """`hidden`, as it enters the weight's gradient."""
+    targets: Tensor
+    d_hidden: Tensor | None
 
 
 @dataclass
@@ -99,67 +130,57 @@ class _Head:
     tiles: dict[int, Tensor] = field(default_factory=dict)
     """Each is freed just before the next chunk needs it. Freeing all at once would return their pages to the OS."""
 
-    def in_one_kernel(self, hidden: Tensor, targets: Tensor, d_hidden: Tensor | None) -> Tensor:
+    def in_one_kernel(self, chunk: _Chunk) -> Tensor:
         """On a GPU each pass over the logits costs as much as a matmul."""
-        logits = self._logits(hidden, slice(None))
+        logits, targets = self._logits(chunk.hidden, slice(None)), chunk.targets
         chosen = logits.gather(1, targets.clamp(min=0))
         torch._dynamo.maybe_mark_dynamic(logits, 0)
-        log_z = _compiled_logits_to_gradient()(logits, targets, self.z_loss)
-        self._add_gradients(logits, hidden, slice(None), d_hidden)
+        log_z = _compiled(_logits_to_gradient)(logits, targets, self.z_loss)
+        self._add_gradients(logits, chunk, slice(None))
         return self._loss(log_z, chosen, targets)
 
-    def in_tiles(self, hidden: Tensor, targets: Tensor, d_hidden: Tensor | None) -> Tensor:
+    def in_tiles(self, chunk: _Chunk) -> Tensor:
+        """Each tile's logits become their exponentials while they are in the cache, and only once."""
+        hidden, targets = chunk.hidden, chunk.targets
         width = _CPU_TILE if hidden.is_cpu else len(self.weight)
         tiles = [slice(start, start + width) for start in range(0, len(self.weight), width)]
         target_tile, target_column = targets.clamp(min=0) // width, targets % width
-        partial_log_z, target_logits = [], []
+        tops, sums, target_logits = [], [], []
         for index, tile in enumerate(tiles):
             self.tiles.pop(index, None)
-            self.tiles[index] = logits = self._logits(hidden, tile)
-            partial_log_z.append(_logsumexp(logits))
+            logits = self._logits(hidden, tile)
             target_logits.append(logits.gather(1, target_column.clamp(max=logits.shape[1] - 1)))
-        log_z = torch.cat(partial_log_z, 1).logsumexp(1, keepdim=True)
-        chosen = torch.cat(target_logits, 1).gather(1, target_tile)
+            self.tiles[index] = logits = logits.float()
+            tops.append(logits.amax(1, keepdim=True))
+            sums.append(logits.sub_(tops[-1]).exp_().sum(1, keepdim=True))
+        top = torch.cat(tops, 1)
+        log_z = (top + torch.cat(sums, 1).log()).logsumexp(1, keepdim=True)
         if self.training:
-            counts = targets != IGNORE
-            factor = 1 + 2 * self.z_loss * log_z if self.z_loss else None
-            shift = log_z.where(counts, torch.inf)  # A row without a target gets a softmax of 0.
-            at_target = (
-                _softmax(chosen.to(torch.float32, copy=True), shift, factor) - counts.float()
-            )  # It does not cancel in fp32.
-            at_target = at_target.to(hidden.dtype)
+            counts = (targets != IGNORE).float()
+            factors = (top - log_z).exp() * counts * (1 + 2 * self.z_loss * log_z)
             for index, tile in reversed(list(enumerate(tiles))):
-                d_logits = _softmax(self.tiles[index], shift, factor)
+                d_logits = self.tiles[index].mul_(factors[:, index, None])
                 column = target_column.clamp(max=d_logits.shape[1] - 1)
-                d_logits.scatter_(1, column, at_target.where(target_tile == index, d_logits.gather(1, column)))
-                self._add_gradients(d_logits, hidden, tile, d_hidden)
-        return self._loss(log_z, chosen, targets)
+                d_logits.scatter_(1, column, d_logits.gather(1, column) - counts * (target_tile == index))
+                self._add_gradients(d_logits.to(hidden.dtype), chunk, tile)
+        return self._loss(log_z, torch.cat(target_logits, 1).gather(1, target_tile), targets)
 
     def _logits(self, hidden: Tensor, tile: slice) -> Tensor:
-        logits = matmul(hidden, self.weight[tile].T)
+        weight = self.weight[tile]
+        is_for_mkl = hidden.is_cpu and not _suits_onednn(hidden)  # It is faster with the vocabulary as its rows.
+        logits = (weight @ hidden.T).T if is_for_mkl else matmul(hidden, weight.T)
         return logits if self.bias is None else logits.add_(self.bias[tile])
 
     def _loss(self, log_z: Tensor, chosen: Tensor, targets: Tensor) -> Tensor:
         return (log_z - chosen + self.z_loss * log_z.square()).where(targets != IGNORE, 0).sum()
 
-    def _add_gradients(self, d_logits: Tensor, hidden: Tensor, tile: slice, d_hidden: Tensor | None) -> None:
-        if d_hidden is not None:
-            _add_matmul(d_hidden, d_logits, self.weight[tile])
+    def _add_gradients(self, d_logits: Tensor, chunk: _Chunk, tile: slice) -> None:
+        if chunk.d_hidden is not None:
+            _add_matmul(chunk.d_hidden, d_logits, self.weight[tile])
         if self.d_weight is not None:
-            _add_matmul(self.d_weight[tile], d_logits.T, hidden)
+            _add_matmul(self.d_weight[tile], d_logits.T, chunk.scaled)
         if self.d_bias is not None:
             self.d_bias[tile] += d_logits.sum(0, dtype=torch.float32)
-
-
-def _logsumexp(logits: Tensor) -> Tensor:
-    top = logits.amax(1, keepdim=True).float()
-    return top + (logits - top).exp_().sum(1, keepdim=True).log()
-
-
-def _softmax(logits: Tensor, log_z: Tensor, factor: Tensor | None) -> Tensor:
-    """The softmax, times `factor`. It may take the place of `logits`."""
-    softmax = logits.float().sub_(log_z).exp_()
-    return (softmax if factor is None else softmax.mul_(factor)).to(logits.dtype)
 
 
 def _logits_to_gradient(logits: Tensor, targets: Tensor, z_loss: float) -> Tensor:
@@ -174,21 +195,28 @@ def _logits_to_gradient(logits: Tensor, targets: Tensor, z_loss: float) -> Tenso
 
 
 @cache
-def _compiled_logits_to_gradient() -> Callable[[Tensor, Tensor, float], Tensor]:
-    return torch.compile(_logits_to_gradient, dynamic=False)
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=False)
 
 
 def _add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """A GPU adds to the fp32 total within the matmul, and never rounds the product."""
+    """Where it can, the matmul itself adds to the fp32 total."""
     if left.is_cuda and left.dtype != total.dtype:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    elif left.dtype == total.dtype and not _suits_onednn(left):
+        total.addmm_(left, right)
     else:
         total += matmul(left, right)
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
-    """torch gives fp32 matmuls to MKL, which runs at half of oneDNN's speed on AMD's processors."""
-    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    if has_onednn and left.is_cpu and left.dtype == torch.float32:
+    if _suits_onednn(left):
         return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
     return left @ right
+
+
+def _suits_onednn(operand: Tensor) -> bool:
+    """torch gives fp32 matmuls to MKL, which does not use AVX-512 on AMD's processors."""
+    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return operand.is_cpu and operand.dtype == torch.float32 and has_onednn and is_wide
