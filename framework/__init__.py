@@ -25,4 +25,5 @@ def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `pretrain --help` must not pay.
     if name not in _MODULES:
         raise AttributeError(f"module 'framework' has no attribute '{name}'")
+    import_module("framework.logs")  # It quiets what the libraries print as they are imported.
     return getattr(import_module(f"framework.{_MODULES[name]}"), name)

@@ -98,3 +98,8 @@ def printable(message: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+# Where the fp8 extra is installed, importing transformers imports torchao, whose kernels for inference we never use.
+suppress_log("torchao", "Failed to load")
+suppress_log("torch.utils._pytree", "is an Enum subclass")

@@ -17,6 +17,7 @@ from framework.distributed.world import World
 from framework.engine.base import Engine, TensorShard
 from framework.engine.config import EngineConfig
 from framework.engine.ddp import DDPEngine
+from framework.engine.devices import host_threads_for_offload
 from framework.errors import UserError
 from framework.logs import suppress_log
 
@@ -38,6 +39,8 @@ def open_engine(world: World, config: EngineConfig, accelerator: Any = None) -> 
         kind: type[Engine] = DDPEngine
         if config.zero:
             kind = _zero_engine(world, config)
+        if config.sharding.offload_optimizer and world.device.type == "cuda":
+            stack.enter_context(host_threads_for_offload(world))
         if config.zero or world.launch.launcher:
             stack.enter_context(patch_environment(**world.launch.variables(world.local_size, world.device.index)))
         if accelerator is None:

@@ -3,9 +3,8 @@
 import logging
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -16,10 +15,9 @@ from framework.engine.flat import FlatWeights
 from framework.engine.graphs import GraphRunner
 from framework.engine.reducer import Reducer
 from framework.model.building.placement import Placement
-from framework.model.loss.cross_entropy import GradientSink
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_with_loss import Loss, ModelWithLoss
-from framework.model.structure import is_stock, stays_in_fp32, tied_embedding
+from framework.model.structure import head_of, is_stock, stays_in_fp32
 from framework.optim.muon import Muon
 from framework.optim.state import moment_names, moments
 
@@ -76,7 +74,9 @@ class DDPEngine(Engine):
         return had_others
 
     def use_graphs(self, *, required: bool) -> None:
-        self._graphs = GraphRunner(self._forward_backward, self.model, self.world.device, required=required)
+        self._graphs = GraphRunner(
+            self._forward_backward, self._weights.gradient_norm, self.model, self.world.device, required=required
+        )
         self.resources.callback(self._graphs.release)
 
     def _autocast(self) -> AbstractContextManager[Any]:
@@ -94,27 +94,12 @@ class DDPEngine(Engine):
 
     def _forward_backward(self, micro: MicroBatch, weight: float | Tensor, first: bool) -> Loss:
         with self._weights.accumulating(first=first):
-            with self._autocast(), self._sinking_tied_weight(weight):
+            if self.module.loss_config.chunked:
+                self.module.context.room = self._weights.spare_room(getattr(head_of(self.model), "weight", None))
+            with self._autocast():
                 loss = self.module(micro)
             (loss.total * weight).backward()
         return Loss(loss.total.detach(), loss.terms)
-
-    @contextmanager
-    def _sinking_tied_weight(self, scale: float | Tensor) -> Iterator[None]:
-        """In fp32 the head adds to the sum directly, and the embedding adds only its rows.
-
-        Each would otherwise fill a fresh matrix of the vocabulary's size, which costs a small model a tenth of a step.
-        """
-        embedding = self.config.precision == "fp32" and self.module.loss_config.chunked and tied_embedding(self.model)
-        if not embedding or embedding.weight not in self._moments or embedding.weight._backward_hooks:
-            yield
-            return
-        sink = GradientSink(self._weights.lend(embedding.weight), scale * torch.ones((), device=self.world.device))
-        with (
-            patch.object(self.module.context, "sink", sink),
-            patch.object(embedding, "sparse", self.world.device.type == "cpu"),
-        ):
-            yield
 
     def _finish_backward(self) -> None:
         if self._reducer:

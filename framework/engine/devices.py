@@ -1,5 +1,6 @@
 """What a device can hold and do, and the process-wide switches that decide how it computes."""
 
+import logging
 import os
 import time
 from collections.abc import Iterator
@@ -12,7 +13,11 @@ import psutil
 import torch
 
 from framework.config.schema import TrainConfig
+from framework.distributed.world import World
+from framework.logs import counted
 from framework.model.loss.cross_entropy import matmul
+
+log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 USABLE_SHARE = 0.85
@@ -109,6 +114,23 @@ def usable_memory(device: torch.device, ranks_on_host: int) -> int:
     with suppress(OSError, ValueError):  # No such file, or "max", means no limit.
         total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return total // 2 // ranks_on_host
+
+
+@contextmanager
+def host_threads_for_offload(world: World) -> Iterator[None]:
+    """Give each rank its share of the cores for the optimizer. This is a collective call.
+
+    Otherwise each would take them all, or only one, since torchrun sets OMP_NUM_THREADS to 1 where it is not set.
+    """
+    cores = world.hosts[world.rank], sorted(os.sched_getaffinity(0))
+    sharing, before = world.all_gather(cores).count(cores), torch.get_num_threads()
+    if os.environ.get("OMP_NUM_THREADS", "1") == "1":
+        torch.set_num_threads(max(1, len(cores[1]) // sharing))
+    log.info("The optimizer runs on %s of the host for each rank", counted(torch.get_num_threads(), "thread"))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ This is ZeRO's layout without the partitioning. A pass over all weights is then 
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -94,13 +95,9 @@ class FlatWeights:
             hooks.enter_context(parameter.register_post_accumulate_grad_hook(collect))
         return hooks
 
-    def lend(self, parameter: nn.Parameter) -> Tensor:
-        """Its place in `gradients`, for code that adds to it directly. Call this within `accumulating`."""
-        total = self._part(self.gradients, parameter)
-        if parameter in self._stale:
-            self._stale.remove(parameter)
-            total.zero_()
-        return total
+    def spare_room(self, parameter: Any) -> Tensor | None:
+        """The place of its gradient, while that holds nothing."""
+        return self._part(self.gradients.data, parameter) if parameter in self._stale else None
 
     @contextmanager
     def accumulating(self, *, first: bool) -> Iterator[None]:

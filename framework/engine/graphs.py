@@ -22,6 +22,9 @@ from framework.seeds import host_generator_states, restoring_generators
 
 log = logging.getLogger(__name__)
 
+_TOLERANCE = 0.02
+"""Some kernels sum in an order that varies."""
+
 ForwardBackward = Callable[[MicroBatch, Tensor, bool], Loss]
 """It takes the weight of the loss, and whether this is the step's first micro-batch."""
 
@@ -39,10 +42,18 @@ class _Graph:
 class GraphRunner:
     """It keeps a graph for each shape of input. The graphs share their memory, since only one runs at a time."""
 
-    def __init__(self, run: ForwardBackward, model: nn.Module, device: torch.device, *, required: bool) -> None:
+    def __init__(
+        self,
+        run: ForwardBackward,
+        gradient_norm: Callable[[], Tensor],
+        model: nn.Module,
+        device: torch.device,
+        *,
+        required: bool,
+    ) -> None:
         self._run, self._device, self._required = run, device, required
         self._modules, self._parameters = list(model.modules()), list(model.parameters())
-        self._model = model
+        self._model, self._gradient_norm = model, gradient_norm
         self._weight = torch.zeros((), device=device)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._graphs: dict[Hashable, _Graph] = {}
@@ -54,7 +65,7 @@ class GraphRunner:
     def __call__(self, micro: MicroBatch, weight: float, first: bool) -> Loss:
         """The result holds until the next call. Seed the generators before this: a replay draws as a call would."""
         micro = micro.with_fixed_shapes()
-        graph = None if self._has_given_up else self._graph_for(micro, first)
+        graph = None if self._has_given_up else self._graph_for(micro, weight, first)
         self._weight.fill_(weight)
         if graph is None:
             return self._run(micro, self._weight, first)
@@ -67,13 +78,15 @@ class GraphRunner:
         """Free the graphs' memory. They are recorded again when they are needed."""
         self._graphs, self._pool = {}, None
 
-    def _graph_for(self, micro: MicroBatch, first: bool) -> _Graph | None:
+    def _graph_for(self, micro: MicroBatch, weight: float, first: bool) -> _Graph | None:
         if first and self._settings != self._read_settings():  # A callback has changed the model.
             self._rehearsed.clear()
             self.release()
         key = first, _shapes(micro)
         try:
             if key not in self._graphs:
+                # A step's first micro-batch overwrites the gradients. Trials of a later one must add 0 to them.
+                self._weight.fill_(weight * first)
                 with self._leaving_no_trace():
                     inputs = MicroBatch(*(part.clone() if isinstance(part, Tensor) else part for part in micro))  # type: ignore[arg-type]
                     graph = self._record(inputs, first)
@@ -93,10 +106,12 @@ class GraphRunner:
         if kind in self._rehearsed:
             return _Graph(inputs, self._capture(run))
         self.release()  # A rehearsal needs as much memory as the graphs hold.
-        expected = self._rehearse(run)
+        expected = torch.stack([self._rehearse(run).double(), self._gradient_norm() / (2 if first else 1)])
         replay = self._capture(run)
-        if not torch.isclose(replay().total, expected, rtol=1e-2, equal_nan=True):
-            raise _CannotRecord("a replay gives another loss than a plain call")
+        self._weight /= 2  # A replay that wrote no gradient would otherwise pass with the rehearsal's.
+        found = torch.stack([replay().total.double(), self._gradient_norm()])
+        if expected.isfinite().all() and not torch.allclose(found, expected, rtol=_TOLERANCE):
+            raise _CannotRecord("a replay gives another loss or gradient than a plain call")
         self._rehearsed.add(kind)
         return _Graph(inputs, replay)
 
@@ -136,8 +151,7 @@ class GraphRunner:
 
     @contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:
-        """Passes within this add 0 to the gradients, and leave the buffers and the generators as they were."""
-        self._weight.zero_()
+        """Passes within this leave the buffers and the generators as they were."""
         buffers = {name: buffer.clone() for name, buffer in self._model.named_buffers()}
         self._synchronize()
         try:

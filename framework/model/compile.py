@@ -1,4 +1,4 @@
-"""Whether to compile a model, and compiling its blocks."""
+"""Whether to compile a model, and compiling its parts."""
 
 import logging
 import os
@@ -61,15 +61,15 @@ def _missing_compiler(device: torch.device) -> str | None:
 
 
 @contextmanager
-def compiled_blocks(model: nn.Module, cache: Path, *, join: bool) -> Iterator[None]:
-    """Blocks share one compilation, whatever the depth. With `join`, layers that read one input share a matmul."""
+def compiled_forwards(parts: list[nn.Module], cache: Path, *, join: bool) -> Iterator[None]:
+    """Parts of one class share a compilation. With `join`, layers that read one input share a matmul."""
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     # torch's own place is in /tmp, which a requeued job does not find again.
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
     with ExitStack() as stack:
-        for part in _parts_to_compile(model):
+        for part in parts:
             # Compiling the module's call would trace its hooks too, which are ZeRO-3's communication.
             stack.enter_context(patch.object(part, "forward", _CompiledForward(part.forward, join)))
         # A block that fails to compile runs as it is, with torch's warning.
@@ -79,12 +79,14 @@ def compiled_blocks(model: nn.Module, cache: Path, *, join: bool) -> Iterator[No
         yield
 
 
-def _parts_to_compile(model: nn.Module) -> list[nn.Module]:
-    """The blocks, and on a GPU the norms around them, each of which takes a dozen passes otherwise."""
+def parts_to_compile(model: Any, *, whole: bool, norms: bool) -> list[nn.Module]:
+    """The `whole` decoder, or else its blocks. The `norms` around those each take a dozen passes if left out."""
+    if whole:
+        return [model.base_model]
     blocks = [block for _, block in blocks_of(model)]
     inside = {module for block in blocks for module in block.modules()}
-    norms = [m for m in model.modules() if m not in inside and type(m).__name__.endswith("RMSNorm")]
-    return blocks + (norms if torch.cuda.is_initialized() else []) if blocks else [model]
+    outside = [m for m in model.modules() if norms and m not in inside and type(m).__name__.endswith("RMSNorm")]
+    return blocks + outside if blocks else [model]
 
 
 class _CompiledForward:

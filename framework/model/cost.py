@@ -14,7 +14,7 @@ from framework.model.loss.cross_entropy import CHUNK_ELEMENTS
 from framework.model.structure import blocks_of, head_of, is_stock, parameter_roles
 
 # As DeepSpeed's defaults and the files in ds_configs/ have them, in parameters.
-_BUCKET, _SUB_GROUP, _REUSE_DISTANCE, _LIVE = 2**26, 10**9, 10**9, 10**9
+_BUCKET, _SUB_GROUP, _REUSE_DISTANCE = 2**26, 10**9, 10**9
 _KEPT_WHEN_COMPILED = 0.65
 
 
@@ -91,8 +91,11 @@ class Cost:
 
     @property
     def live_parameters(self) -> int:
-        """What ZeRO-3 may hold gathered: the block that runs, the next one, and one that is being released."""
-        return max(_LIVE, 3 * self.largest_part)
+        """What ZeRO-3 may hold gathered. Its prefetching stops at this limit.
+
+        The last blocks stay for the backward pass. Beside them are one that runs, the next, and one on its way out.
+        """
+        return _REUSE_DISTANCE + 3 * self.largest_part
 
     def micro_batches(self, rows: int, capacity: float, sharding: Sharding, **settings: Any) -> list[int]:
         """The divisors of `rows` that fit in `capacity` bytes."""
@@ -156,8 +159,7 @@ class Cost:
             return 0
         value, bucket = 2 if half else 4, min(self.trainable // 8, _BUCKET)
         reducing = 8 * bucket + (value + 4) * min(self.largest_part, self.trainable)
-        # What the backward pass needs soon after the forward pass stays gathered.
-        gathered = min(self.parameters, _REUSE_DISTANCE // 2 + 3 * self.largest_part)
+        gathered = min(self.parameters, self.live_parameters)
         return reducing + value * gathered * (sharding.stage == 3)
 
 

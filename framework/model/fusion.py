@@ -13,10 +13,10 @@ from torch import fx
 
 
 def join_linears(graph: fx.Graph) -> None:
-    siblings = defaultdict(list)
+    siblings: dict[Any, list[fx.Node]] = defaultdict(list)
     for node in graph.nodes:
         if node.target is F.linear and not node.kwargs:
-            values, weight, bias = (*node.args, None)[:3]
+            (values, weight), bias = node.args[:2], next(iter(node.args[2:]), None)
             if all(part is None or part.op == "placeholder" for part in (weight, bias)):
                 example = weight.meta["example_value"]
                 siblings[values, example.dtype, example.requires_grad, bias is None].append(node)

@@ -45,13 +45,6 @@ def head_of(model: nn.Module) -> nn.Module | None:
     return outside[-1] if outside else None
 
 
-def tied_embedding(model: Any) -> Any:
-    """A transformers model's embedding, if its head has the same weight."""
-    embedding = model.get_input_embeddings()
-    is_tied = isinstance(embedding, nn.Embedding) and embedding.weight is model.get_output_embeddings().weight
-    return embedding if is_tied else None
-
-
 def without_adapters(model: nn.Module) -> nn.Module:
     """The model inside a user's `PeftModel`. Any other model is returned as it is."""
     return getattr(model, "get_base_model", lambda: model)()

@@ -92,14 +92,14 @@ def build_loop(job: Job, spec: RunSpec, data: DataPlan, callbacks: Sequence[Call
     if isolated != data.isolated:
         data = DataPlan.open(spec, world, data.sources, isolated)
     speedups = enter(speed_up(engine, spec, data, loss))
-    engine.module.configure(replace(loss, z_loss=config.train.z_loss, compiled=speedups.compiled))
+    engine.module.configure(replace(loss, z_loss=config.train.z_loss, compiled=speedups.compiled_loss))
 
     state = State(
         loss_scale=spec.engine.loss_scale,
         rules=earlier.rules,
         isolated=isolated,
         micro_batch=spec.engine.micro_batch,
-        compiled=speedups.compiled,
+        compiled=speedups.compiled is not None,
     )
     run = Run(config, engine.model, spec.tokenizer, data.total_steps, world, state)
     checkpointer = enter(closing(Checkpointer(job, spec, data, engine, run)))
@@ -181,7 +181,7 @@ def _log_choices(run: Run, spec: RunSpec, data: DataPlan, loss: LossConfig, spee
         "chunked loss" if loss.chunked else "the model's own loss" if loss.own_loss else "full logits",
         *([f"a balancing loss of weight {loss.router_weight:g}"] if loss.router_weight else []),
         f"{attention_of(run.model)} attention",
-        "compiled blocks (the first step takes longer)" if run.state.compiled else "not compiled",
+        f"compiled {speedups.compiled} (the first step takes longer)" if speedups.compiled else "not compiled",
         *(["CUDA graphs"] if speedups.graphs else []),
         "documents isolated" if run.state.isolated else "documents not isolated",
         *(["variable-length attention"] if run.state.isolated and loss.varlen else []),

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from framework.engine import Engine
 from framework.errors import UserError
-from framework.model.compile import can_compile, compiled_blocks, wants_compilation
+from framework.model.compile import can_compile, compiled_forwards, parts_to_compile, wants_compilation
 from framework.model.fp8 import fp8_matmuls
 from framework.model.loss.model_with_loss import LossConfig
+from framework.model.probes.kernels import compiled_loss_works
 from framework.model.structure import is_stock
 from framework.optim.muon import Muon
 from framework.storage.files import cache_dir
@@ -24,7 +25,9 @@ _HOST_BOUND_FLOPS = 2e12
 
 @dataclass(frozen=True)
 class Speedups:
-    compiled: bool
+    compiled: str | None
+    """What is compiled, for the log."""
+    compiled_loss: bool
     graphs: bool
 
 
@@ -39,17 +42,23 @@ def speed_up(engine: Engine, spec: RunSpec, data: DataPlan, loss: LossConfig) ->
         world
     )
     graphs = _choose_graphs(spec, data, loss, on_gpu)
+    # Without graphs, one compiled decoder spares the host most launches. Ranks need blocks, to overlap their traffic.
+    is_alone = spec.engine.dims.dp_size == 1 and not spec.engine.zero
+    whole = on_gpu and is_alone and not graphs and is_stock(spec.builder.meta_model)
     with ExitStack() as stack:
         if config.fp8:
             stack.enter_context(fp8_matmuls(engine.model, world.device))
         if compiled:
+            parts = parts_to_compile(engine.model, whole=whole, norms=on_gpu)
             cache = cache_dir() / "compiled" / f"node-{world.node}"
-            stack.enter_context(compiled_blocks(engine.model, cache, join=on_gpu and not engine.forward_is_collective))
+            stack.enter_context(compiled_forwards(parts, cache, join=on_gpu and not engine.forward_is_collective))
         if compiled and on_gpu and isinstance(engine.optimizer, Muon):
             engine.optimizer.compile()
         if graphs:
             engine.use_graphs(required=config.cuda_graphs is True)
-        yield Speedups(compiled, graphs)
+        head = spec.cost.vocabulary, spec.config.train.z_loss, spec.engine.dtype, world.device
+        compiled_loss = compiled and on_gpu and loss.chunked and compiled_loss_works(*head)
+        yield Speedups(("decoder" if whole else "blocks") if compiled else None, compiled_loss, graphs)
 
 
 def _choose_graphs(spec: RunSpec, data: DataPlan, loss: LossConfig, on_gpu: bool) -> bool:

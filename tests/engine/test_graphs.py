@@ -103,6 +103,12 @@ def test_auto_gives_way_to_a_hook_and_trains_the_same(tiny, monkeypatch):
     assert_same_run(hooked, eager)
 
 
+def test_a_replay_that_does_nothing_is_found_out(tiny, monkeypatch):
+    monkeypatch.setattr(GraphRunner, "_capture", lambda self, run: (lambda loss: lambda: loss)(run()))
+    with pytest.raises(UserError, match="a replay gives another loss or gradient"):
+        train(tiny("run", GRAPHS))
+
+
 def test_graphs_are_refused_under_zero(tiny):
     with pytest.raises(UserError, match="cuda_graphs is true, but ZeRO"):
         train(tiny("run", GRAPHS, "train.deepspeed=zero2"))

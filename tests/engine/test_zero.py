@@ -1,13 +1,21 @@
 """ZeRO-3 follows one process, also where its ranks could fall out of step."""
 
 import json
+import os
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
+from ranks import on_ranks
 from runs import ZERO3, At, assert_close, assert_same_run, samples, train
 from tiny_families import family
 
-from framework import Callback
+from framework import Callback, Trainer
+from framework.distributed.environment import read_launch
+from framework.distributed.world import World
+from framework.engine.devices import host_threads_for_offload
 
 
 @pytest.mark.parametrize("name", ["mixtral", "mamba", "gemma2", "opt"])
@@ -55,3 +63,47 @@ def test_a_callback_may_call_the_model_between_steps_under_zero3(tiny):
     quiet, calling = (tiny(name, ZERO3, "train.duration=4") for name in ("quiet", "calling"))
     train(quiet, 2), train(calling, 2, callbacks=[At(1, call), At(3, call)])
     assert_same_run(calling, quiet)
+
+
+def test_no_weight_is_fetched_on_demand_at_a_7b_models_proportions(tiny):
+    """Widths are a 32nd of Llama-7B's, and each limit that counts parameters is scaled to match."""
+    sizes = "hidden_size: 128, intermediate_size: 344, num_attention_heads: 4, num_hidden_layers: 32, vocab_size: 1000"
+    overrides = ["train.global_batch_size=2", "train.duration=4", "data.seq_len=8", "data.validation=null"]
+    config = tiny(
+        "run", "model.config=null", f"model.config={{model_type: llama, {sizes}}}", *overrides, "train.deepspeed=zero3"
+    )
+
+    def work():
+        from deepspeed.runtime.zero.partitioned_param_profiler import PartitionedParameterProfiler as Profiler
+
+        from framework.engine.zero_config import ZeroConfig
+
+        filled, fetched = ZeroConfig.filled, Counter()
+
+        def scaled(self, config, precision, micro_batch, sharding, cost):
+            large = replace(
+                cost, width=32 * cost.width, **{k: 1024 * getattr(cost, k) for k in ("trainable", "largest_part")}
+            )
+            zero = filled(self, config, precision, micro_batch, sharding, large)
+            for key in ("prefetch_bucket_size", "max_live_parameters", "max_reuse_distance"):
+                zero.tree["zero_optimization"][f"stage3_{key}"] //= 1024
+            zero.tree["zero_optimization"] |= {"stage3_param_persistence_threshold": 1280, "reduce_bucket_size": 2**16}
+            return zero
+
+        ZeroConfig.filled, Profiler.stop_event = scaled, lambda _, name, values: fetched.update({name: values})
+        Trainer(config, callbacks=[At(3, lambda _: fetched.clear())]).train()
+        return fetched
+
+    for fetched in on_ranks(2, work):
+        assert fetched["forward_fetch_submit"] == fetched["backward_fetch_submit"] == 0, fetched
+        assert fetched["forward_prefetch_submit"] > 32 * 3 * 128 * 344 / 2
+
+
+def test_ranks_that_offload_share_the_hosts_cores():
+    def work():
+        os.sched_getaffinity = lambda _: set(range(6))
+        with host_threads_for_offload(World.join(read_launch(Path()))):
+            during = torch.get_num_threads()
+        return during, torch.get_num_threads()
+
+    assert on_ranks(2, work) == [(3, 1), (3, 1)]

@@ -26,7 +26,7 @@ def test_variable_length_attention_has_the_values_and_gradients_of_a_mask():
             parts = [torch.randn(2, heads, 300, size, device="cuda").bfloat16().requires_grad_() for heads in (6, 2, 2)]
             exact = [part.detach().double().requires_grad_() for part in parts]
             mask = (document[..., None] == document[..., None, :]).tril().triu(1 - (window or 300))
-            ours = attention._attend(*parts, attention.Documents(bounds, window), None, dropout)
+            ours = attention.attend_within_documents(*parts, attention.Documents(bounds, window), None, dropout)
             theirs = F.scaled_dot_product_attention(*exact, mask, enable_gqa=True).transpose(1, 2)
             seed = torch.randn_like(ours)
             gradients = torch.autograd.grad(ours, parts, seed), torch.autograd.grad(theirs, exact, seed.double())

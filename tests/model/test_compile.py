@@ -11,10 +11,12 @@ from bases import logits_of
 from ranks import on_ranks
 from runs import ZERO3, At, assert_close, assert_same_run, log_of, metrics, train
 from tiny_families import built
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from framework import Trainer
 from framework.config.schema import ModelConfig
 from framework.data.batch import Batch
+from framework.model.compile import compiled_forwards, parts_to_compile
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_with_loss import ModelWithLoss
 from framework.model.probes.loss import find_training_loss
@@ -60,6 +62,36 @@ def test_fifty_packed_batches_compile_once(tiny, overrides):
     config = tiny("run", "model.compile=true", *common, *overrides)
     assert on_ranks(1, lambda: count_compilations(config)) == [(1, 0)]
     assert "documents isolated" in log_of(config)
+
+
+@pytest.mark.slow
+def test_compiled_blocks_keep_no_gathered_weight_alive_under_zero3(tiny):
+    config = tiny("run", "model.compile=true", ZERO3, "train.duration=2", "data.validation=null")
+
+    def work():
+        gathered, alive = [], []
+
+        def watch(run):
+            for block in run.model.model.layers:
+                note = lambda module, _: gathered.append(StorageWeakRef(module.mlp.up_proj.weight.untyped_storage()))  # noqa: E731
+                block.register_forward_pre_hook(note)
+            run.model.register_forward_hook(lambda *_: alive.extend(not storage.expired() for storage in gathered))
+
+        Trainer(config, callbacks=[At(1, watch)]).train()
+        return alive
+
+    assert on_ranks(2, work, timeout=280) == [[False, False]] * 2
+
+
+def test_the_whole_decoder_compiles_as_one_part_and_is_restored(tiny, tmp_path, monkeypatch):
+    model, ids, compile, graphs = built(tiny, "llama"), torch.arange(24).view(2, 12), torch.compile, []
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(torch, "compile", lambda f, **_: compile(f, backend=lambda g, _: graphs.append(g) or g))
+    torch.compiler.reset()
+    with compiled_forwards(parts_to_compile(model, whole=True, norms=True), tmp_path, join=False):
+        logits = model(ids, use_cache=False).logits
+    assert len(graphs) == 1 and "forward" not in vars(model.model)
+    torch.testing.assert_close(logits, model(ids).logits)
 
 
 def test_a_callbacks_copy_of_a_compiled_model_computes_with_its_own_weights(tiny):

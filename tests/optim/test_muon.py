@@ -7,7 +7,7 @@ from runs import ZERO3, assert_close, train
 from framework.config.schema import OptimizerConfig
 from framework.distributed.parallel_dims import ParallelDims
 from framework.optim.groups import parameter_groups
-from framework.optim.muon import Muon
+from framework.optim.muon import Muon, orthogonalize
 
 
 def test_muon_moves_matrices_as_torchs_muon_does_and_the_rest_as_adamw():
@@ -40,3 +40,23 @@ def test_muon_makes_the_same_update_on_every_engine_with_experts_too(tiny, engin
     overrides = ["optimizer.name=muon", "optimizer.muon_lr_ratio=2", model, "train.duration=5"]
     overrides.append("train.micro_batch_size=3")  # Experts are balanced within each micro-batch.
     assert_close(train(tiny("spread", engine, *overrides), 2), train(tiny("alone", *overrides)))
+
+
+@pytest.mark.parametrize("decay", [0.0, 1.0, 3.0])
+def test_the_gram_form_equals_the_plain_iteration_and_in_fp16_beats_that_in_bf16(decay):
+    """Gradients have a few large singular values and many small ones."""
+    torch.manual_seed(0)
+    matrix = (torch.linalg.qr(torch.randn(96, 96))[0] * torch.arange(1, 97) ** -decay) @ torch.randn(96, 384)
+
+    def plain(dtype):
+        x = (matrix / matrix.norm()).to(dtype)
+        for _ in range(5):
+            gram = x @ x.T
+            x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+        return x
+
+    def error(found):
+        return (found.double() - plain(torch.float64)).norm() / plain(torch.float64).norm()
+
+    assert error(orthogonalize(matrix[None])[0]) < 1e-4
+    assert error(orthogonalize(matrix[None], torch.float16)[0]) < error(plain(torch.bfloat16))

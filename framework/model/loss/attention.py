@@ -20,7 +20,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from framework.model.loss.forward_context import ForwardContext
 
 # Before torch 2.12 there is no such argument, and the kernel takes fewer key heads as they come.
-_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+_GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 _CHANGE_THE_SCORES = ("softcap", "position_bias", "s_aux")
 
 
@@ -45,7 +45,9 @@ def varlen_attention(context: ForwardContext) -> Iterator[None]:
             return masked(module, query, key, value, attention_mask, **named)
         if any(named.get(name) is not None for name in _CHANGE_THE_SCORES):
             raise NotImplementedError("the model changes its attention scores")
-        return _attend(query, key, value, attention_mask, named.get("scaling"), named.get("dropout", 0.0)), None
+        return attend_within_documents(
+            query, key, value, attention_mask, named.get("scaling"), named.get("dropout", 0.0)
+        ), None
 
     with (
         patch.dict(ALL_MASK_ATTENTION_FUNCTIONS._local_mapping, sdpa=documents_or_mask),
@@ -64,7 +66,7 @@ def _is_causal_in_a_window(named: dict[str, Any]) -> bool:
     return is_window and is_plain and "allow_is_bidirectional_skip" not in named
 
 
-def _attend(
+def attend_within_documents(
     query: Tensor, key: Tensor, value: Tensor, documents: Documents, scale: float | None, dropout: float
 ) -> Tensor:
     """It takes (row, head, position, channel), and gives (row, position, head, channel)."""
@@ -72,16 +74,16 @@ def _attend(
     scale, bounds = size**-0.5 if scale is None else scale, documents.bounds
     # The kernel wants one size of head for all three, which is a multiple of 8. Zeros change no score.
     common = -(-max(size, value.shape[-1]) // 8) * 8
-    parts = [
-        part if part.shape[-1] == common else F.pad(part, (0, common - part.shape[-1])) for part in (query, key, value)
-    ]
-    parts = [part.transpose(1, 2).flatten(0, 1).to(value.dtype) for part in parts]
+
+    def flat(part: Tensor) -> Tensor:
+        part = part if part.shape[-1] == common else F.pad(part, (0, common - part.shape[-1]))
+        return part.transpose(1, 2).flatten(0, 1).to(value.dtype)
+
+    arguments = flat(query), flat(key), flat(value), bounds, bounds, width, width
     before = documents.window - 1 if documents.window and documents.window < width else -1
     if dropout:  # The public function does not pass this on to the kernel.
         options = {"scale": scale, "window_size_left": before, "window_size_right": 0}
-        output = torch.ops.aten._flash_attention_forward(
-            *parts, bounds, bounds, width, width, dropout, before < 0, False, **options
-        )[0]
+        output = torch.ops.aten._flash_attention_forward(*arguments, dropout, before < 0, False, **options)[0]
     else:
-        output = varlen_attn(*parts, bounds, bounds, width, width, scale=scale, window_size=(before, 0), **_GROUPED)
+        output = varlen_attn(*arguments, scale=scale, window_size=(before, 0), **_GROUPED)
     return output.unflatten(0, (rows, width))[..., : value.shape[-1]]

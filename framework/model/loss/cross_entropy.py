@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -27,13 +27,6 @@ def loss_of_logits(logits: Tensor, micro: MicroBatch, z_loss: float, *, cross_en
     return sum(terms[1:], terms[0])
 
 
-class GradientSink(NamedTuple):
-    """The head adds `scale` times its weight's gradient straight to `total`, and gives autograd none."""
-
-    total: Tensor
-    scale: Tensor
-
-
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -42,15 +35,18 @@ def linear_cross_entropy(
     z_loss: float,
     *,
     compiled: bool = False,
-    sink: GradientSink | None = None,
+    room: Tensor | None = None,
 ) -> Tensor:
-    """The same sum for the logits `hidden @ weight.T + bias`, computed a chunk of rows at a time."""
+    """The same sum for the logits `hidden @ weight.T + bias`, computed a chunk of rows at a time.
+
+    `compiled` takes a GPU's faster kernels. `room` is spare fp32 memory in which to form the weight's gradient.
+    """
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    inputs = hidden.to(dtype), weight.detach() if sink else weight, bias
+    inputs = hidden.to(dtype), weight, bias
     needed = [torch.is_grad_enabled() and part is not None and part.requires_grad for part in inputs]
     with torch.autocast(device, enabled=False):
-        return _LinearCrossEntropy.apply(*inputs, targets, z_loss, needed, compiled, sink)
+        return _LinearCrossEntropy.apply(*inputs, targets, z_loss, needed, compiled, room)
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -58,16 +54,15 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Any, weight: Any, bias: Any, targets: Any, z_loss: Any, needed: Any, compiled: Any, sink: Any
+        ctx: Any, hidden: Any, weight: Any, bias: Any, targets: Any, z_loss: Any, needed: Any, compiled: Any, room: Any
     ) -> Tensor:
         inputs = hidden, weight, bias
         ctx.dtypes = [None if part is None else part.dtype for part in inputs]
-        gradients = d_hidden, d_weight, d_bias = [
-            torch.zeros_like(part, dtype=torch.float32) if is_needed else None
-            for part, is_needed in zip(inputs, needed, strict=True)
+        gradients = [
+            (torch.empty_like(part, dtype=torch.float32) if place is None else place).zero_() if is_needed else None
+            for part, place, is_needed in zip(inputs, (None, room, None), needed, strict=True)
         ]
-        d_weight, scale = sink or (d_weight, None)
-        total = _add_up_chunks(*inputs, targets, z_loss, compiled, d_hidden, d_weight, d_bias, scale)
+        total = _add_up_chunks(*inputs, targets, z_loss, compiled, *gradients)
         ctx.save_for_backward(*gradients)
         return total
 
@@ -92,29 +87,23 @@ def _add_up_chunks(
     d_hidden: Tensor | None,
     d_weight: Tensor | None,
     d_bias: Tensor | None,
-    d_weight_scale: Tensor | None,
 ) -> Tensor:
     """This is one operator, so that a compiler that traces the model does not unroll its loops."""
     training = any(gradient is not None for gradient in (d_hidden, d_weight, d_bias))
     head = _Head(weight.to(hidden.dtype), bias, z_loss, d_weight, d_bias, training)
-    scaled = hidden if d_weight_scale is None else hidden * d_weight_scale
     total = hidden.new_zeros((), dtype=torch.float32)
-    height = 2 ** max(0, (CHUNK_ELEMENTS[hidden.device.type] // len(weight)).bit_length() - 1)
+    height = chunk_rows(len(weight), hidden.device)
     for rows in (slice(start, start + height) for start in range(0, len(hidden), height)):
-        chunk = _Chunk(hidden[rows], scaled[rows], targets[rows, None], None if d_hidden is None else d_hidden[rows])
-        total += head.in_one_kernel(chunk) if compiled else head.in_tiles(chunk)
+        chunk = hidden[rows], targets[rows, None], None if d_hidden is None else d_hidden[rows]
+        total += head.in_one_kernel(*chunk) if compiled else head.in_tiles(*chunk)
     return total
 
 
 _add_up_chunks.register_fake(lambda hidden, *_: hidden.new_empty((), dtype=torch.float32))
 
 
-class _Chunk(NamedTuple):
-    hidden: Tensor
-    scaled: Tensor
-    """`hidden`, as it enters the weight's gradient."""
-    targets: Tensor
-    d_hidden: Tensor | None
+def chunk_rows(vocabulary: int, device: torch.device) -> int:
+    return 2 ** max(0, (CHUNK_ELEMENTS[device.type] // vocabulary).bit_length() - 1)
 
 
 @dataclass
@@ -130,18 +119,17 @@ class _Head:
     tiles: dict[int, Tensor] = field(default_factory=dict)
     """Each is freed just before the next chunk needs it. Freeing all at once would return their pages to the OS."""
 
-    def in_one_kernel(self, chunk: _Chunk) -> Tensor:
+    def in_one_kernel(self, hidden: Tensor, targets: Tensor, d_hidden: Tensor | None) -> Tensor:
         """On a GPU each pass over the logits costs as much as a matmul."""
-        logits, targets = self._logits(chunk.hidden, slice(None)), chunk.targets
+        logits = self._logits(hidden, slice(None))
         chosen = logits.gather(1, targets.clamp(min=0))
         torch._dynamo.maybe_mark_dynamic(logits, 0)
-        log_z = _compiled(_logits_to_gradient)(logits, targets, self.z_loss)
-        self._add_gradients(logits, chunk, slice(None))
+        log_z = _compiled_logits_to_gradient()(logits, targets, self.z_loss)
+        self._add_gradients(logits, hidden, slice(None), d_hidden, _add_matmul_unrounded)
         return self._loss(log_z, chosen, targets)
 
-    def in_tiles(self, chunk: _Chunk) -> Tensor:
+    def in_tiles(self, hidden: Tensor, targets: Tensor, d_hidden: Tensor | None) -> Tensor:
         """Each tile's logits become their exponentials while they are in the cache, and only once."""
-        hidden, targets = chunk.hidden, chunk.targets
         width = _CPU_TILE if hidden.is_cpu else len(self.weight)
         tiles = [slice(start, start + width) for start in range(0, len(self.weight), width)]
         target_tile, target_column = targets.clamp(min=0) // width, targets % width
@@ -162,7 +150,7 @@ class _Head:
                 d_logits = self.tiles[index].mul_(factors[:, index, None])
                 column = target_column.clamp(max=d_logits.shape[1] - 1)
                 d_logits.scatter_(1, column, d_logits.gather(1, column) - counts * (target_tile == index))
-                self._add_gradients(d_logits.to(hidden.dtype), chunk, tile)
+                self._add_gradients(d_logits.to(hidden.dtype), hidden, tile, d_hidden, _add_matmul)
         return self._loss(log_z, torch.cat(target_logits, 1).gather(1, target_tile), targets)
 
     def _logits(self, hidden: Tensor, tile: slice) -> Tensor:
@@ -174,11 +162,13 @@ class _Head:
     def _loss(self, log_z: Tensor, chosen: Tensor, targets: Tensor) -> Tensor:
         return (log_z - chosen + self.z_loss * log_z.square()).where(targets != IGNORE, 0).sum()
 
-    def _add_gradients(self, d_logits: Tensor, chunk: _Chunk, tile: slice) -> None:
-        if chunk.d_hidden is not None:
-            _add_matmul(chunk.d_hidden, d_logits, self.weight[tile])
+    def _add_gradients(
+        self, d_logits: Tensor, hidden: Tensor, tile: slice, d_hidden: Tensor | None, add_matmul: Callable[..., None]
+    ) -> None:
+        if d_hidden is not None:
+            add_matmul(d_hidden, d_logits, self.weight[tile])
         if self.d_weight is not None:
-            _add_matmul(self.d_weight[tile], d_logits.T, chunk.scaled)
+            add_matmul(self.d_weight[tile], d_logits.T, hidden)
         if self.d_bias is not None:
             self.d_bias[tile] += d_logits.sum(0, dtype=torch.float32)
 
@@ -195,18 +185,23 @@ def _logits_to_gradient(logits: Tensor, targets: Tensor, z_loss: float) -> Tenso
 
 
 @cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=False)
+def _compiled_logits_to_gradient() -> Callable[[Tensor, Tensor, float], Tensor]:
+    return torch.compile(_logits_to_gradient, dynamic=False)
 
 
 def _add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """Where it can, the matmul itself adds to the fp32 total."""
-    if left.is_cuda and left.dtype != total.dtype:
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    elif left.dtype == total.dtype and not _suits_onednn(left):
+    if left.dtype == total.dtype and not _suits_onednn(left):
         total.addmm_(left, right)
     else:
         total += matmul(left, right)
+
+
+def _add_matmul_unrounded(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """A GPU's matmul can add a product in half precision to an fp32 total itself."""
+    if left.is_cuda and left.dtype != total.dtype:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        _add_matmul(total, left, right)
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
@@ -217,6 +212,6 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
 
 def _suits_onednn(operand: Tensor) -> bool:
     """torch gives fp32 matmuls to MKL, which does not use AVX-512 on AMD's processors."""
-    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    has_onednn = bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
     is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return operand.is_cpu and operand.dtype == torch.float32 and has_onednn and is_wide

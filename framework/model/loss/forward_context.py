@@ -13,7 +13,7 @@ from unittest.mock import patch
 from torch import Tensor, nn
 from transformers import masking_utils
 
-from framework.model.loss.cross_entropy import GradientSink, linear_cross_entropy
+from framework.model.loss.cross_entropy import linear_cross_entropy
 from framework.model.loss.micro_batch import MicroBatch
 
 
@@ -22,7 +22,8 @@ class ForwardContext:
     micro: MicroBatch | None = None
     z_loss: float = 0.0
     compiled: bool = False
-    sink: GradientSink | None = None
+    room: Tensor | None = None
+    """Memory that an engine lends for the gradient of the head's weight."""
 
     @contextmanager
     def holding(self, micro: MicroBatch) -> Iterator[None]:
@@ -30,7 +31,7 @@ class ForwardContext:
         try:
             yield
         finally:
-            self.micro = None
+            self.micro = self.room = None
 
 
 class ChunkedHead(nn.Linear):
@@ -46,9 +47,8 @@ class ChunkedHead(nn.Linear):
         if (micro := context.micro) is None:
             return super().forward(hidden)
         rows, targets = micro.at_targets(hidden), micro.at_targets(micro.labels)
-        compiled = context.compiled and hidden.is_cuda
         loss = linear_cross_entropy(
-            rows, self.weight, self.bias, targets, context.z_loss, compiled=compiled, sink=context.sink
+            rows, self.weight, self.bias, targets, context.z_loss, compiled=context.compiled, room=context.room
         )
         return loss.view(1, 1, 1)
 

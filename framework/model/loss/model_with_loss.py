@@ -31,7 +31,7 @@ class LossConfig:
     seq_len: int = 0
     """Rows of this width are known to fit the model."""
     compiled: bool = False
-    """The model is compiled. On a GPU the chunked loss then compiles its passes over the logits too."""
+    """The chunked loss makes one compiled pass over the logits."""
     varlen: bool = False
     """Packed documents are kept apart by variable-length attention, and not by a mask."""
 

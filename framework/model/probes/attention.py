@@ -1,12 +1,14 @@
 """Whether variable-length attention gives a model the logits that a mask gives it."""
 
 import logging
+from typing import Any, cast
 
 import torch
 
 from framework.errors import first_line
 from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import LossConfig, ModelWithLoss
+from framework.model.probes.kernels import varlen_fault
 from framework.model.probes.trial import Trial
 from framework.model.structure import attention_of
 
@@ -22,15 +24,25 @@ def can_use_varlen(module: ModelWithLoss, call: ModelCall, trial: Trial) -> bool
         return False
     micro = trial.batch(swapped=False)
     module.configure(LossConfig(call, varlen=True))
-    expected = call(micro).logits.float()
+    expected = call(micro).logits
+    device, model = trial.device, cast(Any, call.model)
+    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else model.dtype
+    if fault := varlen_fault(dtype, device):  # The kernel needs half precision, and an Ampere GPU or a later one.
+        log.info("Packed documents cannot use variable-length attention, which %s", fault)
+        return False
     try:
         with module.context.holding(micro):
-            found = call(micro).logits.float()
-    except (RuntimeError, TypeError, AttributeError, IndexError, ValueError) as error:
-        # The kernel refuses this GPU or precision, or the model treats its mask as a tensor.
-        log.info("Packed documents cannot use variable-length attention here: %s", first_line(error))
+            found = call(micro).logits
+    except (
+        RuntimeError,
+        TypeError,
+        AttributeError,
+        IndexError,
+        ValueError,
+    ) as error:  # It treats its mask as a tensor.
+        log.info("This model cannot use variable-length attention (%s)", first_line(error))
         return False
-    if not torch.dist(found, expected) <= _TOLERANCE * expected.norm():
+    if not torch.dist(found.float(), expected.float()) <= _TOLERANCE * expected.float().norm():
         log.warning("Packed documents cannot use variable-length attention, which gives this model other logits")
         return False
     return True

@@ -53,18 +53,22 @@ def test_latent_attention_is_not_held_to_a_count_of_shared_heads(tiny):
 
 
 @pytest.mark.parametrize(
-    ("family", "device", "dtype", "expected"),
+    ("family", "device", "dtype", "capability", "expected"),
     [
-        ("llama", "cuda", torch.bfloat16, "flash_attention_2"),
-        ("llama", "cuda", torch.float32, None),
-        ("llama", "cpu", torch.bfloat16, None),
-        ("mamba", "cuda", torch.bfloat16, None),
+        ("gemma2", "cuda", torch.bfloat16, (8, 0), "flash_attention_2"),
+        ("gemma2", "cuda", torch.float16, (7, 5), None),
+        ("gemma2", "cuda", torch.float32, (8, 0), None),
+        ("gemma2", "cpu", torch.bfloat16, (8, 0), None),
+        ("llama", "cuda", torch.bfloat16, (8, 0), None),
+        ("gpt_oss", "cuda", torch.bfloat16, (9, 0), None),
+        ("mamba", "cuda", torch.bfloat16, (8, 0), None),
     ],
 )
-def test_flash_attention_needs_a_gpu_half_precision_and_a_family_that_has_it(
-    tiny, monkeypatch, family, device, dtype, expected
+def test_flash_attention_serves_families_without_sdpa_where_it_can_run(
+    tiny, monkeypatch, family, device, dtype, capability, expected
 ):
     monkeypatch.setattr("framework.model.building.builder.is_flash_attn_2_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
     config = tiny("run", "model.config=null", f"model.config={{model_type: {family}, num_hidden_layers: 1}}")
     assert ModelBuilder(config, small_tokenizer()).choose_attention(device, dtype) == expected
 

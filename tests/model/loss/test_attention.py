@@ -18,7 +18,7 @@ def windows(monkeypatch):
     seen = set()
 
     def varlen_attn(query, key, value, bounds, _bounds, longest, _longest, *, scale, window_size, **_):
-        seen.add(window_size)
+        seen.update([window_size] if longest != 200 else [])  # Those are of the check at the start.
         assert query.shape[-1] == value.shape[-1] and query.shape[-1] % 8 == 0 and bounds.diff().max() <= longest
         before, after = (longest if size < 0 else size for size in window_size)
         parts = []
@@ -57,15 +57,26 @@ def test_it_trains_as_a_mask_does(tiny, windows, model, expected):
     assert_close(rows, train(tiny("masked", *common, "model.attention=sdpa")))
 
 
-def test_a_kernel_that_gives_other_logits_is_not_used(tiny, windows, monkeypatch):
+@pytest.mark.parametrize("flaw", ["not causal", "no gradient"])
+def test_a_wrong_kernel_is_not_used(tiny, windows, monkeypatch, flaw):
     right = attention.varlen_attn
-    monkeypatch.setattr(attention, "varlen_attn", lambda *a, **k: right(*a, **k | {"window_size": (-1, -1)}))
+    wrong = {
+        "not causal": lambda *parts, **named: right(*parts, **named | {"window_size": (-1, -1)}),
+        "no gradient": lambda query, *parts, **named: right(query.detach() + 0 * query, *parts, **named),
+    }
+    monkeypatch.setattr(attention, "varlen_attn", wrong[flaw])
     rows = train(config := tiny("wrong", "train.duration=2"))
-    assert "gives this model other logits" in log_of(config)
+    assert "gives other results than the plain computation" in log_of(config)
     assert_close(rows, train(tiny("masked", "train.duration=2", "model.attention=sdpa")))
+
+
+def test_a_model_whose_mask_has_more_to_it_keeps_the_mask(tiny, windows, monkeypatch):
+    monkeypatch.setattr(attention, "Documents", type("Documents", (attention.Documents,), {"window": None}))
+    train(config := tiny("run", family("mistral"), "model.config.sliding_window=2", "train.duration=1"))
+    assert "gives this model other logits" in log_of(config)
 
 
 def test_a_device_without_the_kernel_keeps_the_mask(tiny, monkeypatch):
     monkeypatch.setattr(probe, "VARLEN_DEVICES", {"cpu"})
     train(config := tiny("run", "train.duration=1"))
-    assert "cannot use variable-length attention here" in log_of(config) and "documents isolated" in log_of(config)
+    assert "variable-length attention, which fails here" in log_of(config) and "documents isolated" in log_of(config)

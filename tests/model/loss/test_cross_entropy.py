@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from framework.model.loss import cross_entropy
+from framework.model.probes.kernels import compiled_loss_works
 
 
 @pytest.mark.parametrize(
@@ -42,3 +43,15 @@ def test_the_chunked_loss_never_holds_the_full_logits():
         event.self_cpu_memory_usage for event in sorted(profile.events(), key=lambda event: event.time_range.start)
     )
     assert 0 < max(itertools.accumulate(changes)) < 2048 * 50_000 * 4 / 5
+
+
+@pytest.mark.parametrize("flaw", [None, "gradient", "failure"])
+def test_the_compiled_loss_is_used_only_if_it_agrees_with_the_plain_one(monkeypatch, caplog, flaw):
+    def kernel(logits, targets, z_loss):
+        if flaw == "failure":
+            raise RuntimeError("no such kernel")
+        return cross_entropy._logits_to_gradient(logits, targets.roll(1 if flaw else 0), z_loss)
+
+    monkeypatch.setattr(cross_entropy, "_compiled_logits_to_gradient", lambda: kernel)
+    assert compiled_loss_works(1000, 1e-3, torch.bfloat16, torch.device("cpu")) == (flaw is None)
+    assert ("The loss is not compiled" in caplog.text) == (flaw is not None)
