@@ -36,8 +36,7 @@ test-matrix: setup
 	timeout 7200 $(BIN)/python benchmarks/faults.py
 
 test-gpu: setup
-	timeout 3600 $(BIN)/pytest -m gpu
-	timeout 3600 $(BIN)/python benchmarks/speed.py
+	timeout 2400 $(BIN)/python benchmarks/gpu.py
 
 check: setup
 	$(BIN)/ruff check .

@@ -25,7 +25,7 @@ train:
   duration: 7B tokens
   global_batch_size: 256 # This is 0.5M tokens per step.
 optimizer:
-  implementation: auto # On CUDA this is DeepSpeed's FusedAdam.
+  implementation: auto # Without ZeRO this is torch's fused AdamW.
   lr: 1e-3
   betas: [0.9, 0.95]
   weight_decay: 0.1
