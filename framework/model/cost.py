@@ -15,7 +15,8 @@ from framework.model.structure import blocks_of, head_of, is_stock, parameter_ro
 
 # As DeepSpeed's defaults and the files in ds_configs/ have them, in parameters.
 _BUCKET, _SUB_GROUP, _REUSE_DISTANCE = 2**26, 10**9, 10**9
-_KEPT_WHEN_COMPILED = 0.65
+_SHARE_AN_INPUT = ("k_proj.weight", "v_proj.weight", "gate_proj.weight")
+"""These read the same values as another layer does."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Cost:
     width: int
     block_activations: tuple[int, ...]
     """The values that each block keeps for its backward pass, for one token."""
+    compiled_activations: tuple[int, ...]
+    """The same for compiled blocks, which keep only what their matmuls read and write."""
     selected_activations: int
     """Those of them, in all blocks together, that selective checkpointing keeps."""
     score_bytes: int
@@ -82,10 +85,11 @@ class Cost:
             largest_part=max([*map(_size, blocks), *(p.numel() for p in meta_model.parameters())]),
             vocabulary=vocabulary,
             width=width,
-            block_activations=tuple(kept for kept, _ in work),
+            block_activations=tuple(kept for kept, _, _ in work),
+            compiled_activations=tuple(kept for _, kept, _ in work),
             selected_activations=sum(_selected(block, width) for block in blocks),
             score_bytes=seq_len * _bytes_per_key(shape, config.model.attention, device),
-            flops_per_token=sum(flops for _, flops in work) + (0 if head is None else _passes(head) * head.numel()),
+            flops_per_token=sum(flops for _, _, flops in work) + (0 if head is None else _passes(head) * head.numel()),
             chunked=_expects_chunked_loss(meta_model, config.model),
         )
 
@@ -105,8 +109,8 @@ class Cost:
     def memory(self, sharding: Sharding, *, half: bool, micro_batch: int, recompute: bool | str) -> Memory:
         parameters, gradients, optimizer = self._state(sharding, half)
         tokens, value = micro_batch * self.seq_len, 2 if half else 4
-        share = _KEPT_WHEN_COMPILED if self._is_fused else 1
-        blocks = [int(share * value * kept) + self.score_bytes for kept in self.block_activations]
+        values = self.compiled_activations if self._is_fused else self.block_activations
+        blocks = [value * kept + self.score_bytes for kept in values]
         kept = len(blocks) * value * self.width + max(blocks, default=0) if recompute else sum(blocks)
         kept += value * self.selected_activations if recompute == "selective" else 0
         activations = tokens * (kept + 4 * value * self.width)
@@ -178,9 +182,9 @@ def _passes(weight: torch.Tensor) -> int:
     return 6 if weight.requires_grad else 4
 
 
-def _per_token(block: nn.Module, experts: int, width: int, seq_len: int) -> tuple[int, int]:
-    """The values that a block keeps, and its FLOPs."""
-    kept = flops = 0
+def _per_token(block: nn.Module, experts: int, width: int, seq_len: int) -> tuple[int, int, int]:
+    """The values that a block keeps as it is, those that it keeps when compiled, and its FLOPs."""
+    kept = shared = flops = 0
     for name, p in block.named_parameters():
         if name.endswith("A_log"):  # A state-space scan keeps a few copies of its state for each token.
             kept += 4 * p.numel()
@@ -188,12 +192,14 @@ def _per_token(block: nn.Module, experts: int, width: int, seq_len: int) -> tupl
             copies = experts if p.ndim == 3 else 1  # Experts are stacked along a third dimension.
             flops += _passes(p) * copies * p.shape[-2] * p.shape[-1]
             kept += copies * (p.shape[-2] + p.shape[-1]) * ("lora_" not in name)  # An adapter shares its layer's.
+            shared += p.shape[-1] if name.endswith(_SHARE_AN_INPUT) else 0
     kinds = [type(module).__name__.lower() for module in block.modules()]
+    compiled = kept - shared
     if "newgeluactivation" in kinds:  # GPT-2's is written out in steps, each of which keeps its input.
         kept += 5 * width
     if any("attention" in kind for kind in kinds):
         flops += 6 * width * seq_len  # Causal attention does half of the full square.
-    return kept * 4 // 3, flops  # Norms and activation functions keep about a third more.
+    return kept * 4 // 3, compiled, flops  # Norms and activation functions keep about a third more.
 
 
 def _selected(block: nn.Module, width: int) -> int:
