@@ -158,6 +158,7 @@ def compiled_loop(work: Work, turn: Turn, mask: bool = True) -> None:
     """While it is traced, transformers cannot see that no row is packed, and so gives SDPA a `mask`."""
     if not mask:
         transformers.masking_utils.find_packed_sequence_indices = lambda position_ids: None
+        transformers.masking_utils.is_torchdynamo_exporting = lambda: False  # torch 2.11 says so of all tracing.
     torch.set_float32_matmul_precision("high" if work.device.type == "cuda" else "highest")
     model = torch.compile(work.build())
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)

@@ -21,6 +21,7 @@ def parts(out: Path) -> dict[str, list[str]]:
         "tests": ["-m", "pytest", "-v", "-m", "gpu", f"-n={workers}", "--tb=short", "tests/gpu"],
         "135m": [*race, "135m-gpu"],
         "1b": [*race, "1b"],
+        "1b-options": [*race, "1b-options"],
         "fp8": ["benchmarks/fp8.py"],
     }
 

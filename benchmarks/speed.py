@@ -49,7 +49,7 @@ class Race:
     """The contestants do not fit on one GPU together, so each takes all of its turns and then leaves."""
 
 
-PEERS = ("Trainer", "Trainer, compiled", "bare loop, compiled, no mask")
+PEERS = ("bare loop, compiled, no mask", "Trainer, compiled", "Trainer")
 SMALL, SMOLLM2 = llama(4, 256, 768, 4, 4, 50257), llama(30, 576, 1536, 9, 3, 49152)
 LLAMA_1B = llama(16, 2048, 8192, 32, 8, 128256)
 RACES = {
@@ -60,10 +60,13 @@ RACES = {
         LLAMA_1B,
         8,
         2048,
-        ("ours", "ours, isolated", "ours, fp8", *PEERS),
+        ("ours", *PEERS),
         accumulation=4,
         needs_gpu=True,
         one_at_a_time=True,
+    ),
+    "1b-options": Race(
+        LLAMA_1B, 8, 2048, ("ours", "ours, isolated", "ours, fp8"), accumulation=4, needs_gpu=True, one_at_a_time=True
     ),
     "zero2": Race(SMALL, 4, 512, ("ours, ZeRO-2", "Accelerate, ZeRO-2"), ranks=2),
     "overhead": Race(llama(4, 128, 344, 4, 4, 67), 12, 64, ("ours", "our step, bare loop"), steps_a_turn=40),

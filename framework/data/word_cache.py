@@ -21,7 +21,7 @@ _UP_TO_A_SPACE = rf"(?=.)[{_BLANK}]*+[^{_BLANK}]*+(?:(?! )[{_BLANK}]++[^{_BLANK}
 # Source code has few spaces, so its words recur only if they also end where a name does.
 _UP_TO_A_NAMES_END = rf"[{_BLANK}]*+[^{_BLANK}A-Za-z]*+[A-Za-z]++(?=[\n -&(-@\[-`{{-~])|{_UP_TO_A_SPACE}"
 _WORDS = [re.compile(pattern, re.DOTALL) for pattern in (_UP_TO_A_NAMES_END, _UP_TO_A_SPACE)]
-_KINDS_OF_CHARACTER = "aZ7._'\u4e2d \n"
+_KINDS_OF_CHARACTER = "aZ7._='\u4e2d \n"
 _REMEMBERED_CHARACTERS = 2**21
 
 

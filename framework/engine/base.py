@@ -148,21 +148,9 @@ class Engine(ABC):
         """Within this, `shards` are where release 1 took them to be. It was wrong under `round_robin_gradients`."""
         return nullcontext()
 
+    @abstractmethod
     def hand_back(self) -> None:
-        """Put the fp32 master weights into the model, for the user who passed it. This is a collective call."""
-        home = torch.device("cpu") if self.forward_is_collective else self.world.device
-        weights = {}
-        for shard in self.shards(include_frozen=True):
-            if shard.kind == "weight" and shard.values.is_floating_point():
-                full = torch.zeros(shard.shape, device=self.world.device)
-                full.view(-1)[shard.offset : shard.offset + len(shard.values)] = shard.values
-                if not shard.replicated:
-                    dist.all_reduce(full, group=self.config.dims.dp_group)
-                weights[shard.name] = full.cpu()
-        self.resources.close()
-        for name, parameter in self.model.named_parameters():
-            parameter.data = weights.pop(name, parameter.data).to(home)
-        self.model.to(home)
+        """Put the fp32 master weights into the model, for the user who passed it. The engine is of no use after it."""
 
     @contextmanager
     def inference(self, *, long_rows: bool = False) -> Iterator[None]:

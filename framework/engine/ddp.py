@@ -46,7 +46,6 @@ class DDPEngine(Engine):
         module.to(device)
         on_gradient = self._reducer.on_gradient if self._reducer else lambda _: None
         self.resources.enter_context(self._weights.collect_gradients(on_gradient))
-        self.resources.callback(self._weights.compute_in, torch.float32)
 
     def _join_ranks(self) -> Reducer:
         """All ranks start from the first one's weights, since a user may have drawn others on each."""
@@ -85,7 +84,7 @@ class DDPEngine(Engine):
     def _accumulate(self, micro: MicroBatch, weight: float, loss_scale: float, *, first: bool, last: bool) -> Loss:
         if first:
             self._weights.reclaim()
-        if self._graphs:
+        if self._graphs and not self._graphs.has_given_up:
             return self._graphs(micro, weight * loss_scale, first)
         # A first pass clears the gradients of unused weights only at its end, so their buckets wait until `finish`.
         if last and self._reducer:
@@ -136,8 +135,22 @@ class DDPEngine(Engine):
             yield TensorShard(kind, name, tuple(part.shape), part.of(flat.detach()), replicated=True)
 
     def _frozen_shards(self, name: str, parameter: nn.Parameter) -> Iterator[TensorShard]:
-        is_rounded = parameter in self._frozen and parameter.dtype != torch.float32
-        yield replicated_shard("weight", name, self._frozen[parameter] if is_rounded else parameter)
+        yield replicated_shard("weight", name, self._unrounded(parameter))
+
+    def _unrounded(self, frozen: nn.Parameter) -> Tensor:
+        """Its values in fp32, with whatever has been written to it since it was rounded."""
+        if frozen not in self._frozen or frozen.dtype == torch.float32:
+            return frozen.data
+        exact, working = self._frozen[frozen], frozen.data.cpu()
+        return exact.copy_(exact.where(exact.to(working.dtype) == working, working))
+
+    def hand_back(self) -> None:
+        """Each weight gets storage of its own, so that the flat tensors can go."""
+        self._weights.reclaim()
+        self._weights.adopt_edits()
+        self._weights.compute_in(torch.float32)
+        for parameter in self.model.parameters():
+            parameter.data = self._unrounded(parameter).to(self.world.device, copy=True)
 
     def after_loading(self, updates: int) -> None:
         super().after_loading(updates)

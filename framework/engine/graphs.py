@@ -60,12 +60,12 @@ class GraphRunner:
         self._pool: Any = None
         self._rehearsed: set[Hashable] = set()
         self._settings: list[Any] = []
-        self._has_given_up = False
+        self.has_given_up = False
 
     def __call__(self, micro: MicroBatch, weight: float, first: bool) -> Loss:
         """The result holds until the next call. Seed the generators before this: a replay draws as a call would."""
         micro = micro.with_fixed_shapes()
-        graph = None if self._has_given_up else self._graph_for(micro, weight, first)
+        graph = self._graph_for(micro, weight, first)
         self._weight.fill_(weight)
         if graph is None:
             return self._run(micro, self._weight, first)
@@ -95,7 +95,7 @@ class GraphRunner:
             if self._required:
                 raise UserError(f"model.cuda_graphs is true, but {obstacle}. Set it to auto.") from None
             log.info("CUDA graphs are off from here on, because %s", obstacle)
-            self._has_given_up = True
+            self.has_given_up = True
             self.release()
         return self._graphs.get(key)
 
@@ -137,11 +137,13 @@ class GraphRunner:
         try:
             # Other threads, such as NCCL's watchdog, may go on using the device.
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-                loss = run()
+                loss = _as_obstacle(run)
         except torch.OutOfMemoryError:
             raise
-        except RuntimeError as error:
-            raise _CannotRecord(f"the capture fails ({first_line(error)})") from None
+        except RuntimeError as error:  # The capture could not even end, and has left torch's generators unusable.
+            raise UserError(
+                f"Recording a CUDA graph fails ({first_line(error)}). Set model.cuda_graphs=false."
+            ) from None
 
         def replay() -> Loss:
             graph.replay()
@@ -181,6 +183,15 @@ class GraphRunner:
         tables = [*(table for tables in of_modules for table in tables), *(p._backward_hooks for p in self._parameters)]
         hooks = (hook for table in tables if table for hook in table.values())
         return not all(str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks)
+
+
+def _as_obstacle(run: Callable[[], Loss]) -> Loss:
+    try:
+        return run()
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise _CannotRecord(f"the capture fails ({first_line(error)})") from None
 
 
 def _shapes(micro: MicroBatch) -> Hashable:

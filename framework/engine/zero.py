@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import deepspeed
 import torch
+import torch.distributed as dist
 from deepspeed.utils import groups, set_z3_leaf_module
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
@@ -114,6 +115,21 @@ class ZeroEngine(Engine):
         state = moments(self.optimizer, part.flat, self._moments[parameter])
         for kind, flat in {"weight": part.flat, **state}.items():
             yield TensorShard(kind, name, tuple(part.shape), part.of(flat.detach()), part.offset)
+
+    def hand_back(self) -> None:
+        home = torch.device("cpu") if self.forward_is_collective else self.world.device
+        weights = {}
+        for shard in self.shards(include_frozen=True):
+            if shard.kind == "weight" and shard.values.is_floating_point():
+                full = torch.zeros(shard.shape, device=self.world.device)
+                full.view(-1)[shard.offset : shard.offset + len(shard.values)] = shard.values
+                if not shard.replicated:
+                    dist.all_reduce(full, group=self.config.dims.dp_group)
+                weights[shard.name] = full.cpu()
+        self.resources.close()
+        for name, parameter in self.model.named_parameters():
+            parameter.data = weights.pop(name, parameter.data).to(home)
+        self.model.to(home)
 
     def after_loading(self, updates: int) -> None:
         super().after_loading(updates)

@@ -72,8 +72,10 @@ def compiled_forwards(parts: list[nn.Module], cache: Path, *, join: bool) -> Ite
         for part in parts:
             # Compiling the module's call would trace its hooks too, which are ZeRO-3's communication.
             stack.enter_context(patch.object(part, "forward", _CompiledForward(part.forward, join)))
-        # A block that fails to compile runs as it is, with torch's warning.
-        stack.enter_context(torch._dynamo.config.patch(suppress_errors=True))
+        # A block that fails to compile runs as it is, with torch's warning. Under checkpointing it would not be
+        # compiled at all, since transformers sets a context variable in it, which the recomputation can do without.
+        lenient = {"suppress_errors": True, "skip_fwd_side_effects_in_bwd_under_checkpoint": True}
+        stack.enter_context(torch._dynamo.config.patch(lenient))
         # A view of a weight that is kept for the backward pass would keep ZeRO-3 from freeing the weight.
         stack.enter_context(torch._functorch.config.patch(recompute_views=True))
         yield

@@ -126,6 +126,10 @@ def parameter_roles(model: nn.Module) -> dict[nn.Parameter, Role]:
     return roles
 
 
+def has_fp32_weights(model: nn.Module) -> bool:
+    return any(parameter.dtype == torch.float32 for parameter in model.parameters())
+
+
 def stays_in_fp32(model: nn.Module) -> set[nn.Parameter]:
     """The frozen weights that transformers never rounds, such as a router's bias."""
     names = getattr(model, "_keep_in_fp32_modules_strict", None) or ()

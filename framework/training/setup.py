@@ -142,6 +142,8 @@ def _build_model(spec: RunSpec, engine: Engine) -> None:
             parameter_roles(model), config.optimizer, world, chosen.dims, chosen.dtype, chosen.sharding
         ),
     )
+    if spec.inputs.model is not None and not chosen.zero:
+        engine.resources.callback(engine.hand_back)
 
 
 def _check_working_weights(engine: Engine, trial: Trial) -> None:

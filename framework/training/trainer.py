@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from framework.callbacks.base import Callback
@@ -15,6 +14,7 @@ from framework.checkpoint.export import provenance_of
 from framework.config import Config
 from framework.config.loading import parse_config
 from framework.errors import UserError, suggest
+from framework.model.structure import has_fp32_weights
 from framework.training.inputs import UserInputs
 from framework.training.job import Job, open_job
 from framework.training.setup import agree_on_resume_point, build_loop, prepare_job
@@ -79,11 +79,10 @@ class Trainer:
                     )
                 job.begin()
             _warn_of_unknown_hooks(self._callbacks)
-            model = self._inputs.model
-            came_in_fp32 = model is not None and any(p.dtype == torch.float32 for p in model.parameters())
+            came_in_fp32 = self._inputs.model is not None and has_fp32_weights(self._inputs.model)
             loop = build_loop(job, spec, data, self._callbacks)
             loop.train()
-            if came_in_fp32:
+            if spec.engine.zero and came_in_fp32:  # This needs every rank, and so cannot follow a failure.
                 loop.train_step.engine.hand_back()
             if stop := loop.run.stopped:
                 return Outcome(loop.run.step, None, stop.reason)

@@ -41,6 +41,7 @@ TOKENIZERS = {
     "t5": (lambda: tokenizer("unigram"), True),
     "merges across spaces": (lambda: trained(UNSPLIT), False),
     "lines in one piece": (lambda: trained(by_regex(r"\n")), False),
+    "symbols with their spaces": (lambda: trained(by_regex(r"[\r\n]|\s*[\p{L}\p{N}\p{P}]+")), False),
     "an added phrase": (lambda: trained(pre_tokenizers.ByteLevel(False), added=["the river"]), False),
     "a normalizer that prepends": (lambda: tokenizer("llama"), False),
 }

@@ -107,3 +107,19 @@ def test_a_module_that_fails_on_bf16_weights_trains_under_autocast(tiny):
     assert "fp32 weights under autocast, since it fails in bf16" in log_of(config)
     exact = train(tiny("fp32", *GIVEN, "train.precision=fp32"), model=NeedsFp32(), train_data=uneven_rows())
     assert_close(rows, exact, tolerance=2e-2)
+
+
+def test_frozen_weights_keep_their_fp32_values_and_a_callbacks_edits_even_after_a_failure(tiny):
+    (model := llama()).model.layers[0].requires_grad_(False)
+    edit = At(2, lambda run: run.model.model.layers[0].input_layernorm.weight.data.fill_(2))
+    with pytest.raises(ZeroDivisionError):
+        train(
+            config := tiny("run", *GIVEN),
+            model=model,
+            train_data=uneven_rows(),
+            callbacks=[edit, At(5, lambda _: 1 / 0)],
+        )
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
+    for found in (weights(config), model.state_dict()):
+        assert (found["model.layers.0.input_layernorm.weight"] == 2).all()
+        assert torch.equal(found["model.layers.0.mlp.up_proj.weight"], llama().model.layers[0].mlp.up_proj.weight)

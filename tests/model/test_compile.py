@@ -56,7 +56,15 @@ def count_compilations(config, **given):
     return counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
 
 
-@pytest.mark.parametrize("overrides", [[], ["model.cuda_graphs=true"], [ZERO3]])
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [],
+        ["model.cuda_graphs=true", "model.gradient_checkpointing=selective"],
+        [ZERO3],
+        [ZERO3, "model.gradient_checkpointing=true"],
+    ],
+)
 def test_fifty_packed_batches_compile_once(tiny, overrides):
     common = ["train.duration=50", "data.seq_len=64", "eval.every=20", "eval.prompts=[the]", "checkpoint.every=null"]
     config = tiny("run", "model.compile=true", *common, *overrides)

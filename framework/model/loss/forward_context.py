@@ -75,4 +75,7 @@ def packing_from_host(context: ForwardContext) -> AbstractContextManager[Any]:
             return None
         return (position_ids.diff(prepend=position_ids[:, :1] - 1) != 1).cumsum(-1)
 
-    return patch.object(masking_utils, "find_packed_sequence_indices", document_indices)
+    # torch 2.11 takes all tracing for an export, for which transformers builds a mask even for plain rows.
+    return patch.multiple(
+        masking_utils, find_packed_sequence_indices=document_indices, is_torchdynamo_exporting=lambda: False
+    )

@@ -41,7 +41,9 @@ class MicroBatch(NamedTuple):
         input_ids, labels, positions = (part[rows, :width] for part in parts)
         targets = np.flatnonzero(labels != IGNORE)
         starts = np.flatnonzero(np.diff(positions, prepend=-2) != 1)
-        bounds = np.append(starts, positions.size).astype(np.int32)
+        # Empty documents round the number up to a power of two, so that a few CUDA graphs serve all batches.
+        bounds = np.full(2 ** (len(starts) - 1).bit_length() + 1, positions.size, np.int32)
+        bounds[: len(starts)] = starts
         send = partial(to_device, device=device)
         return cls(
             send(input_ids),
@@ -61,15 +63,12 @@ class MicroBatch(NamedTuple):
         return cls(input_ids, input_ids, input_ids, 0, None, None)
 
     def with_fixed_shapes(self) -> Self:
-        """For CUDA graphs. The loss masks what has no target, and empty documents round their number up.
+        """For CUDA graphs. The loss then masks what has no target.
 
         The counts of targets are left out, so this does not serve a model's own loss.
         """
-        if (bounds := self.document_bounds) is not None:
-            documents = len(bounds) - 1
-            bounds = F.pad(bounds, (0, 2 ** (documents - 1).bit_length() - documents), value=self.input_ids.numel())
         gaps = self.has_gaps and self.counts_from_zero  # Only `padding_mask` reads it.
-        return self._replace(targets=0, last_targets=0, target_index=None, document_bounds=bounds, has_gaps=gaps)
+        return self._replace(targets=0, last_targets=0, target_index=None, has_gaps=gaps)
 
     def mark_dynamic(self) -> None:
         """Compiled blocks must serve any number of documents."""
