@@ -93,11 +93,9 @@ class World:
         numbers = [float(value) for value in values]
         if self.size == 1:
             return numbers
-        # On a stream of its own, it does not wait for an update that the device is still computing.
-        with torch.cuda.StreamContext(_side_stream(self.device)):
-            totals = torch.tensor(numbers, dtype=torch.float64, device=self.device)
-            dist.all_reduce(totals, group=group)
-            return totals.tolist()
+        totals = torch.tensor(numbers, dtype=torch.float64, device=self.device)
+        dist.all_reduce(totals, group=group)
+        return totals.tolist()
 
     def all_gather(self, value: T) -> list[T]:
         values: list[Any] = [value] * self.size
@@ -169,11 +167,6 @@ def _group(channel: str) -> Any:
         # `destroy_process_group` would wait for them, but also for any collective that a failed rank has left open.
         atexit.register(time.sleep, _EXIT_SECONDS)
     return dist.new_group(backend="gloo", timeout=NEVER, group_desc=channel)
-
-
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream | None:
-    return torch.cuda.Stream(device) if device.type == "cuda" else None
 
 
 def _device_of(launch: Launch) -> torch.device:

@@ -11,12 +11,11 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import fx, nn
+from torch import nn
 
 from framework.config.schema import ModelConfig
 from framework.distributed.world import World
 from framework.errors import first_line
-from framework.model.fusion import join_linears
 from framework.model.structure import blocks_of
 
 log = logging.getLogger(__name__)
@@ -61,8 +60,8 @@ def _missing_compiler(device: torch.device) -> str | None:
 
 
 @contextmanager
-def compiled_forwards(parts: list[nn.Module], cache: Path, *, join: bool) -> Iterator[None]:
-    """Parts of one class share a compilation. With `join`, layers that read one input share a matmul."""
+def compiled_forwards(parts: list[nn.Module], cache: Path) -> Iterator[None]:
+    """Parts of one class share a compilation."""
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     # torch's own place is in /tmp, which a requeued job does not find again.
@@ -71,7 +70,7 @@ def compiled_forwards(parts: list[nn.Module], cache: Path, *, join: bool) -> Ite
     with ExitStack() as stack:
         for part in parts:
             # Compiling the module's call would trace its hooks too, which are ZeRO-3's communication.
-            stack.enter_context(patch.object(part, "forward", _CompiledForward(part.forward, join)))
+            stack.enter_context(patch.object(part, "forward", _CompiledForward(part.forward)))
         # A block that fails to compile runs as it is, with torch's warning. Under checkpointing it would not be
         # compiled at all, since transformers sets a context variable in it, which the recomputation can do without.
         lenient = {"suppress_errors": True, "skip_fwd_side_effects_in_bwd_under_checkpoint": True}
@@ -94,10 +93,10 @@ def parts_to_compile(model: Any, *, whole: bool, norms: bool) -> list[nn.Module]
 class _CompiledForward:
     """Only training runs the compiled code, since other calls vary in their shapes."""
 
-    def __init__(self, forward: Callable[..., Any], join: bool) -> None:
+    def __init__(self, forward: Callable[..., Any]) -> None:
         self.__wrapped__ = forward
         # Kernels for static shapes do not depend on which shapes came first, which a resume would change.
-        self._compiled = torch.compile(forward, dynamic=False, backend=_join_and_compile if join else "inductor")
+        self._compiled = torch.compile(forward, dynamic=False)
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         return (self._compiled if torch.is_grad_enabled() else self.__wrapped__)(*arguments, **named)
@@ -105,9 +104,3 @@ class _CompiledForward:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model, such as a callback's average, must compute with its own weights."""
         return partial, (self.__wrapped__,)
-
-
-def _join_and_compile(module: fx.GraphModule, inputs: list[Any]) -> Any:
-    join_linears(module.graph)
-    module.recompile()
-    return torch._dynamo.lookup_backend("inductor")(module, inputs)

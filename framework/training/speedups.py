@@ -51,7 +51,7 @@ def speed_up(engine: Engine, spec: RunSpec, data: DataPlan, loss: LossConfig) ->
         if compiled:
             parts = parts_to_compile(engine.model, whole=whole, norms=on_gpu)
             cache = cache_dir() / "compiled" / f"node-{world.node}"
-            stack.enter_context(compiled_forwards(parts, cache, join=on_gpu and not engine.forward_is_collective))
+            stack.enter_context(compiled_forwards(parts, cache))
         if compiled and on_gpu and isinstance(engine.optimizer, Muon):
             engine.optimizer.compile()
         if graphs:

@@ -96,7 +96,7 @@ def test_the_whole_decoder_compiles_as_one_part_and_is_restored(tiny, tmp_path, 
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(torch, "compile", lambda f, **_: compile(f, backend=lambda g, _: graphs.append(g) or g))
     torch.compiler.reset()
-    with compiled_forwards(parts_to_compile(model, whole=True, norms=True), tmp_path, join=False):
+    with compiled_forwards(parts_to_compile(model, whole=True, norms=True), tmp_path):
         logits = model(ids, use_cache=False).logits
     assert len(graphs) == 1 and "forward" not in vars(model.model)
     torch.testing.assert_close(logits, model(ids).logits)
