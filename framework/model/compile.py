@@ -11,7 +11,8 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from framework.config.schema import ModelConfig
 from framework.distributed.world import World
@@ -77,7 +78,18 @@ def compiled_forwards(parts: list[nn.Module], cache: Path) -> Iterator[None]:
         stack.enter_context(torch._dynamo.config.patch(lenient))
         # A view of a weight that is kept for the backward pass would keep ZeRO-3 from freeing the weight.
         stack.enter_context(torch._functorch.config.patch(recompute_views=True))
+        if F.linear is not torch._C._nn.linear:
+            stack.enter_context(patch.object(F, "linear", _plain_when_traced(F.linear)))
         yield
+
+
+def _plain_when_traced(replacement: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """ZeRO-3 replaces `F.linear` with one that reads each weight's number, so that no two blocks would share code."""
+
+    def either(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return (torch._C._nn.linear if torch.compiler.is_compiling() else replacement)(input, weight, bias)
+
+    return either
 
 
 def parts_to_compile(model: Any, *, whole: bool, norms: bool) -> list[nn.Module]:
