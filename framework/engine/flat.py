@@ -97,7 +97,11 @@ class FlatWeights:
 
     def spare_room(self, parameter: Any) -> Tensor | None:
         """The place of its gradient, while that holds nothing."""
-        return self._part(self.gradients.data, parameter) if parameter in self._stale else None
+        if parameter not in self._stale:
+            return None
+        room = self._part(self.gradients.data, parameter)
+        # autograd adds in place only to what it takes for the sole owner of its memory.
+        return torch.from_numpy(room.numpy()) if room.is_cpu else room
 
     @contextmanager
     def accumulating(self, *, first: bool) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """The summed cross-entropy: from full logits, or fused with the head so that the full logits never exist."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -116,8 +116,8 @@ class _Head:
     d_weight: Tensor | None
     d_bias: Tensor | None
     training: bool
-    tiles: dict[int, Tensor] = field(default_factory=dict)
-    """Each is freed just before the next chunk needs it. Freeing all at once would return their pages to the OS."""
+    _scratch: Tensor | None = None
+    """A chunk's logits in fp32. As one block it goes back to the system, where tiles would fragment the heap."""
 
     def in_one_kernel(self, hidden: Tensor, targets: Tensor, d_hidden: Tensor | None) -> Tensor:
         """On a GPU each pass over the logits costs as much as a matmul."""
@@ -133,21 +133,24 @@ class _Head:
         width = _CPU_TILE if hidden.is_cpu else len(self.weight)
         tiles = [slice(start, start + width) for start in range(0, len(self.weight), width)]
         target_tile, target_column = targets.clamp(min=0) // width, targets % width
-        tops, sums, target_logits = [], [], []
-        for index, tile in enumerate(tiles):
-            self.tiles.pop(index, None)
+        if self._scratch is None:
+            self._scratch = hidden.new_empty(len(self.weight) * len(hidden), dtype=torch.float32)
+        tops, sums, target_logits, exponentials = [], [], [], []
+        for tile in tiles:
             logits = self._logits(hidden, tile)
             target_logits.append(logits.gather(1, target_column.clamp(max=logits.shape[1] - 1)))
-            self.tiles[index] = logits = logits.float()
-            tops.append(logits.amax(1, keepdim=True))
-            sums.append(logits.sub_(tops[-1]).exp_().sum(1, keepdim=True))
+            tops.append(logits.amax(1, keepdim=True).float())
+            place = self._scratch.as_strided(logits.shape, logits.stride(), tile.start * len(hidden))
+            exponentials.append(torch.sub(logits, tops[-1], out=place).exp_())
+            sums.append(place.sum(1, keepdim=True))
+        del logits
         top = torch.cat(tops, 1)
         log_z = (top + torch.cat(sums, 1).log()).logsumexp(1, keepdim=True)
         if self.training:
             counts = (targets != IGNORE).float()
             factors = (top - log_z).exp() * counts * (1 + 2 * self.z_loss * log_z)
             for index, tile in reversed(list(enumerate(tiles))):
-                d_logits = self.tiles[index].mul_(factors[:, index, None])
+                d_logits = exponentials[index].mul_(factors[:, index, None])
                 column = target_column.clamp(max=d_logits.shape[1] - 1)
                 d_logits.scatter_(1, column, d_logits.gather(1, column) - counts * (target_tile == index))
                 self._add_gradients(d_logits.to(hidden.dtype), hidden, tile, d_hidden, _add_matmul)
