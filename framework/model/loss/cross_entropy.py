@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -214,7 +215,11 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _suits_onednn(operand: Tensor) -> bool:
-    """torch gives fp32 matmuls to MKL, which does not use AVX-512 on AMD's processors."""
     has_onednn = bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
-    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return operand.is_cpu and operand.dtype == torch.float32 and has_onednn and is_wide
+    return operand.is_cpu and operand.dtype == torch.float32 and has_onednn and _is_amd_with_avx512()
+
+
+@cache
+def _is_amd_with_avx512() -> bool:
+    """torch gives fp32 matmuls to MKL, which is the faster library unless it leaves AVX-512 unused, as it does here."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()

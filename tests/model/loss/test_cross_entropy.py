@@ -17,10 +17,9 @@ from framework.model.probes.kernels import compiled_loss_works
         pytest.param(torch.float32, 50, True, marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.parametrize("processor", ["AVX2", "AVX512"])
-def test_the_chunked_loss_takes_a_bias_and_logits_far_from_zero(monkeypatch, dtype, tile, compiled, processor):
-    if not compiled:  # This chooses between MKL and oneDNN, both of which run on any processor.
-        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: processor)
+@pytest.mark.parametrize("onednn", [False, True])
+def test_the_chunked_loss_takes_a_bias_and_logits_far_from_zero(monkeypatch, dtype, tile, compiled, onednn):
+    monkeypatch.setattr(cross_entropy, "_is_amd_with_avx512", lambda: onednn)  # Both libraries run on any processor.
     monkeypatch.setattr(cross_entropy, "_CPU_TILE", tile)
     torch.manual_seed(0)
     inputs = [
