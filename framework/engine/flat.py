@@ -43,11 +43,19 @@ class FlatWeights:
     def _part(self, flat: Tensor, parameter: nn.Parameter) -> Tensor:
         return flat[self.spans[parameter]].view(parameter.shape)
 
+    def _alias(self, flat: Tensor, parameter: nn.Parameter) -> Tensor:
+        """The same memory, as a storage of its own.
+
+        Accelerate takes the views of one storage for tied weights and saves only one, and `torch.save` writes the whole
+        storage of any view. autograd adds in place only to what it takes for the sole owner of its memory.
+        """
+        return torch.from_dlpack(torch.to_dlpack(self._part(flat, parameter)))
+
     def compute_in(self, dtype: torch.dtype) -> None:
         """Give the model working weights of this type. In fp32 those are the masters themselves."""
         self._working = self.masters.to(dtype)
         for parameter in self.spans:
-            parameter.data = self._part(self._working, parameter)
+            parameter.data = self._alias(self._working, parameter)
         self._addresses = {parameter: parameter.data_ptr() for parameter in self.spans}
         self.refresh()
 
@@ -55,7 +63,7 @@ class FlatWeights:
         """Take back, with its new values, any weight that was given other storage, as by `p.data = ...`."""
         for parameter, address in self._addresses.items():
             if parameter.data_ptr() != address:
-                parameter.data = self._part(self._working, parameter).copy_(parameter.detach())
+                parameter.data = self._alias(self._working, parameter).copy_(parameter.detach())
 
     @property
     def dtype(self) -> torch.dtype:
@@ -97,11 +105,7 @@ class FlatWeights:
 
     def spare_room(self, parameter: Any) -> Tensor | None:
         """The place of its gradient, while that holds nothing."""
-        if parameter not in self._stale:
-            return None
-        room = self._part(self.gradients.data, parameter)
-        # autograd adds in place only to what it takes for the sole owner of its memory.
-        return torch.from_numpy(room.numpy()) if room.is_cpu else room
+        return self._alias(self.gradients.data, parameter) if parameter in self._stale else None
 
     @contextmanager
     def accumulating(self, *, first: bool) -> Iterator[None]:

@@ -1,9 +1,11 @@
 """bf16 means bf16 working weights and fp32 masters, on every engine."""
 
+import accelerate
 import pytest
 import torch
 from ranks import on_ranks
 from runs import At, assert_close, assert_same_run, log_of, train, weights
+from safetensors.torch import load_file
 from spies import During, Operators
 from step_reference import WHOLE_BATCH, llama, uneven_rows
 from tiny_families import family
@@ -89,6 +91,21 @@ def test_what_a_callback_writes_to_the_weights_lasts_and_resumes(tiny, precision
     for stop in (3, "null"):
         train(broken := tiny("broken", setting, f"run.stop_after_step={stop}"), callbacks=[At(3, clear)])
     assert_same_run(broken, unbroken)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_callback_can_save_every_weight_with_accelerate_and_one_with_torch(tiny, tmp_path, precision):
+    expected = {}
+
+    def save(run):
+        expected.update({name: weight.detach().clone() for name, weight in run.model.named_parameters()})
+        accelerate.utils.save(run.model.state_dict(), tmp_path / "all", safe_serialization=True)
+        torch.save(run.model.model.norm.weight, tmp_path / "one")
+
+    train(tiny("run", f"train.precision={precision}"), callbacks=[At(3, save)])
+    torch.testing.assert_close(load_file(tmp_path / "all"), expected, rtol=0, atol=0)
+    norm = torch.load(tmp_path / "one", weights_only=True)
+    assert norm.untyped_storage().nbytes() == norm.nbytes
 
 
 class NeedsFp32(nn.Module):
