@@ -163,7 +163,7 @@ class Cost:
             return 0
         value, bucket = 2 if half else 4, min(self.trainable // 8, _BUCKET)
         reducing = 8 * bucket + (value + 4) * min(self.largest_part, self.trainable)
-        gathered = min(self.parameters, self.live_parameters)
+        gathered = min(self.parameters, self.live_parameters) + self.largest_part  # A prefetch arrives in a buffer.
         return reducing + value * gathered * (sharding.stage == 3)
 
 
