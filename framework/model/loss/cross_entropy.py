@@ -134,16 +134,13 @@ class _Head:
         width = _CPU_TILE if hidden.is_cpu else len(self.weight)
         tiles = [slice(start, start + width) for start in range(0, len(self.weight), width)]
         target_tile, target_column = targets.clamp(min=0) // width, targets % width
-        if self._scratch is None:
-            self._scratch = hidden.new_empty(len(self.weight) * len(hidden), dtype=torch.float32)
         tops, sums, target_logits, exponentials = [], [], [], []
         for tile in tiles:
             logits = self._logits(hidden, tile)
             target_logits.append(logits.gather(1, target_column.clamp(max=logits.shape[1] - 1)))
             tops.append(logits.amax(1, keepdim=True).float())
-            place = self._scratch.as_strided(logits.shape, logits.stride(), tile.start * len(hidden))
-            exponentials.append(torch.sub(logits, tops[-1], out=place).exp_())
-            sums.append(place.sum(1, keepdim=True))
+            exponentials.append(torch.sub(logits, tops[-1], out=self._place_for(logits, tile)).exp_())
+            sums.append(exponentials[-1].sum(1, keepdim=True))
         del logits
         top = torch.cat(tops, 1)
         log_z = (top + torch.cat(sums, 1).log()).logsumexp(1, keepdim=True)
@@ -156,6 +153,14 @@ class _Head:
                 d_logits.scatter_(1, column, d_logits.gather(1, column) - counts * (target_tile == index))
                 self._add_gradients(d_logits.to(hidden.dtype), hidden, tile, d_hidden, _add_matmul)
         return self._loss(log_z, torch.cat(target_logits, 1).gather(1, target_tile), targets)
+
+    def _place_for(self, logits: Tensor, tile: slice) -> Tensor:
+        """Where a tile's exponentials go. Logits in fp32 that span the vocabulary are one block already."""
+        if logits.dtype == torch.float32 and logits.shape[1] == len(self.weight):
+            return logits
+        if self._scratch is None:
+            self._scratch = logits.new_empty(len(logits) * len(self.weight), dtype=torch.float32)
+        return self._scratch.as_strided(logits.shape, logits.stride(), tile.start * len(logits))
 
     def _logits(self, hidden: Tensor, tile: slice) -> Tensor:
         weight = self.weight[tile]

@@ -14,6 +14,7 @@ from framework.model.probes.kernels import compiled_loss_works
     [
         (torch.float32, 7, False),
         (torch.bfloat16, 7, False),
+        (torch.float32, 50, False),
         pytest.param(torch.float32, 50, True, marks=pytest.mark.slow),
     ],
 )
@@ -37,13 +38,15 @@ def test_the_chunked_loss_takes_a_bias_and_logits_far_from_zero(monkeypatch, dty
     )
 
 
-def test_the_chunked_loss_never_holds_the_full_logits():
+@pytest.mark.parametrize("tile", [cross_entropy._CPU_TILE, 50_000], ids=["in tiles", "whole, as on a GPU"])
+def test_the_chunked_loss_never_holds_the_full_logits(monkeypatch, tile):
+    monkeypatch.setattr(cross_entropy, "_CPU_TILE", tile)
     hidden, weight = torch.randn(2048, 8, requires_grad=True), torch.randn(50_000, 8, requires_grad=True)
     with torch.profiler.profile(profile_memory=True) as profile:
         cross_entropy.linear_cross_entropy(hidden, weight, None, torch.randint(50_000, (2048,)), 0.0).backward()
-    changes = (
-        event.self_cpu_memory_usage for event in sorted(profile.events(), key=lambda event: event.time_range.start)
-    )
+    # The loss is one operator, so only the raw events show what it allocates and frees again.
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    changes = (event.nbytes() for event in events if event.name() == "[memory]")
     assert 0 < max(itertools.accumulate(changes)) < 2048 * 50_000 * 4 / 5
 
 
