@@ -105,7 +105,7 @@ class FlatWeights:
 
     def spare_room(self, parameter: Any) -> Tensor | None:
         """The place of its gradient, while that holds nothing."""
-        return self._alias(self.gradients.data, parameter) if parameter in self._stale else None
+        return self._alias(self.gradients, parameter) if parameter in self._stale else None
 
     @contextmanager
     def accumulating(self, *, first: bool) -> Iterator[None]:
