@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --dist loadgroup --durations=15
 
-.PHONY: install setup demo test test-slow test-matrix test-gpu check
+.PHONY: install setup demo test test-slow test-matrix test-layouts test-gpu check
 
 # What a user needs.
 install: .venv/.installed-runtime
@@ -25,7 +25,7 @@ demo: install
 
 # Three workers keep two cores busy, since the tests of Slurm and of the watchdog mostly wait.
 test: setup
-	timeout 1500 $(PYTEST) -n 3 -m "not slow and not matrix"
+	timeout 1500 $(PYTEST) -n 3 -m "not slow and not matrix and not layouts"
 
 test-slow: setup
 	timeout 1200 $(PYTEST) -n 2 -m slow
@@ -34,6 +34,10 @@ test-matrix: setup
 	timeout 1800 $(PYTEST) -n 2 -m matrix
 	timeout 1800 $(BIN)/python tests/support/families.py
 	timeout 7200 $(BIN)/python benchmarks/faults.py
+
+test-layouts: setup
+	timeout 5400 $(PYTEST) -m layouts
+	timeout 5400 $(BIN)/python tests/support/layouts.py
 
 test-gpu: setup
 	timeout 2400 $(BIN)/python benchmarks/gpu.py

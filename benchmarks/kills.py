@@ -76,7 +76,7 @@ def outcome(folder: Path) -> dict[str, object]:
     curve = [{key: value for key, value in row.items() if not key.startswith(("perf/", "checkpoint/"))} for row in rows]
     last = json.loads((max(folder.glob("checkpoints/step-*")) / "manifest.json").read_text())
     exports = {str(path.relative_to(folder)): path.read_bytes() for path in folder.glob("**/model.safetensors")}
-    return {"metrics": curve, "weights and moments": last["tensors"], "exports": exports}
+    return {"metrics": curve, "weights and moments": last["files"], "exports": exports}
 
 
 def main() -> None:

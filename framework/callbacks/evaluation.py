@@ -10,7 +10,6 @@ import torch
 from framework.callbacks.base import Callback, Run
 from framework.checkpoint.state import LossMeter
 from framework.data.loaders.base import ValidationSet
-from framework.distributed.parallel_dims import ParallelDims
 from framework.distributed.world import World
 from framework.engine import Engine
 from framework.model.generation import generate
@@ -38,10 +37,9 @@ class Evaluation(Callback):
 
     def on_evaluate(self, run: Run) -> None:
         engine, max_rows = self._engine, run.config.eval.max_rows(self._width)
-        dims, micro_batch = engine.config.dims, engine.config.micro_batch
         with engine.inference(long_rows=True):
             meters = {
-                name: measure(engine.module, self._sets[name], count, run.world, dims, micro_batch)
+                name: measure(engine.module, self._sets[name], count, run.world, engine.config.micro_batch)
                 for name, count in row_counts(self._sets, max_rows).items()
             }
         run.metrics |= report(meters, self._sets)
@@ -77,21 +75,22 @@ def measure(
     rows: ValidationSet,
     count: int,
     world: World,
-    dims: ParallelDims,
     micro_batch: int,
     track: Callable[[range], Iterable[int]] = iter,
 ) -> LossMeter:
     """The summed cross-entropy of the first `count` rows. `track` may show the progress."""
     loss, targets = torch.zeros((), dtype=torch.float64, device=world.device), 0
+    dims, trim = module.dims, "flex" not in attention_of(module.model)
     for first in track(range(0, count, micro_batch * dims.dp_size)):
         start = first + dims.dp_rank * micro_batch
         # A rank that has no rows left runs one all the same, since ZeRO-3 needs it in every forward pass.
         batch = rows.batch(start, min(start + micro_batch, count)) if start < count else rows.batch(0, 1)
-        micro = MicroBatch.of(batch, slice(None), world.device, trim="flex" not in attention_of(module.model))
-        value = module(micro, cross_entropy_only=True).total
-        if start < count:
+        micro = MicroBatch.of(batch, slice(None), world.device, trim=trim, dims=dims)
+        with module.splitting_rows():
+            value = module(micro, cross_entropy_only=True).total
+        if start < count and dims.counts_loss:
             loss, targets = loss + value, targets + micro.targets
-    return LossMeter(*world.all_reduce_sum(loss, targets, group=dims.dp_group))
+    return LossMeter(*world.all_reduce_sum(loss, targets))
 
 
 class Samples(Callback):

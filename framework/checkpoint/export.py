@@ -30,6 +30,8 @@ from framework.storage.retry import retry_loading
 from framework.storage.run_folder import read_optional_json
 
 SHARD_BYTES = 5 * 10**9
+_AVERAGED_BYTES = 2**29
+"""Sums take several times the room of their means, so they are formed for this much of an export at a time."""
 PROVENANCE = "training.json"
 """Says which checkpoints an export came from."""
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -140,19 +142,28 @@ class _Weights:
             raise UserError("Cannot average checkpoints of different models")
         self.bytes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes[0].items()}
 
-    def __getitem__(self, name: str) -> Tensor:
-        values = self._readers[-1].weight(name)
-        if not values.is_floating_point():
-            return values
-        stored, values = values.dtype, values.float() if len(self._readers) > 1 else values
-        for reader in self._readers[:-1]:
-            values += reader.weight(name)
-        return values.div_(len(self._readers)).to(stored if name in self._buffers else self._dtype)
+    def read(self, names: Sequence[str]) -> dict[str, Tensor]:
+        """Each call goes through the checkpoints' files once."""
+        *earlier, last = self._readers
+        if earlier and len(names) > 1 and sum(self.bytes[name] for name in names) > _AVERAGED_BYTES:
+            return self.read(names[: len(names) // 2]) | self.read(names[len(names) // 2 :])
+        weights = last.weights
+        dtypes = {name: last.dtype_of(name) for name in names}
+        averaged = [name for name in names if dtypes[name].is_floating_point]
+        dtypes |= {name: self._dtype for name in averaged if name not in self._buffers}
+        summed = dtypes | dict.fromkeys(averaged if earlier else [], torch.float32)
+        tensors = last.load_weights({name: torch.empty(weights[name]["shape"], dtype=summed[name]) for name in names})
+        for reader in earlier:
+            for name, values in reader.load_weights({n: torch.empty_like(tensors[n]) for n in averaged}).items():
+                tensors[name].add_(values)
+        for name in averaged if earlier else []:
+            tensors[name].div_(len(self._readers))
+        return {name: tensors[name].to(dtypes[name]) for name in names}
 
 
 def _write_shards(folder: Path, weights: _Weights, meta_model: nn.Module | None, shard_bytes: int) -> None:
     """A block stays in one shard, since converting one of its weights may need another."""
-    blocks, parts = [name for name, _ in blocks_of(meta_model)] if meta_model else [], dict[str, list[str]]()
+    blocks, parts = dict(blocks_of(meta_model)) if meta_model else {}, dict[str, list[str]]()
     for name in weights.bytes:
         parts.setdefault(block_of(name, blocks) or name, []).append(name)
     split = split_state_dict_into_shards_factory(
@@ -163,7 +174,7 @@ def _write_shards(folder: Path, weights: _Weights, meta_model: nn.Module | None,
     )
     index: dict[str, Any] = {"metadata": {"total_size": 0}, "weight_map": {}}
     for file, members in split.filename_to_tensors.items():
-        tensors = {name: weights[name] for part in members for name in parts[part]}
+        tensors = weights.read([name for part in members for name in parts[part]])
         if isinstance(meta_model, PreTrainedModel):  # Some families are stored under other names, experts among them.
             tensors = revert_weight_conversion(meta_model, tensors)
         write_tensors(folder / file, tensors)
@@ -175,12 +186,12 @@ def _write_shards(folder: Path, weights: _Weights, meta_model: nn.Module | None,
 
 
 def _filled(meta_model: Any, weights: _Weights) -> Any:
-    module = meta_copy(meta_model)
+    module, saved = meta_copy(meta_model), weights.read(list(weights.bytes))
     for name, parameter in module.named_parameters():
-        fill(parameter, weights[name])
+        fill(parameter, saved[name])
     for name, buffer in module.named_buffers():
-        if name in weights.bytes:
-            buffer.copy_(weights[name])
+        if name in saved:
+            buffer.copy_(saved[name])
     return module
 
 
@@ -188,7 +199,8 @@ def _write_adapter(folder: Path, weights: _Weights, *, trim: bool) -> None:
     """`trim` leaves out the rows that pad a grown embedding, which peft would find no place for."""
     config = json.loads((folder / "config.json").read_text())
     rows = config.get("adapter_vocab_size") if trim else None
-    tensors = {adapter_key(name): weights[name][: None if ".lora_" in name else rows] for name in weights.bytes}
+    saved = weights.read(list(weights.bytes))
+    tensors = {adapter_key(name): values[: None if ".lora_" in name else rows] for name, values in saved.items()}
     write_tensors(folder / ADAPTER_WEIGHTS, tensors)
 
 

@@ -1,4 +1,4 @@
-"""A checkpoint's index, and finding the checkpoints of a run. docs/resuming.md describes the format."""
+"""A checkpoint's manifest, and finding the checkpoints of a run. docs/resuming.md describes the format."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from framework.errors import RunError, UserError, first_line
 from framework.storage.files import entries, exists, read_bytes, write_text
 from framework.storage.run_folder import RunFolder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 
 
@@ -40,9 +40,9 @@ class Checkpoint:
             version = manifest["format_version"]
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, KeyError, TypeError) as error:
             raise damage(path, f"cannot read {MANIFEST} ({first_line(error)})") from None
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise UserError(
-                f"{path} has format version {version}, and this release reads version {FORMAT_VERSION}. "
+                f"{path} has format version {version}, and this release reads up to version {FORMAT_VERSION}. "
                 "Upgrade pretrain-framework."
             )
         if manifest.get("checksum") != _checksum(manifest):

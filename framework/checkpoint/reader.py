@@ -1,94 +1,119 @@
-"""Reading any range of a checkpoint's tensors, whichever ranks wrote it."""
+"""Reading any region of a checkpoint's tensors, whichever ranks wrote it. It takes the files one at a time."""
 
 import math
-from collections.abc import Iterable
-from contextlib import closing, suppress
-from typing import Any, BinaryIO
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
+from operator import itemgetter
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from framework.checkpoint.manifest import Checkpoint, damage
-from framework.checkpoint.tensors import DTYPE_NAMES, checksum, read_header, read_tensor
+from framework.checkpoint.index import Overlap, SliceIndex
+from framework.checkpoint.manifest import Checkpoint
+from framework.checkpoint.rank_file import READ_BYTES, BlockFile, RankFile, SliceFile
+from framework.checkpoint.tensors import BLOCK_BYTES, DTYPES_BY_NAME
+from framework.distributed.region import Region
 from framework.engine import TensorShard
 from framework.errors import UserError
-from framework.storage.retry import retry
 
-_OPEN_FILES = 64
-_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+
+class _Target(NamedTuple):
+    number: int
+    dtype: torch.dtype
+    """The type in which it was saved."""
+    values: Tensor
+
+
+_Copy = tuple[int, int, _Target, Overlap]
+"""It begins with the range of a file's bytes that it needs."""
 
 
 class CheckpointReader:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self._tensors = checkpoint, checkpoint.manifest["tensors"]
-        self._files: dict[str, BinaryIO] = {}
-        self._headers: dict[str, dict[str, Any]] = {}
+        self._index, self._numbers = SliceIndex(checkpoint.manifest), {key: n for n, key in enumerate(self._tensors)}
+        self._files: dict[int, tuple[RankFile, NDArray[np.int64]]] = {}
+        self._buffer = torch.empty(0, dtype=torch.uint8)
 
     @property
     def weights(self) -> dict[str, dict[str, Any]]:
         return {key.removeprefix("weight/"): entry for key, entry in self._tensors.items() if key.startswith("weight/")}
 
+    def dtype_of(self, name: str) -> torch.dtype:
+        return DTYPES_BY_NAME[self._tensors[f"weight/{name}"]["dtype"]]
+
     def weight(self, name: str) -> Tensor:
-        entry = self._tensors[f"weight/{name}"]
-        values = torch.empty(math.prod(entry["shape"]), dtype=_DTYPES[entry["dtype"]])
-        with closing(self):
-            self._fill(f"weight/{name}", values, 0)
-        return values.view(entry["shape"])
+        values = torch.empty(self._tensors[f"weight/{name}"]["shape"], dtype=self.dtype_of(name))
+        return self.load_weights({name: values})[name]
+
+    def load_weights(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Fill whole tensors, which may have any type. One call reads each file once, so ask for many at a time."""
+        self.load(
+            TensorShard("weight", name, tuple(each.shape), each.view(-1), Region.flat(0, math.prod(each.shape)))
+            for name, each in tensors.items()
+        )
+        return tensors
 
     def load(self, shards: Iterable[TensorShard]) -> None:
-        with closing(self):
-            for shard in shards:
-                saved = self._tensors.get(shard.key)
-                if saved is None or tuple(saved["shape"]) != shard.shape:
-                    found = f"has the shape {saved['shape']}" if saved else "is missing"
-                    raise UserError(
-                        f"{self.checkpoint.path} is of another model: {shard.key} {list(shard.shape)} {found}"
-                    )
-                self._fill(shard.key, shard.values, shard.offset)
+        wanted: dict[int, list[tuple[_Target, Overlap]]] = defaultdict(list)
+        for shard in shards:
+            saved = self._tensors.get(shard.key)
+            if saved is None or tuple(saved["shape"]) != shard.shape:
+                found = f"has the shape {saved['shape']}" if saved else "is missing"
+                raise UserError(f"{self.checkpoint.path} is of another model: {shard.key} {list(shard.shape)} {found}")
+            target = _Target(self._numbers[shard.key], DTYPES_BY_NAME[saved["dtype"]], shard.values.detach())
+            for overlap in self._index.overlaps(shard.key, shard.region):
+                wanted[overlap.file].append((target, overlap))
+        for number in sorted(wanted):
+            self._load_from(number, wanted.pop(number))
+        self._buffer = self._buffer.new_empty(0)
 
     def verify(self) -> None:
-        with closing(self):
-            for key, entry in self._tensors.items():
-                for file, _, length, expected in entry["slices"]:
-                    self._slice(key, file, length, expected)
+        for number in range(len(self.checkpoint.manifest["files"])):
+            with closing(self._open(number)) as file:
+                file.verify(self._room)
 
-    def _fill(self, key: str, values: Tensor, offset: int) -> None:
-        for file, start, length, expected in self._tensors[key]["slices"]:
-            first, last = max(start, offset), min(start + length, offset + len(values))
-            if first < last:
-                saved = self._slice(key, file, length, expected)
-                values[first - offset : last - offset] = saved[first - start : last - start]
+    def _open(self, number: int) -> RankFile:
+        manifest, folder = self.checkpoint.manifest, self.checkpoint.path
+        if manifest["format_version"] == 1:
+            return SliceFile(folder / manifest["files"][number], self._index.slices_by_file[number])
+        return BlockFile(folder, manifest["files"][number])
 
-    def _slice(self, key: str, file: int, length: int, expected: str) -> Tensor:
-        """A file that is missing or has wrong content is damage. One that cannot be read just now is not."""
-        name, path = self.checkpoint.manifest["files"][file], self.checkpoint.path
-        try:
-            values = retry(lambda: self._read(name, key, length), f"read {path / name}")
-        except (FileNotFoundError, IsADirectoryError):
-            raise damage(path, f"{name} is missing") from None
-        except ValueError as error:
-            raise damage(path, f"cannot read {name}, because {error}") from None
-        if checksum(values) != expected:
-            raise damage(path, f"{key} in {name} does not match its checksum")
-        return values
+    def _load_from(self, number: int, wanted: list[tuple[_Target, Overlap]]) -> None:
+        if number not in self._files:
+            self._files[number] = (file := self._open(number)), file.places(self._numbers)
+        file, places = self._files[number]
+        copies: list[_Copy] = []
+        for target, overlap in wanted:
+            place, size = places.item(target.number), target.dtype.itemsize
+            copies.append((place + size * overlap.saved.offset, place + size * overlap.stop, target, overlap))
+        with closing(file):
+            for start, stop, neighbours in _joined(copies):
+                first = file.read(start, stop, self._room)
+                typed = {dtype: self._buffer.view(dtype) for dtype in {target.dtype for _, _, target, _ in neighbours}}
+                for at, _, (_, dtype, values), (_, saved, _, mine) in neighbours:
+                    mine.of(values).copy_(typed[dtype].as_strided(*saved[:2], (at - first) // dtype.itemsize))
 
-    def _read(self, name: str, key: str, length: int) -> Tensor:
-        try:
-            if name not in self._files:
-                if len(self._files) >= _OPEN_FILES:
-                    self.close()
-                self._files[name] = (self.checkpoint.path / name).open("rb")
-            if name not in self._headers:
-                self._headers[name] = read_header(self._files[name])
-            if key not in self._headers[name]:
-                raise ValueError(f"it lacks {key}")
-            dtype = _DTYPES[self._tensors[key]["dtype"]]
-            return read_tensor(self._files[name], self._headers[name][key], dtype, length)
-        except OSError:
-            self.close()  # A stale handle stays stale.
-            raise
+    def _room(self, size: int) -> memoryview:
+        """One buffer serves all reads, since fresh memory costs more than reading does."""
+        if len(self._buffer) < size:
+            self._buffer = torch.empty(-(-size // BLOCK_BYTES) * BLOCK_BYTES, dtype=torch.uint8)
+        return self._buffer.numpy().data[:size]
 
-    def close(self) -> None:
-        while self._files:
-            with suppress(OSError):  # Nothing was written to it.
-                self._files.popitem()[1].close()
+
+def _joined(copies: list[_Copy]) -> Iterator[tuple[int, int, list[_Copy]]]:
+    """The copies that are worth one read, after the range of that read."""
+    start = stop = 0
+    neighbours: list[_Copy] = []
+    for copy in sorted(copies, key=itemgetter(0)):
+        if neighbours and (copy[0] > stop + BLOCK_BYTES or copy[1] > start + READ_BYTES):
+            yield start, stop, neighbours
+            neighbours = []
+        start, stop = (start, max(stop, copy[1])) if neighbours else copy[:2]
+        neighbours.append(copy)
+    if neighbours:
+        yield start, stop, neighbours

@@ -24,23 +24,27 @@ class Retention:
         self._folder, self._meta_model, self._dtype = RunFolder(config.run.dir), meta_model, dtype
         self._keep, self._rollback = config.checkpoint.keep, config.stability.rollback
         self._merge = bool(config.model.lora and config.model.lora.merge)
-        self._exported: set[Path] = set()
+        self.exported_through = -1
+        """The step up to which every checkpoint's milestones are known to be exported. Each manifest records it."""
         self.may_overlap_training = not saves_itself(meta_model)
         """A user's `save_pretrained` may draw from the generator that dropout uses."""
 
     def export_and_rotate(self) -> None:
         """A kill loses no export, because each manifest lists those that are due, and deleting comes last."""
         paths = checkpoints_in(self._folder.checkpoints)
-        claimed: set[str] = set()
+        claimed, done = set[str](), self.exported_through
         for path in reversed(paths):
-            if path not in self._exported:
-                self._export_milestones(path, claimed)
-        self._exported = set(paths)
+            if (step_of(path) or 0) > done:
+                done = max(done, self._export_milestones(path, claimed))
+        self.exported_through = max((step_of(path) or 0 for path in paths), default=-1)
         for path in self._expendable(paths):
             remove_folder(path)
 
-    def _export_milestones(self, path: Path, claimed: set[str]) -> None:
-        """A run that is extended may reach a milestone that its last step had stood in for. The newer one counts."""
+    def _export_milestones(self, path: Path, claimed: set[str]) -> int:
+        """It returns the manifest's `exported_through`, so that a start need not read the manifests before that.
+
+        A run that is extended may reach a milestone that its last step had stood in for. The newer one counts.
+        """
         try:
             checkpoint = Checkpoint.open(path)
             names = [name for name in checkpoint.manifest["exports"] if name not in claimed]
@@ -51,6 +55,8 @@ class Retention:
                     log.info("Exported step %d to %s", checkpoint.step, self._folder.exports / name)
         except CorruptCheckpointError as error:
             log.warning("%s. No milestone can be exported from it.", error)
+            return -1
+        return checkpoint.manifest.get("exported_through", -1)
 
     def _expendable(self, paths: list[Path]) -> list[Path]:
         old = paths[: -self._keep] if self._keep else []
@@ -71,7 +77,7 @@ class Retention:
         for path in reversed(checkpoints_in(self._folder.checkpoints)):
             if (step_of(path) or 0) > step:
                 remove_folder(path)
-                self._exported.discard(path)
+        self.exported_through = -1
 
     def export_final(self, step: int) -> None:
         checkpoint = Checkpoint.open(self._folder.checkpoints / name_of(step))

@@ -1,11 +1,11 @@
-"""Writing and reading safetensors files."""
+"""Writing safetensors files. The library's own writer wants all tensors in host memory, and hides error codes."""
 
 import json
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 import xxhash
@@ -23,13 +23,42 @@ DTYPE_NAMES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
+DTYPES_BY_NAME = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+BLOCK_BYTES = 2**18
+"""A checkpoint's file has a checksum for each block of this size, so that a reader hashes little more than it needs."""
+CHECKSUM_BYTES = 8
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    """Write and sync the file, and return each tensor's checksum.
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    header, order = _header(tensors)
+    _write(path, header, (bytes_of(tensors[name]) for name in order))
 
-    The library's own writer wants all tensors in host memory at once, and hides the system's error codes.
-    """
+
+def write_slices(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Write the tensors and, as a last one, the checksums of their blocks. It returns the manifest's entry."""
+    size, checksums = sum(tensor.nbytes for tensor in tensors.values()), bytearray()
+    room = torch.empty(CHECKSUM_BYTES * -(-size // BLOCK_BYTES), dtype=torch.uint8, device="meta")
+    header, order = _header({**tensors, "checksums": room})
+
+    def content() -> Iterator[Any]:
+        block, filled = xxhash.xxh3_64(), 0
+        for name in order[:-1]:
+            yield (rest := bytes_of(tensors[name]))
+            while len(rest) >= BLOCK_BYTES - filled:
+                block.update(rest[: BLOCK_BYTES - filled])
+                checksums.extend(block.digest())
+                block, filled, rest = xxhash.xxh3_64(), 0, rest[BLOCK_BYTES - filled :]
+            block.update(rest)
+            filled += len(rest)
+        checksums.extend(block.digest() if filled else b"")
+        yield checksums
+
+    _write(path, header, content())
+    return {"name": path.name, "bytes": size, "checksum": xxhash.xxh3_64_hexdigest(header + checksums)}
+
+
+def _header(tensors: Mapping[str, Tensor]) -> tuple[bytes, list[str]]:
+    """All that comes before the tensors, and their order."""
     order = sorted(tensors, key=lambda name: -tensors[name].element_size())  # This keeps each one aligned.
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
@@ -39,54 +68,17 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, str]:
         header[name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    checksums = {}
+    return struct.pack("<Q", len(text)) + text, order
+
+
+def _write(path: Path, header: bytes, content: Iterable[Any]) -> None:
     with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        for name in order:
-            values = tensors[name].detach().cpu()
-            checksums[name] = checksum(values)
-            file.write(_bytes_of(values))
+        file.write(header)
+        for part in content:
+            file.write(part)
         file.flush()
         os.fsync(file.fileno())
-    return checksums
 
 
-def read_header(file: BinaryIO) -> dict[str, Any]:
-    """Each tensor's entry, with `data_offsets` counted from the file's start. Wrong content raises ValueError.
-
-    The library's own reader maps the file, so that a failed read kills the process, and it hides the error codes too.
-    """
-    length = int.from_bytes(file.read(8), "little")
-    if 8 + length > os.fstat(file.fileno()).st_size:
-        raise ValueError("it is cut short")
-    try:
-        header = json.loads(file.read(length))
-        del header["__metadata__"]
-        return {
-            name: entry | {"data_offsets": [8 + length + offset for offset in entry["data_offsets"]]}
-            for name, entry in header.items()
-        }
-    except (ValueError, KeyError, TypeError):
-        raise ValueError("its header is not that of safetensors") from None
-
-
-def read_tensor(file: BinaryIO, entry: Mapping[str, Any], dtype: torch.dtype, length: int) -> Tensor:
-    values, offsets = torch.empty(length, dtype=dtype), entry["data_offsets"]
-    if (
-        entry.get("dtype") != DTYPE_NAMES[dtype]
-        or len(offsets) != 2
-        or not 0 <= offsets[0] == offsets[1] - values.nbytes
-    ):
-        raise ValueError("its header does not agree with the manifest")
-    file.seek(offsets[0])
-    if file.readinto(_bytes_of(values)) != values.nbytes:  # type: ignore[attr-defined]
-        raise ValueError("it is cut short")
-    return values
-
-
-def checksum(tensor: Tensor) -> str:
-    return xxhash.xxh3_64_hexdigest(_bytes_of(tensor))
-
-
-def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data
+def bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data

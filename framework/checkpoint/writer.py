@@ -1,5 +1,6 @@
 """Saving: each rank writes its slices into a hidden folder, and rank 0 indexes them and gives the folder its name."""
 
+import heapq
 import mmap
 import shutil
 import time
@@ -12,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from framework.checkpoint.index import RankIndex, index_of_rank, merge_indexes
 from framework.checkpoint.manifest import name_of, write_manifest
-from framework.checkpoint.tensors import DTYPE_NAMES, write_tensors
+from framework.checkpoint.tensors import write_slices
 from framework.distributed.world import World
 from framework.engine import TensorShard
 from framework.errors import RunError
@@ -21,8 +23,8 @@ from framework.storage.files import fence, rename, sync
 from framework.storage.retry import retry
 from framework.threads import in_background
 
-Index = dict[str, dict[str, Any]]
-"""The manifest's entry of each tensor, with one rank's slice of it: the file, offset, length and checksum."""
+Written = tuple[dict[str, Any], int, RankIndex]
+"""A rank's file: its entry in the manifest, its size, and what it holds."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class CheckpointWriter:
 
     def reserve(self, shards: Iterable[TensorShard]) -> None:
         """Make room for the copy in a thread, while training runs. Fresh memory costs more than the copying does."""
-        mine = _share(shards, self._world.rank, self._world.size)
+        mine = _share(shards)
 
         def touch() -> None:
             if self._world.device.type == "cuda":  # Each thread starts on the first GPU.
@@ -68,65 +70,56 @@ class CheckpointWriter:
         """After this the shards may change."""
         self._step, self._start = step, time.perf_counter()
         self._draft = self._folder / f".{name_of(step)}.{self._lease_id}.tmp"
-        self._shards = _share(shards, self._world.rank, self._world.size)
+        self._shards = list(shards)
+        mine = _share(self._shards)
         if not self._background:
-            self._index = self._write({shard.key: shard.values for shard in self._shards})
+            self._written = self._write({shard.key: shard.values for shard in mine})
             return
         self.wait_for_room()
-        for shard in self._shards:
+        for shard in mine:
             self._buffer_for(shard).copy_(shard.values, non_blocking=True)
         if self._world.device.type == "cuda":
             torch.cuda.synchronize()
 
     def commit(self, header: dict[str, Any]) -> Future[SavedCheckpoint]:
         def work() -> SavedCheckpoint:
-            indexes = self._world.gather_to_rank0(self._write(self._buffers) if self._background else self._index)
-            return self._world.run_on_rank0(lambda: self._publish(header, indexes))
+            files = self._world.gather_to_rank0(self._write(self._buffers) if self._background else self._written)
+            return self._world.run_on_rank0(lambda: self._publish(header, files))
 
         return in_background(work)
 
-    def _write(self, tensors: dict[str, Tensor]) -> Index:
-        def attempt() -> dict[str, str]:
+    def _write(self, tensors: dict[str, Tensor]) -> Written:
+        path = self._draft / f"rank-{self._world.rank:05d}.safetensors"
+
+        def attempt() -> Written:
             fence()
             self._draft.mkdir(parents=True, exist_ok=True)
-            return write_tensors(self._draft / _file_of(self._world.rank), tensors)
+            return write_slices(path, tensors), path.stat().st_size, index_of_rank(self._shards, tensors)
 
-        def write() -> dict[str, str]:
+        def write() -> Written:
             try:
                 return retry(attempt, self._task)
             except OSError as error:
                 raise self._failure(error) from None
 
         try:
-            checksums = self._world.run_on_all(write)
+            return self._world.run_on_all(write)
         except RunError:
             shutil.rmtree(self._draft, ignore_errors=True)
             raise
-        return {
-            shard.key: {
-                "shape": shard.shape,
-                "dtype": DTYPE_NAMES[shard.values.dtype],
-                "slices": [[self._world.rank, shard.offset, len(shard.values), checksums[shard.key]]],
-            }
-            for shard in self._shards
-        }
 
-    def _publish(self, header: dict[str, Any], indexes: list[Index]) -> SavedCheckpoint:
-        tensors: Index = {}
-        for index in indexes:
-            for key, entry in index.items():
-                tensors.setdefault(key, entry | {"slices": []})["slices"] += entry["slices"]
-        files = [_file_of(rank) for rank in range(len(indexes))]
+    def _publish(self, header: dict[str, Any], written: list[Written]) -> SavedCheckpoint:
+        files, sizes, indexes = zip(*written, strict=True)
+        content = {"step": self._step, **header, "files": files, **merge_indexes(self._shards, indexes)}
         path = self._folder / name_of(self._step)
         try:
-            write_manifest(self._draft, {"step": self._step, **header, "files": files, "tensors": tensors})
-            size = retry(lambda: sum((self._draft / file).stat().st_size for file in files), self._task)
+            write_manifest(self._draft, content)
             rename(self._draft, path)
             retry(lambda: sync(self._folder), self._task)
         except OSError as error:
             shutil.rmtree(self._draft, ignore_errors=True)
             raise self._failure(error) from None
-        return SavedCheckpoint(path, self._step, size, time.perf_counter() - self._start)
+        return SavedCheckpoint(path, self._step, sum(sizes), time.perf_counter() - self._start)
 
     @property
     def _task(self) -> str:
@@ -139,18 +132,14 @@ class CheckpointWriter:
         )
 
 
-def _file_of(rank: int) -> str:
-    return f"rank-{rank:05d}.safetensors"
-
-
-def _share(shards: Iterable[TensorShard], rank: int, ranks: int) -> list[TensorShard]:
-    """The shards that `rank` writes. What every rank holds goes to the one that has the least so far."""
-    mine, loads = [], [0] * ranks
+def _share(shards: Iterable[TensorShard]) -> list[TensorShard]:
+    """The shards that this rank writes. Of the ranks that hold copies of one, that with the least so far does."""
+    mine, loads = [], dict[int, list[tuple[int, int]]]()
     for shard in shards:
-        writer = rank
-        if shard.replicated:
-            writer = loads.index(min(loads))
-            loads[writer] += shard.values.nbytes
-        if writer == rank and (len(shard.values) or shard.replicated):
+        if shard.copies not in loads:
+            loads[shard.copies] = [(0, copy) for copy in range(shard.copies)]
+        load, writer = loads[shard.copies][0]
+        heapq.heapreplace(loads[shard.copies], (load + shard.values.nbytes, writer))
+        if writer == shard.copy and len(shard.values):
             mine.append(shard)
     return mine

@@ -140,6 +140,23 @@ class TrainConfig(Section):
         return self
 
 
+class ParallelConfig(Section):
+    sequence: Count = 1
+    """Split each row over this many ranks, on any engine. It must divide the attention heads and `data.seq_len`."""
+    fsdp: bool = False
+    """Shard the model with torch's FSDP2, in place of ZeRO. Each of the following keys implies it."""
+    replicate: Count = 1
+    """Keep this many copies of the sharded model (HSDP), so that weights are gathered from fewer ranks."""
+    tensor: Count = 1
+    """Split each block's matrices over this many ranks of a node. It must divide the key-value heads."""
+    expert: Count = 1
+    """Spread the experts of a mixture over this many ranks, and send each token to its experts."""
+
+    @property
+    def uses_fsdp(self) -> bool:
+        return self.fsdp or max(self.replicate, self.tensor, self.expert) > 1
+
+
 class OptimizerConfig(Section):
     name: Literal["adamw", "muon"] = "adamw"
     """The optimizer. `muon` orthogonalises the updates of the hidden matrices, and uses AdamW for other weights."""
@@ -312,6 +329,7 @@ class Config(Section):
     tokenizer: TokenizerConfig = TokenizerConfig()
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
+    parallel: ParallelConfig = ParallelConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     stability: StabilityConfig = StabilityConfig()
@@ -329,4 +347,19 @@ class Config(Section):
             raise ValueError("run.init_weights_only needs run.init_from")
         if self.schedule.name == "cooldown" and (not self.run.init_from or self.run.init_weights_only):
             raise ValueError("the schedule 'cooldown' continues from a checkpoint: set run.init_from")
+        return self
+
+    @model_validator(mode="after")
+    def _check_layout(self) -> Self:
+        parallel, model = self.parallel, self.model
+        if parallel.uses_fsdp and self.train.deepspeed:
+            raise ValueError("parallel asks for FSDP2, and train.deepspeed for ZeRO: set train.deepspeed=null")
+        if self.data.seq_len % parallel.sequence:
+            raise ValueError(f"parallel.sequence is {parallel.sequence}, which must divide data.seq_len")
+        if model.cuda_graphs is True and (parallel.uses_fsdp or parallel.sequence > 1):
+            raise ValueError("model.cuda_graphs cannot record the collectives that parallel asks for: set it to auto")
+        if model.fp8 and parallel.tensor > 1:
+            raise ValueError("model.fp8 does not reach the layers that parallel.tensor splits: keep one of the two")
+        if parallel.uses_fsdp and self.log.wandb and self.log.wandb.watch:
+            raise ValueError("log.wandb.watch cannot see the gradients under FSDP2: set it to null")
         return self

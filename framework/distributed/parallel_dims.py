@@ -1,34 +1,138 @@
 """How the ranks of a job divide the work among themselves."""
 
 from dataclasses import dataclass
+from functools import cache
+from typing import Self
 
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from framework.config.schema import ParallelConfig
+from framework.errors import UserError
+from framework.logs import counted
 
 
 @dataclass(frozen=True)
 class ParallelDims:
-    """The size of each axis of parallelism, this rank's place on it, and its process group.
+    """The size of each axis of parallelism, and this rank's place on it.
 
-    Data parallelism is the only axis so far. Code that splits a batch, averages gradients or shards the optimizer
-    still asks here, and leaves `World.size` to code that means every process.
+    The ranks are one grid in three ways. The last axis of each joins neighbours, which share a node.
+
+    - Rows: data x sequence x tensor. The ranks of one place on the first axis have the same rows.
+    - Weights: replicate x shard x tensor. Gradients are summed over the first two axes.
+    - Experts: replicate x expert shard x expert.
     """
 
-    dp_size: int = 1
-    dp_rank: int = 0
+    ranks: int = 1
+    rank: int = 0
+    sequence: int = 1
+    fsdp: bool = False
+    replicate: int = 1
+    tensor: int = 1
+    expert: int = 1
+
+    @classmethod
+    def of(cls, config: ParallelConfig, ranks: int, rank: int = 0) -> Self:
+        for keys in (("sequence", "tensor"), ("replicate", "tensor"), ("replicate", "expert")):
+            first, second = sizes = [getattr(config, key) for key in keys]
+            if ranks % (first * second):
+                stated = [f"parallel.{key} is {size}" for key, size in zip(keys, sizes, strict=True) if size > 1]
+                raise UserError(
+                    f"{' and '.join(stated)}, which needs a multiple of {first * second} ranks, but the job has "
+                    f"{counted(ranks, 'rank')}. Change the layout, or start another number of ranks."
+                )
+        return cls(ranks, rank, config.sequence, config.uses_fsdp, config.replicate, config.tensor, config.expert)
 
     @property
-    def dp_group(self) -> dist.ProcessGroup | None:
-        """None in a process that has no peers."""
-        return dist.group.WORLD
+    def dp_size(self) -> int:
+        """Into how many parts the global batch is divided."""
+        return self.ranks // (self.sequence * self.tensor)
+
+    @property
+    def dp_rank(self) -> int:
+        return self.rank // (self.sequence * self.tensor)
+
+    @property
+    def sequence_rank(self) -> int:
+        return self.rank // self.tensor % self.sequence
+
+    @property
+    def tensor_rank(self) -> int:
+        return self.rank % self.tensor
+
+    @property
+    def replica(self) -> int:
+        return self.rank // (self.ranks // self.replicate)
+
+    @property
+    def gradient_ranks(self) -> int:
+        """How many ranks compute gradients on different tokens."""
+        return self.ranks // self.tensor
+
+    @property
+    def shard(self) -> int:
+        return self.gradient_ranks // self.replicate
+
+    @property
+    def expert_shard(self) -> int:
+        return self.ranks // (self.replicate * self.expert)
+
+    @property
+    def counts_rows(self) -> bool:
+        """Of the ranks that have the same rows, one counts them in a sum over all ranks."""
+        return self.sequence_rank == self.tensor_rank == 0
+
+    @property
+    def counts_loss(self) -> bool:
+        """Of the ranks that compute the same loss, one counts it in a sum over all ranks."""
+        return self.tensor_rank == 0
+
+    def row_mesh(self, device: str) -> DeviceMesh:
+        """The first call for each mesh is a collective one."""
+        return _mesh(device, data=self.dp_size, sequence=self.sequence, tensor=self.tensor)
+
+    def weight_mesh(self, device: str) -> DeviceMesh:
+        return _mesh(device, replicate=self.replicate, shard=self.shard, tensor=self.tensor)
+
+    def expert_mesh(self, device: str) -> DeviceMesh:
+        return _mesh(device, replicate=self.replicate, shard=self.expert_shard, expert=self.expert)
+
+    def replica_group(self, device: str) -> dist.ProcessGroup | None:
+        """The ranks that together hold one copy of the model. None stands for all."""
+        if self.replicate == 1:
+            return None
+        return _mesh(device, replicate=self.replicate, replica=self.ranks // self.replicate).get_group("replica")
+
+    @property
+    def splits(self) -> dict[str, int]:
+        """The keys of `parallel` that are above 1."""
+        sizes = {key: getattr(self, key) for key in ("replicate", "tensor", "expert", "sequence")}
+        return {key: size for key, size in sizes.items() if size > 1}
+
+
+@cache
+def _mesh(device: str, **sizes: int) -> DeviceMesh:
+    """Its groups last as long as the process."""
+    return init_device_mesh(device, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
 @dataclass(frozen=True)
 class Sharding:
-    """How ZeRO spreads the model's state over the data-parallel ranks."""
+    """How an engine spreads the model's state over the ranks."""
 
-    ranks: int = 1
+    dims: ParallelDims = ParallelDims()
     stage: int = 0
+    """ZeRO's stage, which is 0 without ZeRO."""
     offload_optimizer: bool = False
     offload_parameters: bool = False
     secondary_ranks: int | None = None
     """Under hierarchical partitioning, the ranks that share a second copy of the weights."""
+
+    @property
+    def ranks(self) -> int:
+        return self.dims.ranks
+
+    @property
+    def is_partitioned(self) -> bool:
+        """Whether a rank has only a share of the optimizer's state."""
+        return bool(self.stage) or self.dims.fsdp

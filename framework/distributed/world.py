@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from framework.distributed.environment import Launch, allocated_gpus, allocated_nodes
 from framework.distributed.rendezvous import GPU_ADVICE, rendezvous
+from framework.distributed.sockets import allow_sockets
 from framework.errors import Failure, RunError, UserError, first_line
 from framework.logs import counted
 
@@ -47,6 +48,8 @@ class World:
         if dist.is_initialized():
             launch = replace(launch, rank=dist.get_rank(), size=dist.get_world_size())
         world = cls(launch, device)
+        if launch.size > 1:
+            allow_sockets(launch.size)
         if launch.launcher:
             world.connect()
         return replace(world, hosts=tuple(world.all_gather(socket.gethostname())))
@@ -82,19 +85,23 @@ class World:
     def local_size(self) -> int:
         return self.hosts.count(self.hosts[self.rank])
 
+    @property
+    def is_first_on_host(self) -> bool:
+        return self.hosts.index(self.hosts[self.rank]) == self.rank
+
     def for_thread(self, channel: str) -> Self:
         """The same ranks, for use in another thread. Every rank must call this at the same point."""
         if self.size > 1:
             _group(channel)
         return replace(self, channel=channel)
 
-    def all_reduce_sum(self, *values: float | torch.Tensor, group: dist.ProcessGroup | None = None) -> list[float]:
-        """This uses a training group, by default that of all ranks, so only the main thread may call it."""
+    def all_reduce_sum(self, *values: float | torch.Tensor) -> list[float]:
+        """This uses the training group, so only the main thread may call it."""
         numbers = [float(value) for value in values]
         if self.size == 1:
             return numbers
         totals = torch.tensor(numbers, dtype=torch.float64, device=self.device)
-        dist.all_reduce(totals, group=group)
+        dist.all_reduce(totals)
         return totals.tolist()
 
     def all_gather(self, value: T) -> list[T]:
@@ -105,7 +112,17 @@ class World:
 
     def first_of(self, value: T | None) -> T | None:
         """The value of the lowest rank that has one."""
-        return next(filter(None, self.all_gather(value)), None)
+        if self.size == 1:
+            return value or None
+        if not (remaining := self.all_reduce_max(self.size - self.rank if value else 0)):
+            return None
+        return self._broadcast(value, self.size - remaining)
+
+    def _broadcast(self, value: T, source: int) -> T:
+        message: list[Any] = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(message, src=source, group=_group(self.channel))
+        return message[0]
 
     def all_reduce_max(self, value: int) -> int:
         values = torch.tensor([value])
@@ -118,7 +135,7 @@ class World:
             result = work()
         except Exception as error:
             summary = RunError(f"Rank {self.rank} failed with {type(error).__name__}: {first_line(error)}")
-            self.all_gather(error if isinstance(error, Failure) else summary)
+            self.first_of(error if isinstance(error, Failure) else summary)
             raise
         if failure := self.first_of(None):
             raise failure
@@ -126,10 +143,8 @@ class World:
 
     def run_on_rank0(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work. All get its result, or its failure."""
-        message: list[Any] = [self.run_on_all(work if self.is_rank0 else lambda: None)]
-        if self.size > 1:
-            dist.broadcast_object_list(message, src=0, group=_group(self.channel))
-        return message[0]
+        result: Any = self.run_on_all(work if self.is_rank0 else lambda: None)
+        return self._broadcast(result, 0)
 
     def run_rank0_first(self, work: Callable[[], T]) -> T:
         """Every rank does the work, but rank 0 before the others, who then find what it has cached."""

@@ -1,4 +1,4 @@
-"""Engines, which run a step on this job's ranks: DDP (also for one process) and DeepSpeed ZeRO."""
+"""Engines, which run a step on this job's ranks: DDP (also for one process), DeepSpeed ZeRO and FSDP2."""
 
 import logging
 import os
@@ -18,6 +18,7 @@ from framework.engine.base import Engine, TensorShard
 from framework.engine.config import EngineConfig
 from framework.engine.ddp import DDPEngine
 from framework.engine.devices import host_threads_for_offload
+from framework.engine.fsdp import FSDPEngine
 from framework.errors import UserError
 from framework.logs import suppress_log
 
@@ -28,7 +29,10 @@ def adopt_accelerator(accelerator: Any) -> torch.device | None:
     """Call this before any model is made. It returns the device of a user's own Accelerator."""
     for other in ("FSDP", "MEGATRON_LM"):
         if os.environ.get(f"ACCELERATE_USE_{other}", "").lower() == "true":
-            raise UserError(f"Accelerate is set up for {other}, which is not supported. Use DDP or DeepSpeed.")
+            raise UserError(
+                f"Accelerate is set up for {other}, which is not supported. Use its DDP or DeepSpeed config. "
+                "With the one for DDP, parallel.fsdp=true shards the model."
+            )
     unset_hf_deepspeed_config()  # A plugin makes transformers partition every model, also those on the meta device.
     return accelerator and accelerator.device
 
@@ -39,6 +43,9 @@ def open_engine(world: World, config: EngineConfig, accelerator: Any = None) -> 
         kind: type[Engine] = DDPEngine
         if config.zero:
             kind = _zero_engine(world, config)
+        elif config.dims.fsdp:
+            world.connect()
+            kind = FSDPEngine
         if config.sharding.offload_optimizer and world.device.type == "cuda":
             stack.enter_context(host_threads_for_offload(world))
         if config.zero or world.launch.launcher:

@@ -1,5 +1,6 @@
 """What the rest of the trainer knows of an engine."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from framework.distributed.region import Region
 from framework.distributed.world import World
 from framework.engine.config import EngineConfig
 from framework.engine.devices import Stopwatch
@@ -30,9 +32,11 @@ class TensorShard:
     shape: tuple[int, ...]
     values: Tensor
     """A flat view: writing to it changes the engine's state."""
-    offset: int = 0
-    replicated: bool = False
-    """Whether every rank holds the same values."""
+    region: Region
+    copies: int = 1
+    """How many ranks hold these same values."""
+    copy: int = 0
+    """This rank's place among them."""
 
     @property
     def key(self) -> str:
@@ -96,16 +100,17 @@ class Engine(ABC):
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group["lr_ratio"]
         device, dims, sums = self.world.device, self.config.dims, dict[str, Tensor]()
-        weight = dims.dp_size / num_targets  # Every engine averages the gradients over the ranks.
-        with Stopwatch(device) as backward:
+        weight = dims.gradient_ranks / num_targets  # Every engine averages the gradients over the ranks.
+        with Stopwatch(device) as backward, self.module.splitting_rows():
             for count, micro in enumerate(micro_batches, 1):
                 loss = self._accumulate(micro, weight, scale, first=count == 1, last=count == self.config.accumulation)
                 for name, value in {**loss.terms, "loss": loss.total}.items():
                     sums[name] = sums.get(name, 0) + value.detach().double()
             self._finish_backward()
-        statistics = torch.cat([torch.stack([*sums.values()]), to_device(np.array(counts(), np.float64), device)])
-        if dims.dp_size > 1:
-            dist.all_reduce(statistics, group=dims.dp_group)
+        own_counts = to_device(np.array(counts(), np.float64) * dims.counts_rows, device)
+        statistics = torch.cat([torch.stack([*sums.values()]) * dims.counts_loss, own_counts])
+        if dims.ranks > 1:
+            dist.all_reduce(statistics)
         with Stopwatch(device) as update:
             totals, norm = self._update(statistics, scale)
         finished, self._last_update = self._last_update if device.type == "cuda" else update, update
@@ -123,6 +128,20 @@ class Engine(ABC):
     def _update(self, statistics: Tensor, loss_scale: float) -> tuple[list[float], float]:
         """Clip and step if the gradient is finite. It returns `statistics` and the norm, which one wait may read."""
 
+    def _clip_and_step(self, gradients: list[Tensor], norm: float, scale: float) -> bool:
+        """Step if the norm is finite, and say whether it is. `gradients` are `scale` times the true ones."""
+        if not math.isfinite(norm):
+            return False
+        limit = self.config.max_grad_norm
+        divisor = scale * max(1.0, (norm + 1e-6) / limit if limit else 1.0)
+        if isinstance(self.optimizer, torch.optim.AdamW):  # Its kernel divides as it reads.
+            on_device = torch.full((), divisor, device=self.world.device) if divisor != 1 else None
+            self.optimizer.grad_scale = on_device  # type: ignore[attr-defined]
+        elif divisor != 1:
+            torch._foreach_div_(gradients, divisor)
+        self.optimizer.step()
+        return True
+
     def shards(self, *, include_frozen: bool) -> Iterator[TensorShard]:
         """All that a checkpoint holds. Frozen are the buffers and the weights that do not train."""
         for name, parameter in self.model.named_parameters():
@@ -132,13 +151,27 @@ class Engine(ABC):
                 yield from self._frozen_shards(name, parameter)
         if include_frozen:
             for name, buffer in persistent_buffers(self.model).items():
-                yield replicated_shard("weight", name, buffer)
+                yield self._replicated("weight", name, buffer)
 
     @abstractmethod
     def _trained_shards(self, name: str, parameter: nn.Parameter) -> Iterator[TensorShard]: ...
 
     def _frozen_shards(self, name: str, parameter: nn.Parameter) -> Iterator[TensorShard]:
-        yield replicated_shard("weight", name, parameter)
+        yield self._replicated("weight", name, parameter)
+
+    def _replicated(self, kind: str, name: str, tensor: Tensor) -> TensorShard:
+        """A tensor that every rank holds in full."""
+        values, world = tensor.detach().view(-1), self.world
+        return TensorShard(kind, name, tuple(tensor.shape), values, Region.flat(0, len(values)), world.size, world.rank)
+
+    def _gathered(self, shard: TensorShard) -> Tensor:
+        """The whole tensor. This is a collective call."""
+        whole = torch.zeros(shard.shape, dtype=shard.values.dtype, device=self.world.device)
+        if shard.copy == 0:
+            own = shard.region.of(whole)
+            own.copy_(shard.values.view(own.shape))
+        dist.all_reduce(whole)
+        return whole
 
     def after_loading(self, updates: int) -> None:
         """Call this after writing to the shards. `updates` is how many steps the optimizer has taken."""
@@ -170,7 +203,3 @@ class Engine(ABC):
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return nullcontext()
-
-
-def replicated_shard(kind: str, name: str, tensor: Tensor) -> TensorShard:
-    return TensorShard(kind, name, tuple(tensor.shape), tensor.detach().view(-1), replicated=True)

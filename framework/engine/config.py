@@ -19,7 +19,6 @@ from framework.optim.loss_scale import LossScale
 
 @dataclass(frozen=True)
 class EngineConfig:
-    dims: ParallelDims
     sharding: Sharding
     precision: str
     micro_batch: int
@@ -47,20 +46,21 @@ class EngineConfig:
         """`saved` is the checkpoint's micro-batch, and `accelerator` is a user's own."""
         dims, rows = batches.dims, batches.rows_per_rank
         zero = ZeroConfig.find(config.train, getattr(accelerator, "deepspeed_plugin", None))
-        sharding = zero.sharding(dims.dp_size, hardware.ranks_on_host) if zero else Sharding(dims.dp_size)
+        if zero and dims.fsdp:
+            raise UserError(f"parallel asks for FSDP2, but {zero.name} sets up DeepSpeed. Start the run without it.")
+        sharding = zero.sharding(dims, hardware.ranks_on_host) if zero else Sharding(dims)
         if sharding.stage and accelerator and not accelerator.deepspeed_plugin:
             raise UserError(
                 "train.deepspeed is set, but your Accelerator has no DeepSpeed plugin. Pass no Accelerator."
             )
         precision = choose_precision(config.train.precision, hardware, zero, accelerator)
-        # Without ZeRO, fp16 is left to autocast, which knows what overflows in it. So was bf16 in release 1.
-        autocasts = not sharding.stage and (precision == "fp16" or config.model.legacy)
+        # Under DDP, fp16 is left to autocast, which knows what overflows in it. So was bf16 in release 1.
+        autocasts = not sharding.is_partitioned and (precision == "fp16" or config.model.legacy)
         settings: dict[str, Any] = {"half": precision != "fp32", "recompute": config.model.gradient_checkpointing}
         fitting = cost.micro_batches(rows, hardware.capacity, sharding, **settings)
         micro_batch = choose_micro_batch(config, zero, rows, fitting, saved)
         filled = zero.filled(config, precision, micro_batch, sharding, cost) if zero else None
         return cls(
-            dims,
             sharding,
             precision,
             micro_batch,
@@ -75,14 +75,21 @@ class EngineConfig:
         )
 
     @property
+    def dims(self) -> ParallelDims:
+        return self.sharding.dims
+
+    @property
     def dtype(self) -> torch.dtype:
         return DTYPES[self.precision]
 
     def __str__(self) -> str:
         sharding = self.sharding
         engine = f"ZeRO-{sharding.stage}" if sharding.stage else "DDP" if sharding.ranks > 1 else "One process"
+        engine = "FSDP2" if self.dims.fsdp else engine
         offload = " with offload" if sharding.offload_optimizer or sharding.offload_parameters else ""
-        return f"{engine}{offload}, {self.precision}, micro-batch {self.micro_batch}, accumulation {self.accumulation}"
+        splits = [f"{key} {size}" for key, size in self.dims.splits.items()]
+        batches = f"micro-batch {self.micro_batch}, accumulation {self.accumulation}"
+        return ", ".join([engine + offload, *splits, self.precision, batches])
 
 
 def choose_precision(wanted: str, hardware: Hardware, zero: ZeroConfig | None = None, accelerator: Any = None) -> str:

@@ -1,7 +1,6 @@
 """Data parallelism without ZeRO, for one process or for several that each hold the whole model."""
 
 import logging
-import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,11 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from framework.engine.base import Engine, TensorShard, replicated_shard
+from framework.distributed.world import World
+from framework.engine.base import Engine, TensorShard
+from framework.engine.config import EngineConfig
 from framework.engine.flat import FlatWeights
 from framework.engine.graphs import GraphRunner
 from framework.engine.reducer import Reducer
-from framework.model.building.placement import Placement
+from framework.model.building.lora import adapter_settings
+from framework.model.building.placement import Placement, Source
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_with_loss import Loss, ModelWithLoss
 from framework.model.structure import head_of, is_stock, stays_in_fp32
@@ -25,7 +27,9 @@ log = logging.getLogger(__name__)
 
 
 class DDPEngine(Engine):
-    placement = Placement()
+    def __init__(self, world: World, config: EngineConfig, accelerator: Any) -> None:
+        super().__init__(world, config, accelerator)
+        self.placement = _Replicating(world, config.working_dtype)
 
     def prepare(self, module: ModelWithLoss, optimizer: Callable[[], torch.optim.Optimizer]) -> None:
         device, model = self.world.device, module.model
@@ -35,12 +39,12 @@ class DDPEngine(Engine):
         self._moments = moment_names(self.optimizer)
         self._weights = FlatWeights(self.optimizer, device)
         if isinstance(self.optimizer, Muon):
-            self.optimizer.slices = list(self._weights.slices.values())
-        self._reducer = self._join_ranks() if self.config.dims.dp_size > 1 else None
-        exact = stays_in_fp32(model)
-        self._frozen = {p: p.data.cpu() for p in model.parameters() if not p.requires_grad and p.is_floating_point()}
-        self._frozen = {p: values for p, values in self._frozen.items() if p not in exact}
-        """The frozen weights in fp32, on the host, for checkpoints and for the user."""
+            self.optimizer.use_slices(list(self._weights.slices.values()), partitioned=False)
+        self._reducer = self._join_ranks() if self.config.dims.ranks > 1 else None
+        self._rounded = _frozen_to_round(model)
+        rounds = self.config.working_dtype != torch.float32
+        self._frozen = {p: p.data.cpu() for p in self._rounded if rounds and p.dtype == torch.float32}
+        """Those frozen weights in fp32, on the host, for checkpoints and for the user."""
         self._graphs: GraphRunner | None = None
         self._compute_in(self.config.working_dtype)
         module.to(device)
@@ -49,21 +53,21 @@ class DDPEngine(Engine):
 
     def _join_ranks(self) -> Reducer:
         """All ranks start from the first one's weights, since a user may have drawn others on each."""
-        group, parameters = self.config.dims.dp_group, list(self.model.parameters())
+        parameters = list(self.model.parameters())
         if self.accelerator.ddp_handler:
             log.warning("Your Accelerator's DistributedDataParallelKwargs have no effect: gradients are summed in fp32")
         for tensor in (self._weights.masters, *(p.data for p in parameters if not p.requires_grad)):
-            dist.broadcast(sent := tensor.to(self.world.device), group=group, group_src=0)
+            dist.broadcast(sent := tensor.to(self.world.device), 0)
             tensor.copy_(sent)
         # Accelerate learns of the model, and wraps it in neither DistributedDataParallel nor autocast.
         self.accelerator.prepare_model(self.module, device_placement=False, evaluation_mode=True)
         self.accelerator.unwrap_model(self.module, keep_fp32_wrapper=False)
-        return Reducer(self._weights, parameters, group)
+        return Reducer(self._weights, parameters)
 
     def _compute_in(self, dtype: torch.dtype) -> None:
         self._weights.compute_in(dtype)
-        for parameter, values in self._frozen.items():
-            parameter.data = values.to(self.world.device, dtype)
+        for parameter in self._rounded:
+            parameter.data = self._frozen.get(parameter, parameter.data).to(self.world.device, dtype)
         # A user's own code may count on autocast to keep a softmax or a loss in fp32.
         self._autocasts = self.config.precision != "fp32" and (dtype == torch.float32 or not is_stock(self.model))
 
@@ -105,20 +109,12 @@ class DDPEngine(Engine):
             self._reducer.finish()
 
     def _update(self, statistics: Tensor, loss_scale: float) -> tuple[list[float], float]:
-        weights, scale = self._weights, loss_scale * self.config.dims.dp_size
+        weights, scale = self._weights, loss_scale * self.config.dims.ranks
         own = torch.stack([weights.gradient_norm() / scale, weights.were_edited()])
         *sums, norm, edited = torch.cat([statistics, own]).tolist()
         if edited:
             weights.adopt_edits()
-        if math.isfinite(norm):
-            limit = self.config.max_grad_norm
-            divisor = scale * max(1.0, (norm + 1e-6) / limit if limit else 1.0)
-            if isinstance(self.optimizer, torch.optim.AdamW):  # Its kernel divides as it reads.
-                on_device = torch.full((), divisor, device=self.world.device) if divisor != 1 else None
-                self.optimizer.grad_scale = on_device  # type: ignore[attr-defined]
-            elif divisor != 1:
-                weights.gradients.div_(divisor)
-            self.optimizer.step()
+        if self._clip_and_step([weights.gradients], norm, scale):
             weights.refresh()
         return sums, norm
 
@@ -132,10 +128,10 @@ class DDPEngine(Engine):
         part = self._weights.slices[parameter]
         state = moments(self.optimizer, part.flat, self._moments[parameter])
         for kind, flat in {"weight": part.flat, **state}.items():
-            yield TensorShard(kind, name, tuple(part.shape), part.of(flat.detach()), replicated=True)
+            yield self._replicated(kind, name, part.of(flat.detach()).view(part.shape))
 
     def _frozen_shards(self, name: str, parameter: nn.Parameter) -> Iterator[TensorShard]:
-        yield replicated_shard("weight", name, self._unrounded(parameter))
+        yield self._replicated("weight", name, self._unrounded(parameter))
 
     def _unrounded(self, frozen: nn.Parameter) -> Tensor:
         """Its values in fp32, with whatever has been written to it since it was rounded."""
@@ -158,3 +154,25 @@ class DDPEngine(Engine):
         for parameter, values in self._frozen.items():
             if parameter.dtype != torch.float32:
                 parameter.data.copy_(values)
+
+
+class _Replicating(Placement):
+    """Frozen weights wait on the host to be rounded. Not so a base model that rounding leaves as it is."""
+
+    def __init__(self, world: World, working_dtype: torch.dtype) -> None:
+        super().__init__(torch.float32, world)
+        self._working_dtype = working_dtype
+
+    def place(self, model: nn.Module, source: Source | None) -> nn.Module:
+        frozen = set(_frozen_to_round(model)) if self._working_dtype != torch.float32 else set()
+        for name, values in self._weights(model, source):
+            if model.get_parameter(name) in frozen:
+                rounded = values.to(self._working_dtype)
+                values = rounded if adapter_settings(model) and bool((rounded == values).all()) else values.cpu()
+            self._keep(model, name, values)
+        return model
+
+
+def _frozen_to_round(model: nn.Module) -> list[nn.Parameter]:
+    exact = stays_in_fp32(model)
+    return [p for p in model.parameters() if not p.requires_grad and p.is_floating_point() and p not in exact]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from framework.distributed.region import Region
 from framework.optim.state import FlatSlice
 
 _ALIGNMENT = 128
@@ -34,7 +35,8 @@ class FlatWeights:
             flat.grad, group["params"] = self.gradients[of_group], [flat]
             for parameter in parameters:
                 self.spans[parameter] = slice(end, end + parameter.numel())
-                self.slices[parameter] = FlatSlice(parameter.shape, flat, end - start, parameter.numel(), 0)
+                whole = Region.flat(0, parameter.numel())
+                self.slices[parameter] = FlatSlice(parameter.shape, flat, end - start, whole)
                 parameter.data = self._part(self.masters, parameter).copy_(parameter.detach())
                 end += _room(parameter)
         self._stale: set[nn.Parameter] = set()

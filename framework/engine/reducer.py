@@ -18,7 +18,7 @@ BUCKET_VALUES = 2**24
 class Reducer:
     """Every rank sends the same buckets in the same order, whichever weights its own rows have reached."""
 
-    def __init__(self, weights: FlatWeights, order: Sequence[nn.Parameter], group: dist.ProcessGroup | None) -> None:
+    def __init__(self, weights: FlatWeights, order: Sequence[nn.Parameter]) -> None:
         """`order` is the model's own, whose reverse is about that in which the gradients come."""
         spans, place = weights.spans, {parameter: index for index, parameter in enumerate(order)}
         buckets: list[list[nn.Parameter]] = []
@@ -29,7 +29,6 @@ class Reducer:
             buckets[-1].append(parameter)
         buckets.sort(key=lambda bucket: -place[bucket[0]])
         self._buckets = [(set(b), weights.gradients[spans[b[0]].start : spans[b[-1]].stop]) for b in buckets]
-        self._group = group
         self._ready: set[nn.Parameter] | None = None
         self._sent: list[Any] = []
 
@@ -58,4 +57,4 @@ class Reducer:
         self._ready, self._sent = None, []
 
     def _send(self, gradients: Tensor) -> None:
-        self._sent.append(dist.all_reduce(gradients, group=self._group, async_op=True))
+        self._sent.append(dist.all_reduce(gradients, async_op=True))

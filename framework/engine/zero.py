@@ -2,19 +2,18 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
 import deepspeed
 import torch
-import torch.distributed as dist
 from deepspeed.utils import groups, set_z3_leaf_module
 from torch import Tensor, nn
-from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
+from framework.distributed.region import Region
 from framework.distributed.world import World
 from framework.engine.base import Engine, TensorShard
 from framework.engine.config import EngineConfig
@@ -32,7 +31,7 @@ class ZeroEngine(Engine):
 
     def __init__(self, world: World, config: EngineConfig, accelerator: Any) -> None:
         super().__init__(world, config, accelerator)
-        self.placement = Placement(config.dtype)
+        self.placement = Placement(config.dtype, world)
 
     def prepare(self, module: ModelWithLoss, optimizer: Callable[[], torch.optim.Optimizer]) -> None:
         self.module, self.optimizer = module, optimizer()
@@ -45,7 +44,7 @@ class ZeroEngine(Engine):
         self._slices = dict(self._locate())
         self._check_slices()
         if isinstance(self.optimizer, Muon):
-            self.optimizer.slices, self.optimizer.partitioned = list(self._slices.values()), True
+            self.optimizer.use_slices(list(self._slices.values()), partitioned=True)
 
     def _locate(self) -> Iterator[tuple[nn.Parameter, FlatSlice]]:
         """Where this rank's share of each trained parameter lies in the optimizer's flat tensors."""
@@ -54,27 +53,27 @@ class ZeroEngine(Engine):
         kind = "bit16" if hasattr(self._zero, "bit16_groups") else "bf16"
         members, flats = getattr(self._zero, f"{kind}_groups"), getattr(self._zero, f"{kind}_groups_flat")
         for group, parameters, flat in zip(self.optimizer.param_groups, members, flats, strict=True):
-            size = flat.numel() // self.config.dims.dp_size
+            size = flat.numel() // self.world.size
             for parameter in parameters:
-                at = parameter.storage_offset() - flat.storage_offset() - self.config.dims.dp_rank * size
+                at = parameter.storage_offset() - flat.storage_offset() - self.world.rank * size
                 start, stop = max(at, 0), min(at + parameter.numel(), size)
-                place = (start, stop - start, start - at) if start < stop else (0, 0, 0)
+                place = (start, Region.flat(start - at, stop - start)) if start < stop else (0, Region.flat(0, 0))
                 yield parameter, FlatSlice(parameter.shape, group["params"][0], *place)
 
     def as_release_1_saw_it(self) -> AbstractContextManager[Any]:
         def mapped(parameter: Any, part: FlatSlice) -> FlatSlice:
             if not (mapping := parameter._hp_mapping):
-                return replace(part, start=0, length=0, offset=0)
-            inside = mapping.hp_fragment_address
-            return replace(part, start=inside.start, length=inside.numel, offset=mapping.lp_fragment_address.start)
+                return replace(part, start=0, region=Region.flat(0, 0))
+            inside, offset = mapping.hp_fragment_address, mapping.lp_fragment_address.start
+            return replace(part, start=inside.start, region=Region.flat(offset, inside.numel))
 
         return patch.dict(self._slices, {weight: mapped(weight, part) for weight, part in self._slices.items()})
 
     def _check_slices(self) -> None:
         """What a checkpoint will hold must be what the model computes with, in fp32, and the ranks must have it all."""
         trained = {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
-        lengths = (self._slices[p].length if p in self._slices else 0 for p in trained.values())
-        held = self.world.all_reduce_sum(*lengths, group=self.config.dims.dp_group)
+        lengths = (self._slices[p].region.numel if p in self._slices else 0 for p in trained.values())
+        held = self.world.all_reduce_sum(*lengths)
 
         def compare() -> None:
             for (name, parameter), total in zip(trained.items(), held, strict=True):
@@ -95,7 +94,7 @@ class ZeroEngine(Engine):
         return master.dtype == torch.float32 and torch.equal(rounded.view(torch.int16), working.view(torch.int16))
 
     def _working_slice(self, parameter: Any, part: FlatSlice) -> Tensor:
-        return parameter.detach().reshape(-1)[part.span]
+        return part.region.of(parameter.detach().reshape(-1))
 
     def _accumulate(self, micro: MicroBatch, weight: float, loss_scale: float, *, first: bool, last: bool) -> Loss:
         if self.config.loss_scale:
@@ -114,18 +113,14 @@ class ZeroEngine(Engine):
         part = self._slices[parameter]
         state = moments(self.optimizer, part.flat, self._moments[parameter])
         for kind, flat in {"weight": part.flat, **state}.items():
-            yield TensorShard(kind, name, tuple(part.shape), part.of(flat.detach()), part.offset)
+            yield TensorShard(kind, name, tuple(part.shape), part.of(flat.detach()), part.region)
 
     def hand_back(self) -> None:
         home = torch.device("cpu") if self.forward_is_collective else self.world.device
         weights = {}
         for shard in self.shards(include_frozen=True):
             if shard.kind == "weight" and shard.values.is_floating_point():
-                full = torch.zeros(shard.shape, device=self.world.device)
-                full.view(-1)[shard.offset : shard.offset + len(shard.values)] = shard.values
-                if not shard.replicated:
-                    dist.all_reduce(full, group=self.config.dims.dp_group)
-                weights[shard.name] = full.cpu()
+                weights[shard.name] = self._gathered(shard).float().cpu()
         self.resources.close()
         for name, parameter in self.model.named_parameters():
             parameter.data = weights.pop(name, parameter.data).to(home)
@@ -147,7 +142,7 @@ class Zero3Engine(ZeroEngine):
 
     def __init__(self, world: World, config: EngineConfig, accelerator: Any) -> None:
         super().__init__(world, config, accelerator)
-        self.placement = _Partitioning(config)
+        self.placement = _Partitioning(config, world)
 
     def prepare(self, module: ModelWithLoss, optimizer: Callable[[], torch.optim.Optimizer]) -> None:
         # A block is gathered in one piece. Gathering its parts would hang when ranks route to different experts,
@@ -177,20 +172,20 @@ class Zero3Engine(ZeroEngine):
         for flat, parameters in zip(self._zero.fp32_partitioned_groups_flat, self._zero.fp16_groups, strict=True):
             for parameter in parameters:
                 start = self._zero.grad_position[self._zero.get_param_id(parameter)][1]
-                yield parameter, FlatSlice(shape_of(parameter), flat, start, *self._share(parameter))
+                yield parameter, FlatSlice(shape_of(parameter), flat, start, self._share(parameter))
 
-    def _share(self, parameter: Any) -> tuple[int, int]:
-        """The length, without padding, and the offset of this rank's partition."""
+    def _share(self, parameter: Any) -> Region:
+        """This rank's partition, without its padding."""
         size = parameter.partition_numel()
-        offset = min(self.config.dims.dp_rank * size, parameter.ds_numel)
-        return min(size, parameter.ds_numel - offset), offset
+        offset = min(self.world.rank * size, parameter.ds_numel)
+        return Region.flat(offset, min(size, parameter.ds_numel - offset))
 
     def _working_slice(self, parameter: Any, part: FlatSlice) -> Tensor:
-        return parameter.ds_tensor.detach()[: part.length]
+        return parameter.ds_tensor.detach()[: part.region.numel]
 
     def _frozen_shards(self, name: str, parameter: Any) -> Iterator[TensorShard]:
-        length, offset = self._share(parameter)
-        yield TensorShard("weight", name, tuple(shape_of(parameter)), parameter.ds_tensor.detach()[:length], offset)
+        region, values = self._share(parameter), parameter.ds_tensor.detach()
+        yield TensorShard("weight", name, tuple(shape_of(parameter)), values[: region.numel], region)
 
     def _refresh_working_weights(self) -> None:
         for index in range(len(self._zero.fp16_groups)):
@@ -203,39 +198,23 @@ class Zero3Engine(ZeroEngine):
 class _Partitioning(Placement):
     """Partitions each weight as soon as it has its values."""
 
-    is_collective = True
-
-    def __init__(self, config: EngineConfig) -> None:
-        super().__init__(config.dtype)
+    def __init__(self, config: EngineConfig, world: World) -> None:
+        super().__init__(config.dtype, world)
         self._settings = config.zero and config.zero.tree
         self._partitioned: Any = None
 
-    def keep(self, parameters: Iterable[nn.Parameter]) -> None:
-        new = []
-        for parameter in parameters:
-            if hasattr(parameter, "ds_id"):
-                self._partitioned = parameter
-            else:
-                new.append(parameter)
-        super().keep(new)
+    def _keep(self, model: nn.Module, name: str, values: Tensor) -> None:
+        parameter = model.get_parameter(name)
+        if hasattr(parameter, "ds_id"):  # A user has built the model under `zero.Init`.
+            self._partitioned = parameter
+            return
+        super()._keep(model, name, values)
         if self._partitioned is None:
             _forget_secondary_group()
-            deepspeed.zero.Init(module=nn.ParameterList(new), config_dict_or_path=self._settings)
-            self._partitioned = new[0]
+            deepspeed.zero.Init(module=nn.ParameterList([parameter]), config_dict_or_path=self._settings)
+            self._partitioned = parameter
         else:
-            self._partitioned.convert_to_zero_parameters(param_list=new)
-
-    @contextmanager
-    def loading(self) -> Iterator[None]:
-        _forget_secondary_group()
-        _alive = HfDeepSpeedConfig(self._settings)  # transformers holds only a weak reference to it.
-        try:
-            yield
-        finally:
-            unset_hf_deepspeed_config()
-
-    def gathered(self, parameters: list[nn.Parameter]) -> AbstractContextManager[object]:
-        return deepspeed.zero.GatheredParameters(parameters, modifier_rank=0)
+            self._partitioned.convert_to_zero_parameters(param_list=[parameter])
 
 
 def _input_with_gradient(block: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ from framework.config import Config
 from framework.config.loading import read_mapping
 from framework.config.presets import find_preset
 from framework.config.schema import OptimizerConfig, TrainConfig
-from framework.distributed.parallel_dims import Sharding
+from framework.distributed.parallel_dims import ParallelDims, Sharding
 from framework.engine.zero_options import put, screen, validate
 from framework.errors import UserError
 from framework.model.cost import Cost
@@ -77,8 +77,8 @@ class ZeroConfig:
         implied = rows_per_rank // accumulation if accumulation and rows_per_rank % accumulation == 0 else None
         return self.get("train_micro_batch_size_per_gpu", implied)
 
-    def sharding(self, ranks: int, ranks_on_host: int) -> Sharding:
-        stage = self.get("zero_optimization.stage", 0)
+    def sharding(self, dims: ParallelDims, ranks_on_host: int) -> Sharding:
+        ranks, stage = dims.ranks, self.get("zero_optimization.stage", 0)
         if stage not in range(4):
             raise UserError(f"{self.name}: zero_optimization.stage must be 0, 1, 2 or 3, not {stage!r}")
         offloads = []
@@ -96,12 +96,12 @@ class ZeroConfig:
         if ranks % secondary:
             raise UserError(f"{self.name}: zero_hpz_partition_size is {secondary}, which does not divide {ranks} ranks")
         is_hierarchical = stage == 3 and 1 < secondary < ranks
-        return Sharding(ranks, stage, offloads[0], offloads[1], secondary if is_hierarchical else None)
+        return Sharding(dims, stage, offloads[0], offloads[1], secondary if is_hierarchical else None)
 
     def filled(self, config: Config, precision: str, micro_batch: int, sharding: Sharding, cost: Cost) -> Self:
         """What DeepSpeed is given. A value that contradicts the run's config is an error."""
         batch = config.train.global_batch_size
-        accumulation = batch // sharding.ranks // micro_batch
+        accumulation = batch // sharding.dims.dp_size // micro_batch
         layout = f"on {sharding.ranks} ranks in micro-batches of {micro_batch}"
         derived = f"train.global_batch_size {batch}, {layout}, makes it"
         tree = copy.deepcopy(self.tree)
@@ -129,6 +129,7 @@ class ZeroConfig:
             "zero_optimization.stage3_param_persistence_threshold": 10 * cost.width,
         }
         forced = {
+            "train_batch_size": batch * sharding.dims.sequence,  # DeepSpeed takes each part of a row for a row.
             "zero_force_ds_cpu_optimizer": False,  # Otherwise Accelerate swaps AdamW for Adam with L2 decay.
             "zero_optimization.zero_hpz_partition_size": sharding.secondary_ranks or 1,
             "bf16.check_grad_overflow": True,

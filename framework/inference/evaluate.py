@@ -13,7 +13,6 @@ from framework.config.data import DataConfig
 from framework.data.isolation import choose_isolation
 from framework.data.prepare.pipeline import prepare
 from framework.data.sampling.corpus import open_corpus
-from framework.distributed.parallel_dims import ParallelDims
 from framework.errors import UserError
 from framework.inference.harness import Harness
 from framework.inference.load import LoadedModel, builder_of, load, tokenizer_of, window_of
@@ -74,7 +73,7 @@ def _score_text(loaded: LoadedModel, source: ModelSource, data: DataConfig) -> d
     bar = partial(track, description="Evaluating", console=console, transient=True, disable=not console.is_terminal)
     meters = {}
     for name, count in row_counts(sets, config.eval.max_rows(data.seq_len)).items():
-        meters[name] = measure(loaded.module, sets[name], count, loaded.world, ParallelDims(), micro_batch, bar)
+        meters[name] = measure(loaded.module, sets[name], count, loaded.world, micro_batch, bar)
         if count < len(sets[name]):
             log.info(f"{name}: {count:,} of {len(sets[name]):,} rows were read. eval.max_tokens=null reads all.")
     if not (metrics := report(meters, sets)):

@@ -92,7 +92,7 @@ def load(source: ModelSource, tokenizer: Any, builder: ModelBuilder) -> Iterator
     config, world = source.config, World.join(Launch())
     dtype = DTYPES[choose_precision(config.train.precision, Hardware.of_job(world))]
     attention = builder.choose_attention(world.device.type, dtype)
-    model = builder.build(Placement(dtype), attention, will_be_overwritten=True)
+    model = builder.build(Placement(dtype), attention, will_be_overwritten=source.checkpoint is not None)
     with torch.no_grad(), torch.autocast(world.device.type, dtype, enabled=dtype != torch.float32):
         if source.checkpoint:
             _restore(model, source.checkpoint)
@@ -129,7 +129,8 @@ def _restore(model: nn.Module, checkpoint: Checkpoint) -> None:
             f"and {wanted.get(name, 'missing')} in the model that was built"
         )
     for name in saved:
-        tensors[name].copy_(reader.weight(name))
+        tensors[name].data = tensors[name].data.contiguous()
+    reader.load_weights({name: tensors[name] for name in saved})
 
 
 def _adapted(base: Any, folder: Path) -> nn.Module:

@@ -61,6 +61,7 @@ def fp8_matmuls(model: nn.Module, device: torch.device) -> Iterator[None]:
     log.info("%s compute in fp8%s", counted(len(layers), "linear layer"), ", emulated on CPU" if emulated else "")
     for layer in layers:
         layer.in_fp8, layer.__class__ = (convert_to_float8_training(layer, config=config),), Fp8Linear
+        layer.in_fp8[0]._parameters = layer._parameters  # FSDP2 puts gathered weights there.
     try:
         yield
     finally:

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,9 +31,18 @@ def blocks_of(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Mod
             yield from blocks_of(child, f"{prefix}{name}.")
 
 
-def block_of(name: str, blocks: Iterable[str]) -> str | None:
+def block_of(name: str, blocks: Container[str]) -> str | None:
     """The one of `blocks` that holds the tensor of this name."""
-    return next((block for block in blocks if name.startswith(f"{block}.")), None)
+    prefixes = (name[:end] for end, character in enumerate(name) if character == ".")
+    return next((prefix for prefix in prefixes if prefix in blocks), None)
+
+
+def parts_of(model: nn.Module) -> dict[str, list[str]]:
+    """The names of each block's parameters. Those outside the blocks are the part that has an empty name."""
+    blocks, parts = {name for name, _ in blocks_of(model)}, dict[str, list[str]]()
+    for name, _ in model.named_parameters():
+        parts.setdefault(block_of(name, blocks) or "", []).append(name)
+    return parts
 
 
 def head_of(model: nn.Module) -> nn.Module | None:

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 from unittest.mock import patch
 
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from framework.config.schema import OptimizerConfig
 from framework.distributed.parallel_dims import ParallelDims
+from framework.distributed.region import Region
+from framework.optim.exchange import Exchange, Stack
 from framework.optim.state import FlatSlice, moments
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -31,11 +34,14 @@ class Muon(torch.optim.AdamW):
         self._momentum, self._dims, self._device = config.muon_momentum, dims, device
         # The Gram form needs fp16's three more bits, and its values stay within fp16's range.
         self._dtype = torch.float16 if dtype != torch.float32 and device.type == "cuda" else torch.float32
-        self.slices: list[FlatSlice] | None = None
-        """Set by an engine that hands over flat tensors in place of the parameters."""
-        self.partitioned = False
-        """Whether each rank holds only its own slices."""
+        self._slices: list[FlatSlice] | None = None
+        self._partitioned = False
+        self._exchanges: dict[tuple[int, int], Exchange] = {}
         self._orthogonalize = orthogonalize
+
+    def use_slices(self, slices: list[FlatSlice], *, partitioned: bool) -> None:
+        """For an engine that hands over flat tensors. If they are `partitioned`, each rank holds only its own parts."""
+        self._slices, self._partitioned = slices, partitioned
 
     def compile(self) -> None:
         self._orthogonalize = torch.compile(orthogonalize, dynamic=False)
@@ -44,11 +50,11 @@ class Muon(torch.optim.AdamW):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         with patch.object(self, "param_groups", [group for group in self.param_groups if not group["orthogonalize"]]):
             super().step()
-        for group in self.param_groups:
+        for index, group in enumerate(self.param_groups):
             if group["orthogonalize"] and group["params"]:
-                self._step_matrices(group)
+                self._step_matrices(group, index)
 
-    def _step_matrices(self, group: dict[str, Any]) -> None:
+    def _step_matrices(self, group: dict[str, Any], index: int) -> None:
         weights, gradients = group["params"], [weight.grad for weight in group["params"]]
         if (divisor := getattr(self, "grad_scale", None)) is not None:
             torch._foreach_div_(gradients, divisor)
@@ -57,44 +63,43 @@ class Muon(torch.optim.AdamW):
         torch._foreach_lerp_(gradients, momenta, self._momentum)  # Nesterov's direction takes the gradient's place.
         torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
 
-        if self.slices is None:
-            slices = [FlatSlice(weight.shape, weight, 0, weight.numel(), 0) for weight in weights]
+        if self._slices is None:
+            slices = [FlatSlice(weight.shape, weight, 0, Region.flat(0, weight.numel())) for weight in weights]
         else:
-            slices = [part for part in self.slices if any(part.flat is flat for flat in weights)]
-        stacks = _stacks(slices, _STACK_ELEMENTS[self._device.type], self._dims.dp_size)
-        for first in range(0, len(stacks), self._dims.dp_size):
-            self._apply(stacks[first : first + self._dims.dp_size], group["lr"])
+            flats = set(weights)
+            slices = [part for part in self._slices if part.flat in flats]
+        ranks = self._dims.ranks // self._dims.replicate
+        stacks = _stacks(slices, _STACK_ELEMENTS[self._device.type], ranks)
+        for first in range(0, len(stacks), ranks):  # In each turn, rank r orthogonalises stack r.
+            turn = stacks[first : first + ranks]
+            for part, update in self._of_parts(turn, (index, first)) if self._partitioned else self._of_wholes(turn):
+                # This size is about that of an AdamW update, whichever way round the matrix is stored.
+                size = 0.2 * math.sqrt(max(part.shape[-2:]))
+                part.of(part.flat).add_(update.to(part.flat.device), alpha=-group["lr"] * size)
 
-    def _apply(self, stacks: list[list[FlatSlice]], lr: float) -> None:
-        """Rank r orthogonalises stack r, and sends the result to the others."""
-        rank = self._dims.dp_rank
-        directions = [self._collect(stack, owner) for owner, stack in enumerate(stacks)]
-        if (mine := directions[rank] if rank < len(stacks) else None) is not None:
-            matrices = mine.view(-1, *stacks[rank][0].shape[-2:])
-            matrices.copy_(self._orthogonalize(matrices, self._dtype))
-        for owner, (stack, update) in enumerate(zip(stacks, directions, strict=True)):
-            update = self._zeros_for(stack) if update is None else update
-            if self._dims.dp_size > 1:
-                dist.broadcast(update, group=self._dims.dp_group, group_src=owner)
-            # This size is about that of an AdamW update, whichever way round the matrix is stored.
-            size = 0.2 * math.sqrt(max(stack[0].shape[-2:]))
-            for row, part in zip(update, stack, strict=True):
-                part.of(part.flat).add_(row[part.span].to(part.flat.device), alpha=-lr * size)
+    def _of_parts(self, stacks: list[Stack], turn: tuple[int, int]) -> list[tuple[FlatSlice, Tensor]]:
+        if turn not in self._exchanges:
+            self._exchanges[turn] = Exchange(stacks, self._dims.replica_group(self._device.type), self._device)
+        exchange = self._exchanges[turn]
+        directions = exchange.gather()
+        return exchange.scatter(None if directions is None else self._update_for(directions))
 
-    def _collect(self, stack: list[FlatSlice], owner: int) -> Tensor | None:
-        """The stack's full directions, a row for each parameter, on its owner alone."""
-        is_owner, partitioned = owner == self._dims.dp_rank, self.partitioned
-        if not (is_owner or partitioned):
-            return None
-        rows = self._zeros_for(stack)
-        for row, part in zip(rows, stack, strict=True):
-            row[part.span] = part.of(part.flat.grad)  # type: ignore[arg-type]
-        if partitioned:
-            dist.reduce(rows, group=self._dims.dp_group, group_dst=owner)
-        return rows if is_owner else None
+    def _of_wholes(self, stacks: list[Stack]) -> Iterator[tuple[FlatSlice, Tensor]]:
+        """Every rank has all directions, and gets the results from their owners."""
+        rank = self._dims.rank
+        if rank < len(stacks):
+            directions = [part.of(part.flat.grad).view(part.shape) for part in stacks[rank]]  # type: ignore[arg-type]
+            own = self._update_for(torch.stack(directions))
+        for owner, stack in enumerate(stacks):
+            update = own if owner == rank else torch.empty(len(stack), *stack[0].shape, device=self._device)
+            if self._dims.ranks > 1:
+                dist.broadcast(update, owner)
+            yield from zip(stack, update.flatten(1), strict=True)
 
-    def _zeros_for(self, stack: list[FlatSlice]) -> Tensor:
-        return torch.zeros(len(stack), stack[0].shape.numel(), device=self._device)
+    def _update_for(self, directions: Tensor) -> Tensor:
+        matrices = directions.view(-1, *directions.shape[-2:])
+        matrices.copy_(self._orthogonalize(matrices, self._dtype))
+        return directions
 
 
 def orthogonalize(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -125,11 +130,15 @@ def _newton_schulz(x: Tensor, iterations: int) -> Tensor:
     return product @ x
 
 
-def _stacks(slices: list[FlatSlice], limit: int, ranks: int) -> list[list[FlatSlice]]:
+def _stacks(slices: list[FlatSlice], limit: int, ranks: int) -> list[Stack]:
     """The slices in stacks of one shape, enough for all ranks. Each has at most `limit` values, or one matrix."""
     by_shape = defaultdict(list)
     for part in slices:
-        by_shape[part.shape].append(part)
+        # A mixture's experts are one parameter, which may be too large for one rank.
+        height = max(1, limit // part.shape[1:].numel()) if len(part.shape) > 2 else part.shape[0]
+        for first in range(0, part.shape[0], height):
+            piece = part.rows(range(first, min(first + height, part.shape[0])))
+            by_shape[piece.shape].append(piece)
     stacks = []
     for shape, alike in by_shape.items():
         height = max(1, min(limit // shape.numel(), -(-len(alike) // ranks)))

@@ -5,24 +5,25 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from framework.distributed.region import Region
+
 
 @dataclass(frozen=True)
 class FlatSlice:
-    """A rank's share of a parameter: `length` values from `offset` on, at `start` in the optimizer's `flat`."""
+    """A rank's share of a parameter: the values of `region`, at `start` in the optimizer's `flat`."""
 
     shape: torch.Size
     flat: Tensor
     start: int
-    length: int
-    offset: int
-
-    @property
-    def span(self) -> slice:
-        """Its place in the flattened parameter."""
-        return slice(self.offset, self.offset + self.length)
+    region: Region
 
     def of(self, like_flat: Tensor) -> Tensor:
-        return like_flat.view(-1)[self.start : self.start + self.length]
+        return like_flat.view(-1)[self.start : self.start + self.region.numel]
+
+    def rows(self, rows: range) -> "FlatSlice":
+        """The rank's share of `parameter[rows]`."""
+        skipped, region = self.region.in_rows(self.shape, rows)
+        return FlatSlice(torch.Size([len(rows), *self.shape[1:]]), self.flat, self.start + skipped, region)
 
 
 def moments(optimizer: torch.optim.Optimizer, weight: Tensor, names: tuple[str, ...]) -> dict[str, Tensor]:

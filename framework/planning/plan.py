@@ -166,4 +166,5 @@ class _Sizer:
     def checkpoint_bytes(self, engine: EngineConfig) -> int:
         cost = self.spec.cost
         frozen = 0 if self.spec.config.model.lora else cost.parameters - cost.trainable
-        return 4 * (cost.trainable + cost.moments) + (engine.dtype.itemsize if engine.zero else 4) * frozen
+        each = engine.dtype.itemsize if engine.sharding.is_partitioned else 4
+        return 4 * (cost.trainable + cost.moments) + each * frozen

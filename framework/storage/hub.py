@@ -4,8 +4,13 @@ Loaders all over the project name a repository, so the pins are global for the l
 """
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+from unittest.mock import patch
+
+T = TypeVar("T")
 
 AS_PREPARED = ""
 """The pin of a dataset whose commit is unknown. Its existing token store is then used as it is."""
@@ -54,3 +59,25 @@ def model_commit(name: str) -> str | None:
     if commit := getattr(revision, "resolved", None):
         pin({model_key(name): commit})
     return commit
+
+
+def has_pinned_models() -> bool:
+    return any(key.startswith(model_key("")) for key in pins())
+
+
+def cached_model_files() -> list[Path]:
+    """The files of the pinned models that this machine has downloaded, relative to the hub's cache."""
+    from huggingface_hub import constants
+
+    cache, models = Path(constants.HF_HUB_CACHE), [key for key in pins() if key.startswith(model_key(""))]
+    snapshots = (cache / key.replace("/", "--") / "snapshots" / pins()[key] for key in models)
+    return [path.relative_to(cache) for snapshot in snapshots for path in snapshot.rglob("*")]
+
+
+def offline_if_cached(files: Sequence[Path], load: Callable[[], T]) -> T:
+    """Even at a pinned commit, transformers makes several requests for a model that it has in its cache."""
+    from huggingface_hub import constants
+
+    is_cached = bool(files) and all(Path(constants.HF_HUB_CACHE, file).exists() for file in files)
+    with patch.object(constants, "HF_HUB_OFFLINE", constants.HF_HUB_OFFLINE or is_cached):
+        return load()

@@ -143,6 +143,7 @@ class Checkpointer:
             "rules": BEHAVIOUR_VERSION,
             "hub": hub.pins(),
             "exports": self._exports,
+            "exported_through": self._retention.exported_through,
             "identity": self._identity,
             "config": run.config.model_dump(mode="json"),
             "state": run.state.to_json(),

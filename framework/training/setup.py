@@ -21,9 +21,11 @@ from framework.checkpoint.resume_point import ResumePoint, find_resume_point
 from framework.checkpoint.state import State
 from framework.config import Config
 from framework.data.isolation import choose_isolation
+from framework.distributed.downloads import load_in_turns
 from framework.engine import Engine, open_engine
 from framework.engine.devices import peak_flops
 from framework.engine.hardware import Hardware
+from framework.engine.split_check import check_split
 from framework.errors import UserError, first_line
 from framework.logs import counted
 from framework.model.activation_checkpoint import checkpoint_activations
@@ -31,6 +33,7 @@ from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import LossConfig, ModelWithLoss
 from framework.model.probes.isolation import obstacle_to_isolation
 from framework.model.probes.loss import find_training_loss
+from framework.model.probes.sequence import check_split_rows
 from framework.model.probes.trial import Trial
 from framework.model.structure import attention_of, parameter_roles
 from framework.optim.build import build_optimizer
@@ -64,9 +67,11 @@ def prepare_job(job: Job, resume_point: ResumePoint, inputs: UserInputs) -> tupl
     world, saved = job.world, resume_point.state.isolated
 
     def get_tokenizer(config: Config) -> Any:
-        return world.run_rank0_first(lambda: inputs.get_tokenizer(config, resume_point.model_folder))
+        load = partial(inputs.get_tokenizer, config, resume_point.model_folder)
+        return world.run_rank0_first(load) if config.tokenizer.train else load_in_turns(world, load)
 
-    spec = RunSpec.of(job.config, resume_point, Hardware.of_job(world), get_tokenizer, inputs, world.rank)
+    hardware, in_turns = Hardware.of_job(world), partial(load_in_turns, world)
+    spec = RunSpec.of(job.config, resume_point, hardware, get_tokenizer, inputs, world.rank, in_turns)
     check_identity(resume_point, spec.config, spec.identity())
     spec.encoded_prompts()
     # The data is opened with the checkpoint's isolation, to be compared. `build_loop` reopens it if that changes.
@@ -83,12 +88,14 @@ def build_loop(job: Job, spec: RunSpec, data: DataPlan, callbacks: Sequence[Call
     _log_model(spec)
 
     with job.watchdog.timing("Building the model"):
+        check_split(spec.builder.meta_model, config.model.lora, spec.engine.dims, world)
         _build_model(spec, engine)
         trial = Trial(spec.builder.tokens, spec.cost.seq_len, world.device)
         _check_working_weights(engine, trial)
         with engine.inference():
             loss = find_training_loss(engine.module, trial, config.model, spec.builder.meta_model)
             isolated = _isolates(spec, partial(obstacle_to_isolation, loss, trial))
+            check_split_rows(engine.module, loss, trial, world)
     if isolated != data.isolated:
         data = DataPlan.open(spec, world, data.sources, isolated)
     speedups = enter(speed_up(engine, spec, data, loss))
@@ -137,12 +144,12 @@ def _build_model(spec: RunSpec, engine: Engine) -> None:
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError("No parameter of the model requires a gradient, so there is nothing to train")
     engine.prepare(
-        engine.resources.enter_context(closing(ModelWithLoss(model).train())),
+        engine.resources.enter_context(closing(ModelWithLoss(model, chosen.dims, world.device.type).train())),
         lambda: build_optimizer(
             parameter_roles(model), config.optimizer, world, chosen.dims, chosen.dtype, chosen.sharding
         ),
     )
-    if spec.inputs.model is not None and not chosen.zero:
+    if spec.inputs.model is not None and not chosen.sharding.is_partitioned:
         engine.resources.callback(engine.hand_back)
 
 

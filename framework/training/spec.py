@@ -1,7 +1,9 @@
 """All that is decided about a run before it has weights or tokens. `run`, `plan` and `submit` share it."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -22,6 +24,7 @@ from framework.model.compile import wants_compilation
 from framework.model.cost import Cost
 from framework.model.fp8 import check_fp8
 from framework.model.generation import encode_prompt
+from framework.model.parallel.plans import check_layout
 from framework.model.structure import context_of, takes_positions
 from framework.training.inputs import UserInputs
 
@@ -50,12 +53,18 @@ class RunSpec:
         get_tokenizer: Callable[[Config], Any],
         inputs: UserInputs | None = None,
         rank: int = 0,
+        in_turns: Callable[[Callable[[], Any]], Any] = operator.call,
     ) -> Self:
-        """The cheapest checks come first. This makes no collective call, unless `get_tokenizer` does."""
+        """The cheapest checks come first. `in_turns` runs what may ask the hub.
+
+        This makes no collective call, unless that or `get_tokenizer` does.
+        """
         config, inputs = resume_point.as_begun(config), inputs or UserInputs()
-        batches = BatchSchedule.of(config, ParallelDims(dp_size=hardware.ranks, dp_rank=rank))
+        batches = BatchSchedule.of(config, ParallelDims.of(config.parallel, hardware.ranks, rank))
         tokenizer = get_tokenizer(config)
-        builder = ModelBuilder(config, tokenizer, inputs.model)
+        make_builder = partial(ModelBuilder, config, tokenizer, inputs.model)
+        builder = make_builder() if config.model.factory else in_turns(make_builder)
+        check_layout(builder.meta_model, batches.dims)
         if inputs.train_data is None:
             builder.check_context(config.data.seq_len)
             items, seq_len = None, config.data.seq_len

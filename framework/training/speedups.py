@@ -43,7 +43,7 @@ def speed_up(engine: Engine, spec: RunSpec, data: DataPlan, loss: LossConfig) ->
     )
     graphs = _choose_graphs(spec, data, loss, on_gpu)
     # Without graphs, one compiled decoder spares the host most launches. Ranks need blocks, to overlap their traffic.
-    is_alone = spec.engine.dims.dp_size == 1 and not spec.engine.zero
+    is_alone = world.size == 1 and not spec.engine.sharding.is_partitioned
     whole = on_gpu and is_alone and not graphs and is_stock(spec.builder.meta_model)
     with ExitStack() as stack:
         if config.fp8:
@@ -71,6 +71,7 @@ def _choose_graphs(spec: RunSpec, data: DataPlan, loss: LossConfig, on_gpu: bool
         return True
     # Ranks reduce their gradients only after a replay, and so lose more than they gain unless the blocks are small.
     block_flops = cost.flops_per_token * engine.micro_batch * cost.seq_len / max(1, len(cost.block_activations))
-    pays = engine.dims.dp_size == 1 or block_flops < _HOST_BOUND_FLOPS
-    is_possible = on_gpu and not (engine.zero or data.padded or loss.own_loss) and is_stock(spec.builder.meta_model)
+    pays = engine.dims.ranks == 1 or block_flops < _HOST_BOUND_FLOPS
+    communicates = engine.sharding.is_partitioned or engine.dims.sequence > 1
+    is_possible = on_gpu and not (communicates or data.padded or loss.own_loss) and is_stock(spec.builder.meta_model)
     return wanted == "auto" and is_possible and pays

@@ -72,14 +72,15 @@ class TrainStep:
 
     def _micro_batches(self, step: int, batch: Batch) -> Iterator[MicroBatch]:
         """Each is seeded just before its forward pass, by its place in the global batch and not by its rank."""
-        config, run = self.engine.config, self._run
+        config, dims, run = self.engine.config, self.engine.config.dims, self._run
+        part = [dims.sequence_rank] if dims.sequence_rank else []  # Tensor-parallel ranks must drop the same values.
         for index in range(config.accumulation):
-            seed_everything(run.config.run.seed, "step", step, config.dims.dp_rank * config.accumulation + index)
+            seed_everything(run.config.run.seed, "step", step, dims.dp_rank * config.accumulation + index, *part)
             rows = slice(index * config.micro_batch, (index + 1) * config.micro_batch)
-            yield MicroBatch.of(batch, rows, run.world.device, trim=self._trim)
+            yield MicroBatch.of(batch, rows, run.world.device, trim=self._trim, dims=dims)
 
     def _sum_over_ranks(self, *values: float) -> list[float]:
-        return self._run.world.all_reduce_sum(*values, group=self.engine.config.dims.dp_group)
+        return self._run.world.all_reduce_sum(*(value * self.engine.config.dims.counts_rows for value in values))
 
     def _skip(self, step: int, reason: str) -> None:
         self._run.state.skipped_steps += 1

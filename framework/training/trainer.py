@@ -82,7 +82,8 @@ class Trainer:
             came_in_fp32 = self._inputs.model is not None and has_fp32_weights(self._inputs.model)
             loop = build_loop(job, spec, data, self._callbacks)
             loop.train()
-            if spec.engine.zero and came_in_fp32:  # This needs every rank, and so cannot follow a failure.
+            # This needs every rank, and so cannot follow a failure. FSDP2 has trained a copy.
+            if (spec.engine.zero and came_in_fp32) or (spec.engine.dims.fsdp and self._inputs.model is not None):
                 loop.train_step.engine.hand_back()
             if stop := loop.run.stopped:
                 return Outcome(loop.run.step, None, stop.reason)

@@ -37,8 +37,8 @@ def is_step_6(*arguments):
 
 
 PHASES = {
-    "before the shard": (4, lambda: die_in(writer, "write_tensors", is_step_6)),
-    "after the shard": (4, lambda: die_in(writer, "write_tensors", is_step_6, after=True)),
+    "before the shard": (4, lambda: die_in(writer, "write_slices", is_step_6)),
+    "after the shard": (4, lambda: die_in(writer, "write_slices", is_step_6, after=True)),
     "after the manifest": (4, lambda: die_in(writer, "write_manifest", is_step_6, after=True)),
     "after the rename": (6, lambda: die_in(pathlib.Path, "rename", is_step_6, after=True)),
     "in the rotation": (6, lambda: die_in(shutil, "rmtree", lambda path: "step-00000004" in str(path))),
@@ -69,7 +69,9 @@ DAMAGE = {
     "a shard cut short": lambda folder: os.truncate(folder / "rank-00001.safetensors", 9000),
     "an empty shard": lambda folder: os.truncate(folder / "rank-00001.safetensors", 0),
     "a missing shard": lambda folder: (folder / "rank-00000.safetensors").unlink(),
-    "a flipped bit": lambda folder: flip_a_bit(folder / "rank-00001.safetensors", -5),
+    "a flipped bit": lambda folder: flip_a_bit(folder / "rank-00001.safetensors", -50),
+    "a flipped bit in the checksums": lambda folder: flip_a_bit(folder / "rank-00001.safetensors", -5),
+    "a flipped bit in the header": lambda folder: flip_a_bit(folder / "rank-00001.safetensors", 200),
     "a missing manifest": lambda folder: (folder / "manifest.json").unlink(),
     "a torn manifest": lambda folder: os.truncate(folder / "manifest.json", 100),
     "an edited manifest": lambda folder: (folder / "manifest.json").write_text(
@@ -128,9 +130,9 @@ def test_a_whole_checkpoint_exists_at_every_moment_with_keep_1_and_a_slow_rank(t
     config = tiny("run", "checkpoint={every: 1, keep: 1}", "train.duration=12")
 
     def work():
-        write = writer.write_tensors
+        write = writer.write_slices
         if os.environ["RANK"] == "1":
-            writer.write_tensors = lambda *arguments: (time.sleep(0.15), write(*arguments))[1]
+            writer.write_slices = lambda *arguments: (time.sleep(0.15), write(*arguments))[1]
         Trainer(config).train()
 
     seen = set()
@@ -176,13 +178,13 @@ def test_a_full_disk_is_named_as_the_cause(tiny):
 def test_training_goes_on_while_a_save_is_written_and_does_not_change_it(tiny, monkeypatch):
     import threading
 
-    reached_step_7, write = threading.Event(), writer.write_tensors
-    monkeypatch.setattr(writer, "write_tensors", lambda *arguments: reached_step_7.wait(60) and write(*arguments))
+    reached_step_7, write = threading.Event(), writer.write_slices
+    monkeypatch.setattr(writer, "write_slices", lambda *arguments: reached_step_7.wait(60) and write(*arguments))
     config, foreground = tiny(), tiny("foreground", "checkpoint.background=false")
     rows = train(config, callbacks=[At(7, lambda _: reached_step_7.set())])
     train(foreground)
     first, second = (Checkpoint.open(c.run.dir / "checkpoints/step-00000004").manifest for c in (config, foreground))
-    assert first["tensors"] == second["tensors"]
+    assert first["files"] == second["files"]
     assert [row["step"] for row in rows if "checkpoint/stall_seconds" in row] == [4, 8]
 
 

@@ -20,6 +20,11 @@ ENGINES = {
     **{f"zero{n}_offload": (2, [f"train.deepspeed=zero{n}_offload", "train.micro_batch_size=1"]) for n in (1, 2, 3)},
     "zero3, nothing kept": (2, [ZERO3, "model.gradient_checkpointing=true"]),
     "zero2 on one rank": (1, ["train.deepspeed=zero2"]),
+    "fsdp": (2, ["parallel.fsdp=true", "train.micro_batch_size=1"]),
+    "fsdp on one rank": (1, ["parallel.fsdp=true"]),
+    "hsdp, recomputing": (4, ["parallel.replicate=2", "model.gradient_checkpointing=true"]),
+    "tensor": (3, ["parallel.tensor=3", "train.micro_batch_size=2"]),
+    "sequence, with rows that it must pad": (3, ["parallel.sequence=3", "data.seq_len=63", "train.micro_batch_size=1"]),
 }
 
 
@@ -40,26 +45,26 @@ def test_every_engine_matches_a_plain_loop_with_uneven_masks(whole_batch, engine
     torch.testing.assert_close(weights(config), dict(reference.named_parameters()), atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("engine", ["ddp, accumulating", "zero1", "zero2", "zero3", "zero2_offload"])
+@pytest.mark.parametrize("engine", ["ddp, accumulating", "zero1", "zero2", "zero3", "zero2_offload", "fsdp", "tensor"])
 def test_bf16_stays_close_to_fp32(whole_batch, engine):
     ranks, overrides = ENGINES[engine]
     rows = train(whole_batch("train.precision=bf16", *overrides), ranks, model=llama(), train_data=uneven_rows())
     assert_close(rows, plain_loop(llama(), uneven_rows()), tolerance=2e-2)
 
 
-@pytest.mark.parametrize("engine", ["null", "zero1", "zero2", "zero3"])
+@pytest.mark.parametrize("engine", ["ddp", "zero1", "zero2", "zero3", "fsdp"])
 def test_bf16_gradients_accumulate_in_fp32(whole_batch, engine):
     """64 equal gradients summed in bf16 would lose about a percent."""
     norms = []
     for copies in (2, 128):
         overrides = [f"train.global_batch_size={copies}", "train.micro_batch_size=1", "train.duration=1"]
-        config = whole_batch(*overrides, "train.precision=bf16", f"train.deepspeed={engine}", name=f"{copies}")
+        config = whole_batch(*overrides, "train.precision=bf16", *ENGINES[engine][1], name=f"{copies}")
         row = {"input_ids": uneven_rows()[0]["input_ids"][:9]}
         norms.append(train(config, 2, model=llama(), train_data=[row] * copies)[0]["train/grad_norm"])
     assert norms[1] == pytest.approx(norms[0], rel=1e-5)
 
 
-@pytest.mark.parametrize("engine", ["one process", "zero1", "zero2", "zero3"])
+@pytest.mark.parametrize("engine", ["one process", "zero1", "zero2", "zero3", "fsdp"])
 def test_fp16_scales_its_loss_and_skips_the_steps_that_overflow(whole_batch, engine):
     ranks, overrides = ENGINES[engine]
     config = whole_batch("train.precision=fp16", "train.duration=12", "schedule.name=constant", *overrides)
@@ -82,7 +87,7 @@ def test_fp16_scales_its_loss_and_skips_the_steps_that_overflow(whole_batch, eng
     assert rows[-1]["train/loss"] < first["train/loss"] - 0.1
 
 
-@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3, nothing kept"])
+@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3, nothing kept", "fsdp", "tensor"])
 def test_a_rank_without_targets_leaves_the_mean_right(whole_batch, engine):
     ranks, overrides = ENGINES[engine]
     items = uneven_rows((0, 0, 0, 9))

@@ -12,12 +12,11 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from runs import saved_tensors
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from framework import Trainer, UserError, load_config
-from framework.checkpoint.manifest import Checkpoint
-from framework.checkpoint.reader import CheckpointReader
 
 VOCABULARY = 96
 IDS = torch.randint(10, 80, (2, 13), generator=torch.Generator().manual_seed(0))
@@ -68,19 +67,19 @@ SPECIAL = {
 }
 
 
-def small(kind):
+def small(kind, sizes=SIZES):
     """The keys of a tiny config of this class."""
     default, keys = vars(kind()), {}
     for name in inspect.signature(kind).parameters:
         value = default.get(name)
         if isinstance(value, PreTrainedConfig):
-            keys[name] = {"model_type": value.model_type, **small(type(value))}
+            keys[name] = {"model_type": value.model_type, **small(type(value), sizes)}
         elif re.search("drop|jitter", name) and isinstance(value, float):
             keys[name] = 0.0
         elif name == "is_decoder":
             keys[name] = True
         elif type(value) is int or (value is None and re.fullmatch(UNSET, name)):
-            keys |= next(({name: size} for pattern, size in SIZES.items() if re.fullmatch(pattern, name)), {})
+            keys |= next(({name: size} for pattern, size in sizes.items() if re.fullmatch(pattern, name)), {})
     if "qk_rope_head_dim" in keys:
         keys.pop("head_dim", None)
     return keys | SPECIAL.get(kind.model_type, {})
@@ -122,21 +121,20 @@ def compare(model, base, folder):
         "schedule": {"name": "constant", "warmup": 0},
     }
     Trainer(load_config(settings), train_data=[{"input_ids": ids} for ids in IDS], tokenizer=tokenizer()).train()
-    reader = CheckpointReader(Checkpoint.find(folder))
+    saved = saved_tensors(folder)
     largest = max(p.grad.abs().max().item() for p in model.parameters() if p.grad is not None)
     for name, parameter in model.named_parameters():
         if parameter.grad is None:
-            assert torch.equal(reader.weight(name), parameter), f"{name} gets no gradient, and has changed"
+            assert torch.equal(saved[f"weight/{name}"], parameter), f"{name} gets no gradient, and has changed"
             continue
-        reader._fill(f"exp_avg/{name}", moment := torch.empty(parameter.numel()), 0)
         torch.testing.assert_close(
-            10 * moment,
-            parameter.grad.flatten(),
+            10 * saved[f"exp_avg/{name}"],
+            parameter.grad,
             rtol=1e-4,
             atol=1e-5 * largest,
             msg=lambda text, name=name: f"{name}: {text}",
         )
-        parameter.data = reader.weight(name)
+        parameter.data = saved[f"weight/{name}"]
     exported, report = AutoModelForCausalLM.from_pretrained(folder / "final", output_loading_info=True)
     assert not any(report.values()), report
     with torch.no_grad():

@@ -11,6 +11,9 @@ from ranks import on_ranks
 from framework import Callback, Trainer, load_config
 from framework.checkpoint.manifest import Checkpoint
 from framework.checkpoint.reader import CheckpointReader
+from framework.checkpoint.tensors import DTYPES_BY_NAME
+from framework.distributed.region import Region
+from framework.engine import TensorShard
 from framework.storage.run_folder import RunFolder
 
 ROOT = Path(__file__).parents[2]
@@ -37,8 +40,8 @@ def tiny_config(folder, corpus, *overrides):
 
 
 def train(config, ranks=1, **given):
-    """Train, and return the rows of metrics. Several ranks, or DeepSpeed, get processes of their own."""
-    if ranks == 1 and not config.train.deepspeed:
+    """Train, and return the rows of metrics. Several ranks, DeepSpeed and FSDP2 get processes of their own."""
+    if ranks == 1 and not (config.train.deepspeed or config.parallel.uses_fsdp):
         Trainer(config, **given).train()
     else:
         on_ranks(ranks, lambda: Trainer(config, **given).train())
@@ -62,15 +65,27 @@ def assert_close(rows, expected, tolerance=1e-5):
 
 
 def assert_same_run(config, other):
-    """Bit for bit: every row of metrics, and every weight."""
+    """Bit for bit: every row of metrics, and every weight and moment."""
     assert curve(metrics(config)) == curve(metrics(other))
-    torch.testing.assert_close(weights(config), weights(other), rtol=0, atol=0)
+    torch.testing.assert_close(saved_tensors(config.run.dir), saved_tensors(other.run.dir), rtol=0, atol=0)
 
 
 def weights(config):
     """Those of the newest checkpoint."""
     reader = CheckpointReader(Checkpoint.find(config.run.dir))
     return {name: reader.weight(name) for name in reader.weights}
+
+
+def saved_tensors(folder):
+    """The weights and the moments of a run's newest checkpoint, by key."""
+    checkpoint, shards = Checkpoint.find(folder), []
+    for key, entry in checkpoint.manifest["tensors"].items():
+        values = torch.empty(entry["shape"], dtype=DTYPES_BY_NAME[entry["dtype"]])
+        shards.append(
+            TensorShard(*key.split("/"), tuple(values.shape), values.view(-1), Region.flat(0, values.numel()))
+        )
+    CheckpointReader(checkpoint).load(shards)
+    return {shard.key: shard.values.view(shard.shape) for shard in shards}
 
 
 def saved_steps(config):

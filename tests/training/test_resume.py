@@ -85,8 +85,9 @@ def test_a_rank_writes_only_its_own_share(tiny):
     train(config, 3)
     sizes = [file.stat().st_size for file in (config.run.dir / "checkpoints/step-00000001").glob("*.safetensors")]
     assert len(sizes) == 3 and max(sizes) < 1.1 * min(sizes)
-    slices = Checkpoint.find(config.run.dir).manifest["tensors"]["exp_avg/model.norm.weight"]["slices"]
-    assert [entry[:3] for entry in slices] == [[0, 0, 6], [1, 6, 6], [2, 12, 6]]
+    manifest = Checkpoint.find(config.run.dir).manifest
+    (layout,) = manifest["tensors"]["exp_avg/model.norm.weight"]["layouts"]
+    assert manifest["layouts"][layout] == [[0, 0, 6], [1, 6, 6], [2, 12, 6]]
 
 
 def test_the_fp16_loss_scale_goes_from_one_engine_to_another(tiny):

@@ -21,8 +21,9 @@ class BatchSchedule:
         size, ranks = config.train.global_batch_size, dims.dp_size
         rows, rest = divmod(size, ranks)
         if rest:
+            sharers = f"{ranks} ranks" if ranks == dims.ranks else f"{ranks} groups of {dims.ranks // ranks} ranks"
             raise UserError(
-                f"train.global_batch_size is {size}, which {ranks} ranks cannot share evenly. "
+                f"train.global_batch_size is {size}, which {sharers} cannot share evenly. "
                 f"Make it a multiple, such as {(rows + 1) * ranks}, or start another number of ranks."
             )
         if rows * config.data.seq_len > limits.TOKENS_A_RANK:

@@ -3,7 +3,6 @@
 import copy
 import json
 import logging
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,30 +10,30 @@ import torch
 import torchinfo
 import xxhash
 from accelerate import init_empty_weights
-from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.utils import is_flash_attn_2_available
 
 from framework import limits
 from framework.config import Config
 from framework.data.encoder import HFTokenizer
+from framework.distributed.downloads import load_in_turns
 from framework.errors import UserError, first_line
 from framework.logs import counted
 from framework.model.building import architecture
 from framework.model.building.factory import call_factory
-from framework.model.building.init import materialize
+from framework.model.building.init import drawn
 from framework.model.building.lora import adapter_settings, add_adapters, base_fingerprint
-from framework.model.building.placement import Placement
+from framework.model.building.placement import Placement, taken_from
+from framework.model.building.pretrained import generation_config_of, load_pretrained
 from framework.model.building.unused import unused_parameters
 from framework.model.building.vocabulary import grow_vocabulary, trained_rows
 from framework.model.mamba import speed_up_scans
-from framework.model.structure import attention_of, context_of, meta_copy, persistent_buffers
+from framework.model.structure import attention_of, block_of, context_of, meta_copy, persistent_buffers
 from framework.model.tokenizer import vocabulary_size
 from framework.redaction import without_secrets
 from framework.seeds import seed_everything
-from framework.storage import hub
-from framework.storage.retry import io_failure, retried_lookups, retry_loading
+from framework.storage.retry import io_failure
 
 log = logging.getLogger(__name__)
 
@@ -190,8 +189,12 @@ class ModelBuilder:
         return _FLASH if fits and is_flash_attn_2_available() and torch.cuda.get_device_capability() >= (8, 0) else None
 
     def build(self, placement: Placement, attention: str | None = None, will_be_overwritten: bool = False) -> nn.Module:
-        """The model with its first weights, or with zeros if a checkpoint will overwrite fresh ones."""
+        """The model with its first weights, or with zeros if a checkpoint will overwrite them all.
+
+        This is a collective call.
+        """
         settings, seed = self._config.model, self._config.run.seed
+        is_blank = will_be_overwritten and not settings.lora
         seed_everything(seed, "model")
         try:
             if self._given is not None:
@@ -200,56 +203,43 @@ class ModelBuilder:
                 if attention:
                     model.set_attn_implementation(attention)
             elif settings.pretrained:
-                model = self._pretrained(placement, attention)
+                model = self._pretrained(placement, attention, is_blank)
             else:
                 model = self._on_meta(self._architecture, attention)
-                materialize(model, placement, None if will_be_overwritten else seed)
         except ImportError as error:
             raise UserError(f"model: {first_line(error)}") from None
         if self._new_rows:
-            grow_vocabulary(model, self._new_rows.start, self._new_rows.stop, placement, seed)
+            grow_vocabulary(model, self._new_rows.start, self._new_rows.stop, seed)
         if settings.lora:
             seed_everything(seed, "adapters")
             add_adapters(model, settings.lora, train_embeddings=bool(self._new_rows))
         _freeze(model, self._frozen)
+        if self._given is not None:
+            model = placement.adopt(model)
+        elif is_blank:
+            model = placement.place(model, None)
+        else:
+            model = placement.place(model, taken_from(model) if settings.pretrained else drawn(model, seed))
         speed_up_scans(model)
-        placement.keep(model.parameters())
         return model
 
-    def _pretrained(self, placement: Placement, attention: str | None) -> PreTrainedModel:
-        settings = self._config.model
+    def _pretrained(self, placement: Placement, attention: str | None, is_blank: bool) -> PreTrainedModel:
+        """It has the weights of this rank's own parts."""
+        settings, world, owners = self._config.model, placement.world, placement.owners(self.meta_model)
+        seed = self._config.run.seed
+        unread = [
+            name.replace(".base_layer.", ".")
+            for name, _ in self.meta_model.named_parameters(remove_duplicate=False)
+            if is_blank or owners.get(block_of(name, owners) or "") != world.rank
+        ]
 
-        def load() -> tuple[PreTrainedModel, dict[str, Any]]:
-            return AutoModelForCausalLM.from_pretrained(
-                settings.pretrained,
-                revision=hub.model_commit(str(settings.pretrained)),
-                config=copy.deepcopy(self._architecture),
-                dtype=placement.dtype,
-                attn_implementation=attention,
-                trust_remote_code=settings.trust_remote_code,
-                use_safetensors=True,
-                use_kernels=False,  # Code from the hub would replace layers, and only where the hub can be reached.
-                output_loading_info=True,
-            )
+        def load() -> PreTrainedModel:
+            model = load_pretrained(settings, self._architecture, placement.dtype, attention, unread, seed)
+            if model.can_generate() and not (self._config.tokenizer.pretrained or self._config.tokenizer.train):
+                self.meta_model.generation_config = generation_config_of(model, str(settings.pretrained))
+            return model
 
-        try:
-            with placement.loading(), retried_lookups(str(settings.pretrained)):
-                # Ranks that partition the weights load them together, so none can start again alone.
-                model, report = load() if placement.is_collective else retry_loading(load, str(settings.pretrained))
-        except (OSError, SafetensorError) as error:
-            mistake = UserError(f"model.pretrained: cannot load safetensors weights: {first_line(error)}")
-            raise io_failure(error) or mistake from None
-        if unexpected := sorted(report["unexpected_keys"]):
-            what = f"{counted(len(unexpected), 'tensor')} of model.pretrained, such as {unexpected[0]}"
-            log.warning("%s, have no place in the model, and are left out of its exports", what)
-        if missing := sorted(report["missing_keys"]):
-            problem = f"model.pretrained lacks {len(missing)} of the model's weights, such as {missing[0]}"
-            if settings.lora:
-                raise UserError(f"{problem}, and model.lora would leave them random. Set it to null.")
-            log.warning("%s. They start at random.", problem)
-        if model.can_generate() and not (self._config.tokenizer.pretrained or self._config.tokenizer.train):
-            self.meta_model.generation_config = _generation_config(model, str(settings.pretrained))
-        return model
+        return load_in_turns(world, load)
 
     def identity(self) -> dict[str, Any]:
         """What must not change at a resume, in a form whose differences can be named."""
@@ -278,15 +268,6 @@ class ModelBuilder:
         # torchinfo's totals count tied weights twice.
         rows = str(table).rpartition("\nTotal params")[0]
         return f"{rows}\n{sum(p.numel() for p in parameters):,} parameters, of which {trainable:,} train"
-
-
-def _generation_config(model: PreTrainedModel, name: str) -> GenerationConfig:
-    """transformers makes up a default one if it fails to read the file, for whatever reason."""
-    found = model.generation_config
-    if getattr(found, "_from_model_config", False):
-        with suppress(OSError):  # There is no such file.
-            found = retry_loading(lambda: GenerationConfig.from_pretrained(name, revision=hub.model_commit(name)), name)
-    return GenerationConfig.from_dict(found.to_dict())
 
 
 def _freeze(model: nn.Module, names: list[str]) -> None:

@@ -7,27 +7,14 @@ from torch import nn
 from transformers import PreTrainedModel, initialization
 
 from framework.errors import UserError
-from framework.model.building.placement import Placement
-from framework.model.structure import block_of, blocks_of, fill, meta_copy
+from framework.model.building.placement import Source
+from framework.model.structure import blocks_of, fill, meta_copy
 from framework.seeds import seed_torch
 
 
-def materialize(model: PreTrainedModel, placement: Placement, seed: int | None) -> None:
-    """Give a meta model its weights. Without a seed they are zeros, for a checkpoint to overwrite."""
-    draft = meta_copy(model)
-    blocks = [name for name, _ in blocks_of(model)]
-    parts: dict[str, list[str]] = {}
-    for name, _ in model.named_parameters():
-        parts.setdefault(block_of(name, blocks) or "", []).append(name)
-    for part, names in parts.items():
-        parameters = [model.get_parameter(name) for name in names]
-        if seed is None:
-            values = [torch.zeros_like(parameter, device="cpu") for parameter in parameters]
-        else:
-            values = _draw(draft, part, names, set(blocks) - {part}, seed)
-        for parameter, value in zip(parameters, values, strict=True):
-            fill(parameter, value)
-        placement.keep(parameters)
+def drawn(meta_model: PreTrainedModel, seed: int) -> Source:
+    draft, blocks = meta_copy(meta_model), {name for name, _ in blocks_of(meta_model)}
+    return lambda part, names: _draw(draft, part, names, blocks - {part}, seed)
 
 
 @torch.no_grad()

@@ -1,31 +1,83 @@
-"""Where a model's weights go while it is being built."""
+"""Where a model's weights go while it is being built.
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+Each block is drawn or read by one rank, which sends it to the others. So no rank has more than its share on the host.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from framework.distributed.environment import Launch
+from framework.distributed.world import World
+from framework.model.structure import fill, parts_of
+
+Source = Callable[[str, list[str]], list[Tensor]]
+"""It gives the values of a part's parameters, from the part's name and theirs."""
 
 
 class Placement:
-    """This one keeps every weight in full. An engine that partitions weights overrides these methods."""
+    """This one keeps every weight in full. An engine that partitions weights overrides `_keep`."""
 
-    is_collective = False
-    """Whether the ranks talk to each other while they place weights."""
+    def __init__(self, dtype: torch.dtype = torch.float32, world: World | None = None) -> None:
+        self.dtype, self.world = dtype, world or World(Launch(), torch.device("cpu"))
 
-    def __init__(self, dtype: torch.dtype = torch.float32) -> None:
-        self.dtype = dtype
+    def owners(self, model: nn.Module) -> dict[str, int]:
+        """The rank that has each part first. They are spread over the nodes."""
+        parts, ranks = parts_of(model), self.world.size
+        return {part: index * max(1, ranks // len(parts)) % ranks for index, part in enumerate(parts)}
 
-    def keep(self, parameters: Iterable[nn.Parameter]) -> None:
-        """Take over parameters whose values are final."""
-        for parameter in parameters:
-            if parameter.is_floating_point():
-                parameter.data = parameter.data.to(self.dtype)
+    def place(self, model: nn.Module, source: Source | None) -> nn.Module:
+        """Give the model its weights. Without a source they are zeros, for a checkpoint to overwrite."""
+        for name, values in self._weights(model, source):
+            self._keep(model, name, values)
+        return model
 
-    def loading(self) -> AbstractContextManager[object]:
-        """Within this, transformers puts what it loads or resizes in place by itself."""
-        return nullcontext()
+    def adopt(self, model: nn.Module) -> nn.Module:
+        """Take over a user's model, which every rank has in full."""
+        for name, parameter in model.named_parameters():
+            self._keep(model, name, parameter.data.to(self._dtype_of(parameter)))
+        return model
 
-    def gathered(self, parameters: list[nn.Parameter]) -> AbstractContextManager[object]:
-        """Within this, `parameters` can be read and changed in full."""
-        return nullcontext()
+    def _keep(self, model: nn.Module, name: str, values: Tensor) -> None:
+        parameter, values = model.get_parameter(name), values.contiguous()
+        if parameter.is_meta:
+            fill(parameter, values)
+        else:
+            parameter.data = values
+
+    def _weights(self, model: nn.Module, source: Source | None) -> Iterator[tuple[str, Tensor]]:
+        """Every weight in full, on the device, one after the other. This is a collective call."""
+        world, parts, owners = self.world, list(parts_of(model).items()), self.owners(model)
+        forms = {name: (p.shape, self._dtype_of(p)) for name, p in model.named_parameters()}
+        if source is None:
+            for name, (shape, dtype) in forms.items():
+                yield name, torch.zeros((), dtype=dtype, device=world.device).expand(shape)
+            return
+
+        def own_values(turn: list[tuple[str, list[str]]]) -> dict[str, Tensor]:
+            own = [(part, names) for part, names in turn if owners[part] == world.rank]
+            return {n: v for part, names in own for n, v in zip(names, source(part, names), strict=True)}
+
+        for turn in (parts[first : first + world.size] for first in range(0, len(parts), world.size)):
+            own = world.run_on_all(partial(own_values, turn))
+            for part, name in ((part, name) for part, names in turn for name in names):
+                shape, dtype = forms[name]
+                if name in own:
+                    values = own.pop(name).to(world.device, dtype).contiguous()
+                else:
+                    values = torch.empty(shape, dtype=dtype, device=world.device)
+                if world.size > 1:
+                    dist.broadcast(values, owners[part])
+                yield name, values
+
+    def _dtype_of(self, parameter: Tensor) -> torch.dtype:
+        return self.dtype if parameter.is_floating_point() else parameter.dtype
+
+
+def taken_from(model: nn.Module) -> Source:
+    """The weights that a model has now. The source lets go of each as it hands it over."""
+    held = {name: parameter.data for name, parameter in model.named_parameters()}
+    return lambda _, names: [held.pop(name) for name in names]

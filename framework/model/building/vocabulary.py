@@ -7,7 +7,6 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from framework.config import Config
 from framework.errors import first_line
-from framework.model.building.placement import Placement
 from framework.model.tokenizer import added_tokens, is_placeholder, load_tokenizer, vocabulary_size
 from framework.seeds import derive_seed
 
@@ -48,22 +47,22 @@ def _own_tokenizer(name: str, trust_remote_code: bool) -> PreTrainedTokenizerBas
 
 
 @torch.no_grad()
-def grow_vocabulary(model: PreTrainedModel, trained: int, rows: int, placement: Placement, seed: int) -> None:
+def grow_vocabulary(model: PreTrainedModel, trained: int, rows: int, seed: int) -> None:
     """Resize to `rows`, and draw the rows from `trained` on around the mean of those before."""
-    with placement.loading():
-        if rows != model.config.get_text_config().vocab_size:
-            model.resize_token_embeddings(rows, mean_resizing=False)
+    if rows != model.config.get_text_config().vocab_size:
+        model.resize_token_embeddings(rows, mean_resizing=False)
     head = model.get_output_embeddings()
     candidates = [model.get_input_embeddings().weight, getattr(head, "weight", None), getattr(head, "bias", None)]
     for index, parameter in enumerate(dict.fromkeys(p for p in candidates if p is not None)):
         _forget_old_shape(parameter)
-        with placement.gathered([parameter]):
-            old = parameter[:trained].float().cpu()
-            mean, generator = old.mean(0), torch.Generator().manual_seed(derive_seed(seed, "new rows", index))
-            spread = (old - mean).mul_((COVARIANCE_SHARE / trained) ** 0.5)
-            for new in parameter[trained:].split(_ROWS_AT_ONCE):
-                # A random combination of the centred rows has their covariance, with no matrix to factorise.
-                new.copy_(mean + torch.randn(len(new), trained, generator=generator) @ spread)
+        if parameter.is_meta:  # Another rank has it.
+            continue
+        old = parameter[:trained].float().cpu()
+        mean, generator = old.mean(0), torch.Generator().manual_seed(derive_seed(seed, "new rows", index))
+        spread = (old - mean).mul_((COVARIANCE_SHARE / trained) ** 0.5)
+        for new in parameter[trained:].split(_ROWS_AT_ONCE):
+            # A random combination of the centred rows has their covariance, with no matrix to factorise.
+            new.copy_(mean + torch.randn(len(new), trained, generator=generator) @ spread)
     log.info("The embedding keeps its first %d rows, and is drawn anew up to %d", trained, rows)
 
 

@@ -4,13 +4,16 @@ Each is replaced once, when a job starts, by one that reads a `ForwardContext`. 
 context is empty and they behave as the originals do, so callbacks and generation see an ordinary model.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from transformers import masking_utils
 
 from framework.model.loss.cross_entropy import linear_cross_entropy
@@ -24,6 +27,15 @@ class ForwardContext:
     compiled: bool = False
     room: Tensor | None = None
     """Memory that an engine lends for the gradient of the head's weight."""
+    is_split: bool = False
+    """Whether each rank has a part of the rows. It outlasts a forward pass, since the backward pass may repeat that."""
+    tensor_mesh: DeviceMesh | None = None
+    """The ranks that have the same hidden states, under tensor parallelism."""
+
+    @property
+    def whole_positions(self) -> Tensor | None:
+        """None unless the rows are split."""
+        return None if self.micro is None or self.micro.whole is None else self.micro.whole.position_ids
 
     @contextmanager
     def holding(self, micro: MicroBatch) -> Iterator[None]:
@@ -47,10 +59,25 @@ class ChunkedHead(nn.Linear):
         if (micro := context.micro) is None:
             return super().forward(hidden)
         rows, targets = micro.at_targets(hidden), micro.at_targets(micro.labels)
-        loss = linear_cross_entropy(
-            rows, self.weight, self.bias, targets, context.z_loss, compiled=context.compiled, room=context.room
-        )
+        loss_of = partial(linear_cross_entropy, z_loss=context.z_loss, compiled=context.compiled, room=context.room)
+        if context.tensor_mesh is None:
+            loss = loss_of(rows, self.weight, self.bias, targets)
+        else:
+            loss = _shared_out(loss_of, context.tensor_mesh, rows, self.weight, self.bias, targets)
         return loss.view(1, 1, 1)
+
+
+def _shared_out(
+    loss_of: Callable[..., Tensor], mesh: DeviceMesh, rows: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
+) -> Tensor:
+    """Every rank of the mesh has the whole head, so each takes a share of the rows."""
+
+    def replicated(tensor: Tensor) -> DTensor:
+        return DTensor.from_local(tensor, mesh, [Replicate()], run_check=False)
+
+    rows, targets = (replicated(each).redistribute(placements=[Shard(0)]).to_local() for each in (rows, targets))
+    head = (None if each is None else replicated(each).to_local(grad_placements=[Partial()]) for each in (weight, bias))
+    return DTensor.from_local(loss_of(rows, *head, targets), mesh, [Partial()], run_check=False).full_tensor()
 
 
 @contextmanager

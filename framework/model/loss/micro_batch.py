@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from framework.data.batch import IGNORE, Batch
+from framework.distributed.parallel_dims import ParallelDims
 
 
 class MicroBatch(NamedTuple):
@@ -30,15 +31,35 @@ class MicroBatch(NamedTuple):
     """How many of the targets are in the last column."""
     has_gaps: bool = False
     """Whether any label is `IGNORE`."""
+    whole: Any = None
+    """Under sequence parallelism, the `MicroBatch` of the whole rows. `document_bounds` are of those."""
 
     @classmethod
-    def of(cls, batch: Batch, rows: slice, device: torch.device, *, trim: bool = False) -> Self:
-        """`trim` drops the columns after the last target, which a causal model cannot use."""
+    def of(
+        cls, batch: Batch, rows: slice, device: torch.device, *, trim: bool = False, dims: ParallelDims | None = None
+    ) -> Self:
+        """`trim` drops the columns after the last target, which a causal model cannot use.
+
+        With `dims`, it has this rank's columns of the rows.
+        """
         width = batch.labels.shape[1]
         if trim:
             width = max(2, int(np.flatnonzero((batch.labels[rows] != IGNORE).any(0)).max(initial=0)) + 1)
-        parts = batch.input_ids, batch.labels, batch.position_ids
-        input_ids, labels, positions = (part[rows, :width] for part in parts)
+        ids, labels, positions = (part[rows, :width] for part in (batch.input_ids, batch.labels, batch.position_ids))
+        if dims is None or dims.sequence == 1:
+            return cls._of_arrays(ids, labels, positions, device)
+        padding = (0, 0), (0, -width % dims.sequence)
+        positions = np.hstack([positions, positions[:, -1:] + 1 + np.arange(padding[1][1])])
+        arrays = np.pad(ids, padding), np.pad(labels, padding, constant_values=IGNORE), positions
+        whole = cls._of_arrays(*arrays, device)
+        ids, labels, positions = (np.hsplit(array, dims.sequence)[dims.sequence_rank] for array in arrays)
+        own = cls._of_arrays(ids, labels, positions, device)
+        return own._replace(document_bounds=whole.document_bounds, counts_from_zero=False, whole=whole)
+
+    @classmethod
+    def _of_arrays(
+        cls, input_ids: NDArray[Any], labels: NDArray[Any], positions: NDArray[Any], device: torch.device
+    ) -> Self:
         targets = np.flatnonzero(labels != IGNORE)
         starts = np.flatnonzero(np.diff(positions, prepend=-2) != 1)
         # Empty documents round the number up to a power of two, so that a few CUDA graphs serve all batches.
@@ -92,6 +113,8 @@ class MicroBatch(NamedTuple):
 
     def padding_mask(self) -> Tensor | None:
         """1 up to each row's last target. None if no row can hold padding, or if a mask would undo isolation."""
+        if self.whole is not None:
+            return self.whole.padding_mask()
         if not (self.has_gaps and self.counts_from_zero):
             return None
         before_a_target = (self.labels != IGNORE).flip(1).cummax(1).values.flip(1)
@@ -106,14 +129,14 @@ class MicroBatch(NamedTuple):
         """For a transformers model. A cache or an attention mask would silently turn isolation off."""
         arguments = {"input_ids": self.input_ids, "use_cache": False}
         arguments |= {} if self.counts_from_zero else {"position_ids": self.position_ids}
-        (rows, width), bounds = self.input_ids.shape, self.document_bounds
+        (rows, width), bounds = (self.whole or self).input_ids.shape, self.document_bounds
         if flash and bounds is None and rows == 1:  # Each layer would ask the device whether the row is packed.
             bounds = torch.arange(0, width + 1, width, dtype=torch.int32, device=self.input_ids.device)
         if not flash or bounds is None:
             return arguments
-        return arguments | {  # Flash attention takes packed documents only as one long row.
-            "input_ids": self.input_ids.view(1, -1),
-            "position_ids": self.position_ids.view(1, -1),
+        if self.whole is None:  # Flash attention takes packed documents only as one long row.
+            arguments |= {"input_ids": self.input_ids.view(1, -1), "position_ids": self.position_ids.view(1, -1)}
+        return arguments | {
             **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), bounds),
             **dict.fromkeys(("max_length_q", "max_length_k"), width),  # Only a bound, so that it never changes.
         }

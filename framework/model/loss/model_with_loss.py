@@ -1,18 +1,21 @@
 """A model and its training loss as one module, which is what an engine wraps and steps."""
 
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
+from unittest.mock import patch
 
 from torch import Tensor, nn
 
 from framework.data.batch import IGNORE
+from framework.distributed.parallel_dims import ParallelDims
 from framework.model.loss.attention import varlen_attention
 from framework.model.loss.cross_entropy import loss_of_logits
 from framework.model.loss.forward_context import ForwardContext, chunked_head, packing_from_host
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_call import ModelCall
 from framework.model.loss.own_loss import OwnLoss
+from framework.model.loss.sequence import sequence_parallel
 from framework.model.structure import head_of
 
 
@@ -50,9 +53,12 @@ class Loss(NamedTuple):
 class ModelWithLoss(nn.Module):
     """It computes the plain cross-entropy until `configure` is called. `close` leaves the model as it was."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, dims: ParallelDims | None = None, device: str = "cpu") -> None:
         super().__init__()
-        self.model, self.context = model, ForwardContext()
+        self.model, self.context, self.dims = model, ForwardContext(), dims or ParallelDims()
+        self._device = device
+        if self.dims.tensor > 1:
+            self.context.tensor_mesh = self.dims.weight_mesh(self._device)["tensor"]
         self.loss_config = LossConfig(ModelCall.of(model))
         self._installed = ExitStack()
 
@@ -62,11 +68,18 @@ class ModelWithLoss(nn.Module):
         self._installed.enter_context(packing_from_host(self.context))
         if config.varlen:
             self._installed.enter_context(varlen_attention(self.context))
+        if self.dims.sequence > 1:
+            group = self.dims.row_mesh(self._device).get_group("sequence")
+            self._installed.enter_context(sequence_parallel(self.model, self.context, group))
         if config.chunked:
             self._installed.enter_context(chunked_head(head_of(self.model), self.context))
 
     def close(self) -> None:
         self._installed.close()
+
+    def splitting_rows(self) -> AbstractContextManager[object]:
+        """Wrap the forward and backward passes of micro-batches that were made for `dims` in this."""
+        return patch.object(self.context, "is_split", True) if self.dims.sequence > 1 else nullcontext()
 
     def forward(self, micro: MicroBatch, *, cross_entropy_only: bool = False) -> Loss:
         config = self.loss_config.cross_entropy_only() if cross_entropy_only else self.loss_config

@@ -28,13 +28,16 @@ class Trial:
 
     def batch(self, *, swapped: bool | None = None) -> MicroBatch:
         """Two rows. With `swapped`, each packs two documents, and if it is true the rows trade their first ones."""
+        return MicroBatch.of(self.rows(swapped=swapped), slice(None), self.device)
+
+    def rows(self, *, swapped: bool | None = None) -> Batch:
         ids = np.random.default_rng(0).integers(self.tokens, size=(2, self.width + 1))
         positions = np.tile(np.arange(self.width), (2, 1))
         if swapped is not None:
             half = self.width // 2
             ids[:, :half] = (ids[0, :half] + [[swapped], [not swapped]]) % self.tokens
             positions[:, half:] -= half
-        return MicroBatch.of(Batch(ids[:, :-1], ids[:, 1:], positions, ids.size), slice(None), self.device)
+        return Batch(ids[:, :-1], ids[:, 1:], positions, ids.size)
 
 
 def with_large_logits(call: ModelCall, micro: MicroBatch, labels: Tensor | None) -> tuple[ModelOutput, list[Tensor]]:

@@ -23,10 +23,11 @@ def test_fresh_weights_have_the_spread_that_transformers_gives_them(tiny, name):
     torch.testing.assert_close(dict(ours.named_buffers()), dict(theirs.named_buffers()))
 
 
-def test_fresh_weights_depend_on_the_seed_and_not_on_the_layout(tiny):
+@pytest.mark.parametrize("engine", [ZERO3, "parallel.fsdp=true"])
+def test_fresh_weights_depend_on_the_seed_and_not_on_the_layout(tiny, engine):
     whole, partitioned, reseeded = (
         tiny(name, "optimizer.lr=0", "train.duration=1", *extra)
-        for name, extra in {"whole": [], "partitioned": [ZERO3], "reseeded": ["run.seed=1"]}.items()
+        for name, extra in {"whole": [], "partitioned": [engine], "reseeded": ["run.seed=1"]}.items()
     )
     train(whole), train(partitioned, 3), train(reseeded)
     torch.testing.assert_close(weights(partitioned), weights(whole), rtol=0, atol=0)
@@ -36,7 +37,7 @@ def test_fresh_weights_depend_on_the_seed_and_not_on_the_layout(tiny):
     assert f"{sum(w.numel() for w in weights(whole).values()):,} parameters" in log_of(partitioned)
 
 
-def test_under_zero3_no_more_than_a_block_is_ever_whole(tiny):
+def test_under_zero3_the_ranks_share_the_drawing_and_no_more_than_a_block_is_ever_whole(tiny):
     config = tiny("run", ZERO3, "model.config.num_hidden_layers=12", "train.duration=1")
 
     def work():
@@ -53,4 +54,4 @@ def test_under_zero3_no_more_than_a_block_is_ever_whole(tiny):
         Trainer(config).train()
         return whole
 
-    assert on_ranks(2, work) == [[0] * 13] * 2
+    assert on_ranks(2, work) == [[0] * 7, [0] * 6]

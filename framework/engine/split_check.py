@@ -1,0 +1,157 @@
+"""Checking a layout before a run trusts it. The libraries can split a model wrongly without a word.
+
+A miniature of the model takes two micro-batches, once split as the run is and once whole, in fp32.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from framework.config.schema import Lora
+from framework.data.batch import IGNORE, Batch
+from framework.distributed.parallel_dims import ParallelDims
+from framework.distributed.region import Region
+from framework.distributed.world import World
+from framework.engine.sharded_model import ShardedModel
+from framework.errors import UserError, first_line
+from framework.model.loss.micro_batch import MicroBatch
+from framework.model.loss.model_call import ModelCall
+from framework.model.loss.model_with_loss import LossConfig, ModelWithLoss
+from framework.model.parallel.miniature import VOCABULARY, miniature
+from framework.model.structure import accepts_keyword, context_of, has_experts
+
+log = logging.getLogger(__name__)
+
+_TOLERANCE = 1e-3
+"""Of the loss, and of the norm of each parameter's gradient. Rounding gives about a hundredth of this."""
+
+
+class _Reference(NamedTuple):
+    model: nn.Module
+    batch: Batch
+    loss: float
+    gradients: dict[str, Tensor]
+
+
+def check_split(meta_model: Any, lora: Lora | None, dims: ParallelDims, world: World) -> None:
+    """This is a collective call."""
+    if not (isinstance(meta_model, PreTrainedModel) and (dims.fsdp or dims.splits)):
+        return
+    layout = " and ".join(f"parallel.{key}={size}" for key, size in dims.splits.items()) or "parallel.fsdp=true"
+    family = type(meta_model).__name__
+    for seed in range(2):  # Rounding may send a token to another expert, but hardly in two trials.
+        with _exact_matmuls():
+            reference = _reference(meta_model, lora, dims, world.device, seed)
+            if obstacle := world.first_of(reference if isinstance(reference, str) else None):
+                log.warning("%s is NOT checked: a small %s cannot be built here (%s)", layout, family, obstacle)
+                return
+            assert isinstance(reference, _Reference)
+            if not (fault := world.first_of(_fault(reference, dims, world))):
+                log.info("A small %s gives the same loss and gradients with %s as without", family, layout)
+                return
+    raise UserError(
+        f"{family} cannot train with {layout}. A small copy of it was split that way and compared with a whole one, "
+        f"and {fault}. Use another layout."
+    )
+
+
+def _reference(meta_model: Any, lora: Lora | None, dims: ParallelDims, device: torch.device, seed: int) -> Any:
+    """The whole miniature with its results, or else why there is none."""
+    width = min(max(24, 4 * dims.sequence), context_of(meta_model) or 2**20) // dims.sequence * dims.sequence
+    batch = _uneven_rows(width, seed)
+    for narrow in (True, False):
+        try:
+            model = miniature(meta_model, lora, seq_len=width, tensor=dims.tensor, narrow=narrow, seed=seed).to(device)
+            loss = _backward(model, batch, ParallelDims(), device)
+            return _Reference(model, batch, loss, _take_gradients(model))
+        except Exception as error:  # noqa: BLE001 - A family's sizes may depend on each other in any way.
+            obstacle = first_line(error)
+    return obstacle
+
+
+def _uneven_rows(width: int, seed: int) -> Batch:
+    """Two packed rows, and two that end in padding."""
+    ids = np.random.default_rng(seed).integers(1, VOCABULARY - 1, size=(4, width + 1))
+    labels, positions = ids[:, 1:].copy(), np.tile(np.arange(width), (4, 1))
+    positions[0, width // 3 :] -= width // 3
+    positions[1, width - 3 :] -= width - 3
+    labels[0, : width // 4] = labels[2, width // 3 :] = labels[3, -1] = IGNORE
+    return Batch(ids[:, :-1], labels, positions, labels.size)
+
+
+def _backward(
+    model: nn.Module, batch: Batch, dims: ParallelDims, device: torch.device, sharded: ShardedModel | None = None
+) -> float:
+    routers = has_experts(model) and accepts_keyword(model, "output_router_logits")
+    call, total = ModelCall(model, "transformers", routers=routers, masks_padding=routers), 0.0
+    with closing(ModelWithLoss(model, dims, device.type)) as module, module.splitting_rows():
+        module.configure(LossConfig(call, router_weight=float(routers)))
+        for rows in (slice(0, 2), slice(2, 4)):
+            if sharded:
+                sharded.before_backward(last=rows.start > 0)
+            loss = module(MicroBatch.of(batch, rows, device, dims=dims)).total
+            loss.backward()
+            total += loss.item()
+    return total
+
+
+def _take_gradients(model: nn.Module) -> dict[str, Tensor]:
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    gradients = {name: torch.zeros_like(p) if p.grad is None else p.grad.contiguous() for name, p in trained.items()}
+    model.zero_grad()
+    return gradients
+
+
+def _fault(reference: _Reference, dims: ParallelDims, world: World) -> str | None:
+    """Every part of the batch gets the same rows, so the sums over the ranks are that many times the reference's."""
+    try:
+        loss, found = _split_results(reference, dims, world.device)
+    except Exception as error:  # noqa: BLE001 - It becomes the refusal's cause.
+        return f"it fails ({type(error).__name__}: {first_line(error)})"
+    squares = [
+        (values / dims.dp_size - region.of(reference.gradients[name]).flatten()).square().sum() / copies
+        for name, (values, region, copies) in found.items()
+    ]
+    loss, *squared_errors = world.all_reduce_sum(loss * dims.counts_loss / dims.dp_size, *squares)
+    norms = np.array([float(reference.gradients[name].norm()) for name in found])
+    errors = np.sqrt(squared_errors) / (norms + _TOLERANCE * np.linalg.norm(norms))
+    if not (error_of_loss := abs(loss / reference.loss - 1)) <= _TOLERANCE:
+        return f"its loss is off by {error_of_loss:.1%}"
+    if not errors.max() <= _TOLERANCE:
+        return f"the gradient of {list(found)[errors.argmax()]} is off by {errors.max():.1%}"
+    return None
+
+
+def _split_results(
+    reference: _Reference, dims: ParallelDims, device: torch.device
+) -> tuple[float, dict[str, tuple[Tensor, Region, int]]]:
+    """This rank's loss, and its part of each gradient, with that part's region and the number of its copies."""
+    model = reference.model
+    if not dims.fsdp:
+        loss, gradients = _backward(model, reference.batch, dims, device), _take_gradients(model)
+        for gradient in gradients.values():
+            dist.all_reduce(gradient)
+        return loss, {name: (g.flatten(), Region.flat(0, g.numel()), dims.ranks) for name, g in gradients.items()}
+    weights = {name: parameter.data for name, parameter in model.named_parameters()}
+    shards = (sharded := ShardedModel(model, dims, torch.float32, device)).shards
+    for name, values in weights.items():
+        shards[name].take_from(values)
+    loss = _backward(model, reference.batch, dims, device, sharded)
+    return loss, {name: (g, shards[name].region, shards[name].copies) for name, g in sharded.take_gradients().items()}
+
+
+@contextmanager
+def _exact_matmuls() -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)

@@ -1,0 +1,1 @@
+"""Splitting a transformers model, or its rows, over the ranks."""

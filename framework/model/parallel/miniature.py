@@ -1,0 +1,71 @@
+"""A shrunken copy of an architecture, with its heads, its experts and each of its kinds of block."""
+
+import copy
+import re
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import nn
+
+from framework.config.schema import Lora
+from framework.model.building.init import drawn
+from framework.model.building.lora import add_adapters
+from framework.model.building.placement import Placement
+from framework.seeds import seed_torch
+
+VOCABULARY = 128
+_INNER_WIDTH = re.compile(r"\w*intermediate_size\w*|\w*ffn_(dim|hidden_size)|n_inner")
+_LENGTHS = {"sliding_window": 5, "attention_chunk_size": 6, "floor_scale": 7}
+"""These take effect only far into a row, unless they shrink too."""
+_WIDTH_OF_A_HEAD = 16
+
+
+def miniature(meta_model: Any, lora: Lora | None, *, seq_len: int, tensor: int, narrow: bool, seed: int) -> nn.Module:
+    """It has random weights, the same on every rank. Not every family allows a `narrow` one, of another hidden size."""
+    config = copy.deepcopy(meta_model.config)
+    _shrink(config.get_text_config(), seq_len, tensor, narrow)
+    seed_torch("miniature", seed)
+    with init_empty_weights(include_buffers=False):
+        model = type(meta_model)(config)
+    model.tie_weights()
+    _drop_repeated_blocks(model, getattr(config.get_text_config(), "layer_types", None) or [])
+    Placement().place(model, drawn(model, seed))
+    if lora:
+        add_adapters(model, lora.model_copy(update={"targets": _adapted(meta_model, model)}), train_embeddings=False)
+    with torch.no_grad():  # Zeros, and the small values of a fresh model, would hide differences.
+        for parameter in model.parameters():
+            parameter += 0.5 * torch.randn(parameter.shape) / parameter.shape[-1:].numel() ** 0.5
+    return model.eval()
+
+
+def _shrink(config: Any, seq_len: int, tensor: int, narrow: bool) -> None:
+    for key, value in list(vars(config).items()):
+        if type(value) is not int or value <= 0:
+            continue
+        if key.startswith("vocab_size"):
+            setattr(config, key, VOCABULARY)
+        elif key.endswith("_token_id") and value >= VOCABULARY:
+            setattr(config, key, VOCABULARY - 1)
+        elif _INNER_WIDTH.fullmatch(key):
+            setattr(config, key, min(value, 16 * tensor))
+        elif key in _LENGTHS:
+            setattr(config, key, _LENGTHS[key])
+    if (rope := getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
+        rope["original_max_position_embeddings"] = seq_len * 3 // 4
+    if narrow and isinstance(heads := getattr(config, "num_attention_heads", None), int):
+        config.hidden_size = min(config.hidden_size, heads * _WIDTH_OF_A_HEAD)
+
+
+def _drop_repeated_blocks(model: nn.Module, layer_types: list[str]) -> None:
+    """Keep two blocks, or as many as it takes to have one of each kind."""
+    for blocks in [module for module in model.modules() if isinstance(module, nn.ModuleList)]:
+        if len(blocks) == getattr(model.config.get_text_config(), "num_hidden_layers", None):  # type: ignore[operator, union-attr]
+            kinds = [(layer_types[at : at + 1], [*dict(block.named_parameters())]) for at, block in enumerate(blocks)]
+            del blocks[max(2, 1 + max(kinds.index(kind) for kind in kinds)) :]
+
+
+def _adapted(meta_model: nn.Module, model: nn.Module) -> tuple[str, ...]:
+    """The layers that have adapters, and that the smaller model has too."""
+    kept = dict(model.named_modules())
+    return tuple(name for name, module in meta_model.named_modules() if hasattr(module, "lora_A") and name in kept)

@@ -1,0 +1,211 @@
+"""Each axis of parallelism, and each pair, follows one process. `make test-layouts` runs the whole matrix."""
+
+import re
+
+import pytest
+import torch
+from bases import IDS, load_strictly, logits_of
+from layouts import CLIP, LAYOUTS, assert_follows, config_of, save_family, train_each
+from ranks import Ranks, die, on_ranks, wait_for
+from runs import ROOT, ZERO3, At, assert_close, assert_same_run, log_of, metrics, samples, saved_steps, train
+
+from framework import Callback, Trainer
+
+# The changes to each family's tiny config, and the axes that it lacks.
+FAMILIES = {
+    "llama": ({"tie_word_embeddings": True, "intermediate_size": 37, "attention_bias": True}, ["expert"]),
+    "qwen3": ({}, ["expert"]),
+    "mistral": ({}, ["expert"]),
+    "gemma2": ({}, ["expert"]),
+    "gemma3_text": ({"layer_types": ["sliding_attention", "full_attention"]}, ["expert"]),
+    "phi3": ({}, ["expert"]),
+    "olmo2": ({}, ["expert"]),
+    "gpt_neox": ({}, ["expert"]),
+    "gpt2": ({}, ["tensor", "expert"]),
+    "mixtral": ({"router_aux_loss_coef": 0.1}, []),
+    "qwen3_moe": ({"router_aux_loss_coef": 0.1}, []),
+    "deepseek_v3": ({}, []),
+    "gpt_oss": ({"router_aux_loss_coef": 0.1}, ["tensor"]),
+}
+SAMPLE = {
+    ("qwen3_moe", "adamw"): ["sequence, tensor", "sequence, expert", "replicate, expert", "sequence, zero3"],
+    ("mixtral", "muon"): ["tensor, expert", "fsdp, expert", "sequence, zero2"],
+    ("llama", "muon"): ["fsdp, tensor", "replicate, tensor", "sequence, replicate", "sequence on 4"],
+    ("gemma3_text", "adamw"): ["sequence", "tensor"],
+}
+
+
+def follow(folder, family, optimizer, layouts):
+    save_family(family, folder / "base", **FAMILIES[family][0])
+    alone = config_of(folder, "alone", f"optimizer.name={optimizer}")
+    assert all(row["train/grad_norm"] > CLIP for row in train(alone)) and "documents isolated" in log_of(alone)
+    for ranks in sorted({LAYOUTS[name][0] for name in layouts}):
+        names = [name for name in layouts if LAYOUTS[name][0] == ranks]
+        configs = [config_of(folder, name, f"optimizer.name={optimizer}", *LAYOUTS[name][1]) for name in names]
+        train_each(ranks, configs)
+        for config in configs:
+            assert_follows(config, alone)
+            assert "gives the same loss and gradients" in log_of(config)
+
+
+@pytest.mark.parametrize(("family", "optimizer"), SAMPLE)
+def test_a_sample_of_the_layouts_follows_one_process(tmp_path, family, optimizer):
+    follow(tmp_path, family, optimizer, SAMPLE[family, optimizer])
+
+
+@pytest.mark.layouts
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_layout_follows_one_process(tmp_path, family, optimizer):
+    lacking = FAMILIES[family][1]
+    follow(tmp_path, family, optimizer, [name for name in LAYOUTS if not any(axis in name for axis in lacking)])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_manual_has_the_axes_of_these_families(family):
+    row = re.search(rf"^\| (.*) \| [^|]*`{family}`", (ROOT / "docs/families.md").read_text().split("\n## ")[-1], re.M)
+    axes = ("fsdp", "sequence", "tensor", "expert")
+    assert row[1].split(" | ") == ["no" if axis in FAMILIES[family][1] else "yes" for axis in axes]
+
+
+JOURNEY = [
+    (2, [ZERO3]),
+    (3, ["parallel.fsdp=true"]),
+    (4, ["parallel.replicate=2"]),
+    (4, ["parallel.tensor=2"]),
+    (2, ["parallel.sequence=2", "train.deepspeed=zero2"]),
+    (4, ["parallel.expert=2"]),
+    (1, []),
+]
+
+
+class Logits(Callback):
+    """What the model in memory, split as it is, gives at the job's end."""
+
+    def on_end(self, run):
+        torch.save(logits_of(run.model), run.config.run.dir / f"logits-{run.step}.pt")
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", pytest.param("muon", marks=pytest.mark.layouts)])
+def test_one_run_moves_through_every_layout_on_one_curve_and_its_exports_give_its_logits(tmp_path, optimizer):
+    save_family("qwen3_moe", tmp_path / "base", router_aux_loss_coef=0.1)
+    common = [f"optimizer.name={optimizer}", f"train.duration={len(JOURNEY)}", "checkpoint.export_every=1"]
+    train(alone := config_of(tmp_path, "alone", *common))
+    for step, (ranks, layout) in enumerate(JOURNEY, 1):
+        train(
+            config := config_of(tmp_path, "moved", *common, *layout, f"run.stop_after_step={step}"),
+            ranks,
+            callbacks=[Logits()],
+        )
+        exported, expected = (logits_of(load_strictly(c.run.dir / f"exports/step-{step:08d}")) for c in (config, alone))
+        torch.testing.assert_close(exported, expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(torch.load(config.run.dir / f"logits-{step}.pt"), exported, atol=1e-5, rtol=0)
+    assert_follows(config, alone)
+    assert exported.shape[:2] == IDS.shape
+
+
+KILLED = {
+    "tensor, expert": "muon",
+    "sequence, replicate": "adamw",
+    **dict.fromkeys(("fsdp", "fsdp, replicate", "fsdp, tensor", "sequence, zero3", "fsdp, expert"), "adamw"),
+}
+
+
+@pytest.mark.parametrize(
+    "layout", [*list(KILLED)[:2], *(pytest.param(n, marks=pytest.mark.slow) for n in list(KILLED)[2:])]
+)
+def test_a_kill_and_a_resume_are_bit_equal_in_bf16_with_dropout(tmp_path, layout):
+    save_family("qwen3_moe", tmp_path / "base", attention_dropout=0.2)
+    ranks, overrides = LAYOUTS[layout]
+    common = [*overrides, f"optimizer.name={KILLED[layout]}", "train.precision=bf16", "train.global_batch_size=8"]
+    common += ["train.duration=4", "checkpoint.every=2"]
+    killed, unbroken = (config_of(tmp_path, name, *common) for name in ("killed", "unbroken"))
+    kill = At(3, lambda _: (wait_for(lambda: saved_steps(killed)), die()))
+    with Ranks(ranks, lambda: Trainer(killed, callbacks=[kill]).train()) as job:
+        assert all(isinstance(outcome, Exception) for outcome in job.outcomes())
+    train_each(ranks, [killed, unbroken])
+    assert "Resuming from step 2," in log_of(killed)
+    assert_same_run(killed, unbroken)
+
+
+def test_tensor_parallel_ranks_drop_the_same_values_and_the_parts_of_a_row_do_not(tmp_path):
+    save_family("starcoder2", tmp_path / "base", residual_dropout=0.3)
+    config = config_of(tmp_path, "run", "parallel={tensor: 2, sequence: 2}", "train.global_batch_size=2")
+
+    def work():
+        seen = {}
+
+        class Watch(Callback):
+            def on_start(self, run):
+                run.model.model.layers[0].mlp.register_forward_hook(lambda *call: seen.setdefault(0, call[2]))
+
+        Trainer(config, callbacks=[Watch()]).train()
+        return (seen[0] == 0).tolist()
+
+    first, its_twin, second, _ = on_ranks(4, work)
+    assert first == its_twin != second
+
+
+@pytest.mark.parametrize("layout", ["fsdp, tensor", "sequence, fsdp"])
+def test_lora_with_new_tokens_and_recomputation_follows_one_process_and_writes_its_samples(tmp_path, layout):
+    save_family("qwen3", tmp_path / "base", tie_word_embeddings=True)
+    common = ["model.lora={r: 3}", "tokenizer.add_tokens=[moon, river]", "model.gradient_checkpointing=selective"]
+    common += ["eval.prompts=[the cat]", "eval.generation.max_new_tokens=5", "train.global_batch_size=8"]
+    train(alone := config_of(tmp_path, "alone", *common))
+    ranks, overrides = LAYOUTS[layout]
+    configs = [config_of(tmp_path, "split", *common, *overrides, f"run.stop_after_step={stop}") for stop in (2, "null")]
+    train_each(ranks, configs)
+    assert_follows(configs[1], alone)
+    assert [each["text"] for each in samples(configs[1])] == [each["text"] for each in samples(alone)] != []
+
+
+def test_experts_write_the_samples_of_one_process(tmp_path):
+    save_family("mixtral", tmp_path / "base")
+    common = ["eval.prompts=[the cat]", "eval.generation.max_new_tokens=5", "train.duration=1"]
+    train(alone := config_of(tmp_path, "alone", *common))
+    train(split := config_of(tmp_path, "split", *common, "parallel.expert=2", "model.gradient_checkpointing=true"), 2)
+    assert_follows(split, alone)
+    assert [each["text"] for each in samples(split)] == [each["text"] for each in samples(alone)] != []
+
+
+def test_rows_that_end_in_padding_keep_their_balancing_loss_when_they_are_split(tmp_path):
+    save_family("mixtral", tmp_path / "base", router_aux_loss_coef=0.5)
+    train(alone := config_of(tmp_path, "alone", "data.packing=false"))
+    train(split := config_of(tmp_path, "split", "data.packing=false", "parallel.sequence=2"), 2)
+    assert_follows(split, alone)
+    for row, other in zip(metrics(split), metrics(alone), strict=True):
+        assert row["train/router_loss"] == pytest.approx(other["train/router_loss"], abs=1e-5)
+        assert row["train/tokens"] == other["train/tokens"]
+
+
+def test_longrope_takes_the_frequencies_of_the_whole_row(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
+    save_family("phi3", tmp_path / "base", rope_parameters=rope, original_max_position_embeddings=20)
+    train(alone := config_of(tmp_path, "alone", "data.isolate_documents=false"))
+    train(split := config_of(tmp_path, "split", "data.isolate_documents=false", "parallel.sequence=2"), 2)
+    assert_follows(split, alone)
+
+
+def test_fp8_under_fsdp_follows_one_process(tmp_path):
+    save_family("llama", tmp_path / "base")
+    rows = train(config_of(tmp_path, "split", "model.fp8=true", "parallel.fsdp=true", "train.duration=1"), 2)
+    assert_close(rows, train(config_of(tmp_path, "alone", "model.fp8=true", "train.duration=1")))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "layout"), [("qwen3", "sequence, tensor"), ("mixtral", "expert")])
+def test_compiled_blocks_follow_one_process(tmp_path, family, layout):
+    save_family(family, tmp_path / "base")
+    ranks, overrides = LAYOUTS[layout]
+    train(alone := config_of(tmp_path, "alone"))
+    config = config_of(tmp_path, "split", *overrides, "model.compile=true")
+
+    def work():
+        Trainer(config).train()
+        return torch._dynamo.utils.counters["stats"]["unique_graphs"], dict(torch._dynamo.utils.counters["frames"])
+
+    graphs, frames = on_ranks(ranks, work, timeout=280)[0]
+    assert_follows(config, alone)
+    print(graphs, frames)
+    assert 0 < graphs <= (2 if family == "qwen3" else 8) and frames["ok"] == frames["total"]

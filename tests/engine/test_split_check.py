@@ -1,0 +1,112 @@
+"""A layout that would train wrongly is refused by name, before the model is built."""
+
+import pytest
+import torch
+from commands import OWN_MODULE
+from layouts import config_of, save_family
+from ranks import on_ranks
+from runs import log_of, train
+from transformers import AutoModelForCausalLM, LlamaForCausalLM
+
+from framework import Trainer, UserError, load_config
+from framework.model.parallel.miniature import miniature
+from framework.planning.preflight import check
+
+
+def test_a_convolution_along_the_row_is_refused_under_sequence_parallelism(tmp_path):
+    save_family("lfm2", tmp_path / "base")
+    with pytest.raises(UserError, match=r"Lfm2ForCausalLM cannot train with parallel\.sequence=2\..* is off by"):
+        train(config := config_of(tmp_path, "run", "parallel.sequence=2"), 2)
+    assert not (config.run.dir / "checkpoints").exists()
+
+
+@pytest.mark.parametrize(
+    ("flaw", "message"),
+    [
+        ("a norm's gradient is not summed", r"the gradient of model\.layers\.\d\.self_attn\.[qk]_norm\.weight is off"),
+        ("the plan does not fit the layers", r"it fails \(RuntimeError"),
+    ],
+)
+def test_a_wrong_plan_is_refused(tmp_path, flaw, message):
+    save_family("qwen3", tmp_path / "base")
+    config = config_of(tmp_path, "run", "parallel.tensor=2")
+
+    def work():
+        from transformers import Qwen3Config
+
+        for key in ("self_attn.q_norm", "self_attn.k_norm") if "norm" in flaw else ("mlp.up_proj",):
+            del Qwen3Config.base_model_tp_plan[f"layers.*.{key}"]
+        Trainer(config).train()
+
+    with pytest.raises(UserError, match=rf"Qwen3ForCausalLM cannot train with parallel\.tensor=2\..*{message}"):
+        on_ranks(2, work)
+
+
+def test_what_only_a_long_row_would_show_is_found_too(tmp_path):
+    """Llama 4 scales its queries by their place in the input, from the 8,192nd on."""
+    save_family("llama4_text", tmp_path / "base", no_rope_layers=[1, 0], attn_temperature_tuning=True)
+    with pytest.raises(UserError, match=r"cannot train with parallel\.sequence=2"):
+        train(config_of(tmp_path, "run", "parallel.sequence=2"), 2)
+
+
+LLAMA = "model.config={model_type: llama, hidden_size: 24, num_attention_heads: 12, num_key_value_heads: 2}"
+EXPERTS = "model.config={model_type: mixtral, num_local_experts: 6}"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ([LLAMA, "parallel.tensor=4"], "parallel.tensor is 4, but LlamaForCausalLM has 2 key-value heads"),
+        ([LLAMA, "parallel.sequence=8"], "parallel.sequence is 8, but LlamaForCausalLM has 12 attention heads,"),
+        ([LLAMA, "parallel={tensor: 2, sequence: 4}"], "has 6 attention heads on each tensor-parallel rank"),
+        ([LLAMA, "parallel.expert=2"], "parallel.expert is 2, but there are none in LlamaForCausalLM"),
+        ([EXPERTS, "parallel.expert=4"], "MixtralForCausalLM has 6 experts"),
+        (["model.config={model_type: gpt2}", "parallel.tensor=2"], "no plan for the blocks of GPT2LMHeadModel"),
+        (["model.config={model_type: mamba}", "parallel.sequence=2"], "MambaForCausalLM has no attention"),
+        (["model.config={model_type: bloom}", "parallel.sequence=2"], "BloomForCausalLM has no attention that takes"),
+        ([*OWN_MODULE, "parallel.sequence=2"], "only a transformers model can be split"),
+        (["parallel={tensor: 3, sequence: 2}"], "sequence is 2 and parallel.tensor is 3, which needs a multiple of 6"),
+        (["parallel.replicate=3"], "parallel.replicate is 3, which needs a multiple of 3 ranks, but the job has 8"),
+        (["parallel.sequence=2", "train.global_batch_size=6"], "which 4 groups of 2 ranks cannot share evenly"),
+        (["parallel.sequence=16"], "parallel.sequence is 16, which must divide data.seq_len"),
+        (["parallel.tensor=2", "train.deepspeed=zero3"], "parallel asks for FSDP2, and train.deepspeed for ZeRO"),
+        (["parallel.tensor=2", "model.fp8=true"], "model.fp8 does not reach"),
+        (["parallel.fsdp=true", "model.cuda_graphs=true"], "model.cuda_graphs cannot record"),
+        (["parallel.fsdp=true", "log.wandb.watch=1"], "log.wandb.watch cannot see"),
+    ],
+)
+def test_a_layout_that_cannot_work_is_refused_on_the_login_node(tiny, overrides, message):
+    with pytest.raises(UserError, match=message):
+        check(tiny("run", "train.global_batch_size=8", *overrides), nodes=2, ranks_per_node=4)
+
+
+def test_a_loss_of_the_models_own_is_refused_with_split_rows(tmp_path):
+    class Penalised(LlamaForCausalLM):
+        def forward(self, **arguments):
+            output = super().forward(**arguments)
+            output.loss = output.loss if output.loss is None else output.loss + output.logits.square().mean()
+            return output
+
+    base, config = save_family("llama", tmp_path / "base"), config_of(tmp_path, "run", "parallel.sequence=2")
+    with pytest.raises(UserError, match="computes a loss of its own, which needs whole rows"):
+        on_ranks(2, lambda: Trainer(config, model=Penalised.from_pretrained(base)).train())
+
+
+def test_a_class_that_cannot_be_shrunk_trains_with_a_warning(tmp_path):
+    class Particular(LlamaForCausalLM):
+        def __init__(self, config, extra):
+            super().__init__(config)
+
+    base, config = save_family("llama", tmp_path / "base"), config_of(tmp_path, "run", "parallel.fsdp=true")
+    on_ranks(2, lambda: Trainer(config, model=Particular.from_pretrained(base, extra=1)).train())
+    assert "parallel.fsdp=true is NOT checked: a small Particular cannot be built" in log_of(config)
+
+
+def test_the_miniature_of_the_70b_recipe_is_small_and_has_its_heads():
+    from framework.model.building.architecture import read_architecture
+
+    with torch.device("meta"):
+        full = AutoModelForCausalLM.from_config(read_architecture(load_config("llama-70b").model))
+    small = miniature(full, None, seq_len=24, tensor=8, narrow=True, seed=0)
+    assert full.num_parameters() > 70e9 and small.num_parameters() < 50e6
+    assert (small.config.num_attention_heads, small.config.num_key_value_heads) == (64, 8)
