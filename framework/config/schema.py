@@ -351,15 +351,21 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_layout(self) -> Self:
+        if conflict := self.layout_conflict():
+            raise ValueError(conflict)
+        return self
+
+    def layout_conflict(self) -> str | None:
+        """Why `parallel` does not go with the other sections."""
         parallel, model = self.parallel, self.model
         if parallel.uses_fsdp and self.train.deepspeed:
-            raise ValueError("parallel asks for FSDP2, and train.deepspeed for ZeRO: set train.deepspeed=null")
+            return "parallel asks for FSDP2, and train.deepspeed for ZeRO: set train.deepspeed=null"
         if self.data.seq_len % parallel.sequence:
-            raise ValueError(f"parallel.sequence is {parallel.sequence}, which must divide data.seq_len")
+            return f"parallel.sequence is {parallel.sequence}, which must divide data.seq_len"
         if model.cuda_graphs is True and (parallel.uses_fsdp or parallel.sequence > 1):
-            raise ValueError("model.cuda_graphs cannot record the collectives that parallel asks for: set it to auto")
+            return "model.cuda_graphs cannot record the collectives that parallel asks for: set it to auto"
         if model.fp8 and parallel.tensor > 1:
-            raise ValueError("model.fp8 does not reach the layers that parallel.tensor splits: keep one of the two")
+            return "model.fp8 does not reach the layers that parallel.tensor splits: keep one of the two"
         if parallel.uses_fsdp and self.log.wandb and self.log.wandb.watch:
-            raise ValueError("log.wandb.watch cannot see the gradients under FSDP2: set it to null")
-        return self
+            return "log.wandb.watch cannot see the gradients under FSDP2: set it to null"
+        return None

@@ -13,7 +13,8 @@ from framework.engine.devices import DTYPES
 from framework.engine.hardware import Hardware
 from framework.engine.zero_config import ZeroConfig
 from framework.errors import UserError
-from framework.model.cost import Cost, Memory
+from framework.model.cost import Cost
+from framework.model.memory import Memory, MemoryModel
 from framework.optim.loss_scale import LossScale
 
 
@@ -56,8 +57,8 @@ class EngineConfig:
         precision = choose_precision(config.train.precision, hardware, zero, accelerator)
         # Under DDP, fp16 is left to autocast, which knows what overflows in it. So was bf16 in release 1.
         autocasts = not sharding.is_partitioned and (precision == "fp16" or config.model.legacy)
-        settings: dict[str, Any] = {"half": precision != "fp32", "recompute": config.model.gradient_checkpointing}
-        fitting = cost.micro_batches(rows, hardware.capacity, sharding, **settings)
+        memory = MemoryModel(cost, sharding, precision != "fp32", config.model.gradient_checkpointing)
+        fitting = memory.micro_batches(rows, hardware.capacity)
         micro_batch = choose_micro_batch(config, zero, rows, fitting, saved)
         filled = zero.filled(config, precision, micro_batch, sharding, cost) if zero else None
         return cls(
@@ -65,7 +66,7 @@ class EngineConfig:
             precision,
             micro_batch,
             accumulation=rows // micro_batch,
-            memory=cost.memory(sharding, micro_batch=micro_batch, **settings),
+            memory=memory.of_step(micro_batch),
             fits=micro_batch in fitting,
             max_grad_norm=config.optimizer.max_grad_norm,
             loss_scale=(zero.loss_scale if zero else LossScale()) if precision == "fp16" else None,

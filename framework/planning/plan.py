@@ -1,5 +1,7 @@
 """Whether a run fits, how long it takes and what it sees, from its config alone."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
@@ -9,7 +11,10 @@ import psutil
 from framework.checkpoint.compatibility import check_config
 from framework.checkpoint.resume_point import ResumePoint, find_resume_point
 from framework.config import Config
+from framework.config.schema import ParallelConfig
 from framework.data.isolation import choose_isolation
+from framework.data.loaders.batch_schedule import BatchSchedule
+from framework.distributed.parallel_dims import ParallelDims
 from framework.engine.config import EngineConfig
 from framework.engine.hardware import Hardware
 from framework.errors import Failure, UserError
@@ -18,12 +23,19 @@ from framework.model.cost import Cost
 from framework.model.structure import without_weights
 from framework.model.tokenizer import build_tokenizer, stand_in_tokenizer
 from framework.planning.data_budget import DataBudget, plan_data_budget
+from framework.planning.host_memory import checkpoint_bytes, held_on_host, node_bytes
+from framework.planning.layouts import fsdp_layouts
+from framework.planning.traffic import step_flops, traffic_of
 from framework.storage.run_folder import RunFolder
 from framework.training.milestones import saves_on_the_way
 from framework.training.spec import RunSpec
 
 _PRESETS = (None, "zero1", "zero2", "zero3")
 _OFFLOADING_PRESETS = ("zero2_offload", "zero3_offload")
+_WORTH_A_CHANGE = 0.9
+"""Another layout is proposed if its step is expected to take at most this share of the time."""
+_FRAGMENTATION = 0.2
+"""The share of the activations that a CPU's allocator holds beside them."""
 
 
 @dataclass(frozen=True)
@@ -32,15 +44,19 @@ class Setting:
 
     deepspeed: str | None
     gradient_checkpointing: bool | str
+    parallel: ParallelConfig
     engine: EngineConfig
     host: int
     """The process itself, offloaded state, and the copy from which a checkpoint is written."""
     total: int
     """The peak on the device. On CPU that includes `host`."""
+    traffic: int
+    """The bytes that a rank sends in a step."""
+    step_flops: float
 
     @property
     def slowness(self) -> tuple[int, ...]:
-        """A rule of thumb. Stage 1 sends no more than DDP does, so there the larger micro-batch decides."""
+        """A rule of thumb for DDP and ZeRO. Stage 1 sends no more than DDP does, so there the micro-batch decides."""
         sharding, stage = self.engine.sharding, self.engine.sharding.stage
         recomputed = (False, "selective", True).index(self.gradient_checkpointing)
         extra_work = sharding.offload_parameters, sharding.offload_optimizer, recomputed
@@ -60,6 +76,8 @@ class Plan:
     budget: DataBudget
     checkpoint_bytes: int
     export_bytes: int
+    node_bytes: int
+    """The host memory that a job script asks for on each node."""
     peak_flops: float
     mfu: float
     hours: float | None
@@ -79,11 +97,11 @@ def make_plan(config: Config, hardware: Hardware, mfu: float) -> Plan:
         notes.append("The peak FLOP/s are those of half precision, so fp32 will take at least twice this time.")
     budget = plan_data_budget(config, tokenizer, choose_isolation(config.data, resume_point.state.isolated), notes)
     sizer = _Sizer(spec, hardware, budget.steps, psutil.Process().memory_info().rss)
-    configured = sizer.setting(config.train.deepspeed, config.model.gradient_checkpointing)
-    alternatives = product(
-        _alternatives(configured, hardware, sizer), (False, config.model.gradient_checkpointing or True)
-    )
-    settings = [sizer.setting(deepspeed, recompute) for deepspeed, recompute in alternatives]
+    configured = sizer.setting(config.train.deepspeed, config.model.gradient_checkpointing, config.parallel)
+    recomputing = False, config.model.gradient_checkpointing or True
+    rows = ParallelConfig(sequence=config.parallel.sequence)
+    settings = sizer.possible(product(_alternatives(configured, hardware, sizer), recomputing, [rows]))
+    settings += _proposals(sizer, configured, recomputing)
     peak = hardware.peak_flops(precision)
     exported = cost.trainable if config.model.lora and not config.model.lora.merge else cost.parameters
     return Plan(
@@ -93,10 +111,11 @@ def make_plan(config: Config, hardware: Hardware, mfu: float) -> Plan:
         cost,
         settings,
         configured,
-        min((s for s in settings if s.engine.fits), key=lambda setting: setting.slowness, default=None),
+        _fastest(settings, configured),
         budget,
-        sizer.checkpoint_bytes(spec.engine),
+        checkpoint_bytes(config, cost, spec.engine),
         exported * spec.export_dtype.itemsize,
+        node_bytes(spec, hardware.ranks_on_host, hardware.device),
         peak,
         mfu,
         budget.tokens * cost.flops_per_token / (mfu * peak) / 3600 if budget.tokens and cost.flops_per_token else None,
@@ -132,8 +151,36 @@ def _ready_tokenizer(config: Config, resume_point: ResumePoint, notes: list[str]
 def _alternatives(configured: Setting, hardware: Hardware, sizer: "_Sizer") -> list[str | None]:
     """The values of `train.deepspeed` to compare. The config's own takes the place of the preset that it is like."""
     presets = _PRESETS if hardware.device == "cpu" else _PRESETS + _OFFLOADING_PRESETS
-    names = {sizer.setting(name, False).engine.sharding: name for name in presets}
+    if configured.parallel.uses_fsdp:
+        return list(presets)
+    names = {sizer.setting(name, False, configured.parallel).engine.sharding: name for name in presets}
     return list((names | {configured.engine.sharding: configured.deepspeed}).values())
+
+
+def _proposals(sizer: "_Sizer", configured: Setting, recomputing: tuple[bool | str, ...]) -> list[Setting]:
+    """The config's own layout if it is on FSDP2, and the best one with recomputation and without."""
+    own = sizer.possible(product([None], recomputing, [configured.parallel] if configured.parallel.uses_fsdp else []))
+    if sizer.hardware.ranks == 1:
+        return own
+    layouts = list(fsdp_layouts(sizer.spec.builder.meta_model, sizer.hardware, sizer.spec.config.data.seq_len))
+    for recompute in recomputing:
+        fitting = [each for each in sizer.possible(product([None], [recompute], layouts)) if each.engine.fits]
+        best = min(fitting, key=lambda setting: setting.step_flops, default=None)
+        if best and not any(best.engine == each.engine for each in own):
+            own.append(best)
+    return own
+
+
+def _fastest(settings: list[Setting], configured: Setting) -> Setting | None:
+    """The rules are rough, so a small gain is no reason to leave ZeRO, or the config's own layout on FSDP2."""
+    fitting = [setting for setting in settings if setting.engine.fits]
+    on_zero = sorted((s for s in fitting if not s.parallel.uses_fsdp), key=lambda setting: setting.slowness)[:1]
+    favourite = configured if configured.parallel.uses_fsdp else next(iter(on_zero), None)
+    return min(
+        on_zero + [setting for setting in fitting if setting.parallel.uses_fsdp],
+        key=lambda setting: setting.step_flops * (_WORTH_A_CHANGE if setting == favourite else 1),
+        default=None,
+    )
 
 
 @dataclass(frozen=True)
@@ -144,27 +191,30 @@ class _Sizer:
     process: int
     """What Python and the libraries take, here as in a rank."""
 
-    def setting(self, deepspeed: str | None, recompute: bool | str) -> Setting:
-        """What the trainer would choose with these two keys changed, at the configured precision."""
+    def possible(self, choices: Iterable[tuple[str | None, bool | str, ParallelConfig]]) -> list[Setting]:
+        """Another layout may not go with the config's batch or its other keys."""
+        settings = []
+        for choice in choices:
+            with suppress(UserError):
+                settings.append(self.setting(*choice))
+        return settings
+
+    def setting(self, deepspeed: str | None, recompute: bool | str, parallel: ParallelConfig) -> Setting:
+        """What the trainer would choose with these keys changed, at the configured precision."""
         spec, hardware, config = self.spec, self.hardware, self.spec.config
         train = config.train.model_copy(update={"deepspeed": deepspeed, "precision": spec.engine.precision})
         model = config.model.model_copy(update={"gradient_checkpointing": recompute})
-        changed = config.model_copy(update={"train": train, "model": model})
-        engine = EngineConfig.choose(changed, hardware, spec.batches, spec.cost, spec.resume_point.state.micro_batch)
-        copy = self.checkpoint_bytes(engine) // hardware.ranks if config.checkpoint.background else 0
-        host = self.process + spec.cost.offloaded(engine.sharding, half=engine.precision != "fp32") + copy
-        total = engine.memory.total
+        changed = config.model_copy(update={"train": train, "model": model, "parallel": parallel})
+        if conflict := changed.layout_conflict():
+            raise UserError(conflict)
+        batches = BatchSchedule.of(changed, ParallelDims.of(parallel, hardware.ranks))
+        engine = EngineConfig.choose(changed, hardware, batches, spec.cost, spec.resume_point.state.micro_batch)
+        host, total = self.process + held_on_host(config, spec.cost, engine), engine.memory.total
         if hardware.device == "cpu":
+            total += int(_FRAGMENTATION * engine.memory.activations)
             between_steps = replace(engine.memory, gradients=0, activations=0, workspace=0).total
-            total = (
-                total + host
-                if saves_on_the_way(config, self.steps)
-                else max(total + self.process, between_steps + host)
-            )
-        return Setting(deepspeed, recompute, engine, host, total)
-
-    def checkpoint_bytes(self, engine: EngineConfig) -> int:
-        cost = self.spec.cost
-        frozen = 0 if self.spec.config.model.lora else cost.parameters - cost.trainable
-        each = engine.dtype.itemsize if engine.sharding.is_partitioned else 4
-        return 4 * (cost.trainable + cost.moments) + each * frozen
+            saves = saves_on_the_way(config, self.steps)
+            total = total + host if saves else max(total + self.process, between_steps + host)
+        traffic = traffic_of(spec.cost, engine, recompute).total
+        flops = step_flops(spec.cost, engine, recompute, hardware.ranks_on_host)
+        return Setting(deepspeed, recompute, parallel, engine, host, total, traffic, flops)

@@ -20,7 +20,7 @@ from framework.training.spec import RunSpec
 log = logging.getLogger(__name__)
 
 
-def check(config: Config, nodes: int, ranks_per_node: int) -> None:
+def check(config: Config, nodes: int, ranks_per_node: int) -> RunSpec:
     """It makes no weights, trains no tokenizer, and reads one document of each source."""
     resume_point = find_and_pin(config)
     check_config(resume_point, config)
@@ -29,7 +29,7 @@ def check(config: Config, nodes: int, ranks_per_node: int) -> None:
     for source in (*data.sources, *data.validation_sources.values()):
         _check_source(source)
     with without_weights():
-        RunSpec.of(config, resume_point, Hardware.of_unknown_nodes(nodes, ranks_per_node), _tokenizer)
+        return RunSpec.of(config, resume_point, Hardware.of_unknown_nodes(nodes, ranks_per_node), _tokenizer)
 
 
 def _tokenizer(config: Config) -> Any:

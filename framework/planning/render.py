@@ -20,13 +20,15 @@ def as_json_text(plan: Plan) -> str:
         return {
             "deepspeed": setting.deepspeed,
             "gradient_checkpointing": setting.gradient_checkpointing,
+            "parallel": setting.parallel.model_dump(),
             "micro_batch_size": setting.engine.micro_batch,
             "host": setting.host,
             "total": setting.total,
+            "traffic": setting.traffic,
             "fits": setting.engine.fits,
         } | asdict(setting.engine.memory)
 
-    keys = ("precision", "checkpoint_bytes", "export_bytes", "peak_flops", "mfu", "hours", "notes")
+    keys = ("precision", "checkpoint_bytes", "export_bytes", "node_bytes", "peak_flops", "mfu", "hours", "notes")
     figures = {key: getattr(plan, key) for key in keys}
     figures |= {key: getattr(plan.cost, key) for key in ("parameters", "trainable", "flops_per_token")}
     figures |= {"ranks": plan.hardware.ranks, "capacity": plan.hardware.capacity, **asdict(plan.budget)}
@@ -61,6 +63,7 @@ def _overview(plan: Plan, config: Config) -> str:
         "Tokens": tokens,
         "Time": time,
         "Checkpoint": f"{size(plan.checkpoint_bytes)}{kept}; an export is {size(plan.export_bytes)}",
+        "Host memory": f"~{size(plan.node_bytes)} a node, which `pretrain submit` asks for",
     }
     return "\n".join(f"{name:<12}{text}" for name, text in lines.items())
 
@@ -74,18 +77,25 @@ def _memory(plan: Plan) -> str:
         marks = {"configured": setting == plan.configured, "fastest": setting == plan.fastest}
         rows.append(
             [
-                setting.deepspeed or "null",
+                _layout(setting),
                 {True: "on", False: "off", "selective": "selective"}[setting.gradient_checkpointing],
                 str(setting.engine.micro_batch),
                 *(f"{value / scale:,.1f}" for value in sizes),
+                size(setting.traffic),
                 ", ".join(["yes" if setting.engine.fits else "no", *(mark for mark in marks if marks[mark])]),
             ]
         )
-    header = ["deepspeed", "recompute", "micro", "params", "grads", "optim", "~activ", "~work", "~total", "~host"]
+    header = ["layout", "recompute", "micro", "params", "grads", "optim", "~activ", "~work", "~total", "~host"]
     title = f"Memory a GPU in {unit}, of which {hardware.capacity / scale:,.1f} may be used"
     if hardware.device == "cpu":
         title = f"Memory a rank in {unit}. A step may use {hardware.capacity / scale:,.1f}; the total includes host"
-    return f"{title}\n{_table([*header, 'fits'], rows, left={0, 1, 10})}"
+    return f"{title}\n{_table([*header, '~traffic', 'fits'], rows, left={0, 1, 11})}"
+
+
+def _layout(setting: Setting) -> str:
+    dims = setting.engine.dims
+    engine = "fsdp" if dims.fsdp else setting.deepspeed or "null"
+    return ", ".join([engine, *(f"{key} {size}" for key, size in dims.splits.items())])
 
 
 def _verdict(plan: Plan) -> str:
@@ -94,11 +104,10 @@ def _verdict(plan: Plan) -> str:
         return f"{verdict}, nor does any other setting. Add GPUs, or lower data.seq_len or train.micro_batch_size."
     if fastest == plan.configured:
         return f"{verdict}, and is likely the fastest setting that does."
-    recompute = str(fastest.gradient_checkpointing).lower()
-    return (
-        f"{verdict}. The fastest setting that does is likely:\n"
-        f"  train.deepspeed={fastest.deepspeed or 'null'} model.gradient_checkpointing={recompute}"
-    )
+    recompute, configured = str(fastest.gradient_checkpointing).lower(), dict(plan.configured.parallel)
+    keys = [f"train.deepspeed={fastest.deepspeed or 'null'}", f"model.gradient_checkpointing={recompute}"]
+    keys += [f"parallel.{key}={json.dumps(value)}" for key, value in fastest.parallel if value != configured[key]]
+    return f"{verdict}. The fastest setting that does is likely:\n  {' '.join(keys)}"
 
 
 def _sources(plan: Plan) -> str:

@@ -70,7 +70,7 @@ def _choose_graphs(spec: RunSpec, data: DataPlan, loss: LossConfig, on_gpu: bool
             log.info("There is no GPU to record CUDA graphs on, so each replay calls the model again")
         return True
     # Ranks reduce their gradients only after a replay, and so lose more than they gain unless the blocks are small.
-    block_flops = cost.flops_per_token * engine.micro_batch * cost.seq_len / max(1, len(cost.block_activations))
+    block_flops = cost.flops_per_token * engine.micro_batch * cost.seq_len / max(1, len(cost.blocks))
     pays = engine.dims.ranks == 1 or block_flops < _HOST_BOUND_FLOPS
     communicates = engine.sharding.is_partitioned or engine.dims.sequence > 1
     is_possible = on_gpu and not (communicates or data.padded or loss.own_loss) and is_stock(spec.builder.meta_model)

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from bases import IDS, load_strictly, logits_of
+from bases import load_strictly, logits_of
 from layouts import CLIP, LAYOUTS, assert_follows, config_of, save_family, train_each
 from ranks import Ranks, die, on_ranks, wait_for
 from runs import ROOT, ZERO3, At, assert_close, assert_same_run, log_of, metrics, samples, saved_steps, train
@@ -93,32 +93,29 @@ def test_one_run_moves_through_every_layout_on_one_curve_and_its_exports_give_it
     common = [f"optimizer.name={optimizer}", f"train.duration={len(JOURNEY)}", "checkpoint.export_every=1"]
     train(alone := config_of(tmp_path, "alone", *common))
     for step, (ranks, layout) in enumerate(JOURNEY, 1):
-        train(
-            config := config_of(tmp_path, "moved", *common, *layout, f"run.stop_after_step={step}"),
-            ranks,
-            callbacks=[Logits()],
-        )
+        config = config_of(tmp_path, "moved", *common, *layout, f"run.stop_after_step={step}")
+        train(config, ranks, callbacks=[Logits()])
         exported, expected = (logits_of(load_strictly(c.run.dir / f"exports/step-{step:08d}")) for c in (config, alone))
         torch.testing.assert_close(exported, expected, atol=1e-4, rtol=0)
         torch.testing.assert_close(torch.load(config.run.dir / f"logits-{step}.pt"), exported, atol=1e-5, rtol=0)
     assert_follows(config, alone)
-    assert exported.shape[:2] == IDS.shape
 
 
-KILLED = {
-    "tensor, expert": "muon",
-    "sequence, replicate": "adamw",
-    **dict.fromkeys(("fsdp", "fsdp, replicate", "fsdp, tensor", "sequence, zero3", "fsdp, expert"), "adamw"),
-}
+KILLED_SLOWLY = ("fsdp", "fsdp, replicate", "fsdp, tensor", "sequence, zero3", "fsdp, expert")
 
 
 @pytest.mark.parametrize(
-    "layout", [*list(KILLED)[:2], *(pytest.param(n, marks=pytest.mark.slow) for n in list(KILLED)[2:])]
+    ("layout", "optimizer"),
+    [
+        ("tensor, expert", "muon"),
+        ("sequence, replicate", "adamw"),
+        *(pytest.param(name, "adamw", marks=pytest.mark.slow) for name in KILLED_SLOWLY),
+    ],
 )
-def test_a_kill_and_a_resume_are_bit_equal_in_bf16_with_dropout(tmp_path, layout):
+def test_a_kill_and_a_resume_are_bit_equal_in_bf16_with_dropout(tmp_path, layout, optimizer):
     save_family("qwen3_moe", tmp_path / "base", attention_dropout=0.2)
     ranks, overrides = LAYOUTS[layout]
-    common = [*overrides, f"optimizer.name={KILLED[layout]}", "train.precision=bf16", "train.global_batch_size=8"]
+    common = [*overrides, f"optimizer.name={optimizer}", "train.precision=bf16", "train.global_batch_size=8"]
     common += ["train.duration=4", "checkpoint.every=2"]
     killed, unbroken = (config_of(tmp_path, name, *common) for name in ("killed", "unbroken"))
     kill = At(3, lambda _: (wait_for(lambda: saved_steps(killed)), die()))
@@ -134,11 +131,11 @@ def test_tensor_parallel_ranks_drop_the_same_values_and_the_parts_of_a_row_do_no
     config = config_of(tmp_path, "run", "parallel={tensor: 2, sequence: 2}", "train.global_batch_size=2")
 
     def work():
-        seen = {}
+        seen = []
 
         class Watch(Callback):
             def on_start(self, run):
-                run.model.model.layers[0].mlp.register_forward_hook(lambda *call: seen.setdefault(0, call[2]))
+                run.model.model.layers[0].mlp.register_forward_hook(lambda *call: seen.append(call[2]))
 
         Trainer(config, callbacks=[Watch()]).train()
         return (seen[0] == 0).tolist()

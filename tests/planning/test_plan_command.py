@@ -14,6 +14,7 @@ from framework.config import dump_config
 from framework.distributed.parallel_dims import Sharding
 from framework.engine.devices import GPUS, known_gpu
 from framework.model.cost import Cost
+from framework.model.memory import MemoryModel
 
 LLAMA_70B = {
     "model_type": "llama",
@@ -227,7 +228,7 @@ def test_mistakes_are_named(tiny, file_of, arguments, message):
         {"model_type": "gpt2", "attn_pdrop": 0.1},
     ],
 )
-def test_activations_are_within_a_quarter_of_what_autograd_keeps(shape):
+def test_activations_are_within_a_tenth_of_what_autograd_keeps(shape):
     config = AutoConfig.for_model(**shape, hidden_size=96, num_attention_heads=6, num_hidden_layers=4, vocab_size=64)
     model, kept = AutoModelForCausalLM.from_config(config).train(), {}
 
@@ -238,9 +239,8 @@ def test_activations_are_within_a_quarter_of_what_autograd_keeps(shape):
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         model(torch.zeros(2, 256, dtype=torch.long), use_cache=False)
     weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
-    choices = {"half": False, "micro_batch": 2, "recompute": False}
-    estimate = Cost.of(model, 256, device="cpu").memory(Sharding(), **choices).activations
-    assert estimate == pytest.approx(sum(kept[place] for place in kept.keys() - weights), rel=0.25)
+    estimate = MemoryModel(Cost.of(model, 256, device="cpu"), Sharding(), half=False).of_step(2).activations
+    assert estimate == pytest.approx(sum(kept[place] for place in kept.keys() - weights), rel=0.1)
 
 
 def test_a_plan_keeps_the_runs_micro_batch_and_notes_a_resume_that_would_be_refused(tiny, file_of):

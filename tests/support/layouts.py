@@ -65,9 +65,7 @@ def save_family(name, folder, **changes):
         assert AutoModelForCausalLM.from_config(config).num_parameters() < 30e6, "it is not small"
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    with (
-        torch.no_grad()
-    ):  # With a fresh model's small weights, attention is nearly uniform, and its faults do not show.
+    with torch.no_grad():  # A fresh model's attention is so near to uniform that its faults do not show.
         for parameter in model.parameters():
             parameter += 0.05 * torch.randn_like(parameter)
     model.save_pretrained(folder)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed._functional_collectives import all_to_all_single_autograd
 from transformers import masking_utils
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from framework.model.loss.forward_context import ForwardContext
@@ -82,8 +83,10 @@ class _WithOwnHeads:
         return self._own[name] if name in self._own else getattr(self._module, name)
 
 
-def _masks_of_whole_rows(context: ForwardContext) -> Any:
+@contextmanager
+def _masks_of_whole_rows(context: ForwardContext) -> Iterator[None]:
     """transformers still builds each mask, with its documents, windows and chunks."""
+    build_mask = ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]
     preprocess, remap = masking_utils._preprocess_mask_arguments, masking_utils.remap_positions_for_packed_sequence
 
     def whole_arguments(config: Any, embeds: Tensor, mask: Any, cache: Any, positions: Any, *rest: Any) -> Any:
@@ -94,9 +97,19 @@ def _masks_of_whole_rows(context: ForwardContext) -> Any:
     def whole_positions(mask_function: Any, positions: Tensor) -> Any:
         return remap(mask_function, positions if context.whole_positions is None else context.whole_positions)
 
-    return patch.multiple(
-        masking_utils, _preprocess_mask_arguments=whole_arguments, remap_positions_for_packed_sequence=whole_positions
-    )
+    def additive_mask(**named: Any) -> Any:
+        """SDPA would convert it in each block and keep every copy, and those do not shrink with more ranks."""
+        mask = build_mask(**named)
+        if context.whole_positions is None or not torch.is_tensor(mask) or mask.dtype != torch.bool:
+            return mask
+        return torch.zeros_like(mask, dtype=named["dtype"]).masked_fill_(~mask, -math.inf)
+
+    with (
+        patch.object(masking_utils, "_preprocess_mask_arguments", whole_arguments),
+        patch.object(masking_utils, "remap_positions_for_packed_sequence", whole_positions),
+        patch.dict(ALL_MASK_ATTENTION_FUNCTIONS._local_mapping, sdpa=additive_mask),
+    ):
+        yield
 
 
 def _rope_of_whole_rows(

@@ -39,14 +39,6 @@ def expert_plan(model: Any) -> dict[str, str]:
     return model._expand_parallel_plan(rules)
 
 
-def split_parameters(model: Any) -> tuple[set[str], set[str]]:
-    """The parameters that tensor parallelism would split, and those that expert parallelism would."""
-    if not isinstance(model, PreTrainedModel):
-        return set(), set()
-    names = {name for name, _ in model.named_parameters()}
-    return {n for n, style in tensor_plan(model).items() if "wise" in style} & names, expert_plan(model).keys() & names
-
-
 def split_by_plans(model: Any, dims: ParallelDims, device: str) -> tuple[list[str], list[nn.Module]]:
     """Make DTensors of a meta model's weights, and have its layers communicate.
 
@@ -94,7 +86,7 @@ def check_layout(meta_model: Any, dims: ParallelDims) -> None:
         where = " on each tensor-parallel rank" if splits_heads(plan) else ""
         refuse("sequence", f"{family} has {heads} attention heads{where}, which the ranks must share. Use a divisor.")
     if dims.expert > 1:
-        if not (stacked := split_parameters(meta_model)[1]):
+        if not (stacked := [name for name, style in expert_plan(meta_model).items() if style == "grouped_gemm"]):
             lacks = "transformers has no plan for the experts of" if has_experts(meta_model) else "there are none in"
             refuse("expert", f"{lacks} {family}. Set it to 1.")
         if (count := math.gcd(*(len(meta_model.get_parameter(name)) for name in stacked))) % dims.expert:

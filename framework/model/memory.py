@@ -1,0 +1,143 @@
+"""The memory that a step needs on one device, estimated from a model's `Cost`."""
+
+from dataclasses import dataclass
+
+from framework.distributed.parallel_dims import Sharding
+from framework.model.cost import BlockCost, Cost
+from framework.model.loss.cross_entropy import CHUNK_ELEMENTS
+
+# As DeepSpeed's defaults and the files in ds_configs/ have them, in parameters.
+_BUCKET, _SUB_GROUP = 2**26, 10**9
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on one device."""
+
+    parameters: int
+    gradients: int
+    optimizer: int
+    """The moments, and the fp32 master weights. Under FSDP2 those count as the parameters."""
+    activations: int
+    workspace: int
+    """What lives briefly: logits, buckets, gathered weights and copies."""
+
+    @property
+    def total(self) -> int:
+        return self.parameters + self.gradients + self.optimizer + self.activations + self.workspace
+
+
+@dataclass(frozen=True)
+class MemoryModel:
+    cost: Cost
+    sharding: Sharding
+    half: bool
+    recompute: bool | str = False
+
+    def micro_batches(self, rows: int, capacity: float) -> list[int]:
+        """The divisors of `rows` that fit in `capacity` bytes."""
+        divisors = (size for size in range(1, rows + 1) if rows % size == 0)
+        return [size for size in divisors if self.of_step(size).total <= capacity]
+
+    def of_step(self, micro_batch: int) -> Memory:
+        cost, sharding = self.cost, self.sharding
+        parameters, gradients, optimizer = self._state()
+        tokens = micro_batch * cost.seq_len // sharding.dims.sequence
+        activations = tokens * self._activations() + self._shared_mask(micro_batch)
+        if sharding.dims.fsdp:
+            return Memory(parameters, gradients, optimizer, activations, self._fsdp_workspace(tokens, activations))
+        in_backward = self._logits(tokens) + (self._value + 4) * cost.vocabulary * cost.width + self._zero_in_flight()
+        # The optimizer is given a flat copy of the gradient, but only once the activations are gone.
+        flat = cost.trainable // sharding.ranks if sharding.stage else 0
+        in_update = 4 * (min(flat, _SUB_GROUP) if sharding.stage == 3 else flat)
+        if cost.device != "cpu" and sharding.offload_optimizer:
+            gradients, optimizer, in_update = gradients if sharding.stage == 1 else 0, 0, 0
+        if cost.device != "cpu" and sharding.offload_parameters:
+            parameters = 0
+        if sharding.secondary_ranks:
+            parameters += self._value * cost.parameters // sharding.secondary_ranks
+        return Memory(parameters, gradients, optimizer, activations, max(in_backward, in_update - activations))
+
+    def offloaded(self) -> int:
+        """The bytes that each rank moves from its GPU to host memory."""
+        if self.cost.device == "cpu":
+            return 0
+        sharding, (parameters, _, optimizer) = self.sharding, self._state()
+        gradients = 4 * self.cost.trainable // sharding.ranks
+        return parameters * sharding.offload_parameters + (gradients + optimizer) * sharding.offload_optimizer
+
+    @property
+    def _value(self) -> int:
+        return 2 if self.half else 4
+
+    @property
+    def _is_fused(self) -> bool:
+        return self.cost.compiled and self.cost.device == "cuda"
+
+    def _state(self) -> tuple[int, int, int]:
+        """One rank's bytes of parameters, gradients and optimizer state."""
+        cost, half, value = self.cost, self.half, self._value
+        dims, ranks, stage = self.sharding.dims, self.sharding.ranks, self.sharding.stage
+        if dims.fsdp:
+            trained = cost.trained_weights.held(dims)
+            frozen = cost.weights.held(dims) - trained
+            return 4 * trained + value * frozen, 4 * trained, 4 * cost.optimizer_values.held(dims)
+        if not stage:  # Under autocast, the weights in half precision are its copies.
+            return value * cost.parameters, 4 * cost.trainable, 4 * (half * cost.trainable + cost.moments)
+        # In fp32, stage 3's partition is its own master. In half precision, stage 1 keeps both kinds of gradient.
+        master = 0 if stage == 3 and not half else cost.trainable
+        return (
+            value * cost.parameters // (ranks if stage == 3 else 1),
+            (6 if half else 4) * cost.trainable if stage == 1 else 4 * cost.trainable // ranks,
+            4 * (master + cost.moments) // ranks,
+        )
+
+    def _activations(self) -> int:
+        """The bytes that the forward pass keeps for one token."""
+        cost, value = self.cost, self._value
+        blocks = list(map(self._kept_by, cost.blocks))
+        kept = len(blocks) * value * cost.width + max(blocks, default=0) if self.recompute else sum(blocks)
+        kept += value * sum(block.selected_values for block in cost.blocks) if self.recompute == "selective" else 0
+        return kept + 4 * value * cost.width
+
+    def _kept_by(self, block: BlockCost) -> int:
+        cost, dims = self.cost, self.sharding.dims
+        values = block.matmul_values.computed(dims)
+        if not self._is_fused:  # Norms keep their inputs in fp32.
+            values += block.other_values.computed(dims) + (2 * cost.width if self.half else 0)
+        heads = dims.tensor if cost.splits_heads else 1
+        if dims.sequence > 1:  # Attention's result is kept before its exchange and after it.
+            values += cost.width // heads
+        elif cost.has_mask:  # Each block converts it anew.
+            values += cost.seq_len
+        return self._value * values + cost.score_bytes // heads
+
+    def _shared_mask(self, micro_batch: int) -> int:
+        is_shared = self.cost.has_mask and self.sharding.dims.sequence > 1
+        return self._value * micro_batch * self.cost.seq_len**2 if is_shared else 0
+
+    def _logits(self, tokens: int) -> int:
+        cost = self.cost
+        if not cost.chunked:
+            return 12 * tokens * cost.vocabulary
+        each = self._value if self._is_fused else 8 if self.half else 4
+        return min(tokens // self.sharding.dims.tensor * cost.vocabulary, CHUNK_ELEMENTS[cost.device]) * each
+
+    def _zero_in_flight(self) -> int:
+        cost, stage = self.cost, self.sharding.stage
+        if not stage:
+            return 0
+        reducing = 8 * min(cost.trainable // 8, _BUCKET) + (self._value + 4) * min(cost.largest_part, cost.trainable)
+        gathered = min(cost.parameters, cost.live_parameters) + cost.largest_part  # A prefetch arrives in a buffer.
+        return reducing + self._value * gathered * (stage == 3)
+
+    def _fsdp_workspace(self, tokens: int, activations: int) -> int:
+        """The peak comes in the loss, in the last block's backward pass, or in reducing the embedding and the head."""
+        cost, value, dims = self.cost, self._value, self.sharding.dims
+        block = max((each.parameters.gathered(dims) for each in cost.blocks), default=0)
+        root, head, share = cost.outside_blocks, cost.vocabulary * cost.width, cost.trainable / cost.parameters
+        in_loss = value * root + self._logits(tokens) + share * (value + 4 if self.half else 4) * head
+        # A block is gathered while the one before it is on its way in, and the one after it is on its way out.
+        in_block = value * (root + 2 * block) + share * (value * head + (value + 4) * block)
+        in_root = value * root + share * ((value + 4) * root + 4 * block) - activations
+        return int(max(in_loss, in_block, in_root))
