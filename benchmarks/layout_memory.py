@@ -8,6 +8,7 @@ keeps for later. Activations are what a forward pass adds. Nothing is downloaded
 
 import argparse
 import ctypes
+import gc
 import json
 import random
 import sys
@@ -94,6 +95,7 @@ def write_config(folder: Path, model: dict) -> Path:
 def track(path: str, *overrides: str) -> None:
     small = [f"run.dir={path}.warm", "model.config.num_hidden_layers=1", "data.seq_len=16", "train.duration=1"]
     Trainer(load_config(path, [*overrides, *small])).train()  # The libraries' imports and caches must not count.
+    gc.collect()
     Trainer(load_config(path, overrides), callbacks=[tracker := Tracker()]).train()
     with Path(path).with_name("tracked").open("a") as file:
         print(tracker.peak, tracker.activations, file=file)

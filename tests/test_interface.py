@@ -90,6 +90,10 @@ def outputs(config):
     found |= {f"events.jsonl, {event['event']}": event for event in RunFolder(config.run.dir).events}
     found |= {f"{command} --json": printed(command, config.run.dir) for command in ("status", "eval")}
     found["inspect --json"] = printed("inspect", config.run.dir / "config.yaml", "--step=1")
+    with redirect_stdout(io.StringIO()) as out, pytest.raises(SystemExit):
+        main(["doctor", str(config.run.dir / "config.yaml"), "data.sources.0.limit=9", "--json"])
+    found["doctor --json"] = diagnosis = json.loads(out.getvalue())
+    found |= {"doctor --json, finding": diagnosis["warnings"][0], "doctor --json, rank": diagnosis["ranks"][0]}
     found["plan --json"] = plan = printed("plan", config.run.dir / "config.yaml")
     found |= {"plan --json, setting": plan["configured"], "plan --json, source": plan["sources"]["text"]}
     return [f"output of {place}: {key}" for place, tree in found.items() for key in tree]

@@ -28,6 +28,21 @@ def llama(folder):
     return [*overrides, f"tokenizer.pretrained={folder / 'tokenizer'}", "train.duration=3k tokens"]
 
 
+def at_scale(folder, recipe):
+    """Each keeps its axes, at a size of 2."""
+    overrides = [each for each in llama(folder) if not each.startswith(("model.", "data.sources.3"))]
+    overrides += ["schedule.warmup=2", "train.global_batch_size=8", "train.duration=5"]
+    if recipe == "llama-8b-64k":
+        base = save_base(folder / "base", hidden_size=16, num_attention_heads=2)
+        return [*overrides, f"model.pretrained={base}", "parallel.sequence=2"]
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    if recipe == "moe-30b":
+        sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12, "head_dim": 4}
+        overrides += ["parallel.expert=2", "train.micro_batch_size=2"]
+    sizes |= {"intermediate_size": 37, "vocab_size": 100}
+    return [*overrides, *llama(folder)[-5:-2], *(f"model.config.{key}={size}" for key, size in sizes.items())]
+
+
 def chat(folder):
     return [
         f"model.pretrained={save_base(folder / 'base', 'gpt2')}",
@@ -107,9 +122,31 @@ def test_llama_pretrains_on_a_mixture_and_writes_samples(tmp_path, recipe, ranks
     assert model.config.vocab_size == 100
 
 
-@pytest.mark.parametrize(("recipe", "parameters"), [("llama-7b", 6_738_415_616), ("llama-1gpu", 341_099_520)])
-def test_the_llamas_have_the_size_that_their_recipes_state(recipe, parameters):
-    meta_model = ModelBuilder(load_config(recipe, ["model.config.vocab_size=32000"]), None).meta_model
+@pytest.mark.parametrize(
+    ("recipe", "ranks", "layout"),
+    [
+        pytest.param("llama-70b", 4, "FSDP2, replicate 2, tensor 2", marks=pytest.mark.slow),
+        ("llama-8b-64k", 2, "FSDP2, sequence 2"),
+        ("moe-30b", 2, "FSDP2, expert 2"),
+    ],
+)
+def test_the_large_recipes_train_on_their_axes(tmp_path, recipe, ranks, layout):
+    config, _ = broken_and_unbroken(recipe, tmp_path, at_scale(tmp_path, recipe), ranks)
+    assert layout in log_of(config) and "documents isolated" in log_of(config)
+    assert ("train/router_loss" in metrics(config)[-1]) == (recipe == "moe-30b")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "vocabulary", "parameters"),
+    [
+        ("llama-7b", 32000, 6_738_415_616),
+        ("llama-1gpu", 32000, 341_099_520),
+        ("llama-70b", 128256, 70_553_706_496),
+        ("moe-30b", 151936, 30_532_122_624),
+    ],
+)
+def test_fresh_models_have_the_size_that_their_recipes_state(recipe, vocabulary, parameters):
+    meta_model = ModelBuilder(load_config(recipe, [f"model.config.vocab_size={vocabulary}"]), None).meta_model
     assert sum(parameter.numel() for parameter in meta_model.parameters()) == parameters
 
 

@@ -14,7 +14,21 @@ from framework.logs import log_to_console, printable
 from framework.storage import hub
 from framework.storage.retry import io_failure
 
-from . import evaluate, export, generate, inspect, keep_alive, plan, prepare, report, run, status, submit, verify
+from . import (
+    doctor,
+    evaluate,
+    export,
+    generate,
+    inspect,
+    keep_alive,
+    plan,
+    prepare,
+    report,
+    run,
+    status,
+    submit,
+    verify,
+)
 
 _RANK0_HEAD_START_SECONDS = 5
 
@@ -27,6 +41,7 @@ app.command()(verify.verify)
 app.command()(prepare.prepare)
 app.command()(inspect.inspect)
 app.command()(plan.plan)
+app.command()(doctor.doctor)
 app.command()(report.report)
 app.command("eval")(evaluate.evaluate)
 app.command()(generate.generate)

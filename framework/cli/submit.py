@@ -32,11 +32,14 @@ def submit(
     retries: Retries = None,
     prepare: Annotated[bool, typer.Option("--prepare", help="Tokenize first, in a job on one CPU node.")] = False,
     prepare_directive: Annotated[Lines, typer.Option(metavar="OPTION", help="A --directive for that job.")] = None,
+    doctor: Annotated[
+        bool, typer.Option("--doctor", help="Run `pretrain doctor` on the nodes, and no training.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the job script, and queue nothing.")] = False,
 ) -> None:
     """Check the config, and queue a job that trains it."""
-    from framework.cluster.scripts import Request, parse_time
-    from framework.cluster.submit import config_copy, job_scripts, refuse_second_job, refuse_secret_config, submit_jobs
+    from framework.cluster import submit as jobs
+    from framework.cluster.scripts import Request, parse_time, render
     from framework.config.presets import find_preset
 
     if retries is not None and not SCHEDULERS[scheduler].requeues:
@@ -49,7 +52,7 @@ def submit(
     folder = RunFolder(config.run.dir.absolute())
     training = Request(
         name=re.sub(r"^[^A-Za-z]*|[^\w.-]", "", folder.path.name, flags=re.ASCII)[:64] or "pretrain",
-        arguments=(str(source if dry_run else config_copy(folder, source)), *overrides),
+        arguments=(str(source if dry_run else jobs.config_copy(folder, source, doctor=doctor)), *overrides),
         nodes=nodes,
         gpus=gpus_per_node,
         cpus=cpus_per_node,
@@ -61,20 +64,27 @@ def submit(
         retries=Request.retries if retries is None else retries,
     )
     preparation = training.preparation(tuple(prepare_directive or ())) if prepare else None
-    scripts = job_scripts(config, scheduler, training, preparation)
-    refuse_secret_config(config, source)
-    if not dry_run:
-        refuse_second_job(folder)
+    requests = jobs.job_requests(config, scheduler, training.examination() if doctor else training, preparation)
+    jobs.refuse_secret_config(config, source)
+    if not (dry_run or doctor):
+        jobs.refuse_second_job(folder)
 
     from framework.checkpoint.resume_point import record_hub_commits
+    from framework.planning.host_memory import node_bytes
     from framework.planning.preflight import check
 
-    check(config, nodes, training.ranks_per_node)
+    spec = check(config, nodes, training.ranks_per_node)
+    memory = node_bytes(spec, training.ranks_per_node, "cuda" if gpus_per_node else "cpu")
+    requests = {name: request.with_memory(memory) for name, request in requests.items()}
     if dry_run:
-        print(*scripts.values(), sep="\n", end="")
+        print(*(render(scheduler, request) for request in requests.values()), sep="\n", end="")
         return
     folder.create()
-    record_hub_commits(folder)  # The training job must use the same hub commits as the tokenizing job.
-    for job, script in zip(submit_jobs(folder, scheduler, scripts, source), scripts, strict=True):
+    if prepare or not doctor:
+        record_hub_commits(folder)  # The training job must use the same hub commits as the tokenizing job.
+    for job, script in zip(jobs.submit_jobs(folder, scheduler, requests, source), requests, strict=True):
         say(f"Queued job {job}: {folder.path / script}")
-    say(f"Follow it with: pretrain status {shlex.quote(str(config.run.dir))}")
+    if doctor:
+        say("The diagnosis will be in that job's output.")
+    else:
+        say(f"Follow it with: pretrain status {shlex.quote(str(config.run.dir))}")

@@ -39,6 +39,8 @@ class Scheduler:
     running_states: set[str]
     cancelled_state: str | None = None
     failed_dependency_reason: str | None = None
+    memory_refusal: str | None = None
+    """What it says of a request that no node can meet. A request for 0 then stands for all of a node's memory."""
     requeues: bool = False
     """Whether the job script catches a warning before the time limit, and requeues the job."""
 
@@ -83,6 +85,7 @@ SCHEDULERS = {
         running_states={"RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT"},
         cancelled_state="CANCELLED",
         failed_dependency_reason="DependencyNeverSatisfied",
+        memory_refusal="Memory specification can not be satisfied",
         requeues=True,
     ),
     "pbs": Scheduler(

@@ -5,7 +5,7 @@ import re
 import shlex
 import sys
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Self
 
 import jinja2
 
@@ -13,6 +13,7 @@ from framework.errors import UserError
 
 _CORES_PER_RANK = 4
 _LEAD_SECONDS = 600
+_DOCTOR_SECONDS = 900
 _UNSET = "\0"  # No command-line argument can hold this character.
 
 
@@ -50,8 +51,9 @@ class Request:
     directives: tuple[str, ...] = ()
     setup: tuple[str, ...] = ()
     retries: int = 10
-    prepares: bool = False
-    """Whether the job tokenizes instead of training."""
+    command: Literal["run", "prepare", "doctor"] = "run"
+    memory: int | None = None
+    """GiB of host memory on each node."""
 
     def __post_init__(self) -> None:
         for flag, word in {"--partition": self.partition, "--account": self.account}.items():
@@ -66,7 +68,17 @@ class Request:
     def preparation(self, directives: tuple[str, ...]) -> Self:
         """The job that tokenizes for this one. It needs no GPU, so it takes no partition or directive from this."""
         on_cpu = replace(self, nodes=1, gpus=0, cpus=self.cores, partition=None, directives=directives)
-        return replace(on_cpu, name=f"{self.name}-prepare", prepares=True)
+        return replace(on_cpu, name=f"{self.name}-prepare", command="prepare")
+
+    def examination(self) -> Self:
+        """The job that runs the doctor on nodes like this one's. A short job gets through the queue sooner."""
+        seconds = min(self.seconds or _DOCTOR_SECONDS, _DOCTOR_SECONDS)
+        return replace(self, name=f"{self.name}-doctor", command="doctor", seconds=seconds)
+
+    def with_memory(self, needed: int) -> Self:
+        """It asks for that many bytes on each node, unless it only tokenizes or a directive names an amount."""
+        is_stated = any(re.search(r"--mem(-per-\w+)?[= ]|\b[pv]?mem=|^-M", each) for each in self.directives)
+        return self if is_stated or self.command == "prepare" else replace(self, memory=-(-needed // 2**30))
 
     @property
     def ranks_per_node(self) -> int:

@@ -17,14 +17,17 @@ from framework.storage.run_folder import RunFolder
 log = logging.getLogger(__name__)
 
 
-def job_scripts(config: Config, scheduler: str, training: Request, preparation: Request | None) -> dict[str, str]:
-    """The text of each script by its file name, in the order in which the jobs run."""
+def job_requests(config: Config, scheduler: str, training: Request, preparation: Request | None) -> dict[str, Request]:
+    """Each job by its script's file name, in the order in which the jobs run."""
     requests = {"prepare.sh": preparation} if preparation else {}
-    requests["job.sh"] = training if SCHEDULERS[scheduler].requeues else _with_time_limit(training, config)
+    if training.command == "doctor":
+        requests["doctor.sh"] = training
+    else:
+        requests["job.sh"] = training if SCHEDULERS[scheduler].requeues else _with_time_limit(training, config)
     for request in requests.values():
         for kind in secrets_in_script("\n".join([*request.arguments, *request.directives, *request.setup])):
             raise _secret_error("The job script", kind)
-    return {name: render(scheduler, request) for name, request in requests.items()}
+    return requests
 
 
 def refuse_secret_config(config: Config, source: Path) -> None:
@@ -45,27 +48,45 @@ def _secret_error(place: str | Path, kind: str) -> UserError:
     )
 
 
-def config_copy(folder: RunFolder, source: Path) -> Path:
+def config_copy(folder: RunFolder, source: Path, *, doctor: bool) -> Path:
     """A job reads its config at every start, so it gets a copy that later edits do not change."""
-    return folder.path / ("job-config.json" if source.suffix.lower() == ".json" else "job-config.yaml")
+    suffix = ".json" if source.suffix.lower() == ".json" else ".yaml"
+    return folder.path / f"{'doctor' if doctor else 'job'}-config{suffix}"
 
 
-def submit_jobs(folder: RunFolder, scheduler: str, scripts: dict[str, str], source: Path) -> list[str]:
+def submit_jobs(folder: RunFolder, scheduler: str, requests: dict[str, Request], source: Path) -> list[str]:
     """Store the scripts and the config at `source`, and return the jobs' ids. Each job waits for the one before it."""
-    retry(lambda: config_copy(folder, source).write_bytes(source.read_bytes()), f"copy {source}")
-    for name, script in scripts.items():
-        write_text(folder.path / name, script)
+    doctor = any(request.command == "doctor" for request in requests.values())
+    retry(lambda: config_copy(folder, source, doctor=doctor).write_bytes(source.read_bytes()), f"copy {source}")
+    for name, request in requests.items():
+        write_text(folder.path / name, render(scheduler, request))
     jobs: list[str] = []
     try:
-        for name in scripts:
-            jobs.append(SCHEDULERS[scheduler].submit(folder.path / name, after=jobs[-1] if jobs else None))
+        for name, request in requests.items():
+            jobs.append(_submit(scheduler, folder.path / name, request, jobs[-1] if jobs else None))
     except Failure:
         for job in jobs:
             log.info("Cancelling job %s", job)
             SCHEDULERS[scheduler].cancel(job)
         raise
-    JobRecord(scheduler, jobs[-1]).write(folder)
+    if not doctor:
+        JobRecord(scheduler, jobs[-1]).write(folder)
     return jobs
+
+
+def _submit(scheduler: str, script: Path, request: Request, after: str | None) -> str:
+    """The estimate of the memory is generous, and a cluster that does not count memory refuses any amount."""
+    try:
+        return SCHEDULERS[scheduler].submit(script, after)
+    except UserError as error:
+        refusal = SCHEDULERS[scheduler].memory_refusal
+        if not (request.memory and refusal and refusal in str(error)):
+            raise
+    log.warning(
+        "No node is known to have the %d GiB that the job may need, so it asks for all there is", request.memory
+    )
+    write_text(script, render(scheduler, replace(request, memory=0)))
+    return SCHEDULERS[scheduler].submit(script, after)
 
 
 def _with_time_limit(request: Request, config: Config) -> Request:

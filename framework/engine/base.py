@@ -16,6 +16,7 @@ from framework.distributed.region import Region
 from framework.distributed.world import World
 from framework.engine.config import EngineConfig
 from framework.engine.devices import Stopwatch
+from framework.engine.own_time import OwnTime
 from framework.model.building.placement import Placement
 from framework.model.loss.micro_batch import MicroBatch, to_device
 from framework.model.loss.model_with_loss import Loss, ModelWithLoss
@@ -54,6 +55,8 @@ class StepResult:
     backward_seconds: float
     optimizer_seconds: float
     """A GPU is still updating when the step returns, so there this is of the step before."""
+    own_seconds: float
+    """The part of the passes in which this rank did not wait for weights or gradients from others."""
 
 
 class Engine(ABC):
@@ -68,6 +71,7 @@ class Engine(ABC):
         self.resources = ExitStack()
         """Closing these leaves the model free for another use."""
         self._last_update: Stopwatch | None = None
+        self._own_time = OwnTime(world.device)
 
     @property
     def model(self) -> nn.Module:
@@ -115,7 +119,7 @@ class Engine(ABC):
             totals, norm = self._update(statistics, scale)
         finished, self._last_update = self._last_update if device.type == "cuda" else update, update
         losses, seconds = dict(zip(sums, totals, strict=False)), finished.seconds if finished else 0.0
-        return StepResult(losses, totals[len(sums) :], norm, backward.seconds, seconds)
+        return StepResult(losses, totals[len(sums) :], norm, backward.seconds, seconds, self._own_time.take())
 
     @abstractmethod
     def _accumulate(self, micro: MicroBatch, weight: float, loss_scale: float, *, first: bool, last: bool) -> Loss:

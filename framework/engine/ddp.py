@@ -88,12 +88,13 @@ class DDPEngine(Engine):
     def _accumulate(self, micro: MicroBatch, weight: float, loss_scale: float, *, first: bool, last: bool) -> Loss:
         if first:
             self._weights.reclaim()
-        if self._graphs and not self._graphs.has_given_up:
-            return self._graphs(micro, weight * loss_scale, first)
-        # A first pass clears the gradients of unused weights only at its end, so their buckets wait until `finish`.
-        if last and self._reducer:
-            self._reducer.overlap()
-        return self._forward_backward(micro, weight * loss_scale, first)
+        with self._own_time.counting():
+            if self._graphs and not self._graphs.has_given_up:
+                return self._graphs(micro, weight * loss_scale, first)
+            # A first pass clears unused weights' gradients only at its end, so their buckets wait until `finish`.
+            if last and self._reducer:
+                self._reducer.overlap()
+            return self._forward_backward(micro, weight * loss_scale, first)
 
     def _forward_backward(self, micro: MicroBatch, weight: float | Tensor, first: bool) -> Loss:
         with self._weights.accumulating(first=first):

@@ -110,10 +110,29 @@ def usable_memory(device: torch.device, ranks_on_host: int) -> int:
     """The bytes that one rank may plan with. It ignores what is free just now, so that a choice repeats."""
     if device.type == "cuda":
         return int(USABLE_SHARE * torch.cuda.get_device_properties(device).total_memory)
-    total = psutil.virtual_memory().total
-    with suppress(OSError, ValueError):  # No such file, or "max", means no limit.
-        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total // 2 // ranks_on_host
+    return host_memory() // 2 // ranks_on_host
+
+
+def host_memory() -> int:
+    """The machine's memory, or less if a container or a scheduler limits this process's group or one above it."""
+    limits, root = [psutil.virtual_memory().total], Path("/sys/fs/cgroup")
+    with suppress(OSError):
+        group = root / Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip()
+        for folder in (group, *group.parents):
+            with suppress(OSError, ValueError):  # No such file, or "max", means no limit.
+                limits.append(int((folder / "memory.max").read_text()))
+    return min(limits)
+
+
+@contextmanager
+def exact_matmuls() -> Iterator[None]:
+    """Within this, fp32 does not mean TF32."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 @contextmanager

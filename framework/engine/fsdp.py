@@ -46,6 +46,7 @@ class FSDPEngine(Engine):
         shares = [1 / shards[name].copies for name in self._slices]
         self._shares = torch.tensor(shares, dtype=torch.float64, device=self.world.device)
         self.resources.enter_context(self.model.register_forward_hook(self._after_model_call))
+        self.resources.enter_context(self._own_time.leave_out_gathering(self.model))
 
     def _after_model_call(self, model: Any, *_: object) -> None:
         """Outside a step no backward pass follows, which would let go of the gathered embedding and head."""
@@ -59,7 +60,7 @@ class FSDPEngine(Engine):
 
     def _accumulate(self, micro: MicroBatch, weight: float, loss_scale: float, *, first: bool, last: bool) -> Loss:
         self._sharded.before_backward(last=last)
-        with self._autocast():
+        with self._autocast(), self._own_time.counting():
             loss = self.module(micro)
         (loss.total * (weight * loss_scale)).backward()
         return loss

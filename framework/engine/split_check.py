@@ -4,8 +4,7 @@ A miniature of the model takes two micro-batches, once split as the run is and o
 """
 
 import logging
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +18,7 @@ from framework.data.batch import IGNORE, Batch
 from framework.distributed.parallel_dims import ParallelDims
 from framework.distributed.region import Region
 from framework.distributed.world import World
+from framework.engine.devices import exact_matmuls
 from framework.engine.sharded_model import ShardedModel
 from framework.errors import UserError, first_line
 from framework.model.loss.micro_batch import MicroBatch
@@ -47,7 +47,7 @@ def check_split(meta_model: Any, lora: Lora | None, dims: ParallelDims, world: W
     layout = " and ".join(f"parallel.{key}={size}" for key, size in dims.splits.items()) or "parallel.fsdp=true"
     family = type(meta_model).__name__
     for seed in range(2):  # Rounding may send a token to another expert, but hardly in two trials.
-        with _exact_matmuls():
+        with exact_matmuls():
             reference = _reference(meta_model, lora, dims, world.device, seed)
             if obstacle := world.first_of(reference if isinstance(reference, str) else None):
                 log.warning("%s is NOT checked: a small %s cannot be built here (%s)", layout, family, obstacle)
@@ -145,13 +145,3 @@ def _split_results(
         shards[name].take_from(values)
     loss = _backward(model, reference.batch, dims, device, sharded)
     return loss, {name: (g, shards[name].region, shards[name].copies) for name, g in sharded.take_gradients().items()}
-
-
-@contextmanager
-def _exact_matmuls() -> Iterator[None]:
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)

@@ -100,7 +100,8 @@ class ZeroEngine(Engine):
         if self.config.loss_scale:
             self._zero.loss_scale = loss_scale
         self._engine.set_gradient_accumulation_boundary(last)
-        loss = self._engine(micro)
+        with self._own_time.counting():
+            loss = self._engine(micro)
         self._engine.backward(loss.total * (weight * self.config.accumulation))  # DeepSpeed divides by that.
         return loss
 
@@ -153,6 +154,7 @@ class Zero3Engine(ZeroEngine):
         for buffer in module.buffers():  # DeepSpeed moves nothing of a model that comes partitioned.
             buffer.data = buffer.data.to(self.world.device)
         super().prepare(module, optimizer)
+        self.resources.enter_context(self._own_time.leave_out_gathering(module.model))
         self.resources.callback(module.model.register_forward_pre_hook(self._before_model_call, prepend=True).remove)
 
     def hand_back(self) -> None:

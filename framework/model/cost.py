@@ -213,7 +213,9 @@ def _block_cost(
     layers = (layer for layer in block.modules() if isinstance(layer, nn.Linear))
     return BlockCost(
         Divisible.of([(_axis(styles.get(name)), p.numel()) for name, p in parameters.items()]),
-        *map(Divisible.of, (flops, matmul, other)),  # type: ignore[call-arg]
+        Divisible.of(flops),
+        Divisible.of(matmul),
+        Divisible.of(other),
         selected_values=width + sum(layer.out_features for layer in layers if layer.out_features <= layer.in_features),
         split_layers=(sum(s.startswith("colwise") for s in used), sum(s.startswith("rowwise") for s in used)),
     )

@@ -28,7 +28,7 @@ from framework.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-_SHARING_SECONDS = 10
+SHARING_SECONDS = 10
 """How long a network file system may take to show a new file."""
 
 
@@ -119,7 +119,7 @@ def _take_folder(folder: RunFolder, held: ExitStack) -> str:
 
 
 def _check_shared(folder: RunFolder, token: str, world: World) -> None:
-    deadline = time.monotonic() + _SHARING_SECONDS
+    deadline = time.monotonic() + SHARING_SECONDS
     while (lease.owner_of(folder.lease) or {}).get("token") != token:
         if time.monotonic() > deadline:
             raise UserError(

@@ -42,7 +42,8 @@ class Loop:
                     continue
                 self.metrics.add_step()
                 self.checkpointer.request_save_if_due()
-                self._call("on_step")
+                with self.train_step.stragglers.counting():
+                    self._call("on_step")
                 self._serve_requests()
         with timing("Finishing"):
             self._finish()
@@ -74,10 +75,12 @@ class Loop:
                 self._finish_save()
 
     def _gather_requests(self) -> Requests:
-        """What any rank has requested. The same all-reduce tells when every rank has written its part of a save."""
+        """What any rank has requested. The same all-reduce tells how long each worked, and who is still saving."""
         world, mine, self.run.requests = self.run.world, self.run.requests, Requests()
         flags = mine.save, mine.evaluate, bool(mine.stop), self.checkpointer.is_writing
-        save, evaluate, stop, writing = world.all_reduce_sum(*flags)
+        stragglers = self.train_step.stragglers
+        save, evaluate, stop, writing, *seconds = world.all_reduce_sum(*flags, *stragglers.to_send())
+        stragglers.receive(seconds)
         if not writing:
             self._finish_save()
         return Requests(save > 0, evaluate > 0, world.first_of(mine.stop) if stop else None)

@@ -12,6 +12,7 @@ from framework.config.values import Span
 from framework.data.loaders.base import BatchLoader
 from framework.storage.jsonl import Row
 from framework.trackers.group import Trackers
+from framework.training.stragglers import Stragglers
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +20,16 @@ _STATUS_SECONDS = 5
 
 
 class Metrics:
-    def __init__(self, run: Run, trackers: Trackers, loader: BatchLoader, peak_tokens_per_second: float | None) -> None:
+    def __init__(
+        self,
+        run: Run,
+        trackers: Trackers,
+        loader: BatchLoader,
+        stragglers: Stragglers,
+        peak_tokens_per_second: float | None,
+    ) -> None:
         self._run, self._trackers, self._loader, self._peak = run, trackers, loader, peak_tokens_per_second
+        self._stragglers = stragglers
         self._resumed_at = run.step if run.checkpoint else None
         self._work: Counter[str] = Counter()
         """Steps, tokens and seconds in this job since the last row."""
@@ -83,6 +92,7 @@ class Metrics:
             row["perf/tokens_per_second_per_device"] = speed / run.world_size
             if self._peak:
                 row["perf/mfu"] = speed / self._peak
+            row |= self._stragglers.report(steps)
         return state.unlogged | row
 
     def _report(self, row: Row, run: Run) -> None:

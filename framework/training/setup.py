@@ -50,6 +50,7 @@ from framework.training.resume import resume
 from framework.training.spec import RunSpec
 from framework.training.speedups import Speedups, speed_up
 from framework.training.step import TrainStep
+from framework.training.stragglers import Stragglers
 
 log = logging.getLogger(__name__)
 
@@ -126,8 +127,10 @@ def build_loop(job: Job, spec: RunSpec, data: DataPlan, callbacks: Sequence[Call
         *([*callbacks, ModelGuard(engine.model)] if callbacks else []),
         enter(Stopping(job.folder.stop_file, job.started)),
     ]
-    metrics = Metrics(run, trackers, data.loader, peak_tokens_per_second)
-    return Loop(job, run, data.loader, TrainStep(run, engine, data, job.started), checkpointer, metrics, in_order)
+    stragglers = Stragglers(world)
+    metrics = Metrics(run, trackers, data.loader, stragglers, peak_tokens_per_second)
+    train_step = TrainStep(run, engine, data, stragglers, job.started)
+    return Loop(job, run, data.loader, train_step, checkpointer, metrics, in_order)
 
 
 def _isolates(spec: RunSpec, probe: Callable[[bool], str | None] | None = None) -> bool:

@@ -14,12 +14,13 @@ from framework.optim.lr_schedule import LRSchedule
 from framework.progress import Progress
 from framework.seeds import seed_everything
 from framework.training.data_plan import DataPlan
+from framework.training.stragglers import Stragglers
 
 log = logging.getLogger(__name__)
 
 
 class TrainStep:
-    def __init__(self, run: Run, engine: Engine, data: DataPlan, started: float) -> None:
+    def __init__(self, run: Run, engine: Engine, data: DataPlan, stragglers: Stragglers, started: float) -> None:
         self._run, self.engine, self._loader = run, engine, data.loader
         config, rates = run.config, data.loader.rates
         self._schedule = LRSchedule.of(config.schedule, config.optimizer.lr, rates, run.total_steps, run.state.branch)
@@ -28,13 +29,15 @@ class TrainStep:
         self._trim = data.padded and not run.state.compiled  # Each new width would be compiled anew.
         self._run_began = started - run.state.progress.seconds
         self._last_ended = time.perf_counter()
+        self.stragglers = stragglers
         self._counted: dict[int, list[float]] = {}
         """The next step's counts, which this step's all-reduce has summed in advance."""
 
     def __call__(self) -> None:
         run, state = self._run, self._run.state
         run.before, step, start = state.progress, run.step + 1, time.perf_counter()
-        batch = self._loader.batch(step)
+        with self.stragglers.counting():
+            batch = self._loader.batch(step)
         state.lr = self._schedule(step)
         run.metrics = {"train/lr": state.lr, "perf/data_seconds": time.perf_counter() - start}
         run.targets, tokens, words = self._counted.pop(step, None) or self._sum_over_ranks(*_counts(batch))
@@ -56,8 +59,13 @@ class TrainStep:
     def _train(self, step: int, batch: Batch) -> None:
         run, state = self._run, self._run.state
         scale = state.loss_scale.value if state.loss_scale else 1.0
-        micro_batches, ahead = self._micro_batches(step, batch), lambda: _counts(self._loader.peek(step + 1))
-        result = self.engine.step(micro_batches, run.targets, state.lr, scale, ahead)
+
+        def next_counts() -> tuple[float, float, float]:
+            with self.stragglers.counting():
+                return _counts(self._loader.peek(step + 1))
+
+        result = self.engine.step(self._micro_batches(step, batch), run.targets, state.lr, scale, next_counts)
+        self.stragglers.add(result.own_seconds)
         self._counted = {} if math.isnan(result.counts[0]) else {step + 1: result.counts}
         finite = math.isfinite(result.grad_norm)
         state.updates += finite

@@ -7,10 +7,12 @@ import sys
 import pytest
 from commands import figures, pretrain, refusal
 from lab import script, until
-from runs import ROOT, TINY, saved_steps
+from layouts import assert_follows, config_of, save_family
+from runs import ROOT, TINY, log_of, saved_steps, train
 
 from framework.cluster.schedulers import JobRecord
 from framework.cluster.stop_cause import StopCause
+from framework.config import dump_config
 from framework.storage.run_folder import RunFolder
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("cluster"), pytest.mark.timeout(1200)]
@@ -53,6 +55,7 @@ def test_a_job_is_warned_saves_requeues_and_finishes(lab, trial, submit, status,
     assert status(trial.folder).items() >= {"state": "finished", "step": 8, "total_steps": 8}.items()
     assert (trial.folder / f"slurm-{job}.out").read_text().count("n1: rank 0 on CPU\n  n2: rank 1 on CPU") == 2
     assert "Training a char tokenizer" not in trial.log
+    assert "#SBATCH --mem=0G" in (trial.folder / "job.sh").read_text(), "this cluster does not know its nodes' memory"
     assert not [path for path in trial.folder.rglob("*") if path.is_file() and b"made-up-for" in path.read_bytes()]
 
 
@@ -83,6 +86,34 @@ def test_a_job_cancelled_on_two_nodes_saves_is_not_requeued_and_can_finish_on_on
     assert lab.wait_until_over(submit("--nodes=1")) == ("COMPLETED", 0)
     trial.assert_finished_like_one_process()
     assert "Resuming from step 3" in trial.log
+
+
+@pytest.mark.slow
+def test_a_run_on_two_hosts_moves_from_split_experts_and_rows_to_split_matrices(lab, on_login_node, tmp_path):
+    save_family("qwen3_moe", tmp_path / "base", router_aux_loss_coef=0.1)
+    train(alone := config_of(tmp_path, "alone"))
+    (tmp_path / "run.yaml").write_text(dump_config(config := config_of(tmp_path, "run")))
+    for layout in (["parallel={expert: 2, sequence: 2}", "run.stop_after_step=1"], ["parallel.tensor=2"]):
+        pretrain("submit", tmp_path / "run.yaml", *layout, "--nodes=2")
+        assert lab.wait_until_over(JobRecord.read(RunFolder(config.run.dir)).id) == ("COMPLETED", 0)
+    assert_follows(config, alone)
+    assert log_of(config).count("n1: rank 0 on CPU\n  n2: rank 1 on CPU") == 2
+    assert "FSDP2, expert 2, sequence 2" in log_of(config) and "FSDP2, tensor 2" in log_of(config)
+
+
+@pytest.mark.slow
+def test_the_doctor_names_the_node_that_has_another_folder_at_that_path(lab, on_login_node, trial):
+    trial.folder.mkdir()
+    (tokens := trial.folder.with_name("tokens")).mkdir()
+    lab.run("n2", "mount", "-t", "tmpfs", "none", tokens)
+    try:
+        printed = pretrain("submit", *trial.arguments, f"data.cache_dir={tokens}", "--nodes=2", "--doctor")
+        assert lab.wait_until_over(job := printed.split()[2].rstrip(":")) == ("FAILED", 0)
+    finally:
+        lab.run("n2", "umount", tokens)
+    output = (trial.folder / f"slurm-{job}.out").read_text()
+    assert "2 x CPU on 2 nodes" in output and f"Problem with rank 1 on n2: {tokens} is not the folder" in output
+    assert {path.name for path in trial.folder.iterdir()} == {"doctor.sh", "doctor-config.yaml", f"slurm-{job}.out"}
 
 
 def test_the_error_of_the_rank_that_failed_first_is_in_the_jobs_output(lab, trial, submit, status):

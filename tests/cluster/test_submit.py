@@ -28,8 +28,9 @@ def test_every_script_passes_shellcheck(submit, tmp_path, fake_bin):
     for scheduler, command, answer in [("slurm", "sbatch", "1"), ("pbs", "qsub", "1.x"), ("lsf", "bsub", "Job <1>")]:
         script(fake_bin / command, f"echo '{answer}'")
         submit(f"--scheduler={scheduler}", f"run.dir={scheduler}", "--prepare", "--setup=module load cuda")
+        submit(f"--scheduler={scheduler}", f"run.dir={scheduler}", "--doctor")
     scripts = [*(ROOT / "launch").glob("*.sh"), *tmp_path.glob("*/*.sh")]
-    assert len(scripts) == 10
+    assert len(scripts) == 13
     checked = subprocess.run(["shellcheck", *scripts], capture_output=True, text=True, timeout=120)
     assert not checked.returncode, checked.stdout
 
@@ -37,9 +38,15 @@ def test_every_script_passes_shellcheck(submit, tmp_path, fake_bin):
 @pytest.mark.parametrize(
     ("scheduler", "directives"),
     [
-        ("slurm", "--nodes=3|--gpus-per-node=2|--cpus-per-task=8|--time=36:00:00|--partition=big|--account=us|-x y"),
-        ("pbs", "-l select=3:ncpus=8:mpiprocs=2:ngpus=2|-l walltime=36:00:00|-q big|-A us|-x y"),
-        ("lsf", '-n 24|-R "span[ptile=8]"|-gpu "num=2:j_exclusive=yes"|-W 36:00|-q big|-P us|-x y'),
+        (
+            "slurm",
+            "--mem=20G|--nodes=3|--gpus-per-node=2|--cpus-per-task=8|--time=36:00:00|--partition=big|--account=us|-x y",
+        ),
+        ("pbs", "-l select=3:ncpus=8:mpiprocs=2:ngpus=2:mem=20gb|-l walltime=36:00:00|-q big|-A us|-x y"),
+        (
+            "lsf",
+            '-R "rusage[mem=20GB/host]"|-n 24|-R "span[ptile=8]"|-gpu "num=2:j_exclusive=yes"|-W 36:00|-q big|-P us|-x y',
+        ),
     ],
 )
 def test_a_dry_run_prints_the_directives_and_writes_nothing(submit, tmp_path, monkeypatch, scheduler, directives):
@@ -50,6 +57,23 @@ def test_a_dry_run_prints_the_directives_and_writes_nothing(submit, tmp_path, mo
     assert header[0] == "#!/bin/bash"
     assert {line.partition(" ")[2] for line in header} >= set(directives.split("|"))
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("directive", ["--mem=0", "--mem-per-gpu 100G"])
+def test_a_directive_for_memory_takes_the_place_of_the_estimate(submit, directive):
+    lines = submit(f"--directive={directive}", "--dry-run").splitlines()
+    assert [line for line in lines if "--mem" in line] == [f"#SBATCH {directive}"]
+
+
+def test_a_job_asks_for_the_host_memory_of_its_plan_which_counts_offloaded_state(submit, tmp_path, corpus):
+    model = ["model.config={model_type: llama}", "train.global_batch_size=8", "train.precision=bf16"]
+    asked = []
+    for engine in ("train.deepspeed=zero3", "train.deepspeed=zero3_offload"):
+        script = submit(*model, engine, "--gpus-per-node=8", "--dry-run")
+        plan = figures("plan", TINY, f"data.sources.0.path={corpus}", *model, engine, "--gpus=8", "--gpu-type=H100")
+        asked.append(-(-plan["node_bytes"] // 2**30))
+        assert f"#SBATCH --mem={asked[-1]}G" in script
+    assert asked[1] - asked[0] > 18 * plan["parameters"] / 2**30
 
 
 def what_the_job_runs(text, tmp_path, fake_bin):

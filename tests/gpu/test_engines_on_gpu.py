@@ -58,7 +58,7 @@ def test_two_ranks_that_share_a_gpu_over_gloo_follow_one_process(tiny):
         for config in configs:
             Trainer(config).train()
 
-    on_ranks(2, work, timeout=400, gpu=True)
+    on_ranks(2, work, timeout=400, fresh=True)
     (expected,) = train_all(alone)
     for config in configs:
         assert_close(metrics(config), expected, tolerance=5e-3)

@@ -12,7 +12,7 @@ from framework.cli import main
 OWN_MODULE = ("model.factory=commands:Bigram", "model.factory_args.width=12")
 
 
-def _call(arguments):
+def call(arguments):
     out, err = io.StringIO(), io.StringIO()
     with redirect_stdout(out), redirect_stderr(err):
         try:
@@ -23,7 +23,7 @@ def _call(arguments):
 
 def pretrain(*arguments):
     """What the command prints."""
-    status, out, err = _call(arguments)
+    status, out, err = call(arguments)
     assert status == 0, err
     return out
 
@@ -34,7 +34,7 @@ def figures(*arguments):
 
 def refusal(*arguments):
     """The message with which it refuses a user's mistake."""
-    status, out, err = _call(arguments)
+    status, out, err = call(arguments)
     assert (status, out) == (2, ""), err
     return err
 

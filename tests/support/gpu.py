@@ -13,7 +13,7 @@ ALIGNED = [f"model.config.{key}" for key in ("hidden_size=96", "head_dim=32", "i
 
 
 def on_gpu(work, ranks=1):
-    return on_ranks(min(ranks, torch.cuda.device_count()), work, timeout=540, gpu=True)[0]
+    return on_ranks(min(ranks, torch.cuda.device_count()), work, timeout=540, fresh=True)[0]
 
 
 def train_all(*configs, ranks=1, given=dict):

@@ -17,9 +17,12 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file_
 
 
 class Ranks:
-    """`work()` running on each of `count` ranks. Leaving the `with` block kills those that are left."""
+    """`work()` running on each of `count` ranks. Leaving the `with` block kills those that are left.
 
-    def __init__(self, count, work, gpu=False):
+    `fresh` ranks import everything themselves, as CUDA and the hub's settings need.
+    """
+
+    def __init__(self, count, work, fresh=False):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
@@ -31,7 +34,7 @@ class Ranks:
                 env |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(count)}
                 env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
             answer, pipe = _context.Pipe(duplex=False)
-            context = multiprocessing.get_context("spawn") if gpu else _context
+            context = multiprocessing.get_context("spawn") if fresh else _context
             self.processes.append(context.Process(target=_rank, args=(cloudpickle.dumps(work), env, os.getcwd(), pipe)))
             self.processes[-1].start()
             pipe.close()
@@ -64,9 +67,9 @@ class Exited(Exception):
         return self.args[0]
 
 
-def on_ranks(count, work, timeout=120, gpu=False):
+def on_ranks(count, work, timeout=120, fresh=False):
     """Each rank's result. The first failure is raised here."""
-    with Ranks(count, work, gpu) as ranks:
+    with Ranks(count, work, fresh) as ranks:
         results = []
         for rank in range(count):
             results.append(ranks.outcome(rank, timeout))

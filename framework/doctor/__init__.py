@@ -1,0 +1,1 @@
+"""`pretrain doctor`: whether a job would work on these nodes, found out without starting its run."""

@@ -1,0 +1,173 @@
+"""The doctor's checks, in their order. Every rank makes them all, and gets the same diagnosis."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from framework.checkpoint.compatibility import check_config
+from framework.checkpoint.resume_point import ResumePoint, find_and_pin
+from framework.config import Config, dump_config
+from framework.data.encoder import digest, tokenizer_fingerprint
+from framework.distributed.downloads import load_in_turns
+from framework.distributed.environment import read_launch
+from framework.distributed.watchdog import Watchdog
+from framework.distributed.world import World
+from framework.doctor import machine
+from framework.doctor.collectives import try_collectives
+from framework.doctor.device import Matmul, SmallStep, seconds_for
+from framework.doctor.files import check_run_folder, check_tokens
+from framework.doctor.findings import Finding, odd_ones_out, reported, slow_ranks, wrong_results
+from framework.engine.devices import compute_settings
+from framework.engine.hardware import Hardware
+from framework.engine.split_check import check_split
+from framework.errors import Failure, UserError, first_line
+from framework.logs import log_to_console
+from framework.model.structure import without_weights
+from framework.model.tokenizer import build_tokenizer, stand_in_tokenizer
+from framework.planning.host_memory import checkpoint_bytes, node_bytes
+from framework.storage import hub
+from framework.training.spec import RunSpec
+
+_SLOW = {"matmul": {"cuda": 1.15, "cpu": 1.6}, "small step": {"cuda": 1.6, "cpu": 1.6}}
+"""A rank is slow if it takes this many times as long as a typical one, in each of the trials."""
+_TRIALS = 3
+
+
+@dataclass
+class Diagnosis:
+    world: World
+    ranks: list[dict[str, Any]] = field(default_factory=list)
+    """Each rank's facts and measurements."""
+    bandwidth: dict[str, float] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    layout: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return not any(finding.is_problem for finding in self.findings)
+
+
+def examine(config: Config) -> Diagnosis:
+    launch = read_launch(config.run.dir)
+    log_to_console(launch.rank)
+    world = World.join(launch)
+    with ExitStack() as stack:
+        stack.enter_context(compute_settings(config.train, world.device, world.local_size))
+        heartbeat = world.for_thread("watchdog").all_reduce_max if world.size > 1 else None
+        timing = partial(stack.enter_context(Watchdog(config.run, heartbeat)).timing, slow=False)
+        diagnosis = Diagnosis(world, world.all_gather(_facts(world)))
+        found = diagnosis.findings
+        found += machine.check_versions([each["versions"] for each in diagnosis.ranks])
+        found += odd_ones_out("devices", "The device", [each["device"] for each in diagnosis.ranks], is_problem=False)
+        with timing("Trying the collectives"):
+            diagnosis.bandwidth, wrong = try_collectives(world)
+            found += reported("collectives", world.all_gather(wrong))
+        with timing("Reading the config, the tokenizer and the tokens"):
+            spec = _check_inputs(config, world, found)
+        with timing("Taking the small step"):
+            found += _check_devices(spec, world, diagnosis.ranks)
+        with timing("Checking the layout"):
+            found += _check_layout(spec, world) if spec else []
+        diagnosis.layout = spec and str(spec.engine)  # type: ignore[assignment]
+    return diagnosis
+
+
+def _facts(world: World) -> dict[str, Any]:
+    name = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "CPU"
+    facts = {"rank": world.rank, "host": world.hosts[world.rank], "device": name}
+    return facts | machine.limits() | {"versions": machine.versions(world.device)}
+
+
+def _check_inputs(config: Config, world: World, found: list[Finding]) -> RunSpec | None:
+    """It returns the run's spec, if every rank has the same one."""
+    point, commits = world.run_on_rank0(lambda: (find_and_pin(config), hub.pins()))
+    hub.pin(commits)
+    hardware = Hardware.of_job(world)
+    spec, tokenizer, failure = load_in_turns(world, lambda: _read(config, point, hardware, world.rank))
+    failures = world.all_gather(failure)
+    if failure and len(set(map(str, failures))) == 1:
+        raise failure
+    differences = [*reported("config", [each and f"The job would not start. {each}" for each in failures])]  # type: ignore[misc]
+    differences += odd_ones_out("config", "The config's digest", world.all_gather(digest(dump_config(config))[:12]))
+    fingerprints = world.all_gather(tokenizer and tokenizer_fingerprint(tokenizer)[:12])
+    differences += odd_ones_out("tokenizer", "The tokenizer's fingerprint", fingerprints)
+    models = world.all_gather(spec and digest(spec.builder.identity())[:12])
+    differences += [] if differences else odd_ones_out("config", "The model's digest", models)
+    spec = None if differences else spec
+    found += differences
+    found += check_run_folder(config, world, spec and checkpoint_bytes(config, spec.cost, spec.engine))
+    found += check_tokens(point.as_begun(config), tokenizer, world)
+    found += machine.check_limits(world, spec and node_bytes(spec, world.local_size, world.device.type))
+    return spec
+
+
+def _read(config: Config, point: ResumePoint, hardware: Hardware, rank: int) -> tuple[Any, Any, Failure | None]:
+    """The spec and the tokenizer, or why this rank has none. A tokenizer that is yet to be trained is None."""
+    try:
+        check_config(point, config)
+        try:
+            tokenizer = build_tokenizer(point.as_begun(config), point.model_folder, may_train=False)
+        except UserError:
+            if not config.tokenizer.train:
+                raise
+            tokenizer = None
+        sized = stand_in_tokenizer(config) if tokenizer is None else tokenizer
+        with without_weights():
+            return RunSpec.of(config, point, hardware, lambda _: sized, rank=rank), tokenizer, None
+    except Failure as failure:
+        return None, None, failure
+
+
+def _check_devices(spec: RunSpec | None, world: World, ranks: list[dict[str, Any]]) -> Iterator[Finding]:
+    """It adds the measurements to `ranks`."""
+    device, works, result, failure = world.device, dict[str, Any](), None, None
+    try:
+        matmul, step = Matmul(device, spec.engine.dtype if spec else torch.float32), SmallStep(spec, device)
+        matmul()
+        matmul.check()
+        works, result = {"matmul": matmul, "small step": step}, step.result()
+    except RuntimeError as error:
+        failure = f"The device fails: {first_line(error)}"
+    seconds = {name: _timed(works.get(name), world, limits[device.type]) for name, limits in _SLOW.items()}
+    if works:
+        matmul.check()
+        failure = "A matmul of whole numbers gives a wrong result." if matmul.is_wrong else None
+    failures, flops = world.all_gather(failure), world.first_of(matmul.flops if works else None)
+    yield from reported("result", failures)
+    yield from wrong_results(world.all_gather(result), {rank for rank, each in enumerate(failures) if each})
+    for facts, of_matmul, of_step in zip(ranks, *seconds.values(), strict=True):
+        facts |= {"matmul_flops": flops and of_matmul and flops / of_matmul, "step_seconds": of_step}
+    for name, times in seconds.items():
+        for rank, ratio in slow_ranks(times, _SLOW[name][device.type]).items():
+            yield Finding("speed", (rank,), f"The {name} is slow: it takes {ratio:.1f} times as long as is typical.")
+
+
+def _timed(work: Any, world: World, limit: float) -> list[float | None]:
+    """Each rank's best time. While any looks slow all try again. On CPU a node's ranks take turns at its cores."""
+    turns = 1 if world.device.type == "cuda" else max(map(world.hosts.count, set(world.hosts)))
+    turn, times = world.hosts[: world.rank].count(world.hosts[world.rank]) % turns, []
+    for _ in range(_TRIALS):
+        for now in range(turns):
+            times += world.run_on_all(lambda: [seconds_for(work, world.device)] if work and now == turn else [])  # noqa: B023
+        best = world.all_gather(min(times, default=None))
+        if not slow_ranks(best, limit):
+            break
+    return best
+
+
+def _check_layout(spec: RunSpec, world: World) -> Iterator[Finding]:
+    everyone = tuple(range(world.size))
+    if not spec.engine.fits:
+        yield Finding(
+            "memory", everyone, "By the estimate, a micro-batch does not fit. `pretrain plan` shows what would."
+        )
+    if spec.engine.dims.fsdp:
+        world.connect()
+    try:
+        check_split(spec.builder.meta_model, spec.config.model.lora, spec.engine.dims, world)
+    except UserError as error:
+        yield Finding("layout", everyone, str(error))

@@ -1,0 +1,75 @@
+"""The ranks share the reading of a pretrained model, and get the weights that one process gets."""
+
+import hashlib
+import json
+import os
+
+import pytest
+import torch
+from bases import pretrained, save_base
+from ranks import on_ranks
+from runs import ZERO3, train, weights
+from safetensors.torch import load_file, save_file
+from servers import serving
+
+from framework import Trainer
+
+
+def read_by_each_rank(config, ranks):
+    def work():
+        from framework.model.building import builder
+
+        load, read = builder.load_pretrained, set()
+
+        def watched(*arguments):
+            model = load(*arguments)
+            read.update(name for name, parameter in model.named_parameters() if not parameter.is_meta)
+            return model
+
+        builder.load_pretrained = watched
+        Trainer(config).train()
+        return read
+
+    return on_ranks(ranks, work)
+
+
+@pytest.mark.parametrize("engine", ["train.deepspeed=null", ZERO3, "parallel.fsdp=true"])
+def test_each_weight_is_read_by_one_rank_and_at_a_resume_by_none(tiny, tmp_path, engine):
+    base = save_base(tmp_path / "base", tie_word_embeddings=True)
+    config = tiny("run", *pretrained(base), engine, "optimizer.lr=0", "run.stop_after_step=1")
+    read, stored = read_by_each_rank(config, 3), load_file(base / "model.safetensors")
+    assert all(read) and sorted(name for names in read for name in names) == sorted(stored)
+    torch.testing.assert_close(weights(config), stored, rtol=0, atol=0)
+    assert read_by_each_rank(tiny("run", *pretrained(base), engine, "train.duration=2"), 2) == [set(), set()]
+
+
+def test_weights_that_are_missing_or_stored_twice_do_not_depend_on_the_layout(tiny, tmp_path):
+    base = save_base(tmp_path / "base", tie_word_embeddings=True)
+    stored = {name: each for name, each in load_file(base / "model.safetensors").items() if "up_proj" not in name}
+    save_file(stored | {"lm_head.weight": stored["model.embed_tokens.weight"].clone()}, base / "model.safetensors")
+    alone, split = (tiny(name, *pretrained(base), "optimizer.lr=0", "train.duration=1") for name in ("alone", "split"))
+    train(alone), train(split, 3)
+    torch.testing.assert_close(weights(split), weights(alone), rtol=0, atol=0)
+    assert "lm_head.weight" not in weights(split)
+
+
+@pytest.mark.slow
+def test_more_ranks_make_no_more_requests_to_the_hub(tiny, tmp_path):
+    commit, files = "1" * 40, {}
+    for path in save_base(tmp_path / "base").iterdir():
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(path.read_bytes()).hexdigest()}"'}
+        files |= {f"/someone/base/resolve/{at}/{path.name}": (path.read_bytes(), headers) for at in ("main", commit)}
+    api = "/api/models/someone/base"
+    files |= dict.fromkeys(
+        [api, f"{api}/revision/{commit}"], json.dumps({"id": "someone/base", "sha": commit}).encode()
+    )
+    files |= dict.fromkeys([f"{api}/tree/{commit}", f"{api}/tree/{commit}/additional_chat_templates"], b"[]")
+    requests = []
+    for ranks in (1, 3):
+        config = tiny(f"{ranks}", "model.pretrained=someone/base", "tokenizer.train=null", "train.duration=1")
+        with serving(files) as server, pytest.MonkeyPatch.context() as patch:
+            for name, value in {"ENDPOINT": server.url, "HOME": tmp_path / f"home-{ranks}", "TOKEN": "made-up"}.items():
+                patch.setenv(f"HF_{name}", str(value))
+            on_ranks(ranks, lambda config=config: Trainer(config).train(), timeout=250, fresh=True)
+        requests.append(len(server.requests))
+    assert requests[0] == requests[1] > 0 and os.path.exists(config.run.dir / "final")
