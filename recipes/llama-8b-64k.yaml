@@ -4,7 +4,6 @@ run:
   dir: runs/llama-8b-64k
 model:
   pretrained: meta-llama/Llama-3.1-8B
-  gradient_checkpointing: selective
 data:
   seq_len: 65536
   isolate_documents: true

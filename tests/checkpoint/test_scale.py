@@ -26,7 +26,8 @@ def save(folder, tensors, ranks):
     folder.mkdir()
     files, indexes = [], []
     for rank in range(ranks):
-        values = {shard.key: shard.values for shard in (shards := list(shards_of(tensors, rank, ranks)))}
+        shards = list(shards_of(tensors, rank, ranks))
+        values = {shard.key: shard.values for shard in shards}
         files.append(write_slices(folder / f"rank-{rank}.safetensors", values))
         indexes.append(index_of_rank(shards, values))
     write_manifest(folder, {"files": files, **merge_indexes(shards, indexes)})

@@ -108,7 +108,8 @@ def test_the_doctor_names_the_node_that_has_another_folder_at_that_path(lab, on_
     lab.run("n2", "mount", "-t", "tmpfs", "none", tokens)
     try:
         printed = pretrain("submit", *trial.arguments, f"data.cache_dir={tokens}", "--nodes=2", "--doctor")
-        assert lab.wait_until_over(job := printed.split()[2].rstrip(":")) == ("FAILED", 0)
+        job = printed.split()[2].rstrip(":")
+        assert lab.wait_until_over(job) == ("FAILED", 0)
     finally:
         lab.run("n2", "umount", tokens)
     output = (trial.folder / f"slurm-{job}.out").read_text()

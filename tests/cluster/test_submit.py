@@ -45,7 +45,8 @@ def test_every_script_passes_shellcheck(submit, tmp_path, fake_bin):
         ("pbs", "-l select=3:ncpus=8:mpiprocs=2:ngpus=2:mem=20gb|-l walltime=36:00:00|-q big|-A us|-x y"),
         (
             "lsf",
-            '-R "rusage[mem=20GB/host]"|-n 24|-R "span[ptile=8]"|-gpu "num=2:j_exclusive=yes"|-W 36:00|-q big|-P us|-x y',
+            '-R "rusage[mem=20GB/host]"|-n 24|-R "span[ptile=8]"|'
+            '-gpu "num=2:j_exclusive=yes"|-W 36:00|-q big|-P us|-x y',
         ),
     ],
 )
@@ -66,7 +67,7 @@ def test_a_directive_for_memory_takes_the_place_of_the_estimate(submit, directiv
 
 
 def test_a_job_asks_for_the_host_memory_of_its_plan_which_counts_offloaded_state(submit, tmp_path, corpus):
-    model = ["model.config={model_type: llama}", "train.global_batch_size=8", "train.precision=bf16"]
+    model = ["model.config={model_type: llama, vocab_size: 65536}", "train.global_batch_size=8", "train.precision=bf16"]
     asked = []
     for engine in ("train.deepspeed=zero3", "train.deepspeed=zero3_offload"):
         script = submit(*model, engine, "--gpus-per-node=8", "--dry-run")
