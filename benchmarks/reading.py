@@ -20,7 +20,7 @@ import torch
 import xxhash
 
 from framework import Trainer, cli, load_config
-from framework.checkpoint.index import index_of_rank, merge_indexes
+from framework.checkpoint.index import in_file_order, index_of_rank, merge_indexes
 from framework.checkpoint.manifest import Checkpoint, write_manifest
 from framework.checkpoint.reader import CheckpointReader
 from framework.checkpoint.tensors import bytes_of, write_slices, write_tensors
@@ -44,7 +44,7 @@ def shards_of(checkpoint: Checkpoint, rank: int, ranks: int) -> list[TensorShard
         length = torch.Size(entry["shape"]).numel() // ranks
         region = Region.flat(rank * length, length)
         shards.append(TensorShard(*key.split("/"), tuple(entry["shape"]), torch.empty(length), region))
-    return shards
+    return in_file_order(shards)
 
 
 def rewrite(checkpoint: Checkpoint, run: Path, ranks: int, version: int) -> None:

@@ -10,6 +10,7 @@ send to rank 0 is made up at its true size. No byte crosses a network, so the co
 import argparse
 import json
 import logging
+import os
 import pickle
 import statistics
 import subprocess
@@ -35,6 +36,7 @@ REPEATS = 3
 
 def play_rank_0(ranks: int) -> None:
     """Every other rank answers as this one does, but holds the next slice of each tensor."""
+    os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1"}
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
 
     def from_each(value: object) -> list:

@@ -5,16 +5,24 @@ A model's layers are split alike, so the manifest lists each way of splitting on
 
 from array import array
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from framework.checkpoint.tensors import DTYPE_NAMES
+import numpy as np
+from numpy.typing import NDArray
+
+from framework.checkpoint.tensors import DTYPE_NAMES, DTYPES_BY_NAME
 from framework.distributed.region import Region, Window, overlaps
 from framework.engine import TensorShard
 
 RankIndex = list[tuple[bytes, Region]]
 """Each region that a rank writes, after the numbers of the tensors of which it writes that region."""
+
+
+def in_file_order(shards: Iterable[TensorShard]) -> list[TensorShard]:
+    """Wide types come first, which keeps each slice aligned. Within a type the weights do, which an export reads."""
+    return sorted(shards, key=lambda shard: (-shard.values.element_size(), shard.kind != "weight"))
 
 
 def index_of_rank(shards: Sequence[TensorShard], written: Container[str]) -> RankIndex:
@@ -72,6 +80,26 @@ class SliceIndex:
                 for saved, mine in overlaps(entry["shape"], _region(place), wanted)
             ]
         return self._found[question]
+
+    def places_in(self, file: int) -> NDArray[np.int64]:
+        """Where each tensor's slice starts in a file of version 2, which has them in the manifest's order."""
+        sizes = np.zeros(len(self._manifest["tensors"]), np.int64)
+        for numbers, itemsizes, length in self._layouts_by_file[file]:
+            sizes[numbers] = length * itemsizes
+        return sizes.cumsum() - sizes
+
+    @cached_property
+    def _layouts_by_file(self) -> dict[int, list[tuple[NDArray[np.int64], NDArray[np.int64], int]]]:
+        """Each layout is given as the numbers and item sizes of its tensors, and the length of the file's slice."""
+        members, found = defaultdict(list), defaultdict(list)
+        for number, entry in enumerate(self._manifest["tensors"].values()):
+            for layout in entry["layouts"]:
+                members[layout].append((number, DTYPES_BY_NAME[entry["dtype"]].itemsize))
+        for layout, slices in enumerate(self._manifest["layouts"]):
+            numbers, itemsizes = np.array(members[layout]).T
+            for file, *place in slices:
+                found[file].append((numbers, itemsizes, _region(place).numel))
+        return found
 
     @cached_property
     def slices_by_file(self) -> dict[int, list[tuple[str, str, int, str]]]:

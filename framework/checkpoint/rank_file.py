@@ -38,10 +38,6 @@ class RankFile:
         self._path = path
         self._file: BinaryIO | None = None
 
-    def places(self, numbers: Mapping[str, int]) -> NDArray[np.int64]:
-        """Where the slice of each tensor starts, by the tensor's number."""
-        raise NotImplementedError
-
     def read(self, start: int, stop: int, room: Callable[[int], memoryview]) -> int:
         """Read the stretches that hold these bytes into `room(size)`, and return where the first one starts."""
         first, last = bisect_right(self.edges, start) - 1, bisect_left(self.edges, stop)
@@ -97,9 +93,9 @@ class BlockFile(RankFile):
     def __init__(self, folder: Path, entry: Mapping[str, Any]) -> None:
         super().__init__(folder / entry["name"])
         self._entry, self.edges = entry, np.append(np.arange(0, entry["bytes"], BLOCK_BYTES), entry["bytes"]).data
-        self._attempt(self._checked_header)
+        self._attempt(self._read_checksums)
 
-    def _checked_header(self, file: BinaryIO) -> bytes:
+    def _read_checksums(self, file: BinaryIO) -> None:
         header = _read_header(file)
         file.seek(len(header) + self._entry["bytes"])
         self._header_bytes, self._checksums = len(header), file.read(CHECKSUM_BYTES * (len(self.edges) - 1))
@@ -107,11 +103,6 @@ class BlockFile(RankFile):
             raise ValueError("it is cut short")
         if xxhash.xxh3_64_hexdigest(header + self._checksums) != self._entry["checksum"]:
             raise ValueError("its index does not match its checksum")
-        return header
-
-    def places(self, numbers: Mapping[str, int]) -> NDArray[np.int64]:
-        entries = json.loads(self._attempt(self._checked_header)[8:])
-        return np.array([entries[key]["data_offsets"][0] if key in entries else -1 for key in numbers])
 
 
 class SliceFile(RankFile):
@@ -140,6 +131,7 @@ class SliceFile(RankFile):
         self._checksums = bytes.fromhex("".join(checksum for *_, checksum in spans))
 
     def places(self, numbers: Mapping[str, int]) -> NDArray[np.int64]:
+        """Where the slice of each tensor starts, by the tensor's number."""
         places = np.full(len(numbers), -1)
         places[[numbers[key] for key, *_ in self._slices]] = self._starts
         return places

@@ -15,10 +15,13 @@ from torch import Tensor
 from framework.checkpoint.index import Overlap, SliceIndex
 from framework.checkpoint.manifest import Checkpoint
 from framework.checkpoint.rank_file import READ_BYTES, BlockFile, RankFile, SliceFile
-from framework.checkpoint.tensors import BLOCK_BYTES, DTYPES_BY_NAME
+from framework.checkpoint.tensors import BLOCK_BYTES, DTYPES_BY_NAME, bytes_of
 from framework.distributed.region import Region
 from framework.engine import TensorShard
 from framework.errors import UserError
+
+
+_SMALL_BYTES = 2**16
 
 
 class _Target(NamedTuple):
@@ -26,6 +29,8 @@ class _Target(NamedTuple):
     dtype: torch.dtype
     """The type in which it was saved."""
     values: Tensor
+    content: memoryview | None
+    """The bytes of values that are on the host."""
 
 
 _Copy = tuple[int, int, _Target, Overlap]
@@ -59,17 +64,21 @@ class CheckpointReader:
         return tensors
 
     def load(self, shards: Iterable[TensorShard]) -> None:
-        wanted: dict[int, list[tuple[_Target, Overlap]]] = defaultdict(list)
+        wanted: dict[int, tuple[list[_Target], list[Overlap]]] = defaultdict(lambda: ([], []))
         for shard in shards:
             saved = self._tensors.get(shard.key)
             if saved is None or tuple(saved["shape"]) != shard.shape:
                 found = f"has the shape {saved['shape']}" if saved else "is missing"
                 raise UserError(f"{self.checkpoint.path} is of another model: {shard.key} {list(shard.shape)} {found}")
-            target = _Target(self._numbers[shard.key], DTYPES_BY_NAME[saved["dtype"]], shard.values.detach())
+            values = shard.values.detach()
+            content = bytes_of(values) if values.is_cpu else None
+            target = _Target(self._numbers[shard.key], DTYPES_BY_NAME[saved["dtype"]], values, content)
             for overlap in self._index.overlaps(shard.key, shard.region):
-                wanted[overlap.file].append((target, overlap))
+                targets, overlaps = wanted[overlap.file]  # A pair for each would keep the garbage collector busy.
+                targets.append(target)
+                overlaps.append(overlap)
         for number in sorted(wanted):
-            self._load_from(number, wanted.pop(number))
+            self._load_from(number, zip(*wanted.pop(number), strict=True))
         self._buffer = self._buffer.new_empty(0)
 
     def verify(self) -> None:
@@ -83,9 +92,11 @@ class CheckpointReader:
             return SliceFile(folder / manifest["files"][number], self._index.slices_by_file[number])
         return BlockFile(folder, manifest["files"][number])
 
-    def _load_from(self, number: int, wanted: list[tuple[_Target, Overlap]]) -> None:
+    def _load_from(self, number: int, wanted: Iterable[tuple[_Target, Overlap]]) -> None:
         if number not in self._files:
-            self._files[number] = (file := self._open(number)), file.places(self._numbers)
+            file = self._open(number)
+            places = file.places(self._numbers) if isinstance(file, SliceFile) else self._index.places_in(number)
+            self._files[number] = file, places
         file, places = self._files[number]
         copies: list[_Copy] = []
         for target, overlap in wanted:
@@ -94,15 +105,28 @@ class CheckpointReader:
         with closing(file):
             for start, stop, neighbours in _joined(copies):
                 first = file.read(start, stop, self._room)
-                typed = {dtype: self._buffer.view(dtype) for dtype in {target.dtype for _, _, target, _ in neighbours}}
-                for at, _, (_, dtype, values), (_, saved, _, mine) in neighbours:
-                    mine.of(values).copy_(typed[dtype].as_strided(*saved[:2], (at - first) // dtype.itemsize))
+                _copy_out(self._buffer[: -(-(stop - first) // 8) * 8], first, neighbours)
 
     def _room(self, size: int) -> memoryview:
         """One buffer serves all reads, since fresh memory costs more than reading does."""
         if len(self._buffer) < size:
             self._buffer = torch.empty(-(-size // BLOCK_BYTES) * BLOCK_BYTES, dtype=torch.uint8)
         return self._buffer.numpy().data[:size]
+
+
+def _copy_out(read: Tensor, first: int, copies: list[_Copy]) -> None:
+    """`read` has a file's bytes from `first` on. Small ranges go as bytes, since a call of torch would cost more."""
+    converted: dict[tuple[torch.dtype, torch.dtype], memoryview] = {}
+    for start, stop, (_, dtype, values, content), (_, saved, _, wanted) in copies:
+        at = (start - first) // dtype.itemsize
+        if content is None or len(saved.size) > 1 or stop - start > _SMALL_BYTES:
+            wanted.of(values).copy_(read.view(dtype).as_strided(saved.size, saved.stride, at))
+            continue
+        if (types := (dtype, values.dtype)) not in converted:
+            converted[types] = bytes_of(read.view(dtype).to(values.dtype))
+        size, (length,) = types[1].itemsize, saved.size
+        to = size * wanted.offset
+        content[to : to + size * length] = converted[types][size * at : size * (at + length)]
 
 
 def _joined(copies: list[_Copy]) -> Iterator[tuple[int, int, list[_Copy]]]:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.checkpoint.index import RankIndex, index_of_rank, merge_indexes
+from framework.checkpoint.index import RankIndex, in_file_order, index_of_rank, merge_indexes
 from framework.checkpoint.manifest import name_of, write_manifest
 from framework.checkpoint.tensors import write_slices
 from framework.distributed.world import World
@@ -46,7 +46,7 @@ class CheckpointWriter:
 
     def reserve(self, shards: Iterable[TensorShard]) -> None:
         """Make room for the copy in a thread, while training runs. Fresh memory costs more than the copying does."""
-        mine = _share(shards)
+        mine = _share(in_file_order(shards))
 
         def touch() -> None:
             if self._world.device.type == "cuda":  # Each thread starts on the first GPU.
@@ -70,20 +70,19 @@ class CheckpointWriter:
         """After this the shards may change."""
         self._step, self._start = step, time.perf_counter()
         self._draft = self._folder / f".{name_of(step)}.{self._lease_id}.tmp"
-        self._shards = list(shards)
+        self._shards = in_file_order(shards)
         mine = _share(self._shards)
         if not self._background:
             self._written = self._write({shard.key: shard.values for shard in mine})
             return
         self.wait_for_room()
-        for shard in mine:
-            self._buffer_for(shard).copy_(shard.values, non_blocking=True)
+        self._copies = {each.key: self._buffer_for(each).copy_(each.values, non_blocking=True) for each in mine}
         if self._world.device.type == "cuda":
             torch.cuda.synchronize()
 
     def commit(self, header: dict[str, Any]) -> Future[SavedCheckpoint]:
         def work() -> SavedCheckpoint:
-            files = self._world.gather_to_rank0(self._write(self._buffers) if self._background else self._written)
+            files = self._world.gather_to_rank0(self._write(self._copies) if self._background else self._written)
             return self._world.run_on_rank0(lambda: self._publish(header, files))
 
         return in_background(work)

@@ -8,7 +8,7 @@ import torch
 from runs import train
 
 from framework.checkpoint import rank_file
-from framework.checkpoint.index import index_of_rank, merge_indexes
+from framework.checkpoint.index import in_file_order, index_of_rank, merge_indexes
 from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, write_manifest
 from framework.checkpoint.reader import CheckpointReader
 from framework.checkpoint.tensors import BLOCK_BYTES, write_slices
@@ -26,7 +26,7 @@ def save(folder, tensors, ranks):
     folder.mkdir()
     files, indexes = [], []
     for rank in range(ranks):
-        shards = list(shards_of(tensors, rank, ranks))
+        shards = in_file_order(shards_of(tensors, rank, ranks))
         values = {shard.key: shard.values for shard in shards}
         files.append(write_slices(folder / f"rank-{rank}.safetensors", values))
         indexes.append(index_of_rank(shards, values))
