@@ -8,6 +8,7 @@ send to rank 0 is made up at its true size. No byte crosses a network, so the co
 """
 
 import argparse
+import gc
 import json
 import logging
 import os
@@ -90,6 +91,7 @@ def one_job(folder: str, layout: str, ranks: int, step: int) -> None:
     warm = [f"run.dir={folder}/warm", "model.config.num_hidden_layers=1"]
     Trainer(load_config(settings, common + warm), train_data=rows).train()  # Imports must not pad the figures.
     parallel_dims._mesh.cache_clear()
+    gc.freeze()  # As `pretrain run` does.
     Path("/proc/self/clear_refs").write_text("5")
     before, start = memory("VmRSS"), time.perf_counter()
     config = load_config(settings, [*common, f"run.dir={folder}/run"])
@@ -100,12 +102,22 @@ def one_job(folder: str, layout: str, ranks: int, step: int) -> None:
     print(json.dumps([started.at - start, save, memory("VmHWM") - before, manifest]))
 
 
-def measure(layout: str, ranks: int) -> dict[str, float]:
+def two_jobs(layout: str, ranks: int, **environment: str) -> list[list[float]]:
     with tempfile.TemporaryDirectory() as folder:
         commands = ([sys.executable, __file__, "--job", folder, layout, str(ranks), str(step)] for step in (1, 2))
-        first, second = (json.loads(subprocess.check_output(command).splitlines()[-1]) for command in commands)
-    seconds = {"start s": first[0], "save s": min(first[1], second[1]), "resume s": second[0]}
-    return seconds | {"memory MB": max(first[2], second[2]) / 1e6, "manifest MB": second[3] / 1e6}
+        outputs = (subprocess.check_output(command, env=os.environ | environment) for command in commands)
+        return [json.loads(output.splitlines()[-1]) for output in outputs]
+
+
+def times(layout: str, ranks: int) -> dict[str, float]:
+    first, second = two_jobs(layout, ranks)
+    return {"start s": first[0], "save s": min(first[1], second[1]), "resume s": second[0]}
+
+
+def sizes_of(layout: str, ranks: int) -> dict[str, float]:
+    """Gathered weights pass through the heap, as on a GPU they would not. glibc is told to give their pages back."""
+    first, second = two_jobs(layout, ranks, MALLOC_MMAP_THRESHOLD_="65536")
+    return {"memory MB": max(first[2], second[2]) / 1e6, "manifest MB": second[3] / 1e6}
 
 
 def main() -> None:
@@ -119,7 +131,9 @@ def main() -> None:
     arguments = parser.parse_args()
     sizes = [int(size) for size in arguments.ranks.split(",")]
     for layout in arguments.layouts or LAYOUTS:
-        turns = [{ranks: measure(layout, ranks) for ranks in sizes} for _ in range(arguments.repeats)]
+        turns = [{ranks: times(layout, ranks) for ranks in sizes} for _ in range(arguments.repeats)]
+        once = {ranks: sizes_of(layout, ranks) for ranks in sizes}
+        turns = [{ranks: turn[ranks] | once[ranks] for ranks in sizes} for turn in turns]
         for name in turns[0][sizes[0]]:
             medians = [statistics.median(turn[ranks][name] for turn in turns) for ranks in sizes]
             shown = ", ".join(f"{value:.3g} at {ranks}" for ranks, value in zip(sizes, medians, strict=True))

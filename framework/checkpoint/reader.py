@@ -20,7 +20,6 @@ from framework.distributed.region import Region
 from framework.engine import TensorShard
 from framework.errors import UserError
 
-
 _SMALL_BYTES = 2**16
 
 

@@ -4,6 +4,7 @@ import warnings
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -54,7 +55,8 @@ class ShardedModel:
             fill(parameter, torch.empty(parameter.shape, dtype=stored, device="meta"))
         self._partial, experts = split_by_plans(model, dims, device.type)
         boxes = {name: _box_of(parameter) for name, parameter in model.named_parameters()}
-        self._units = self._shard(experts, MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False))
+        with patch("torch.distributed.fsdp._fully_shard._fsdp_param._chunk_with_empty", _Chunks):
+            self._units = self._shard(experts, MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False))
         model._apply(lambda each: torch.zeros_like(each, device=device) if each.is_meta else each.to(device))
         self.shards = {name: self._local(name, p, *boxes[name]) for name, p in model.named_parameters()}
 
@@ -115,6 +117,18 @@ class ShardedModel:
         return gradients
 
 
+@dataclass(frozen=True)
+class _Chunks:
+    """FSDP2 cuts each weight into a chunk for every rank, and looks at two. At 512 ranks that takes seconds."""
+
+    tensor: Tensor
+    num_chunks: int
+    dim: int
+
+    def __getitem__(self, rank: int) -> Tensor:
+        return self.tensor.narrow(self.dim, *_chunk(self.tensor.shape[self.dim], self.num_chunks, rank))
+
+
 def _is_called(block: nn.Module) -> bool:
     """A list or a dict of layers has no call during which its weights could be gathered."""
     return not isinstance(block, nn.ModuleList | nn.ModuleDict)
@@ -135,7 +149,12 @@ def _box_of(parameter: Tensor) -> tuple[list[int], list[int], bool]:
 
 
 def _cut(start: list[int], size: list[int], dim: int, mesh: DeviceMesh) -> None:
-    """As `torch.chunk` does."""
-    length = -(-size[dim] // mesh.size())
-    first = min(length * mesh.get_local_rank(), size[dim])
-    start[dim], size[dim] = start[dim] + first, min(length, size[dim] - first)
+    first, size[dim] = _chunk(size[dim], mesh.size(), mesh.get_local_rank())
+    start[dim] += first
+
+
+def _chunk(size: int, ranks: int, rank: int) -> tuple[int, int]:
+    """The start and the length that `torch.chunk` gives. The last ranks may get nothing."""
+    length = -(-size // ranks)
+    first = min(length * rank, size)
+    return first, min(length, size - first)

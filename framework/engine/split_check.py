@@ -50,7 +50,10 @@ def check_split(meta_model: Any, lora: Lora | None, dims: ParallelDims, world: W
         with exact_matmuls():
             reference = _reference(meta_model, lora, dims, world.device, seed)
             if obstacle := world.first_of(reference if isinstance(reference, str) else None):
-                log.warning("%s is NOT checked: a small %s cannot be built here (%s)", layout, family, obstacle)
+                problem = f"a small {family} cannot be built to check {layout} with ({obstacle})"
+                if dims.splits.keys() - {"replicate"}:
+                    raise UserError(f"parallel: {problem}. Use parallel.fsdp or ZeRO alone, which split no layer.")
+                log.warning("The layout is not checked, because %s", problem)
                 return
             assert isinstance(reference, _Reference)
             if not (fault := world.first_of(_fault(reference, dims, world))):

@@ -92,14 +92,23 @@ def test_a_loss_of_the_models_own_is_refused_with_split_rows(tmp_path):
         on_ranks(2, lambda: Trainer(config, model=Penalised.from_pretrained(base)).train())
 
 
-def test_a_class_that_cannot_be_shrunk_trains_with_a_warning(tmp_path):
+def test_a_class_that_cannot_be_shrunk_is_only_sharded_and_with_a_warning(tmp_path):
     class Particular(LlamaForCausalLM):
         def __init__(self, config, extra):
             super().__init__(config)
 
     base, config = save_family("llama", tmp_path / "base"), config_of(tmp_path, "run", "parallel.fsdp=true")
     on_ranks(2, lambda: Trainer(config, model=Particular.from_pretrained(base, extra=1)).train())
-    assert "parallel.fsdp=true is NOT checked: a small Particular cannot be built" in log_of(config)
+    assert "not checked, because a small Particular cannot be built" in log_of(config)
+    split = config_of(tmp_path, "split", "parallel.tensor=2")
+    with pytest.raises(UserError, match=r"a small Particular cannot be built to check parallel\.tensor=2"):
+        on_ranks(2, lambda: Trainer(split, model=Particular.from_pretrained(base, extra=1)).train())
+
+
+def test_apertus_whose_plan_forgets_the_weights_of_its_activation_is_refused(tmp_path):
+    save_family("apertus", tmp_path / "base")
+    with pytest.raises(UserError, match=r"the gradient of .*act_fn\.alpha_. is off"):
+        train(config_of(tmp_path, "run", "parallel.tensor=2"), 2)
 
 
 def test_the_miniature_of_the_70b_recipe_is_small_and_has_its_heads():

@@ -6,6 +6,7 @@
 import json
 import logging
 import random
+import resource
 import sys
 import tempfile
 from pathlib import Path
@@ -119,17 +120,21 @@ def verdicts(name, folder):
     def quietly(work):
         def run():
             logging.disable(logging.CRITICAL)
+            resource.setrlimit(resource.RLIMIT_DATA, (8 << 30, 8 << 30))
             return work()
 
         return run
 
     def reference():
-        save_family(name, folder / "base")
-        Trainer(config_of(folder, "alone")).train()
+        try:
+            save_family(name, folder / "base")
+            Trainer(config_of(folder, "alone")).train()
+        except Exception as error:  # noqa: BLE001 - The cause is reported.
+            return repr(error)
 
     with Ranks(1, quietly(reference)) as one:
-        if isinstance(failure := one.outcome(0), BaseException):
-            return dict.fromkeys(AXES, ("untested", repr(failure)))
+        if failure := one.outcome(0):
+            return dict.fromkeys(AXES, ("untested", str(failure)))
     results = {}
     for axis, (ranks, overrides) in AXES.items():
         config = config_of(folder, axis, *overrides)

@@ -9,6 +9,8 @@ import peft  # noqa: F401
 import pytest  # noqa: F401
 import torch._dynamo
 import torch._inductor.config
+import torch.distributed.fsdp
+import torch.distributed.tensor
 import torch.utils.cpp_extension  # noqa: F401
 from transformers import AutoModelForCausalLM, GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping

@@ -9,9 +9,8 @@ from accelerate import init_empty_weights
 from torch import nn
 
 from framework.config.schema import Lora
-from framework.model.building.init import drawn
 from framework.model.building.lora import add_adapters
-from framework.model.building.placement import Placement
+from framework.model.structure import fill
 from framework.seeds import seed_torch
 
 VOCABULARY = 128
@@ -30,12 +29,16 @@ def miniature(meta_model: Any, lora: Lora | None, *, seq_len: int, tensor: int, 
         model = type(meta_model)(config)
     model.tie_weights()
     _drop_repeated_blocks(model, getattr(config.get_text_config(), "layer_types", None) or [])
-    Placement().place(model, drawn(model, seed))
+    for parameter in model.parameters():
+        fill(parameter, torch.empty(parameter.shape, dtype=torch.float32))
     if lora:
         add_adapters(model, lora.model_copy(update={"targets": _adapted(meta_model, model)}), train_embeddings=False)
-    with torch.no_grad():  # Zeros, and the small values of a fresh model, would hide differences.
-        for parameter in model.parameters():
-            parameter += 0.5 * torch.randn(parameter.shape) / parameter.shape[-1:].numel() ** 0.5
+    # The model's own initialisation has zeros and small values, which would hide differences.
+    for name, parameter in model.named_parameters():
+        if parameter.ndim > 1:
+            nn.init.normal_(parameter, std=0.7 / parameter.shape[-1] ** 0.5)
+        else:
+            nn.init.normal_(parameter, mean=0.0 if "bias" in name else 0.7, std=0.1)
     return model.eval()
 
 
