@@ -67,7 +67,9 @@ def test_each_command_has_real_flags_and_keys(page, line):
     _, name, *words = words if words[0] == "pretrain" else shlex.split(words[-1])  # As in `sbatch --wrap '...'`.
     parsed = COMMANDS[name].make_context(name, words).params
     arguments = [*(parsed.get("arguments") or ()), *(parsed.get("overrides") or ())]
-    names_a_recipe = name in ("run", "plan", "submit", "prepare", "inspect") and not arguments[0].endswith(".yaml")
+    names_a_recipe = name in ("run", "plan", "submit", "doctor", "prepare", "inspect") and not arguments[0].endswith(
+        ".yaml"
+    )
     overrides = [word for word in arguments if "=" in word]
     if parsed.get("data"):
         overrides.insert(0, "data.validation.sources=[{path: given-with-the-flag}]")
@@ -111,7 +113,9 @@ def test_the_plan_is_shown_as_it_is_printed(tmp_path):
 
     def lines(plan):
         """The column `host` includes the size of this process, so it is left out."""
-        return {" ".join(line.split()) for line in re.sub(r"[\d.]+  (yes|no)\b", r"\1", plan).splitlines()}
+        return {
+            " ".join(line.split()) for line in re.sub(r"[\d.]+ +([\d.]+ [GT]iB  (yes|no))\b", r"\1", plan).splitlines()
+        }
 
     assert lines(blocks(text, "text")[0]) <= lines(printed)
 

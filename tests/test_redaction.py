@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from bases import small_tokenizer
-from commands import _call, figures, pretrain, refusal
+from commands import call, figures, pretrain, refusal
 from runs import TINY, log_of, train
 from servers import serving
 
@@ -39,10 +39,10 @@ def test_a_urls_query_is_used_but_never_stored_or_printed(tiny, tmp_path, corpus
             f"tokenizer.pretrained={tmp_path / 'tokenizer'}",
         )
         arguments = TINY, f"run.dir={tmp_path / 'run'}", *settings
-        outputs = [_call(["run", *arguments, f"run.stop_after_step={stop}"]) for stop in (2, "null")]
-        outputs += [_call(["plan", *arguments]), _call(["report", tmp_path / "run"])]
+        outputs = [call(["run", *arguments, f"run.stop_after_step={stop}"]) for stop in (2, "null")]
+        outputs += [call(["plan", *arguments]), call(["report", tmp_path / "run"])]
         if name == "a.jsonl":  # The run's own config no longer has the query, so the tokens come from the store.
-            outputs.append(_call(["eval", tmp_path / "run"]))
+            outputs.append(call(["eval", tmp_path / "run"]))
             assert "300 documents" in log_of(tiny())
         assert [status for status, _, _ in outputs] == [0] * len(outputs), outputs
         outputs.append(
@@ -83,7 +83,7 @@ def test_a_redirects_signature_is_not_in_the_error(tmp_path, corpus):
         {"/a.jsonl": corpus.read_bytes()}, lambda _, request: 403 if "Range" in request.headers else None
     ) as server:
         source = f"data.sources.0.path={server.url}/signed/a.jsonl"
-        status, *output = _call(["run", TINY, f"run.dir={tmp_path / 'run'}", source])
+        status, *output = call(["run", TINY, f"run.dir={tmp_path / 'run'}", source])
     assert status == 2 and "403" in output[1]
     assert_no_secret(tmp_path, *output)
 
@@ -130,6 +130,6 @@ def test_terminal_escapes_in_a_corpus_or_its_name_are_printed_escaped(tmp_path):
     )
     skip = "data.sources.0.on_error=skip"
     commands = [["prepare"], ["inspect", skip, "--step=1"], ["plan", skip], ["run", skip, "train.duration=1"]]
-    outputs = ["".join(_call([command, *arguments, *rest])[1:]) for command, *rest in commands]
+    outputs = ["".join(call([command, *arguments, *rest])[1:]) for command, *rest in commands]
     outputs += [(tmp_path / "run/train.log").read_text(), pretrain("verify", tmp_path / "run")]
     assert all("\\x1b[2J" in output and not set("\x1b\x07\x9b") & set(output) for output in outputs)

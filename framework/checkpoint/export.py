@@ -1,37 +1,31 @@
-"""From checkpoints to a Hugging Face folder, in one process and one shard at a time."""
+"""From checkpoints to a Hugging Face folder."""
 
 import copy
 import json
-import math
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import split_state_dict_into_shards_factory
-from torch import Tensor, nn
+from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import cached_file
 
+from framework.checkpoint.export_weights import SHARD_BYTES, ExportWeights, WrittenShard
 from framework.checkpoint.legacy import warn_if_scrambled
 from framework.checkpoint.manifest import Checkpoint
-from framework.checkpoint.reader import CheckpointReader
 from framework.checkpoint.tensors import write_tensors
 from framework.errors import UserError
 from framework.model.building.lora import adapter_key, adapter_settings, base_fingerprint
-from framework.model.structure import block_of, blocks_of, fill, meta_copy
+from framework.model.structure import fill, meta_copy
 from framework.redaction import is_secret
 from framework.storage import hub
 from framework.storage.files import entries, exists, is_valid_json, read_bytes, write_folder
 from framework.storage.retry import retry_loading
 from framework.storage.run_folder import read_optional_json
 
-SHARD_BYTES = 5 * 10**9
-_AVERAGED_BYTES = 2**29
-"""Sums take several times the room of their means, so they are formed for this much of an export at a time."""
 PROVENANCE = "training.json"
 """Says which checkpoints an export came from."""
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -93,9 +87,13 @@ def export(
     *,
     merge: bool = False,
     shard_bytes: int = SHARD_BYTES,
+    ready: Sequence[WrittenShard] = (),
 ) -> None:
-    """Export the mean of the checkpoints' weights. `merge` folds adapters into their base model."""
-    weights, last = _Weights(checkpoints, dtype, meta_model), checkpoints[-1]
+    """Export the mean of the checkpoints' weights. `merge` folds adapters into their base model.
+
+    `ready` are shards of it that other ranks have written.
+    """
+    weights, last = ExportWeights(checkpoints, dtype, meta_model), checkpoints[-1]
     for checkpoint in checkpoints:
         warn_if_scrambled(checkpoint)
 
@@ -110,7 +108,7 @@ def export(
         elif saves_itself(meta_model):
             _filled(meta_model, weights).save_pretrained(str(draft))
         else:
-            _write_shards(draft, weights, meta_model, shard_bytes)
+            weights.write(draft, shard_bytes, ready)
             if isinstance(meta_model, PreTrainedModel):
                 config = json.loads((draft / "config.json").read_text()) | {"dtype": str(dtype).removeprefix("torch.")}
                 # Release 1 kept whatever `model.config` held, a hub token too.
@@ -133,59 +131,7 @@ def provenance_of(folder: Path) -> dict[str, Any]:
     return read_optional_json(folder / PROVENANCE)
 
 
-class _Weights:
-    def __init__(self, checkpoints: Sequence[Checkpoint], dtype: torch.dtype, meta_model: nn.Module | None) -> None:
-        self._readers, self._dtype = [CheckpointReader(checkpoint) for checkpoint in checkpoints], dtype
-        self._buffers = dict(meta_model.named_buffers()) if meta_model is not None else {}
-        shapes = [{name: entry["shape"] for name, entry in reader.weights.items()} for reader in self._readers]
-        if any(other != shapes[0] for other in shapes):
-            raise UserError("Cannot average checkpoints of different models")
-        self.bytes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes[0].items()}
-
-    def read(self, names: Sequence[str]) -> dict[str, Tensor]:
-        """Each call goes through the checkpoints' files once."""
-        *earlier, last = self._readers
-        if earlier and len(names) > 1 and sum(self.bytes[name] for name in names) > _AVERAGED_BYTES:
-            return self.read(names[: len(names) // 2]) | self.read(names[len(names) // 2 :])
-        weights = last.weights
-        dtypes = {name: last.dtype_of(name) for name in names}
-        averaged = [name for name in names if dtypes[name].is_floating_point]
-        dtypes |= {name: self._dtype for name in averaged if name not in self._buffers}
-        summed = dtypes | dict.fromkeys(averaged if earlier else [], torch.float32)
-        tensors = last.load_weights({name: torch.empty(weights[name]["shape"], dtype=summed[name]) for name in names})
-        for reader in earlier:
-            for name, values in reader.load_weights({n: torch.empty_like(tensors[n]) for n in averaged}).items():
-                tensors[name].add_(values)
-        for name in averaged if earlier else []:
-            tensors[name].div_(len(self._readers))
-        return {name: tensors[name].to(dtypes[name]) for name in names}
-
-
-def _write_shards(folder: Path, weights: _Weights, meta_model: nn.Module | None, shard_bytes: int) -> None:
-    """A block stays in one shard, since converting one of its weights may need another."""
-    blocks, parts = dict(blocks_of(meta_model)) if meta_model else {}, dict[str, list[str]]()
-    for name in weights.bytes:
-        parts.setdefault(block_of(name, blocks) or name, []).append(name)
-    split = split_state_dict_into_shards_factory(
-        parts,
-        get_storage_size=lambda names: sum(weights.bytes[name] for name in names),
-        filename_pattern="model{suffix}.safetensors",
-        max_shard_size=shard_bytes,
-    )
-    index: dict[str, Any] = {"metadata": {"total_size": 0}, "weight_map": {}}
-    for file, members in split.filename_to_tensors.items():
-        tensors = weights.read([name for part in members for name in parts[part]])
-        if isinstance(meta_model, PreTrainedModel):  # Some families are stored under other names, experts among them.
-            tensors = revert_weight_conversion(meta_model, tensors)
-        write_tensors(folder / file, tensors)
-        index["weight_map"] |= dict.fromkeys(tensors, file)
-        index["metadata"]["total_size"] += sum(tensor.nbytes for tensor in tensors.values())
-        del tensors
-    if split.is_sharded:
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
-
-
-def _filled(meta_model: Any, weights: _Weights) -> Any:
+def _filled(meta_model: Any, weights: ExportWeights) -> Any:
     module, saved = meta_copy(meta_model), weights.read(list(weights.bytes))
     for name, parameter in module.named_parameters():
         fill(parameter, saved[name])
@@ -195,7 +141,7 @@ def _filled(meta_model: Any, weights: _Weights) -> Any:
     return module
 
 
-def _write_adapter(folder: Path, weights: _Weights, *, trim: bool) -> None:
+def _write_adapter(folder: Path, weights: ExportWeights, *, trim: bool) -> None:
     """`trim` leaves out the rows that pad a grown embedding, which peft would find no place for."""
     config = json.loads((folder / "config.json").read_text())
     rows = config.get("adapter_vocab_size") if trim else None

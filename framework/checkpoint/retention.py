@@ -1,4 +1,4 @@
-"""What rank 0 does with saved checkpoints: exporting milestones, deleting old ones, and clearing up after a kill."""
+"""What is done with saved checkpoints: exporting milestones, deleting old ones, and clearing up after a kill."""
 
 import logging
 import re
@@ -9,9 +9,12 @@ import torch
 from torch import nn
 
 from framework.checkpoint.export import export, provenance_of, saves_itself
+from framework.checkpoint.export_weights import SHARD_BYTES, ExportWeights, WrittenShard
 from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, checkpoints_in, name_of, step_of
 from framework.config import Config
+from framework.distributed.world import World
 from framework.storage.files import entries, exists, fence, remove, remove_folder
+from framework.storage.retry import retry
 from framework.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -24,6 +27,7 @@ class Retention:
         self._folder, self._meta_model, self._dtype = RunFolder(config.run.dir), meta_model, dtype
         self._keep, self._rollback = config.checkpoint.keep, config.stability.rollback
         self._merge = bool(config.model.lora and config.model.lora.merge)
+        self._is_in_shards = not (config.model.lora or saves_itself(meta_model))
         self.exported_through = -1
         """The step up to which every checkpoint's milestones are known to be exported. Each manifest records it."""
         self.may_overlap_training = not saves_itself(meta_model)
@@ -79,9 +83,37 @@ class Retention:
                 remove_folder(path)
         self.exported_through = -1
 
-    def export_final(self, step: int) -> None:
-        checkpoint = Checkpoint.open(self._folder.checkpoints / name_of(step))
-        export([checkpoint], self._folder.final, self._meta_model, self._dtype, merge=self._merge)
+    def export_final(self, step: int, world: World, lease_id: str) -> None:
+        """This is a collective call. All GPUs wait for this export, so each node writes some of its shards."""
+        checkpoint = world.run_on_rank0(lambda: Checkpoint.open(self._folder.checkpoints / name_of(step)))
+        nodes, staging = len(set(world.hosts)), self._folder.path / f".shards.{lease_id}.tmp"
+
+        def write_share() -> list[WrittenShard]:
+            weights = ExportWeights([checkpoint], self._dtype, self._meta_model)
+            shards = list(weights.shards(SHARD_BYTES).items())
+            fence()
+            staging.mkdir(exist_ok=True)
+            return [weights.write_shard(staging / file, names) for file, names in shards[world.node :: nodes]]
+
+        takes_part = nodes > 1 and world.is_first_on_host and self._is_in_shards
+        shares = world.gather_to_rank0(
+            world.run_on_all(lambda: retry(write_share, f"write in {staging}") if takes_part else [])
+        )
+
+        def finish() -> None:
+            final, ready = self._folder.final, [shard for share in shares for shard in share]
+            export(
+                [checkpoint],
+                final,
+                self._meta_model,
+                self._dtype,
+                merge=self._merge,
+                shard_bytes=SHARD_BYTES,
+                ready=ready,
+            )
+            shutil.rmtree(staging, ignore_errors=True)
+
+        world.run_on_rank0(finish)
 
 
 def rollback_target(paths: list[Path], first_skipped: int) -> Path:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from framework.checkpoint.export import SHARD_BYTES
+from framework.checkpoint.export_weights import SHARD_BYTES
 from framework.config import Config
 from framework.engine.config import EngineConfig
 from framework.model.cost import Cost
@@ -28,7 +28,7 @@ def held_on_host(config: Config, cost: Cost, engine: EngineConfig) -> int:
 
 
 def node_bytes(spec: RunSpec, ranks_on_host: int, device: str) -> int:
-    """Enough for the fullest node at its fullest moment: while the model is built, or while rank 0 exports."""
+    """Enough for the fullest node at its fullest moment: while the model is built, or during an export."""
     config, cost, engine = spec.config, replace(spec.cost, device=device), spec.engine
     model, ranks = config.model, engine.dims.ranks
     part = max(cost.largest_part, cost.outside_blocks)

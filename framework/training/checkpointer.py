@@ -36,7 +36,7 @@ class Checkpointer:
 
     def __init__(self, job: Job, spec: RunSpec, data: DataPlan, engine: Engine, run: Run) -> None:
         self._spec, self._loader, self._engine, self._run, self._world = spec, data.loader, engine, run, job.world
-        self._identity = spec.identity() | data.identity()
+        self._identity, self._lease_id = spec.identity() | data.identity(), job.lease_id
         background = run.config.checkpoint.background
         self._writer = CheckpointWriter(job.world, job.folder.checkpoints, job.lease_id, background)
         self._retention = Retention(run.config, spec.builder.meta_model, spec.export_dtype)
@@ -176,7 +176,7 @@ class Checkpointer:
         self._world.run_on_rank0(lambda: self._rotating and self._rotating.result())
 
     def export_final(self) -> None:
-        self._world.run_on_rank0(lambda: self._retention.export_final(self._run.step))
+        self._retention.export_final(self._run.step, self._world, self._lease_id)
 
     def _shards(self) -> list[TensorShard]:
         """Under LoRA a checkpoint leaves out the frozen base model."""

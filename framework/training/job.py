@@ -136,7 +136,8 @@ def _explained(error: Exception, config: Config) -> Failure | None:
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
         return UserError(
             "Out of memory. In this order: lower train.micro_batch_size, set model.gradient_checkpointing=true, move "
-            f"train.deepspeed up (zero2, zero3, zero3_offload). `pretrain plan` shows what fits. ({first_line(error)})"
+            "train.deepspeed up (zero2, zero3, zero3_offload), raise parallel.sequence. `pretrain plan` shows what "
+            f"fits. ({first_line(error)})"
         )
     if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer|Broken pipe", str(error)):
         return RunError(f"Another rank has died. Its log is in {config.log_dir}, as train.log or under logs/.")

@@ -1,13 +1,17 @@
 """An export loads strictly, and gives the logits of the model that trained."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from bases import load_strictly
+from ranks import on_ranks
 from runs import ZERO3, train
 from safetensors.torch import load_file
 from tiny_families import family
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from framework import Callback
+from framework import Callback, Trainer
 
 
 class Logits(Callback):
@@ -53,3 +57,25 @@ def test_an_export_has_the_precision_of_the_run_unless_set(tiny, override, dtype
     train(config)
     assert {tensor.dtype for tensor in load_file(config.run.dir / "final/model.safetensors").values()} == {dtype}
     assert AutoModelForCausalLM.from_pretrained(config.run.dir / "final").dtype == dtype
+
+
+def test_each_node_writes_some_shards_of_the_final_export(tiny, tmp_path):
+    config = tiny("run", family("mixtral"), "parallel.fsdp=true", "train.duration=1")
+
+    def work():
+        from framework.checkpoint import export_weights, retention
+        from framework.distributed.world import World
+
+        join, write, written = World.join, export_weights.write_tensors, []
+        World.join = lambda *arguments: replace(join(*arguments), hosts=("first", "first", "second"))
+        retention.SHARD_BYTES = 1000
+        export_weights.write_tensors = lambda path, tensors: (written.append(path.name), write(path, tensors))
+        Trainer(config, callbacks=[Logits(tmp_path)]).train()
+        return written
+
+    first, same_node, second = on_ranks(3, work)
+    files = sorted(path.name for path in (config.run.dir / "final").glob("*.safetensors"))
+    assert (first, same_node, second) == (files[::2], [], files[1::2]) and len(files) > 2
+    logits = load_strictly(config.run.dir / "final")(torch.arange(10)[None]).logits
+    torch.testing.assert_close(logits, torch.load(tmp_path / "logits-0.pt"))
+    assert not list(config.run.dir.glob(".*"))

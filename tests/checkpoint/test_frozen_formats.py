@@ -1,19 +1,23 @@
-"""What release 0.1 stored, which every later release must open, resume and reproduce.
+"""What releases have stored, which every later release must open, resume and reproduce.
 
 Never make fixtures/v1 again: a new format gets a new folder beside it. It holds a run of fixtures/v1/run.yaml that was
 stopped at step 4 on 2 ranks under ZeRO-2, its token store, and the batches and the curve of the unbroken run.
+
+fixtures/v2 holds a run of its own run.yaml, stopped at step 2 on 4 ranks with `parallel.tensor=2`, whose checkpoint is
+of version 2, and the curve of one process. Never make it again either.
 """
 
 import json
 import shutil
 
 import pytest
-from runs import FIXTURES, assert_close, train
+from runs import FIXTURES, assert_close, log_of, train
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from framework import load_config
 from framework.checkpoint.compatibility import check_config
-from framework.checkpoint.manifest import Checkpoint
+from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError
+from framework.checkpoint.reader import CheckpointReader
 from framework.checkpoint.resume_point import ResumePoint
 from framework.cli import main
 from framework.data.loaders.batch_schedule import BatchSchedule
@@ -78,3 +82,28 @@ def test_a_checkpoint_with_a_key_of_a_later_release_asks_for_an_upgrade(v1):
     checkpoint.manifest["config"]["train"]["novelty"] = 1
     with pytest.raises(UserError, match=r"Upgrade pretrain-framework.*novelty"):
         check_config(ResumePoint(checkpoint, is_own=True), load_config("run/config.yaml"))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_of_the_checkpoint_verifies_and_shows_a_flipped_bit(tmp_path, version):
+    checkpoint = Checkpoint.find(shutil.copytree(FIXTURES / f"v{version}/run", tmp_path / "run"))
+    assert checkpoint.manifest["format_version"] == version
+    CheckpointReader(checkpoint).verify()
+    path = checkpoint.path / "rank-00001.safetensors"
+    intact = path.read_bytes()
+    for at in (-30, intact.index(b"F32"), intact.index(b"[0, ") + 1):
+        path.write_bytes(intact[:at] + bytes([intact[at] ^ 1]) + intact[at:][1:])
+        with pytest.raises(CorruptCheckpointError, match=r"rank-00001\.safetensors"):
+            CheckpointReader(checkpoint).verify()
+
+
+def test_a_checkpoint_of_version_2_with_boxes_resumes_on_its_curve(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "v2", tmp_path / "v2"))
+    layouts = Checkpoint.find(tmp_path / "v2/run").manifest["layouts"]
+    assert {len(each) for layout in layouts for each in layout} == {3, 5}
+    assert_close(train(config := load_config("run.yaml")), json.loads((tmp_path / "v2/curve.json").read_text()))
+    assert "Resuming from step 2" in log_of(config)
+
+
+def test_a_checkpoint_of_version_1_resumes_under_fsdp(v1):
+    assert_close(train(load_config("run.yaml", ["parallel.fsdp=true"]), 2), json.loads((v1 / "curve.json").read_text()))

@@ -10,7 +10,7 @@ import shutil
 
 import pytest
 import torch
-from commands import _call
+from commands import call
 from runs import FIXTURES, assert_close, log_of, train, weights
 from safetensors.torch import load_file
 
@@ -44,10 +44,10 @@ def test_a_new_run_of_that_config_gets_the_corrections(v1):
     "command", [["export", "run"], ["verify", "run"], ["eval", "run"], ["run", "run.yaml", "train.deepspeed=null"]]
 )
 def test_whatever_reads_its_scrambled_checkpoint_warns(v1, command):
-    status, _, err = _call(command)
+    status, _, err = call(command)
     assert status == 0 and "with round_robin_gradients, so its tensors are scrambled" in err
 
 
 def test_a_checkpoint_of_release_1_without_that_option_gets_no_warning(tmp_path):
-    status, _, err = _call(["export", shutil.copytree(FIXTURES / "v1/run", tmp_path / "run")])
+    status, _, err = call(["export", shutil.copytree(FIXTURES / "v1/run", tmp_path / "run")])
     assert status == 0 and "scrambled" not in err

@@ -24,7 +24,7 @@ def test_buckets_leave_in_fp32_while_the_last_backward_pass_runs(tiny):
         sent, original, reducer.BUCKET_VALUES = [], dist.all_reduce, 1000
 
         def all_reduce(tensor, *others, **named):
-            if named["group"] in (None, dist.group.WORLD):  # The watchdog has a group of its own.
+            if named.get("group") in (None, dist.group.WORLD):  # The watchdog has a group of its own.
                 sent.append((tensor.dtype, tensor.numel(), torch._C._current_graph_task_id() >= 0))
             return original(tensor, *others, **named)
 
@@ -35,8 +35,8 @@ def test_buckets_leave_in_fp32_while_the_last_backward_pass_runs(tiny):
     assert mine == theirs
     gradients = [(dtype, in_backward) for dtype, size, in_backward in mine if size > 10]
     assert len(gradients) > 4 and set(gradients) == {(torch.float32, True)}
-    # The step before asks what the callbacks have requested, and this one sums all of its statistics at once.
-    assert [size for _, size, _ in mine if size <= 10] == [4, 4]
+    # The step before asks for the requests and the 2 ranks' times, and this one sums all of its statistics at once.
+    assert [size for _, size, _ in mine if size <= 10] == [4 + 2, 4]
 
 
 class Branches(nn.Module):

@@ -204,5 +204,57 @@ def test_compiled_blocks_follow_one_process(tmp_path, family, layout):
 
     graphs, frames = on_ranks(ranks, work, timeout=280)[0]
     assert_follows(config, alone)
-    print(graphs, frames)
     assert 0 < graphs <= (2 if family == "qwen3" else 8) and frames["ok"] == frames["total"]
+
+
+def test_two_ranks_that_share_a_row_each_keep_at_most_three_fifths_of_its_activations(tiny):
+    sizes = "{model_type: llama, hidden_size: 64, intermediate_size: 172, num_hidden_layers: 4, num_attention_heads: 4}"
+    common = ["model.config=null", f"model.config={sizes}", "data.seq_len=512", "train.global_batch_size=2"]
+    common += ["train.micro_batch_size=1", "train.duration=1", "data.validation=null"]
+
+    def kept_with(config):
+        kept = {}
+
+        def note(tensor):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        class Watch(Callback):
+            def on_start(self, run):
+                hooks, decoder = torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), run.model.model
+                decoder.register_forward_pre_hook(lambda *_: (kept.clear(), hooks.__enter__())[0])
+                decoder.register_forward_hook(lambda *_: hooks.__exit__())
+
+        Trainer(config, callbacks=[Watch()]).train()
+        return sum(kept.values())
+
+    configs = tiny("whole", *common), tiny("split", *common, "parallel.sequence=2")
+    for whole, split in on_ranks(2, lambda: [kept_with(config) for config in configs]):
+        assert 0.4 * whole < split <= 0.6 * whole
+
+
+def test_a_model_that_was_passed_in_gets_its_trained_weights_back_and_stays_a_plain_one(tmp_path):
+    base, config = save_family("llama", tmp_path / "base"), config_of(tmp_path, "run", "parallel.tensor=2")
+
+    def work():
+        Trainer(config, model=(model := load_strictly(base))).train()
+        return type(model).__name__, logits_of(model).tolist()
+
+    for name, logits in on_ranks(2, work):
+        assert name == "LlamaForCausalLM" and logits == logits_of(load_strictly(config.run.dir / "final")).tolist()
+
+
+def test_a_users_own_module_whose_ranks_reach_different_weights_trains_under_fsdp(tiny):
+    class Branches(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.embedding, self.even, self.odd = torch.nn.Embedding(9, 5), torch.nn.Linear(5, 9), torch.nn.Linear(5, 9)
+
+        def forward(self, ids):
+            return (self.odd if ids[0, 0] % 2 else self.even)(self.embedding(ids))
+
+    items = [{"input_ids": torch.arange(first, first + 5)} for first in range(2)]
+    common = ["tokenizer.train=null", "train.global_batch_size=2", "train.micro_batch_size=1", "train.duration=3"]
+    split = train(tiny("split", *common, "parallel.fsdp=true"), 2, model=Branches(), train_data=items)
+    assert_close(split, train(tiny("alone", *common), model=Branches(), train_data=items))

@@ -77,13 +77,13 @@ def test_no_weight_is_fetched_on_demand_at_a_7b_models_proportions(tiny):
         from deepspeed.runtime.zero.partitioned_param_profiler import PartitionedParameterProfiler as Profiler
 
         from framework.engine.zero_config import ZeroConfig
+        from framework.model.cost import Divisible
 
         filled, fetched = ZeroConfig.filled, Counter()
 
         def scaled(self, config, precision, micro_batch, sharding, cost):
-            large = replace(
-                cost, width=32 * cost.width, **{k: 1024 * getattr(cost, k) for k in ("trainable", "largest_part")}
-            )
+            sizes = {"trained_weights": Divisible(1024 * cost.trainable), "largest_part": 1024 * cost.largest_part}
+            large = replace(cost, width=32 * cost.width, **sizes)
             zero = filled(self, config, precision, micro_batch, sharding, large)
             for key in ("prefetch_bucket_size", "max_live_parameters", "max_reuse_distance"):
                 zero.tree["zero_optimization"][f"stage3_{key}"] //= 1024

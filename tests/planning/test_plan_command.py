@@ -5,8 +5,10 @@ import sys
 import pytest
 import torch
 from commands import Bigram, figures, pretrain, refusal
+from layouts import LAYOUTS, config_of, save_family
 from ranks import on_ranks
-from runs import ROOT, train, write_corpus
+from runs import ROOT, At, train, write_corpus
+from spies import During, Traffic
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from framework import Trainer
@@ -248,6 +250,44 @@ def test_a_plan_keeps_the_runs_micro_batch_and_notes_a_resume_that_would_be_refu
     assert figures("plan", file_of(tiny()))["configured"]["micro_batch_size"] == 2
     anew = figures("plan", file_of(tiny()), "run.seed=7")
     assert anew["configured"]["micro_batch_size"] == 6 and "run.seed was" in "".join(anew["notes"])
+
+
+def test_a_layout_is_proposed_where_zero_does_not_fit_and_its_overrides_give_that_setting(large):
+    long_rows = ["data.seq_len=131072", "model.config.max_position_embeddings=131072", "train.global_batch_size=512"]
+    arguments = ["plan", large, *long_rows, "--gpus=512", "--gpu-type=H100"]
+    plan = figures(*arguments)
+    assert not any(each["fits"] for each in plan["settings"] if not each["parallel"]["fsdp"])
+    assert plan["fastest"]["parallel"]["sequence"] > 1
+    overrides = pretrain(*arguments).partition("is likely:\n")[2].partition("\n")[0].split()
+    assert figures(*arguments, *overrides)["configured"] | {"host": 0} == plan["fastest"] | {"host": 0}
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "fsdp, replicate", "fsdp, tensor", "sequence, fsdp", "fsdp, expert"])
+def test_the_state_and_the_traffic_of_each_axis_are_those_of_a_real_run(tmp_path, file_of, layout):
+    save_family("mixtral", tmp_path / "base", vocab_size=100, num_hidden_layers=4)
+    ranks, overrides = LAYOUTS[layout]
+    config = config_of(tmp_path, "run", *overrides, "train.duration=3", "train.global_batch_size=8")
+
+    def work():
+        held = []
+
+        def weigh(run):
+            held.append(sum(4 * parameter.to_local().numel() for parameter in run.model.parameters()))
+
+        Trainer(config, callbacks=[During(2, sent := Traffic()), At(3, weigh)]).train()
+        return held[0], sent.bytes
+
+    held, sent = zip(*on_ranks(ranks, work), strict=True)
+    planned = figures("plan", file_of(config), "--gpus", ranks)["configured"]
+    assert planned["parameters"] == pytest.approx(sum(held) / ranks, abs=8)
+    assert planned["traffic"] == pytest.approx(sum(sent) / ranks, rel=0.1)
+
+
+@pytest.mark.slow
+def test_the_estimate_is_within_15_percent_of_what_ranks_allocate_when_rows_and_matrices_are_split():
+    command = [sys.executable, ROOT / "benchmarks/layout_memory.py", "tensor-sequence", "train.global_batch_size=2"]
+    line = subprocess.run(command, capture_output=True, text=True, check=True, timeout=280).stdout
+    assert abs(int(line.split()[-1].rstrip("%"))) <= 15, line
 
 
 def test_gpus_are_known_by_the_names_that_cuda_gives():

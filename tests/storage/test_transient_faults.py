@@ -16,7 +16,7 @@ from types import SimpleNamespace
 
 import pytest
 from bases import exports_of, pretrained, save_base
-from commands import _call, figures, pretrain
+from commands import call, figures, pretrain
 from ranks import Ranks, on_ranks, wait_for
 from runs import ROOT, TINY, At, assert_same_run, log_of, metrics, train, write_corpus
 from servers import serving
@@ -209,7 +209,7 @@ def test_a_folder_named_stop_stops_the_run_and_its_files_are_kept(tiny):
 def test_a_command_that_meets_a_damaged_checkpoint_names_the_one_before(tiny, command):
     train(config := tiny())
     os.truncate(config.run.dir / "checkpoints/step-00000008/rank-00000.safetensors", 9000)
-    status, _, message = _call([command, config.run.dir])
+    status, _, message = call([command, config.run.dir])
     assert status == 1 and "step-00000008 is damaged" in message and "step-00000004" in message
 
 

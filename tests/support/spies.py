@@ -1,9 +1,14 @@
 """Watching which operators a step runs."""
 
+import re
 from collections import Counter
 
 import torch
+from torch.distributed import ProcessGroup
+from torch.distributed.distributed_c10d import _resolve_process_group
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from framework import Callback
 
@@ -30,6 +35,26 @@ class Operators(TorchDispatchMode):
         pairs = [(args[0], result) for name, args, result in self.calls if name == "_to_copy"]
         pairs += [args[:2] for name, args, _ in self.calls if name == "copy_" and isinstance(args[1], torch.Tensor)]
         return sum(one.dtype != other.dtype for one, other in pairs)
+
+
+class Traffic(TorchDispatchMode):
+    """Adds up the bytes that this rank's collectives send, were each of them a ring."""
+
+    bytes = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        name = str(operator)
+        if "c10d" in name and not re.search("wait|wrap", name):
+            group = (
+                args[-1] if isinstance(args[-1], str) else next(a for a in args if isinstance(a, torch.ScriptObject))
+            )
+            size = (_resolve_process_group(group) if isinstance(group, str) else ProcessGroup.unbox(group)).size()
+            payload = max(each.nbytes for each in tree_leaves(args) if isinstance(each, torch.Tensor))
+            times = 2 if re.search("all_?reduce", name) else size if "all_gather_into" in name else 1
+            self.bytes += times * payload * (size - 1) / size
+        return operator(*args, **(kwargs or {}))
 
 
 class During(Callback):

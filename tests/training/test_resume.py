@@ -261,17 +261,17 @@ def test_a_checkpoint_of_a_newer_format_is_refused_and_left_alone(tiny):
     config = tiny("run", "run.stop_after_step=5")
     train(config)
     path = config.run.dir / "checkpoints/step-00000005/manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
-    with pytest.raises(UserError, match=r"format version 2, and this release reads version 1\. Upgrade"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    with pytest.raises(UserError, match=r"format version 3, and this release reads up to version 2\. Upgrade"):
         train(tiny())
     assert saved_steps(config) == [4, 5]
 
 
 def test_a_chosen_micro_batch_is_kept_when_more_would_fit(tiny, monkeypatch):
-    from framework.model.cost import Cost
+    from framework.model.memory import MemoryModel
 
     with monkeypatch.context() as patch:
-        patch.setattr(Cost, "micro_batches", lambda *_, **__: [1, 2])
+        patch.setattr(MemoryModel, "micro_batches", lambda *_, **__: [1, 2])
         train(tiny("run", "run.stop_after_step=3"))
     config = tiny()
     train(config)

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from bases import small_tokenizer
-from commands import _call, pretrain
+from commands import call, pretrain
 from runs import FIXTURES, assert_same_run, metrics, train
 
 from framework import RunError, UserError, load_config
@@ -46,7 +46,7 @@ def test_verify_finds_damage_and_changes_nothing_and_prepare_repairs_it(tiny, tm
     (tokens,) = (tmp_path / "cache").rglob("tokens.bin")
     content, before = tokens.read_bytes(), sorted(tmp_path.rglob("*"))
     zero_half(tokens)
-    status, out, _ = _call(["verify", config.run.dir])
+    status, out, _ = call(["verify", config.run.dir])
     assert status == 1 and f"{tokens.parent} is damaged" in out and sorted(tmp_path.rglob("*")) == before
     pretrain("prepare", config.run.dir / "config.yaml")
     assert tokens.read_bytes() == content
@@ -73,7 +73,7 @@ def test_a_store_of_version_1_is_checked_too(v1, name):
     assert pretrain("verify", "run").count("The tokens of") == pretrain("verify", "run").count("are intact") == 2
     for path in v1.glob(f"store/shards/*/{name}"):
         zero_half(path)
-    assert _call(["verify", "run"])[0] == 1
+    assert call(["verify", "run"])[0] == 1
     with pytest.raises(RunError, match="is damaged"):
         read_all()
 
@@ -104,7 +104,7 @@ def test_a_large_token_file_that_is_rewritten_in_part_refuses_the_resume(tiny, t
     ids.tofile(moved)
     if keeps_its_time:
         os.utime(moved, ns=(status.st_atime_ns, status.st_mtime_ns))
-        assert _call(["verify", config.run.dir])[0] == 1
+        assert call(["verify", config.run.dir])[0] == 1
         pretrain("prepare", config.run.dir / "config.yaml")
     with pytest.raises(UserError, match="source 'text' has other content"):
         train(tiny("run", *settings, f"data.sources.0.path={moved}"))

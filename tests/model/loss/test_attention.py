@@ -5,9 +5,12 @@ from itertools import pairwise
 import pytest
 import torch
 import torch.nn.functional as F
-from runs import assert_close, log_of, train
+from ranks import on_ranks
+from runs import assert_close, log_of, metrics, train
 from tiny_families import GROUPED, family
+from transformers import AttentionInterface
 
+from framework import Callback, Trainer
 from framework.model.loss import attention
 from framework.model.probes import attention as probe
 
@@ -80,3 +83,40 @@ def test_a_device_without_the_kernel_keeps_the_mask(tiny, monkeypatch):
     monkeypatch.setattr(probe, "VARLEN_DEVICES", {"cpu"})
     train(config := tiny("run", "train.duration=1"))
     assert "variable-length attention, which fails here" in log_of(config) and "documents isolated" in log_of(config)
+
+
+def test_split_rows_use_it_on_the_whole_rows_bounds(tiny, windows):
+    common = [
+        "model.config=null",
+        f"model.config={{model_type: mistral, {GROUPED}, sliding_window: 5}}",
+        "train.duration=3",
+    ]
+    config, kernel = tiny("split", *common, "parallel.sequence=2"), attention.varlen_attn
+
+    def work():
+        attention.varlen_attn, probe.VARLEN_DEVICES = kernel, {"cpu"}
+        Trainer(config).train()
+
+    on_ranks(2, work)
+    assert "variable-length attention" in log_of(config)
+    assert_close(metrics(config), train(tiny("masked", *common, "model.attention=sdpa")))
+
+
+def test_split_rows_give_flash_attention_one_long_row(tiny):
+    """A plain reference stands in for flash attention, which would otherwise be handed rows out of order."""
+    common = [family("gpt_neox"), "train.duration=3"]
+    config = tiny("split", *common, "parallel.sequence=2")
+
+    def flash(_module, query, key, value, _mask, *, cu_seq_lens_q=None, scaling=None, **_):
+        places = torch.arange(query.shape[2])
+        assert cu_seq_lens_q is None or len(query) == 1
+        document = places * 0 if cu_seq_lens_q is None else torch.bucketize(places, cu_seq_lens_q, right=True)
+        mask = (document[:, None] == document).tril()
+        return F.scaled_dot_product_attention(query, key, value, mask, scale=scaling).transpose(1, 2), None
+
+    class UseFlash(Callback):
+        def on_start(self, run):
+            AttentionInterface.register("flash_stand_in", flash)
+            run.model.config._attn_implementation = "flash_stand_in"
+
+    assert_close(train(config, 2, callbacks=[UseFlash()]), train(tiny("masked", *common)))
