@@ -15,7 +15,8 @@ from framework.optim.state import FlatSlice
 
 _ALIGNMENT = 128
 """Each weight starts at a multiple of this many values, as fast matmuls and compiled kernels need."""
-_CPU_DOT = 2**20
+_CPU_DOT = 2**16
+"""A longer dot product in fp32 loses the small squares, and with them the norm's fifth digit."""
 
 
 class FlatWeights:

@@ -12,7 +12,7 @@ from framework.distributed.world import World
 from framework.engine.base import Engine, TensorShard
 from framework.engine.config import EngineConfig
 from framework.engine.sharded_model import ShardedModel
-from framework.model.building.placement import Placement, Source, taken_from
+from framework.model.building.placement import Placement, Source, fill_with_stand_in, taken_from
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_with_loss import Loss, ModelWithLoss
 from framework.model.structure import is_stock, meta_copy, persistent_buffers
@@ -118,7 +118,11 @@ class _Sharding(Placement):
     def place(self, model: nn.Module, source: Source | None) -> nn.Module:
         self.is_stock = is_stock(model)
         self.sharded = ShardedModel(model, self._config.dims, self._config.dtype, self.world.device)
-        for name, values in self._weights(model, source) if source else ():
+        if source is None:
+            for name, shard in self.sharded.shards.items():
+                fill_with_stand_in(shard.values, name, shard.parameter.shape)
+            return model
+        for name, values in self._weights(model, source):
             self.sharded.shards[name].take_from(values)
         return model
 

@@ -1,6 +1,7 @@
 """A model as FSDP2 shards it, on top of any tensor and expert parallelism, and what a rank then holds of it."""
 
 import warnings
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -33,7 +34,8 @@ class LocalShard:
 
     @property
     def values(self) -> Tensor:
-        return self.parameter.detach().to_local().view(-1)
+        values = self.parameter.detach()
+        return (values.to_local() if isinstance(values, DTensor) else values).view(-1)
 
     def take_from(self, whole: Tensor) -> None:
         own = self.region.of(whole)
@@ -65,8 +67,11 @@ class ShardedModel:
         dims, device, model = self._dims, self._device.type, self.model
         axes = ("replicate", "shard") if dims.replicate > 1 else ("shard",)
         dense = dims.weight_mesh(device)[axes]
+        uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+        # FSDP2 would round these as it gathers them. They are few, so every rank keeps them whole.
+        whole = {p for p in stays_in_fp32(model) if not isinstance(p, DTensor) and policy.param_dtype != torch.float32}
         meshes = [(module, dims.expert_mesh(device)[axes]) for module in experts]
-        meshes += [(block, dense) for _, block in blocks_of(model) if _is_called(block)]
+        meshes += [(block, dense) for _, block in blocks_of(model) if _can_be_a_unit(block, uses)]
         # Nothing here writes to the model's own output, and `check_split` would notice a model that does to a block's.
         checked = r"\w+" if isinstance(model, PreTrainedModel) else f"FSDP{type(model).__name__}"
         warnings.filterwarnings("ignore", rf"FSDP2-wrapped module \({checked}\) returned a view")
@@ -78,6 +83,7 @@ class ShardedModel:
                 reshard_after_forward=module is not model,
                 shard_placement_fn=partial(_placement, mesh["shard"].size()),
                 mp_policy=policy,
+                ignored_params=whole,
             )
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
@@ -90,8 +96,12 @@ class ShardedModel:
 
     def _local(self, name: str, parameter: Any, start: list[int], size: list[int], is_split: bool) -> LocalShard:
         """FSDP2 cuts up the box that tensor or expert parallelism has left to this rank."""
-        dims, axis = self._dims, parameter.device_mesh.mesh_dim_names.index("shard")
-        _cut(start, size, parameter.placements[axis].dim, parameter.device_mesh["shard"])
+        dims = self._dims
+        if not isinstance(parameter, DTensor):
+            return LocalShard(parameter, Region.flat(0, parameter.numel()), dims.ranks, dims.rank)
+        mesh: Any = parameter.device_mesh
+        placement: Any = parameter.placements[mesh.mesh_dim_names.index("shard")]
+        _cut(start, size, placement.dim, mesh["shard"])
         region = Region.box(parameter.shape, start, size)
         if region.numel != parameter.to_local().numel():
             raise RunError(f"FSDP2 does not shard {name} as this release expects. Use the torch in constraints.txt.")
@@ -110,11 +120,16 @@ class ShardedModel:
             if shard.parameter.requires_grad:
                 gradient, shard.parameter.grad = shard.parameter.grad, None
                 gradients[name] = torch.zeros_like(shard.values) if gradient is None else gradient.to_local().view(-1)
-        if parts := [gradients[name] for name in self._partial if name in gradients]:
-            total = torch.cat(parts)
-            dist.all_reduce(total, group=self._dims.weight_mesh(self._device.type).get_group("tensor"))
-            torch._foreach_copy_(parts, total.split([len(each) for each in parts]))
+        self._join_tensor_group({n: g for n, g in gradients.items() if self.shards[n].copies > self._dims.replicate})
         return gradients
+
+    def _join_tensor_group(self, unsplit: dict[str, Tensor]) -> None:
+        """Partial gradients are summed. The others are averaged, or a GPU's atomics would let the copies drift."""
+        group = self._dims.weight_mesh(self._device.type).get_group("tensor")
+        for work in [dist.all_reduce(gradient, group=group, async_op=True) for gradient in unsplit.values()]:
+            work.wait()
+        if whole := [gradient for name, gradient in unsplit.items() if name not in self._partial]:
+            torch._foreach_div_(whole, self._dims.tensor)
 
 
 @dataclass(frozen=True)
@@ -129,9 +144,10 @@ class _Chunks:
         return self.tensor.narrow(self.dim, *_chunk(self.tensor.shape[self.dim], self.num_chunks, rank))
 
 
-def _is_called(block: nn.Module) -> bool:
-    """A list or a dict of layers has no call during which its weights could be gathered."""
-    return not isinstance(block, nn.ModuleList | nn.ModuleDict)
+def _can_be_a_unit(block: nn.Module, uses: Counter[nn.Parameter]) -> bool:
+    """It must be called, for its weights to be gathered, and share none of them. Others stay with the embedding."""
+    inside = Counter(parameter for _, parameter in block.named_parameters(remove_duplicate=False))
+    return not isinstance(block, nn.ModuleList | nn.ModuleDict) and all(uses[p] == count for p, count in inside.items())
 
 
 def _placement(ranks: int, parameter: Tensor) -> Shard:

@@ -11,7 +11,8 @@ from framework.training.spec import RunSpec
 
 _PROCESS_BYTES = {"cpu": 2**30, "cuda": 6 * 2**30}
 """Python and the libraries. On a GPU also CUDA, NCCL and the compiler's workers."""
-_TOKENIZING_BYTES = 4 * 2**30
+_TOKENIZING_BYTES = {"cpu": 4 * 2**30, "cuda": 16 * 2**30}
+"""A GPU's node has more cores to tokenize with."""
 _MARGIN = 1.25
 
 
@@ -38,8 +39,10 @@ def node_bytes(spec: RunSpec, ranks_on_host: int, device: str) -> int:
     exported = cost.parameters * spec.export_dtype.itemsize
     exporting = 2 * (exported if model.lora and model.lora.merge else min(exported, max(SHARD_BYTES, 4 * part)))
     each = held_on_host(config, cost, engine)
+    if device == "cuda" and config.checkpoint.background:  # torch rounds pinned memory up to a power of two.
+        each += checkpoint_bytes(config, cost, engine) // ranks
     if device == "cpu":  # Ranks on CPU plan with half of what they are given, and an `auto` micro-batch adapts to that.
         memory = MemoryModel(cost, engine.sharding, engine.precision != "fp32", model.gradient_checkpointing)
         each += 2 * memory.of_step(1 if config.train.micro_batch_size == "auto" else engine.micro_batch).total
-    at_peak = max(building, ranks_on_host * each + exporting, _TOKENIZING_BYTES)
+    at_peak = max(building, ranks_on_host * each + exporting, _TOKENIZING_BYTES[device])
     return int(_MARGIN * (ranks_on_host * _PROCESS_BYTES[device] + whole + at_peak))

@@ -74,9 +74,11 @@ def _of_weights(cost: Cost, engine: EngineConfig) -> list[Flow]:
 
     spread = [each.expert // dims.expert if dims.expert > 1 else 0 for each in (cost.weights, cost.trained_weights)]
     dense = [each.gathered(dims) - own for each, own in zip((cost.weights, cost.trained_weights), spread, strict=True)]
+    unsplit = dense[1] - cost.trained_weights.tensor // dims.tensor
     return [
         Flow.within(dims.shard, gathered_and_reduced(*dense) - passes * value * cost.outside_blocks, dims.tensor),
         Flow.within(dims.expert_shard, gathered_and_reduced(*spread), dims.expert),
+        Flow.within(dims.tensor, 2 * 4 * unsplit / dims.shard),
         Flow.within(dims.replicate, 2 * 4 * cost.trained_weights.held(dims), dims.ranks // dims.replicate),
     ]
 

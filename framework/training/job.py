@@ -139,6 +139,11 @@ def _explained(error: Exception, config: Config) -> Failure | None:
             "train.deepspeed up (zero2, zero3, zero3_offload), raise parallel.sequence. `pretrain plan` shows what "
             f"fits. ({first_line(error)})"
         )
+    if config.parallel.uses_fsdp and "mixed torch.Tensor and DTensor" in str(error):
+        return UserError(
+            "FSDP2 gathers a block's weights only while that block is called, and the model or a callback uses them "
+            f"at another time. Call the block itself, or use ZeRO-2 instead. ({first_line(error)})"
+        )
     if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer|Broken pipe", str(error)):
         return RunError(f"Another rank has died. Its log is in {config.log_dir}, as train.log or under logs/.")
     return io_failure(error)

@@ -40,12 +40,12 @@ def test_every_script_passes_shellcheck(submit, tmp_path, fake_bin):
     [
         (
             "slurm",
-            "--mem=20G|--nodes=3|--gpus-per-node=2|--cpus-per-task=8|--time=36:00:00|--partition=big|--account=us|-x y",
+            "--mem=35G|--nodes=3|--gpus-per-node=2|--cpus-per-task=8|--time=36:00:00|--partition=big|--account=us|-x y",
         ),
-        ("pbs", "-l select=3:ncpus=8:mpiprocs=2:ngpus=2:mem=20gb|-l walltime=36:00:00|-q big|-A us|-x y"),
+        ("pbs", "-l select=3:ncpus=8:mpiprocs=2:ngpus=2:mem=35gb|-l walltime=36:00:00|-q big|-A us|-x y"),
         (
             "lsf",
-            '-R "rusage[mem=20GB/host]"|-n 24|-R "span[ptile=8]"|'
+            '-R "rusage[mem=35GB/host]"|-n 24|-R "span[ptile=8]"|'
             '-gpu "num=2:j_exclusive=yes"|-W 36:00|-q big|-P us|-x y',
         ),
     ],

@@ -244,17 +244,55 @@ def test_a_model_that_was_passed_in_gets_its_trained_weights_back_and_stays_a_pl
         assert name == "LlamaForCausalLM" and logits == logits_of(load_strictly(config.run.dir / "final")).tolist()
 
 
-def test_a_users_own_module_whose_ranks_reach_different_weights_trains_under_fsdp(tiny):
+def test_a_users_own_module_with_shared_weights_and_branches_trains_under_fsdp(tiny):
     class Branches(torch.nn.Module):
         def __init__(self):
             super().__init__()
             torch.manual_seed(0)
             self.embedding, self.even, self.odd = torch.nn.Embedding(9, 5), torch.nn.Linear(5, 9), torch.nn.Linear(5, 9)
+            self.blocks = torch.nn.ModuleList(torch.nn.Sequential(torch.nn.Linear(5, 5)) for _ in range(2))
+            self.blocks[1][0].weight = self.blocks[0][0].weight
 
         def forward(self, ids):
-            return (self.odd if ids[0, 0] % 2 else self.even)(self.embedding(ids))
+            return (self.odd if ids[0, 0] % 2 else self.even)(self.blocks[1](self.blocks[0](self.embedding(ids))))
 
     items = [{"input_ids": torch.arange(first, first + 5)} for first in range(2)]
     common = ["tokenizer.train=null", "train.global_batch_size=2", "train.micro_batch_size=1", "train.duration=3"]
     split = train(tiny("split", *common, "parallel.fsdp=true"), 2, model=Branches(), train_data=items)
     assert_close(split, train(tiny("alone", *common), model=Branches(), train_data=items))
+
+
+def test_a_frozen_bias_that_must_stay_in_fp32_is_not_rounded_as_it_is_gathered(tmp_path):
+    save_family("ernie4_5_moe", tmp_path / "base")
+    common = ["model.lora={targets: [q_proj]}", "train.precision=bf16", "train.duration=1", "parallel.fsdp=true"]
+    config = config_of(tmp_path, "run", *common)
+
+    def work():
+        seen = set()
+
+        class Watch(Callback):
+            def on_start(self, run):
+                statics = next(m for m in run.model.modules() if hasattr(m, "e_score_correction_bias"))
+                statics.register_forward_pre_hook(lambda module, _: seen.add(module.e_score_correction_bias.dtype))
+
+        Trainer(config, callbacks=[Watch()]).train()
+        return seen
+
+    assert on_ranks(2, work) == [{torch.float32}] * 2
+
+
+def test_the_copies_in_a_tensor_group_stay_equal_even_if_their_gradients_differ(tmp_path):
+    save_family("llama", tmp_path / "base")
+    config = config_of(tmp_path, "run", "parallel.tensor=2")
+
+    class Noisy(Callback):
+        def on_start(self, run):
+            self.norm = run.model.model.norm
+            self.norm.register_forward_hook(lambda _, __, output: output * (1 + 0.01 * run.rank))
+
+    def work():
+        Trainer(config, callbacks=[noisy := Noisy()]).train()
+        return noisy.norm.weight.to_local().tolist()
+
+    first, second = on_ranks(2, work)
+    assert first == second

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from commands import OWN_MODULE
+from commands import OWN_MODULE, Bigram
 from layouts import config_of, save_family
 from ranks import on_ranks
 from runs import log_of, train
+from step_reference import llama
 from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 from framework import Trainer, UserError, load_config
@@ -62,6 +63,7 @@ EXPERTS = "model.config={model_type: mixtral, num_local_experts: 6}"
         ([LLAMA, "parallel.expert=2"], "parallel.expert is 2, but there are none in LlamaForCausalLM"),
         ([EXPERTS, "parallel.expert=4"], "MixtralForCausalLM has 6 experts"),
         (["model.config={model_type: gpt2}", "parallel.tensor=2"], "no plan for the blocks of GPT2LMHeadModel"),
+        (["model.config={model_type: opt, layerdrop: 0.1}", "parallel.fsdp=true"], "fsdp is true, but under LayerDrop"),
         (["model.config={model_type: mamba}", "parallel.sequence=2"], "MambaForCausalLM has no attention"),
         (["model.config={model_type: bloom}", "parallel.sequence=2"], "BloomForCausalLM has no attention that takes"),
         ([*OWN_MODULE, "parallel.sequence=2"], "only a transformers model can be split"),
@@ -109,6 +111,25 @@ def test_apertus_whose_plan_forgets_the_weights_of_its_activation_is_refused(tmp
     save_family("apertus", tmp_path / "base")
     with pytest.raises(UserError, match=r"the gradient of .*act_fn\.alpha_. is off"):
         train(config_of(tmp_path, "run", "parallel.tensor=2"), 2)
+
+
+def test_a_module_that_calls_into_its_blocks_is_told_why_fsdp_fails(tiny):
+    class Reaching(Bigram):
+        def __init__(self):
+            super().__init__(30, 4)
+            self.blocks = torch.nn.ModuleList([torch.nn.Sequential(torch.nn.Linear(4, 4))])
+
+        def forward(self, ids):
+            return self.head(self.blocks[0][0](self.embedding(ids)))
+
+    with pytest.raises(UserError, match="only while that block is called"):
+        train(tiny("run", "parallel.fsdp=true"), model=Reaching())
+
+
+def test_the_miniature_computes_in_fp32_whatever_attention_the_model_has():
+    model = llama()
+    model.config._attn_implementation = "flash_attention_2"
+    assert miniature(model, None, seq_len=24, tensor=1, narrow=True, seed=0).config._attn_implementation == "sdpa"
 
 
 def test_the_miniature_of_the_70b_recipe_is_small_and_has_its_heads():

@@ -189,7 +189,7 @@ class ModelBuilder:
         return _FLASH if fits and is_flash_attn_2_available() and torch.cuda.get_device_capability() >= (8, 0) else None
 
     def build(self, placement: Placement, attention: str | None = None, will_be_overwritten: bool = False) -> nn.Module:
-        """The model with its first weights, or with zeros if a checkpoint will overwrite them all.
+        """The model with its first weights, or with stand-ins if a checkpoint will overwrite them all.
 
         This is a collective call.
         """

@@ -3,7 +3,7 @@
 Each block is drawn or read by one rank, which sends it to the others. So no rank has more than its share on the host.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -13,9 +13,13 @@ from torch import Tensor, nn
 from framework.distributed.environment import Launch
 from framework.distributed.world import World
 from framework.model.structure import fill, parts_of
+from framework.seeds import derive_seed
 
 Source = Callable[[str, list[str]], list[Tensor]]
 """It gives the values of a part's parameters, from the part's name and theirs."""
+
+_PERIOD = 65521
+"""A prime, so that a matrix's rows differ."""
 
 
 class Placement:
@@ -30,7 +34,7 @@ class Placement:
         return {part: index * max(1, ranks // len(parts)) % ranks for index, part in enumerate(parts)}
 
     def place(self, model: nn.Module, source: Source | None) -> nn.Module:
-        """Give the model its weights. Without a source they are zeros, for a checkpoint to overwrite."""
+        """Give the model its weights. Without a source they are stand-ins, for a checkpoint to overwrite."""
         for name, values in self._weights(model, source):
             self._keep(model, name, values)
         return model
@@ -54,7 +58,7 @@ class Placement:
         forms = {name: (p.shape, self._dtype_of(p)) for name, p in model.named_parameters()}
         if source is None:
             for name, (shape, dtype) in forms.items():
-                yield name, torch.zeros((), dtype=dtype, device=world.device).expand(shape)
+                yield name, fill_with_stand_in(torch.empty(shape, dtype=dtype, device=world.device), name, shape)
             return
 
         def own_values(turn: list[tuple[str, list[str]]]) -> dict[str, Tensor]:
@@ -75,6 +79,22 @@ class Placement:
 
     def _dtype_of(self, parameter: Tensor) -> torch.dtype:
         return self.dtype if parameter.is_floating_point() else parameter.dtype
+
+
+def stand_in_spread(name: str, shape: Sequence[int]) -> tuple[float, float]:
+    """A mean and a deviation with which any weight has an effect. Zeros would pass every probe."""
+    return (0.0, 0.7 / shape[-1] ** 0.5) if len(shape) > 1 else (0.0 if "bias" in name else 0.7, 0.1)
+
+
+def fill_with_stand_in(values: Tensor, name: str, shape: Sequence[int]) -> Tensor:
+    """`values` are all or a part of a weight. Repeating some random ones costs no more than clearing them would."""
+    flat, generator = values.view(-1), torch.Generator().manual_seed(derive_seed("stand-in", name))
+    if not (period := min(len(flat), _PERIOD)) or not values.is_floating_point():
+        return values.zero_()
+    pattern = torch.normal(*stand_in_spread(name, shape), (period,), generator=generator).to(values)
+    rest = len(flat) % period
+    flat[:rest], flat[rest:].view(-1, period)[:] = pattern[:rest], pattern
+    return values
 
 
 def taken_from(model: nn.Module) -> Source:

@@ -10,7 +10,8 @@ from torch import nn
 
 from framework.config.schema import Lora
 from framework.model.building.lora import add_adapters
-from framework.model.structure import fill
+from framework.model.building.placement import stand_in_spread
+from framework.model.structure import attention_of, fill
 from framework.seeds import seed_torch
 
 VOCABULARY = 128
@@ -24,6 +25,8 @@ def miniature(meta_model: Any, lora: Lora | None, *, seq_len: int, tensor: int, 
     """It has random weights, the same on every rank. Not every family allows a `narrow` one, of another hidden size."""
     config = copy.deepcopy(meta_model.config)
     _shrink(config.get_text_config(), seq_len, tensor, narrow)
+    if attention_of(meta_model) not in ("sdpa", "eager"):  # Flash attention has no fp32.
+        config._attn_implementation = None
     seed_torch("miniature", seed)
     with init_empty_weights(include_buffers=False):
         model = type(meta_model)(config)
@@ -35,10 +38,7 @@ def miniature(meta_model: Any, lora: Lora | None, *, seq_len: int, tensor: int, 
         add_adapters(model, lora.model_copy(update={"targets": _adapted(meta_model, model)}), train_embeddings=False)
     # The model's own initialisation has zeros and small values, which would hide differences.
     for name, parameter in model.named_parameters():
-        if parameter.ndim > 1:
-            nn.init.normal_(parameter, std=0.7 / parameter.shape[-1] ** 0.5)
-        else:
-            nn.init.normal_(parameter, mean=0.0 if "bias" in name else 0.7, std=0.1)
+        nn.init.normal_(parameter, *stand_in_spread(name, parameter.shape))
     return model.eval()
 
 

@@ -12,7 +12,7 @@ from transformers.distributed.tensor_parallel import ColwiseParallel, RowwisePar
 from framework.distributed.parallel_dims import ParallelDims
 from framework.errors import UserError
 from framework.model.building.lora import ADAPTER
-from framework.model.structure import block_of, blocks_of, has_experts, takes_positions
+from framework.model.structure import block_of, blocks_of, has_experts, settings_named, takes_positions
 
 _PARTIAL_GRADIENT = "replicated_with_grad_allreduce"
 _EXPERT_STYLES = ("grouped_gemm", "ep_dispatch_experts")
@@ -66,6 +66,11 @@ def check_layout(meta_model: Any, dims: ParallelDims) -> None:
     for name, parameter in meta_model.named_parameters() if dims.fsdp else ():
         if not parameter.ndim:
             refuse("fsdp", f"FSDP2 cannot shard {name}, which has no dimension. Give it the shape [1], or use ZeRO.")
+    if (dims.fsdp or dims.sequence > 1) and settings_named(meta_model, ["layerdrop", "decoder_layerdrop"]):
+        cause = (
+            "under LayerDrop the ranks would skip different blocks, and wait for each other. Set it to 0 in the model."
+        )
+        refuse("fsdp" if dims.fsdp else "sequence", cause)
     for key in sorted(dims.splits.keys() - {"replicate"}):
         if not isinstance(meta_model, PreTrainedModel):
             refuse(key, "only a transformers model can be split that way. Set it to 1.")

@@ -33,7 +33,7 @@ def check_split_rows(module: ModelWithLoss, loss: LossConfig, trial: Trial, worl
         found = loss.call(micro).logits.float()
     expected = whole.chunk(dims.sequence, 1)[dims.sequence_rank]
     errors = torch.linalg.vector_norm(found - expected, dim=-1) / torch.linalg.vector_norm(expected, dim=-1)
-    if world.first_of(bool(errors.median() > _TOLERANCE)):
+    if world.first_of(not errors.median() <= _TOLERANCE):
         raise UserError(
             f"{refusal} split rows give other logits than whole ones with {attention_of(module.model)} attention. "
             "Choose another model.attention, or set it to 1."

@@ -7,8 +7,9 @@ import os
 import pytest
 import torch
 from bases import pretrained, save_base
+from layouts import config_of, save_family
 from ranks import on_ranks
-from runs import ZERO3, train, weights
+from runs import ZERO3, log_of, train, weights
 from safetensors.torch import load_file, save_file
 from servers import serving
 
@@ -73,3 +74,12 @@ def test_more_ranks_make_no_more_requests_to_the_hub(tiny, tmp_path):
             on_ranks(ranks, lambda config=config: Trainer(config).train(), timeout=250, fresh=True)
         requests.append(len(server.requests))
     assert requests[0] == requests[1] > 0 and os.path.exists(config.run.dir / "final")
+
+
+@pytest.mark.parametrize("engine", ["train.deepspeed=null", "parallel.fsdp=true"])
+def test_the_probes_still_see_a_leak_when_a_checkpoint_will_bring_the_weights(tmp_path, engine):
+    save_family("lfm2", tmp_path / "base")
+    train(parent := config_of(tmp_path, "parent", "train.duration=1"))
+    branch = [f"run.init_from={parent.run.dir}", "run.init_weights_only=true", "train.duration=1", engine]
+    train(config := config_of(tmp_path, "branch", *branch))
+    assert "lets packed documents see each other" in log_of(config)
