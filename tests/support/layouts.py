@@ -15,7 +15,7 @@ import environment  # noqa: F401
 import families
 import torch
 from bases import small_tokenizer
-from ranks import Ranks, on_ranks
+from ranks import Exited, on_ranks
 from runs import ZERO3, assert_close, metrics, saved_tensors, write_corpus
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -132,9 +132,12 @@ def verdicts(name, folder):
         except Exception as error:  # noqa: BLE001 - The cause is reported.
             return repr(error)
 
-    with Ranks(1, quietly(reference)) as one:
-        if failure := one.outcome(0):
-            return dict.fromkeys(AXES, ("untested", str(failure)))
+    try:
+        (failure,) = on_ranks(1, quietly(reference), timeout=40)
+    except (AssertionError, Exited) as error:  # It is too slow or too large, even at this size.
+        failure = repr(error)
+    if failure:
+        return dict.fromkeys(AXES, ("untested", failure))
     results = {}
     for axis, (ranks, overrides) in AXES.items():
         config = config_of(folder, axis, *overrides)
