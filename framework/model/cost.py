@@ -11,7 +11,7 @@ from framework.config import Config
 from framework.config.schema import ModelConfig
 from framework.distributed.parallel_dims import ParallelDims
 from framework.model.parallel.plans import expert_plan, splits_heads, tensor_plan
-from framework.model.structure import blocks_of, head_of, is_stock, parameter_roles, parts_of
+from framework.model.structure import blocks_of, head_of, is_stock, layer_sizes, parameter_roles, parts_of
 
 _REUSE_DISTANCE = 10**9
 """DeepSpeed's default, in parameters."""
@@ -129,7 +129,7 @@ class Cost:
             splits_heads=splits_heads(styles),
             experts_per_token=experts,
             score_bytes=seq_len * _bytes_per_key(shape, config.model.attention, device),
-            has_mask=isolates and device == "cpu" and hasattr(shape, "num_attention_heads"),
+            has_mask=isolates and device == "cpu" and bool(layer_sizes(shape, "num_attention_heads")),
             head_flops=0 if head is None else _passes(head) * head.numel(),
             chunked=_expects_chunked_loss(meta_model, config.model),
         )
@@ -222,11 +222,9 @@ def _block_cost(
 
 
 def _attention_values(shape: Any, width: int) -> int:
-    heads = getattr(shape, "num_attention_heads", None)
-    if not isinstance(heads, int) or not heads:
-        return 0
-    shared, size = getattr(shape, "num_key_value_heads", None), getattr(shape, "head_dim", None)
-    return 2 * (heads + (shared if isinstance(shared, int) else heads)) * (size or width // heads)
+    names = "num_attention_heads", "num_key_value_heads", "head_dim"
+    heads, shared, size = (max(layer_sizes(shape, name), default=0) for name in names)
+    return heads and 2 * (heads + (shared or heads)) * (size or width // heads)
 
 
 def _bytes_per_key(shape: Any, attention: str, device: str) -> int:
@@ -235,4 +233,4 @@ def _bytes_per_key(shape: Any, attention: str, device: str) -> int:
     eager = "eager" in (attention, getattr(shape, "_attn_implementation", None))
     if not (eager or (dropout and device == "cpu")):
         return 0
-    return getattr(shape, "num_attention_heads", 0) * (12 if dropout else 6)
+    return max(layer_sizes(shape, "num_attention_heads"), default=0) * (12 if dropout else 6)

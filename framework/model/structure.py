@@ -78,6 +78,12 @@ def settings_named(model: nn.Module, names: Iterable[str]) -> list[Any]:
     return [found for name in names for place in places if (found := getattr(place, name, None))]
 
 
+def layer_sizes(config: Any, name: str) -> list[int]:
+    """The values of a size in a language model's config. Where it differs by layer, reading it plainly raises."""
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    return [size for layer in layers if isinstance(size := getattr(layer, name, None), int) and size > 0]
+
+
 def context_of(model: object) -> int | None:
     """The most positions that the model takes, if it says."""
     config = getattr(model, "config", None)

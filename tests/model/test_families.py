@@ -6,7 +6,7 @@ import families
 import pytest
 from runs import ROOT
 
-DENSE = "llama gpt2 gpt_neox qwen3 gemma2 gemma3_text cohere granite olmo2 phi3 falcon opt mpt bert mbart"
+DENSE = "llama gpt2 gpt_neox qwen3 gemma2 gemma3_text gemma4_text cohere granite olmo2 phi3 falcon opt mpt bert mbart"
 MIXTURES = "mixtral qwen3_moe gpt_oss jetmoe deepseek_v3 deepseek_v32 llama4_text ergo"
 HYBRIDS = "mamba2 jamba bamba lfm2 qwen3_next"
 WRAPPERS = "gemma3 qwen3_5 got_ocr2 fuyu"

@@ -61,6 +61,7 @@ SIZES |= {pattern: size for pattern, size in families.SIZES.items() if pattern n
 
 def save_family(name, folder, **changes):
     keys = families.small(CONFIG_MAPPING[name], SIZES) | changes
+    keys |= {"num_heads": 8} if name == "mamba2" else {}
     config = CONFIG_MAPPING[name](**keys | ({"num_key_value_heads": 4} if "kv_lora_rank" in keys else {}))
     with torch.device("meta"):
         assert AutoModelForCausalLM.from_config(config).num_parameters() < 30e6, "it is not small"

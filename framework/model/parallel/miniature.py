@@ -1,6 +1,7 @@
 """A shrunken copy of an architecture, with its heads, its experts and each of its kinds of block."""
 
 import copy
+import math
 import re
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import nn
 from framework.config.schema import Lora
 from framework.model.building.lora import add_adapters
 from framework.model.building.placement import stand_in_spread
-from framework.model.structure import attention_of, fill
+from framework.model.structure import attention_of, fill, layer_sizes
 from framework.seeds import seed_torch
 
 VOCABULARY = 128
@@ -46,7 +47,7 @@ def _shrink(config: Any, seq_len: int, tensor: int, narrow: bool) -> None:
     for key, value in list(vars(config).items()):
         if type(value) is not int or value <= 0:
             continue
-        if key.startswith("vocab_size"):
+        if "vocab_size" in key:
             setattr(config, key, VOCABULARY)
         elif key.endswith("_token_id") and value >= VOCABULARY:
             setattr(config, key, VOCABULARY - 1)
@@ -56,8 +57,8 @@ def _shrink(config: Any, seq_len: int, tensor: int, narrow: bool) -> None:
             setattr(config, key, _LENGTHS[key])
     if (rope := getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
         rope["original_max_position_embeddings"] = seq_len * 3 // 4
-    if narrow and isinstance(heads := getattr(config, "num_attention_heads", None), int):
-        config.hidden_size = min(config.hidden_size, heads * _WIDTH_OF_A_HEAD)
+    if narrow and (heads := layer_sizes(config, "num_attention_heads")):
+        config.hidden_size = min(config.hidden_size, math.lcm(*heads) * _WIDTH_OF_A_HEAD)
 
 
 def _drop_repeated_blocks(model: nn.Module, layer_types: list[str]) -> None:

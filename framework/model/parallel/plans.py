@@ -12,7 +12,7 @@ from transformers.distributed.tensor_parallel import ColwiseParallel, RowwisePar
 from framework.distributed.parallel_dims import ParallelDims
 from framework.errors import UserError
 from framework.model.building.lora import ADAPTER
-from framework.model.structure import block_of, blocks_of, has_experts, settings_named, takes_positions
+from framework.model.structure import block_of, blocks_of, has_experts, layer_sizes, settings_named, takes_positions
 
 _PARTIAL_GRADIENT = "replicated_with_grad_allreduce"
 _EXPERT_STYLES = ("grouped_gemm", "ep_dispatch_experts")
@@ -77,17 +77,16 @@ def check_layout(meta_model: Any, dims: ParallelDims) -> None:
     if dims.splits.keys() <= {"replicate"}:
         return
     config, plan = meta_model.config.get_text_config(), tensor_plan(meta_model) if dims.tensor > 1 else {}
-    heads = getattr(config, "num_attention_heads", None)
+    heads = math.gcd(*layer_sizes(config, "num_attention_heads"))
     if dims.tensor > 1 and (not plan or set(plan.values()) & set(_UNSUPPORTED_STYLES)):
         refuse("tensor", f"transformers has no plan for the blocks of {family} that FSDP2 can shard. Set it to 1.")
-    if splits_heads(plan) and isinstance(heads, int):
-        shared = getattr(config, "num_key_value_heads", None)
-        if (count := math.gcd(heads, shared if isinstance(shared, int) else 0)) % dims.tensor:
+    if splits_heads(plan):
+        if (count := math.gcd(heads, *layer_sizes(config, "num_key_value_heads"))) % dims.tensor:
             refuse("tensor", f"{family} has {count} key-value heads, and each rank needs its own. Use a divisor.")
         heads //= dims.tensor
     if dims.sequence > 1 and not (heads and takes_positions(meta_model)):
         refuse("sequence", f"{family} has no attention that takes positions, so its rows cannot be split. Set it to 1.")
-    if isinstance(heads, int) and heads % dims.sequence:
+    if heads % dims.sequence:
         where = " on each tensor-parallel rank" if splits_heads(plan) else ""
         refuse("sequence", f"{family} has {heads} attention heads{where}, which the ranks must share. Use a divisor.")
     if dims.expert > 1:
