@@ -18,6 +18,7 @@ import time
 from pathlib import Path
 
 from framework import Callback, Trainer, load_config
+from framework.distributed.parallel_dims import ParallelDims
 from framework.distributed.spawn import spawn
 from framework.engine.hardware import Hardware
 from framework.planning.plan import make_plan
@@ -75,7 +76,7 @@ class Tracker(Callback):
             time.sleep(0.001)
 
 
-def write_config(folder: Path, model: dict) -> Path:
+def write_config(folder: Path, model: dict, batch: int) -> Path:
     rng = random.Random(0)
     texts = ("".join(rng.choices("abcdefgh ", k=rng.randint(100, 900))) for _ in range(100))
     (folder / "corpus.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
@@ -84,7 +85,7 @@ def write_config(folder: Path, model: dict) -> Path:
         "model": {"config": model, "compile": False},
         "tokenizer": {"train": {"kind": "char"}},
         "data": {"sources": [{"path": str(folder / "corpus.jsonl")}], "validation": None, "cache_dir": str(folder)},
-        "train": {"duration": 2, "global_batch_size": 8, "micro_batch_size": 1},
+        "train": {"duration": 2, "global_batch_size": batch, "micro_batch_size": 1},
         "schedule": {"warmup": 1},
         "checkpoint": {"every": None},
     }
@@ -104,7 +105,8 @@ def track(path: str, *overrides: str) -> None:
 def compare(ranks: int, model: dict, overrides: list[str]) -> tuple[int, int, int]:
     """The estimate, and the highest peak and the most activations of any rank."""
     with tempfile.TemporaryDirectory() as folder:
-        path = write_config(Path(folder), model)
+        dims = ParallelDims.of(load_config({}, overrides).parallel, ranks)
+        path = write_config(Path(folder), model, batch=2 * dims.dp_size)
         if status := spawn([sys.executable, __file__, "--as-rank", str(path), *overrides], ranks):
             sys.exit(status)
         plan = make_plan(load_config(path, overrides), Hardware.of_this_machine(ranks), 0.4)

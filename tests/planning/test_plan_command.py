@@ -285,7 +285,7 @@ def test_the_state_and_the_traffic_of_each_axis_are_those_of_a_real_run(tmp_path
 
 @pytest.mark.slow
 def test_the_estimate_is_within_15_percent_of_what_ranks_allocate_when_rows_and_matrices_are_split():
-    command = [sys.executable, ROOT / "benchmarks/layout_memory.py", "tensor-sequence", "train.global_batch_size=2"]
+    command = [sys.executable, ROOT / "benchmarks/layout_memory.py", "tensor-sequence"]
     line = subprocess.run(command, capture_output=True, text=True, check=True, timeout=280).stdout
     assert abs(int(line.split()[-1].rstrip("%"))) <= 15, line
 

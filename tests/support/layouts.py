@@ -61,7 +61,10 @@ SIZES |= {pattern: size for pattern, size in families.SIZES.items() if pattern n
 
 def save_family(name, folder, **changes):
     keys = families.small(CONFIG_MAPPING[name], SIZES) | changes
-    keys |= {"num_heads": 8} if name == "mamba2" else {}
+    if name == "mamba2":
+        keys["num_heads"] = 8
+    if name.startswith("gemma4"):  # With 512 channels a head, rounding makes even one process differ from itself.
+        keys.get("text_config", keys)["global_head_dim"] = 8
     config = CONFIG_MAPPING[name](**keys | ({"num_key_value_heads": 4} if "kv_lora_rank" in keys else {}))
     with torch.device("meta"):
         assert AutoModelForCausalLM.from_config(config).num_parameters() < 30e6, "it is not small"
