@@ -33,6 +33,8 @@ MODEL = {"model_type": "llama", "vocab_size": 1024, "hidden_size": 64, "intermed
 MODEL |= {"num_hidden_layers": 80, "num_attention_heads": 16, "num_key_value_heads": 8}
 LAYOUTS = {"fsdp": "parallel.fsdp=true", "fsdp-tensor": "parallel.tensor=2", "zero3": "train.deepspeed=zero3"}
 REPEATS = 3
+OTHERS_SECONDS: list[float] = []
+"""What it took to make up the other ranks' part of each save, which they would do themselves."""
 
 
 def play_rank_0(ranks: int) -> None:
@@ -52,9 +54,15 @@ def play_rank_0(ranks: int) -> None:
         is_host = isinstance(value, str) and value == world.socket.gethostname()
         return [f"node-{rank // 8}" for rank in range(ranks)] if is_host else from_each(value)
 
+    def gather_to_rank0(_: object, own: tuple) -> list:
+        start = time.perf_counter()
+        sent = [pickle.dumps(written_by(rank, *own)) for rank in range(ranks)]
+        OTHERS_SECONDS.append(time.perf_counter() - start)
+        return [pickle.loads(each) for each in sent]
+
     world._group = lambda _: None
     world.World.all_gather = all_gather
-    world.World.gather_to_rank0 = lambda _, own: [written_by(rank, *each) for rank, each in enumerate(from_each(own))]
+    world.World.gather_to_rank0 = gather_to_rank0
     dist.broadcast = lambda tensor, src=0, *_, **__: tensor.zero_() if src else None
     # These checks run, and take their time, but the fake group's sums cannot pass them.
     fault = split_check._fault
@@ -97,7 +105,7 @@ def one_job(folder: str, layout: str, ranks: int, step: int) -> None:
     config = load_config(settings, [*common, f"run.dir={folder}/run"])
     Trainer(config, train_data=rows, callbacks=[started := Started()]).train()
     events = map(json.loads, (config.run.dir / "events.jsonl").read_text().splitlines())
-    save = [event["write_seconds"] for event in events if event["event"] == "checkpoint"][-1]
+    save = [event["write_seconds"] for event in events if event["event"] == "checkpoint"][-1] - OTHERS_SECONDS[-1]
     manifest = max(config.run.dir.glob("checkpoints/step-*/manifest.json")).stat().st_size
     print(json.dumps([started.at - start, save, memory("VmHWM") - before, manifest]))
 

@@ -81,7 +81,11 @@ class Checkpoint:
 
 
 def write_manifest(folder: Path, content: dict[str, Any]) -> None:
-    manifest = json.loads(json.dumps({"format_version": FORMAT_VERSION, **content}))
+    """The checksum is of what a reader will parse, in which all keys are strings. Those of the long indexes are."""
+    manifest = {
+        key: value if key in ("files", "tensors", "layouts") else json.loads(json.dumps(value))
+        for key, value in {"format_version": FORMAT_VERSION, **content}.items()
+    }
     write_text(folder / MANIFEST, json.dumps(manifest | {"checksum": _checksum(manifest)}))
 
 
