@@ -54,6 +54,9 @@ def play_rank_0(ranks: int) -> None:
         is_host = isinstance(value, str) and value == world.socket.gethostname()
         return [f"node-{rank // 8}" for rank in range(ranks)] if is_host else from_each(value)
 
+    def all_gather_tensor(output: torch.Tensor, sent: torch.Tensor, *_: object, **__: object) -> None:
+        output.view(-1, sent.numel()).copy_(sent.flatten().clone())
+
     def gather_to_rank0(_: object, own: tuple) -> list:
         start = time.perf_counter()
         sent = [pickle.dumps(written_by(rank, *own)) for rank in range(ranks)]
@@ -64,6 +67,8 @@ def play_rank_0(ranks: int) -> None:
     world.World.all_gather = all_gather
     world.World.gather_to_rank0 = gather_to_rank0
     dist.broadcast = lambda tensor, src=0, *_, **__: tensor.zero_() if src else None
+    # The fake group's own all-gather makes a call of torch for each rank.
+    dist.all_gather_single = all_gather_tensor
     # These checks run, and take their time, but the fake group's sums cannot pass them.
     fault = split_check._fault
     split_check._fault = lambda *arguments: fault(*arguments) and None
