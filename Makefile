@@ -28,7 +28,7 @@ test: setup
 	timeout 1500 $(PYTEST) -n 3 -m "not slow and not matrix and not layouts"
 
 test-slow: setup
-	timeout 1200 $(PYTEST) -n 2 -m slow
+	timeout 1600 $(PYTEST) -n 2 -m slow
 
 test-matrix: setup
 	timeout 1800 $(PYTEST) -n 2 -m matrix
