@@ -48,7 +48,9 @@ def follow(folder, family, optimizer, layouts):
             assert "gives the same loss and gradients" in log_of(config)
 
 
-@pytest.mark.parametrize(("family", "optimizer"), SAMPLE)
+@pytest.mark.parametrize(
+    ("family", "optimizer"), [pytest.param(*key, marks=[] if "mixtral" in key else pytest.mark.slow) for key in SAMPLE]
+)
 def test_a_sample_of_the_layouts_follows_one_process(tmp_path, family, optimizer):
     follow(tmp_path, family, optimizer, SAMPLE[family, optimizer])
 
@@ -107,7 +109,7 @@ KILLED_SLOWLY = ("fsdp", "fsdp, replicate", "fsdp, tensor", "sequence, zero3", "
 @pytest.mark.parametrize(
     ("layout", "optimizer"),
     [
-        ("tensor, expert", "muon"),
+        pytest.param("tensor, expert", "muon", marks=pytest.mark.slow),
         ("sequence, replicate", "adamw"),
         *(pytest.param(name, "adamw", marks=pytest.mark.slow) for name in KILLED_SLOWLY),
     ],
@@ -144,6 +146,7 @@ def test_tensor_parallel_ranks_drop_the_same_values_and_the_parts_of_a_row_do_no
     assert first == its_twin != second
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["fsdp, tensor", "sequence, fsdp"])
 def test_lora_with_new_tokens_and_recomputation_follows_one_process_and_writes_its_samples(tmp_path, layout):
     save_family("qwen3", tmp_path / "base", tie_word_embeddings=True)
