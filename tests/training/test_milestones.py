@@ -38,7 +38,7 @@ def test_one_step_crosses_two_and_rotation_takes_neither(tiny):
     ("function", "calls"),
     [
         ("framework.checkpoint.writer.CheckpointWriter.commit", 1),  # Before the crossing is saved.
-        ("framework.checkpoint.export._write_shards", 0),  # Within its first export.
+        ("framework.checkpoint.export_weights.write_tensors", 0),  # Within its first export.
         ("framework.checkpoint.retention.export", 1),  # Between the two.
     ],
 )
