@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -87,8 +88,7 @@ class ShardedModel:
             )
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-            if hasattr(unit, "set_reduce_scatter_unused_params"):  # Before torch 2.13, ranks must use the same ones.
-                unit.set_reduce_scatter_unused_params(True, recurse=False)
+            _reduce_unused_weights(unit)
             units.append(unit)
         for module in experts:  # Each call exchanges another number of tokens.
             module.forward = torch.compiler.disable(module.forward)
@@ -142,6 +142,22 @@ class _Chunks:
 
     def __getitem__(self, rank: int) -> Tensor:
         return self.tensor.narrow(self.dim, *_chunk(self.tensor.shape[self.dim], self.num_chunks, rank))
+
+
+def _reduce_unused_weights(unit: Any) -> None:
+    """A rank must send zeros for a weight that it did not use, or it adds one weight's gradient to another's."""
+    if hasattr(unit, "set_reduce_scatter_unused_params"):
+        unit.set_reduce_scatter_unused_params(True, recurse=False)
+    elif group := unit._get_fsdp_state()._fsdp_param_group:  # Before torch 2.13 there is no such switch.
+        group.post_backward = partial(_fill_in_gradients, group.fsdp_params, group.post_backward)
+
+
+def _fill_in_gradients(parameters: list[Any], reduce: Callable[[], None]) -> None:
+    for parameter in parameters:
+        gathered = getattr(parameter, "_unsharded_param", None)
+        if gathered is not None and gathered.requires_grad and gathered.grad is None:
+            gathered.grad = torch.zeros_like(gathered)
+    reduce()
 
 
 def _can_be_a_unit(block: nn.Module, uses: Counter[nn.Parameter]) -> bool:
