@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from gpu import ALIGNED, MARKS, train_all
+from gpu import ALIGNED, MARKS, TOLERANCES, train_all
 from ranks import on_ranks
 from runs import DROPOUT, ZERO3, assert_close, assert_same_run, log_of, metrics
 from step_reference import WHOLE_BATCH, llama, plain_loop, uneven_rows
@@ -14,7 +14,6 @@ from framework import Trainer
 
 pytestmark = MARKS
 ENGINES = ["null", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"]
-TOLERANCES = {"fp32": 1e-5, "bf16": 2e-2, "fp16": 1e-2}
 
 
 @pytest.mark.parametrize("engine", ENGINES)
