@@ -13,7 +13,6 @@ import json
 import logging
 import os
 import pickle
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -32,7 +31,7 @@ from framework.engine import split_check
 MODEL = {"model_type": "llama", "vocab_size": 1024, "hidden_size": 64, "intermediate_size": 224}
 MODEL |= {"num_hidden_layers": 80, "num_attention_heads": 16, "num_key_value_heads": 8}
 LAYOUTS = {"fsdp": "parallel.fsdp=true", "fsdp-tensor": "parallel.tensor=2", "zero3": "train.deepspeed=zero3"}
-REPEATS = 3
+REPEATS = 5
 OTHERS_SECONDS: list[float] = []
 """What it took to make up the other ranks' part of each save, which they would do themselves."""
 
@@ -148,9 +147,9 @@ def main() -> None:
         once = {ranks: sizes_of(layout, ranks) for ranks in sizes}
         turns = [{ranks: turn[ranks] | once[ranks] for ranks in sizes} for turn in turns]
         for name in turns[0][sizes[0]]:
-            medians = [statistics.median(turn[ranks][name] for turn in turns) for ranks in sizes]
-            shown = ", ".join(f"{value:.3g} at {ranks}" for ranks, value in zip(sizes, medians, strict=True))
-            print(f"{layout}, {name}: {shown}, {medians[-1] / medians[0] - 1:+.0%}", flush=True)
+            best = [min(turn[ranks][name] for turn in turns) for ranks in sizes]
+            shown = ", ".join(f"{value:.3g} at {ranks}" for ranks, value in zip(sizes, best, strict=True))
+            print(f"{layout}, {name}: {shown}, {best[-1] / best[0] - 1:+.0%}", flush=True)
 
 
 if __name__ == "__main__":
