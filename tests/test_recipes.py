@@ -130,6 +130,7 @@ def test_llama_pretrains_on_a_mixture_and_writes_samples(tmp_path, recipe, ranks
         ("moe-30b", 2, "FSDP2, expert 2"),
     ],
 )
+@pytest.mark.slow
 def test_the_large_recipes_train_on_their_axes(tmp_path, recipe, ranks, layout):
     config, _ = broken_and_unbroken(recipe, tmp_path, at_scale(tmp_path, recipe), ranks)
     assert layout in log_of(config) and "documents isolated" in log_of(config)

@@ -16,7 +16,10 @@ from framework.errors import RunError
         (2, []),
         (2, ["optimizer.name=muon", "optimizer.max_grad_norm=null"]),
         *((2, [f"train.deepspeed={name}"]) for name in ("zero1", "zero2", "zero3", "zero2_offload")),
-        *((2, [f"train.deepspeed={name}", "train.precision=bf16"]) for name in ("zero1", "zero2", "zero3_offload")),
+        *(
+            pytest.param(2, [f"train.deepspeed={name}", "train.precision=bf16"], marks=pytest.mark.slow)
+            for name in ("zero1", "zero2", "zero3_offload")
+        ),
     ],
 )
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights(tiny, ranks, overrides):

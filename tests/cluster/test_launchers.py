@@ -53,7 +53,7 @@ def assert_no_secret_in(folder):
 
 
 @pytest.mark.parametrize(
-    "name", [name if name in ("srun", "mpirun") else pytest.param(name, marks=pytest.mark.slow) for name in LAUNCHES]
+    "name", [name if name == "srun" else pytest.param(name, marks=pytest.mark.slow) for name in LAUNCHES]
 )
 def test_each_launcher_forms_one_job_that_trains_like_one_process(lab, trial, tmp_path, name):
     hosts, command, zero, launcher, stage = LAUNCHES[name]
@@ -93,6 +93,7 @@ def test_the_hostfile_wrapper_runs_hierarchical_zero_and_carries_the_environment
     assert_no_secret_in(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_folder_that_the_nodes_do_not_share_is_found_at_the_start(lab, trial, tmp_path):
     (tmp_path / "hosts").write_text("n1\nn2\n")
     command = ROOT / "launch/hostfile.sh", "hosts", *trial.arguments, f"run.dir={lab.private}/run"

@@ -34,6 +34,7 @@ def test_a_rank_that_is_alive_but_stuck_ends_the_job(tiny):
     assert "Step 3 took longer" in log_of(config) + (config.run.dir / "logs/rank-00001.log").read_text()
 
 
+@pytest.mark.slow
 def test_tokenizing_and_saving_may_take_longer_than_a_step_may(tiny):
     config = tiny("run", "run.step_timeout=5 s", "train.deepspeed=zero2", "checkpoint.background=false")
 

@@ -89,7 +89,9 @@ class Logits(Callback):
         torch.save(logits_of(run.model), run.config.run.dir / f"logits-{run.step}.pt")
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", pytest.param("muon", marks=pytest.mark.layouts)])
+@pytest.mark.parametrize(
+    "optimizer", [pytest.param("adamw", marks=pytest.mark.slow), pytest.param("muon", marks=pytest.mark.layouts)]
+)
 def test_one_run_moves_through_every_layout_on_one_curve_and_its_exports_give_its_logits(tmp_path, optimizer):
     save_family("qwen3_moe", tmp_path / "base", router_aux_loss_coef=0.1)
     common = [f"optimizer.name={optimizer}", f"train.duration={len(JOURNEY)}", "checkpoint.export_every=1"]

@@ -65,6 +65,7 @@ def test_a_callback_may_call_the_model_between_steps_under_zero3(tiny):
     assert_same_run(calling, quiet)
 
 
+@pytest.mark.slow
 def test_no_weight_is_fetched_on_demand_at_a_7b_models_proportions(tiny):
     """Widths are a 32nd of Llama-7B's, and each limit that counts parameters is scaled to match."""
     sizes = "hidden_size: 128, intermediate_size: 344, num_attention_heads: 4, num_hidden_layers: 32, vocab_size: 1000"

@@ -12,7 +12,10 @@ SIZES = ["model.config.hidden_size=48", "model.config.intermediate_size=48", "mo
 FP8 = [*SIZES, "model.fp8=true", "train.precision=bf16"]
 
 
-@pytest.mark.parametrize(("ranks", "overrides"), [(1, []), (2, [ZERO3, "model.gradient_checkpointing=selective"])])
+@pytest.mark.parametrize(
+    ("ranks", "overrides"),
+    [(1, []), pytest.param(2, [ZERO3, "model.gradient_checkpointing=selective"], marks=pytest.mark.slow)],
+)
 def test_it_trains_near_bf16_and_resumes_bit_for_bit(tiny, ranks, overrides):
     rows = train(unbroken := tiny("unbroken", *FP8, DROPOUT, *overrides), ranks)
     assert "14 linear layers compute in fp8, emulated on CPU" in log_of(unbroken)

@@ -129,6 +129,7 @@ def test_state_bytes_equal_those_of_a_real_run(tiny, file_of, overrides):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_a_70b_llama_is_planned_in_under_2_gb_without_its_corpus(large):
     code = "import atexit, sys, framework.cli as c; atexit.register(lambda: print(open('/proc/self/status').read(), file=sys.stderr)); c.main()"  # noqa: E501
     arguments = ["plan", large, "--gpus", "512", "--gpu-type", "H100", "--json"]
