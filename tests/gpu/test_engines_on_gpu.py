@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from gpu import ALIGNED, MARKS, TOLERANCES, train_all
+from gpu import ALIGNED, MARKS, train_all
 from ranks import on_ranks
 from runs import DROPOUT, ZERO3, assert_close, assert_same_run, log_of, metrics
 from step_reference import WHOLE_BATCH, llama, plain_loop, uneven_rows
@@ -13,17 +13,20 @@ from step_reference import WHOLE_BATCH, llama, plain_loop, uneven_rows
 from framework import Trainer
 
 pytestmark = MARKS
-ENGINES = ["null", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"]
+FSDP = "parallel.fsdp=true"
+ZERO = ("zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
+ENGINES = ["train.deepspeed=null", FSDP, *(f"train.deepspeed={name}" for name in ZERO)]
+TOLERANCES = {"fp32": 1e-5, "bf16": 2e-2, "fp16": 1e-2}
 
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_each_engine_matches_a_plain_loop_on_cpu_in_each_precision(tiny, engine):
     common = ["tokenizer.train=null", "train.micro_batch_size=1", *WHOLE_BATCH, "train.tf32=false"]
-    configs = [tiny(name, *common, f"train.deepspeed={engine}", f"train.precision={name}") for name in TOLERANCES]
+    configs = [tiny(name, *common, engine, f"train.precision={name}") for name in TOLERANCES]
     curves = train_all(*configs, ranks=2, given=lambda: {"model": llama(), "train_data": uneven_rows()})
     for rows, tolerance in zip(curves, TOLERANCES.values(), strict=True):
         assert_close(rows, plain_loop(llama(), uneven_rows()), tolerance)
-    kernel = "torch's fused AdamW" if engine == "null" else "DeepSpeedCPUAdam" if "offload" in engine else "FusedAdam"
+    kernel = "DeepSpeedCPUAdam" if "offload" in engine else "FusedAdam" if "zero" in engine else "torch's fused AdamW"
     assert kernel in log_of(configs[0])
 
 
@@ -34,10 +37,12 @@ def test_each_engine_matches_a_plain_loop_on_cpu_in_each_precision(tiny, engine)
         ["train.deepspeed=zero2", "optimizer.name=muon"],
         [ZERO3, "model.compile=true"],
         ["train.deepspeed=zero3_offload", "optimizer.implementation=torch"],
+        [FSDP, "model.compile=true"],
+        [FSDP, "optimizer.name=muon"],
     ],
     ids=" ".join,
 )
-def test_a_deterministic_run_under_zero_resumes_bit_for_bit(tiny, overrides):
+def test_a_deterministic_sharded_run_resumes_bit_for_bit(tiny, overrides):
     overrides = [*ALIGNED, DROPOUT, "train.deterministic=true", "eval.prompts=[the]", *overrides]
     broken = [tiny("broken", *overrides, f"run.stop_after_step={stop}") for stop in (3, "null")]
     train_all(unbroken := tiny("unbroken", *overrides), *broken, ranks=2)

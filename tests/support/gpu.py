@@ -10,7 +10,6 @@ from framework import Trainer
 MARKS = [pytest.mark.gpu, pytest.mark.timeout(560)]
 ALIGNED = [f"model.config.{key}" for key in ("hidden_size=96", "head_dim=32", "intermediate_size=128")]
 """Sizes that every fast kernel takes."""
-TOLERANCES = {"fp32": 1e-5, "bf16": 2e-2, "fp16": 1e-2}
 
 
 def on_gpu(work, ranks=1):
