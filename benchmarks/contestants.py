@@ -98,12 +98,15 @@ def _our_loop(work: Work, overrides: Sequence[str], callbacks: Sequence[Any]) ->
     """What `Trainer.train` builds. On a GPU the model is drawn there, as the peers' is, which saves time."""
     from framework.training.inputs import UserInputs
     from framework.training.job import open_job
-    from framework.training.setup import agree_on_resume_point, build_loop, prepare_job
+    from framework.training.preparation import agree_on_resume_point, prepare_job
+    from framework.training.setup import build_loop
 
     config, tokenizer = _our_trainer(work, *overrides)
     inputs = UserInputs(work.build() if work.device.type == "cuda" else None, tokenizer)
     with open_job(config, None) as job:
-        yield build_loop(job, *prepare_job(job, agree_on_resume_point(job), inputs), callbacks)
+        yield build_loop(
+            job, prepare_job(config, job.world, agree_on_resume_point(config, job.world), inputs), callbacks
+        )
 
 
 def ours(work: Work, turn: Turn, overrides: Sequence[str] = ()) -> None:

@@ -25,6 +25,7 @@ pretrain run demo optimizer.lr=1e-3 data.sources.0.path=corpus.txt 'eval.prompts
 - An override names a key with dots, and a list item by its index, counted from 0. The next free index appends an item.
   A list or a mapping as the value replaces the existing one. If keys exclude each other, such as `model.pretrained` and
   `model.config`, overriding one removes the other.
+- `extends: base.yaml` in a file starts from [another file or a recipe](extending.md#extending-a-config).
 - `3e-4`, `10_000`, `30k` and `2.5B` are numbers. `null` turns a feature off, such as clipping, validation, an
   interval or `checkpoint.keep`.
 - A duration or an interval is a number of steps, or a number with a unit: `tokens`, `words` or `epochs`. Some keys also
@@ -52,8 +53,8 @@ def default_of(field: FieldInfo) -> str:
     return f"`{value if isinstance(value, str) else json.dumps(value).replace(chr(34), '')}`"
 
 
-def rows_of(section: type[Section], prefix: str, shown: set[type]) -> Iterator[str]:
-    for name, field in section.model_fields.items():
+def rows_of(fields: dict[str, FieldInfo], prefix: str, shown: set[type]) -> Iterator[str]:
+    for name, field in fields.items():
         parts = list(nested_types(field.annotation))
         choices = [f"`{choice}`" for part in parts if get_origin(part) is Literal for choice in get_args(part)]
         choices += ["`true`", "`false`"] if choices and bool in parts else []
@@ -64,13 +65,13 @@ def rows_of(section: type[Section], prefix: str, shown: set[type]) -> Iterator[s
             if isinstance(part, type) and get_origin(part) is None and issubclass(part, Section) and part not in shown:
                 shown.add(part)
                 index = "N." if any(get_origin(other) is tuple for other in parts) else ""
-                yield from rows_of(part, f"{prefix}{name}.{index}", shown)
+                yield from rows_of(part.model_fields, f"{prefix}{name}.{index}", shown)
 
 
 def page() -> str:
     lines = [INTRODUCTION]
     for name, field in Config.model_fields.items():
-        rows = rows_of(type(field.default), "", set())
+        rows = rows_of(getattr(type(field.default), "model_fields", {name: field}), "", set())
         lines += [f"## {name}", "", "| Key | Default | Meaning |", "|---|---|---|", *rows, ""]
     return "\n".join(lines)
 

@@ -9,6 +9,9 @@ CONFIG_VALUES = 500_000
 """Counted with every YAML alias expanded."""
 CONFIG_DEPTH = 32
 SOURCES = 10_000
+STAGES = 1000
+CONFIG_BASES = 32
+"""The files in a chain of `extends`."""
 SPAN = 10**18
 STEPS = 10**12
 GLOBAL_BATCH = 2**20

@@ -1,7 +1,9 @@
 """How far a run has come, and how spans in other units convert to steps."""
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 from framework import limits
 from framework.config.values import Span
@@ -9,6 +11,10 @@ from framework.errors import UserError
 
 # Sums and quotients of floats may fall just short of the integer that they equal.
 _SLACK = 1e-9
+
+
+class UncountedUnitError(UserError):
+    """A span is in words or epochs, of which the data has no count."""
 
 
 @dataclass(frozen=True)
@@ -30,18 +36,57 @@ class StepRates:
     words: float | None
     epochs: float | None
 
+
+@dataclass(frozen=True)
+class Timeline:
+    """The rates of each stage of a run. It converts between steps and the other units, for a run without skips."""
+
+    rates: tuple[StepRates, ...]
+    starts: tuple[int, ...] = (0,)
+    """The number of steps before each stage."""
+
+    def stage_of(self, step: int) -> int:
+        return max(0, bisect_left(self.starts, step) - 1)
+
+    def rates_at(self, step: int) -> StepRates:
+        return self.rates[self.stage_of(step)]
+
+    def lengths(self, step: int) -> list[int]:
+        """How many of the steps up to `step` each stage has."""
+        return [max(0, min(stop, step) - start) for start, stop in pairwise([*self.starts, step])]
+
+    def planned(self, step: int) -> Progress:
+        stages = list(zip(self.lengths(step), self.rates, strict=True))
+        tokens, words, epochs = (
+            sum(steps * (getattr(rates, unit) or 0) for steps, rates in stages)
+            for unit in ("tokens", "words", "epochs")
+        )
+        return Progress(step, round(tokens), words, epochs)
+
     def steps(self, span: Span, key: str, total: int = 0) -> int:
-        """`span`, the value of `key`, in steps and rounded up. The run has `total` steps."""
-        steps = math.ceil(span.amount / self.per_step(span, key, total) - _SLACK)
+        """The first step that reaches `span`, the value of `key`, in a run of `total` steps."""
+        left, rates = span.amount, self.per_step(span, key, total)
+        for start, stop, rate in zip(self.starts, [*self.starts[1:], math.inf], rates, strict=True):
+            if (steps := start + math.ceil(left / rate - _SLACK)) <= stop:
+                break
+            left -= (stop - start) * rate
         if steps > limits.STEPS:
             raise UserError(f"{key} is {span}, which is past the limit of {limits.STEPS:.0e} steps")
         return steps
 
-    def per_step(self, span: Span, key: str, total: int = 0) -> float:
-        rates = {"steps": 1, "%": 100 / max(total, 1), **vars(self)}
-        if not (rate := rates[span.unit]):
-            raise UserError(f"{key} is {span}, but this data has no count of {span.unit}. Give it in steps or tokens.")
-        return rate
+    def last_steps(self, span: Span, key: str, total: int) -> int:
+        """How many of a run's last steps it takes to reach `span`."""
+        starts = accumulate(self.lengths(total)[:0:-1], initial=0)
+        return Timeline(self.rates[::-1], tuple(starts)).steps(span, key, total)
+
+    def per_step(self, span: Span, key: str, total: int = 0) -> list[float]:
+        """How much of the span's unit a step has in each stage."""
+        found = [{"steps": 1, "%": 100 / max(total, 1), **vars(rates)}[span.unit] for rates in self.rates]
+        if not all(found):
+            raise UncountedUnitError(
+                f"{key} is {span}, but this data has no count of {span.unit}. Give it in steps or tokens."
+            )
+        return found
 
 
 def times_reached(span: Span, progress: Progress, total: int) -> int:

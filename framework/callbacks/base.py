@@ -1,6 +1,6 @@
 """The hooks, and the run that they are given."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from framework.checkpoint.state import State
+from framework.checkpoint.state import LossMeter, State
 from framework.cluster.stop_cause import StopCause
 from framework.config import Config
 from framework.config.values import Span
 from framework.distributed.world import World
+from framework.engine.shards import WeightShards
 from framework.progress import Progress, times_reached
 from framework.storage.run_folder import RunFolder
 
@@ -34,6 +35,13 @@ class Callback:
 
     def on_end(self, run: "Run") -> None:
         """After the run has finished or stopped, and all is written."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """The JSON values and tensors that each checkpoint should hold."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take the state of the checkpoint that is loaded, before `on_start` and at a rollback."""
 
 
 class Stop(NamedTuple):
@@ -59,6 +67,8 @@ class Run:
     total_steps: int
     world: World
     state: State
+    weights: Callable[[], WeightShards]
+    """It gives views of this rank's parts of the fp32 master weights."""
     metrics: dict[str, float] = field(default_factory=dict)
     """This step's own values, under their names in `metrics.jsonl`."""
     checkpoint: Path | None = None
@@ -69,6 +79,8 @@ class Run:
     """The progress one step ago."""
     targets: float = 0.0
     """How many targets this step had."""
+    loss_parts: dict[str, LossMeter] = field(default_factory=dict)
+    """This step's loss of each source and each term, under its name in `metrics`."""
     requests: Requests = field(default_factory=Requests)
 
     @property

@@ -10,6 +10,7 @@ import torch
 from framework.callbacks.base import Callback, Run
 from framework.checkpoint.state import LossMeter
 from framework.data.loaders.base import ValidationSet
+from framework.data.loaders.batch_schedule import BatchSchedule
 from framework.distributed.world import World
 from framework.engine import Engine
 from framework.model.generation import generate
@@ -24,8 +25,9 @@ log = logging.getLogger(__name__)
 
 
 class Evaluation(Callback):
-    def __init__(self, engine: Engine, sets: Mapping[str, ValidationSet], width: int) -> None:
-        self._engine, self._sets, self._width = engine, sets, width
+    def __init__(self, engine: Engine, sets_at: Callable[[int], tuple[Mapping[str, ValidationSet], int]]) -> None:
+        """`sets_at` gives the validation sets of a step's stage, and the length of their rows."""
+        self._engine, self._sets_at = engine, sets_at
 
     def on_start(self, run: Run) -> None:
         if run.config.eval.at_start and run.checkpoint is None:
@@ -36,13 +38,13 @@ class Evaluation(Callback):
             run.request_evaluate()
 
     def on_evaluate(self, run: Run) -> None:
-        engine, max_rows = self._engine, run.config.eval.max_rows(self._width)
+        engine, (sets, width) = self._engine, self._sets_at(run.step)
         with engine.inference(long_rows=True):
             meters = {
-                name: measure(engine.module, self._sets[name], count, run.world, engine.config.micro_batch)
-                for name, count in row_counts(self._sets, max_rows).items()
+                name: measure(engine.module, sets[name], count, run.world, engine.config.micro_batch)
+                for name, count in row_counts(sets, run.config.eval.max_rows(width)).items()
             }
-        run.metrics |= report(meters, self._sets)
+        run.metrics |= report(meters, sets)
 
 
 def row_counts(sets: Mapping[str, ValidationSet], max_rows: int | None) -> dict[str, int]:
@@ -94,15 +96,17 @@ def measure(
 
 
 class Samples(Callback):
-    def __init__(self, engine: Engine, prompts: Mapping[str, list[int]], trackers: Trackers) -> None:
-        self._engine, self._prompts, self._trackers = engine, prompts, trackers
+    def __init__(
+        self, engine: Engine, prompts: Mapping[str, list[int]], trackers: Trackers, schedule: BatchSchedule
+    ) -> None:
+        self._engine, self._prompts, self._trackers, self._schedule = engine, prompts, trackers, schedule
 
     def on_evaluate(self, run: Run) -> None:
         synced = self._engine.forward_is_collective and run.world_size > 1
         if not self._prompts or not (run.world.is_rank0 or synced):
             return
         config, samples = run.config, []
-        call, device, window = ModelCall.of(run.model), run.world.device, config.data.seq_len
+        call, device, window = ModelCall.of(run.model), run.world.device, self._schedule.at(run.step).data.seq_len
         for prompt, ids in self._prompts.items():
             seed_everything(config.run.seed, "sample", run.step, prompt)
             with self._engine.inference():

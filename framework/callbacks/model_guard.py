@@ -29,8 +29,8 @@ class ModelGuard(Callback):
             change = "replaced" if name in trained and name in self._trained else "froze"
             raise UserError(
                 f"At step {run.step} a callback {change if name in self._trained else 'unfroze'} {name}. The optimizer "
-                "and the checkpoints hold the parameters that had requires_grad at the start. Set that on the model "
-                "before you pass it. To change it later, start another run with run.init_weights_only."
+                "and the checkpoints hold the parameters that had requires_grad at the start. Choose them with "
+                "model.freeze. To change them later, start another run with run.init_weights_only."
             )
 
     on_step = on_evaluate = on_save = _restore

@@ -1,6 +1,7 @@
 """Every reason to save and exit before the run's end."""
 
 import logging
+import math
 import os
 import signal
 import threading
@@ -43,6 +44,8 @@ class Stopping(Callback):
             os.write(2, b"Saving, then stopping. Ctrl-C again exits at once.\n")
 
     def on_start(self, run: Run) -> None:
+        if (step := run.config.run.stop_after_step) and step <= run.state.branch[0]:
+            log.info("run.stop_after_step is %d, which is before this branch's first step, and so stops nothing", step)
         self._check(run)
 
     def on_step(self, run: Run) -> None:
@@ -64,7 +67,7 @@ class Stopping(Callback):
         margin = 2 * (self._step_seconds + self._save_seconds)
         if self._signal:
             run.stop_for(StopCause.SIGNAL, f"rank {run.rank} got {self._signal}")
-        elif config.stop_after_step and run.step >= config.stop_after_step:
+        elif run.step >= (config.stop_after_step or math.inf) > run.state.branch[0]:
             run.stop_for(StopCause.STEP, f"run.stop_after_step is {config.stop_after_step}")
         elif config.time_limit and time.perf_counter() - self._started + margin >= config.time_limit.seconds:
             run.stop_for(StopCause.TIME_LIMIT, f"run.time_limit is {config.time_limit}")

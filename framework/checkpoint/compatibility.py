@@ -1,12 +1,18 @@
 """What may change between a checkpoint and the job that resumes from it."""
 
 import logging
+import re
 from collections.abc import Iterator
 from typing import Any
 
+from torch import nn
+
 from framework.checkpoint.manifest import Checkpoint
+from framework.checkpoint.refusal import Cause, Remedy, refuse
 from framework.checkpoint.resume_point import ResumePoint
+from framework.checkpoint.stage_starts import PinnedStarts
 from framework.config import Config
+from framework.data.loaders.batch_schedule import BatchSchedule
 from framework.errors import UserError
 from framework.model.tokenizer import added_tokens
 from framework.redaction import is_secret, is_secret_name, without_secrets
@@ -14,48 +20,106 @@ from framework.storage.files import exists
 
 log = logging.getLogger(__name__)
 
-_FIXED_KEYS = ("run.seed", "train.global_batch_size", "data.seq_len", "data.packing", "data.fim", "optimizer.name")
-_FREE_IN_A_BRANCH = ("run.seed", "data.fim")
+_FIXED_KEYS = {
+    **dict.fromkeys(("train.global_batch_size", "data.seq_len"), Remedy.STAGE),
+    **dict.fromkeys(("run.seed", "data.fim"), Remedy.BRANCH),
+    **dict.fromkeys(("data.packing", "optimizer.name", "model.freeze"), Remedy.WEIGHTS),
+}
+_FREE_IN_A_BRANCH = tuple(key for key, remedy in _FIXED_KEYS.items() if remedy == Remedy.BRANCH)
+_STAGED = r"the model's (text_config\.)?(rope_|max_position_embeddings)"
 # Changes to these alter what is learnt, so the log must show them.
 _DELIBERATE = (
     *("optimizer", "schedule", "stability", "data.sources", "data.stages", "data.isolate_documents"),
     *("model.config.output_router_logits", "model.overrides.output_router_logits"),
     *("train.duration", "train.skip_steps", "train.z_loss", "train.precision", "model.fp8"),
+    *("train.stages", "train.loss", "train.loss_args", "callbacks"),
 )
 
 
 def check_config(point: ResumePoint, config: Config) -> None:
-    if point.continued:
-        fixed = tuple(key for key in _FIXED_KEYS if not (point.is_branch and key in _FREE_IN_A_BRANCH))
-        _refuse(point.continued, _changes(point.continued, config, fixed), point.is_branch)
+    refuse(point, config, config_causes(point, config))
+
+
+def config_causes(point: ResumePoint, config: Config) -> list[Cause]:
+    """Why the job cannot resume, as far as the two configs tell."""
+    if not (checkpoint := point.continued):
+        return []
+    fixed = {key: remedy for key, remedy in _FIXED_KEYS.items() if not (point.is_branch and key in _FREE_IN_A_BRANCH)}
+    causes = [Cause(text, remedy) for key, remedy in fixed.items() for text in _changes(checkpoint, config, (key,))]
+    old, pinned = checkpoint.config, PinnedStarts.of(point, config)
+    if _name_of(old.optimizer.factory) != _name_of(config.optimizer.factory):
+        causes += [Cause(text, Remedy.WEIGHTS) for text in _changes(checkpoint, config, ("optimizer.factory",))]
+    was, now = (
+        [
+            stage.model_dump(mode="json", exclude={"micro_batch_size"}) | {"start": pinned.start_of(stage)}
+            for stage in side.train.stages[: pinned.stages_begun(side, checkpoint.step)]
+        ]
+        for side in (old, config)
+    )
+    for _, text in _differences(was, now, "train.stages."):
+        causes.append(Cause(f"{text}, before step {checkpoint.step + 1}", Remedy.STAGE))
+    duration = config.train.duration
+    return causes + (_duration_causes(point, int(duration.amount)) if duration.unit == "steps" else [])
+
+
+def _name_of(factory: str | None) -> str:
+    """Its file may move."""
+    return (factory or "").rpartition(":")[2]
+
+
+def _duration_causes(point: ResumePoint, total_steps: int) -> list[Cause]:
+    step = point.state.progress.step
+    if point.is_branch and step >= total_steps:
+        text = f"counted from the parent's start, and run.init_from is at step {step} already. Lengthen it."
+    elif step > total_steps:
+        text = f"but the run is at step {step} already"
+    else:
+        return []
+    return [Cause(f"train.duration is {total_steps} steps, {text}", Remedy.WEIGHTS)]
 
 
 def deliberate_changes(point: ResumePoint, config: Config) -> list[str]:
     return _changes(point.continued, config, _DELIBERATE + _FREE_IN_A_BRANCH) if point.continued else []
 
 
-def check_identity(point: ResumePoint, config: Config, identity: dict[str, Any]) -> None:
+def identity_causes(point: ResumePoint, config: Config, identity: dict[str, Any], meta_model: nn.Module) -> list[Cause]:
     """Compare the tokenizer, the model and the order of samples with the checkpoint's."""
-    if checkpoint := point.continued:
-        for part, facts in identity.items():
-            _refuse(checkpoint, identity_changes(checkpoint, part, facts, branch=point.is_branch), point.is_branch)
-    elif point.checkpoint:
-        _check_parents_tokenizer(point.checkpoint, config, identity["tokenizer"])
+    if not (checkpoint := point.continued):
+        if point.checkpoint:
+            _check_parents_tokenizer(point.checkpoint, config, identity["tokenizer"])
+        return []
+    saved = {key: entry["shape"] for key, entry in checkpoint.manifest["tensors"].items()}
+    needed = {name: each for name, each in meta_model.named_parameters() if each.requires_grad or not config.model.lora}
+    fits = all(saved.get(f"weight/{name}") == list(each.shape) for name, each in needed.items())
+    if fits and config.model.freeze != checkpoint.config.model.freeze:  # That is a cause of its own.
+        identity = identity | {"model": {k: v for k, v in identity["model"].items() if k != "parameter shapes"}}
+    texts = [
+        text
+        for part, facts in identity.items()
+        for text in identity_changes(checkpoint, part, facts, branch=point.is_branch)
+    ]
+    hinted = (f"{text}. A stage's overrides can change that." if re.match(_STAGED, text) else text for text in texts)
+    return [Cause(text, Remedy.WEIGHTS if fits else Remedy.NEW_RUN) for text in hinted]
 
 
-def check_data(point: ResumePoint, config: Config, identity: dict[str, dict[str, str]], total_steps: int) -> None:
-    if point.checkpoint is None:
-        return
+def data_causes(
+    point: ResumePoint, config: Config, identity: dict[str, dict[str, str]], schedule: BatchSchedule
+) -> list[Cause]:
+    """What only the tokenized data can tell."""
+    if not (checkpoint := point.continued):
+        if point.checkpoint:
+            _warn_of_repeated_data(point.checkpoint, config, identity["corpus"])
+        return []
+    causes = _duration_causes(point, schedule.total_steps)
+    known = PinnedStarts.of(point, config).stages_begun(config, checkpoint.step)
+    for index, start in list(enumerate(schedule.timeline.starts[1:]))[known:]:
+        if start < checkpoint.step:
+            text = f"train.stages.{index} would follow step {start}, which is over. Give it start: {checkpoint.step}."
+            causes.append(Cause(text, Remedy.WEIGHTS))
     if point.is_own:
-        _check_corpus(point.checkpoint, identity["corpus"])
-        _check_token_files(point.checkpoint, identity["token files"], identity["corpus"])
-    elif point.weights_only:
-        _warn_of_repeated_data(point.checkpoint, config, identity["corpus"])
-    elif point.checkpoint.step >= total_steps:
-        raise UserError(
-            f"train.duration is {total_steps} steps, counted from the parent's start, and run.init_from is at step "
-            f"{point.checkpoint.step} already. Lengthen it, or set run.init_weights_only=true."
-        )
+        causes += corpus_causes(checkpoint, identity["corpus"])
+        causes += _token_file_causes(checkpoint, identity["token files"], identity["corpus"])
+    return causes
 
 
 def identity_changes(checkpoint: Checkpoint, part: str, identity: dict[str, Any], *, branch: bool = False) -> list[str]:
@@ -74,7 +138,7 @@ def identity_changes(checkpoint: Checkpoint, part: str, identity: dict[str, Any]
     return list(changes.values())
 
 
-def _check_corpus(checkpoint: Checkpoint, identity: dict[str, str]) -> None:
+def corpus_causes(checkpoint: Checkpoint, identity: dict[str, str]) -> list[Cause]:
     """Sources may be added, moved and renamed, but each that the run has read must still be there as it was."""
     problems = [
         f"the corpus: source '{name}' "
@@ -82,10 +146,10 @@ def _check_corpus(checkpoint: Checkpoint, identity: dict[str, str]) -> None:
         for name, content in checkpoint.manifest["identity"]["corpus"].items()
         if content not in identity.values()
     ]
-    _refuse(checkpoint, problems, branch=False)
+    return [Cause(text, Remedy.BRANCH) for text in problems]
 
 
-def _check_token_files(checkpoint: Checkpoint, contents: dict[str, str], corpus: dict[str, str]) -> None:
+def _token_file_causes(checkpoint: Checkpoint, contents: dict[str, str], corpus: dict[str, str]) -> list[Cause]:
     """A source's identity has only samples of a large token file. `contents` has a hash of all of it, by identity."""
     saved = checkpoint.manifest["identity"].get("token files")
     names = {identity: name for name, identity in corpus.items()}
@@ -96,7 +160,7 @@ def _check_token_files(checkpoint: Checkpoint, contents: dict[str, str], corpus:
             ", ".join(names[identity] for identity in contents),
         )
     changed = [identity for identity, content in contents.items() if (saved or {}).get(identity, content) != content]
-    _refuse(checkpoint, [f"the corpus: source '{names[identity]}' has other content" for identity in changed], False)
+    return [Cause(f"the corpus: source '{names[identity]}' has other content", Remedy.BRANCH) for identity in changed]
 
 
 def _check_parents_tokenizer(parent: Checkpoint, config: Config, identity: dict[str, Any]) -> None:
@@ -124,15 +188,6 @@ def _warn_of_repeated_data(parent: Checkpoint, config: Config, corpus: dict[str,
         )
 
 
-def _refuse(checkpoint: Checkpoint, problems: list[str], branch: bool) -> None:
-    if problems:
-        advice = "Undo that, or choose a new run.dir. To build on this run there, set run.init_from."
-        if branch:
-            advice = "Undo that, or set run.init_weights_only=true to take only the weights."
-        heading = f"Cannot resume from {checkpoint.path}, because these changed:"
-        raise UserError("\n  ".join([heading, *problems]) + f"\n{advice}")
-
-
 def _changes(checkpoint: Checkpoint, config: Config, keys: tuple[str, ...]) -> list[str]:
     old, new = (side.model_dump(mode="json") for side in (checkpoint.config, config))
     return [text for key, text in _differences(old, new) if f"{key}.".startswith(tuple(f"{k}." for k in keys))]
@@ -150,5 +205,5 @@ def _differences(old: Any, new: Any, prefix: str = "") -> Iterator[tuple[str, st
 
 def _shown(value: Any) -> str:
     if isinstance(value, dict):
-        return str(value.get("path") or {key: item for key, item in value.items() if item is not None})
+        return str(value.get("path") or {key: item for key, item in value.items() if item not in (None, {})})
     return "not set" if value is None else str(value)

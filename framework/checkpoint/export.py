@@ -4,6 +4,7 @@ import copy
 import json
 import shutil
 from collections.abc import Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -99,6 +100,8 @@ def export(
 
     def fill(draft: Path) -> None:
         shutil.copytree(last.run.model, draft, dirs_exist_ok=True)
+        stage = last.manifest.get("stage", {})
+        _change_config(draft / "config.json", stage.get("model", []))
         if (draft / ADAPTER_CONFIG).exists():
             _write_adapter(draft, weights, trim=not merge)
             if merge:
@@ -116,9 +119,19 @@ def export(
                 (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         checksums = [checkpoint.manifest["checksum"] for checkpoint in checkpoints]
         provenance = last.manifest["state"]["progress"] | {"checkpoints": checksums}
+        provenance |= {"stage": stage["index"], "seq_len": stage["seq_len"]} if stage else {}
         (draft / PROVENANCE).write_text(json.dumps(provenance, indent=2) + "\n")
 
     write_folder(destination, fill, replace=True)
+
+
+def _change_config(path: Path, changes: list[tuple[list[str], Any]]) -> None:
+    """`model/` describes the first stage. Each change has the keys that lead to a value, and that value."""
+    if changes:
+        config = json.loads(path.read_text())
+        for (*outer, key), value in changes:
+            reduce(dict.__getitem__, outer, config)[key] = value
+        path.write_text(json.dumps(config, indent=2) + "\n")
 
 
 def saves_itself(meta_model: nn.Module | None) -> bool:

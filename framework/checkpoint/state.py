@@ -1,7 +1,7 @@
 """All that a run carries from step to step, beside its weights and moments. A checkpoint holds it as JSON."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from pydantic import TypeAdapter
@@ -11,6 +11,10 @@ from framework.progress import Progress
 
 BEHAVIOUR_VERSION = 2
 """It goes up when a release corrects what some config computes. Release 1, the first, had 1 and did not record it."""
+_DECIDED_BY_EACH_JOB = (
+    *("isolated", "micro_batch", "compiled", "stage_micro_batches"),
+    *("total_steps", "stage_starts", "inherited_starts"),
+)
 
 
 @dataclass
@@ -51,6 +55,14 @@ class State:
     isolated: bool | None = None
     micro_batch: int | None = None
     compiled: bool | None = None
+    stage_micro_batches: dict[str, int] = field(default_factory=dict)
+    """`micro_batch` is that of the first stage. These are of the later ones, by their batch size and context."""
+
+    total_steps: int | None = None
+    stage_starts: dict[str, int] = field(default_factory=dict)
+    """`BatchSchedule.starts`."""
+    inherited_starts: list[str] = field(default_factory=list)
+    """The keys of those starts that stay where a parent had them."""
 
     skips: list[tuple[int, int]] = field(default_factory=list)
     """Ranges of steps that pass without training."""
@@ -60,9 +72,21 @@ class State:
     recent_losses: list[float] = field(default_factory=list)
 
     since_row: LossMeter = field(default_factory=LossMeter)
+    parts_since_row: dict[str, LossMeter] = field(default_factory=dict)
+    """The losses of the sources and the terms of a user's loss, by their metrics' names."""
+    worst_since_row: tuple[float, int] | None = None
+    """The highest loss, and its step."""
     this_epoch: LossMeter = field(default_factory=LossMeter)
     unlogged: dict[str, float] = field(default_factory=dict)
     """Metrics that wait for the next row."""
+
+    def start_row(self) -> None:
+        self.since_row, self.parts_since_row, self.worst_since_row, self.unlogged = LossMeter(), {}, None, {}
+
+    def with_choices_of(self, job: Self) -> Self:
+        """This state of a checkpoint, with what the job that loads it has decided for itself."""
+        loss_scale = job.loss_scale and job.loss_scale.resumed_from(self.loss_scale)
+        return replace(self, loss_scale=loss_scale, **{name: getattr(job, name) for name in _DECIDED_BY_EACH_JOB})
 
     def to_json(self) -> dict[str, Any]:
         return _SCHEMA.dump_python(self, mode="json")

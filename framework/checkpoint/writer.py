@@ -62,7 +62,8 @@ class CheckpointWriter:
             reserving.result()
 
     def _buffer_for(self, shard: TensorShard) -> Tensor:
-        if shard.key not in self._buffers:
+        found = self._buffers.get(shard.key)  # A callback's tensors may change their sizes.
+        if found is None or (found.shape, found.dtype) != (shard.values.shape, shard.values.dtype):
             self._buffers[shard.key] = torch.empty_like(shard.values, device="cpu", pin_memory=shard.values.is_cuda)
         return self._buffers[shard.key]
 
@@ -77,6 +78,7 @@ class CheckpointWriter:
             return
         self.wait_for_room()
         self._copies = {each.key: self._buffer_for(each).copy_(each.values, non_blocking=True) for each in mine}
+        self._buffers = dict(self._copies)
         if self._world.device.type == "cuda":
             torch.cuda.synchronize()
 

@@ -23,6 +23,7 @@ from . import (
     keep_alive,
     plan,
     prepare,
+    replay,
     report,
     run,
     status,
@@ -43,6 +44,7 @@ app.command()(inspect.inspect)
 app.command()(plan.plan)
 app.command()(doctor.doctor)
 app.command()(report.report)
+app.command()(replay.replay)
 app.command("eval")(evaluate.evaluate)
 app.command()(generate.generate)
 app.command()(export.export)

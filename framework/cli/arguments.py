@@ -17,6 +17,7 @@ ConfigArguments = Annotated[
 ]
 Model = Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run, a checkpoint, a model's folder or a hub id.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]", help="Changes to the run's config.")]
+Step = Annotated[int, typer.Option(min=1, metavar="N", help="The optimizer step, counted from 1.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 

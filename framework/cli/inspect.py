@@ -2,24 +2,24 @@
 
 import json
 import logging
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from framework import limits
-from framework.cli.arguments import ConfigArguments, config_from
+from framework.cli.arguments import ConfigArguments, Step, config_from
 from framework.cli.output import say
 from framework.errors import UserError
 from framework.logs import escape_control_chars
 
 if TYPE_CHECKING:
     from framework.data.batch import Batch
+    from framework.data.provenance import Origin
     from framework.data.sampling.corpus import Corpus
 
 log = logging.getLogger(__name__)
 
-Step = Annotated[int, typer.Option(min=1, metavar="N", help="The optimizer step, counted from 1.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print input_ids, labels and position_ids, each a list of rows.")]
 
 
@@ -28,34 +28,46 @@ def inspect(arguments: ConfigArguments = None, *, step: Step, as_json: AsJson = 
     config = config_from(arguments)
 
     from framework.checkpoint.resume_point import find_and_pin
+    from framework.checkpoint.stage_starts import PinnedStarts
     from framework.data.isolation import choose_isolation
-    from framework.data.loaders.batch_schedule import BatchSchedule
-    from framework.data.loaders.corpus import CorpusLoader
-    from framework.data.prepare.pipeline import prepare
-    from framework.data.sampling.corpus import open_corpus
-    from framework.distributed.parallel_dims import ParallelDims
+    from framework.data.loaders.corpus import CorpusLoader, open_corpora
+    from framework.data.prepare.pipeline import prepare_contexts
+    from framework.data.provenance import Provenance, passages_of
     from framework.model.tokenizer import build_tokenizer
 
     resume_point = find_and_pin(config)
-    config, size = resume_point.as_begun(config), config.train.global_batch_size
-    if size * config.data.seq_len > limits.TOKENS_A_RANK:
+    config = resume_point.as_begun(config)
+    if any(each.train.global_batch_size * each.data.seq_len > limits.TOKENS_A_RANK for each in config.by_stage()):
         raise UserError(f"A step has more tokens than the limit of {limits.TOKENS_A_RANK:,} that one process may hold")
     tokenizer = build_tokenizer(config, resume_point.model_folder)
-    prepare(config.data, tokenizer)
+    prepare_contexts(config.data, config.contexts, tokenizer)
     isolated = choose_isolation(config.data, resume_point.state.isolated)
-    corpus = open_corpus(config.data, tokenizer, seed=config.run.seed, isolated=isolated)
-    batches = BatchSchedule(size, ParallelDims())
-    loader = CorpusLoader(corpus, config.train.duration, batches)
+    corpora = open_corpora(config, config.data, tokenizer, isolated)
+    loader = CorpusLoader(config, corpora, PinnedStarts.of(resume_point, config).steps)
     loader.seek(resume_point.state.progress.step, resume_point.state.data)
-    if step > (total := loader.rates.steps(config.train.duration, "train.duration")):
+    if step > (total := loader.schedule.total_steps):
         log.warning("The run ends at step %d. This is what a longer one would train on.", total)
     batch = loader.read(step)
     if as_json:
         print(json.dumps({name: getattr(batch, name).tolist() for name in ("input_ids", "labels", "position_ids")}))
         return
-    for row, (name, index) in enumerate(map(loader.stream.locate, batches.samples(step))):
-        say(f"--- step {step}, row {row + 1} of {size}: row {index:,} of {name}")
-        print(escape_control_chars(_shown(batch, row, corpus)))
+    stream, samples = loader.stream_at(step), loader.schedule.samples(step)
+    provenance = Provenance(stream.corpus)
+    for row, sample in enumerate(samples):
+        name, index = stream.locate(sample)
+        origins = _listed([provenance.origin_of(passage) for passage in passages_of(stream, sample)])
+        say(f"--- step {step}, row {row + 1} of {len(samples)}: row {index:,} of {name}, from {origins}")
+        print(escape_control_chars(_shown(batch, row, stream.corpus)))
+
+
+def _listed(origins: list["Origin"]) -> str:
+    """A file is named once for the lines that follow it."""
+    texts = [
+        str(origin.line) if origin.line and before and before.file == origin.file else str(origin)
+        for before, origin in pairwise([None, *dict.fromkeys(origins)])
+        if origin
+    ]
+    return ", ".join(texts)
 
 
 def _shown(batch: "Batch", row: int, corpus: "Corpus") -> str:

@@ -25,4 +25,4 @@ def prepare(arguments: ConfigArguments = None, shard: Job = "0/1") -> None:
     resume_point = find_and_pin(config)
     config = resume_point.as_begun(config)
     tokenizer = build_tokenizer(config, resume_point.model_folder)
-    pipeline.prepare(config.data, tokenizer, (int(match[1]), int(match[2])), verify=True)
+    pipeline.prepare_contexts(config.data, config.contexts, tokenizer, (int(match[1]), int(match[2])), verify=True)

@@ -28,7 +28,10 @@ def config_of_rank(command: list[str], arguments: list[str], nproc: int | None) 
             "Put the config and run.dir on a file system that all nodes share."
         )
     config = config_from(arguments)
-    if nproc and nproc > 1:
-        words = [sys.executable, "-m", "framework", *command, *arguments]
-        raise typer.Exit(spawn(words, nproc, read_launch(config.run.dir)))
+    spawn_ranks([*command, *arguments], nproc, config.run.dir)
     return config
+
+
+def spawn_ranks(arguments: list[str], nproc: int | None, folder: Path) -> None:
+    if nproc and nproc > 1:
+        raise typer.Exit(spawn([sys.executable, "-m", "framework", *arguments], nproc, read_launch(folder)))

@@ -8,6 +8,7 @@ from framework.cluster.schedulers import SCHEDULERS, JobRecord
 from framework.cluster.scripts import Request, render
 from framework.cluster.status import status_of
 from framework.config import Config
+from framework.config.loading import self_contained
 from framework.errors import Failure, UserError
 from framework.redaction import redact, secrets_in_script, without_secrets
 from framework.storage.files import write_text
@@ -32,11 +33,14 @@ def job_requests(config: Config, scheduler: str, training: Request, preparation:
 
 def refuse_secret_config(config: Config, source: Path) -> None:
     """The job's copy of the file at `source` cannot be redacted. Its comments may hold harmless URLs with queries."""
-    for kind in secrets_in_script(source.read_text(encoding="utf-8", errors="replace"), queries=False):
+    for kind in secrets_in_script(self_contained(source)[0].decode(errors="replace"), queries=False):
         raise _secret_error(source, kind)
-    for key in ("config", "overrides", "factory_args"):
-        if without_secrets(settings := getattr(config.model, key)) != settings:
-            raise _secret_error(source, f"in model.{key}")
+    mappings = {f"model.{key}": getattr(config.model, key) for key in ("config", "overrides", "factory_args")}
+    mappings |= {"train.loss_args": config.train.loss_args, "optimizer.factory_args": config.optimizer.factory_args}
+    mappings |= {f"callbacks.{index}.args": callback.args for index, callback in enumerate(config.callbacks)}
+    for key, settings in mappings.items():
+        if without_secrets(settings) != settings:
+            raise _secret_error(source, f"in {key}")
     if any(redact(each.path) != each.path for each in (*config.data.sources, *config.data.validation_sources.values())):
         raise _secret_error(source, "perhaps, in a URL's query")
 
@@ -50,14 +54,14 @@ def _secret_error(place: str | Path, kind: str) -> UserError:
 
 def config_copy(folder: RunFolder, source: Path, *, doctor: bool) -> Path:
     """A job reads its config at every start, so it gets a copy that later edits do not change."""
-    suffix = ".json" if source.suffix.lower() == ".json" else ".yaml"
-    return folder.path / f"{'doctor' if doctor else 'job'}-config{suffix}"
+    return folder.path / f"{'doctor' if doctor else 'job'}-config{self_contained(source)[1]}"
 
 
 def submit_jobs(folder: RunFolder, scheduler: str, requests: dict[str, Request], source: Path) -> list[str]:
     """Store the scripts and the config at `source`, and return the jobs' ids. Each job waits for the one before it."""
     doctor = any(request.command == "doctor" for request in requests.values())
-    retry(lambda: config_copy(folder, source, doctor=doctor).write_bytes(source.read_bytes()), f"copy {source}")
+    copy, (content, _) = config_copy(folder, source, doctor=doctor), self_contained(source)
+    retry(lambda: copy.write_bytes(content), f"copy {source}")
     for name, request in requests.items():
         write_text(folder.path / name, render(scheduler, request))
     jobs: list[str] = []

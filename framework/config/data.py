@@ -4,7 +4,7 @@ import codecs
 from string import Formatter
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from framework import limits
 from framework.config.values import (
@@ -19,6 +19,7 @@ from framework.config.values import (
     Section,
     Switch,
     Url,
+    null_is_empty,
 )
 from framework.errors import UserError, suggest
 from framework.redaction import holds_credential
@@ -214,7 +215,7 @@ class DataConfig(Section):
     """The sequence length: the number of tokens in each row of a batch."""
     sources: tuple[Source, ...] = ()
     """The training data."""
-    stages: Annotated[tuple[Stage, ...], BeforeValidator(lambda stages: () if stages is None else stages)] = ()
+    stages: Annotated[tuple[Stage, ...], null_is_empty] = ()
     """Changes to the sources' weights during the run, in order."""
     validation: Validation | None = Validation(fraction=0.01)
     """The validation data."""
@@ -235,6 +236,9 @@ class DataConfig(Section):
     @property
     def validation_sources(self) -> dict[str, Source]:
         return _by_name((self.validation and self.validation.sources) or (), "validation")
+
+    def at_context(self, seq_len: int) -> Self:
+        return self.model_copy(update={"seq_len": seq_len})
 
     def require_sources(self) -> None:
         """The schema allows a config without sources, because the Trainer also accepts `train_data`."""

@@ -19,7 +19,7 @@ from framework.config.values import NUMBER, Numeral, Section
 from framework.errors import UserError
 from framework.storage.retry import retry
 
-# In these sections, an override that sets one of the `exclusive_keys` removes the others.
+# In these sections, an override or an extending file that sets one of the `exclusive_keys` removes the others.
 _SECTIONS: dict[str, Any] = {"model": ModelConfig, "tokenizer": TokenizerConfig, "data.validation": Validation}
 _TAG = "tag:yaml.org,2002:"
 _TOO_DEEP = f"is nested deeper than the limit of {limits.CONFIG_DEPTH} levels, or has an alias that contains itself"
@@ -32,8 +32,57 @@ def load_config(source: str | Path | Mapping[str, Any] | None = None, overrides:
         raise TypeError('overrides must be a list of strings, such as ["optimizer.lr=1e-3"]')
     if isinstance(source, Mapping):
         _check_limits(source := dict(source), "The config")
-        return parse_config(json.loads(json.dumps(source, default=os.fspath)), overrides)
-    return parse_config(read_mapping(find_preset(source or "demo", "recipes", ".yaml")), overrides)
+        return parse_config(_extended(json.loads(json.dumps(source, default=os.fspath)), ()), overrides)
+    return parse_config(read_config(find_preset(source or "demo", "recipes", ".yaml")), overrides)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """A file's keys, on top of those of the files that it extends."""
+    return _extended(read_mapping(path), (path,))
+
+
+def self_contained(path: Path) -> tuple[bytes, str]:
+    """The content and the suffix of a copy of the file that needs none of the files that it extends."""
+    if "extends" not in read_mapping(path):
+        return retry(path.read_bytes, f"read {path}"), ".json" if path.suffix.lower() == ".json" else ".yaml"
+    return yaml.dump(read_config(path), Dumper=_Dumper, sort_keys=False, allow_unicode=True).encode(), ".yaml"
+
+
+def _extended(tree: dict[str, Any], chain: tuple[Path, ...]) -> dict[str, Any]:
+    """`chain` has the files that led here. The last one holds `tree`."""
+    if (name := tree.pop("extends", None)) is None:
+        return tree
+    place = f"{chain[-1]}: extends" if chain else "extends"
+    if not isinstance(name, str) or not name:
+        raise UserError(f"{place} takes the name of one file or recipe")
+    beside = (chain[-1].parent if chain else Path()) / Path(name).expanduser()
+    try:
+        base = find_preset(beside if beside.is_file() else name, "recipes", ".yaml")
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from None
+    if any(base.samefile(path) for path in chain):
+        raise UserError(f"{place} leads in a circle, back to {base}")
+    if len(chain) >= limits.CONFIG_BASES:
+        raise UserError(f"{place} is past the limit of {limits.CONFIG_BASES} files in a chain")
+    return _merged(_extended(read_mapping(base), (*chain, base)), tree, ())
+
+
+def _merged(base: Any, own: Any, keys: tuple[str, ...]) -> Any:
+    """Mappings are merged key by key, unless they are of two model families. Any other value replaces the base's."""
+    if not (isinstance(base, dict) and isinstance(own, dict)):
+        return own
+    if "model_type" in own and base.get("model_type", own["model_type"]) != own["model_type"]:
+        return own
+    for name, value in own.items():
+        base = _without_rivals(base, ".".join(keys), name, value)
+    return base | {name: _merged(base.get(name), value, (*keys, str(name))) for name, value in own.items()}
+
+
+def _without_rivals(node: dict[str, Any], section: str, name: str, value: Any) -> dict[str, Any]:
+    """A copy of a section, without the keys that `name` excludes once it has `value`."""
+    alternatives = _SECTIONS.get(section, Section).exclusive_keys
+    cleared = set(alternatives) - {name} if name in alternatives and value is not None else set()
+    return {key: item for key, item in node.items() if key not in cleared}
 
 
 def parse_config(tree: Mapping[str, Any], overrides: Iterable[str] = ()) -> Config:
@@ -144,6 +193,7 @@ class _Dumper(yaml.SafeDumper):
 
 for _kind in (_Loader, _Dumper):
     _kind.add_implicit_resolver("!numeral", re.compile(f"{NUMBER}$"), None)
+_Dumper.add_representer(Numeral, lambda dumper, text: dumper.represent_scalar("!numeral", str(text)))
 _Loader.add_constructor("!numeral", lambda _, node: Numeral(node.value))
 _Loader.add_implicit_resolver(f"{_TAG}bool", re.compile("(true|false)$", re.IGNORECASE), None)
 _Loader.add_implicit_resolver(f"{_TAG}null", re.compile("(null|~|)$", re.IGNORECASE), None)
@@ -173,6 +223,8 @@ def _override(tree: dict[str, Any], override: str) -> None:
         raise UserError(
             f"'{override}' is not an override: write key=value, such as optimizer.lr=1e-3, and quote one with spaces"
         )
+    if parts[0] == "extends":
+        raise UserError("extends is a key of a config file, and no override. Name the file itself as the config.")
     if len(parts) > limits.CONFIG_DEPTH:
         raise UserError(f"{key:.60} {_TOO_DEEP}")
     if "[" in key:
@@ -197,8 +249,6 @@ def _assign(node: Any, parts: list[str], depth: int, value: Any) -> Any:
         advice = f". To change it, set model.overrides.{'.'.join(parts[depth:])}" if parent == "model.config" else ""
         raise UserError(f"{key}: {parent} is '{node}', which has no keys{advice}")
     if depth:
-        alternatives = _SECTIONS.get(parent, Section).exclusive_keys
-        cleared = set(alternatives) - {part} if part in alternatives and value is not None else set()
-        node = {name: item for name, item in node.items() if name not in cleared}
+        node = _without_rivals(node, parent, part, value)
     node[part] = _assign(node.get(part), parts, depth + 1, value)
     return node

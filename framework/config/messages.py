@@ -33,6 +33,9 @@ _FORMS = {
     r"data\.(validation\.)?sources": "[{path: FILE}]",
     r"data\.validation": "{fraction: 0.05}",
     r"model\.lora|tokenizer\.train|data\.fim|stability\.rollback|log\.wandb": "{} for its defaults",
+    r"callbacks(\.\d+)?": "[{factory: FILE.py:NAME}]",
+    r"optimizer\.groups(\.\d+)?": "[{match: GLOB, lr_ratio: 2}]",
+    r"train\.stages(\.\d+)?": "[{start: 100, global_batch_size: 512}]",
     r"train\.skip_steps.*": "[[FIRST, LAST]]",
 }
 
@@ -81,5 +84,5 @@ def _unknown(section: str, name: str, known: list[str]) -> str:
     meant = []
     if "." not in section:
         meant = [key for key, others in _OTHER_NAMES.items() if name in others]
-        meant += [f"{other}.{name}" for other, values in Config() if name in type(values).model_fields]
+        meant += [f"{other}.{name}" for other, values in Config() if name in getattr(type(values), "model_fields", ())]
     return f"unknown key '{name}'. " + (f"Did you mean {' or '.join(meant)}?" if meant else suggest(name, known))

@@ -1,4 +1,4 @@
-"""The config's sections, except `tokenizer` and `data`, which are in data.py."""
+"""The config, and those of its sections that have no module of their own."""
 
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -7,29 +7,29 @@ from pydantic import Field, model_validator
 
 from framework import limits
 from framework.config.data import DataConfig, TokenizerConfig
+from framework.config.optimizer import OptimizerConfig, ScheduleConfig
+from framework.config.train import Precision, TrainConfig
 from framework.config.values import (
     Arguments,
+    Beta,
     Count,
     Duration,
     Fraction,
+    Glob,
     Interval,
     LegacyAwareSection,
     LocalPath,
     NameOrPath,
-    NonNegative,
     NonNegativeInt,
     Period,
-    Point,
     Positive,
     Section,
     Settings,
     Span,
     Switch,
     Time,
+    null_is_empty,
 )
-
-Precision = Literal["fp32", "bf16", "fp16"]
-Beta = Annotated[Fraction, Field(lt=1)]
 
 
 class RunConfig(Section):
@@ -97,6 +97,8 @@ class ModelConfig(LegacyAwareSection):
     """Round the number of embedding rows up to a multiple of this."""
     lora: Lora | None = None
     """Train low-rank adapters (LoRA) on a pretrained model. `{}` takes the defaults."""
+    freeze: tuple[Glob, ...] = ()
+    """Globs over the names of the parameters that do not train, such as `model.embed_tokens.*`."""
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
@@ -106,37 +108,9 @@ class ModelConfig(LegacyAwareSection):
             raise ValueError("overrides needs pretrained or config")
         if self.lora and (self.config or self.factory):
             raise ValueError("lora adapts a pretrained transformers model: set pretrained")
+        if self.lora and self.freeze:
+            raise ValueError("lora freezes all but its adapters: remove freeze, and choose with lora.targets")
         limits.check_model_sizes({"config": self.config, "overrides": self.overrides})
-        return self
-
-
-class TrainConfig(Section):
-    duration: Duration = Span(1000)
-    """The run's length: steps, or `2.5B tokens`, `100M words` or `10 epochs`, rounded up to a whole step."""
-    global_batch_size: Annotated[Count, Field(le=limits.GLOBAL_BATCH)] = 32
-    """The number of sequences per step, summed over all ranks."""
-    micro_batch_size: Count | Literal["auto"] = "auto"
-    """The number of sequences per forward pass on one rank. `auto` follows DeepSpeed's JSON, or else keeps the
-    checkpoint's size if that fits, or else is the largest that is estimated to fit."""
-    precision: Precision | Literal["auto"] = "auto"
-    """The training precision. `auto` follows the launcher if it sets one. Otherwise it is bf16 on GPUs that support
-    it, fp16 on other GPUs and fp32 on CPU."""
-    tf32: bool = True
-    """Allow TF32 for fp32 matmuls on a GPU."""
-    deterministic: bool = False
-    """Use only deterministic kernels. On CUDA, a resumed run is bit-identical only with this on."""
-    deepspeed: str | None = None
-    """A DeepSpeed JSON file, or the name of one in `ds_configs/`. The default is the launcher's, if it has one."""
-    z_loss: NonNegative = 0.0
-    """The weight of the z-loss (the logits' squared log-sum-exp), which keeps logits small. `train/loss` has it too."""
-    skip_steps: tuple[tuple[Count, Count], ...] = ()
-    """Ranges of steps, each as `[first, last]`, whose batches are skipped without training."""
-
-    @model_validator(mode="after")
-    def _check_skip_steps(self) -> Self:
-        for first, last in self.skip_steps:
-            if first > last:
-                raise ValueError(f"skip_steps has [{first}, {last}]: write each range as [first, last]")
         return self
 
 
@@ -155,64 +129,6 @@ class ParallelConfig(Section):
     @property
     def uses_fsdp(self) -> bool:
         return self.fsdp or max(self.replicate, self.tensor, self.expert) > 1
-
-
-class OptimizerConfig(Section):
-    name: Literal["adamw", "muon"] = "adamw"
-    """The optimizer. `muon` orthogonalises the updates of the hidden matrices, and uses AdamW for other weights."""
-    implementation: Literal["auto", "torch", "fused_adam", "cpu_adam"] = "auto"
-    """The AdamW kernel. `auto` is DeepSpeed's FusedAdam under ZeRO on CUDA, its CPUAdam when offloading from a GPU,
-    and torch's fused AdamW otherwise."""
-    lr: NonNegative = 3e-4
-    """The peak learning rate."""
-    betas: tuple[Beta, Beta] = (0.9, 0.95)
-    """Adam's decay rates for the first and second moments of the gradient."""
-    eps: Positive = 1e-8
-    """The epsilon in Adam's denominator."""
-    weight_decay: NonNegative = 0.1
-    """Decoupled weight decay. Biases, norms and parameters that the model marks as exempt do not decay."""
-    decay_embeddings: bool = True
-    """Whether weight decay also applies to the embeddings."""
-    max_grad_norm: Positive | None = 1.0
-    """Clip the global gradient norm to this value."""
-    muon_momentum: Beta = 0.95
-    """Muon's Nesterov momentum."""
-    muon_lr_ratio: Positive = 1.0
-    """Muon's learning rate, as a multiple of `lr`. At 1 its updates are about as large as AdamW's."""
-
-    @model_validator(mode="after")
-    def _check_muon_keys(self) -> Self:
-        if self.name == "muon" and self.implementation not in ("auto", "torch"):
-            raise ValueError(f"muon does not pair with the implementation {self.implementation}: set that to auto")
-        for key in ("muon_momentum", "muon_lr_ratio"):
-            if self.name != "muon" and getattr(self, key) != OptimizerConfig.model_fields[key].default:
-                raise ValueError(f"{key} has no effect on {self.name}: set name to muon, or leave {key} out")
-        return self
-
-
-class ScheduleConfig(Section):
-    name: Literal["cosine", "linear", "constant", "wsd", "cosine_restarts", "cooldown"] = "cosine"
-    """The schedule after warmup. `cooldown` decays linearly from the learning rate that `run.init_from` had reached."""
-    warmup: Point = Span(100)
-    """The length of the linear warmup. The learning rate reaches its peak on the warmup's last step."""
-    min_lr_ratio: Fraction = 0.1
-    """The minimum learning rate, as a fraction of the peak."""
-    decay: Period | None = None
-    """For `wsd`: the length of the final linear decay. The default is 20% of the run."""
-    first_period: Period | None = None
-    """For `cosine_restarts`: the length of the first cycle."""
-    period_multiplier: Count | None = None
-    """For `cosine_restarts`: each cycle is this many times as long as the one before. The default is 1."""
-
-    @model_validator(mode="after")
-    def _check_schedule_keys(self) -> Self:
-        schedule_of = {"decay": "wsd", "first_period": "cosine_restarts", "period_multiplier": "cosine_restarts"}
-        for key, name in schedule_of.items():
-            if getattr(self, key) is not None and self.name != name:
-                raise ValueError(f"{key} belongs to the schedule '{name}', not '{self.name}': set it to null")
-        if self.name == "cosine_restarts" and self.first_period is None:
-            raise ValueError("cosine_restarts needs first_period")
-        return self
 
 
 class Rollback(Section):
@@ -281,6 +197,8 @@ class EvalConfig(Section):
     """Prompts to generate from at each evaluation."""
     generation: Generation = Generation()
     """The generation settings for those prompts."""
+    tasks: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    """Tasks of lm-evaluation-harness to score at each evaluation, by name or as YAML files."""
 
     def max_rows(self, width: int) -> int | None:
         """Convert `max_tokens` to a number of rows of `width` tokens, at least one."""
@@ -311,6 +229,8 @@ class Wandb(Section):
 class LogConfig(Section):
     every: Interval | None = Span(10)
     """How often to write a row of metrics. Evaluations and the last step are always logged."""
+    layers: Period | None = None
+    """How often to log each layer's gradient, weight and update norms, its activations and its experts' load."""
     dir: LocalPath | None = None
     """The folder for `train.log` and the trackers' files. The default is `run.dir`."""
     wandb: Wandb | None = None
@@ -319,6 +239,13 @@ class LogConfig(Section):
     """Track the run in TensorBoard, under `tensorboard/`."""
     profile: tuple[Count, ...] = ()
     """The steps to trace with the torch profiler. Traces are written to `profile/`."""
+
+
+class CallbackConfig(Section):
+    factory: NameOrPath
+    """A subclass of `Callback`, or a function that returns one, as `file.py:name` or `package.module:name`."""
+    args: Arguments = Field(default={})
+    """Keyword arguments for the factory."""
 
 
 class Config(Section):
@@ -336,10 +263,27 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
+    callbacks: Annotated[tuple[CallbackConfig, ...], null_is_empty] = ()
+    """Your own [callbacks](extending.md#callbacks), in the order in which they are called."""
 
     @property
     def log_dir(self) -> Path:
         return self.log.dir or self.run.dir
+
+    def by_stage(self) -> list[Self]:
+        """This config, and then one for each of `train.stages`, with the batch and the context of that stage."""
+        configs = [self]
+        for stage in self.train.stages:
+            last, sizes = configs[-1], stage.model_dump(include={"global_batch_size", "micro_batch_size"})
+            train = last.train.model_copy(update={key: size for key, size in sizes.items() if size})
+            data = last.data.model_copy(update={"seq_len": stage.seq_len or last.data.seq_len})
+            configs.append(last.model_copy(update={"train": train, "data": data}))
+        return configs
+
+    @property
+    def contexts(self) -> list[int]:
+        """Each length that the run's rows have at some stage."""
+        return list(dict.fromkeys([self.data.seq_len, *(each.seq_len for each in self.train.stages if each.seq_len)]))
 
     @model_validator(mode="after")
     def _check_init_from(self) -> Self:
@@ -362,6 +306,14 @@ class Config(Section):
             return "parallel asks for FSDP2, and train.deepspeed for ZeRO: set train.deepspeed=null"
         if self.data.seq_len % parallel.sequence:
             return f"parallel.sequence is {parallel.sequence}, which must divide data.seq_len"
+        if any(seq_len % parallel.sequence for seq_len in self.contexts):
+            return f"parallel.sequence is {parallel.sequence}, which must divide each seq_len of train.stages"
+        if self.train.loss and parallel.sequence > 1:
+            return "train.loss needs whole rows, and parallel.sequence splits them: keep one of the two"
+        if self.train.loss and (
+            key := next((k for k in ("chunked_loss", "cuda_graphs") if getattr(model, k) is True), 0)
+        ):
+            return f"model.{key} is true, but train.loss runs your own code on the full logits: set it to auto"
         if model.cuda_graphs is True and (parallel.uses_fsdp or parallel.sequence > 1):
             return "model.cuda_graphs cannot record the collectives that parallel asks for: set it to auto"
         if model.fp8 and parallel.tensor > 1:

@@ -130,6 +130,9 @@ NonNegativeInt = Annotated[int, Field(ge=0), _number]
 Positive = Annotated[float, Field(gt=0), _number]
 NonNegative = Annotated[float, Field(ge=0), _number]
 Fraction = Annotated[float, Field(ge=0, le=1), _number]
+Beta = Annotated[Fraction, Field(lt=1)]
+Glob = Annotated[str, Field(min_length=1)]
+null_is_empty = BeforeValidator(lambda items: () if items is None else items)
 Switch = Literal["auto"] | bool
 LocalPath = Annotated[Path, BeforeValidator(_local_path)]
 # A config is stored and printed only in JSON mode, so these serializers keep its credentials out of every file.

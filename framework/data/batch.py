@@ -1,6 +1,6 @@
 """The rows that a step trains on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,10 @@ class Batch:
     """How many tokens are not padding."""
     words: float = 0.0
     """How many words of the source text they stand for."""
+    sources: NDArray[np.int64] | None = None
+    """In a mixture, the number of each row's source."""
+    columns: dict[str, np.ndarray] = field(default_factory=dict)
+    """The other columns of a user's dataset, for the user's loss."""
 
     @property
     def targets(self) -> int:

@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Sequence
 
 from xxhash import xxh3_64_intdigest
 
@@ -53,3 +54,12 @@ def shuffled(position: int, size: int, seed: int) -> int:
         block = permute(block, blocks, derive_key(seed, epoch, "blocks"))
     # The rotation moves the block boundaries, and the short last block, to a different position in each epoch.
     return (block * BLOCK_ROWS + row + derive_key(seed, epoch, "turn")) % size
+
+
+def share_seen_twice(epochs: Sequence[float]) -> float:
+    """The expected share of a source that is read more than once by independent orders, each for some `epochs`."""
+    never, once = 1.0, 0.0
+    for count in epochs:
+        unread, read_once = max(0, 1 - count), max(0, 1 - abs(1 - count))
+        never, once = never * unread, once * unread + never * read_once
+    return max(0.0, 1 - never - once)

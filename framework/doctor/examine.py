@@ -161,7 +161,7 @@ def _timed(work: Any, world: World, limit: float) -> list[float | None]:
 
 def _check_layout(spec: RunSpec, world: World) -> Iterator[Finding]:
     everyone = tuple(range(world.size))
-    if not spec.engine.fits:
+    if not all(stage.engine.fits for stage in spec.stages_to_come):
         yield Finding(
             "memory", everyone, "By the estimate, a micro-batch does not fit. `pretrain plan` shows what would."
         )

@@ -14,11 +14,12 @@ from accelerate.utils import patch_environment
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from framework.distributed.world import World
-from framework.engine.base import Engine, TensorShard
+from framework.engine.base import Engine
 from framework.engine.config import EngineConfig
 from framework.engine.ddp import DDPEngine
 from framework.engine.devices import host_threads_for_offload
 from framework.engine.fsdp import FSDPEngine
+from framework.engine.shards import TensorShard
 from framework.errors import UserError
 from framework.logs import suppress_log
 

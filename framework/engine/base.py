@@ -17,37 +17,22 @@ from framework.distributed.world import World
 from framework.engine.config import EngineConfig
 from framework.engine.devices import Stopwatch
 from framework.engine.own_time import OwnTime
+from framework.engine.shards import TensorShard, WeightShards
 from framework.model.building.placement import Placement
 from framework.model.loss.micro_batch import MicroBatch, to_device
 from framework.model.loss.model_with_loss import Loss, ModelWithLoss
 from framework.model.structure import persistent_buffers
-from framework.optim.state import set_update_count
-
-
-@dataclass(frozen=True)
-class TensorShard:
-    """The part of a weight, or of its optimizer state, that this rank holds."""
-
-    kind: str
-    name: str
-    shape: tuple[int, ...]
-    values: Tensor
-    """A flat view: writing to it changes the engine's state."""
-    region: Region
-    copies: int = 1
-    """How many ranks hold these same values."""
-    copy: int = 0
-    """This rank's place among them."""
-
-    @property
-    def key(self) -> str:
-        return f"{self.kind}/{self.name}"
+from framework.optim.muon import Muon
+from framework.optim.state import FlatSlice, moment_names, set_update_count
+from framework.optim.user_optimizer import UserOptimizer
 
 
 @dataclass(frozen=True)
 class StepResult:
     losses: dict[str, float]
     """The loss, under that name, and its terms. Each is the sum over every rank's targets."""
+    by_source: tuple[list[float], list[float]]
+    """The summed cross-entropy of each source, and its number of targets."""
     counts: list[float]
     """The sums over the ranks of what the caller sent along."""
     grad_norm: float
@@ -63,6 +48,8 @@ class Engine(ABC):
     module: ModelWithLoss
     optimizer: torch.optim.Optimizer
     placement: Placement
+    slices: dict[str, FlatSlice]
+    """Where the optimizer has this rank's share of each trained parameter."""
     forward_is_collective = False
     """Whether a forward pass on one rank needs one on every rank."""
 
@@ -80,6 +67,24 @@ class Engine(ABC):
     @abstractmethod
     def prepare(self, module: ModelWithLoss, optimizer: Callable[[], torch.optim.Optimizer]) -> None:
         """Take over a model that was built with `placement`."""
+
+    def _use_slices(self, slices: dict[str, FlatSlice]) -> None:
+        """Call this once the optimizer has flat tensors in place of the parameters."""
+        self.slices = slices
+        if isinstance(self.optimizer, Muon):
+            self.optimizer.use_slices(list(slices.values()), partitioned=self.config.sharding.is_partitioned)
+        if isinstance(self.optimizer, UserOptimizer):
+            self.optimizer.use_slices(slices, {name: self._group_of[name] for name in slices})
+
+    def _take_optimizer(self, module: ModelWithLoss, optimizer: torch.optim.Optimizer) -> None:
+        """Call this while the optimizer still has the model's own parameters."""
+        self.module, self.optimizer, self._moments = module, optimizer, moment_names(optimizer)
+        groups = {parameter: group for group in optimizer.param_groups for parameter in group["params"]}
+        self._group_of = {name: groups[each] for name, each in self.model.named_parameters() if each in groups}
+
+    def reconfigure(self, config: EngineConfig) -> None:
+        """Take the micro-batch and the accumulation of another stage."""
+        self.config = config
 
     def use_fp32_weights(self) -> bool:
         """Compute with the master weights, under autocast. It returns whether that changes anything."""
@@ -102,24 +107,36 @@ class Engine(ABC):
         `counts` is called once the device has its work, and its numbers join the all-reduce of the losses.
         """
         for group in self.optimizer.param_groups:
-            group["lr"] = lr * group["lr_ratio"]
+            group["lr"], group["schedule_lr"] = lr * group["lr_ratio"], lr
         device, dims, sums = self.world.device, self.config.dims, dict[str, Tensor]()
+        by_source = torch.zeros(2 * self.module.loss_config.sources, dtype=torch.float64, device=device)
         weight = dims.gradient_ranks / num_targets  # Every engine averages the gradients over the ranks.
         with Stopwatch(device) as backward, self.module.splitting_rows():
             for count, micro in enumerate(micro_batches, 1):
                 loss = self._accumulate(micro, weight, scale, first=count == 1, last=count == self.config.accumulation)
                 for name, value in {**loss.terms, "loss": loss.total}.items():
                     sums[name] = sums.get(name, 0) + value.detach().double()
+                if loss.by_source is not None:
+                    by_source += loss.by_source.flatten()
             self._finish_backward()
         own_counts = to_device(np.array(counts(), np.float64) * dims.counts_rows, device)
-        statistics = torch.cat([torch.stack([*sums.values()]) * dims.counts_loss, own_counts])
+        statistics = torch.cat([torch.cat([torch.stack([*sums.values()]), by_source]) * dims.counts_loss, own_counts])
         if dims.ranks > 1:
             dist.all_reduce(statistics)
         with Stopwatch(device) as update:
             totals, norm = self._update(statistics, scale)
         finished, self._last_update = self._last_update if device.type == "cuda" else update, update
         losses, seconds = dict(zip(sums, totals, strict=False)), finished.seconds if finished else 0.0
-        return StepResult(losses, totals[len(sums) :], norm, backward.seconds, seconds, self._own_time.take())
+        rest, count = totals[len(sums) :], len(by_source) // 2
+        return StepResult(
+            losses,
+            (rest[:count], rest[count : 2 * count]),
+            rest[2 * count :],
+            norm,
+            backward.seconds,
+            seconds,
+            self._own_time.take(),
+        )
 
     @abstractmethod
     def _accumulate(self, micro: MicroBatch, weight: float, loss_scale: float, *, first: bool, last: bool) -> Loss:
@@ -157,6 +174,10 @@ class Engine(ABC):
             for name, buffer in persistent_buffers(self.model).items():
                 yield self._replicated("weight", name, buffer)
 
+    def weights(self) -> WeightShards:
+        """Views of the fp32 master weights."""
+        return WeightShards((each for each in self.shards(include_frozen=False) if each.kind == "weight"), self.world)
+
     @abstractmethod
     def _trained_shards(self, name: str, parameter: nn.Parameter) -> Iterator[TensorShard]: ...
 
@@ -167,15 +188,6 @@ class Engine(ABC):
         """A tensor that every rank holds in full."""
         values, world = tensor.detach().view(-1), self.world
         return TensorShard(kind, name, tuple(tensor.shape), values, Region.flat(0, len(values)), world.size, world.rank)
-
-    def _gathered(self, shard: TensorShard) -> Tensor:
-        """The whole tensor. This is a collective call."""
-        whole = torch.zeros(shard.shape, dtype=shard.values.dtype, device=self.world.device)
-        if shard.copy == 0:
-            own = shard.region.of(whole)
-            own.copy_(shard.values.view(own.shape))
-        dist.all_reduce(whole)
-        return whole
 
     def after_loading(self, updates: int) -> None:
         """Call this after writing to the shards. `updates` is how many steps the optimizer has taken."""

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 
 from framework.config import Config
-from framework.data.loaders.batch_schedule import BatchSchedule
+from framework.data.loaders.batch_schedule import rows_per_rank
 from framework.distributed.parallel_dims import ParallelDims, Sharding
 from framework.engine.devices import DTYPES
 from framework.engine.hardware import Hardware
@@ -39,13 +39,13 @@ class EngineConfig:
         cls,
         config: Config,
         hardware: Hardware,
-        batches: BatchSchedule,
+        dims: ParallelDims,
         cost: Cost,
         saved: int | None,
         accelerator: Any = None,
     ) -> Self:
         """`saved` is the checkpoint's micro-batch, and `accelerator` is a user's own."""
-        dims, rows = batches.dims, batches.rows_per_rank
+        rows = rows_per_rank(config, dims)
         zero = ZeroConfig.find(config.train, getattr(accelerator, "deepspeed_plugin", None))
         if zero and dims.fsdp:
             raise UserError(f"parallel asks for FSDP2, but {zero.name} sets up DeepSpeed. Start the run without it.")

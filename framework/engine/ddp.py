@@ -10,18 +10,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from framework.distributed.world import World
-from framework.engine.base import Engine, TensorShard
+from framework.engine.base import Engine
 from framework.engine.config import EngineConfig
 from framework.engine.flat import FlatWeights
 from framework.engine.graphs import GraphRunner
 from framework.engine.reducer import Reducer
+from framework.engine.shards import TensorShard
 from framework.model.building.lora import adapter_settings
 from framework.model.building.placement import Placement, Source
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_with_loss import Loss, ModelWithLoss
 from framework.model.structure import head_of, is_stock, stays_in_fp32
-from framework.optim.muon import Muon
-from framework.optim.state import moment_names, moments
+from framework.optim.state import moments
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +35,9 @@ class DDPEngine(Engine):
         device, model = self.world.device, module.model
         for tensor in (*module.parameters(), *module.buffers()):
             tensor.data = tensor.data.contiguous()
-        self.module, self.optimizer = module, optimizer()
-        self._moments = moment_names(self.optimizer)
+        self._take_optimizer(module, optimizer())
         self._weights = FlatWeights(self.optimizer, device)
-        if isinstance(self.optimizer, Muon):
-            self.optimizer.use_slices(list(self._weights.slices.values()), partitioned=False)
+        self._use_slices({name: self._weights.slices[p] for name, p in model.named_parameters() if p.requires_grad})
         self._reducer = self._join_ranks() if self.config.dims.ranks > 1 else None
         self._rounded = _frozen_to_round(model)
         rounds = self.config.working_dtype != torch.float32
@@ -82,6 +80,11 @@ class DDPEngine(Engine):
         )
         self.resources.callback(self._graphs.release)
 
+    def reconfigure(self, config: EngineConfig) -> None:
+        super().reconfigure(config)
+        if self._graphs:
+            self._graphs.release()
+
     def _autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.world.device.type, self.config.dtype) if self._autocasts else nullcontext()
 
@@ -103,7 +106,7 @@ class DDPEngine(Engine):
             with self._autocast():
                 loss = self.module(micro)
             (loss.total * weight).backward()
-        return Loss(loss.total.detach(), loss.terms)
+        return loss._replace(total=loss.total.detach())
 
     def _finish_backward(self) -> None:
         if self._reducer:

@@ -12,7 +12,7 @@ from typing import Any, Self
 import psutil
 import torch
 
-from framework.config.schema import TrainConfig
+from framework.config.train import TrainConfig
 from framework.distributed.world import World
 from framework.logs import counted
 from framework.model.loss.cross_entropy import matmul

@@ -9,15 +9,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from framework.distributed.world import World
-from framework.engine.base import Engine, TensorShard
+from framework.engine.base import Engine
 from framework.engine.config import EngineConfig
 from framework.engine.sharded_model import ShardedModel
+from framework.engine.shards import TensorShard
 from framework.model.building.placement import Placement, Source, fill_with_stand_in, taken_from
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_with_loss import Loss, ModelWithLoss
 from framework.model.structure import is_stock, meta_copy, persistent_buffers
-from framework.optim.muon import Muon
-from framework.optim.state import FlatSlice, moment_names, moments
+from framework.optim.state import FlatSlice, moments
 
 
 class FSDPEngine(Engine):
@@ -31,19 +31,18 @@ class FSDPEngine(Engine):
         self.placement = _Sharding(config, world)
 
     def prepare(self, module: ModelWithLoss, optimizer: Callable[[], torch.optim.Optimizer]) -> None:
-        self.module, self.optimizer, self._sharded = module, optimizer(), self.placement.sharded
-        self._moments, shards = moment_names(self.optimizer), self._sharded.shards
-        self._slices = {
+        self._take_optimizer(module, optimizer())
+        self._sharded, shards = self.placement.sharded, self.placement.sharded.shards
+        slices = {
             name: FlatSlice(shard.parameter.shape, nn.Parameter(shard.values), 0, shard.region)
             for name, shard in shards.items()
             if shard.parameter.requires_grad
         }
-        flats = {shards[name].parameter: part.flat for name, part in self._slices.items()}
+        flats = {shards[name].parameter: part.flat for name, part in slices.items()}
         for group in self.optimizer.param_groups:
             group["params"] = [flats[parameter] for parameter in group["params"]]
-        if isinstance(self.optimizer, Muon):
-            self.optimizer.use_slices(list(self._slices.values()), partitioned=True)
-        shares = [1 / shards[name].copies for name in self._slices]
+        self._use_slices(slices)
+        shares = [1 / shards[name].copies for name in self.slices]
         self._shares = torch.tensor(shares, dtype=torch.float64, device=self.world.device)
         self.resources.enter_context(self.model.register_forward_hook(self._after_model_call))
         self.resources.enter_context(self._own_time.leave_out_gathering(self.model))
@@ -67,10 +66,10 @@ class FSDPEngine(Engine):
 
     def _finish_backward(self) -> None:
         for name, gradient in self._sharded.take_gradients().items():
-            self._slices[name].flat.grad = gradient
+            self.slices[name].flat.grad = gradient
 
     def _update(self, statistics: Tensor, loss_scale: float) -> tuple[list[float], float]:
-        gradients: list[Any] = [part.flat.grad for part in self._slices.values()]
+        gradients: list[Any] = [part.flat.grad for part in self.slices.values()]
         # On CPU a norm in fp32 loses digits.
         norms = torch._foreach_norm(gradients, dtype=torch.float64 if self.world.device.type == "cpu" else None)
         squares = (torch.stack(norms).double().square() * self._shares).sum(0, keepdim=True)
@@ -82,7 +81,7 @@ class FSDPEngine(Engine):
         return sums, norm
 
     def _trained_shards(self, name: str, parameter: nn.Parameter) -> Iterator[TensorShard]:
-        flat = self._slices[name].flat
+        flat = self.slices[name].flat
         state = moments(self.optimizer, flat, self._moments[self._sharded.shards[name].parameter])
         for kind, values in {"weight": flat.detach(), **state}.items():
             yield self._shard(kind, name, values)
@@ -99,8 +98,8 @@ class FSDPEngine(Engine):
         """Frozen weights were rounded and have not changed, so the user's own stay."""
         given = self.placement.given
         assert given is not None
-        for name, part in self._slices.items():
-            given.get_parameter(name).copy_(self._gathered(self._shard("weight", name, part.flat)))
+        for name, part in self.slices.items():
+            given.get_parameter(name).copy_(self._shard("weight", name, part.flat).gathered(self.world))
         for name, buffer in persistent_buffers(self.model).items():
             given.get_buffer(name).copy_(buffer)
 

@@ -194,7 +194,7 @@ def _as_obstacle(run: Callable[[], Loss]) -> Loss:
         raise _CannotRecord(f"the capture fails ({first_line(error)})") from None
 
 
-def _shapes(micro: MicroBatch) -> Hashable:
+def _shapes(micro: MicroBatch) -> tuple[Any, ...]:
     return tuple(part.shape if isinstance(part, Tensor) else part for part in micro)
 
 

@@ -15,15 +15,15 @@ from torch import Tensor, nn
 
 from framework.distributed.region import Region
 from framework.distributed.world import World
-from framework.engine.base import Engine, TensorShard
+from framework.engine.base import Engine
 from framework.engine.config import EngineConfig
+from framework.engine.shards import TensorShard
 from framework.errors import RunError
 from framework.model.building.placement import Placement
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_with_loss import Loss, ModelWithLoss
 from framework.model.structure import blocks_of, shape_of
-from framework.optim.muon import Muon
-from framework.optim.state import FlatSlice, moment_names, moments
+from framework.optim.state import FlatSlice, moments
 
 
 class ZeroEngine(Engine):
@@ -34,17 +34,15 @@ class ZeroEngine(Engine):
         self.placement = Placement(config.dtype, world)
 
     def prepare(self, module: ModelWithLoss, optimizer: Callable[[], torch.optim.Optimizer]) -> None:
-        self.module, self.optimizer = module, optimizer()
+        self._take_optimizer(module, optimizer())
         # Stage 1 in bf16 copies a small group together with the next one to reduce them, however large that is.
         self.optimizer.param_groups.sort(key=lambda group: -sum(shape_of(p).numel() for p in group["params"]))
-        self._moments = moment_names(self.optimizer)
         self._engine, _ = self.accelerator.prepare(module, self.optimizer)
         self.resources.callback(self._engine.destroy)
         self._zero = self._engine.optimizer
         self._slices = dict(self._locate())
         self._check_slices()
-        if isinstance(self.optimizer, Muon):
-            self.optimizer.use_slices(list(self._slices.values()), partitioned=True)
+        self._use_slices({name: self._slices[p] for name, p in self.model.named_parameters() if p.requires_grad})
 
     def _locate(self) -> Iterator[tuple[nn.Parameter, FlatSlice]]:
         """Where this rank's share of each trained parameter lies in the optimizer's flat tensors."""
@@ -102,7 +100,7 @@ class ZeroEngine(Engine):
         self._engine.set_gradient_accumulation_boundary(last)
         with self._own_time.counting():
             loss = self._engine(micro)
-        self._engine.backward(loss.total * (weight * self.config.accumulation))  # DeepSpeed divides by that.
+        self._engine.backward(loss.total * weight, scale_wrt_gas=False)
         return loss
 
     def _update(self, statistics: Tensor, loss_scale: float) -> tuple[list[float], float]:
@@ -121,7 +119,7 @@ class ZeroEngine(Engine):
         weights = {}
         for shard in self.shards(include_frozen=True):
             if shard.kind == "weight" and shard.values.is_floating_point():
-                weights[shard.name] = self._gathered(shard).float().cpu()
+                weights[shard.name] = shard.gathered(self.world).float().cpu()
         self.resources.close()
         for name, parameter in self.model.named_parameters():
             parameter.data = weights.pop(name, parameter.data).to(home)

@@ -8,8 +8,9 @@ from typing import Any, Self
 
 from framework.config import Config
 from framework.config.loading import read_mapping
+from framework.config.optimizer import OptimizerConfig
 from framework.config.presets import find_preset
-from framework.config.schema import OptimizerConfig, TrainConfig
+from framework.config.train import TrainConfig
 from framework.distributed.parallel_dims import ParallelDims, Sharding
 from framework.engine.zero_options import put, screen, validate
 from framework.errors import UserError

@@ -14,10 +14,10 @@ from framework.data.isolation import choose_isolation
 from framework.data.prepare.pipeline import prepare
 from framework.data.sampling.corpus import open_corpus
 from framework.errors import UserError
-from framework.inference.harness import Harness
 from framework.inference.load import LoadedModel, builder_of, load, tokenizer_of, window_of
 from framework.inference.model_source import RUNNING_KEYS, ModelSource
 from framework.logs import console
+from framework.model.harness import Harness, scorer_of
 from framework.model.probes.isolation import obstacle_to_isolation
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ def score_model(name: str, overrides: Sequence[str], paths: Sequence[str], tasks
     on_text = not tasks or paths or any(override.startswith("data.validation") for override in overrides)
     allowed = RUNNING_KEYS + _SHARED_KEYS + (_TEXT_KEYS if on_text else ())
     source = ModelSource.find(name, [*_as_overrides(paths), *overrides], allowed)
-    harness = Harness(tasks) if tasks else None
+    harness = Harness(tasks, "--tasks") if tasks else None
     tokenizer = tokenizer_of(source)
     builder = builder_of(source, tokenizer)
     window = window_of(source, builder.meta_model)
@@ -43,7 +43,16 @@ def score_model(name: str, overrides: Sequence[str], paths: Sequence[str], tasks
     data = _prepared(source, tokenizer, window) if on_text else None
     with load(source, tokenizer, builder) as loaded:
         figures = _score_text(loaded, source, data) if data else {}
-        return figures | (harness.score(loaded, source) if harness else {})
+        return figures | (harness.score(_scorer(loaded, source)) if harness else {})
+
+
+def _scorer(loaded: LoadedModel, source: ModelSource) -> Any:
+    micro_batch, knows_window = (
+        source.config.train.micro_batch_size,
+        source.has_run or "data.seq_len" in source.overridden,
+    )
+    window, batch_size = loaded.window if knows_window else None, 1 if micro_batch == "auto" else micro_batch
+    return scorer_of(loaded.call, loaded.tokenizer, loaded.world.device, window, batch_size)
 
 
 def _as_overrides(paths: Sequence[str]) -> list[str]:
@@ -53,7 +62,7 @@ def _as_overrides(paths: Sequence[str]) -> list[str]:
 
 
 def _prepared(source: ModelSource, tokenizer: Any, window: int) -> DataConfig:
-    data = source.config.data.model_copy(update={"seq_len": window})
+    data = source.config.data.at_context(window)
     if data.validation_sources:  # The training sources may be out of reach.
         data = data.model_copy(update={"sources": (), "stages": ()})
     elif not (data.validation and data.sources):

@@ -68,6 +68,13 @@ def tokenizer_of(source: ModelSource, *, required: bool = True) -> Any:
 
 
 def builder_of(source: ModelSource, tokenizer: Any) -> ModelBuilder:
+    """The config's last stage is the one that the weights come from."""
+    builder = _first_stage_builder(source, tokenizer)
+    builder.stages.apply(builder.meta_model, -1)
+    return builder
+
+
+def _first_stage_builder(source: ModelSource, tokenizer: Any) -> ModelBuilder:
     config, folder = source.config, Path(source.files)
     if (folder / ADAPTER_CONFIG).exists() or (config.model.factory and source.checkpoint):
         return ModelBuilder(config, tokenizer)
@@ -98,7 +105,7 @@ def load(source: ModelSource, tokenizer: Any, builder: ModelBuilder) -> Iterator
             _restore(model, source.checkpoint)
         elif (Path(source.files) / ADAPTER_CONFIG).exists():
             model = _adapted(model, Path(source.files))
-        model.to(world.device).eval()
+        builder.stages.apply(model.to(world.device).eval(), -1)
         window = window_of(source, model)
         trial = Trial(builder.tokens, window, world.device)
         with closing(ModelWithLoss(model)) as module:

@@ -100,5 +100,11 @@ def _for_inference(tree: dict[str, Any], folder: Path, checkpoint: Checkpoint | 
     elif checkpoint:
         model |= {key: trained[key] for key in ("factory", "factory_args")}
     seed, added = tree.get("run", {}).get("seed", 0), tree.get("tokenizer", {}).get("add_tokens", [])
+    stage = checkpoint.manifest.get("stage", {}).get("index") if checkpoint else provenance_of(folder).get("stage")
+    stages = tree.get("train", {}).get("stages", [])[: stage or 0]
+    for seq_len in filter(None, (each["seq_len"] for each in stages)):
+        tree["data"]["seq_len"] = seq_len
+    # An export of all weights has its stage's settings in its own config.
+    train = {"stages": stages if checkpoint or "pretrained" in model else []}
     kept = {section: tree[section] for section in ("data", "eval") if section in tree}
-    return kept | {"model": model, "run": {"seed": seed}, "tokenizer": {"add_tokens": added}}
+    return kept | {"model": model, "train": train, "run": {"seed": seed}, "tokenizer": {"add_tokens": added}}

@@ -131,7 +131,7 @@ class Cost:
             score_bytes=seq_len * _bytes_per_key(shape, config.model.attention, device),
             has_mask=isolates and device == "cpu" and bool(layer_sizes(shape, "num_attention_heads")),
             head_flops=0 if head is None else _passes(head) * head.numel(),
-            chunked=_expects_chunked_loss(meta_model, config.model),
+            chunked=not config.train.loss and _expects_chunked_loss(meta_model, config.model),
         )
 
     @property

@@ -14,6 +14,7 @@ from framework.optim.groups import Role
 
 # The authors of the state-space models exempt these from decay; transformers' ports drop the mark.
 _STATE_SPACE_PARAMETERS = {"A_log", "D", "dt_bias"}
+CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "block_size")
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 
 
@@ -89,7 +90,7 @@ def context_of(model: object) -> int | None:
     config = getattr(model, "config", None)
     if isinstance(config, PreTrainedConfig):
         config = config.get_text_config()
-    limits = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len", "block_size"))
+    limits = (getattr(config, name, None) for name in CONTEXT_KEYS)
     return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
 
@@ -97,8 +98,13 @@ def attention_of(model: nn.Module) -> str:
     return getattr(getattr(model, "config", None), "_attn_implementation", None) or "its own"
 
 
+def expert_count(model: nn.Module) -> int:
+    """The experts in each block of a mixture, or 0."""
+    return next((count for count in settings_named(model, _EXPERT_COUNTS) if isinstance(count, int) and count > 1), 0)
+
+
 def has_experts(model: nn.Module) -> bool:
-    return any(isinstance(count, int) and count > 1 for count in settings_named(model, _EXPERT_COUNTS))
+    return expert_count(model) > 0
 
 
 def accepts_keyword(model: nn.Module, name: str) -> bool:
@@ -139,6 +145,14 @@ def parameter_roles(model: nn.Module) -> dict[nn.Parameter, Role]:
         else:
             roles[parameter] = "embedding" if parameter in embeddings else "head" if parameter is head else "matrix"
     return roles
+
+
+def parameter_names(model: nn.Module) -> dict[nn.Parameter, list[str]]:
+    """A tied parameter has several names. Checkpoints use the first."""
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+    return names
 
 
 def has_fp32_weights(model: nn.Module) -> bool:

@@ -11,12 +11,12 @@ import psutil
 import torch
 from accelerate.utils import patch_environment
 
-from framework.config.schema import OptimizerConfig
+from framework.config.optimizer import OptimizerConfig
 from framework.distributed.parallel_dims import ParallelDims, Sharding
 from framework.distributed.world import World
 from framework.errors import UserError, first_line
-from framework.optim.groups import Role, parameter_groups
 from framework.optim.muon import Muon
+from framework.optim.user_optimizer import OptimizerFactory, UserOptimizer
 
 log = logging.getLogger(__name__)
 
@@ -24,16 +24,19 @@ _OPS = {"fused_adam": "FusedAdam", "cpu_adam": "DeepSpeedCPUAdam"}
 
 
 def build_optimizer(
-    roles: dict[torch.nn.Parameter, Role],
+    groups: list[dict[str, Any]],
     config: OptimizerConfig,
     world: World,
     dims: ParallelDims,
     dtype: torch.dtype,
     sharding: Sharding,
+    factory: OptimizerFactory | None,
 ) -> torch.optim.Optimizer:
     """`dtype` is that of the forward pass."""
-    groups = parameter_groups(roles, config)
     settings: dict[str, Any] = {"lr": config.lr, "betas": config.betas, "eps": config.eps}
+    if factory:
+        log.info("Optimizer: %s, on %s", config.factory, "flat tensors" if factory.is_elementwise else "whole tensors")
+        return UserOptimizer(groups, factory)
     if config.name == "muon":
         log.info("Optimizer: Muon for the hidden matrices, and torch's fused AdamW for the rest")
         return Muon(groups, config, dims, world.device, dtype)

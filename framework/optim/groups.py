@@ -1,26 +1,53 @@
-"""Sorting parameters into the optimizer's groups by the roles that `model.structure.parameter_roles` gives them."""
+"""Sorting parameters into the optimizer's groups by their roles in the model and by `optimizer.groups`."""
 
+import difflib
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 from torch import nn
 
-from framework.config.schema import OptimizerConfig
+from framework.config.optimizer import OptimizerConfig, ParameterGroup
+from framework.errors import UserError
 
 Role = Literal["matrix", "conv", "embedding", "head", "no_decay"]
+Names = Mapping[nn.Parameter, Sequence[str]]
 
 
-def parameter_groups(roles: dict[nn.Parameter, Role], config: OptimizerConfig) -> list[dict[str, Any]]:
+def parameter_groups(roles: dict[nn.Parameter, Role], names: Names, config: OptimizerConfig) -> list[dict[str, Any]]:
     """Each group's learning rate is the schedule's, times its `lr_ratio`."""
     decaying = {"matrix", "conv", "head"} | ({"embedding"} if config.decay_embeddings else set())
-    members: dict[tuple[bool, bool], list[nn.Parameter]] = {}
+    rules = _rules({parameter: names[parameter] for parameter in roles}, config)
+    members: dict[object, dict[str, Any]] = {}
     for parameter, role in roles.items():
-        members.setdefault((role in decaying, role == "matrix" and config.name == "muon"), []).append(parameter)
-    return [
-        {
-            "params": parameters,
-            "weight_decay": config.weight_decay if decays else 0.0,
-            "orthogonalize": orthogonalize,
-            "lr_ratio": config.muon_lr_ratio if orthogonalize else 1.0,
-        }
-        for (decays, orthogonalize), parameters in members.items()
-    ]
+        rule, orthogonalize = rules.get(parameter), role == "matrix" and config.name == "muon"
+        decay = config.weight_decay if role in decaying else 0.0
+        ratio = config.muon_lr_ratio if orthogonalize else 1.0
+        if rule:
+            decay, ratio = decay if rule.weight_decay is None else rule.weight_decay, ratio * rule.lr_ratio
+        settings = {"weight_decay": decay, "orthogonalize": orthogonalize, "lr_ratio": ratio}
+        members.setdefault((role in decaying, *settings.values()), {"params": [], **settings})["params"].append(
+            parameter
+        )
+    return list(members.values())
+
+
+def _rules(trained: Names, config: OptimizerConfig) -> dict[nn.Parameter, ParameterGroup]:
+    rules: dict[nn.Parameter, ParameterGroup] = {}
+    for index, group in enumerate(config.groups):
+        key = f"optimizer.groups.{index}"
+        if not (own := [each for each in matching(group.match, trained, key, "that trains") if each not in rules]):
+            raise UserError(f"{key} has no effect, since the groups above it take all that it matches. Move it up.")
+        rules |= dict.fromkeys(own, group)
+    return rules
+
+
+def matching(glob: str, names: Names, key: str, kind: str = "of the model") -> list[nn.Parameter]:
+    """The parameters that the glob under `key` matches by any of their names. There must be one."""
+    if found := [each for each, aliases in names.items() if any(fnmatchcase(name, glob) for name in aliases)]:
+        return found
+    known = [name for aliases in names.values() for name in aliases]
+    nearest = difflib.get_close_matches(glob.strip("*"), known, 3, cutoff=0)
+    raise UserError(
+        f"{key}: '{glob}' matches no parameter {kind}. It must match a whole name, such as {', '.join(nearest)}."
+    )

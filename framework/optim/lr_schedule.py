@@ -1,12 +1,14 @@
 """The learning rate as a pure function of the step."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
-from framework.config.schema import ScheduleConfig
+from framework.config.optimizer import ScheduleConfig
 from framework.config.values import Span
-from framework.progress import StepRates
+from framework.progress import Timeline
 
 
 @dataclass(frozen=True)
@@ -21,21 +23,27 @@ class LRSchedule:
     total: int
     first_period: int = 0
     period_multiplier: int = 1
+    clock: Callable[[int], float] = float
+    """Where a step lies in the cycles' unit, counted in steps of the first stage."""
 
     @classmethod
-    def of(cls, config: ScheduleConfig, peak: float, rates: StepRates, total: int, branch: tuple[int, float]) -> Self:
+    def of(cls, config: ScheduleConfig, peak: float, timeline: Timeline, total: int, branch: tuple[int, float]) -> Self:
         """`branch` is the step and the learning rate at which this run left its parent."""
         floor = peak * config.min_lr_ratio
         if config.name == "cooldown":
             step, lr = branch
             return cls(config.name, lr, min(floor, lr), 0, step, total)
-        warmup = hold = rates.steps(config.warmup, "schedule.warmup", total)
+        warmup = hold = timeline.steps(config.warmup, "schedule.warmup", total)
         if config.name == "constant":
             hold = total
         elif config.name == "wsd":
-            hold = max(warmup, total - rates.steps(config.decay or Span(20, "%"), "schedule.decay", total))
-        period = rates.steps(config.first_period, "schedule.first_period", total) if config.first_period else 0
-        return cls(config.name, peak, floor, warmup, hold, total, period, config.period_multiplier or 1)
+            hold = max(warmup, total - timeline.last_steps(config.decay or Span(20, "%"), "schedule.decay", total))
+        if not config.first_period:
+            return cls(config.name, peak, floor, warmup, hold, total)
+        cycle = config.first_period, "schedule.first_period", total
+        period = Timeline(timeline.rates[:1]).steps(*cycle)
+        clock = partial(_in_first_stage_steps, timeline, timeline.per_step(*cycle))
+        return cls(config.name, peak, floor, warmup, hold, total, period, config.period_multiplier or 1, clock)
 
     @property
     def flaw(self) -> str | None:
@@ -54,13 +62,20 @@ class LRSchedule:
             return self.peak * step / self.warmup
         if step <= self.hold:
             return self.peak
-        done = self._cycle(step - self.hold - 1) if self.first_period else (step - self.hold) / (self.total - self.hold)
+        if self.first_period:
+            done = self._cycle(self.clock(step - 1) - self.clock(self.hold))
+        else:
+            done = (step - self.hold) / (self.total - self.hold)
         left = (1 + math.cos(math.pi * done)) / 2 if self.name.startswith("cosine") else 1 - done
         return self.floor + (self.peak - self.floor) * left
 
-    def _cycle(self, steps: int) -> float:
+    def _cycle(self, steps: float) -> float:
         """How much of the present cycle is over. Each cycle starts at the peak."""
         period = self.first_period
         while steps >= period and self.period_multiplier > 1:
             steps, period = steps - period, period * self.period_multiplier
         return steps % period / period
+
+
+def _in_first_stage_steps(timeline: Timeline, rates: list[float], step: int) -> float:
+    return sum(steps * (rate / rates[0]) for steps, rate in zip(timeline.lengths(step), rates, strict=True))

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from framework.config.schema import OptimizerConfig
+from framework.config.optimizer import OptimizerConfig
 from framework.distributed.parallel_dims import ParallelDims
 from framework.distributed.region import Region
 from framework.optim.exchange import Exchange, Stack

@@ -29,7 +29,7 @@ class FlatSlice:
 def moments(optimizer: torch.optim.Optimizer, weight: Tensor, names: tuple[str, ...]) -> dict[str, Tensor]:
     """The state that has `weight`'s shape. Optimizers create it in their first step; a resume needs it before."""
     state = optimizer.state[weight]
-    if not state:
+    if names and not state:
         # torch's fused kernel counts in a tensor, DeepSpeed's in an int.
         state["step"] = torch.zeros((), device=weight.device) if isinstance(optimizer, torch.optim.AdamW) else 0
         state.update({name: torch.zeros_like(weight) for name in names})
@@ -38,8 +38,9 @@ def moments(optimizer: torch.optim.Optimizer, weight: Tensor, names: tuple[str, 
 
 def moment_names(optimizer: torch.optim.Optimizer) -> dict[Tensor, tuple[str, ...]]:
     """What the optimizer keeps for each parameter. Ask before ZeRO puts flat tensors in their place."""
+    adams = getattr(optimizer, "moment_names", ("exp_avg", "exp_avg_sq"))
     return {
-        parameter: ("momentum",) if group["orthogonalize"] else ("exp_avg", "exp_avg_sq")
+        parameter: ("momentum",) if group["orthogonalize"] else adams
         for group in optimizer.param_groups
         for parameter in group["params"]
     }

@@ -1,16 +1,18 @@
 """How many steps a run will take and how much of each source it will read, estimated without tokenizing."""
 
 import logging
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
 from framework.config import Config
-from framework.config.data import DataConfig
+from framework.data.loaders.batch_schedule import BatchSchedule, start_key
+from framework.data.loaders.corpus import open_corpora
+from framework.data.order import share_seen_twice
 from framework.data.prepare.estimate import BYTES_PER_TOKEN, Estimate, estimate_tokens
-from framework.data.sampling.corpus import open_corpus
 from framework.errors import Failure, UserError
-from framework.progress import StepRates
+from framework.progress import StepRates, UncountedUnitError
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,17 @@ class SourceBudget:
     share: float | None = None
     """Its share of the run's samples."""
     epochs: float | None = None
+    seen_twice: float | None = None
+    """The expected share of its tokens that the run reads more than once."""
+
+
+@dataclass(frozen=True)
+class StageBudget:
+    first_step: int
+    steps: int
+    global_batch_size: int
+    seq_len: int
+    tokens: int
 
 
 @dataclass(frozen=True)
@@ -33,39 +46,62 @@ class DataBudget:
     sources: dict[str, SourceBudget]
     counted: bool
     """Whether the sources' sizes come from their token stores, and not from an estimate."""
+    stages: list[StageBudget] = field(default_factory=list)
+    """Those that take a step."""
 
 
-def plan_data_budget(config: Config, tokenizer: Any, isolated: bool, notes: list[str]) -> DataBudget:
-    """What cannot be told goes into `notes`."""
-    data, batch_size = config.data, config.train.global_batch_size
+def plan_data_budget(
+    config: Config, tokenizer: Any, isolated: bool, pinned: Mapping[str, int], notes: list[str]
+) -> DataBudget:
+    """`pinned` is as for `BatchSchedule.of`. What cannot be told goes into `notes`."""
+    data = config.data
     estimates = {name: _estimate(name, config, tokenizer, notes) for name in data.training_sources}
-    rows: dict[str, float | None]
+    rows: dict[int, dict[str, float | None]]
     exact = tokenizer is not None and all(estimate.exact for estimate in estimates.values() if estimate)
-    if corpus := exact and estimates and _prepared(config, tokenizer, isolated):
-        rows = {name: len(layout) for name, layout in corpus.training.items()}
-        widths = {name: layout.tokens_per_row for name, layout in corpus.training.items()}
-        rates = corpus.rates(batch_size)
+    if corpora := exact and estimates and _prepared(config, tokenizer, isolated):
+        rows = {size: {name: len(each) for name, each in corpus.training.items()} for size, corpus in corpora.items()}
+        widths = {name: layout.tokens_per_row for name, layout in corpora[data.seq_len].training.items()}
     else:
         kept = 1 - ((data.validation and data.validation.fraction) or 0)
-        rows = {name: None if size is None else kept * size.tokens / data.seq_len for name, size in estimates.items()}
-        widths = dict.fromkeys(rows, data.seq_len)
-        all_rows = sum(filter(None, rows.values())) if all(rows.values()) else 0
-        rates = StepRates(batch_size * data.seq_len, None, batch_size / all_rows if all_rows else None)
+        rows = {
+            size: {name: each and kept * each.tokens / size for name, each in estimates.items()}
+            for size in config.contexts
+        }
+        widths = dict.fromkeys(estimates, data.seq_len)
         if not data.packing or any(source.has_examples for source in data.sources):
             notes.append("Rows are taken to be full, although padding leaves fewer tokens in a step.")
-    sources = {name: SourceBudget(None if n is None else round(n * widths[name])) for name, n in rows.items()}
+
+    def rates_of(batch_size: int, seq_len: int) -> StepRates:
+        if corpora:
+            return corpora[seq_len].rates(batch_size)
+        all_rows = sum(filter(None, rows[seq_len].values())) if all(rows[seq_len].values()) else 0
+        return StepRates(batch_size * seq_len, None, batch_size / all_rows if all_rows else None)
+
+    sources = {
+        name: SourceBudget(None if n is None else round(n * widths[name])) for name, n in rows[data.seq_len].items()
+    }
     try:
-        steps = rates.steps(config.train.duration, "train.duration")
-        starts = [min(steps, rates.steps(stage.start, "data.stages", steps)) for stage in data.stages]
-    except UserError:
-        if corpus:
+        schedule = BatchSchedule.of(config, rates_of, pinned)
+    except UncountedUnitError:
+        if corpora:
             raise
         notes.append("The number of steps depends on a count of words or epochs that `pretrain prepare` will give.")
         return DataBudget(None, None, sources, counted=False)
-    for name, share in _shares(data, rows, [0, *starts, steps]).items():
-        epochs = share * steps * batch_size / count if (count := rows[name]) else None
-        sources[name] = replace(sources[name], share=share, epochs=epochs)
-    return DataBudget(steps, round(steps * rates.tokens), sources, counted=bool(corpus))
+    steps, timeline = schedule.total_steps, schedule.timeline
+    drawn = {seq_len: _samples(schedule, seq_len, rows[seq_len]) for seq_len in rows}
+    for name in sources if all(drawn.values()) else ():
+        share = sum(each[name] for each in drawn.values()) / sum(schedule.consumed(steps, size) for size in drawn)
+        sources[name] = replace(sources[name], share=share)
+        if epochs := [drawn[size][name] / count for size in drawn if (count := rows[size][name])]:
+            sources[name] = replace(sources[name], epochs=sum(epochs), seen_twice=share_seen_twice(epochs))
+    stages = [
+        StageBudget(start + 1, length, own.train.global_batch_size, own.data.seq_len, round(length * rates.tokens))
+        for own, start, length, rates in zip(
+            schedule.stages, timeline.starts, timeline.lengths(steps), timeline.rates, strict=True
+        )
+        if length
+    ]
+    return DataBudget(steps, timeline.planned(steps).tokens, sources, bool(corpora), stages)
 
 
 def _estimate(name: str, config: Config, tokenizer: Any, notes: list[str]) -> Estimate | None:
@@ -82,24 +118,24 @@ def _estimate(name: str, config: Config, tokenizer: Any, notes: list[str]) -> Es
 
 def _prepared(config: Config, tokenizer: Any, isolated: bool) -> Any:
     try:
-        return open_corpus(config.data, tokenizer, seed=0, isolated=isolated)
+        return open_corpora(config, config.data, tokenizer, isolated)
     except UserError as error:  # The plan then says that its sizes are estimates.
         log.debug("The corpus is not prepared: %s", error)
         return None
 
 
-def _shares(data: DataConfig, rows: dict[str, float | None], edges: list[int]) -> dict[str, float]:
-    """Each source's share over all stages, which begin and end at the steps in `edges`. Empty if unknown."""
+def _samples(schedule: BatchSchedule, seq_len: int, rows: dict[str, float | None]) -> dict[str, float]:
+    """How many samples of this length each source gives, over all stages of the mixture. Empty if unknown."""
+    data, steps = schedule.stages[0].data, schedule.total_steps
     first = {name: rows[name] if s.weight is None else s.weight for name, s in data.training_sources.items()}
-    if len(first) == 1:
-        return dict.fromkeys(first, 1.0)
     known = {name: weight for name, weight in first.items() if weight is not None}
+    if len(first) == 1:
+        return dict.fromkeys(first, schedule.consumed(steps, seq_len))
     if len(known) < len(first) or not any(known.values()):
         return {}
-    if edges != sorted(edges):
-        raise UserError("data.stages must be in the order of their starts: swap them.")
+    starts = [min(steps, schedule.starts[start_key("data", stage.start)]) for stage in data.stages]
+    edges = [schedule.consumed(step, seq_len) for step in (0, *starts, steps)]
     phases = list(zip([known, *(stage.weights for stage in data.stages)], pairwise(edges), strict=True))
     return {
-        name: sum((stop - start) * w.get(name, 0) / sum(w.values()) for w, (start, stop) in phases) / edges[-1]
-        for name in first
+        name: sum((stop - start) * w.get(name, 0) / sum(w.values()) for w, (start, stop) in phases) for name in first
     }

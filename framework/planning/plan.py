@@ -13,7 +13,7 @@ from framework.checkpoint.resume_point import ResumePoint, find_resume_point
 from framework.config import Config
 from framework.config.schema import ParallelConfig
 from framework.data.isolation import choose_isolation
-from framework.data.loaders.batch_schedule import BatchSchedule
+from framework.data.loaders.batch_schedule import rows_per_rank
 from framework.distributed.parallel_dims import ParallelDims
 from framework.engine.config import EngineConfig
 from framework.engine.hardware import Hardware
@@ -28,7 +28,7 @@ from framework.planning.layouts import fsdp_layouts
 from framework.planning.traffic import step_flops, traffic_of
 from framework.storage.run_folder import RunFolder
 from framework.training.milestones import saves_on_the_way
-from framework.training.spec import RunSpec
+from framework.training.spec import RunSpec, StageSpec
 
 _PRESETS = (None, "zero1", "zero2", "zero3")
 _OFFLOADING_PRESETS = ("zero2_offload", "zero3_offload")
@@ -92,11 +92,18 @@ def make_plan(config: Config, hardware: Hardware, mfu: float) -> Plan:
     with without_weights():
         sized = stand_in_tokenizer(config) if tokenizer is None else tokenizer
         spec = RunSpec.of(config, resume_point, hardware, lambda _: sized)
-    cost, precision = spec.cost, spec.engine.precision
+    longest = max(spec.stages_to_come, key=lambda stage: (stage.cost.seq_len, stage.config.train.global_batch_size))
+    cost, precision = longest.cost, spec.engine.precision
+    if config.train.stages:
+        shape = f"{longest.config.train.global_batch_size:,} x {cost.seq_len:,}"
+        notes.append(f"The memory is that of the stage with the longest rows, which has {shape} tokens.")
     if hardware.gpu and precision == "fp32":
         notes.append("The peak FLOP/s are those of half precision, so fp32 will take at least twice this time.")
-    budget = plan_data_budget(config, tokenizer, choose_isolation(config.data, resume_point.state.isolated), notes)
-    sizer = _Sizer(spec, hardware, budget.steps, psutil.Process().memory_info().rss)
+    isolated = choose_isolation(config.data, resume_point.state.isolated)
+    budget = plan_data_budget(config, tokenizer, isolated, spec.pinned.steps, notes)
+    costs = {stage.config.data.seq_len: stage.cost for stage in spec.stages if isinstance(stage, StageSpec)}
+    flops = sum(stage.tokens * costs.get(stage.seq_len, cost).flops_per_token for stage in budget.stages)
+    sizer = _Sizer(spec, longest, hardware, budget.steps, psutil.Process().memory_info().rss)
     configured = sizer.setting(config.train.deepspeed, config.model.gradient_checkpointing, config.parallel)
     recomputing = False, config.model.gradient_checkpointing or True
     rows = ParallelConfig(sequence=config.parallel.sequence)
@@ -118,7 +125,7 @@ def make_plan(config: Config, hardware: Hardware, mfu: float) -> Plan:
         node_bytes(spec, hardware.ranks_on_host, hardware.device),
         peak,
         mfu,
-        budget.tokens * cost.flops_per_token / (mfu * peak) / 3600 if budget.tokens and cost.flops_per_token else None,
+        flops / (mfu * peak) / 3600 or None,
         notes,
     )
 
@@ -162,7 +169,7 @@ def _proposals(sizer: "_Sizer", configured: Setting, recomputing: tuple[bool | s
     own = sizer.possible(product([None], recomputing, [configured.parallel] if configured.parallel.uses_fsdp else []))
     if sizer.hardware.ranks == 1:
         return own
-    layouts = list(fsdp_layouts(sizer.spec.builder.meta_model, sizer.hardware, sizer.spec.config.data.seq_len))
+    layouts = list(fsdp_layouts(sizer.spec.builder.meta_model, sizer.hardware, sizer.stage.config.data.seq_len))
     for recompute in recomputing:
         fitting = [each for each in sizer.possible(product([None], [recompute], layouts)) if each.engine.fits]
         best = min(fitting, key=lambda setting: setting.step_flops, default=None)
@@ -186,6 +193,7 @@ def _fastest(settings: list[Setting], configured: Setting) -> Setting | None:
 @dataclass(frozen=True)
 class _Sizer:
     spec: RunSpec
+    stage: StageSpec
     hardware: Hardware
     steps: int | None
     process: int
@@ -201,20 +209,23 @@ class _Sizer:
 
     def setting(self, deepspeed: str | None, recompute: bool | str, parallel: ParallelConfig) -> Setting:
         """What the trainer would choose with these keys changed, at the configured precision."""
-        spec, hardware, config = self.spec, self.hardware, self.spec.config
+        spec, hardware, config = self.spec, self.hardware, self.stage.config
         train = config.train.model_copy(update={"deepspeed": deepspeed, "precision": spec.engine.precision})
         model = config.model.model_copy(update={"gradient_checkpointing": recompute})
         changed = config.model_copy(update={"train": train, "model": model, "parallel": parallel})
         if conflict := changed.layout_conflict():
             raise UserError(conflict)
-        batches = BatchSchedule.of(changed, ParallelDims.of(parallel, hardware.ranks))
-        engine = EngineConfig.choose(changed, hardware, batches, spec.cost, spec.resume_point.state.micro_batch)
-        host, total = self.process + held_on_host(config, spec.cost, engine), engine.memory.total
+        dims, cost = ParallelDims.of(parallel, hardware.ranks), self.stage.cost
+        for other in spec.stages_to_come:
+            rows_per_rank(other.config, dims)
+        saved = None if config.train.stages else spec.resume_point.state.micro_batch
+        engine = EngineConfig.choose(changed, hardware, dims, cost, saved)
+        host, total = self.process + held_on_host(config, cost, engine), engine.memory.total
         if hardware.device == "cpu":
             total += int(_FRAGMENTATION * engine.memory.activations)
             between_steps = replace(engine.memory, gradients=0, activations=0, workspace=0).total
             saves = saves_on_the_way(config, self.steps)
             total = total + host if saves else max(total + self.process, between_steps + host)
-        traffic = traffic_of(spec.cost, engine, recompute).total
-        flops = step_flops(spec.cost, engine, recompute, hardware.ranks_on_host)
+        traffic = traffic_of(cost, engine, recompute).total
+        flops = step_flops(cost, engine, recompute, hardware.ranks_on_host)
         return Setting(deepspeed, recompute, parallel, engine, host, total, traffic, flops)

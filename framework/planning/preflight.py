@@ -3,6 +3,8 @@
 import logging
 from typing import Any
 
+import torch
+
 from framework.checkpoint.compatibility import check_config
 from framework.checkpoint.resume_point import find_and_pin
 from framework.config import Config
@@ -12,9 +14,12 @@ from framework.data.prepare.tokenizer_sample import plain_texts
 from framework.data.sources.listing import UnreachableError
 from framework.data.sources.readers import BadRecordError, Reading
 from framework.engine.hardware import Hardware
-from framework.errors import OutageError, UserError
+from framework.errors import OutageError, UserError, first_line
+from framework.model.loss.user_loss import UserLoss
 from framework.model.structure import without_weights
 from framework.model.tokenizer import build_tokenizer, stand_in_tokenizer
+from framework.optim.user_probe import find_factory, probe_optimizer
+from framework.training.extensions import callback_factories, load_tasks
 from framework.training.spec import RunSpec
 
 log = logging.getLogger(__name__)
@@ -29,7 +34,24 @@ def check(config: Config, nodes: int, ranks_per_node: int) -> RunSpec:
     for source in (*data.sources, *data.validation_sources.values()):
         _check_source(source)
     with without_weights():
-        return RunSpec.of(config, resume_point, Hardware.of_unknown_nodes(nodes, ranks_per_node), _tokenizer)
+        spec = RunSpec.of(config, resume_point, Hardware.of_unknown_nodes(nodes, ranks_per_node), _tokenizer)
+    _check_extensions(spec)
+    return spec
+
+
+def _check_extensions(spec: RunSpec) -> None:
+    """No callback is made, since it may open files or load a model."""
+    config = spec.config
+    callback_factories(config)
+    load_tasks(config)
+    if config.train.loss:
+        UserLoss(config.train)
+    if config.optimizer.factory:
+        factory = find_factory(config.optimizer, config.run.seed)
+        try:
+            probe_optimizer(factory, spec.engine.sharding, torch.device("cpu"))
+        except (RuntimeError, AssertionError) as error:
+            log.warning("The optimizer was not checked, since it does not run on this CPU: %s", first_line(error))
 
 
 def _tokenizer(config: Config) -> Any:

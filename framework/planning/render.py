@@ -1,15 +1,12 @@
 """A plan as the terminal shows it, and as JSON."""
 
-import io
 import json
 from dataclasses import asdict, astuple
 from typing import Any
 
-from rich.console import Console
-from rich.table import Column, Table
-
 from framework.config import Config
 from framework.planning.plan import Plan, Setting
+from framework.tables import table
 from framework.units import count, duration, size, three_digits
 
 _UNKNOWN = "unknown"
@@ -38,7 +35,14 @@ def as_json_text(plan: Plan) -> str:
 
 def as_text(plan: Plan, config: Config) -> str:
     key = "A figure marked ~ is an estimate. The others are counted."
-    parts = [_overview(plan, config), _memory(plan), _verdict(plan), _sources(plan), "\n".join([key, *plan.notes])]
+    parts = [
+        _overview(plan, config),
+        _memory(plan),
+        _verdict(plan),
+        _stages(plan),
+        _sources(plan, config),
+        "\n".join([key, *plan.notes]),
+    ]
     return "\n\n".join(filter(None, parts))
 
 
@@ -56,10 +60,12 @@ def _overview(plan: Plan, config: Config) -> str:
     trained = f", of which {cost.trainable:,} train" if cost.trainable < cost.parameters else ""
     kept = f", {size(keep * plan.checkpoint_bytes)} for the {keep} that are kept" if keep and keep > 1 else ""
     where = "" if hardware.gpu else ", as on this machine (--gpu-type plans for another)"
+    only = budget.stages[0] if budget.stages else None
+    shape = f"{(only or config.train).global_batch_size:,} x {(only or config.data).seq_len:,}"
     lines = {
         "Hardware": f"{hardware.ranks} x {hardware.name} in {plan.precision}{where}",
         "Parameters": f"{'' if plan.vocabulary_known else '~'}{cost.parameters:,}{trained}",
-        "Steps": f"{steps} of {config.train.global_batch_size:,} x {config.data.seq_len:,} tokens",
+        "Steps": f"{steps} of {shape} tokens" if len(budget.stages) < 2 else f"{steps} in {len(budget.stages)} stages",
         "Tokens": tokens,
         "Time": time,
         "Checkpoint": f"{size(plan.checkpoint_bytes)}{kept}; an export is {size(plan.export_bytes)}",
@@ -89,7 +95,7 @@ def _memory(plan: Plan) -> str:
     title = f"Memory a GPU in {unit}, of which {hardware.capacity / scale:,.1f} may be used"
     if hardware.device == "cpu":
         title = f"Memory a rank in {unit}. A step may use {hardware.capacity / scale:,.1f}; the total includes host"
-    return f"{title}\n{_table([*header, '~traffic', 'fits'], rows, left={0, 1, 11})}"
+    return f"{title}\n{table([*header, '~traffic', 'fits'], rows, left={0, 1, 11})}"
 
 
 def _layout(setting: Setting) -> str:
@@ -110,25 +116,28 @@ def _verdict(plan: Plan) -> str:
     return f"{verdict}. The fastest setting that does is likely:\n  {' '.join(keys)}"
 
 
-def _sources(plan: Plan) -> str:
+def _stages(plan: Plan) -> str:
+    rows = [
+        [
+            *(f"{n:,}" for n in (stage.first_step, stage.steps, stage.global_batch_size, stage.seq_len)),
+            count(stage.tokens),
+        ]
+        for stage in plan.budget.stages
+    ]
+    return table(["from step", "steps", "batch", "context", "tokens"], rows, left=set()) if len(rows) > 1 else ""
+
+
+def _sources(plan: Plan, config: Config) -> str:
     about = "" if plan.budget.counted else "~"
+    header = ["source", "tokens", "share", "epochs", *(["seen twice"] if len(config.contexts) > 1 else [])]
     rows = [
         [
             name,
             _UNKNOWN if source.tokens is None else about + count(source.tokens),
             _UNKNOWN if source.share is None else f"{source.share:.1%}",
             _UNKNOWN if source.epochs is None else about + three_digits(source.epochs),
-        ]
+            _UNKNOWN if source.seen_twice is None else f"~{source.seen_twice:.1%}",
+        ][: len(header)]
         for name, source in plan.budget.sources.items()
     ]
-    return _table(["source", "tokens", "share", "epochs"], rows, left={0}) if rows else ""
-
-
-def _table(header: list[str], rows: list[list[str]], left: set[int]) -> str:
-    columns = (Column(name, justify="left" if index in left else "right") for index, name in enumerate(header))
-    table = Table(*columns, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*row)
-    text = io.StringIO()  # Wider than any terminal, so that no figure is cut short.
-    Console(file=text, width=1000, markup=False, emoji=False, color_system=None).print(table)
-    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+    return table(header, rows, left={0}) if rows else ""

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import matplotlib
 import numpy as np
@@ -34,18 +35,30 @@ _STYLE = {
 }
 
 
+class Line(NamedTuple):
+    series: Series
+    color: str
+    highs: Series | None = None
+    """The highest value among the steps of each row."""
+
+
 def color_of(index: int) -> str:
     return COLORS[index % len(COLORS)]
 
 
-def chart(runs: Sequence[History], metric: str, *, from_zero: bool) -> str:
+def chart(runs: Sequence[History], lines: Sequence[Line], *, from_zero: bool) -> str:
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(4.4, 2.3), layout="constrained")
         axes = figure.subplots()
-        for index, run in enumerate(runs):
-            if metric in run.series:
-                _draw(axes, run.series[metric], color_of(index))
-        _scale(axes, np.concatenate([run.series[metric].values for run in runs if metric in run.series]), from_zero)
+        for line in lines:
+            _draw(axes, line)
+        _scale(
+            axes,
+            np.concatenate(
+                [(line.highs or line.series).values for line in lines] + [line.series.values for line in lines]
+            ),
+            from_zero,
+        )
         last = max(1, *(run.latest.get("step", 0) for run in runs))
         for index, run in enumerate(runs):
             _mark(axes, run, color_of(index), last)
@@ -58,7 +71,11 @@ def chart(runs: Sequence[History], metric: str, *, from_zero: bool) -> str:
     return svg.getvalue()[svg.getvalue().index("<svg") :]
 
 
-def _draw(axes: Axes, series: Series, color: str) -> None:
+def _draw(axes: Axes, line: Line) -> None:
+    series, color, _ = line
+    if line.highs:
+        steps, _, _, highs = line.highs.downsampled(_POINTS)
+        axes.plot(steps, highs, color=color, linewidth=0.7, alpha=0.45)
     steps, means, lows, highs = series.downsampled(_POINTS)
     dots = "o" if len(steps) <= _DOTS_UP_TO else None
     axes.plot(steps, means, color=color, linewidth=1.5, marker=dots, markersize=3)
@@ -84,10 +101,23 @@ def _mark(axes: Axes, run: History, color: str, last: int) -> None:
         return list({row[key] * _POINTS // last: row[key] for row in run.events[event]}.values())
 
     transform = axes.get_xaxis_transform()  # x is in steps, and y is a fraction of the height.
-    for name, key, ink, dashes in (("resume", "step", color, (4, 2)), ("rollback", "spike", _ALARM, (1, 1.5))):
+    verticals = (
+        ("stage", "step", _INK, None),
+        ("resume", "step", color, (4, 2)),
+        ("rollback", "spike", _ALARM, (1, 1.5)),
+    )
+    for name, key, ink, dashes in verticals:
         if places := steps(name, key):
             axes.vlines(
-                places, 0, 1, ink, (0, dashes), transform=transform, linewidth=1, alpha=0.7, gid=f"{name}-marks"
+                places,
+                0,
+                1,
+                ink,
+                (0, dashes) if dashes else "solid",
+                transform=transform,
+                linewidth=1,
+                alpha=0.7,
+                gid=f"{name}-marks",
             )
     for name, height, ink, marker in (("checkpoint", 0, color, "^"), ("skip", 1, _ALARM, "x")):
         if places := steps(name):

@@ -2,9 +2,12 @@
 
 import json
 import math
+import re
 from array import array
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -17,14 +20,10 @@ from framework.redaction import without_secrets
 from framework.storage.jsonl import Row
 from framework.storage.run_folder import RunFolder
 
-CHARTS = {
-    "train/loss": "Training loss",
-    "eval/loss": "Validation loss",
-    "eval/bits_per_byte": "Validation bits per byte",
-    "train/lr": "Learning rate",
-    "train/grad_norm": "Gradient norm",
-    "perf/tokens_per_second": "Tokens per second",
-}
+_NOT_PLOTTED = re.compile(
+    r"step|checkpoint/.*|perf/(?!tokens_per_second$).*|train/(tokens|words|skipped_steps|epoch_loss)"
+    r"|(train|eval)/(.*/)?(epoch|(epoch_)?perplexity)|eval/.+/bits_per_byte|tasks/.*_stderr.*"
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,7 @@ class Series:
 @dataclass(frozen=True)
 class History:
     name: str
+    path: Path
     series: dict[str, Series]
     latest: Row
     """The newest value of each metric."""
@@ -60,10 +60,11 @@ class History:
     def read(cls, folder: RunFolder, name: str) -> Self:
         columns: dict[str, array[float]] = defaultdict(lambda: array("d"))
         latest: Row = {}
+        is_left_out = cache(_NOT_PLOTTED.fullmatch)
         for row in folder.metrics:
             latest |= row
             for key, value in row.items():
-                if key in CHARTS or key.startswith("eval/"):
+                if not is_left_out(key) and isinstance(value, int | float | None):
                     columns[key].extend((row["step"], math.nan if value is None else value))
         series = {key: Series(*np.array(column).reshape(-1, 2).T) for key, column in columns.items()}
         events = defaultdict(list)
@@ -73,7 +74,7 @@ class History:
         if (stored := without_secrets(tree)) != tree:  # Release 1 stored secrets in config.yaml.
             text = yaml.safe_dump(json.loads(json.dumps(stored)), sort_keys=False, allow_unicode=True)
         config = _flat(stored)
-        return cls(name, series, latest, events, folder.read_status(), status_of(folder), text, config)
+        return cls(name, folder.path, series, latest, events, folder.read_status(), status_of(folder), text, config)
 
 
 def _flat(node: Any, prefix: str = "") -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,8 +13,11 @@ import numpy as np
 
 from framework.errors import UserError
 from framework.logs import counted
-from framework.report.charts import chart, color_of
-from framework.report.history import CHARTS, History
+from framework.report import heat_map
+from framework.report.charts import color_of
+from framework.report.figures import sections_of
+from framework.report.history import History
+from framework.report.spikes import spikes_of
 from framework.storage.files import write_text
 from framework.storage.jsonl import Row
 from framework.storage.retry import io_failure
@@ -23,7 +27,6 @@ from framework.units import count, duration, size
 T = TypeVar("T")
 
 _SIGNATURE = '<meta name="generator" content="pretrain report">'
-_FROM_ZERO = ("train/lr", "perf/tokens_per_second")
 _SAMPLES_IN_VIEW, _SAMPLES, _EVENTS = 4, 40, 100
 """The most samples that are shown per prompt, folded and unfolded, and the most events per run."""
 
@@ -49,7 +52,9 @@ def render(runs: Sequence[History]) -> str:
         signature=_SIGNATURE,
         written=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
         runs=[_view(run, color_of(index)) for index, run in enumerate(runs)],
-        charts={title: chart(runs, key, from_zero=key in _FROM_ZERO) for key, title in _titles(runs).items()},
+        sections=sections_of(runs),
+        shades=list(zip(heat_map.SHADES, heat_map.RATIOS, strict=True)),
+        not_finite=heat_map.NOT_FINITE,
         differences=_differences(runs),
     )
     return page.encode(errors="backslashreplace").decode()  # JSON may hold half of a surrogate pair.
@@ -69,13 +74,6 @@ def _names(folders: Sequence[RunFolder]) -> list[str]:
     return [str(path.relative_to(shared)) for path in paths]
 
 
-def _titles(runs: Sequence[History]) -> dict[str, str]:
-    present = dict.fromkeys(key for run in runs for key in run.series)
-    sources = [key for key in present if key.endswith("/loss") and key not in CHARTS]
-    titles = CHARTS | {key: f"Validation loss of {key.removeprefix('eval/').removesuffix('/loss')}" for key in sources}
-    return {key: title for key, title in titles.items() if key in present}
-
-
 def _view(run: History, color: str) -> dict[str, Any]:
     prompts: dict[str, list[Row]] = {}
     for sample in run.events["sample"]:
@@ -88,6 +86,10 @@ def _view(run: History, color: str) -> dict[str, Any]:
         "state": run.status.state or "not started",
         "reason": run.status.reason,
         "figures": _figures(run),
+        "spikes": [
+            (spike, f"pretrain replay {shlex.quote(str(run.path))} --step {spike.step}") for spike in spikes_of(run)
+        ],
+        "heat_maps": heat_map.heat_maps(run),
         "samples": [(_spread(rows, _SAMPLES_IN_VIEW), _spread(rows, _SAMPLES), len(rows)) for rows in prompts.values()],
         "events": [(row["step"], row["event"], _details(row)) for row in notable[-_EVENTS:]],
         "event_count": len(events),
@@ -124,6 +126,8 @@ def _details(event: Row) -> str:
             return f"{counted(event['ranks'], 'rank')}: {event['layout']}"
         case "checkpoint":
             return f"{size(event['bytes'])} in {duration(event['write_seconds'])}"
+        case "stage":
+            return event["changes"]
         case "rollback":
             return "after a spike at step {:,}; steps {:,} to {:,} are skipped".format(event["spike"], *event["skips"])
     return event.get("reason", "")

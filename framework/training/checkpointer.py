@@ -3,28 +3,26 @@
 import logging
 import time
 from concurrent.futures import Future, wait
-from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from framework.callbacks.base import Run
 from framework.checkpoint.export import describe_model, is_described
-from framework.checkpoint.legacy import can_unscramble, warn_if_scrambled, warn_of_unscrambling
 from framework.checkpoint.manifest import Checkpoint, checkpoints_in, step_of
-from framework.checkpoint.reader import CheckpointReader
 from framework.checkpoint.resume_point import newest_intact, quarantine, record_hub_commits
 from framework.checkpoint.retention import Retention, keep_earlier_final, rollback_target
-from framework.checkpoint.state import BEHAVIOUR_VERSION, State
+from framework.checkpoint.state import BEHAVIOUR_VERSION
+from framework.checkpoint.user_state import UserState
 from framework.checkpoint.writer import CheckpointWriter, SavedCheckpoint
 from framework.config import dump_config
-from framework.engine import Engine, TensorShard
+from framework.engine import Engine
 from framework.storage import hub
 from framework.storage.files import write_text
 from framework.storage.retry import retry
 from framework.threads import in_background
 from framework.training.data_plan import DataPlan
 from framework.training.job import Job
+from framework.training.loading import load_checkpoint, saved_shards
 from framework.training.milestones import exports_due, saves_on_the_way
 from framework.training.spec import RunSpec
 
@@ -34,9 +32,12 @@ log = logging.getLogger(__name__)
 class Checkpointer:
     """Every rank calls the same methods in the same order. A save is `snapshot`, `commit` and, later, `finish_save`."""
 
-    def __init__(self, job: Job, spec: RunSpec, data: DataPlan, engine: Engine, run: Run) -> None:
+    def __init__(
+        self, job: Job, spec: RunSpec, data: DataPlan, engine: Engine, run: Run, user_state: UserState
+    ) -> None:
         self._spec, self._loader, self._engine, self._run, self._world = spec, data.loader, engine, run, job.world
         self._identity, self._lease_id = spec.identity() | data.identity(), job.lease_id
+        self._user_state, self._saved_user_state = user_state, dict[str, Any]()
         background = run.config.checkpoint.background
         self._writer = CheckpointWriter(job.world, job.folder.checkpoints, job.lease_id, background)
         self._retention = Retention(run.config, spec.builder.meta_model, spec.export_dtype)
@@ -52,19 +53,7 @@ class Checkpointer:
         self._writer.wait_for_room()
 
     def load(self, checkpoint: Checkpoint, *, weights_only: bool = False) -> None:
-        """Put its tensors into the engine, and its state into the run."""
-        run, engine = self._run, self._engine
-        scrambled = can_unscramble(checkpoint, run.config, engine.config)
-        with engine.as_release_1_saw_it() if scrambled else nullcontext():
-            shards = [shard for shard in self._shards() if shard.kind == "weight" or not weights_only]
-        self._world.run_on_all(lambda: CheckpointReader(checkpoint).load(shards))
-        (warn_of_unscrambling if scrambled else warn_if_scrambled)(checkpoint)
-        if not weights_only:
-            saved, chosen = State.from_json(checkpoint.manifest["state"]), run.state
-            loss_scale = chosen.loss_scale and chosen.loss_scale.resumed_from(saved.loss_scale)
-            choices = {name: getattr(chosen, name) for name in ("isolated", "micro_batch", "compiled")}
-            run.state = replace(saved, loss_scale=loss_scale, **choices)
-        engine.after_loading(run.state.updates)
+        load_checkpoint(checkpoint, self._run, self._engine, self._user_state, weights_only=weights_only)
 
     def resume(self) -> None:
         """Load the run's newest checkpoint. The resume point's manifest was intact, but its tensors may not be."""
@@ -104,15 +93,19 @@ class Checkpointer:
         """Prepare for the first save, ask for one that a rollback can return to, and finish a killed job's exports."""
         config = self._run.config
         if config.checkpoint.background and saves_on_the_way(config, self._run.total_steps):
-            self._writer.reserve(self._shards())
+            self._writer.reserve(saved_shards(self._engine, config))
         if config.stability.rollback and self._run.checkpoint is None:
             self._run.request_save()
         if self._world.is_rank0:
             self._queue_rotation()
 
+    def check_user_state(self) -> None:
+        """A state that cannot be saved must show at the start, and not cost the steps up to the first save."""
+        self._user_state.collect()
+
     def request_save_if_due(self) -> None:
         run = self._run
-        self._exports = exports_due(run, self._loader.rates)
+        self._exports = exports_due(run, self._loader.schedule.timeline)
         if self._exports or run.at_end or run.crossed(run.config.checkpoint.every):
             run.request_save()
 
@@ -126,7 +119,8 @@ class Checkpointer:
         if self._has_saved_this_step:
             return
         start = time.perf_counter()
-        self._writer.snapshot(self._run.step, self._shards())
+        self._saved_user_state, users = self._user_state.collect()
+        self._writer.snapshot(self._run.step, [*saved_shards(self._engine, self._run.config), *users])
         self._stall, self._waited = time.perf_counter() - start + self._waited, 0.0
         self._run.log({"checkpoint/stall_seconds": self._stall})
 
@@ -148,6 +142,13 @@ class Checkpointer:
             "config": run.config.model_dump(mode="json"),
             "state": run.state.to_json(),
         }
+        header |= {"user_state": self._saved_user_state} if self._saved_user_state else {}
+        if index := self._loader.schedule.timeline.stage_of(run.step):
+            seq_len, changes = (
+                self._loader.schedule.at(run.step).data.seq_len,
+                self._spec.builder.stages.config_changes(index),
+            )
+            header["stage"] = {"index": index, "seq_len": seq_len, "model": changes}
         if self._world.is_rank0:
             run.folder.metrics.sync()
         self._writing = self._writer.commit(header)
@@ -177,10 +178,6 @@ class Checkpointer:
 
     def export_final(self) -> None:
         self._retention.export_final(self._run.step, self._world, self._lease_id)
-
-    def _shards(self) -> list[TensorShard]:
-        """Under LoRA a checkpoint leaves out the frozen base model."""
-        return list(self._engine.shards(include_frozen=not self._run.config.model.lora))
 
     @property
     def _has_saved_this_step(self) -> bool:

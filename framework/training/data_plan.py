@@ -1,20 +1,22 @@
 """A job's data: tokenizing it, opening its loaders, and counting the steps that the run takes through it."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
 from framework.config import Config
 from framework.config.data import DataConfig
 from framework.config.values import Span
+from framework.data.isolation import choose_isolation
 from framework.data.loaders.base import BatchLoader, ValidationSet
-from framework.data.loaders.corpus import CorpusLoader
+from framework.data.loaders.batch_schedule import BatchSchedule
+from framework.data.loaders.corpus import CorpusLoader, open_corpora
 from framework.data.loaders.torch_dataset import IterableDatasetLoader, MapDatasetLoader, ValidationRows
-from framework.data.prepare.pipeline import prepare
-from framework.data.sampling.corpus import open_corpus
+from framework.data.prepare.pipeline import prepare_contexts
 from framework.distributed.world import World
 from framework.errors import UserError
-from framework.progress import StepRates
+from framework.progress import Timeline
 from framework.training.milestones import milestones_of
 from framework.training.spec import RunSpec, items_of
 
@@ -28,8 +30,8 @@ class DataPlan:
     isolated: bool
     """Isolation decides whether examples share rows, and so how many steps an epoch has."""
     loader: BatchLoader
-    validation: dict[str, ValidationSet]
-    total_steps: int
+    validation: dict[int, dict[str, ValidationSet]]
+    """The sets for each of the run's contexts."""
     padded: bool
     """Whether most rows end in padding."""
     token_files: dict[str, str]
@@ -38,37 +40,54 @@ class DataPlan:
     @classmethod
     def prepare(cls, spec: RunSpec, world: World, isolated: bool) -> Self:
         if sources := _sources_in_use(spec):
-            world.run_on_rank0(lambda: prepare(sources, spec.tokenizer))
+            world.run_on_rank0(lambda: prepare_contexts(sources, spec.config.contexts, spec.tokenizer))
         return cls.open(spec, world, sources, isolated)
 
     @classmethod
     def open(cls, spec: RunSpec, world: World, sources: DataConfig | None, isolated: bool) -> Self:
-        config, items, seed = spec.config, spec.train_items, spec.config.run.seed
-        validation: dict[str, ValidationSet] = {}
+        config, items, dims = spec.config, spec.train_items, spec.engine.dims
+        validation: dict[int, dict[str, ValidationSet]] = {config.data.seq_len: {}}
         token_files: dict[str, str] = {}
         loader: BatchLoader
         if sources:
-            corpus = world.run_rank0_first(lambda: open_corpus(sources, spec.tokenizer, seed=seed, isolated=isolated))
-            validation = dict(corpus.validation)
+            corpora = world.run_rank0_first(lambda: open_corpora(config, sources, spec.tokenizer, isolated))
+            validation = {seq_len: dict(corpus.validation) for seq_len, corpus in corpora.items()}
         if items is None:
-            loader = CorpusLoader(corpus, config.train.duration, spec.batches)
-            token_files = world.run_on_rank0(corpus.token_file_hashes)
-        elif items.indexable:
-            loader = MapDatasetLoader(items, seed, spec.batches)
+            loader = CorpusLoader(config, corpora, spec.pinned.steps, dims)
+            token_files = world.run_on_rank0(corpora[config.data.seq_len].token_file_hashes)
         else:
-            loader = IterableDatasetLoader(items, seed, spec.batches, config.data.seq_len)
+            kind = MapDatasetLoader if items.indexable else IterableDatasetLoader
+            loader = kind(items, config, lambda rates_of: BatchSchedule.of(config, rates_of, spec.pinned.steps, dims))
         if spec.inputs.eval_data is not None:
             held_out = items_of(spec.inputs.eval_data, "eval_data", spec.builder, config)
-            validation = {"eval_data": ValidationRows(held_out, config.eval.max_rows(loader.width))}
+            rows = ValidationRows(held_out, config.eval.max_rows(loader.width))
+            validation = {seq_len: {"eval_data": rows} for seq_len in config.contexts}
         has_examples = any(source.has_examples for source in config.data.sources)
         padded = items is not None or not config.data.packing or (has_examples and not isolated)
-        total_steps = loader.rates.steps(config.train.duration, "train.duration")
-        _check_units(config, loader.rates)
-        return cls(sources, isolated, loader, validation, total_steps, padded, token_files)
+        _check_units(config, loader.schedule.timeline)
+        return cls(sources, isolated, loader, validation, padded, token_files)
+
+    @property
+    def schedule(self) -> BatchSchedule:
+        return self.loader.schedule
+
+    @property
+    def total_steps(self) -> int:
+        return self.schedule.total_steps
+
+    def validation_at(self, step: int) -> tuple[dict[str, ValidationSet], int]:
+        """The sets at the context of the step's stage, and about how long their rows are."""
+        seq_len = self.schedule.at(step).data.seq_len
+        return self.validation[seq_len], seq_len if isinstance(self.loader, CorpusLoader) else self.loader.width
 
     def identity(self) -> dict[str, dict[str, str]]:
         """What a checkpoint records of the data, for a resume to compare."""
         return {"corpus": self.loader.identity, "token files": self.token_files}
+
+
+def isolates(spec: RunSpec, probe: Callable[[bool], str | None] | None = None) -> bool:
+    """A user's own dataset is never packed."""
+    return spec.train_items is None and choose_isolation(spec.config.data, spec.resume_point.state.isolated, probe)
 
 
 def _sources_in_use(spec: RunSpec) -> DataConfig | None:
@@ -85,10 +104,10 @@ def _sources_in_use(spec: RunSpec) -> DataConfig | None:
     return data.model_copy(update={"sources": data.validation.sources})
 
 
-def _check_units(config: Config, rates: StepRates) -> None:
+def _check_units(config: Config, timeline: Timeline) -> None:
     """Refuse now a span in a unit that this data cannot count, such as words."""
     for name in ("schedule", "checkpoint", "eval", "log"):
         for key, value in getattr(config, name):
             for span in milestones_of(config.checkpoint) if key == "milestones" else [value]:
                 if isinstance(span, Span) and not span.is_time:
-                    rates.per_step(span, f"{name}.{key}")
+                    timeline.per_step(span, f"{name}.{key}")

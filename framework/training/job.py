@@ -25,6 +25,7 @@ from framework.storage import hub
 from framework.storage.files import entries, exists, fenced
 from framework.storage.retry import io_failure
 from framework.storage.run_folder import RunFolder
+from framework.user_code import importing_once
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +73,7 @@ def open_job(config: Config, accelerator: Any) -> Iterator[Job]:
     log_to_console(world.rank)
     with ExitStack() as outer:
         outer.enter_context(hub.pinning())
+        outer.enter_context(importing_once())
         outer.enter_context(compute_settings(config.train, world.device, world.local_size))
         heartbeat = world.for_thread("watchdog").all_reduce_max if world.size > 1 else None
         watchdog = outer.enter_context(Watchdog(config.run, heartbeat))

@@ -32,6 +32,7 @@ class Loop:
             self.metrics.start()
             self.checkpointer.start()
             self._call("on_start")
+            self.checkpointer.check_user_state()
             self._serve_requests()
         first = run.step + 1
         while not (run.at_end or run.stopped):

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections import Counter
+from collections.abc import Callable
 from datetime import timedelta
 
 from framework.callbacks.base import Run
@@ -26,7 +27,7 @@ class Metrics:
         trackers: Trackers,
         loader: BatchLoader,
         stragglers: Stragglers,
-        peak_tokens_per_second: float | None,
+        peak_tokens_per_second: Callable[[int], float | None],
     ) -> None:
         self._run, self._trackers, self._loader, self._peak = run, trackers, loader, peak_tokens_per_second
         self._stragglers = stragglers
@@ -48,13 +49,17 @@ class Metrics:
         if math.isfinite(loss):
             state.since_row.add(loss, run.targets)
             state.this_epoch.add(loss, run.targets)
+            state.worst_since_row = max(state.worst_since_row or (loss, run.step), (loss, run.step))
+            for name, part in run.loss_parts.items():
+                state.parts_since_row.setdefault(name, LossMeter()).add(part.loss / part.targets, part.targets)
         if run.crossed(Span(1, "epochs")):
             run.log(state.this_epoch.report("train/epoch_"))
             state.this_epoch = LossMeter()
         self._work.update({name: value for name, value in run.metrics.items() if name.startswith("perf/")})
         self._work.update(steps=1, tokens=state.progress.tokens - run.before.tokens)
         self._resumed_at = None
-        self._due = run.at_end or run.crossed(run.config.log.every)
+        has_layers = any(name.startswith("layers/") for name in run.metrics)
+        self._due = run.at_end or has_layers or run.crossed(run.config.log.every)
 
     def add_evaluation(self) -> None:
         self._due = self._run.step != self._resumed_at  # An earlier job has written that step's row.
@@ -65,7 +70,8 @@ class Metrics:
             return
         run = self._run
         row = {name: value if math.isfinite(value) else None for name, value in self._row(run).items()}
-        run.state.since_row, run.state.unlogged, self._due = LossMeter(), {}, False
+        run.state.start_row()
+        self._due = False
         self._work.clear()
         if run.world.is_rank0:
             run.folder.metrics.append(row)
@@ -76,12 +82,15 @@ class Metrics:
         state, progress = run.state, run.state.progress
         row = {"step": run.step, **state.since_row.report("train/")}
         row |= {name: value for name, value in run.metrics.items() if name != "train/loss"}
-        row["train/tokens"] = progress.tokens
-        if self._loader.rates.epochs:
+        row |= {name: part.loss / part.targets for name, part in state.parts_since_row.items()}
+        if state.worst_since_row and state.since_row.targets != run.targets:
+            row["train/max_loss"], row["train/max_loss_step"] = state.worst_since_row
+        row["train/tokens"], rates = progress.tokens, self._loader.schedule.timeline.rates_at(run.step)
+        if rates.epochs:
             row["train/epoch"] = progress.epochs
         if len(epochs := self._loader.epochs(run.step)) > 1:
             row |= {f"train/{name}/epoch": count for name, count in epochs.items()}
-        if self._loader.rates.words:
+        if rates.words:
             row["train/words"] = round(progress.words)
         if state.skipped_steps:
             row["train/skipped_steps"] = state.skipped_steps
@@ -90,14 +99,17 @@ class Metrics:
             row |= {name: total / steps for name, total in self._work.items() if name.startswith("perf/")}
             row["perf/tokens_per_second"] = speed = self._work["tokens"] / self._work["perf/step_seconds"]
             row["perf/tokens_per_second_per_device"] = speed / run.world_size
-            if self._peak:
-                row["perf/mfu"] = speed / self._peak
+            if peak := self._peak(run.step):
+                row["perf/mfu"] = speed / peak
             row |= self._stragglers.report(steps)
         return state.unlogged | row
 
     def _report(self, row: Row, run: Run) -> None:
         """Show the row in the log, and now and then in status.json."""
-        left = min(row.get("perf/step_seconds", 0) * (run.total_steps - run.step), timedelta.max.days * 86400)
+        timeline = self._loader.schedule.timeline
+        tokens = timeline.planned(run.total_steps).tokens - timeline.planned(run.step).tokens
+        left = row.get("perf/step_seconds", 0) * tokens / timeline.rates_at(run.step).tokens
+        left = min(left, timedelta.max.days * 86400)
         formats = {"train/loss": "loss {:.4f}", "train/lr": "lr {:.2e}", "train/grad_norm": "grad norm {:.3f}"}
         formats["perf/tokens_per_second"] = "{:,.0f} tokens/s"
         if parts := _formatted(row, formats):

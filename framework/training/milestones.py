@@ -7,7 +7,7 @@ from framework.checkpoint.manifest import name_of
 from framework.config import Config
 from framework.config.schema import CheckpointConfig
 from framework.config.values import Span
-from framework.progress import StepRates, times_reached
+from framework.progress import Timeline, times_reached
 
 log = logging.getLogger(__name__)
 
@@ -22,10 +22,10 @@ def milestones_of(config: CheckpointConfig) -> tuple[Span, ...]:
     return BABYLM if config.milestones == "babylm" else tuple(config.milestones or ())
 
 
-def log_unreached_milestones(config: CheckpointConfig, rates: StepRates, total: int) -> None:
+def log_unreached_milestones(config: CheckpointConfig, timeline: Timeline, total: int) -> None:
     """Say which milestones a run of `total` steps will not reach. BabyLM's list is longer than most runs."""
     spans, key = milestones_of(config), "checkpoint.milestones"
-    missed = [span for span in spans if rates.steps(_least(span), key) > total]
+    missed = [span for span in spans if timeline.steps(_least(span), key) > total]
     if config.milestones != "babylm":
         for span in missed:
             log.warning("%s: the run ends before %s", key, span)
@@ -34,8 +34,10 @@ def log_unreached_milestones(config: CheckpointConfig, rates: StepRates, total: 
         log.info("BabyLM milestones: %d, up to %s", len(reached), reached[-1])
     else:
         log.warning("%s: the run ends before the first, at 1M words", key)
-    if rates.epochs and total > rates.steps(_BABYLM_EPOCHS, key):
-        log.warning("train.duration is %.1f epochs, and BabyLM allows %s", total * rates.epochs, _BABYLM_EPOCHS)
+    if timeline.rates[0].epochs and total > timeline.steps(_BABYLM_EPOCHS, key):
+        log.warning(
+            "train.duration is %.1f epochs, and BabyLM allows %s", timeline.planned(total).epochs, _BABYLM_EPOCHS
+        )
 
 
 def _least(span: Span) -> Span:
@@ -43,13 +45,13 @@ def _least(span: Span) -> Span:
     return Span(span.amount * (1 - _WORD_TOLERANCE), "words") if span.unit == "words" else span
 
 
-def exports_due(run: Run, rates: StepRates) -> list[str]:
+def exports_due(run: Run, timeline: Timeline) -> list[str]:
     """The last step stands in for a milestone that the run was planned to reach, and misses for its skipped steps."""
     config, now = run.config.checkpoint, run.state.progress
     names = [name_of(run.step)] if run.crossed(config.export_every) else []
     for span in milestones_of(config):
         reached = times_reached(_least(span) if run.at_end else span, now, run.total_steps)
-        reached = reached or (run.at_end and rates.steps(_least(span), "checkpoint.milestones") <= run.total_steps)
+        reached = reached or (run.at_end and timeline.steps(_least(span), "checkpoint.milestones") <= run.total_steps)
         if reached and not times_reached(span, run.before, run.total_steps):
             names.append(export_name(span))
     return list(dict.fromkeys(names))

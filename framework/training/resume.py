@@ -5,9 +5,8 @@ from dataclasses import replace
 
 from framework.callbacks.base import Run
 from framework.checkpoint.compatibility import deliberate_changes
-from framework.checkpoint.state import LossMeter
 from framework.data.loaders.base import BatchLoader
-from framework.errors import RunError, UserError
+from framework.errors import RunError
 from framework.storage.jsonl import Row
 from framework.training.checkpointer import Checkpointer
 from framework.training.spec import RunSpec
@@ -23,13 +22,10 @@ def resume(run: Run, spec: RunSpec, checkpointer: Checkpointer, loader: BatchLoa
         log.info("Resuming from step %d, in %s", run.step, run.checkpoint)
     elif point.checkpoint:
         checkpointer.load(point.checkpoint, weights_only=point.weights_only)
-        branch = (run.step, run.state.lr)
-        run.state = replace(run.state, branch=branch, rollbacks=0, since_row=LossMeter(), unlogged={})
+        begin_branch(run)
         log.info("Starting from %s%s", "the weights of " if point.weights_only else "", point.checkpoint.path)
     for change in deliberate_changes(point, run.config):
         log.info("Changed from here on: %s", change)
-    if run.step > run.total_steps:
-        raise UserError(f"train.duration is {run.total_steps} steps, but the run is at step {run.step} already")
     for first, last in run.config.train.skip_steps:
         if (first, last) not in run.state.skips:
             if first <= run.step:
@@ -39,11 +35,18 @@ def resume(run: Run, spec: RunSpec, checkpointer: Checkpointer, loader: BatchLoa
     run.record("resume" if point.is_own else "start", ranks=run.world_size, layout=str(spec.engine))
 
 
+def begin_branch(run: Run) -> None:
+    """Call this once the parent's checkpoint is loaded."""
+    run.state = replace(run.state, branch=(run.step, run.state.lr), rollbacks=0)
+    run.state.start_row()
+
+
 def roll_back(run: Run, checkpointer: Checkpointer, loader: BatchLoader) -> None:
     """Undo the steps that led to a spike at this one, and skip their batches."""
     rule, abandoned, last = run.config.stability.rollback, run.state, run.step
     assert rule is not None
-    spike = f"The loss spiked to {run.metrics['train/loss']:.4f} at step {last}"
+    loss = run.metrics["train/loss"]
+    spike = f"The loss spiked to {loss:.4f} at step {last}"
     if abandoned.rollbacks >= rule.limit:
         raise RunError(f"{spike}, after {rule.limit} rollbacks. Lower optimizer.lr, or raise stability.rollback.limit.")
     checkpointer.roll_back(before=last - rule.skip_before)
@@ -51,7 +54,7 @@ def roll_back(run: Run, checkpointer: Checkpointer, loader: BatchLoader) -> None
     run.state.skips, run.state.rollbacks = [*abandoned.skips, (first, last)], abandoned.rollbacks + 1
     _rewind(run, loader)
     log.warning("%s. Going back to step %d, and skipping steps %d to %d.", spike, run.step, first, last)
-    run.record("rollback", spike=last, skips=[first, last])
+    run.record("rollback", spike=last, loss=loss, skips=[first, last])
 
 
 def _rewind(run: Run, loader: BatchLoader) -> None:

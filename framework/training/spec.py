@@ -1,17 +1,19 @@
 """All that is decided about a run before it has weights or tokens. `run`, `plan` and `submit` share it."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 
 import torch
 
 from framework.checkpoint.resume_point import ResumePoint
+from framework.checkpoint.stage_starts import PinnedStarts
 from framework.config import Config
 from framework.data.encoder import tokenizer_fingerprint
-from framework.data.loaders.batch_schedule import BatchSchedule
+from framework.data.loaders.batch_schedule import rows_per_rank
 from framework.data.loaders.items import Items
 from framework.data.order import ORDER_VERSION
 from framework.distributed.parallel_dims import ParallelDims
@@ -25,8 +27,19 @@ from framework.model.cost import Cost
 from framework.model.fp8 import check_fp8
 from framework.model.generation import encode_prompt
 from framework.model.parallel.plans import check_layout
-from framework.model.structure import context_of, takes_positions
+from framework.model.structure import context_of, parameter_names, parameter_roles, takes_positions
+from framework.optim.groups import parameter_groups
 from framework.training.inputs import UserInputs
+
+
+@dataclass(frozen=True)
+class StageSpec:
+    """How one stage of a run computes."""
+
+    config: Config
+    """With the stage's batch and context."""
+    cost: Cost
+    engine: EngineConfig
 
 
 @dataclass(frozen=True)
@@ -35,14 +48,16 @@ class RunSpec:
     """The config with the meaning that it had when the run began."""
     inputs: UserInputs
     resume_point: ResumePoint
-    batches: BatchSchedule
+    pinned: PinnedStarts
     tokenizer: Any
     """None if the user brings token ids and names no tokenizer."""
     builder: ModelBuilder
     train_items: Items | None
     """The user's own `train_data`, if there is any."""
-    cost: Cost
-    engine: EngineConfig
+    stages: tuple[StageSpec | UserError, ...]
+    """A stage that is over need not suit this job's ranks, and is then the error that says why."""
+    first_stage: int
+    """The earliest stage in which this job may take a step."""
 
     @classmethod
     def of(
@@ -54,35 +69,83 @@ class RunSpec:
         inputs: UserInputs | None = None,
         rank: int = 0,
         in_turns: Callable[[Callable[[], Any]], Any] = operator.call,
+        after: int | None = None,
     ) -> Self:
         """The cheapest checks come first. `in_turns` runs what may ask the hub.
 
-        This makes no collective call, unless that or `get_tokenizer` does.
+        The job starts `after` a step, by default the checkpoint's. This makes no collective call, unless `in_turns`
+        or `get_tokenizer` does.
         """
         config, inputs = resume_point.as_begun(config), inputs or UserInputs()
-        batches = BatchSchedule.of(config, ParallelDims.of(config.parallel, hardware.ranks, rank))
+        dims, pinned = ParallelDims.of(config.parallel, hardware.ranks, rank), PinnedStarts.of(resume_point, config)
+        first = pinned.stages_begun(config, (resume_point.state.progress.step if after is None else after) + 1)
+        with _naming_stage(first):
+            rows_per_rank(config.by_stage()[first], dims)
         tokenizer = get_tokenizer(config)
         make_builder = partial(ModelBuilder, config, tokenizer, inputs.model)
         builder = make_builder() if config.model.factory else in_turns(make_builder)
-        check_layout(builder.meta_model, batches.dims)
-        if inputs.train_data is None:
+        check_layout(builder.meta_model, dims)
+        parameter_groups(parameter_roles(builder.meta_model), parameter_names(builder.meta_model), config.optimizer)
+        items = None if inputs.train_data is None else items_of(inputs.train_data, "train_data", builder, config)
+        if items is None:
             builder.check_context(config.data.seq_len)
-            items, seq_len = None, config.data.seq_len
-        else:
-            items = items_of(inputs.train_data, "train_data", builder, config)
-            seq_len = _longest_row(items, builder, config)
-        cost = Cost.of(builder.meta_model, seq_len, config, hardware.device)
-        if items is None and _expects_compilation(config, resume_point, cost, hardware.ranks):
-            cost = replace(cost, compiled=True)
-        saved_micro_batch = resume_point.state.micro_batch
-        engine = EngineConfig.choose(config, hardware, batches, cost, saved_micro_batch, inputs.accelerator)
-        if engine.zero:
-            engine.zero.validate()
+        elif len(config.contexts) > 1:
+            raise UserError("A seq_len in train.stages applies to data.sources, not to train_data")
+
+        @cache
+        def cost_at(seq_len: int) -> Cost:
+            cost = Cost.of(
+                builder.meta_model, _longest_row(items, builder, config) if items else seq_len, config, hardware.device
+            )
+            is_compiled = items is None and _expects_compilation(config, resume_point, cost, hardware.ranks)
+            return replace(cost, compiled=is_compiled)
+
+        stages: list[StageSpec | UserError] = []
+        for index, own in enumerate(config.by_stage()):
+            cost, state = cost_at(own.data.seq_len), resume_point.state
+            saved = state.stage_micro_batches.get(_shape_key(own)) if index else state.micro_batch
+            try:
+                with _naming_stage(index):
+                    engine = EngineConfig.choose(own, hardware, dims, cost, saved, inputs.accelerator)
+                stages.append(StageSpec(own, cost, engine))
+            except UserError as error:
+                if index >= first:
+                    raise
+                stages.append(error)
+        spec = cls(config, inputs, resume_point, pinned, tokenizer, builder, items, tuple(stages), first)
+        if spec.engine.zero:
+            spec.engine.zero.validate()
             if config.model.cuda_graphs is True:
                 raise UserError("model.cuda_graphs is true, but ZeRO's hooks cannot be recorded. Set it to auto.")
         if config.model.fp8:
             check_fp8(builder.meta_model)
-        return cls(config, inputs, resume_point, batches, tokenizer, builder, items, cost, engine)
+        return spec
+
+    def stage(self, index: int) -> StageSpec:
+        if isinstance(stage := self.stages[index], UserError):
+            raise stage
+        return stage
+
+    @property
+    def stages_to_come(self) -> list[StageSpec]:
+        return [self.stage(index) for index in range(self.first_stage, len(self.stages))]
+
+    @property
+    def cost(self) -> Cost:
+        return self.stage(self.first_stage).cost
+
+    @property
+    def engine(self) -> EngineConfig:
+        """Only the micro-batch, the accumulation and the memory differ in later stages."""
+        return self.stage(self.first_stage).engine
+
+    def micro_batches(self) -> tuple[int | None, dict[str, int]]:
+        """`State.micro_batch` and `State.stage_micro_batches`, for the next job to keep."""
+        (first, *later), saved = self.stages, self.resume_point.state
+        chosen = {_shape_key(each.config): each.engine.micro_batch for each in later if isinstance(each, StageSpec)}
+        return first.engine.micro_batch if isinstance(
+            first, StageSpec
+        ) else saved.micro_batch, saved.stage_micro_batches | chosen
 
     @property
     def export_dtype(self) -> torch.dtype:
@@ -103,11 +166,30 @@ class RunSpec:
         return {prompt: encode_prompt(prompt, self.tokenizer, context) for prompt in prompts}
 
 
+@contextmanager
+def _naming_stage(index: int) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"In train.stages.{index - 1}, {error}" if index else str(error)) from None
+
+
+def _shape_key(config: Config) -> str:
+    return f"{config.train.global_batch_size} x {config.data.seq_len}"
+
+
 def items_of(dataset: Any, name: str, builder: ModelBuilder, config: Config) -> Items:
     """A user's dataset, to be checked against what the model takes."""
     obstacle = None if takes_positions(builder.meta_model) else "the model's forward takes none"
     obstacle = "release 1 began this run without them" if config.model.legacy else obstacle
-    return Items(dataset, name, builder.vocabulary, context_of(builder.meta_model), obstacle)
+    return Items(
+        dataset,
+        name,
+        builder.vocabulary,
+        context_of(builder.meta_model),
+        obstacle,
+        keeps_columns=bool(config.train.loss) and name == "train_data",
+    )
 
 
 def _expects_compilation(config: Config, resume_point: ResumePoint, cost: Cost, ranks: int) -> bool:

@@ -36,7 +36,7 @@ def speed_up(engine: Engine, spec: RunSpec, data: DataPlan, loss: LossConfig) ->
     """After this, the model is as it was."""
     config, world, point = spec.config.model, engine.world, spec.resume_point
     on_gpu = world.device.type == "cuda"
-    flops = spec.cost.flops_per_token * data.loader.rates.tokens * data.total_steps / world.size
+    flops = spec.cost.flops_per_token * data.schedule.timeline.planned(data.total_steps).tokens / world.size
     saved = point.state.compiled if point.is_own else None
     compiled = wants_compilation(config, saved, world.device.type, flops=flops, padded=data.padded) and can_compile(
         world
@@ -73,5 +73,9 @@ def _choose_graphs(spec: RunSpec, data: DataPlan, loss: LossConfig, on_gpu: bool
     block_flops = cost.flops_per_token * engine.micro_batch * cost.seq_len / max(1, len(cost.blocks))
     pays = engine.dims.ranks == 1 or block_flops < _HOST_BOUND_FLOPS
     communicates = engine.sharding.is_partitioned or engine.dims.sequence > 1
-    is_possible = on_gpu and not (communicates or data.padded or loss.own_loss) and is_stock(spec.builder.meta_model)
+    is_possible = (
+        on_gpu
+        and not (communicates or data.padded or loss.own_loss or loss.user_loss)
+        and is_stock(spec.builder.meta_model)
+    )
     return wanted == "auto" and is_possible and pays

@@ -13,11 +13,12 @@ from framework.checkpoint.compatibility import deliberate_changes
 from framework.checkpoint.export import provenance_of
 from framework.config import Config
 from framework.config.loading import parse_config
-from framework.errors import UserError, suggest
+from framework.errors import UserError
 from framework.model.structure import has_fp32_weights
 from framework.training.inputs import UserInputs
 from framework.training.job import Job, open_job
-from framework.training.setup import agree_on_resume_point, build_loop, prepare_job
+from framework.training.preparation import agree_on_resume_point, prepare_job
+from framework.training.setup import build_loop
 from framework.training.spec import RunSpec
 
 log = logging.getLogger(__name__)
@@ -65,11 +66,11 @@ class Trainer:
     def train(self) -> Outcome:
         """Resume from the newest checkpoint, if there is one, and train until the run has finished or is stopped."""
         with open_job(self.config, self._inputs.accelerator) as job:
-            resume_point = agree_on_resume_point(job)
+            resume_point = agree_on_resume_point(self.config, job.world)
             final_step = job.world.run_on_rank0(lambda: provenance_of(job.folder.final).get("step"))
             if final_step is None:
                 job.begin()
-            spec, data = prepare_job(job, resume_point, self._inputs)
+            spec, data, _ = prepared = prepare_job(self.config, job.world, resume_point, self._inputs)
             if final_step is not None:  # The folder of a finished run is left alone, unless the config extends it.
                 if final_step >= data.total_steps:
                     return _already_finished(job, spec, final_step)
@@ -78,9 +79,8 @@ class Trainer:
                         f"{job.folder.path} has a final model but no checkpoint to resume from. Choose a new run.dir."
                     )
                 job.begin()
-            _warn_of_unknown_hooks(self._callbacks)
             came_in_fp32 = self._inputs.model is not None and has_fp32_weights(self._inputs.model)
-            loop = build_loop(job, spec, data, self._callbacks)
+            loop = build_loop(job, prepared, self._callbacks)
             loop.train()
             # This needs every rank, and so cannot follow a failure. FSDP2 has trained a copy.
             if (spec.engine.zero and came_in_fp32) or (spec.engine.dims.fsdp and self._inputs.model is not None):
@@ -105,11 +105,3 @@ def _already_finished(job: Job, spec: RunSpec, step: int) -> Outcome:
 
     job.world.run_on_rank0(mark_finished)
     return Outcome(step, folder.final, None)
-
-
-def _warn_of_unknown_hooks(callbacks: Iterable[Callback]) -> None:
-    hooks = {name for name in dir(Callback) if name.startswith("on_")}
-    for kind in map(type, callbacks):
-        for name in dir(kind):
-            if name.startswith("on_") and name not in hooks and callable(getattr(kind, name)):
-                log.warning("%s.%s is not a hook, and is never called. %s", kind.__name__, name, suggest(name, hooks))

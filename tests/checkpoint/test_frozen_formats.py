@@ -20,10 +20,8 @@ from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError
 from framework.checkpoint.reader import CheckpointReader
 from framework.checkpoint.resume_point import ResumePoint
 from framework.cli import main
-from framework.data.loaders.batch_schedule import BatchSchedule
 from framework.data.loaders.corpus import CorpusLoader
 from framework.data.sampling.corpus import open_corpus
-from framework.distributed.parallel_dims import ParallelDims
 from framework.errors import UserError
 
 
@@ -35,7 +33,7 @@ def v1(tmp_path, monkeypatch):
 
 def batches(config, tokenizer, steps):
     corpus = open_corpus(config.data, tokenizer, seed=config.run.seed, isolated=True)
-    loader = CorpusLoader(corpus, config.train.duration, BatchSchedule(4, ParallelDims()))
+    loader = CorpusLoader(config, {config.data.seq_len: corpus}, {})
     parts = ("input_ids", "labels", "position_ids")
     return {str(step): {part: getattr(loader.batch(int(step)), part).tolist() for part in parts} for step in steps}
 

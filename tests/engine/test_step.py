@@ -5,27 +5,11 @@ import json
 import pytest
 import torch
 from ranks import on_ranks
-from runs import ZERO3, assert_close, log_of, metrics, train, weights
-from step_reference import WHOLE_BATCH, llama, plain_loop, uneven_rows
+from runs import assert_close, log_of, metrics, train, weights
+from step_reference import ENGINES, WHOLE_BATCH, llama, plain_loop, uneven_rows
 
 from framework import Trainer
 from framework.errors import UserError
-
-ENGINES = {
-    "one process": (1, []),
-    "one process, accumulating": (1, ["train.micro_batch_size=1"]),
-    "ddp": (2, []),
-    "ddp, accumulating": (2, ["train.micro_batch_size=1"]),
-    **{name: (2, [f"train.deepspeed={name}", "train.micro_batch_size=1"]) for name in ("zero1", "zero2", "zero3")},
-    **{f"zero{n}_offload": (2, [f"train.deepspeed=zero{n}_offload", "train.micro_batch_size=1"]) for n in (1, 2, 3)},
-    "zero3, nothing kept": (2, [ZERO3, "model.gradient_checkpointing=true"]),
-    "zero2 on one rank": (1, ["train.deepspeed=zero2"]),
-    "fsdp": (2, ["parallel.fsdp=true", "train.micro_batch_size=1"]),
-    "fsdp on one rank": (1, ["parallel.fsdp=true"]),
-    "hsdp, recomputing": (4, ["parallel.replicate=2", "model.gradient_checkpointing=true"]),
-    "tensor": (3, ["parallel.tensor=3", "train.micro_batch_size=2"]),
-    "sequence, with rows that it must pad": (3, ["parallel.sequence=3", "data.seq_len=63", "train.micro_batch_size=1"]),
-}
 
 
 @pytest.fixture

@@ -52,7 +52,7 @@ def test_the_chunked_loss_equals_cross_entropy_compiled_and_not():
         theirs = theirs + 1e-3 * logits[targets >= 0].logsumexp(1).square().sum()
         expected, found = [theirs, *torch.autograd.grad(theirs, exact)], []
         for compiled in (False, True):
-            ours = cross_entropy.linear_cross_entropy(*inputs, targets, 1e-3, compiled=compiled)
+            ours, _ = cross_entropy.linear_cross_entropy(*inputs, targets, 1e-3, compiled=compiled)
             found += errors([ours, *torch.autograd.grad(ours, inputs)], expected)
         return found
 

@@ -8,13 +8,13 @@ from runs import log_of, train
 from step_reference import cosine
 
 from framework import Callback
-from framework.config.schema import ScheduleConfig
+from framework.config.optimizer import ScheduleConfig
 from framework.optim.lr_schedule import LRSchedule
-from framework.progress import StepRates
+from framework.progress import StepRates, Timeline
 
 
 def rates(total=10, **settings):
-    schedule = LRSchedule.of(ScheduleConfig(**settings), 1.0, StepRates(100, None, 0.1), total, (0, 0.0))
+    schedule = LRSchedule.of(ScheduleConfig(**settings), 1.0, Timeline((StepRates(100, None, 0.1),)), total, (0, 0.0))
     return [schedule(step) for step in range(1, total + 1)]
 
 

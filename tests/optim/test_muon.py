@@ -4,7 +4,7 @@ import pytest
 import torch
 from runs import ZERO3, assert_close, train
 
-from framework.config.schema import OptimizerConfig
+from framework.config.optimizer import OptimizerConfig
 from framework.distributed.parallel_dims import ParallelDims
 from framework.optim.groups import parameter_groups
 from framework.optim.muon import Muon, orthogonalize
@@ -15,7 +15,9 @@ def test_muon_moves_matrices_as_torchs_muon_does_and_the_rest_as_adamw():
     start = [torch.randn(24, 8), torch.randn(8, 24), torch.randn(8, 24), torch.randn(30, 8)]
     ours, theirs = ([torch.nn.Parameter(tensor.clone()) for tensor in start] for _ in range(2))
     config = OptimizerConfig(name="muon", lr=0.01)
-    groups = parameter_groups(dict(zip(ours, ["matrix", "matrix", "matrix", "embedding"], strict=True)), config)
+    groups = parameter_groups(
+        dict(zip(ours, ["matrix", "matrix", "matrix", "embedding"], strict=True)), dict.fromkeys(ours, ()), config
+    )
     optimizers = [
         Muon(groups, config, ParallelDims(), torch.device("cpu"), torch.float32),
         torch.optim.Muon(theirs[:3], lr=0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),

@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from commands import pretrain, refusal
-from runs import At, metrics, train
+from runs import At, metrics, train, write_corpus
 
-from framework.report.history import Series
+from framework.report.heat_map import SHADES, heat_maps
+from framework.report.history import History, Series
 from framework.storage.run_folder import RunFolder
 
 MARKUP = '</pre><script>document.title="taken"</script><img src=x onerror=alert(1)> &amp; {{ 7 * 7 }} $\\frac$'
@@ -85,6 +86,37 @@ def test_a_live_run_is_reported_with_its_resume_skips_and_checkpoints(tiny):
     assert "running" in page.text and "6 of 8" in page.text and f"{metrics(config)[5]['train/loss']:.4f}" in page.text
     marks = {name: page.count(id=f"{name}-marks") for name in ("resume", "skip", "checkpoint", "rollback")}
     assert marks == {"resume": 6, "skip": 6, "checkpoint": 6, "rollback": 0}
+
+
+def test_sources_stages_layers_tasks_and_callbacks_metrics_are_plotted(tiny, tmp_path):
+    keys = [
+        f"data.sources.1={{name: <i>other, path: {write_corpus(tmp_path / 'other.jsonl', seed=1)}}}",
+        "log.layers=1",
+    ]
+    own = At(3, lambda run: run.log({"<u>probe": 1, "tasks/sums/acc": 0.5, "layers/<s>extra/grad_norm": math.nan}))
+    train(config := tiny("run", *keys, "train.stages=[{start: 4, global_batch_size: 2}]"), callbacks=[own])
+    page = page_of(config.run.dir)
+    for text in (
+        "Training loss of source",
+        "<i>other",
+        "<u>probe",
+        "sums/acc",
+        "model.layers.1",
+        "<s>extra",
+        "global_batch_size 2",
+    ):
+        assert text in page.text
+    assert page.count(id="stage-marks") == 10 and not any(map(page.count, "ius"))
+    assert sum("heat-map" in attributes.get("class", "") for _, attributes in page.tags) == 5
+
+
+def test_a_heat_map_keeps_one_rows_spike_in_its_layer_and_place(copy_of):
+    folder = RunFolder(copy_of("plain"))
+    rows = ({"step": n, "layers/a/grad_norm": 1e-3, "layers/b/grad_norm": 9 if n == 601 else 2} for n in range(1, 1201))
+    folder.metrics.path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (found,) = heat_maps(History.read(folder, "run"))
+    assert found.layers == [("a", 1e-3), ("b", 2)]
+    assert found.paths == {SHADES[4]: "M0 0h120v1H0zM0 1h60v1H0zM61 1h59v1H61z", SHADES[-1]: "M60 1h1v1H60z"}
 
 
 def test_a_killed_run_is_not_called_running(copy_of):

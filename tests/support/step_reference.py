@@ -4,10 +4,26 @@ import math
 
 import torch
 import torch.nn.functional as F
+from runs import ZERO3
 from transformers import AutoConfig, AutoModelForCausalLM
 
 TARGETS = (1, 3, 17, 60)
 WHOLE_BATCH = ["train.global_batch_size=4", "train.duration=6", "data.seq_len=64", "optimizer.max_grad_norm=0.85"]
+ENGINES = {
+    "one process": (1, []),
+    "one process, accumulating": (1, ["train.micro_batch_size=1"]),
+    "ddp": (2, []),
+    "ddp, accumulating": (2, ["train.micro_batch_size=1"]),
+    **{name: (2, [f"train.deepspeed={name}", "train.micro_batch_size=1"]) for name in ("zero1", "zero2", "zero3")},
+    **{f"zero{n}_offload": (2, [f"train.deepspeed=zero{n}_offload", "train.micro_batch_size=1"]) for n in (1, 2, 3)},
+    "zero3, nothing kept": (2, [ZERO3, "model.gradient_checkpointing=true"]),
+    "zero2 on one rank": (1, ["train.deepspeed=zero2"]),
+    "fsdp": (2, ["parallel.fsdp=true", "train.micro_batch_size=1"]),
+    "fsdp on one rank": (1, ["parallel.fsdp=true"]),
+    "hsdp, recomputing": (4, ["parallel.replicate=2", "model.gradient_checkpointing=true"]),
+    "tensor": (3, ["parallel.tensor=3", "train.micro_batch_size=2"]),
+    "sequence, with rows that it must pad": (3, ["parallel.sequence=3", "data.seq_len=63", "train.micro_batch_size=1"]),
+}
 
 
 def llama():

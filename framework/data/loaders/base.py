@@ -4,14 +4,14 @@ from abc import ABC, abstractmethod
 from typing import Any, Protocol
 
 from framework.data.batch import Batch
-from framework.progress import StepRates
+from framework.data.loaders.batch_schedule import BatchSchedule
 
 
 class BatchLoader(ABC):
     identity: dict[str, str]
-    rates: StepRates
+    schedule: BatchSchedule
     width: int
-    """About how long a row is."""
+    """About how long a row of the first stage is."""
 
     def seek(self, step: int, state: Any) -> None:  # noqa: B027 - A loader without a state needs none.
         """Resume after `step`, at which `state()` gave `state`."""
@@ -30,6 +30,10 @@ class BatchLoader(ABC):
 
     def epochs(self, step: int) -> dict[str, float]:
         """How many times each source has been read, up to and including `step`."""
+        return {}
+
+    def seen_twice(self, step: int) -> dict[str, float]:
+        """The expected share of each source that is read more than once, if the run has several contexts."""
         return {}
 
 

@@ -2,53 +2,57 @@
 
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from framework.config import Config
 from framework.data.batch import Batch
 from framework.data.encoder import digest
 from framework.data.loaders.base import BatchLoader
 from framework.data.loaders.batch_schedule import BatchSchedule
 from framework.data.loaders.items import Item, Items, padded_batch
-from framework.data.loaders.state_json import from_json, to_json
 from framework.data.order import shuffled
+from framework.data.state_json import from_json, to_json
 from framework.errors import UserError
 from framework.progress import StepRates
 from framework.seeds import seed_everything
 
 log = logging.getLogger(__name__)
 
+ScheduleFactory = Callable[[Callable[[int, int], StepRates]], BatchSchedule]
+"""`BatchSchedule.of`, with all its arguments but the data's rates."""
+
 
 class MapDatasetLoader(BatchLoader):
     """A map-style dataset, shuffled by a computed permutation, so that any step is one jump away."""
 
-    def __init__(self, items: Items, seed: int, batches: BatchSchedule) -> None:
-        self._items, self._seed, self._batches = items, seed, batches
-        size, spread, batch_size = len(items.dataset), items.spread, batches.global_batch_size
-        self.width = max(map(len, spread))
-        self.rates = StepRates(batch_size * float(np.mean([len(ids) for ids in spread])), None, batch_size / size)
+    def __init__(self, items: Items, config: Config, schedule_of: ScheduleFactory) -> None:
+        self._items, self._seed = items, config.run.seed
+        size, spread = len(items.dataset), items.spread
+        self.width, mean = max(map(len, spread)), float(np.mean([len(ids) for ids in spread]))
+        self.schedule = schedule_of(lambda rows, _: StepRates(rows * mean, None, rows / size))
         self.identity = {items.name: digest(size, [ids.tolist() for ids in spread])}
 
     def batch(self, step: int) -> Batch:
-        samples, size = self._batches.samples(step), len(self._items.dataset)
+        samples, size = self.schedule.samples(step), len(self._items.dataset)
         return padded_batch([self._items.at(shuffled(n, size, self._seed), self._seed, "sample", n) for n in samples])
 
 
 class IterableDatasetLoader(BatchLoader):
     """An iterable dataset, in its own order. Every rank reads all of it and keeps its own rows."""
 
-    def __init__(self, items: Items, seed: int, batches: BatchSchedule, seq_len: int) -> None:
-        self._items, self._seed, self._batches = items, seed, batches
+    def __init__(self, items: Items, config: Config, schedule_of: ScheduleFactory) -> None:
+        self._items, self._seed = items, config.run.seed
         self._dataset = dataset = items.dataset
         self._epoch = self._read = 0
         has_state = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
         self._stateful = has_state and not _has_shuffle_buffer(dataset)
         self._beginning = to_json(dataset.state_dict()) if self._stateful else None
-        size, batch_size = len(dataset) if hasattr(dataset, "__len__") else None, batches.global_batch_size
-        self.width, self.rates = seq_len, StepRates(batch_size * seq_len, None, size and batch_size / size)
+        size, self.width = len(dataset) if hasattr(dataset, "__len__") else None, config.data.seq_len
+        self.schedule = schedule_of(lambda rows, seq_len: StepRates(rows * seq_len, None, size and rows / size))
         self.identity = {items.name: "iterable"}
 
     def seek(self, step: int, state: Any) -> None:
@@ -86,7 +90,7 @@ class IterableDatasetLoader(BatchLoader):
         return self._next()
 
     def batch(self, step: int) -> Batch:
-        mine, everyones = self._batches.samples(step), range(*map(self._batches.consumed, (step - 1, step)))
+        mine, everyones = self.schedule.samples(step), self.schedule.all_samples(step)
         read = ((sample, self._next()) for sample in everyones)
         return padded_batch([self._items.of(item) for sample, item in read if sample in mine])
 

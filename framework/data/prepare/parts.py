@@ -27,6 +27,11 @@ class Part:
     span: FileSpan
     size: int
 
+    @property
+    def continues_lines(self) -> bool:
+        """Whether it starts within a file whose reader counts lines from the start of the span."""
+        return bool(self.span and self.span[0]) and self.files[0].format in ("text", "jsonl", "json")
+
 
 def source_files(source: Source) -> list[File]:
     """List the source's files, and check that each key that the source sets applies to their formats."""

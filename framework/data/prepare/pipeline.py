@@ -1,15 +1,16 @@
 """Turn each source into a token store, reusing whatever is already cached."""
 
 import logging
+import math
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import combinations, islice, product
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from framework.config.data import DataConfig, Source
 from framework.data.encoder import Encoder, HFTokenizer, digest
@@ -24,6 +25,7 @@ from framework.data.sources.listing import File, UnreachableError, is_remote
 from framework.data.sources.readers import Reading, records, texts
 from framework.data.store.catalog import CatalogEntry, cache_root, hash_inputs
 from framework.data.store.checksums import CorruptTokensError, write_checksums
+from framework.data.store.origins import ShardOrigins
 from framework.data.store.token_store import Shard, read_json, shard_folder, write_json, write_shard
 from framework.errors import OutageError, RunError, UserError
 from framework.redaction import redact
@@ -67,6 +69,29 @@ def prepare(
     except OSError as error:
         message = f"Cannot write the token store in {cache_root(data)} (data.cache_dir): {cause_of(error)}"
         raise RunError(message) from None
+
+
+def prepare_contexts(
+    data: DataConfig,
+    contexts: Sequence[int],
+    tokenizer: HFTokenizer,
+    shard: tuple[int, int] = (0, 1),
+    *,
+    verify: bool = False,
+) -> None:
+    """Plain text has one store for all contexts. Prompts and chats are cut to fit, and so have one for each."""
+    has_examples = any(source.has_examples for source in (*data.sources, *data.validation_sources.values()))
+    for seq_len in contexts if has_examples else contexts[:1]:
+        prepare(data.at_context(seq_len), tokenizer, shard, verify=verify)
+
+
+def bytes_to_prepare(data: DataConfig, tokenizer: HFTokenizer) -> float:
+    """The size of the files of the sources that have no store yet. That of a hub dataset is not known."""
+    encoder, size = Encoder(tokenizer), 0.0
+    for source in (*data.sources, *data.validation_sources.values()):
+        if not CatalogEntry(source, data, encoder).find_store(hash_inputs(found := source_files(source))):
+            size += sum(math.inf if file.format == "hub" else file.size for file in found)
+    return size
 
 
 def _refuse_overlap(training: list["_Preparation"], validation: list["_Preparation"], *, holds_out: bool) -> None:
@@ -207,16 +232,25 @@ class _Preparation:
         return files.write_folder(folder, fill, task=f"prepare {part.files[0].url} in {self._entry.root}")
 
     def _tokenize(self, folder: Path, key: str, part: Part, limit: int | None, reading: Reading) -> Shard:
+        origins = ShardOrigins(continues=part.continues_lines)
+        documents = islice(origins.noting(documents_of(part, reading, self._examples), reading), limit)
         if self._examples:
-            parse = partial(self._examples.parse, notes=reading.notes)
-            examples = (example for file in part.files for example in records(file, part.span, reading, parse))
-            batches = self._examples.encode(islice(filter(None, examples), limit))
+            batches = self._examples.encode(documents)
         else:
-            documents = (text for file in part.files for text in texts(file, part.span, reading))
             special, bounded = self.source.special_tokens, not self.source.legacy
-            batches = encode_texts(islice(documents, limit), self._entry.encoder, special=special, bounded=bounded)
+            batches = encode_texts(documents, self._entry.encoder, special=special, bounded=bounded)
         shard = write_shard(folder, key, batches, self._entry.encoder.size)
+        origins.write(folder)
         return replace(shard, notes={**shard.notes, **reading.notes}, first_problem=reading.first_problem)
+
+
+def documents_of(part: Part, reading: Reading, examples: ExampleEncoder | None) -> Iterator[Any]:
+    """The texts or examples that become a shard's documents."""
+    for file in part.files:
+        if examples:
+            yield from filter(None, records(file, part.span, reading, partial(examples.parse, notes=reading.notes)))
+        else:
+            yield from texts(file, part.span, reading)
 
 
 def _remove_abandoned_shards(root: Path) -> None:

@@ -1,8 +1,11 @@
 """The prepared sources as the trainer uses them: a stream of training samples, and validation rows."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
+
+import numpy as np
 
 from framework.config.data import DataConfig, Source
 from framework.config.values import Span
@@ -71,10 +74,8 @@ class Corpus:
     ) -> "SampleStream":
         """The sample stream, which follows `history` before `position` and the config from there on."""
         stages = [(0, self.weights)]
-        for index, stage in enumerate(self.data.stages):
-            if (start := first_sample_of(stage.start)) < stages[-1][0]:
-                raise UserError(f"data.stages.{index} starts at {stage.start}, before the stage above it: swap them.")
-            stages.append((start, {name: stage.weights.get(name, 0) for name in self.training}))
+        for stage in self.data.stages:
+            stages.append((first_sample_of(stage.start), {name: stage.weights.get(name, 0) for name in self.training}))
         return SampleStream(self, Mixture(self.identity, stages, history or (), position))
 
     def collate(self, rows: Sequence[Row]) -> Batch:
@@ -126,34 +127,39 @@ class SampleStream:
     """The endless sequence of training samples."""
 
     def __init__(self, corpus: Corpus, mixture: Mixture) -> None:
-        self._corpus, self._mixture, self._fetch = corpus, mixture, Fetcher()
+        self.corpus, self._mixture, self._fetch = corpus, mixture, Fetcher()
+        self._numbers = {name: number for number, name in enumerate(corpus.training)}
         self.history = mixture.history
         """JSON data from which `Corpus.stream` can resume this stream at any position."""
 
     def batch(self, start: int, stop: int) -> Batch:
-        corpus = self._corpus
-        located = [(corpus.training[name], row) for name, row in map(self.locate, range(start, stop))]
-        rows = self._fetch([partial(layout.row, row) for layout, row in located])
-        if corpus.infiller:
-            for at, (layout, _) in enumerate(located):
-                if not layout.store.has_targets:
-                    rows[at] = corpus.infiller.training_row(rows[at], corpus.seed, start + at, layout.store.end_token)
-        return corpus.collate(rows)
+        names, rows = self.rows(start, stop)
+        sources = np.array([self._numbers[name] for name in names], np.int64) if len(self._numbers) > 1 else None
+        return replace(self.corpus.collate(rows), sources=sources)
+
+    def rows(self, start: int, stop: int) -> tuple[list[str], list[Row]]:
+        """The names of the samples' sources, and their rows."""
+        corpus, places = self.corpus, list(map(self.locate, range(start, stop)))
+        rows = self._fetch([partial(corpus.training[name].row, row) for name, row in places])
+        for at, (name, _) in enumerate(places):
+            if corpus.infiller and not (store := corpus.training[name].store).has_targets:
+                rows[at] = corpus.infiller.training_row(rows[at], corpus.seed, start + at, store.end_token)
+        return [name for name, _ in places], rows
 
     def locate(self, sample: int) -> tuple[str, int]:
         """The name of a sample's source, and its row in that source."""
         share, position = self._mixture.locate(sample)
-        identity, name = self._corpus.identity, share.name
+        identity, name = self.corpus.identity, share.name
         if identity.get(name) != share.identity:
             name = next((other for other in identity if identity[other] == share.identity), "")
         if not name:
             raise UserError(f"Sample {sample:,} came from source {share.name}, which has since changed or gone.")
-        return name, shuffled(position, len(self._corpus.training[name]), self._corpus.seed)
+        return name, shuffled(position, len(self.corpus.training[name]), self.corpus.seed)
 
     def epochs(self, position: int) -> dict[str, float]:
         """How many epochs of each source the samples before `position` amount to."""
         consumed = self._mixture.consumed(position)
-        return {name: consumed[name] / len(layout) for name, layout in self._corpus.training.items()}
+        return {name: consumed[name] / len(layout) for name, layout in self.corpus.training.items()}
 
 
 class HeldOutRows:

@@ -64,18 +64,23 @@ class WholeDocuments:
         return self.kept * sum(self.store.words(*map(self.store.document_start, run)) for run in self.selection.ranges)
 
     def row(self, index: int) -> Row:
-        if self._shared:
-            documents = self._index["members"].read(*self._index["edges"].read(index, index + 2).tolist()).tolist()
-        else:
-            documents = [first for first, _ in self.selection.resolve(index, index + 1)]
         segments, words = [], 0.0
-        for document in documents:
+        for document in self._documents(index):
             start, stop = self.store.bounds(document, document + 1).tolist()
             stop = min(stop, start + self._seq_len + 1)
             targets = self.store.targets(start, stop) if self.store.has_targets else None
             segments.append(Segment(self.store.read(start, stop), targets=targets))
             words += self.store.words(start, stop)
         return Row(segments, words)
+
+    def document_starts(self, index: int) -> list[int]:
+        """Where in the store each of the row's documents has its first token."""
+        return [self.store.document_start(document) for document in self._documents(index)]
+
+    def _documents(self, index: int) -> list[int]:
+        if self._shared:
+            return self._index["members"].read(*self._index["edges"].read(index, index + 2).tolist()).tolist()
+        return [first for first, _ in self.selection.resolve(index, index + 1)]
 
     def _pools(self) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64]]]:
         for start, stop in chunks(len(self.selection), _POOL):

@@ -53,6 +53,19 @@ class Windows:
         words = sum(self.store.words(low, high) for low, high in self.selection.resolve(start, stop))
         return Row([Segment(join(ids), join(end_mask))], words)
 
+    def document_starts(self, index: int) -> list[int]:
+        """Where in the store each of the row's documents has its first token of the row."""
+        start, (segment,) = index * self._seq_len, self.row(index).segments
+        firsts = start + np.flatnonzero(segment.end_mask[:-1])  # type: ignore[index]
+        return [next(self.selection.resolve(at, at + 1))[0] for at in (max(start - 1, 0), *firsts.tolist())]
+
+
+def documents_by_column(row: Row) -> NDArray[np.int64]:
+    """For each of a row's targets, the place of its document among those of the row."""
+    if len(row.segments) == 1 and (ends := row.segments[0].end_mask) is not None:
+        return np.cumsum(ends[:-1])
+    return np.repeat(np.arange(len(row.segments)), [max(len(segment.ids) - 1, 0) for segment in row.segments])
+
 
 def collate(rows: Sequence[Row], seq_len: int, pad: int, *, isolated: bool) -> Batch:
     shape = (len(rows), seq_len)

@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +27,13 @@ from framework.model.building.init import drawn
 from framework.model.building.lora import adapter_settings, add_adapters, base_fingerprint
 from framework.model.building.placement import Placement, taken_from
 from framework.model.building.pretrained import generation_config_of, load_pretrained
+from framework.model.building.stages import ModelStages
 from framework.model.building.unused import unused_parameters
 from framework.model.building.vocabulary import grow_vocabulary, trained_rows
 from framework.model.mamba import speed_up_scans
-from framework.model.structure import attention_of, block_of, context_of, meta_copy, persistent_buffers
+from framework.model.structure import attention_of, block_of, context_of, meta_copy, parameter_names, persistent_buffers
 from framework.model.tokenizer import vocabulary_size
+from framework.optim.groups import matching
 from framework.redaction import without_secrets
 from framework.seeds import seed_everything
 from framework.storage.retry import io_failure
@@ -51,7 +54,7 @@ class ModelBuilder:
         if given is None and config.model.factory:
             seed_everything(config.run.seed, "factory")
             rows = {"vocab_size": architecture.padded(self._tokens, config.model)} if self._tokens else {}
-            given = call_factory(config.model, **rows, seq_len=config.data.seq_len)
+            given = call_factory(config.model, **rows, seq_len=max(config.contexts))
         self._given = getattr(given, "_orig_mod", given)  # A compiled model prefixes every name.
         if self._given is not given:
             log.info("The model's own torch.compile is undone. model.compile decides whether it is compiled.")
@@ -62,6 +65,9 @@ class ModelBuilder:
             self._fit_meta_model()
         else:
             self._check_own_module()
+        self._frozen += _named_by(config.model.freeze, self.meta_model)
+        _freeze(self.meta_model, self._frozen)
+        self.stages = ModelStages(self.meta_model, config.train.stages)
 
     @property
     def vocabulary(self) -> int:
@@ -173,7 +179,6 @@ class ModelBuilder:
             else:
                 log.info("The model has %s. They are frozen, and stay as they are.", what)
                 self._frozen = unused
-                _freeze(model, unused)
 
     def choose_attention(self, device: str, dtype: torch.dtype) -> str | None:
         """The implementation for a forward pass in `dtype` on this type of device. None leaves it to transformers."""
@@ -268,6 +273,13 @@ class ModelBuilder:
         # torchinfo's totals count tied weights twice.
         rows = str(table).rpartition("\nTotal params")[0]
         return f"{rows}\n{sum(p.numel() for p in parameters):,} parameters, of which {trainable:,} train"
+
+
+def _named_by(globs: Sequence[str], model: nn.Module) -> list[str]:
+    names = parameter_names(model)
+    return [
+        names[each][0] for index, glob in enumerate(globs) for each in matching(glob, names, f"model.freeze.{index}")
+    ]
 
 
 def _freeze(model: nn.Module, names: list[str]) -> None:

@@ -43,6 +43,7 @@ _ROPE_NUMBERS = (
     *("global_rope_theta", "local_rope_theta"),
 )
 _ROPE_MAPPINGS = ("rope_scaling", "rope_parameters")
+ROPE_KEYS = (*_ROPE_MAPPINGS, *_ROPE_NUMBERS)
 _SCALING = re.compile(r"(rope_)?type|original_max_position_embeddings|(?!partial).*factor|beta_.*|mscale.*|truncate")
 _SCALING_PROBE = {"rope_type": "linear", "factor": 1.5}
 
@@ -141,13 +142,13 @@ def _layer_lists(config: PreTrainedConfig, stated: Tree, tree: Tree, overrides: 
 
 
 def _rope_keys(config: PreTrainedConfig, overrides: Tree) -> Tree:
-    keys = (*_ROPE_MAPPINGS, *_ROPE_NUMBERS) if getattr(config, "rope_parameters", None) else ()
+    keys = ROPE_KEYS if getattr(config, "rope_parameters", None) else ()
     return {name: overrides[name] for name in keys if name in overrides}
 
 
 def _without_rope(config: PreTrainedConfig, tree: Tree) -> Tree:
     declared = inspect.signature(type(config)).parameters.keys() - set(_ROPE_MAPPINGS)
-    undeclared = set(_ROPE_MAPPINGS + _ROPE_NUMBERS) - declared
+    undeclared = set(ROPE_KEYS) - declared
     return {name: value for name, value in tree.items() if name not in undeclared}
 
 
@@ -236,7 +237,7 @@ def _holds(found: Any, wanted: Any) -> bool:
 
 
 def _is_known(kind: type[PreTrainedConfig], name: str, present: Mapping[str, Any]) -> bool:
-    if name in _ROPE_NUMBERS + _ROPE_MAPPINGS and "rope_parameters" in _declared(kind):
+    if name in ROPE_KEYS and "rope_parameters" in _declared(kind):
         return True
     if name in _ROPE_MAPPINGS:  # Every config has a property of this name.
         return name in present

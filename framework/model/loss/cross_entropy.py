@@ -28,6 +28,17 @@ def loss_of_logits(logits: Tensor, micro: MicroBatch, z_loss: float, *, cross_en
     return sum(terms[1:], terms[0])
 
 
+@torch.no_grad()
+def losses_of_logits(logits: Tensor, micro: MicroBatch) -> Tensor:
+    """The cross-entropy at each position, or 0. It takes a chunk at a time, so as not to copy all the logits."""
+    rows, width = micro.labels.shape
+    logits = logits.reshape(rows, -1, logits.shape[-1])[:, :width]
+    columns = max(1, chunk_rows(logits.shape[-1], logits.device) // rows)
+    chunks = zip(logits.split(columns, 1), micro.labels.split(columns, 1), strict=True)
+    losses = [F.cross_entropy(own.flatten(0, 1).float(), labels.flatten(), reduction="none") for own, labels in chunks]
+    return torch.cat([each.view(rows, -1) for each in losses], 1)
+
+
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -37,8 +48,8 @@ def linear_cross_entropy(
     *,
     compiled: bool = False,
     room: Tensor | None = None,
-) -> Tensor:
-    """The same sum for the logits `hidden @ weight.T + bias`, computed a chunk of rows at a time.
+) -> tuple[Tensor, Tensor]:
+    """The same sum for the logits `hidden @ weight.T + bias`, in chunks of rows, and each row's own cross-entropy.
 
     `compiled` takes a GPU's faster kernels. `room` is spare fp32 memory in which to form the weight's gradient.
     """
@@ -56,19 +67,20 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Any, weight: Any, bias: Any, targets: Any, z_loss: Any, needed: Any, compiled: Any, room: Any
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         inputs = hidden, weight, bias
         ctx.dtypes = [None if part is None else part.dtype for part in inputs]
         gradients = [
             (torch.empty_like(part, dtype=torch.float32) if place is None else place).zero_() if is_needed else None
             for part, place, is_needed in zip(inputs, (None, room, None), needed, strict=True)
         ]
-        total = _add_up_chunks(*inputs, targets, z_loss, compiled, *gradients)
+        total, losses = _add_up_chunks(*inputs, targets, z_loss, compiled, *gradients)
         ctx.save_for_backward(*gradients)
-        return total
+        ctx.mark_non_differentiable(losses)
+        return total, losses
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         def scaled(gradient: Tensor, dtype: torch.dtype) -> Tensor:
             is_in_place = dtype == gradient.dtype and not torch.compiler.is_compiling()
             return torch.mul(gradient, scale, out=gradient if is_in_place else torch.empty_like(gradient, dtype=dtype))
@@ -88,19 +100,23 @@ def _add_up_chunks(
     d_hidden: Tensor | None,
     d_weight: Tensor | None,
     d_bias: Tensor | None,
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """This is one operator, so that a compiler that traces the model does not unroll its loops."""
     training = any(gradient is not None for gradient in (d_hidden, d_weight, d_bias))
     head = _Head(weight.to(hidden.dtype), bias, z_loss, d_weight, d_bias, training)
-    total = hidden.new_zeros((), dtype=torch.float32)
+    total, losses = _new_results(hidden)
     height = chunk_rows(len(weight), hidden.device)
     for rows in (slice(start, start + height) for start in range(0, len(hidden), height)):
         chunk = hidden[rows], targets[rows, None], None if d_hidden is None else d_hidden[rows]
-        total += head.in_one_kernel(*chunk) if compiled else head.in_tiles(*chunk)
-    return total
+        log_z, chosen = head.in_one_kernel(*chunk) if compiled else head.in_tiles(*chunk)
+        total += (log_z - chosen + z_loss * log_z.square()).where(targets[rows, None] != IGNORE, 0).sum()
+        losses[rows, None] = log_z - chosen
+    return total, losses
 
 
-_add_up_chunks.register_fake(lambda hidden, *_: hidden.new_empty((), dtype=torch.float32))
+@_add_up_chunks.register_fake
+def _new_results(hidden: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return hidden.new_zeros((), dtype=torch.float32), hidden.new_empty(hidden.shape[0], dtype=torch.float32)
 
 
 def chunk_rows(vocabulary: int, device: torch.device) -> int:
@@ -109,7 +125,7 @@ def chunk_rows(vocabulary: int, device: torch.device) -> int:
 
 @dataclass
 class _Head:
-    """Its two methods each return a chunk's summed loss, and add the chunk's share to the gradients."""
+    """Its two methods each add a chunk's share to the gradients, and return its log-sum-exp and its targets' logits."""
 
     weight: Tensor
     bias: Tensor | None
@@ -120,16 +136,16 @@ class _Head:
     _scratch: Tensor | None = None
     """A chunk's logits in fp32. As one block it goes back to the system, where tiles would fragment the heap."""
 
-    def in_one_kernel(self, hidden: Tensor, targets: Tensor, d_hidden: Tensor | None) -> Tensor:
+    def in_one_kernel(self, hidden: Tensor, targets: Tensor, d_hidden: Tensor | None) -> tuple[Tensor, Tensor]:
         """On a GPU each pass over the logits costs as much as a matmul."""
         logits = self._logits(hidden, slice(None))
         chosen = logits.gather(1, targets.clamp(min=0))
         torch._dynamo.maybe_mark_dynamic(logits, 0)
         log_z = _compiled_logits_to_gradient()(logits, targets, self.z_loss)
         self._add_gradients(logits, hidden, slice(None), d_hidden, _add_matmul_unrounded)
-        return self._loss(log_z, chosen, targets)
+        return log_z, chosen
 
-    def in_tiles(self, hidden: Tensor, targets: Tensor, d_hidden: Tensor | None) -> Tensor:
+    def in_tiles(self, hidden: Tensor, targets: Tensor, d_hidden: Tensor | None) -> tuple[Tensor, Tensor]:
         """Each tile's logits become their exponentials while they are in the cache, and only once."""
         width = _CPU_TILE if hidden.is_cpu else len(self.weight)
         tiles = [slice(start, start + width) for start in range(0, len(self.weight), width)]
@@ -152,7 +168,7 @@ class _Head:
                 column = target_column.clamp(max=d_logits.shape[1] - 1)
                 d_logits.scatter_(1, column, d_logits.gather(1, column) - counts * (target_tile == index))
                 self._add_gradients(d_logits.to(hidden.dtype), hidden, tile, d_hidden, _add_matmul)
-        return self._loss(log_z, torch.cat(target_logits, 1).gather(1, target_tile), targets)
+        return log_z, torch.cat(target_logits, 1).gather(1, target_tile)
 
     def _place_for(self, logits: Tensor, tile: slice) -> Tensor:
         """Where a tile's exponentials go. Logits in fp32 that span the vocabulary are one block already."""
@@ -167,9 +183,6 @@ class _Head:
         is_for_mkl = hidden.is_cpu and not _suits_onednn(hidden)  # It is faster with the vocabulary as its rows.
         logits = (weight @ hidden.T).T if is_for_mkl else matmul(hidden, weight.T)
         return logits if self.bias is None else logits.add_(self.bias[tile])
-
-    def _loss(self, log_z: Tensor, chosen: Tensor, targets: Tensor) -> Tensor:
-        return (log_z - chosen + self.z_loss * log_z.square()).where(targets != IGNORE, 0).sum()
 
     def _add_gradients(
         self, d_logits: Tensor, hidden: Tensor, tile: slice, d_hidden: Tensor | None, add_matmul: Callable[..., None]

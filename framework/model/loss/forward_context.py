@@ -27,6 +27,8 @@ class ForwardContext:
     compiled: bool = False
     room: Tensor | None = None
     """Memory that an engine lends for the gradient of the head's weight."""
+    losses: Tensor | None = None
+    """The chunked head leaves the cross-entropy of each target here."""
     is_split: bool = False
     """Whether each rank has a part of the rows. It outlasts a forward pass, since the backward pass may repeat that."""
     tensor_mesh: DeviceMesh | None = None
@@ -43,7 +45,7 @@ class ForwardContext:
         try:
             yield
         finally:
-            self.micro = self.room = None
+            self.micro = self.room = self.losses = None
 
 
 class ChunkedHead(nn.Linear):
@@ -61,23 +63,28 @@ class ChunkedHead(nn.Linear):
         rows, targets = micro.at_targets(hidden), micro.at_targets(micro.labels)
         loss_of = partial(linear_cross_entropy, z_loss=context.z_loss, compiled=context.compiled, room=context.room)
         if context.tensor_mesh is None:
-            loss = loss_of(rows, self.weight, self.bias, targets)
+            loss, context.losses = loss_of(rows, self.weight, self.bias, targets)
         else:
-            loss = _shared_out(loss_of, context.tensor_mesh, rows, self.weight, self.bias, targets)
+            loss, context.losses = _shared_out(loss_of, context.tensor_mesh, rows, self.weight, self.bias, targets)
         return loss.view(1, 1, 1)
 
 
 def _shared_out(
-    loss_of: Callable[..., Tensor], mesh: DeviceMesh, rows: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
-) -> Tensor:
+    loss_of: Callable[..., Any], mesh: DeviceMesh, rows: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
+) -> tuple[Tensor, Tensor]:
     """Every rank of the mesh has the whole head, so each takes a share of the rows."""
 
     def replicated(tensor: Tensor) -> DTensor:
         return DTensor.from_local(tensor, mesh, [Replicate()], run_check=False)
 
+    shape = targets.shape
     rows, targets = (replicated(each).redistribute(placements=[Shard(0)]).to_local() for each in (rows, targets))
     head = (None if each is None else replicated(each).to_local(grad_placements=[Partial()]) for each in (weight, bias))
-    return DTensor.from_local(loss_of(rows, *head, targets), mesh, [Partial()], run_check=False).full_tensor()
+    total, losses = loss_of(rows, *head, targets)
+    return (
+        DTensor.from_local(total, mesh, [Partial()], run_check=False).full_tensor(),
+        DTensor.from_local(losses, mesh, [Shard(0)], run_check=False, shape=shape, stride=(1,)).full_tensor(),
+    )
 
 
 @contextmanager

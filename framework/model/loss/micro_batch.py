@@ -33,6 +33,8 @@ class MicroBatch(NamedTuple):
     """Whether any label is `IGNORE`."""
     whole: Any = None
     """Under sequence parallelism, the `MicroBatch` of the whole rows. `document_bounds` are of those."""
+    sources: Tensor | None = None
+    columns: dict[str, Tensor] | None = None
 
     @classmethod
     def of(
@@ -46,15 +48,17 @@ class MicroBatch(NamedTuple):
         if trim:
             width = max(2, int(np.flatnonzero((batch.labels[rows] != IGNORE).any(0)).max(initial=0)) + 1)
         ids, labels, positions = (part[rows, :width] for part in (batch.input_ids, batch.labels, batch.position_ids))
+        sources = None if batch.sources is None else to_device(batch.sources[rows], device)
         if dims is None or dims.sequence == 1:
-            return cls._of_arrays(ids, labels, positions, device)
+            columns = {name: to_device(values[rows], device) for name, values in batch.columns.items()}
+            return cls._of_arrays(ids, labels, positions, device)._replace(sources=sources, columns=columns or None)
         padding = (0, 0), (0, -width % dims.sequence)
         positions = np.hstack([positions, positions[:, -1:] + 1 + np.arange(padding[1][1])])
         arrays = np.pad(ids, padding), np.pad(labels, padding, constant_values=IGNORE), positions
         whole = cls._of_arrays(*arrays, device)
         ids, labels, positions = (np.hsplit(array, dims.sequence)[dims.sequence_rank] for array in arrays)
         own = cls._of_arrays(ids, labels, positions, device)
-        return own._replace(document_bounds=whole.document_bounds, counts_from_zero=False, whole=whole)
+        return own._replace(document_bounds=whole.document_bounds, counts_from_zero=False, whole=whole, sources=sources)
 
     @classmethod
     def _of_arrays(
@@ -117,13 +121,22 @@ class MicroBatch(NamedTuple):
             return self.whole.padding_mask()
         if not (self.has_gaps and self.counts_from_zero):
             return None
-        before_a_target = (self.labels != IGNORE).flip(1).cummax(1).values.flip(1)
-        return F.pad(before_a_target[:, 1:], (1, 0), value=True).long()
+        return F.pad(self.unpadded()[:, 1:], (1, 0), value=True).long()
+
+    def unpadded(self) -> Tensor:
+        """True up to each row's last target."""
+        return (self.labels != IGNORE).flip(1).cummax(1).values.flip(1)
 
     def at_targets(self, values: Tensor) -> Tensor:
         """The rows of `values`, one for each position, that have a target."""
         flat = values.flatten(0, 1)
         return flat if self.target_index is None else flat.index_select(0, self.target_index)
+
+    def from_targets(self, values: Tensor) -> Tensor:
+        """The inverse of `at_targets` for one number each, with 0 where there is no target."""
+        if self.target_index is not None:
+            values = values.new_zeros(self.labels.numel()).index_copy_(0, self.target_index, values)
+        return values.view(self.labels.shape).where(self.labels != IGNORE, 0)
 
     def arguments(self, flash: bool) -> dict[str, Any]:
         """For a transformers model. A cache or an attention mask would silently turn isolation off."""

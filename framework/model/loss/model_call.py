@@ -20,6 +20,8 @@ class ModelOutput(NamedTuple):
     """A fused loss gives none. Only a transformers model that has been given labels may do that."""
     loss: Tensor | None
     router_loss: Tensor | None
+    returned: Any = None
+    """What the model returned."""
 
 
 @dataclass(frozen=True)
@@ -83,4 +85,4 @@ def _unpack(result: Any, *, may_lack_logits: bool = False) -> ModelOutput:
     if logits is None and not may_lack_logits:
         raise UserError("The model's forward must return logits, (logits, loss) or a transformers output")
     loss, router_loss = (value if isinstance(value, Tensor) else None for value in (loss, router_loss))
-    return ModelOutput(logits, loss, router_loss)  # type: ignore[arg-type]
+    return ModelOutput(logits, loss, router_loss, result)  # type: ignore[arg-type]

@@ -5,17 +5,19 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from unittest.mock import patch
 
+import torch
 from torch import Tensor, nn
 
 from framework.data.batch import IGNORE
 from framework.distributed.parallel_dims import ParallelDims
 from framework.model.loss.attention import varlen_attention
-from framework.model.loss.cross_entropy import loss_of_logits
+from framework.model.loss.cross_entropy import loss_of_logits, losses_of_logits
 from framework.model.loss.forward_context import ForwardContext, chunked_head, packing_from_host
 from framework.model.loss.micro_batch import MicroBatch
-from framework.model.loss.model_call import ModelCall
+from framework.model.loss.model_call import ModelCall, ModelOutput
 from framework.model.loss.own_loss import OwnLoss
 from framework.model.loss.sequence import sequence_parallel
+from framework.model.loss.user_loss import UserLoss
 from framework.model.structure import head_of
 
 
@@ -30,7 +32,11 @@ class LossConfig:
     """The weight of the experts' balancing loss."""
     own_loss: OwnLoss | None = None
     """The model's own loss takes the place of ours, the balancing loss included."""
+    user_loss: UserLoss | None = None
+    """Its terms take the place of the cross-entropy."""
     z_loss: float = 0.0
+    sources: int = 0
+    """The number of sources whose losses are told apart."""
     seq_len: int = 0
     """Rows of this width are known to fit the model."""
     compiled: bool = False
@@ -48,6 +54,10 @@ class Loss(NamedTuple):
     total: Tensor
     terms: dict[str, Tensor]
     """Detached parts of the total, each of which is logged as `train/NAME`."""
+    by_source: Tensor | None = None
+    """The cross-entropy of each source, and in a second row its number of targets."""
+    by_token: Tensor | None = None
+    """The cross-entropy at each position, if that was asked for."""
 
 
 class ModelWithLoss(nn.Module):
@@ -81,24 +91,40 @@ class ModelWithLoss(nn.Module):
         """Wrap the forward and backward passes of micro-batches that were made for `dims` in this."""
         return patch.object(self.context, "is_split", True) if self.dims.sequence > 1 else nullcontext()
 
-    def forward(self, micro: MicroBatch, *, cross_entropy_only: bool = False) -> Loss:
+    def forward(self, micro: MicroBatch, *, cross_entropy_only: bool = False, by_token: bool = False) -> Loss:
         config = self.loss_config.cross_entropy_only() if cross_entropy_only else self.loss_config
         self.context.z_loss, self.context.compiled = config.z_loss, config.compiled
         micro.mark_dynamic()
         with self.context.holding(micro):
-            return _loss(config, micro)
+            output, loss = _loss(config, micro)
+            if not (by_token or config.sources) or output.logits is None:
+                return loss
+            chunked = self.context.losses
+            losses = losses_of_logits(output.logits, micro) if chunked is None else micro.from_targets(chunked)
+        if by_token:
+            return loss._replace(by_token=losses)
+        rows = torch.stack([losses.sum(1, dtype=torch.float64), (micro.labels != IGNORE).sum(1).double()])
+        sums = rows.new_zeros(2, config.sources)
+        return loss._replace(by_source=sums if micro.sources is None else sums.index_add_(1, micro.sources, rows))
 
 
-def _loss(config: LossConfig, micro: MicroBatch) -> Loss:
+def _loss(config: LossConfig, micro: MicroBatch) -> tuple[ModelOutput, Loss]:
+    terms: dict[str, Tensor] = {}
     if config.own_loss:
         output, total = config.own_loss(config.call, micro, config.z_loss, config.seq_len)
+    elif config.user_loss:
+        output = config.call(micro)
+        own = config.user_loss(output, micro)
+        terms, total = {f"loss/{name}": term.detach() for name, term in own.items()}, torch.stack([*own.values()]).sum()
+        if config.z_loss:
+            total = total + loss_of_logits(output.logits, micro, config.z_loss, cross_entropy=False)
     else:
         output = config.call(micro)
         total = output.logits.sum() if config.chunked else loss_of_logits(output.logits, micro, config.z_loss)
     if not config.router_weight:
-        return Loss(total, {})
+        return output, Loss(total, terms)
     router_loss = total.new_zeros(()) if output.router_loss is None else output.router_loss
     summed = (micro.labels != IGNORE).sum() * router_loss.float()
     if not config.own_loss:
         total = total + config.router_weight * summed
-    return Loss(total, {"router_loss": summed.detach()})
+    return output, Loss(total, terms | {"router_loss": summed.detach()})

@@ -26,7 +26,7 @@ def compiled_loss_works(vocabulary: int, z_loss: float, dtype: torch.dtype, devi
     )
 
     def fast(hidden: Tensor, weight: Tensor) -> Tensor:
-        return linear_cross_entropy(hidden, weight, None, targets, z_loss, compiled=True)
+        return linear_cross_entropy(hidden, weight, None, targets, z_loss, compiled=True)[0]
 
     def plain(hidden: Tensor, weight: Tensor) -> Tensor:
         logits = hidden @ weight.T

@@ -12,6 +12,7 @@ from framework.errors import UserError, first_line
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import LossConfig, ModelWithLoss
+from framework.model.loss.user_loss import UserLoss
 from framework.model.probes.attention import can_use_varlen
 from framework.model.probes.own_loss import find_own_loss, with_balancing
 from framework.model.probes.trial import Trial, with_large_logits
@@ -21,14 +22,17 @@ from framework.seeds import seed_everything
 log = logging.getLogger(__name__)
 
 
-def find_training_loss(module: ModelWithLoss, trial: Trial, config: ModelConfig, meta_model: nn.Module) -> LossConfig:
+def find_training_loss(
+    module: ModelWithLoss, trial: Trial, config: ModelConfig, meta_model: nn.Module, user_loss: UserLoss | None = None
+) -> LossConfig:
     """`meta_model` is the model without an engine's hooks, which would make it look like a user's own."""
     call, micro = ModelCall.of(module.model), trial.batch()
     _check_logits(call, micro, trial.tokens)
     _check_causal(call, micro, config)
     loss = with_balancing(call, micro, config)
     trusted = is_stock(meta_model) or (config.chunked_loss is True and call.is_transformers)
-    loss = replace(loss, own_loss=find_own_loss(loss, micro, trusted=trusted, legacy=config.legacy))
+    own_loss = None if user_loss else find_own_loss(loss, micro, trusted=trusted, legacy=config.legacy)
+    loss = replace(loss, own_loss=own_loss, user_loss=user_loss)
     loss = replace(loss, chunked=_choose_chunking(module, loss, micro, config.chunked_loss), seq_len=trial.seq_len)
     return replace(loss, varlen=config.attention == "auto" and can_use_varlen(module, call, trial))
 
@@ -85,6 +89,8 @@ def _choose_chunking(module: ModelWithLoss, loss: LossConfig, micro: MicroBatch,
 
 
 def _obstacle_to_chunks(loss: LossConfig, micro: MicroBatch) -> str | None:
+    if loss.user_loss:
+        return "train.loss reads them"
     if not loss.call.is_transformers:
         return "the model is your own module"
     if loss.own_loss:

@@ -27,11 +27,14 @@ def test_the_chunked_loss_takes_a_bias_and_logits_far_from_zero(monkeypatch, dty
         tensor.to(dtype).requires_grad_() for tensor in (torch.randn(33, 8), torch.randn(50, 8), torch.randn(50) - 120)
     ]
     targets, logits = torch.randint(50, (33,)), (inputs[0] @ inputs[1].T + inputs[2]).float()
-    ours = cross_entropy.linear_cross_entropy(*inputs, targets, 1e-3, compiled=compiled)
+    ours, each = cross_entropy.linear_cross_entropy(*inputs, targets, 1e-3, compiled=compiled)
     theirs = (
         torch.nn.functional.cross_entropy(logits, targets, reduction="sum") + 1e-3 * logits.logsumexp(1).square().sum()
     )
     torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(
+        each, torch.nn.functional.cross_entropy(logits, targets, reduction="none"), atol=1e-4, rtol=0
+    )
     tolerance = 1e-4 if dtype == torch.float32 else 3e-2
     torch.testing.assert_close(
         *(torch.autograd.grad(loss, inputs) for loss in (ours, theirs)), atol=tolerance, rtol=tolerance
@@ -43,7 +46,7 @@ def test_the_chunked_loss_never_holds_the_full_logits(monkeypatch, tile):
     monkeypatch.setattr(cross_entropy, "_CPU_TILE", tile)
     hidden, weight = torch.randn(2048, 8, requires_grad=True), torch.randn(50_000, 8, requires_grad=True)
     with torch.profiler.profile(profile_memory=True) as profile:
-        cross_entropy.linear_cross_entropy(hidden, weight, None, torch.randint(50_000, (2048,)), 0.0).backward()
+        cross_entropy.linear_cross_entropy(hidden, weight, None, torch.randint(50_000, (2048,)), 0.0)[0].backward()
     # The loss is one operator, so only the raw events show what it allocates and frees again.
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     changes = (event.nbytes() for event in events if event.name() == "[memory]")

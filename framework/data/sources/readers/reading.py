@@ -36,11 +36,18 @@ class Reading:
 
     def start_file(self, file: File, span: FileSpan = None) -> Self:
         self.file, self.span, self.unit, self.position = file, span, "line", 0
+        self.first_line = 0
+        """Where the latest document began, if the reader has moved on from there."""
         self.rows: int | None = None
         """The number of rows in the file, if its format states that."""
         self.count_earlier_lines: Callable[[], int] = lambda: 0
         """Counts the lines before the span being read. It is slow, so it is called only for an error message."""
         return self
+
+    @property
+    def file_name(self) -> str:
+        """A hub dataset is read one of its files at a time."""
+        return f"{self.file.url}, file {self.span[0] + 1}" if self.file.format == "hub" and self.span else self.file.url
 
     def fail_or_skip(self, cause: object, counted_as: str = "broken records left out") -> None:
         """Raise an error with the location and the cause, or only count it if the source has `on_error: skip`.

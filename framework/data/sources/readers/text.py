@@ -33,6 +33,7 @@ def _paragraphs(text: Iterable[str], reading: Reading) -> Iterator[str]:
                 yield "".join(paragraph).removesuffix("\n")
             paragraph, size = [], 0
         elif size <= limits.RECORD_CHARACTERS:
+            reading.first_line = reading.first_line if paragraph else reading.position
             paragraph.append(line)
             if (size := size + len(line)) > limits.RECORD_CHARACTERS:
                 reading.fail_or_skip(too_long_error())

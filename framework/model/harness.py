@@ -1,30 +1,32 @@
 """Scoring a model with EleutherAI's lm-evaluation-harness."""
 
+import copy
 import difflib
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
 from framework.errors import UserError, first_line
-from framework.inference.load import LoadedModel
-from framework.inference.model_source import ModelSource
 from framework.logs import suppress_log
 from framework.model.loss.micro_batch import MicroBatch
+from framework.model.loss.model_call import ModelCall
 
 
 class Harness:
     """Loads the tasks at once, so that a mistake in them comes before the model is loaded."""
 
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str], key: str) -> None:
+        """`key` is the flag or the config key that has named the tasks."""
         try:
             from lm_eval.tasks import TaskManager
         except ImportError:
             raise UserError(
-                '--tasks needs lm-evaluation-harness. In the project\'s folder, run: pip install -e ".[harness]"'
+                f'{key} needs lm-evaluation-harness. In the project\'s folder, run: pip install -e ".[harness]"'
             ) from None
         # The harness loads a task from its file, but a group only by name, from a folder that it has indexed.
         folders = [Path(name).parent for name in names if _group_in(Path(name))]
@@ -35,33 +37,20 @@ class Harness:
             if not Path(name).is_file() and name not in self._manager.all_tasks:
                 near = difflib.get_close_matches(name, self._manager.all_tasks, 1)
                 hint = f"Did you mean '{near[0]}'?" if near else "`lm-eval ls tasks` lists the tasks."
-                raise UserError(f"--tasks: '{name}' is neither a task of the harness nor a YAML file. {hint}")
+                raise UserError(f"{key}: '{name}' is neither a task of the harness nor a YAML file. {hint}")
         try:
             self._tasks = self._manager.load(list(names))
         except (OSError, KeyError, ValueError) as error:
-            raise UserError(f"--tasks: cannot load {', '.join(names)}: {first_line(error)}") from None
+            raise UserError(f"{key}: cannot load {', '.join(names)}: {first_line(error)}") from None
         for name, task in self._tasks["tasks"].items():
             if getattr(task, "UNSAFE_CODE", False):
-                raise UserError(f"--tasks: {name} runs code that the model writes. Use `lm-eval` itself on an export.")
+                raise UserError(f"{key}: {name} runs code that the model writes. Use `lm-eval` itself on an export.")
 
-    def score(self, loaded: LoadedModel, source: ModelSource) -> dict[str, float]:
-        """Each figure as `tasks/TASK/METRIC`."""
+    def score(self, scorer: Any, **options: Any) -> dict[str, float]:
+        """Each figure as `tasks/TASK/METRIC`. `options` are those of the harness's `simple_evaluate`."""
         from lm_eval import simple_evaluate
-        from lm_eval.models.huggingface import HFLM
 
-        model = loaded.call.model if loaded.call.is_transformers else _AsTransformers(loaded)
-        micro_batch = source.config.train.micro_batch_size
-        knows_window = source.has_run or "data.seq_len" in source.overridden
-        # It would warn that it is given a model and not a name.
-        suppress_log("lm_eval.models.huggingface", "^(`pretrained` model kwarg|Passed an already-initialized)")
-        scorer = HFLM(
-            model,
-            backend="causal",
-            tokenizer=loaded.tokenizer,
-            max_length=loaded.window if knows_window else None,
-            batch_size=1 if micro_batch == "auto" else micro_batch,
-        )
-        results = simple_evaluate(scorer, tasks=self._roots(), task_manager=self._manager, log_samples=False)
+        results = simple_evaluate(scorer, tasks=self._roots(), task_manager=self._manager, log_samples=False, **options)
         return {
             f"tasks/{task}/{key.removesuffix(',none')}": float(value)
             for task, figures in results["results"].items()
@@ -75,6 +64,17 @@ class Harness:
         return [item for name, item in (self._tasks["tasks"] | self._tasks["groups"]).items() if name not in members]
 
 
+def scorer_of(call: ModelCall, tokenizer: Any, device: torch.device, window: int | None, batch_size: int) -> Any:
+    """The harness's wrapper for a model, which answers its requests."""
+    from lm_eval.models.huggingface import HFLM
+
+    # It would warn that it is given a model and not a name.
+    suppress_log("lm_eval.models.huggingface", "^(`pretrained` model kwarg|Passed an already-initialized)")
+    tokenizer = copy.deepcopy(tokenizer)  # It may be given a padding token.
+    model = _AsTransformers(call, device)
+    return HFLM(model, backend="causal", tokenizer=tokenizer, max_length=window, batch_size=batch_size)
+
+
 def _group_in(file: Path) -> str | None:
     """The name of the group that `file` defines, if it is such a file."""
     found = file.is_file() and re.search(r"""(?m)^group: *["']?([^\s"']+)""", file.read_text(errors="replace"))
@@ -82,13 +82,16 @@ def _group_in(file: Path) -> str | None:
 
 
 class _AsTransformers:
-    """A user's own module, with as much of a transformers model as the harness needs to score text."""
+    """As much of a transformers model as the harness needs. It would tie the weights of a real one anew."""
 
-    def __init__(self, loaded: LoadedModel) -> None:
-        self._call, self.device, self.config = loaded.call, loaded.world.device, PreTrainedConfig()
+    def __init__(self, call: ModelCall, device: torch.device) -> None:
+        self._call, self.device = call, device
+        self.config = call.model.config if call.is_transformers else PreTrainedConfig()
 
     def __call__(self, ids: Tensor) -> Any:
         return self._call(MicroBatch.unlabelled(ids))
 
-    def generate(self, **_: Any) -> None:
-        raise UserError("--tasks: a task that generates text needs a transformers model, not your own module")
+    def generate(self, **arguments: Any) -> Any:
+        if not self._call.is_transformers:
+            raise UserError("A task that generates text needs a transformers model, not your own module")
+        return self._call.model.generate(**arguments, synced_gpus=False)  # type: ignore[operator]

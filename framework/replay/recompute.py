@@ -1,0 +1,163 @@
+"""Taking a run's steps again, from the nearest checkpoint, without writing to its folder."""
+
+import json
+import logging
+import math
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from framework.callbacks.base import Callback, Run
+from framework.callbacks.model_guard import ModelGuard
+from framework.checkpoint.compatibility import deliberate_changes
+from framework.checkpoint.manifest import Checkpoint
+from framework.checkpoint.resume_point import ResumePoint, newest_intact
+from framework.checkpoint.user_state import UserState
+from framework.config import Config
+from framework.config.loading import parse_config
+from framework.data.loaders.corpus import CorpusLoader
+from framework.distributed.environment import read_launch
+from framework.distributed.world import World
+from framework.engine import Engine, adopt_accelerator
+from framework.engine.devices import compute_settings
+from framework.errors import UserError
+from framework.logs import counted, log_to_console
+from framework.replay.comparison import Comparison
+from framework.replay.record import StepRecord
+from framework.replay.suspects import Document, Suspects
+from framework.storage import hub
+from framework.storage.files import cache_dir
+from framework.training.assembly import assemble
+from framework.training.extensions import user_state_of
+from framework.training.inputs import UserInputs
+from framework.training.loading import load_checkpoint
+from framework.training.preparation import prepare_job
+from framework.training.resume import begin_branch
+from framework.training.step import TrainStep
+from framework.user_code import importing_once
+
+log = logging.getLogger(__name__)
+
+_PROGRESS_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Replay:
+    record: StepRecord
+    checkpoint: Path | None
+    """The run's own checkpoint that it started from."""
+    losses: dict[int, float]
+    """Those of all the steps that it took."""
+    comparison: Comparison
+    layers: list[dict[str, Any]]
+    documents: list[Document]
+
+    @property
+    def matches(self) -> bool | None:
+        """None if the log has nothing that the step went into."""
+        if self.comparison.first_difference:
+            return False
+        return True if self.comparison.last_compared >= self.record.step else None
+
+
+def replay(path: Path, step: int, overrides: Sequence[str]) -> Replay | None:
+    """Every rank calls this, and rank 0 gets the result."""
+    world = World.join(read_launch(cache_dir()), adopt_accelerator(None))
+    log_to_console(world.rank)
+    record = world.run_on_rank0(lambda: StepRecord.read(path, step))
+    point, config = record.resume_point, _config_for(record, world.size, overrides)
+    hub.pin(world.run_on_rank0(lambda: point.pin_hub_commits(config)))
+    with ExitStack() as resources:
+        resources.enter_context(importing_once())
+        resources.enter_context(compute_settings(config.train, world.device, world.local_size))
+        scratch = Path(resources.enter_context(tempfile.TemporaryDirectory()))  # For events, and callbacks' files.
+        folders = {name: getattr(config, name).model_copy(update={"dir": scratch}) for name in ("run", "log")}
+        result = _recompute(record, config.model_copy(update=folders), world, resources)
+    return result if world.is_rank0 else None
+
+
+def _config_for(record: StepRecord, ranks: int, overrides: Sequence[str]) -> Config:
+    if fixed := next((each for each in overrides if each.startswith(("run.", "log.", "checkpoint.", "eval."))), None):
+        raise UserError(f"'{fixed.partition('=')[0]}' has no effect on a replay")
+    checkpoint = record.resume_point.checkpoint
+    if checkpoint and "train_data" in checkpoint.manifest["identity"]["corpus"] and record.resume_point.is_own:
+        raise UserError("The run's data was passed in Python. A replay needs a run that its config describes in full.")
+    config, fitted = parse_config(record.config, [f"run.dir={json.dumps(str(record.folder.path))}"]), []
+    if ranks != record.ranks:
+        log.info("The step was taken by another number of ranks, so the replay leaves out the run's `parallel` sizes")
+        fitted = [f"parallel={{fsdp: {config.parallel.uses_fsdp and ranks > 1}}}", "train.micro_batch_size=auto"]
+        fitted += [
+            f"train.stages.{at}.micro_batch_size=auto"
+            for at, each in enumerate(config.train.stages)
+            if each.micro_batch_size
+        ]
+    return parse_config(config.model_dump(mode="json"), [*fitted, *overrides])
+
+
+def _recompute(record: StepRecord, config: Config, world: World, resources: ExitStack) -> Replay:
+    point, step = record.resume_point, record.step
+    parent = None if record.earlier else world.run_on_rank0(record.parent)
+    prepared = prepare_job(config, world, point, UserInputs(), after=step - 1)
+    engine, data, run, _ = assemble(prepared, world, resources, will_load=bool(record.earlier or parent))
+    assert isinstance(data.loader, CorpusLoader)
+    callbacks: list[Callback] = [*prepared.extensions.callbacks, ModelGuard(engine.model)]
+    checkpoint = _load_start(record, parent, run, engine, user_state_of(callbacks, engine))
+    run.state.skips = list(record.skips)
+    data.loader.seek(point.state.progress.step, point.state.data)
+    last = min(max([step, *(row["step"] for row in record.rows)]), data.total_steps)
+    log.info("Replaying %s after step %d, with: %s", counted(last - run.step, "step"), run.step, engine.config)
+
+    is_fp32 = (
+        engine.config.precision == "fp32"
+        and not config.model.fp8
+        and not (world.device.type == "cuda" and config.train.tf32)
+    )
+    comparison, suspects = (
+        Comparison(record.rows, run.state.since_row, is_fp32=is_fp32),
+        Suspects(run, engine, data.loader, step),
+    )
+    train_step, losses = TrainStep(run, prepared.spec, engine, data, suspects.observe, time.perf_counter()), {}
+    for callback in callbacks:
+        callback.on_start(run)
+    logged_at = time.monotonic()
+    while run.step < last:
+        train_step()
+        losses[run.step] = run.metrics.get("train/loss", math.nan)
+        comparison.add_step(run.step, run.metrics, run.targets)
+        for callback in callbacks:
+            callback.on_step(run)
+        if time.monotonic() - logged_at > _PROGRESS_SECONDS:
+            logged_at = time.monotonic()
+            log.info("Step %d/%d: loss %.4f", run.step, last, losses[run.step])
+    if record.spike_loss is not None:
+        comparison.compare(step, "train/loss", record.spike_loss, losses[step])
+    return Replay(record, checkpoint, losses, comparison, suspects.layers(), suspects.documents())
+
+
+def _load_start(
+    record: StepRecord, parent: Checkpoint | None, run: Run, engine: Engine, user_state: UserState
+) -> Path | None:
+    """Load the newest intact checkpoint before the step, or else put the run where it began."""
+
+    def load(path: Path) -> Checkpoint:
+        load_checkpoint(checkpoint := run.world.run_on_rank0(lambda: Checkpoint.open(path)), run, engine, user_state)
+        return checkpoint
+
+    if not record.earlier:
+        log.info("The run has no checkpoint before step %d, so the replay starts where the run did", record.step)
+        if parent:
+            load_checkpoint(parent, run, engine, user_state, weights_only=run.config.run.init_weights_only)
+            begin_branch(run)
+        return None
+    checkpoint, corrupt = newest_intact(record.earlier, load)
+    for error in corrupt.values():
+        log.warning("%s", error)
+    for change in deliberate_changes(ResumePoint(checkpoint, is_own=True), run.config):
+        log.warning(
+            "The replay takes this change from step %d on, and the run may have later: %s", run.step + 1, change
+        )
+    return checkpoint.path

@@ -1,0 +1,109 @@
+"""Building and probing a job's model, in an engine that is ready to step. Training and replaying share this."""
+
+import logging
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from framework.callbacks.base import Run
+from framework.checkpoint.state import State
+from framework.distributed.world import World
+from framework.engine import Engine, open_engine
+from framework.engine.split_check import check_split
+from framework.errors import UserError, first_line
+from framework.model.activation_checkpoint import checkpoint_activations
+from framework.model.loss.model_call import ModelCall
+from framework.model.loss.model_with_loss import ModelWithLoss
+from framework.model.probes.isolation import obstacle_to_isolation
+from framework.model.probes.loss import find_training_loss
+from framework.model.probes.sequence import check_split_rows
+from framework.model.probes.trial import Trial
+from framework.model.structure import parameter_names, parameter_roles
+from framework.optim.build import build_optimizer
+from framework.optim.groups import parameter_groups
+from framework.optim.user_optimizer import OptimizerFactory
+from framework.training.data_plan import DataPlan, isolates
+from framework.training.preparation import Prepared
+from framework.training.spec import RunSpec
+from framework.training.speedups import Speedups, speed_up
+
+log = logging.getLogger(__name__)
+
+
+class Assembled(NamedTuple):
+    engine: Engine
+    data: DataPlan
+    """It was opened anew if the model cannot isolate documents."""
+    run: Run
+    """It is at step 0."""
+    speedups: Speedups
+
+
+def assemble(prepared: Prepared, world: World, resources: ExitStack, *, will_load: bool) -> Assembled:
+    """This is a collective call. If the caller `will_load` a checkpoint, the weights are only stand-ins."""
+    spec, data, extensions = prepared
+    config, engine = spec.config, resources.enter_context(open_engine(world, spec.engine, spec.inputs.accelerator))
+    check_split(spec.builder.meta_model, config.model.lora, spec.engine.dims, world)
+    _build_model(spec, engine, extensions.optimizer, will_load)
+    trial = Trial(spec.builder.tokens, spec.cost.seq_len, world.device)
+    _check_working_weights(engine, trial)
+    with engine.inference():
+        loss = find_training_loss(engine.module, trial, config.model, spec.builder.meta_model, extensions.loss)
+        isolated = isolates(spec, partial(obstacle_to_isolation, loss, trial))
+        check_split_rows(engine.module, loss, trial, world)
+    if isolated != data.isolated:
+        data = DataPlan.open(spec, world, data.sources, isolated)
+    speedups = resources.enter_context(speed_up(engine, spec, data, loss))
+    sources = len(data.loader.identity) if len(data.loader.identity) > 1 else 0
+    engine.module.configure(replace(loss, z_loss=config.train.z_loss, compiled=speedups.compiled_loss, sources=sources))
+    micro_batch, stage_micro_batches = spec.micro_batches()
+    state = State(
+        loss_scale=spec.engine.loss_scale,
+        rules=spec.resume_point.state.rules,
+        isolated=isolated,
+        micro_batch=micro_batch,
+        compiled=speedups.compiled is not None,
+        stage_micro_batches=stage_micro_batches,
+        total_steps=data.total_steps,
+        stage_starts=data.schedule.starts,
+        inherited_starts=spec.pinned.inherited,
+    )
+    run = Run(config, engine.model, spec.tokenizer, data.total_steps, world, state, engine.weights)
+    return Assembled(engine, data, run, speedups)
+
+
+def _build_model(spec: RunSpec, engine: Engine, factory: OptimizerFactory | None, will_load: bool) -> None:
+    config, world, chosen = spec.config, engine.world, spec.engine
+    attention = spec.builder.choose_attention(world.device.type, chosen.dtype)
+    model = spec.builder.build(engine.placement, attention, will_be_overwritten=will_load)
+    if config.model.gradient_checkpointing:
+        checkpoint_activations(model, selective=config.model.gradient_checkpointing == "selective")
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise UserError("No parameter of the model requires a gradient, so there is nothing to train")
+
+    def optimizer() -> torch.optim.Optimizer:
+        groups = parameter_groups(parameter_roles(model), parameter_names(model), config.optimizer)
+        return build_optimizer(groups, config.optimizer, world, chosen.dims, chosen.dtype, chosen.sharding, factory)
+
+    module = engine.resources.enter_context(closing(ModelWithLoss(model, chosen.dims, world.device.type).train()))
+    engine.prepare(module, optimizer)
+    if spec.inputs.model is not None and not chosen.sharding.is_partitioned:
+        engine.resources.callback(engine.hand_back)
+
+
+def _check_working_weights(engine: Engine, trial: Trial) -> None:
+    """Some code runs only on fp32 weights, such as a norm whose input a buffer has raised to fp32."""
+    if engine.config.working_dtype != torch.bfloat16:
+        return
+    try:
+        with engine.inference():
+            ModelCall.of(engine.model)(trial.batch())
+    except RuntimeError as error:
+        if not engine.use_fp32_weights():
+            raise
+        log.warning(
+            "The model computes with fp32 weights under autocast, since it fails in bf16: %s", first_line(error)
+        )

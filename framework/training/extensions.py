@@ -1,0 +1,95 @@
+"""The user's code that a config names, apart from the model: a loss, an optimizer, callbacks and tasks."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from framework import user_code
+from framework.callbacks.base import Callback
+from framework.checkpoint.user_state import Stateful, UserState
+from framework.config import Config
+from framework.distributed.parallel_dims import Sharding
+from framework.distributed.world import World
+from framework.engine import Engine
+from framework.errors import UserError, suggest
+from framework.model.harness import Harness
+from framework.model.loss.user_loss import UserLoss
+from framework.optim.user_optimizer import OptimizerFactory, UserOptimizer
+from framework.optim.user_probe import find_factory, probe_optimizer
+from framework.seeds import seed_everything
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Extensions:
+    loss: UserLoss | None
+    optimizer: OptimizerFactory | None
+    callbacks: list[Callback]
+    harness: Harness | None
+    """Only rank 0 has it."""
+
+    @classmethod
+    def load(cls, config: Config, sharding: Sharding, world: World) -> Self:
+        """This is a collective call."""
+        loss = UserLoss(config.train) if config.train.loss else None
+        factory = find_factory(config.optimizer, config.run.seed) if config.optimizer.factory else None
+        factory = factory and probe_optimizer(factory, sharding, world.device)
+        callbacks = []
+        for index, make in enumerate(callback_factories(config)):
+            seed_everything(config.run.seed, "callback", index)
+            callbacks.append(made := make())
+            if not isinstance(made, Callback):
+                raise UserError(f"callbacks.{index}.factory returned {type(made).__name__}, not a framework.Callback")
+        return cls(loss, factory, callbacks, world.run_on_all(lambda: load_tasks(config) if world.is_rank0 else None))
+
+
+def callback_factories(config: Config) -> list[Callable[[], Any]]:
+    return [
+        user_code.bind(user_code.find(each.factory, f"callbacks.{index}.factory"), f"callbacks.{index}.args", each.args)
+        for index, each in enumerate(config.callbacks)
+    ]
+
+
+def load_tasks(config: Config) -> Harness | None:
+    return Harness(config.eval.tasks, "eval.tasks") if config.eval.tasks else None
+
+
+def warn_of_unknown_hooks(callbacks: Sequence[Callback]) -> None:
+    hooks = {name for name in dir(Callback) if name.startswith("on_")}
+    for kind in map(type, callbacks):
+        for name in dir(kind):
+            if name.startswith("on_") and name not in hooks and callable(getattr(kind, name)):
+                log.warning("%s.%s is not a hook, and is never called. %s", kind.__name__, name, suggest(name, hooks))
+
+
+def user_state_of(callbacks: Sequence[Callback], engine: Engine) -> UserState:
+    """A callback's state goes by its class's name, and by its place among the callbacks of that name."""
+    owners: dict[str, Stateful] = {}
+    seen: Counter[str] = Counter()
+    for callback in callbacks:
+        kind = type(callback)
+        has_own = [getattr(kind, name) is not getattr(Callback, name) for name in ("state_dict", "load_state_dict")]
+        if all(has_own):
+            seen[name := kind.__name__] += 1
+            owners[name if seen[name] == 1 else f"{name}#{seen[name]}"] = callback
+        elif any(has_own):
+            log.warning("%s needs both state_dict and load_state_dict, so its state is not saved", kind.__name__)
+    if isinstance(engine.optimizer, UserOptimizer):
+        owners["optimizer.factory"] = _OptimizerState(engine.optimizer, engine)
+    return UserState(owners, engine.world, engine.weights)
+
+
+@dataclass(frozen=True)
+class _OptimizerState:
+    optimizer: UserOptimizer
+    engine: Engine
+
+    def state_dict(self) -> dict[str, Any]:
+        state, weights = self.optimizer.saved_state(), self.engine.weights()
+        return state | {"moments": {key: weights.like(slices) for key, slices in state["moments"].items()}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.optimizer.restore(state)
