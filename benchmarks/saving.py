@@ -17,7 +17,8 @@ from framework.config.loading import parse_config
 from framework.storage.run_folder import RunFolder
 from framework.training.inputs import UserInputs
 from framework.training.job import open_job
-from framework.training.setup import agree_on_resume_point, build_loop, prepare_job
+from framework.training.preparation import agree_on_resume_point, prepare_job
+from framework.training.setup import build_loop
 
 FIRST_SAVE = 10
 
@@ -64,7 +65,8 @@ def main() -> None:
         turns = TakeTurns(Path(folder, "theirs"), arguments.rounds)
         with open_job(parse_config(tree), None) as job:
             inputs = UserInputs(train_data=[{"input_ids": list(range(65))}])
-            loop = build_loop(job, *prepare_job(job, agree_on_resume_point(job), inputs), [turns])
+            point = agree_on_resume_point(job.config, job.world)
+            loop = build_loop(job, prepare_job(job.config, job.world, point, inputs), [turns])
             turns.optimizer = loop.train_step.engine.optimizer
             loop.train()
         saves = [event for event in RunFolder(Path(folder, "run")).events if event["event"] == "checkpoint"]

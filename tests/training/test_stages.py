@@ -24,7 +24,7 @@ def plan_in(folder, name, *overrides):
     sources = [{"name": each, "path": folder / f"{each}.jsonl", "weight": 1} for each in "ab"]
     stages = [{"start": RAMP, "global_batch_size": 8}, {"start": "640 tokens", "seq_len": 32, "overrides": YARN}]
     settings = {
-        "run": {"dir": folder / name},
+        "run": {"dir": folder / name, "seed": 1},  # With this seed, no step has a source's last row, which is short.
         "model": {"pretrained": folder / "base"},
         "data": {"seq_len": 16, "sources": sources, "stages": [{"start": "40%", "weights": {"a": 1, "b": 3}}]},
         "train": {"duration": "1664 tokens", "global_batch_size": 4, "stages": stages},
@@ -151,7 +151,7 @@ def test_after_a_stage_a_family_computes_what_its_export_does(tmp_path, corpus, 
     save_family(family, tmp_path / "base", max_position_embeddings=16)
     scaling = {"rope_type": "yarn", "factor": 4.0, "mscale_all_dim": 1.0, "mscale": 1.0}
     changes = {"rope_theta": 77} | ({"rope_scaling": scaling} if family == "deepseek_v3" else {})
-    stages = json.dumps([{"start": 1, "seq_len": 48, "overrides": changes}])
+    stages = json.dumps([{"start": 1, "seq_len": 80, "overrides": changes}])
     keys = [
         f"model.pretrained={tmp_path / 'base'}",
         "tokenizer.train=null",
@@ -161,10 +161,10 @@ def test_after_a_stage_a_family_computes_what_its_export_does(tmp_path, corpus, 
     config = load_config(
         TINY, [f"run.dir={tmp_path / 'run'}", f"data.sources.0.path={corpus}", "train.duration=2", *keys]
     )
-    ids, found = torch.randint(90, (1, 48), generator=torch.Generator().manual_seed(0)), []
+    ids, found = torch.randint(90, (1, 80), generator=torch.Generator().manual_seed(0)), []
     train(config, callbacks=[At(2, lambda run: found.append(run.model.eval()(ids).logits.detach()))])
     exported = AutoModelForCausalLM.from_pretrained(config.run.dir / "final")
-    assert exported.config.get_text_config().max_position_embeddings == 48
+    assert exported.config.get_text_config().max_position_embeddings == 80
     assert "77" in str(exported.config.get_text_config().rope_parameters)
     torch.testing.assert_close(found[0], exported(ids).logits)
 

@@ -169,7 +169,8 @@ def _changed_rope(config: PreTrainedConfig, stated: Tree, overrides: Tree) -> Tr
         ]
 
     def set_number(name: str, value: Any) -> None:
-        if not (found := places(name, (0.5, 1.0) if "factor" in name or "pct" in name else (1e4, 2e4))):
+        found = places(name, (0.5, 1.0) if "factor" in name or "pct" in name else (1e4, 2e4))
+        if not (found := found or ([(rope, name)] if name in rope else [])):  # Version 4 had another name for it.
             raise UserError(
                 f"model.overrides.{name} would have no effect on {type(config).__name__}. Set rope_parameters."
             )
