@@ -40,7 +40,9 @@ def extra_steps(folder: Path, arguments: list[str]) -> float:
 def late_step_ratio(run: Path) -> float:
     """The time to find and read step 100 million's batch, over that of step 1's. Both have the same shape."""
     config = load_config("demo", [STAGES, "train.duration=200M"])
-    loader = CorpusLoader(config, open_corpora(config, config.data, AutoTokenizer.from_pretrained(run / "model"), True), {})
+    loader = CorpusLoader(
+        config, open_corpora(config, config.data, AutoTokenizer.from_pretrained(run / "model"), True), {}
+    )
 
     def seconds(step: int) -> float:
         start = time.perf_counter()
@@ -55,7 +57,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for number, (engine, arguments) in enumerate(ENGINES.items()):
             extra = extra_steps(Path(scratch, str(number)), arguments)
-            print(f"{engine}: {extra:.2f} of a step, or {extra / INTERVAL:.2%} at an interval of {INTERVAL}", flush=True)
+            print(
+                f"{engine}: {extra:.2f} of a step, or {extra / INTERVAL:.2%} at an interval of {INTERVAL}", flush=True
+            )
         print(f"Step 100 million takes {late_step_ratio(Path(scratch, '0')):.2f} times as long to find as step 1")
 
 

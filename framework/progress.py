@@ -66,7 +66,8 @@ class Timeline:
     def steps(self, span: Span, key: str, total: int = 0) -> int:
         """The first step that reaches `span`, the value of `key`, in a run of `total` steps."""
         left, rates = span.amount, self.per_step(span, key, total)
-        for start, stop, rate in zip(self.starts, [*self.starts[1:], math.inf], rates, strict=True):
+        starts = self.starts if len(set(rates)) > 1 else (0,)  # Sums over the stages would round a share in %.
+        for start, stop, rate in zip(starts, [*starts[1:], math.inf], rates, strict=False):
             if (steps := start + math.ceil(left / rate - _SLACK)) <= stop:
                 break
             left -= (stop - start) * rate

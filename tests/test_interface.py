@@ -18,7 +18,8 @@ from framework.config import Config
 from framework.config.values import Section
 from framework.storage.run_folder import RunFolder
 
-EVENTFUL = ("train.skip_steps=[[2, 2]]", "eval.prompts=[the]")
+EVENTFUL = ("train.skip_steps=[[2, 2]]", "eval.prompts=[the]", "log={every: 4, layers: 8}")
+EVENTFUL += ("train.stages=[{start: 3, global_batch_size: 2}]",)
 
 
 def parts_of(annotation):
@@ -96,6 +97,11 @@ def outputs(config):
     found |= {"doctor --json, finding": diagnosis["warnings"][0], "doctor --json, rank": diagnosis["ranks"][0]}
     found["plan --json"] = plan = printed("plan", config.run.dir / "config.yaml")
     found |= {"plan --json, setting": plan["configured"], "plan --json, source": plan["sources"]["text"]}
+    found["plan --json, stage"] = plan["stages"][0]
+    found["replay --json"] = replay = printed("replay", config.run.dir, "--step=8")
+    found["replay --json, document"] = replay["documents"][0]
+    found["replay --json, layer"] = next(layer for layer in replay["layers"] if layer["name"] == "model.layers.0")
+    found["metrics.jsonl"] = [re.sub("^layers/.*/", "layers/NAME/", key) for key in found["metrics.jsonl"]]
     return [f"output of {place}: {key}" for place, tree in found.items() for key in tree]
 
 

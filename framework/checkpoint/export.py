@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import shutil
 from collections.abc import Sequence
 from functools import reduce
@@ -101,7 +102,8 @@ def export(
     def fill(draft: Path) -> None:
         shutil.copytree(last.run.model, draft, dirs_exist_ok=True)
         stage = last.manifest.get("stage", {})
-        _change_config(draft / "config.json", stage.get("model", []))
+        if stage:
+            _describe_stage(draft, stage)
         if (draft / ADAPTER_CONFIG).exists():
             _write_adapter(draft, weights, trim=not merge)
             if merge:
@@ -125,13 +127,17 @@ def export(
     write_folder(destination, fill, replace=True)
 
 
-def _change_config(path: Path, changes: list[tuple[list[str], Any]]) -> None:
-    """`model/` describes the first stage. Each change has the keys that lead to a value, and that value."""
-    if changes:
-        config = json.loads(path.read_text())
-        for (*outer, key), value in changes:
-            reduce(dict.__getitem__, outer, config)[key] = value
-        path.write_text(json.dumps(config, indent=2) + "\n")
+def _describe_stage(folder: Path, stage: dict[str, Any]) -> None:
+    """`model/` describes the first stage. A change is the keys that lead to a value, and the new value."""
+    files = {"config.json": stage["model"]}
+    if read_optional_json(folder / "tokenizer_config.json").get("model_max_length", math.inf) < stage["seq_len"]:
+        files["tokenizer_config.json"] = [(["model_max_length"], stage["seq_len"])]
+    for name, changes in files.items():
+        if changes:
+            settings = json.loads(read_bytes(folder / name))
+            for (*outer, key), value in changes:
+                reduce(dict.__getitem__, outer, settings)[key] = value
+            (folder / name).write_text(json.dumps(settings, indent=2) + "\n")
 
 
 def saves_itself(meta_model: nn.Module | None) -> bool:

@@ -9,6 +9,7 @@ of version 2, and the curve of one process. Never make it again either.
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from runs import FIXTURES, assert_close, log_of, train
@@ -21,6 +22,7 @@ from framework.checkpoint.reader import CheckpointReader
 from framework.checkpoint.resume_point import ResumePoint
 from framework.cli import main
 from framework.data.loaders.corpus import CorpusLoader
+from framework.data.provenance import Passage, Provenance
 from framework.data.sampling.corpus import open_corpus
 from framework.errors import UserError
 
@@ -45,6 +47,28 @@ def test_the_token_store_opens_without_its_sources_and_gives_the_same_batches(v1
     )
     golden = json.loads((v1 / "batches.json").read_text())
     assert batches(config, AutoTokenizer.from_pretrained("run/model"), golden) == golden
+
+
+def test_without_its_sources_the_store_tells_a_documents_number_and_its_sources_path(v1):
+    config = load_config(
+        "run.yaml", ["data.sources.0.path=memory://text.jsonl", "data.sources.1.path=memory://pairs.jsonl"]
+    )
+    corpus = open_corpus(config.data, AutoTokenizer.from_pretrained("run/model"), seed=0, isolated=True)
+    name, layout = next(iter(corpus.training.items()))
+    passage = Passage(name, layout.store.document_start(4), None)
+    assert Provenance(corpus).origin_of(passage) == ("memory://text.jsonl", None, 5)
+
+
+def test_a_run_with_stages_and_users_state_resumes_and_its_store_gives_lines(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "v2-extended", tmp_path / "v2"))
+    config = load_config("run/config.yaml", ["data.sources.0.path=memory://text.jsonl"])
+    corpus = open_corpus(config.data, AutoTokenizer.from_pretrained("run/model"), seed=0, isolated=True)
+    passage = Passage("text", corpus.training["text"].store.document_start(4), None)
+    assert Provenance(corpus).origin_of(passage) == ("memory:///text.jsonl", 5, 5)
+    rows = train(load_config("run/config.yaml", ["data.sources.0.path=text.jsonl", "run.stop_after_step=null"]))
+    expected = json.loads(Path("curve.json").read_text())
+    assert_close(rows, expected)
+    assert rows[-1]["tally/sum"] == pytest.approx(expected[-1]["tally/sum"])
 
 
 def test_the_sources_give_the_same_batches_when_they_are_tokenized_anew(v1, capsys):

@@ -118,7 +118,8 @@ def test_a_replay_on_any_layout_follows_stages_and_changed_mixtures(tiny, tmp_pa
             each["name"] for each in alone["layers"]
         ]
         assert len(result["documents"]) == len(alone["documents"])
-        assert result["documents"][0] == pytest.approx(alone["documents"][0], rel=1e-3)
+        worst, expected = result["documents"][0], alone["documents"][0]
+        assert (worst["line"], worst["loss"]) == (expected["line"], pytest.approx(expected["loss"], rel=1e-4))
 
 
 @pytest.mark.slow
@@ -154,9 +155,7 @@ def test_a_branch_is_replayed_from_its_parents_checkpoint(tiny):
     assert "has reached only step 8" in refusal("replay", config.run.dir, "--step=9")
 
 
-def test_a_run_of_release_1_is_replayed_with_its_own_store(tmp_path, monkeypatch):
+def test_a_run_of_release_1_is_replayed(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES / "v1", tmp_path / "v1"))
-    sources = ["data.sources.0.path=memory://text.jsonl", "data.sources.1.path=memory://pairs.jsonl"]
-    result = figures("replay", "run", *sources, "--step=2")
-    assert result["matches"] is True
-    assert all(each["document"] and each["file"].startswith("memory://") for each in result["documents"])
+    result = figures("replay", "run", "data.sources.0.path=text.jsonl", "data.sources.1.path=pairs.jsonl", "--step=2")
+    assert result["matches"] is True and all(each["line"] for each in result["documents"])

@@ -10,7 +10,7 @@ from commands import pretrain
 from examples_reference import assert_is_the_average
 from layouts import assert_follows, train_each
 from ranks import on_ranks
-from runs import ROOT, ZERO3, At, assert_same_run, log_of, metrics, train, weights
+from runs import ROOT, ZERO3, At, assert_same_run, log_of, metrics, saved_tensors, train, weights
 from step_reference import ENGINES, WHOLE_BATCH, cosine, llama, uneven_rows
 
 from framework import Trainer, UserError
@@ -79,6 +79,30 @@ def test_groups_freezing_a_loss_and_an_optimizer_match_a_plain_loop(tiny, engine
             assert {key: row[key] for key in wanted} == pytest.approx(wanted, abs=1e-5, rel=1e-6), name
         torch.testing.assert_close(weights(config), trained, atol=2e-5, rtol=0)
     assert "the column 'note' is not used" in log_of(config)
+
+
+@pytest.mark.matrix
+def test_a_frozen_embedding_and_a_frozen_first_block_stay_as_they_are_on_every_engine(tiny):
+    keys = [
+        "model.freeze=['model.embed_tokens.*', 'model.layers.0.*']",
+        "log.layers=4",
+        "stability.rollback={}",
+        "checkpoint.keep=null",
+    ]
+    layouts = [
+        [],
+        ["train.deepspeed=zero2"],
+        [ZERO3],
+        [ZERO3, "model.gradient_checkpointing=true"],
+        ["parallel.fsdp=true"],
+    ]
+    train(alone := tiny("alone", *keys))
+    train_each(2, configs := [tiny(f"run{index}", *keys, *layout) for index, layout in enumerate(layouts)])
+    for config in configs:
+        assert_follows(config, alone)
+    first, last = saved_tensors(alone.run.dir / "checkpoints/step-00000000"), saved_tensors(alone.run.dir)
+    unchanged = {key for key in first if key.startswith("weight/") and first[key].equal(last[key])}
+    assert unchanged == {key for key in first if "embed_tokens" in key or ".0." in key}
 
 
 def test_an_elementwise_optimizer_resumes_on_any_layout(tiny):

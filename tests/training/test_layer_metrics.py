@@ -126,7 +126,7 @@ def test_the_experts_load_and_the_loss_of_each_source_are_right_on_every_axis(tm
 def test_a_row_has_each_sources_mean_and_its_worst_step(tmp_path):
     save_family("llama", tmp_path / "base")
     steps = train(config_of(tmp_path, "each", "data.sources.1.weight=0.02"))
-    train(config_of(tmp_path, "all", "data.sources.1.weight=0.02", "log.every=3", "run.stop_after_step=2"))
+    Trainer(config_of(tmp_path, "all", "data.sources.1.weight=0.02", "log.every=3", "run.stop_after_step=2")).train()
     (row,) = train(config_of(tmp_path, "all", "data.sources.1.weight=0.02", "log.every=3"))
     assert [row["train/pairs/loss"]] == pytest.approx(
         [each["train/pairs/loss"] for each in steps if "train/pairs/loss" in each]

@@ -41,6 +41,7 @@ def plan_in(folder, name, *overrides):
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plan")
     save_family("llama", folder / "base", max_position_embeddings=16)
+    AutoTokenizer.from_pretrained(folder / "base", model_max_length=16).save_pretrained(folder / "base")
     write_corpus(folder / "a.jsonl"), write_corpus(folder / "b.jsonl", seed=1)
     train(plan_in(folder, "whole"))
     return folder
@@ -138,6 +139,7 @@ def test_exports_state_their_own_context_and_score_as_in_the_loop(folder):
         (exported, 32),
     ):
         stated = AutoConfig.from_pretrained(run / path)
+        assert AutoTokenizer.from_pretrained(run / path).model_max_length == context
         assert (stated.max_position_embeddings, stated.rope_parameters["rope_type"] == "yarn") == (
             context,
             context == 32,
