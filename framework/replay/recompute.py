@@ -22,7 +22,7 @@ from framework.config.loading import parse_config
 from framework.data.loaders.corpus import CorpusLoader
 from framework.distributed.environment import read_launch
 from framework.distributed.world import World
-from framework.engine import Engine, adopt_accelerator
+from framework.engine import Engine, adopt_accelerator, open_engine
 from framework.engine.devices import compute_settings
 from framework.errors import UserError
 from framework.logs import counted, log_to_console
@@ -102,7 +102,8 @@ def _recompute(record: StepRecord, config: Config, world: World, resources: Exit
     point, step = record.resume_point, record.step
     parent = None if record.earlier else world.run_on_rank0(record.parent)
     prepared = prepare_job(config, world, point, UserInputs(), after=step - 1)
-    engine, data, run, _ = assemble(prepared, world, resources, will_load=bool(record.earlier or parent))
+    engine = resources.enter_context(open_engine(world, prepared.spec.engine))
+    data, run, _ = assemble(prepared, engine, resources, will_load=bool(record.earlier or parent))
     assert isinstance(data.loader, CorpusLoader)
     callbacks: list[Callback] = [*prepared.extensions.callbacks, ModelGuard(engine.model)]
     checkpoint = _load_start(record, parent, run, engine, user_state_of(callbacks, engine))

@@ -10,8 +10,7 @@ import torch
 
 from framework.callbacks.base import Run
 from framework.checkpoint.state import State
-from framework.distributed.world import World
-from framework.engine import Engine, open_engine
+from framework.engine import Engine
 from framework.engine.split_check import check_split
 from framework.errors import UserError, first_line
 from framework.model.activation_checkpoint import checkpoint_activations
@@ -34,7 +33,6 @@ log = logging.getLogger(__name__)
 
 
 class Assembled(NamedTuple):
-    engine: Engine
     data: DataPlan
     """It was opened anew if the model cannot isolate documents."""
     run: Run
@@ -42,10 +40,10 @@ class Assembled(NamedTuple):
     speedups: Speedups
 
 
-def assemble(prepared: Prepared, world: World, resources: ExitStack, *, will_load: bool) -> Assembled:
+def assemble(prepared: Prepared, engine: Engine, resources: ExitStack, *, will_load: bool) -> Assembled:
     """This is a collective call. If the caller `will_load` a checkpoint, the weights are only stand-ins."""
     spec, data, extensions = prepared
-    config, engine = spec.config, resources.enter_context(open_engine(world, spec.engine, spec.inputs.accelerator))
+    config, world = spec.config, engine.world
     check_split(spec.builder.meta_model, config.model.lora, spec.engine.dims, world)
     _build_model(spec, engine, extensions.optimizer, will_load)
     trial = Trial(spec.builder.tokens, spec.cost.seq_len, world.device)
@@ -72,7 +70,7 @@ def assemble(prepared: Prepared, world: World, resources: ExitStack, *, will_loa
         inherited_starts=spec.pinned.inherited,
     )
     run = Run(config, engine.model, spec.tokenizer, data.total_steps, world, state, engine.weights)
-    return Assembled(engine, data, run, speedups)
+    return Assembled(data, run, speedups)
 
 
 def _build_model(spec: RunSpec, engine: Engine, factory: OptimizerFactory | None, will_load: bool) -> None:

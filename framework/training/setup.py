@@ -15,6 +15,7 @@ from framework.callbacks.progress_bar import ProgressBar
 from framework.callbacks.stability import Stability
 from framework.callbacks.stopping import Stopping
 from framework.callbacks.tasks import Tasks
+from framework.engine import open_engine
 from framework.engine.devices import peak_flops
 from framework.model.loss.model_with_loss import LossConfig
 from framework.model.structure import attention_of
@@ -42,12 +43,13 @@ def build_loop(job: Job, prepared: Prepared, given: Sequence[Callback]) -> Loop:
     """The callbacks of the config come before those that are `given` in Python."""
     spec, world, enter = prepared.spec, job.world, job.resources.enter_context
     warn_of_unknown_hooks(callbacks := [*prepared.extensions.callbacks, *given])
-    trackers = enter(Trackers(spec.config))
+    engine = enter(open_engine(world, spec.engine, spec.inputs.accelerator))
+    trackers = enter(Trackers(spec.config))  # They need the engine's Accelerator.
     world.run_on_rank0(lambda: trackers.connect(resuming=spec.resume_point.is_own))
     _log_model(spec)
     with job.watchdog.timing("Building the model"):
         will_load = spec.resume_point.checkpoint is not None
-        engine, data, run, speedups = assemble(prepared, world, job.resources, will_load=will_load)
+        data, run, speedups = assemble(prepared, engine, job.resources, will_load=will_load)
     checkpointer = enter(closing(Checkpointer(job, spec, data, engine, run, user_state_of(callbacks, engine))))
     with job.watchdog.timing("Loading the checkpoint"):
         resume(run, spec, checkpointer, data.loader)

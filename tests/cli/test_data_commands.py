@@ -98,7 +98,7 @@ def test_inspect_marks_what_is_read_but_not_learnt(tmp_path, capsys):
     path = write_jsonl(tmp_path / "a.jsonl", [{"q": "ABC", "a": "D"}, {"q": "E", "a": "F"}])
     config = config_file(tmp_path, {"path": str(path), "prompt": "q", "completion": "a"}, validation=None)
     _, out, _ = pretrain(capsys, "inspect", config, "train.global_batch_size=1", "--step", "3")
-    assert out == "--- step 3, row 1 of 1: row 0 of source0\n⟦ABC\n⟧D</s>⟦E\n⟧F</s>\n"
+    assert out == f"--- step 3, row 1 of 1: row 0 of source0, from {path}:1, 2\n⟦ABC\n⟧D</s>⟦E\n⟧F</s>\n"
 
 
 def test_prepare_reports_and_a_mistake_exits_with_status_2(tmp_path, capsys):

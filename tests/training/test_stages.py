@@ -284,6 +284,7 @@ def test_a_rollback_returns_to_the_earlier_stage(tiny):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
+        (["data.stages=[{start: 4, weights: {text: 1}}, {start: 25%, weights: {text: 2}}]"], r"data\.stages\.1 starts"),
         (["train.stages=[{start: 2}]"], "changes nothing"),
         (["train.stages=[{start: 4, seq_len: 8}, {start: 2, seq_len: 9}]"], r"train\.stages\.1 starts at step 2"),
         (["train.stages=[{start: 2, overrides: {hidden_size: 8}}]"], "hidden_size cannot change during a run"),

@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from framework.data.sampling.mixture import Mixture
-from framework.errors import UserError
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 NAMES = {name: f"tokens of {name}" for name in "abcde"}
@@ -91,12 +90,10 @@ def test_by_default_an_epoch_of_the_mixture_is_an_epoch_of_each_source(tmp_path,
     assert list(corpus.validation) == ["a", "b", "c"]
 
 
-def test_a_stage_takes_over_at_its_start_and_stages_out_of_order_are_refused(tmp_path, sources):
+def test_a_stage_takes_over_at_its_start(tmp_path, sources):
     stages = [{"start": 6, "weights": {"b": 1}}]
     stream = stream_of(corpus_of(tmp_path, *sources(a=1, b=0), stages=stages))
     assert "".join(stream.locate(sample)[0] for sample in range(9)) == "aaaaaabbb"
-    with pytest.raises(UserError, match=r"data\.stages\.1 starts at 2 steps, before"):
-        stream_of(corpus_of(tmp_path, *sources(a=1, b=0), stages=[*stages, {"start": 2, "weights": {"a": 1}}]))
 
 
 def test_a_source_without_a_weight_beside_one_that_has_one_is_pointed_out(tmp_path, sources, caplog):
