@@ -1,13 +1,16 @@
 """Scoring the tasks of `eval.tasks` during training. Rank 0 runs the harness, and all ranks answer its requests."""
 
+import io
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from accelerate.utils import patch_environment
+from tqdm import tqdm
 
 from framework.callbacks.base import Callback, Run
 from framework.data.loaders.batch_schedule import BatchSchedule
@@ -37,8 +40,9 @@ class Tasks(Callback):
         batch_size = max(1, min(engine.config.micro_batch, _BATCH_TOKENS // window))
         scorer = scorer_of(ModelCall.of(run.model), run.tokenizer, run.world.device, window, batch_size)
         ranks = _Ranks(engine, scorer)
-        # The harness would otherwise fork, beside the threads of torch.distributed.
-        with engine.inference(), patch_environment(DISABLE_MULTIPROC=1):
+        # The harness would fork beside the threads of torch.distributed, and every rank would draw bars into the log.
+        without_bars = patch.object(tqdm, "__init__", partialmethod(tqdm.__init__, file=io.StringIO()))
+        with engine.inference(), patch_environment(DISABLE_MULTIPROC=1), without_bars:
             scores = ranks.lead(self._harness) if self._harness else ranks.serve()
         run.metrics |= scores
         shown = [
@@ -77,7 +81,7 @@ class _Ranks:
         (method, arguments), dims = requests, self._engine.config.dims
         own = [Instance(method, {}, each, 0) for each in arguments[dims.rank // dims.tensor :: dims.gradient_ranks]]
         with self._in_step():
-            answers = self._methods[method](own, disable_tqdm=True) if own else []
+            answers = self._methods[method](own) if own else []
         return self._world.gather_to_rank0(answers)
 
     @contextmanager

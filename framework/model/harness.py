@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -48,9 +49,13 @@ class Harness:
 
     def score(self, scorer: Any, **options: Any) -> dict[str, float]:
         """Each figure as `tasks/TASK/METRIC`. `options` are those of the harness's `simple_evaluate`."""
-        from lm_eval import simple_evaluate
+        from lm_eval import evaluator
 
-        results = simple_evaluate(scorer, tasks=self._roots(), task_manager=self._manager, log_samples=False, **options)
+        # It would run git and pip, for seconds, to describe the machine in results that are not kept.
+        with patch.multiple(evaluator, get_git_commit_hash=lambda: None, add_env_info=lambda _: None):
+            results = evaluator.simple_evaluate(
+                scorer, tasks=self._roots(), task_manager=self._manager, log_samples=False, **options
+            )
         return {
             f"tasks/{task}/{key.removesuffix(',none')}": float(value)
             for task, figures in results["results"].items()

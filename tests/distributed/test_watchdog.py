@@ -43,8 +43,8 @@ def test_tokenizing_and_saving_may_take_longer_than_a_step_may(tiny):
             time.sleep(6 * (run.rank == 0 and run.step == 4))
 
     def work():
-        prepare = data_plan.prepare
-        data_plan.prepare = lambda *arguments: (time.sleep(15), prepare(*arguments))[1]
+        prepare = data_plan.prepare_contexts
+        data_plan.prepare_contexts = lambda *arguments: (time.sleep(15), prepare(*arguments))[1]
         return last_step(config, SlowAfterSaving())
 
     assert on_ranks(2, work) == [8, 8]
@@ -54,7 +54,7 @@ def test_when_the_rank_that_tokenizes_dies_the_others_fail(tiny):
     config = tiny()
 
     def work():
-        data_plan.prepare = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        data_plan.prepare_contexts = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         last_step(config)
 
     with Ranks(2, work) as ranks:
