@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from gpu import ALIGNED, MARKS, train_all
 from ranks import on_ranks
-from runs import DROPOUT, ZERO3, assert_close, assert_same_run, log_of, metrics
+from runs import DROPOUT, ROOT, ZERO3, assert_close, assert_same_run, log_of, metrics, saved_tensors
 from step_reference import WHOLE_BATCH, llama, plain_loop, uneven_rows
 
 from framework import Trainer
@@ -47,6 +47,19 @@ def test_a_deterministic_sharded_run_resumes_bit_for_bit(tiny, overrides):
     broken = [tiny("broken", *overrides, f"run.stop_after_step={stop}") for stop in (3, "null")]
     train_all(unbroken := tiny("unbroken", *overrides), *broken, ranks=2)
     assert_same_run(broken[0], unbroken)
+
+
+@pytest.mark.parametrize("engine", ["train.deepspeed=null", FSDP, ZERO3, "train.deepspeed=zero2_offload"])
+def test_stages_resume_bit_for_bit_and_layer_metrics_change_no_weight(tiny, corpus, engine):
+    keys = [*ALIGNED, engine, "train.deterministic=true", "optimizer.implementation=torch", "model.compile=true"]
+    keys += [f"data.sources.1.path={corpus}", f"callbacks=[{{factory: '{ROOT}/examples/average.py:Average'}}]"]
+    keys += ["train.stages=[{start: 2, global_batch_size: 12}, {start: 5, seq_len: 48, overrides: {rope_theta: 99}}]"]
+    broken = [tiny("broken", *keys, "log.layers=2", f"run.stop_after_step={stop}") for stop in (3, 5, "null")]
+    train_all(unbroken := tiny("unbroken", *keys), *broken, ranks=2)
+    torch.testing.assert_close(saved_tensors(broken[0].run.dir), saved_tensors(unbroken.run.dir), rtol=0, atol=0)
+    row = metrics(broken[0])[-1]
+    norms = torch.tensor([value for key, value in row.items() if key.startswith("layers/") and "grad_norm" in key])
+    assert norms.norm().item() == pytest.approx(row["train/grad_norm"]) and row["train/source1/loss"] > 0
 
 
 def test_two_ranks_that_share_a_gpu_over_gloo_follow_one_process(tiny):

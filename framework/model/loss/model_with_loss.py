@@ -103,9 +103,14 @@ class ModelWithLoss(nn.Module):
             losses = losses_of_logits(output.logits, micro) if chunked is None else micro.from_targets(chunked)
         if by_token:
             return loss._replace(by_token=losses)
-        rows = torch.stack([losses.sum(1, dtype=torch.float64), (micro.labels != IGNORE).sum(1).double()])
-        sums = rows.new_zeros(2, config.sources)
-        return loss._replace(by_source=sums if micro.sources is None else sums.index_add_(1, micro.sources, rows))
+        return loss if micro.sources is None else loss._replace(by_source=_by_source(losses, micro, config.sources))
+
+
+def _by_source(losses: Tensor, micro: MicroBatch, sources: int) -> Tensor:
+    """`index_add` would sum in an order that varies on a GPU."""
+    assert micro.sources is not None
+    rows = torch.stack([losses.sum(1, dtype=torch.float64), (micro.labels != IGNORE).sum(1).double()])
+    return rows[:, :, None].where(micro.sources[:, None] == torch.arange(sources, device=rows.device), 0).sum(1)
 
 
 def _loss(config: LossConfig, micro: MicroBatch) -> tuple[ModelOutput, Loss]:
