@@ -1,8 +1,6 @@
 """An exponential moving average of the weights, which outlives a requeue. average.yaml names this callback."""
 
-import shutil
-
-from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
 
 from framework import Callback
 
@@ -33,10 +31,8 @@ class Average(Callback):
             return
         weights = {name: whole for name, whole in self.mean.gather() if run.rank == 0}
         if run.rank == 0:
-            folder = shutil.copytree(
-                run.config.run.dir / "final",
-                run.config.run.dir / "average",
-                ignore=shutil.ignore_patterns("model*.safetensors*", "training.json"),
-                dirs_exist_ok=True,
-            )
-            save_file(weights, folder / "model.safetensors", {"format": "pt"})
+            final, folder = run.config.run.dir / "final", run.config.run.dir / "average"
+            model = AutoModelForCausalLM.from_pretrained(final)  # It has the frozen weights too.
+            model.load_state_dict(weights, strict=False)
+            model.save_pretrained(folder)
+            run.tokenizer.save_pretrained(folder)

@@ -19,7 +19,10 @@ from framework.storage.run_folder import RunFolder
 
 
 class Callback:
-    """Every rank calls every hook, in the same order and at the same step."""
+    """Every rank calls every hook, in the same order and at the same step.
+
+    A subclass that defines `state_dict()` and `load_state_dict(state)` has its state in each checkpoint.
+    """
 
     def on_start(self, run: "Run") -> None:
         """Before this job's first step, once any checkpoint has been loaded."""
@@ -35,13 +38,6 @@ class Callback:
 
     def on_end(self, run: "Run") -> None:
         """After the run has finished or stopped, and all is written."""
-
-    def state_dict(self) -> dict[str, Any]:
-        """The JSON values and tensors that each checkpoint should hold."""
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take the state of the checkpoint that is loaded, before `on_start` and at a rollback."""
 
 
 class Stop(NamedTuple):

@@ -114,8 +114,8 @@ def data_causes(
     known = PinnedStarts.of(point, config).stages_begun(config, checkpoint.step)
     for index, start in list(enumerate(schedule.timeline.starts[1:]))[known:]:
         if start < checkpoint.step:
-            text = f"train.stages.{index} would follow step {start}, which is over. Give it start: {checkpoint.step}."
-            causes.append(Cause(text, Remedy.WEIGHTS))
+            text = f"train.stages.{index} would follow step {start}, which is over"
+            causes.append(Cause(text, Remedy.STAGE, f"train.stages.{index}.start={checkpoint.step}"))
     if point.is_own:
         causes += corpus_causes(checkpoint, identity["corpus"])
         causes += _token_file_causes(checkpoint, identity["token files"], identity["corpus"])

@@ -27,17 +27,19 @@ class Remedy(IntEnum):
 class Cause(NamedTuple):
     text: str
     remedy: Remedy
+    override: str | None = None
+    """One that removes this cause alone."""
 
 
 def refuse(point: ResumePoint, config: Config, causes: Sequence[Cause]) -> None:
     if causes:
         assert point.checkpoint is not None
         lines = [f"Cannot resume from {point.checkpoint.path}, because these changed:", *(each.text for each in causes)]
-        raise UserError("\n  ".join(lines) + "\n" + _advice(point, config, {each.remedy for each in causes}))
+        raise UserError("\n  ".join(lines) + "\n" + _advice(point, config, causes))
 
 
-def _advice(point: ResumePoint, config: Config, remedies: set[Remedy]) -> str:
-    checkpoint, remedy = point.checkpoint, max(remedies)
+def _advice(point: ResumePoint, config: Config, causes: Sequence[Cause]) -> str:
+    checkpoint, remedy = point.checkpoint, max(cause.remedy for cause in causes)
     assert checkpoint is not None
     folders = (f"{config.run.dir}-{number}" for number in count(2))
     folder = [f"run.dir={next(each for each in folders if not exists(Path(each)))}"] if point.is_own else []
@@ -49,7 +51,8 @@ def _advice(point: ResumePoint, config: Config, remedies: set[Remedy]) -> str:
         return _offer("start a new run, which these weights do not fit", [*folder, *orphan, *schedule])
     if remedy == Remedy.WEIGHTS:
         return _offer("take only the weights", [*folder, *parent, "run.init_weights_only=true", *schedule])
-    overrides = _as_a_stage(point, config) if Remedy.STAGE in remedies else []
+    needs_stage = any(cause.remedy == Remedy.STAGE and not cause.override for cause in causes)
+    overrides = _as_a_stage(point, config) if needs_stage else [cause.override for cause in causes if cause.override]
     total = point.state.total_steps or checkpoint.run.read_status().get("total_steps")
     if checkpoint.step == total and config.train.duration == checkpoint.config.train.duration:
         overrides.append(f"train.duration={2 * checkpoint.step}")

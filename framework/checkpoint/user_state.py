@@ -5,7 +5,7 @@ Ranks that have the same state share one copy of it. `WeightShards` are saved by
 
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
@@ -17,11 +17,11 @@ from torch import Tensor
 from framework.checkpoint.manifest import Checkpoint
 from framework.checkpoint.reader import CheckpointReader
 from framework.checkpoint.tensors import DTYPE_NAMES, DTYPES_BY_NAME, bytes_of
-from framework.data.state_json import from_json, to_json
 from framework.distributed.region import Region
-from framework.distributed.world import World
+from framework.engine import Engine
 from framework.engine.shards import TensorShard, WeightShards
 from framework.errors import UserError
+from framework.storage.state_json import from_json, to_json
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +45,10 @@ class _Described:
 class UserState:
     """Both methods are collective calls."""
 
-    def __init__(self, owners: Mapping[str, Stateful], world: World, weights: Callable[[], WeightShards]) -> None:
-        self._owners, self._world, self._weights = owners, world, weights
+    def __init__(self, owners: Mapping[str, Stateful], engine: Engine) -> None:
+        self._owners, self._world, self._weights = owners, engine.world, engine.weights
+        sharding = engine.config.sharding
+        self._layout = {"stage": sharding.stage, "fsdp": sharding.dims.fsdp, **sharding.dims.splits}
 
     def collect(self) -> tuple[dict[str, Any], list[TensorShard]]:
         """The manifest's `user_state`, and this rank's shard of each of its tensors."""
@@ -58,7 +60,7 @@ class UserState:
             writers = [digests.index(digest) for digest in digests]
             entries = world.all_gather(own.entry if writers[world.rank] == world.rank else None)
             states = {str(rank): each for rank, each in enumerate(entries) if each}
-            saved[owner] = {"ranks": writers, "states": states}
+            saved[owner] = {"ranks": writers, "states": states} | ({"layout": self._layout} if any(writers) else {})
             for rank, entry in states.items():
                 if _sharded_in(entry) != _sharded_in(own.entry):
                     raise UserError(f"{owner}: what run.weights() gave must be in the state of every rank, or of none")
@@ -77,6 +79,11 @@ class UserState:
             writers = saved[owner]["ranks"]
             if len(writers) != world.size and any(writers):
                 log.warning(f"The state of {owner} differed among {len(writers)} ranks. All now get that of rank 0.")
+            elif saved[owner].get("layout", self._layout) != self._layout:
+                log.warning(
+                    f"The state of {owner} differed among the ranks, which now have other parts of the model. "
+                    "If it holds parts of the weights, they are misplaced. Keep those in run.weights().clone()."
+                )
             rank = str(writers[world.rank] if len(writers) == world.size else 0)
             state = world.run_on_all(partial(self._read, checkpoint, owner, rank, saved[owner]["states"][rank]))
             stateful.load_state_dict(state)

@@ -77,7 +77,8 @@ def builder_of(source: ModelSource, tokenizer: Any) -> ModelBuilder:
 def _first_stage_builder(source: ModelSource, tokenizer: Any) -> ModelBuilder:
     config, folder = source.config, Path(source.files)
     if (folder / ADAPTER_CONFIG).exists() or (config.model.factory and source.checkpoint):
-        return ModelBuilder(config, tokenizer)
+        trained_at = source.checkpoint.config.contexts if source.checkpoint else []
+        return ModelBuilder(config, tokenizer, contexts=trained_at if len(trained_at) > 1 else ())
     if source.overridden & {"model.pretrained", "model.factory"}:
         raise UserError("Here model.pretrained names an adapter's base, and model.factory builds a checkpoint's module")
     if not source.checkpoint:

@@ -119,7 +119,13 @@ class _Instance:
             weight.data, weight.grad = _view(part, part.flat.data), _view(part, part.flat.grad)
         self.updates += 1
         seed_everything(self._seed, "optimizer", self.updates)  # Ranks that hold the same weights must draw alike.
-        self.optimizer.step()
+        try:
+            self.optimizer.step()
+        except KeyError as error:
+            raise UserError(
+                f"optimizer.factory: the optimizer misses {error} in its state. If it has changed since the "
+                "checkpoint, undo that, or start another run with run.init_weights_only."
+            ) from error
         for weight, part in self.weights.items():
             if weight.data_ptr() != (own := _view(part, part.flat.data)).data_ptr():  # It has set `data`.
                 weight.data = own.copy_(weight)

@@ -49,7 +49,7 @@ def _check_extensions(spec: RunSpec) -> None:
     if config.optimizer.factory:
         factory = find_factory(config.optimizer, config.run.seed)
         try:
-            probe_optimizer(factory, spec.engine.sharding, torch.device("cpu"))
+            probe_optimizer(factory, spec.builder.meta_model, spec.engine.sharding, torch.device("cpu"))
         except (RuntimeError, AssertionError) as error:
             log.warning("The optimizer was not checked, since it does not run on this CPU: %s", first_line(error))
 

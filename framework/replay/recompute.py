@@ -13,9 +13,8 @@ from typing import Any
 
 from framework.callbacks.base import Callback, Run
 from framework.callbacks.model_guard import ModelGuard
-from framework.checkpoint.compatibility import deliberate_changes
 from framework.checkpoint.manifest import Checkpoint
-from framework.checkpoint.resume_point import ResumePoint, newest_intact
+from framework.checkpoint.resume_point import newest_intact
 from framework.checkpoint.user_state import UserState
 from framework.config import Config
 from framework.config.loading import parse_config
@@ -50,6 +49,8 @@ class Replay:
     record: StepRecord
     checkpoint: Path | None
     """The run's own checkpoint that it started from."""
+    changes: list[str]
+    """Those of the config, which the run made on the way and the replay has from its start."""
     losses: dict[int, float]
     """Those of all the steps that it took."""
     comparison: Comparison
@@ -58,9 +59,9 @@ class Replay:
 
     @property
     def matches(self) -> bool | None:
-        """None if the log has nothing that the step went into."""
+        """None if the log has nothing that the step went into, or is of another config."""
         if self.comparison.first_difference:
-            return False
+            return None if self.changes else False
         return True if self.comparison.last_compared >= self.record.step else None
 
 
@@ -100,14 +101,13 @@ def _config_for(record: StepRecord, ranks: int, overrides: Sequence[str]) -> Con
 
 def _recompute(record: StepRecord, config: Config, world: World, resources: ExitStack) -> Replay:
     point, step = record.resume_point, record.step
-    parent = None if record.earlier else world.run_on_rank0(record.parent)
     prepared = prepare_job(config, world, point, UserInputs(), after=step - 1)
     engine = resources.enter_context(open_engine(world, prepared.spec.engine))
-    data, run, _ = assemble(prepared, engine, resources, will_load=bool(record.earlier or parent))
+    data, run, _ = assemble(prepared, engine, resources, will_load=bool(record.earlier or record.parent))
     assert isinstance(data.loader, CorpusLoader)
     callbacks: list[Callback] = [*prepared.extensions.callbacks, ModelGuard(engine.model)]
-    checkpoint = _load_start(record, parent, run, engine, user_state_of(callbacks, engine))
-    run.state.skips = list(record.skips)
+    checkpoint = _load_start(record, run, engine, user_state_of(callbacks, engine))
+    run.state.skips, changes = list(record.skips), record.changes_after(run.step)
     data.loader.seek(point.state.progress.step, point.state.data)
     last = min(max([step, *(row["step"] for row in record.rows)]), data.total_steps)
     log.info("Replaying %s after step %d, with: %s", counted(last - run.step, "step"), run.step, engine.config)
@@ -136,12 +136,10 @@ def _recompute(record: StepRecord, config: Config, world: World, resources: Exit
             log.info("Step %d/%d: loss %.4f", run.step, last, losses[run.step])
     if record.spike_loss is not None:
         comparison.compare(step, "train/loss", record.spike_loss, losses[step])
-    return Replay(record, checkpoint, losses, comparison, suspects.layers(), suspects.documents())
+    return Replay(record, checkpoint, changes, losses, comparison, suspects.layers(), suspects.documents())
 
 
-def _load_start(
-    record: StepRecord, parent: Checkpoint | None, run: Run, engine: Engine, user_state: UserState
-) -> Path | None:
+def _load_start(record: StepRecord, run: Run, engine: Engine, user_state: UserState) -> Path | None:
     """Load the newest intact checkpoint before the step, or else put the run where it began."""
 
     def load(path: Path) -> Checkpoint:
@@ -150,15 +148,11 @@ def _load_start(
 
     if not record.earlier:
         log.info("The run has no checkpoint before step %d, so the replay starts where the run did", record.step)
-        if parent:
-            load_checkpoint(parent, run, engine, user_state, weights_only=run.config.run.init_weights_only)
+        if record.parent:
+            load_checkpoint(record.parent, run, engine, user_state, weights_only=run.config.run.init_weights_only)
             begin_branch(run)
         return None
     checkpoint, corrupt = newest_intact(record.earlier, load)
     for error in corrupt.values():
         log.warning("%s", error)
-    for change in deliberate_changes(ResumePoint(checkpoint, is_own=True), run.config):
-        log.warning(
-            "The replay takes this change from step %d on, and the run may have later: %s", run.step + 1, change
-        )
     return checkpoint.path

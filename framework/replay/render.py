@@ -6,6 +6,7 @@ import shlex
 from dataclasses import asdict
 from typing import Any
 
+from framework.config.loading import parse_config
 from framework.data.provenance import Origin
 from framework.redaction import redact
 from framework.replay.recompute import Replay
@@ -52,7 +53,10 @@ def _verdict(replay: Replay) -> str:
     step, losses, comparison = replay.record.step, replay.losses, replay.comparison
     before = f", after {losses[step - 1]:.4f} at step {step - 1:,}" if step - 1 in losses else ""
     lines = [f"Step {step:,} has the loss {losses[step]:.4f}{before}."]
-    if difference := comparison.first_difference:
+    if (difference := comparison.first_difference) and replay.changes:
+        lines.append("The replay cannot be compared with the log, because the config has changed between checkpoints:")
+        lines += [f"  {change}" for change in replay.changes]
+    elif difference:
         lines += [
             f"The replay does not match the log. At step {difference.step:,} the run logged {difference.metric} "
             f"{difference.logged:.6g}, and the replay gives {difference.replayed:.6g}.",
@@ -97,7 +101,9 @@ def _documents(replay: Replay) -> str:
 
 
 def _skips(replay: Replay) -> list[list[int]]:
-    return [list(each) for each in sorted([*replay.record.skips, (replay.record.step,) * 2])]
+    record = replay.record
+    stated = [(first, last) for first, last in parse_config(record.config).train.skip_steps if last > record.step]
+    return [list(each) for each in sorted({*record.skips, *stated, (record.step, record.step)})]
 
 
 def _advice(replay: Replay) -> str:

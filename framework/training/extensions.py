@@ -4,13 +4,14 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
+
+from torch import nn
 
 from framework import user_code
 from framework.callbacks.base import Callback
 from framework.checkpoint.user_state import Stateful, UserState
 from framework.config import Config
-from framework.distributed.parallel_dims import Sharding
 from framework.distributed.world import World
 from framework.engine import Engine
 from framework.errors import UserError, suggest
@@ -19,6 +20,7 @@ from framework.model.loss.user_loss import UserLoss
 from framework.optim.user_optimizer import OptimizerFactory, UserOptimizer
 from framework.optim.user_probe import find_factory, probe_optimizer
 from framework.seeds import seed_everything
+from framework.training.spec import RunSpec
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +34,12 @@ class Extensions:
     """Only rank 0 has it."""
 
     @classmethod
-    def load(cls, config: Config, sharding: Sharding, world: World) -> Self:
+    def load(cls, spec: RunSpec, world: World) -> Self:
         """This is a collective call."""
+        config = spec.config
         loss = UserLoss(config.train) if config.train.loss else None
         factory = find_factory(config.optimizer, config.run.seed) if config.optimizer.factory else None
-        factory = factory and probe_optimizer(factory, sharding, world.device)
+        factory = factory and probe_optimizer(factory, spec.builder.meta_model, spec.engine.sharding, world.device)
         callbacks = []
         for index, make in enumerate(callback_factories(config)):
             seed_everything(config.run.seed, "callback", index)
@@ -71,15 +74,17 @@ def user_state_of(callbacks: Sequence[Callback], engine: Engine) -> UserState:
     seen: Counter[str] = Counter()
     for callback in callbacks:
         kind = type(callback)
-        has_own = [getattr(kind, name) is not getattr(Callback, name) for name in ("state_dict", "load_state_dict")]
+        # A callback that is a torch module has the pair without having asked for this, and may hold the whole model.
+        methods = "state_dict", "load_state_dict"
+        has_own = [getattr(kind, name, None) not in (None, getattr(nn.Module, name)) for name in methods]
         if all(has_own):
             seen[name := kind.__name__] += 1
-            owners[name if seen[name] == 1 else f"{name}#{seen[name]}"] = callback
+            owners[name if seen[name] == 1 else f"{name}#{seen[name]}"] = cast(Stateful, callback)
         elif any(has_own):
             log.warning("%s needs both state_dict and load_state_dict, so its state is not saved", kind.__name__)
     if isinstance(engine.optimizer, UserOptimizer):
         owners["optimizer.factory"] = _OptimizerState(engine.optimizer, engine)
-    return UserState(owners, engine.world, engine.weights)
+    return UserState(owners, engine)
 
 
 @dataclass(frozen=True)

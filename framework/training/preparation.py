@@ -65,7 +65,7 @@ def prepare_job(
     spec.encoded_prompts()
     if config.eval.tasks and spec.tokenizer is None:
         raise UserError("eval.tasks needs a tokenizer. Pass one, or set tokenizer.pretrained.")
-    extensions = Extensions.load(spec.config, spec.engine.sharding, world)
+    extensions = Extensions.load(spec, world)
     # The data is opened with the checkpoint's isolation, to be compared. `assemble` reopens it if that changes.
     data = DataPlan.prepare(spec, world, isolates(spec) if point.state.isolated is None else point.state.isolated)
     refuse(point, config, data_causes(point, spec.config, data.identity(), data.schedule))

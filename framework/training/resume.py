@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
 
 from framework.callbacks.base import Run
 from framework.checkpoint.compatibility import deliberate_changes
@@ -24,7 +25,7 @@ def resume(run: Run, spec: RunSpec, checkpointer: Checkpointer, loader: BatchLoa
         checkpointer.load(point.checkpoint, weights_only=point.weights_only)
         begin_branch(run)
         log.info("Starting from %s%s", "the weights of " if point.weights_only else "", point.checkpoint.path)
-    for change in deliberate_changes(point, run.config):
+    for change in (changes := deliberate_changes(point, run.config)):
         log.info("Changed from here on: %s", change)
     for first, last in run.config.train.skip_steps:
         if (first, last) not in run.state.skips:
@@ -32,7 +33,9 @@ def resume(run: Run, spec: RunSpec, checkpointer: Checkpointer, loader: BatchLoa
                 log.warning("train.skip_steps has [%d, %d], but the steps up to %d are taken", first, last, run.step)
             run.state.skips.append((first, last))
     _rewind(run, loader)
-    run.record("resume" if point.is_own else "start", ranks=run.world_size, layout=str(spec.engine))
+    facts: dict[str, Any] = {"changes": changes} if changes else {}
+    facts |= {"parent_step": point.checkpoint.step} if point.checkpoint and not point.is_own else {}
+    run.record("resume" if point.is_own else "start", ranks=run.world_size, layout=str(spec.engine), **facts)
 
 
 def begin_branch(run: Run) -> None:

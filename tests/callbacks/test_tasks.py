@@ -29,7 +29,7 @@ KINDS = {
     "writing": {
         "output_type": "generate_until",
         "doc_to_target": "start",
-        "generation_kwargs": {"until": ["."], "max_gen_toks": 6, "do_sample": False},
+        "generation_kwargs": {"until": ["."], "max_gen_toks": 6, "do_sample": False, "repetition_penalty": 3.0},
         "metric_list": [{"metric": "chrf"}],
     },
 }

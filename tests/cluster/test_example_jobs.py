@@ -14,7 +14,7 @@ from framework import load_config
 from framework.cluster.schedulers import JobRecord
 from framework.storage.run_folder import RunFolder
 
-pytestmark = [pytest.mark.slow, pytest.mark.cluster, pytest.mark.xdist_group("cluster"), pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("cluster"), pytest.mark.timeout(1200)]
 
 
 @pytest.fixture
@@ -32,6 +32,7 @@ def submit(*arguments):
     return JobRecord.read(RunFolder(load_config(arguments[0]).run.dir)).id
 
 
+@pytest.mark.matrix
 def test_distillation_from_a_frozen_teacher(lab, on_login_node, project):
     train(load_config("examples/demo", ["optimizer.lr=2e-2"]))
     expected = train(
@@ -50,6 +51,7 @@ def test_distillation_from_a_frozen_teacher(lab, on_login_node, project):
     assert_close(metrics(load_config("runs/distilled/config.yaml")), expected)
 
 
+@pytest.mark.slow
 def test_an_average_of_the_weights_across_a_requeue(lab, on_login_node, project):
     held = f"callbacks.1={{factory: '{ROOT}/tests/support/lab_code.py:Hold', args: {{step: 3}}}}"
     job = submit("examples/average.yaml", held, "checkpoint={every: 1, keep: null}", "stability.rollback={}")

@@ -51,7 +51,7 @@ def plant(config, path, texts, step):
     return line
 
 
-@pytest.mark.parametrize("name", ["records.jsonl.gz", pytest.param("records.parquet", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["records.jsonl.gz", pytest.param("records.parquet", marks=pytest.mark.matrix)])
 def test_the_report_and_a_replay_lead_to_one_garbled_record_among_100_000(tiny, tmp_path, name):
     texts = [json.loads(line)["text"] for line in write_corpus(tmp_path / "clean", 100_000).read_text().splitlines()]
     keys = [
@@ -94,6 +94,7 @@ def test_a_fault_that_does_not_repeat_is_told_from_bad_data(tiny):
     assert "suspect the hardware" in pretrain("replay", config.run.dir, "--step=7")
 
 
+@pytest.mark.slow
 def test_a_replay_on_any_layout_follows_stages_and_changed_mixtures(tiny, tmp_path):
     keys = [
         f"data.sources.1.path={write_corpus(tmp_path / 'other.jsonl', seed=1)}",
@@ -122,7 +123,7 @@ def test_a_replay_on_any_layout_follows_stages_and_changed_mixtures(tiny, tmp_pa
         assert (worst["line"], worst["loss"]) == (expected["line"], pytest.approx(expected["loss"], rel=1e-4))
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_nproc_prints_one_result(trained):
     command = [
         sys.executable,
@@ -139,17 +140,32 @@ def test_nproc_prints_one_result(trained):
 
 def test_a_step_that_was_rolled_back_is_replayed_as_it_was_first_taken(tiny):
     spike = At(6, lambda run: run.state.rollbacks or setattr(run.state, "recent_losses", [0.0] * 4))
-    train(config := tiny("run", "stability.rollback={window: 4, skip_before: 1, sigma: 1k}"), callbacks=[spike])
+    train(
+        config := tiny(
+            "run", "stability.rollback={window: 4, skip_before: 1, sigma: 1k}", "checkpoint={every: 1, keep: null}"
+        ),
+        callbacks=[spike],
+    )
     result = figures("replay", config.run.dir, "--step=7")
     assert (result["matches"], result["loss"]) == (True, train(tiny("plain"))[6]["train/loss"]) and result["documents"]
     assert figures("replay", config.run.dir, "--step=8")["matches"] is True
     assert figures("replay", config.run.dir, "--step=6")["matches"] is None
 
 
+def test_a_config_that_has_changed_since_the_last_checkpoint_is_not_taken_for_bad_hardware(tiny):
+    train(tiny("run", "train.duration=4"))
+    train(config := tiny("run", "checkpoint.keep=1", "train.skip_steps=[[2, 2]]"))
+    assert figures("replay", config.run.dir, "--step=2")["matches"] is True, "it was taken, and warmed up alike"
+    assert figures("replay", config.run.dir, "--step=6")["matches"] is None
+    assert "after step 4, train.duration was 4, and is 8" in pretrain("replay", config.run.dir, "--step=6")
+
+
 def test_a_branch_is_replayed_from_its_parents_checkpoint(tiny):
     train(parent := tiny("parent", "run.stop_after_step=4"))
     train(config := tiny("branch", f"run.init_from={parent.run.dir}", "schedule.name=cooldown", "log.every=3"))
+    train(child := tiny("child", f"run.init_from={parent.run.dir}", "run.init_weights_only=true"))
     train(tiny("parent"))
+    assert figures("replay", child.run.dir, "--step=2")["matches"] is True
     assert figures("replay", config.run.dir, "--step=5")["matches"] is True
     assert "Replay the parent" in refusal("replay", config.run.dir, "--step=4")
     assert "has reached only step 8" in refusal("replay", config.run.dir, "--step=9")

@@ -4,6 +4,7 @@ import time
 
 import torch
 import torch.nn.functional as F
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from framework import Callback
 
@@ -56,6 +57,38 @@ class Lars(torch.optim.SGD):
         for p in (p for group in self.param_groups for p in group["params"]):
             p.grad = p.grad * p.norm() / p.grad.norm()
         super().step()
+
+
+def sparing_stacks(groups):
+    """Only tensors of the model's own shapes show that it treats some differently."""
+    parameters = [p for group in groups for p in group["params"]]
+    return torch.optim.SGD([{"params": [p], "lr": 0.0 if 37 in p.shape else 0.1} for p in parameters])
+
+
+class Projecting(torch.optim.SGD):
+    def step(self):
+        self.state[self.param_groups[0]["params"][0]]["projector"] = object()
+        super().step()
+
+
+def token_weighted_loss(outputs, batch):
+    losses = F.cross_entropy(outputs.logits.transpose(1, 2), batch["labels"], reduction="none")
+    return {"weighted": (losses * batch["weights"][:, 1:]).sum()}
+
+
+class Positions(torch.nn.Module):
+    def __init__(self, vocab_size, seq_len):
+        super().__init__()
+        self.tokens, self.places = torch.nn.Embedding(vocab_size, 8), torch.nn.Embedding(seq_len, 8)
+        self.head = torch.nn.Linear(8, vocab_size)
+
+    def forward(self, ids):
+        return self.head(self.tokens(ids) + self.places.weight[: ids.shape[1]])
+
+
+def small_llama(vocab_size, seq_len):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=vocab_size, max_position_embeddings=seq_len, **sizes))
 
 
 class Hold(Callback):

@@ -56,6 +56,7 @@ def test_a_cooldown_takes_its_wsd_parents_config_as_it_is(tiny, tmp_path):
     [
         (["train.global_batch_size=4", "data.seq_len=30"], ["global_batch_size was 6", "seq_len was 24"], "a stage", 1),
         (["train.stages=[{start: 1, global_batch_size: 4}]"], ["train.stages.0 was not set"], "a stage", 1),
+        (["train.stages=[{start: 200 tokens, global_batch_size: 4}]"], ["would follow step 2"], "a stage", 1),
         (["run.seed=1", "data.seq_len=30", "OTHER"], ["seed was 0", "seq_len", "has other content"], "branch", None),
         (
             ["optimizer.name=muon", "model.freeze=['*norm*']", "run.seed=1"],

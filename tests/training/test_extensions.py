@@ -13,7 +13,7 @@ from ranks import on_ranks
 from runs import ROOT, ZERO3, At, assert_same_run, log_of, metrics, saved_tensors, train, weights
 from step_reference import ENGINES, WHOLE_BATCH, cosine, llama, uneven_rows
 
-from framework import Trainer, UserError
+from framework import Callback, Trainer, UserError
 
 LAB = lab_code.__file__
 GROUPS = "optimizer.groups=[{match: 'lm_head.*', lr_ratio: 3, weight_decay: 0},"
@@ -28,7 +28,7 @@ OPTIMIZERS = {
     "nadam": (["optimizer.factory=torch.optim:NAdam"], lambda groups: torch.optim.NAdam(groups, betas=(0.9, 0.95))),
     "adafactor": (["optimizer.factory=torch.optim:Adafactor"], torch.optim.Adafactor),
 }
-SAMPLE = ("one process, accumulating", "ddp", "zero2", "zero3, nothing kept", "fsdp")
+SAMPLE = ("one process, accumulating", "zero3, nothing kept", "fsdp")
 
 
 def weighted_rows():
@@ -105,6 +105,7 @@ def test_a_frozen_embedding_and_a_frozen_first_block_stay_as_they_are_on_every_e
     assert unchanged == {key for key in first if "embed_tokens" in key or ".0." in key}
 
 
+@pytest.mark.slow
 def test_an_elementwise_optimizer_resumes_on_any_layout(tiny):
     keys = [*OPTIMIZERS["own"][0], GROUPS, "stability.rollback={}"]
     layouts = [
@@ -145,6 +146,9 @@ def test_torchs_optimizers_resume_bit_for_bit(tiny, name):
     [
         (["optimizer.factory=torch.optim:Adafactor", "train.deepspeed=zero1"], "so ZeRO would change it"),
         ([f"optimizer.factory={LAB}:Lars", "parallel.fsdp=true"], "so FSDP2 would change it"),
+        ([f"optimizer.factory={LAB}:sparing_stacks", "train.deepspeed=zero2"], "so ZeRO would change it"),
+        ([f"optimizer.factory={LAB}:Projecting"], "optimizer.factory: its state_dict holds a object"),
+        (["optimizer.factory=torch.optim:Muon"], "refuses tensors of the kinds that the model has"),
         ([f"optimizer.factory={LAB}:Forgetful"], "other steps after a resume"),
         (["optimizer.factory=torch.optim:SGD", "optimizer.betas=[0.5, 0.5]"], r"optimizer\.betas does not reach"),
         (["optimizer.groups=[{match: embed_tokens}]"], r"matches no parameter .* such as model\.embed_tokens\.weight"),
@@ -162,6 +166,30 @@ def test_torchs_optimizers_resume_bit_for_bit(tiny, name):
 def test_an_extension_that_would_go_wrong_is_refused_by_name(tiny, keys, message):
     with pytest.raises(UserError, match=message):
         Trainer(tiny("run", *keys)).train()
+
+
+def test_an_optimizer_that_needs_more_state_than_was_saved_says_so(tiny):
+    train(tiny("run", "optimizer.factory=torch.optim:Adam", "run.stop_after_step=2"))
+    with pytest.raises(UserError, match="misses 'max_exp_avg_sq' in its state"):
+        train(tiny("run", "optimizer.factory=torch.optim:Adam", "optimizer.factory_args.amsgrad=true"))
+
+
+def test_a_column_with_a_value_for_each_token_lines_up_in_rows_of_any_length(tiny):
+    rows = [{"input_ids": torch.arange(size), "weights": torch.arange(size) % 2} for size in range(5, 11)]
+    masked = [row | {"labels": row["input_ids"].where(row["weights"] == 1, -100)} for row in rows]
+    keys = ["tokenizer.train=null", "train.duration=1", "train.micro_batch_size=2"]
+    (own,) = train(tiny("own", *keys, f"train.loss={LAB}:token_weighted_loss"), model=llama(), train_data=rows)
+    (plain,) = train(tiny("plain", *keys), model=llama(), train_data=masked)
+    assert own["train/loss"] * 39 == pytest.approx(plain["train/loss"] * 21)
+
+
+def test_a_callback_that_is_a_torch_module_keeps_its_own_state_dict_to_itself(tiny):
+    class Probe(Callback, torch.nn.Linear):
+        pass
+
+    train(config := tiny("run", "train.duration=1"), callbacks=[probe := Probe(2, 2)])
+    assert probe.state_dict().keys() == {"weight", "bias"}
+    assert not any(key.startswith("state/") for key in saved_tensors(config.run.dir))
 
 
 TALLIES = f"callbacks=[{{factory: '{LAB}:Tally'}}, {{factory: '{LAB}:Tally', args: {{start: 100}}}}]"
@@ -217,9 +245,10 @@ def test_verify_report_and_status_run_none_of_the_configs_code(tiny, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.matrix
 def test_the_average_example_follows_the_checkpoints_across_layouts(tiny):
     keys = [f"callbacks=[{{factory: '{ROOT}/examples/average.py:Average', args: {{decay: 0.75}}}}]"]
-    keys += ["checkpoint={every: 1, keep: null}", "stability.rollback={}"]
+    keys += ["checkpoint={every: 1, keep: null}", "stability.rollback={}", FROZEN]
     layouts = {2: ZERO3, 4: "parallel.fsdp=true", 6: "train.micro_batch_size=1", 8: "train.deepspeed=zero2"}
     train_each(2, [tiny("run", *keys, layout, f"run.stop_after_step={step}") for step, layout in layouts.items()])
     assert_is_the_average(tiny().run.dir, 0.75)

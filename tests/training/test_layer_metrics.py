@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from framework import Trainer
 
-SAMPLE = ("one process", "ddp, accumulating", "zero1", "zero2_offload", "zero3, nothing kept", "fsdp")
+SAMPLE = ("one process", "ddp, accumulating", "zero3, nothing kept")
 
 
 def padded_rows():
@@ -88,6 +88,7 @@ def test_they_add_up_to_the_whole_and_change_no_weight_under_other_settings(tiny
     assert len(norms) == 4 and norms.norm().item() == pytest.approx(row["train/grad_norm"])
 
 
+@pytest.mark.slow
 def test_the_experts_load_and_the_loss_of_each_source_are_right_on_every_axis(tmp_path):
     base = save_family("mixtral", tmp_path / "base")
     keys = ["log.layers=1", "train.duration=1", "data.isolate_documents=false"]

@@ -120,7 +120,8 @@ def test_on_two_ranks_a_stop_at_any_step_changes_no_bit(folder, layout, request)
     assert_follows(whole, plan_in(folder, "whole"))
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
+@pytest.mark.timeout(900)
 def test_a_compiled_model_takes_each_stage_as_a_plain_one_does(folder):
     assert_close(train(plan_in(folder, "compiled", "model.compile=true")), metrics(plan_in(folder, "whole")))
 
@@ -261,6 +262,20 @@ def test_a_stage_that_is_added_later_gives_the_run_that_had_it_from_the_start(ti
     )
     assert_close(rows[-4:], metrics(whole)[4:], 0)
     torch.testing.assert_close(weights(later), weights(whole), rtol=0, atol=0)
+
+
+def test_your_own_module_is_built_for_the_longest_context_also_to_evaluate_an_earlier_stage(tiny):
+    rows = train(config := tiny("run", "model.factory=lab_code:Positions", "train.stages=[{start: 4, seq_len: 48}]"))
+    for step in (4, 8):
+        found = figures("eval", config.run.dir / f"checkpoints/step-{step:08d}")
+        assert found["eval/loss"] == pytest.approx(rows[step - 1]["eval/loss"])
+
+
+def test_a_factorys_transformers_model_grows_in_a_stage_that_is_added_later(tiny):
+    train(tiny("run", "model.factory=lab_code:small_llama", "train.duration=4"))
+    rows = train(config := tiny("run", "model.factory=lab_code:small_llama", "train.stages=[{start: 4, seq_len: 48}]"))
+    assert AutoConfig.from_pretrained(config.run.dir / "final").max_position_embeddings == 48
+    assert figures("eval", config.run.dir)["eval/loss"] == pytest.approx(rows[-1]["eval/loss"])
 
 
 def test_a_stage_that_is_over_need_not_suit_the_ranks(tiny):

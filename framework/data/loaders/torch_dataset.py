@@ -15,10 +15,10 @@ from framework.data.loaders.base import BatchLoader
 from framework.data.loaders.batch_schedule import BatchSchedule
 from framework.data.loaders.items import Item, Items, padded_batch
 from framework.data.order import shuffled
-from framework.data.state_json import from_json, to_json
 from framework.errors import UserError
 from framework.progress import StepRates
 from framework.seeds import seed_everything
+from framework.storage.state_json import from_json, to_json
 
 log = logging.getLogger(__name__)
 

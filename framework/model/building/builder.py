@@ -48,13 +48,19 @@ _FLASH = "flash_attention_2"
 class ModelBuilder:
     """`meta_model` is the model that `build` returns, with its parameters on the meta device."""
 
-    def __init__(self, config: Config, tokenizer: "HFTokenizer | None", given: nn.Module | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        tokenizer: "HFTokenizer | None",
+        given: nn.Module | None = None,
+        contexts: Sequence[int] = (),
+    ) -> None:
+        """`contexts` are those that the model is trained at, if they are not the config's."""
         self._config, self._tokenizer = config, tokenizer
         self._tokens = vocabulary_size(tokenizer)
         if given is None and config.model.factory:
-            seed_everything(config.run.seed, "factory")
             rows = {"vocab_size": architecture.padded(self._tokens, config.model)} if self._tokens else {}
-            given = call_factory(config.model, **rows, seq_len=max(config.contexts))
+            given = call_factory(config.model, config.run.seed, contexts or config.contexts, **rows)
         self._given = getattr(given, "_orig_mod", given)  # A compiled model prefixes every name.
         if self._given is not given:
             log.info("The model's own torch.compile is undone. model.compile decides whether it is compiled.")

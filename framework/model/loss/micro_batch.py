@@ -45,7 +45,7 @@ class MicroBatch(NamedTuple):
         With `dims`, it has this rank's columns of the rows.
         """
         width = batch.labels.shape[1]
-        if trim:
+        if trim and not batch.columns:  # A user's column may have a value for each token.
             width = max(2, int(np.flatnonzero((batch.labels[rows] != IGNORE).any(0)).max(initial=0)) + 1)
         ids, labels, positions = (part[rows, :width] for part in (batch.input_ids, batch.labels, batch.position_ids))
         sources = None if batch.sources is None else to_device(batch.sources[rows], device)
