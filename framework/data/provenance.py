@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from framework.data.arrays import chunks
 from framework.data.prepare.parts import Part, source_files, split_into_parts
 from framework.data.prepare.pipeline import documents_of
 from framework.data.prepare.sft import ExampleEncoder
@@ -28,18 +29,18 @@ _REREAD_BYTES = 2**31
 
 
 class Origin(NamedTuple):
-    file: str | None
+    file: str
     line: int | None
     """Where the document begins, counted from 1. It is a row in a table, and the document's number in a token file."""
     document: int | None
     """Its number in the source, counted from 1."""
+    token: int | None = None
+    """In a token file, the offset of the passage."""
 
     def __str__(self) -> str:
         if self.line is not None:
             return f"{self.file}:{self.line}"
-        return ", ".join(
-            filter(None, [self.file, f"document {self.document:,} of the source" if self.document else ""])
-        )
+        return self.file + (f", token {self.token}" if self.document is None else f", document {self.document}")
 
 
 @dataclass(frozen=True)
@@ -73,21 +74,33 @@ class _SourceOrigins:
         self._corpus, self._name, self._store = corpus, name, corpus.training[name].store
         self._source, self._reread = corpus.data.training_sources[name], 0
         self._shards: dict[int, ShardOrigins | None] = {}
+        self._line_breaks = cache(self._count_line_breaks)
+        self._breaks_in_token = cache(lambda token: corpus.encoder.decode([token]).count("\n"))
 
     def locate(self, token: int) -> Origin:
-        index, document, overall = self._store.document_at(token)
-        number = None if overall is None else overall + 1
+        index, offset, numbers = self._store.place_of(token)
         if external := self._store.shards[index].in_place:
-            return Origin(redact(external.url), None if document is None else document + 1, number)
-        if document is None or not (origins := self._of_shard(index)):
+            line, number = (numbers[0] + 1, numbers[1] + 1) if numbers else (None, None)
+            return Origin(redact(external.url), line, number, offset)
+        assert numbers is not None
+        document, number = numbers[0], numbers[1] + 1
+        if not (origins := self._of_shard(index)):
             files = self._parts[index].files if self._parts else ()
             return Origin(redact(files[0].url if len(files) == 1 else self._source.path), None, number)
         file, line = origins.locate(document)
+        if not line:  # The document is the entire file, so the passage's own line tells more.
+            start = self._store.document_start(number - 1)
+            breaks = (self._line_breaks(start + low, start + high) for low, high in chunks(token - start))
+            return Origin(file, 1 + sum(breaks), number)
         while origins.continues:
             if not (origins := self._of_shard(index := index - 1)):
                 return Origin(file, None, number)
             line += origins.lines_read
         return Origin(file, line, number)
+
+    def _count_line_breaks(self, start: int, stop: int) -> int:
+        counts = np.bincount(self._store.read(start, stop))
+        return sum(self._breaks_in_token(int(each)) * int(counts[each]) for each in np.flatnonzero(counts))
 
     def _of_shard(self, index: int) -> ShardOrigins | None:
         if index not in self._shards:

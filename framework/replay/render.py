@@ -91,11 +91,13 @@ def _documents(replay: Replay) -> str:
             f"{each.loss:.3f}",
             f"{each.tokens:,}",
             each.source,
-            str(Origin(each.file, each.line, each.document)),
+            str(Origin(each.file, each.line, each.document, each.token)),
             f"{each.text[:40]!r}",
         ]
         for each in replay.documents[:_SHOWN]
     ]
+    if rows and not any(math.isfinite(each.loss) for each in replay.documents):
+        return "No document has a finite loss, so the weights were damaged before this step. Replay an earlier one."
     heading = f"The documents that add most to the loss, of {len(replay.documents):,}:"
     return f"{heading}\n{table(['loss', 'tokens', 'source', 'from', 'text'], rows, left={2, 3, 4})}" if rows else ""
 

@@ -28,10 +28,11 @@ class Document:
     """The part of a document that one row of the batch has."""
 
     source: str
-    file: str | None
+    file: str
     line: int | None
     document: int | None
-    """Its number in the source."""
+    token: int | None
+    """These four are its `Origin`."""
     loss: float
     tokens: int
     excess_loss: float

@@ -56,7 +56,7 @@ def test_without_its_sources_the_store_tells_a_documents_number_and_its_sources_
     corpus = open_corpus(config.data, AutoTokenizer.from_pretrained("run/model"), seed=0, isolated=True)
     name, layout = next(iter(corpus.training.items()))
     passage = Passage(name, layout.store.document_start(4), None)
-    assert Provenance(corpus).origin_of(passage) == ("memory://text.jsonl", None, 5)
+    assert Provenance(corpus).origin_of(passage) == ("memory://text.jsonl", None, 5, None)
 
 
 def test_a_run_with_stages_and_users_state_resumes_and_its_store_gives_lines(tmp_path, monkeypatch):
@@ -64,7 +64,7 @@ def test_a_run_with_stages_and_users_state_resumes_and_its_store_gives_lines(tmp
     config = load_config("run/config.yaml", ["data.sources.0.path=memory://text.jsonl"])
     corpus = open_corpus(config.data, AutoTokenizer.from_pretrained("run/model"), seed=0, isolated=True)
     passage = Passage("text", corpus.training["text"].store.document_start(4), None)
-    assert Provenance(corpus).origin_of(passage) == ("memory:///text.jsonl", 5, 5)
+    assert Provenance(corpus).origin_of(passage) == ("memory:///text.jsonl", 5, 5, None)
     rows = train(load_config("run/config.yaml", ["data.sources.0.path=text.jsonl", "run.stop_after_step=null"]))
     expected = json.loads(Path("curve.json").read_text())
     assert_close(rows, expected)

@@ -1,10 +1,13 @@
 """Each token of a batch is traced to the line on which its document stands."""
 
 import json
+from pathlib import Path
 
+import numpy as np
 import pyarrow
 import pytest
-from commands import pretrain
+from bases import small_tokenizer
+from commands import figures, pretrain
 from pyarrow import parquet
 
 from framework.config import dump_config
@@ -82,6 +85,35 @@ def test_every_token_leads_to_its_file_and_line_also_in_a_store_without_them(tin
     for path in [*tmp_path.rglob("origins.json"), *tmp_path.rglob("lines.bin")]:
         path.unlink()
     assert traced(config) == found
+
+
+def test_in_a_text_file_that_is_one_document_a_passage_has_its_own_line(tiny, tmp_path):
+    (tmp_path / "data").mkdir()
+    texts = {tmp_path / f"data/{n}.txt": "".join(f"{word(k)}\r\n" for k in range(n, n + 40)) for n in (0, 40)}
+    for path, text in texts.items():
+        path.write_bytes(text.encode())
+    config = tiny("run", f"data.sources.0.path={tmp_path / 'data'}", "data.validation=null")
+    lines_by_origin = {}
+    for letter, (file, line) in traced(config):
+        assert letter in texts[Path(file)]
+        lines_by_origin.setdefault((file, line), []).append((ord(letter) - 0x4E00) % 40 + 1)
+    # A row's first input, which is no target, may be the end of the line before.
+    assert len(lines_by_origin) > 30 and all(
+        0 <= min(lines) - line <= 1 for (_, line), lines in lines_by_origin.items()
+    )
+
+
+def test_a_token_file_without_an_index_gives_the_offset(tiny, tmp_path):
+    small_tokenizer().save_pretrained(tmp_path / "tokenizer")
+    (ids := np.random.default_rng(0).integers(5, 90, 2000).astype("<u2")).tofile(tmp_path / "ids.bin")
+    config = tiny(
+        "run", f"data.sources.0.path={tmp_path / 'ids.bin'}", f"tokenizer.pretrained={tmp_path / 'tokenizer'}"
+    )
+    (tmp_path / "run.yaml").write_text(dump_config(config))
+    offset = int(
+        pretrain("inspect", tmp_path / "run.yaml", "--step=1").splitlines()[0].rpartition("ids.bin, token ")[2]
+    )
+    assert figures("inspect", tmp_path / "run.yaml", "--step=1")["input_ids"][0][:4] == ids[offset:][:4].tolist()
 
 
 def test_inspect_names_each_rows_lines(tiny, tmp_path):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from commands import figures
 from layouts import AXES, config_of, save_family, train_each
 from ranks import on_ranks
-from runs import DROPOUT, ZERO3, metrics, saved_tensors, train
+from runs import DROPOUT, ZERO3, At, metrics, saved_tensors, train
 from step_reference import ENGINES, WHOLE_BATCH, cosine, llama, uneven_rows
 from transformers import AutoModelForCausalLM
 
@@ -135,3 +135,11 @@ def test_a_row_has_each_sources_mean_and_its_worst_step(tmp_path):
     assert (row["train/max_loss"], row["train/max_loss_step"]) == max(
         (each["train/loss"], each["step"]) for each in steps
     )
+
+
+@pytest.mark.parametrize(("interval", "passes"), [("null", 5), (3, 7)])
+def test_only_a_step_that_logs_layers_has_another_forward_pass(tiny, interval, passes):
+    calls = []
+    count = At(1, lambda run: run.model.model.norm.register_forward_hook(lambda *_: calls.append(1)))
+    train(tiny("run", "train.duration=6", "data.validation=null", f"log.layers={interval}"), callbacks=[count])
+    assert len(calls) == passes

@@ -30,6 +30,7 @@ class ShardOrigins:
     lines_read: int = 0
     """How many lines of its last file the shard spans."""
     lines: "array[int] | Array" = field(default_factory=lambda: array("q"))
+    """The line on which each document begins, or 0 for one that is an entire text file."""
 
     def noting(self, documents: Iterable[T], reading: Reading) -> Iterator[T]:
         """Pass the documents on, and note where each was read."""
@@ -40,7 +41,7 @@ class ShardOrigins:
                 file = reading.file
                 self.files.append(redact(reading.file_name))
                 self.first_documents.append(len(self.lines))
-            self.lines.append(reading.first_line or reading.position or 1)
+            self.lines.append(reading.first_line or reading.position)
             yield document
         self.lines_read = reading.position
 

@@ -216,13 +216,13 @@ class TokenStore:
     def document_start(self, document: int) -> int:
         return int(self.bounds(document, document)[0])
 
-    def document_at(self, token: int) -> tuple[int, int | None, int | None]:
-        """A token's shard, and its document's number in that shard and in the store, if the shard has an index."""
+    def place_of(self, token: int) -> tuple[int, int, tuple[int, int] | None]:
+        """A token's shard and its offset there. With an index, also its document's number there and in the store."""
         index, offset, _ = next(overlaps(self._token_starts, token, token + 1))
         if not self.shards[index].documents:
-            return index, None, None
+            return index, offset, None
         document = self._array(index, "ends").search(offset)
-        return index, document, self._document_starts[index] + document
+        return index, offset, (document, self._document_starts[index] + document)
 
     def bounds(self, first: int, last: int) -> NDArray[np.int64]:
         """The start offset of each document in `range(first, last)`, followed by the end of the last one."""
