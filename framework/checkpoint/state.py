@@ -56,7 +56,7 @@ class State:
     micro_batch: int | None = None
     compiled: bool | None = None
     stage_micro_batches: dict[str, int] = field(default_factory=dict)
-    """`micro_batch` is that of the first stage. These are of the later ones, by their batch size and context."""
+    """`micro_batch` is that of the first stage. These are of the later ones, by their place and their shape."""
 
     total_steps: int | None = None
     stage_starts: dict[str, int] = field(default_factory=dict)

@@ -126,10 +126,8 @@ class _SourceOrigins:
     def _parts(self) -> list[Part]:
         """One for each shard. It is empty unless the files are as they were when they were tokenized."""
         try:
-            files, entry = (
-                source_files(self._source),
-                CatalogEntry(self._source, self._corpus.data, self._corpus.encoder),
-            )
+            files = source_files(self._source)
+            entry = CatalogEntry(self._source, self._corpus.data, self._corpus.encoder)
             if entry.find_store(hash_inputs(files)):
                 log.info("The store of %s has no line numbers, so its files are read again", self._name)
                 return split_into_parts(files, self._source)

@@ -47,10 +47,8 @@ def score_model(name: str, overrides: Sequence[str], paths: Sequence[str], tasks
 
 
 def _scorer(loaded: LoadedModel, source: ModelSource) -> Any:
-    micro_batch, knows_window = (
-        source.config.train.micro_batch_size,
-        source.has_run or "data.seq_len" in source.overridden,
-    )
+    micro_batch = source.config.train.micro_batch_size
+    knows_window = source.has_run or "data.seq_len" in source.overridden
     window, batch_size = loaded.window if knows_window else None, 1 if micro_batch == "auto" else micro_batch
     return scorer_of(loaded.call, loaded.tokenizer, loaded.world.device, window, batch_size)
 

@@ -1,7 +1,7 @@
 """How many steps a run will take and how much of each source it will read, estimated without tokenizing."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
@@ -15,6 +15,9 @@ from framework.errors import Failure, UserError
 from framework.progress import StepRates, UncountedUnitError
 
 log = logging.getLogger(__name__)
+
+Rows = dict[str, float | None]
+"""The number of rows of each source, if it is known."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ def plan_data_budget(
     """`pinned` is as for `BatchSchedule.of`. What cannot be told goes into `notes`."""
     data = config.data
     estimates = {name: _estimate(name, config, tokenizer, notes) for name in data.training_sources}
-    rows: dict[int, dict[str, float | None]]
+    rows: dict[int, Rows]
     exact = tokenizer is not None and all(estimate.exact for estimate in estimates.values() if estimate)
     if corpora := exact and estimates and _prepared(config, tokenizer, isolated):
         rows = {size: {name: len(each) for name, each in corpus.training.items()} for size, corpus in corpora.items()}
@@ -87,21 +90,31 @@ def plan_data_budget(
             raise
         notes.append("The number of steps depends on a count of words or epochs that `pretrain prepare` will give.")
         return DataBudget(None, None, sources, counted=False)
-    steps, timeline = schedule.total_steps, schedule.timeline
+    steps, tokens = schedule.total_steps, schedule.timeline.planned(schedule.total_steps).tokens
+    return DataBudget(steps, tokens, _with_use(sources, schedule, rows), bool(corpora), list(_stages(schedule)))
+
+
+def _with_use(
+    sources: dict[str, SourceBudget], schedule: BatchSchedule, rows: dict[int, Rows]
+) -> dict[str, SourceBudget]:
+    """Add how much of each source the run reads, where that can be told. `rows` are by context."""
     drawn = {seq_len: _samples(schedule, seq_len, rows[seq_len]) for seq_len in rows}
-    for name in sources if all(drawn.values()) else ():
-        share = sum(each[name] for each in drawn.values()) / sum(schedule.consumed(steps, size) for size in drawn)
-        sources[name] = replace(sources[name], share=share)
-        if epochs := [drawn[size][name] / count for size in drawn if (count := rows[size][name])]:
-            sources[name] = replace(sources[name], epochs=sum(epochs), seen_twice=share_seen_twice(epochs))
-    stages = [
-        StageBudget(start + 1, length, own.train.global_batch_size, own.data.seq_len, round(length * rates.tokens))
-        for own, start, length, rates in zip(
-            schedule.stages, timeline.starts, timeline.lengths(steps), timeline.rates, strict=True
-        )
-        if length
-    ]
-    return DataBudget(steps, timeline.planned(steps).tokens, sources, bool(corpora), stages)
+    if not all(drawn.values()):
+        return sources
+    total, used = sum(schedule.consumed(schedule.total_steps, seq_len) for seq_len in rows), {}
+    for name, source in sources.items():
+        used[name] = replace(source, share=sum(each[name] for each in drawn.values()) / total)
+        if epochs := [drawn[seq_len][name] / count for seq_len in rows if (count := rows[seq_len][name])]:
+            used[name] = replace(used[name], epochs=sum(epochs), seen_twice=share_seen_twice(epochs))
+    return used
+
+
+def _stages(schedule: BatchSchedule) -> Iterator[StageBudget]:
+    timeline = schedule.timeline
+    for index, steps in enumerate(timeline.lengths(schedule.total_steps)):
+        own, tokens = schedule.stages[index], round(steps * timeline.rates[index].tokens)
+        if steps:
+            yield StageBudget(timeline.starts[index] + 1, steps, own.train.global_batch_size, own.data.seq_len, tokens)
 
 
 def _estimate(name: str, config: Config, tokenizer: Any, notes: list[str]) -> Estimate | None:
@@ -124,7 +137,7 @@ def _prepared(config: Config, tokenizer: Any, isolated: bool) -> Any:
         return None
 
 
-def _samples(schedule: BatchSchedule, seq_len: int, rows: dict[str, float | None]) -> dict[str, float]:
+def _samples(schedule: BatchSchedule, seq_len: int, rows: Rows) -> dict[str, float]:
     """How many samples of this length each source gives, over all stages of the mixture. Empty if unknown."""
     data, steps = schedule.stages[0].data, schedule.total_steps
     first = {name: rows[name] if s.weight is None else s.weight for name, s in data.training_sources.items()}

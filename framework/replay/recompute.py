@@ -5,7 +5,7 @@ import logging
 import math
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -112,31 +112,32 @@ def _recompute(record: StepRecord, config: Config, world: World, resources: Exit
     last = min(max([step, *(row["step"] for row in record.rows)]), data.total_steps)
     log.info("Replaying %s after step %d, with: %s", counted(last - run.step, "step"), run.step, engine.config)
 
-    is_fp32 = (
-        engine.config.precision == "fp32"
-        and not config.model.fp8
-        and not (world.device.type == "cuda" and config.train.tf32)
-    )
-    comparison, suspects = (
-        Comparison(record.rows, run.state.since_row, is_fp32=is_fp32),
-        Suspects(run, engine, data.loader, step),
-    )
-    train_step, losses = TrainStep(run, prepared.spec, engine, data, suspects.observe, time.perf_counter()), {}
+    has_fast_matmuls = config.model.fp8 or (world.device.type == "cuda" and config.train.tf32)
+    is_fp32 = engine.config.precision == "fp32" and not has_fast_matmuls
+    comparison = Comparison(record.rows, run.state.since_row, is_fp32=is_fp32)
+    suspects, losses = Suspects(run, engine, data.loader, step), {}
+    train_step = TrainStep(run, prepared.spec, engine, data, suspects.observe, time.perf_counter())
+    for loss in _take_steps(run, train_step, callbacks, last):
+        losses[run.step] = loss
+        comparison.add_step(run.step, run.metrics, run.targets)
+    if record.spike_loss is not None:
+        comparison.compare(step, "train/loss", record.spike_loss, losses[step])
+    return Replay(record, checkpoint, changes, losses, comparison, suspects.layers(), suspects.documents())
+
+
+def _take_steps(run: Run, train_step: TrainStep, callbacks: Sequence[Callback], last: int) -> Iterator[float]:
+    """Yield each step's loss. Callbacks take part, since they may change the weights."""
     for callback in callbacks:
         callback.on_start(run)
     logged_at = time.monotonic()
     while run.step < last:
         train_step()
-        losses[run.step] = run.metrics.get("train/loss", math.nan)
-        comparison.add_step(run.step, run.metrics, run.targets)
+        yield (loss := run.metrics.get("train/loss", math.nan))
         for callback in callbacks:
             callback.on_step(run)
         if time.monotonic() - logged_at > _PROGRESS_SECONDS:
             logged_at = time.monotonic()
-            log.info("Step %d/%d: loss %.4f", run.step, last, losses[run.step])
-    if record.spike_loss is not None:
-        comparison.compare(step, "train/loss", record.spike_loss, losses[step])
-    return Replay(record, checkpoint, changes, losses, comparison, suspects.layers(), suspects.documents())
+            log.info("Step %d/%d: loss %.4f", run.step, last, loss)
 
 
 def _load_start(record: StepRecord, run: Run, engine: Engine, user_state: UserState) -> Path | None:

@@ -66,7 +66,7 @@ def _verdict(replay: Replay) -> str:
     elif replay.matches:
         closeness = "bit for bit" if comparison.is_exact else "up to rounding"
         lines.append(
-            f"The replay matches the log {closeness}, so the data or the config caused it, and no hardware did."
+            f"The replay matches the log {closeness}, so suspect the data or the config, and not the hardware."
         )
     else:
         lines.append("The log has no row that covers this step, so there is nothing to compare it with.")

@@ -45,11 +45,8 @@ class Section:
 
 
 def sections_of(runs: Sequence[History]) -> list[Section]:
-    present = [
-        key
-        for key in dict.fromkeys(key for run in runs for key in run.series)
-        if not re.fullmatch(_SHOWN_ELSEWHERE, key)
-    ]
+    logged = dict.fromkeys(key for run in runs for key in run.series)
+    present = [key for key in logged if not re.fullmatch(_SHOWN_ELSEWHERE, key)]
     parts = {
         title: {key: found[1] for key in present if (found := re.fullmatch(pattern, key))}
         for pattern, title in _PARTS.items()
@@ -73,10 +70,9 @@ def _shared(title: str, names: dict[str, str], runs: int) -> Iterator[tuple[str,
     keys = sorted(names)
     if runs > 1:
         yield from ((f"{title} {names[key]}", {key: ""}) for key in keys)
-    else:
-        yield from (
-            (title, {key: names[key] for key in keys[at:][: len(COLORS)]}) for at in range(0, len(keys), len(COLORS))
-        )
+        return
+    for start in range(0, len(keys), len(COLORS)):
+        yield title, {key: names[key] for key in keys[start : start + len(COLORS)]}
 
 
 def _figure(runs: Sequence[History], title: str, names: dict[str, str]) -> Figure:

@@ -144,11 +144,12 @@ class Checkpointer:
         }
         header |= {"user_state": self._saved_user_state} if self._saved_user_state else {}
         if index := self._loader.schedule.timeline.stage_of(run.step):
-            seq_len, changes = (
-                self._loader.schedule.at(run.step).data.seq_len,
-                self._spec.builder.stages.config_changes(index),
-            )
-            header["stage"] = {"index": index, "seq_len": seq_len, "model": changes}
+            seq_len = self._loader.schedule.at(run.step).data.seq_len
+            header["stage"] = {
+                "index": index,
+                "seq_len": seq_len,
+                "model": self._spec.builder.stages.config_changes(index),
+            }
         if self._world.is_rank0:
             run.folder.metrics.sync()
         self._writing = self._writer.commit(header)

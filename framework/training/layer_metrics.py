@@ -132,12 +132,10 @@ class UpdateNorms:
         gradients, *others = _reduced(sums, engine)
         # The optimizer has seen the gradient times one factor, for clipping, the loss scale and the number of ranks.
         factor = grad_norm**2 / (sum(gradients) or 1)
-        keys, rows = (
-            ("grad_norm", "weight_norm", "update_norm"),
-            zip([each * factor for each in gradients], *others, strict=True),
-        )
+        rows = zip(numbers, gradients, *others, strict=True)
         return {
-            layer: dict(zip(keys, map(math.sqrt, row), strict=True)) for layer, row in zip(numbers, rows, strict=True)
+            layer: {"grad_norm": (factor * gradient) ** 0.5, "weight_norm": weight**0.5, "update_norm": update**0.5}
+            for layer, gradient, weight, update in rows
         }
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import starmap
 from typing import Any, Self
 
 import torch
@@ -94,25 +95,26 @@ class RunSpec:
 
         @cache
         def cost_at(seq_len: int) -> Cost:
-            cost = Cost.of(
-                builder.meta_model, _longest_row(items, builder, config) if items else seq_len, config, hardware.device
-            )
+            width = seq_len if items is None else _longest_row(items, builder, config)
+            cost = Cost.of(builder.meta_model, width, config, hardware.device)
             is_compiled = items is None and _expects_compilation(config, resume_point, cost, hardware.ranks)
             return replace(cost, compiled=is_compiled)
 
-        stages: list[StageSpec | UserError] = []
-        for index, own in enumerate(config.by_stage()):
+        def lay_out(index: int, own: Config) -> StageSpec | UserError:
             cost, state = cost_at(own.data.seq_len), resume_point.state
-            saved = state.stage_micro_batches.get(_shape_key(own)) if index else state.micro_batch
+            saved = state.stage_micro_batches.get(_stage_key(index, own)) if index else state.micro_batch
             try:
                 with _naming_stage(index):
-                    engine = EngineConfig.choose(own, hardware, dims, cost, saved, inputs.accelerator)
-                stages.append(StageSpec(own, cost, engine))
+                    return StageSpec(
+                        own, cost, EngineConfig.choose(own, hardware, dims, cost, saved, inputs.accelerator)
+                    )
             except UserError as error:
                 if index >= first:
                     raise
-                stages.append(error)
-        spec = cls(config, inputs, resume_point, pinned, tokenizer, builder, items, tuple(stages), first)
+                return error
+
+        stages = tuple(starmap(lay_out, enumerate(config.by_stage())))
+        spec = cls(config, inputs, resume_point, pinned, tokenizer, builder, items, stages, first)
         if spec.engine.zero:
             spec.engine.zero.validate()
             if config.model.cuda_graphs is True:
@@ -141,11 +143,11 @@ class RunSpec:
 
     def micro_batches(self) -> tuple[int | None, dict[str, int]]:
         """`State.micro_batch` and `State.stage_micro_batches`, for the next job to keep."""
-        (first, *later), saved = self.stages, self.resume_point.state
-        chosen = {_shape_key(each.config): each.engine.micro_batch for each in later if isinstance(each, StageSpec)}
-        return first.engine.micro_batch if isinstance(
-            first, StageSpec
-        ) else saved.micro_batch, saved.stage_micro_batches | chosen
+        saved = self.resume_point.state
+        usable = {index: stage for index, stage in enumerate(self.stages) if isinstance(stage, StageSpec)}
+        first = usable.pop(0).engine.micro_batch if 0 in usable else saved.micro_batch
+        later = {_stage_key(index, stage.config): stage.engine.micro_batch for index, stage in usable.items()}
+        return first, saved.stage_micro_batches | later
 
     @property
     def export_dtype(self) -> torch.dtype:
@@ -174,8 +176,9 @@ def _naming_stage(index: int) -> Iterator[None]:
         raise UserError(f"In train.stages.{index - 1}, {error}" if index else str(error)) from None
 
 
-def _shape_key(config: Config) -> str:
-    return f"{config.train.global_batch_size} x {config.data.seq_len}"
+def _stage_key(index: int, config: Config) -> str:
+    """A stage that has not begun may give its place to one of another shape."""
+    return f"{index}: {config.train.global_batch_size} x {config.data.seq_len}"
 
 
 def items_of(dataset: Any, name: str, builder: ModelBuilder, config: Config) -> Items:

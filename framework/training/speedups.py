@@ -73,9 +73,6 @@ def _choose_graphs(spec: RunSpec, data: DataPlan, loss: LossConfig, on_gpu: bool
     block_flops = cost.flops_per_token * engine.micro_batch * cost.seq_len / max(1, len(cost.blocks))
     pays = engine.dims.ranks == 1 or block_flops < _HOST_BOUND_FLOPS
     communicates = engine.sharding.is_partitioned or engine.dims.sequence > 1
-    is_possible = (
-        on_gpu
-        and not (communicates or data.padded or loss.own_loss or loss.user_loss)
-        and is_stock(spec.builder.meta_model)
-    )
+    runs_own_code = loss.own_loss or loss.user_loss or not is_stock(spec.builder.meta_model)
+    is_possible = on_gpu and not (communicates or data.padded or runs_own_code)
     return wanted == "auto" and is_possible and pays

@@ -278,6 +278,14 @@ def test_a_factorys_transformers_model_grows_in_a_stage_that_is_added_later(tiny
     assert figures("eval", config.run.dir)["eval/loss"] == pytest.approx(rows[-1]["eval/loss"])
 
 
+def test_each_stage_keeps_its_own_micro_batch_at_a_resume(tiny):
+    stages = "train.stages=[{start: 1, global_batch_size: 4}, {start: 5, micro_batch_size: 1}]"
+    train(tiny("run", stages, "run.stop_after_step=3"))
+    train(config := tiny("run", stages))
+    assert log_of(config).count("Steps 2 to 5: 4 x 24 tokens, micro-batch 4") == 2
+    assert log_of(config).count("Steps 6 to 8: 4 x 24 tokens, micro-batch 1") == 2
+
+
 def test_a_stage_that_is_over_need_not_suit_the_ranks(tiny):
     keys = ["train.global_batch_size=3", "train.stages=[{start: 2, global_batch_size: 4}]"]
     with pytest.raises(UserError, match="global_batch_size is 3, which 2 ranks"):
