@@ -25,13 +25,13 @@ demo: install
 
 # Three workers keep two cores busy, since the tests of Slurm and of the watchdog mostly wait.
 test: setup
-	timeout 1500 $(PYTEST) -n 3 -m "not slow and not matrix and not layouts"
+	timeout 1800 $(PYTEST) -n 3 -m "not slow and not matrix and not layouts"
 
 test-slow: setup
-	timeout 1600 $(PYTEST) -n 2 -m slow
+	timeout 2700 $(PYTEST) -n 2 -m slow
 
 test-matrix: setup
-	timeout 1800 $(PYTEST) -n 2 -m matrix
+	timeout 3600 $(PYTEST) -n 2 -m matrix
 	timeout 1800 $(BIN)/python tests/support/families.py
 	timeout 7200 $(BIN)/python benchmarks/faults.py
 

@@ -51,7 +51,13 @@ def plant(config, path, texts, step):
     return line
 
 
-@pytest.mark.parametrize("name", ["records.jsonl.gz", pytest.param("records.parquet", marks=pytest.mark.matrix)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("records.jsonl.gz", marks=pytest.mark.slow),
+        pytest.param("records.parquet", marks=pytest.mark.matrix),
+    ],
+)
 def test_the_report_and_a_replay_lead_to_one_garbled_record_among_100_000(tiny, tmp_path, name):
     texts = [json.loads(line)["text"] for line in write_corpus(tmp_path / "clean", 100_000).read_text().splitlines()]
     keys = [
