@@ -19,7 +19,7 @@ from framework.config.values import Section
 from framework.storage.run_folder import RunFolder
 
 EVENTFUL = ("train.skip_steps=[[2, 2]]", "eval.prompts=[the]", "log={every: 4, layers: 8}")
-EVENTFUL += ("train.stages=[{start: 3, global_batch_size: 2}]",)
+EVENTFUL += ("train.stages=[{start: 3, global_batch_size: 2, seq_len: 30}]",)
 
 
 def parts_of(annotation):

@@ -52,6 +52,10 @@ class DataBudget:
     stages: list[StageBudget] = field(default_factory=list)
     """Those that take a step."""
 
+    @property
+    def has_several_contexts(self) -> bool:
+        return len({stage.seq_len for stage in self.stages}) > 1
+
 
 def plan_data_budget(
     config: Config, tokenizer: Any, isolated: bool, pinned: Mapping[str, int], notes: list[str]

@@ -29,6 +29,8 @@ def as_json_text(plan: Plan) -> str:
     figures = {key: getattr(plan, key) for key in keys}
     figures |= {key: getattr(plan.cost, key) for key in ("parameters", "trainable", "flops_per_token")}
     figures |= {"ranks": plan.hardware.ranks, "capacity": plan.hardware.capacity, **asdict(plan.budget)}
+    for source in () if plan.budget.has_several_contexts else figures["sources"].values():
+        del source["seen_twice"]
     figures |= {"configured": described(plan.configured), "fastest": plan.fastest and described(plan.fastest)}
     return json.dumps(figures | {"settings": list(map(described, plan.settings))}, indent=1)
 
@@ -40,7 +42,7 @@ def as_text(plan: Plan, config: Config) -> str:
         _memory(plan),
         _verdict(plan),
         _stages(plan),
-        _sources(plan, config),
+        _sources(plan),
         "\n".join([key, *plan.notes]),
     ]
     return "\n\n".join(filter(None, parts))
@@ -127,9 +129,9 @@ def _stages(plan: Plan) -> str:
     return table(["from step", "steps", "batch", "context", "tokens"], rows, left=set()) if len(rows) > 1 else ""
 
 
-def _sources(plan: Plan, config: Config) -> str:
+def _sources(plan: Plan) -> str:
     about = "" if plan.budget.counted else "~"
-    header = ["source", "tokens", "share", "epochs", *(["seen twice"] if len(config.contexts) > 1 else [])]
+    header = ["source", "tokens", "share", "epochs", *(["seen twice"] if plan.budget.has_several_contexts else [])]
     rows = [
         [
             name,
