@@ -45,10 +45,11 @@ def config_causes(point: ResumePoint, config: Config) -> list[Cause]:
     if not (checkpoint := point.continued):
         return []
     fixed = {key: remedy for key, remedy in _FIXED_KEYS.items() if not (point.is_branch and key in _FREE_IN_A_BRANCH)}
-    causes = [Cause(text, remedy) for key, remedy in fixed.items() for text in _changes(checkpoint, config, (key,))]
     old, pinned = checkpoint.config, PinnedStarts.of(point, config)
     if _name_of(old.optimizer.factory) != _name_of(config.optimizer.factory):
-        causes += [Cause(text, Remedy.WEIGHTS) for text in _changes(checkpoint, config, ("optimizer.factory",))]
+        fixed["optimizer.factory"] = Remedy.WEIGHTS
+    changes = _config_changes(old, config)
+    causes = [Cause(text, remedy) for key, remedy in fixed.items() for text in _under(changes, (key,))]
     was, now = (
         [
             stage.model_dump(mode="json", exclude={"micro_batch_size"}) | {"start": pinned.start_of(stage)}
@@ -79,7 +80,8 @@ def _duration_causes(point: ResumePoint, total_steps: int) -> list[Cause]:
 
 
 def deliberate_changes(point: ResumePoint, config: Config) -> list[str]:
-    return _changes(point.continued, config, _DELIBERATE + _FREE_IN_A_BRANCH) if point.continued else []
+    changes = _config_changes(point.continued.config, config) if point.continued else {}
+    return _under(changes, _DELIBERATE + _FREE_IN_A_BRANCH)
 
 
 def identity_causes(point: ResumePoint, config: Config, identity: dict[str, Any], meta_model: nn.Module) -> list[Cause]:
@@ -188,9 +190,12 @@ def _warn_of_repeated_data(parent: Checkpoint, config: Config, corpus: dict[str,
         )
 
 
-def _changes(checkpoint: Checkpoint, config: Config, keys: tuple[str, ...]) -> list[str]:
-    old, new = (side.model_dump(mode="json") for side in (checkpoint.config, config))
-    return [text for key, text in _differences(old, new) if f"{key}.".startswith(tuple(f"{k}." for k in keys))]
+def _config_changes(old: Config, new: Config) -> dict[str, str]:
+    return dict(_differences(old.model_dump(mode="json"), new.model_dump(mode="json")))
+
+
+def _under(changes: dict[str, str], keys: tuple[str, ...]) -> list[str]:
+    return [text for key, text in changes.items() if f"{key}.".startswith(tuple(f"{k}." for k in keys))]
 
 
 def _differences(old: Any, new: Any, prefix: str = "") -> Iterator[tuple[str, str]]:

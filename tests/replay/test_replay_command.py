@@ -15,7 +15,7 @@ import pytest
 from commands import figures, pretrain, refusal
 from pyarrow import parquet
 from ranks import on_ranks
-from runs import DROPOUT, FIXTURES, ZERO3, At, metrics, train, write_corpus
+from runs import DROPOUT, FIXTURES, ZERO3, At, metrics, spike_after, train, write_corpus
 
 from framework import load_config
 from framework.data.loaders.corpus import CorpusLoader, open_corpora
@@ -145,7 +145,7 @@ def test_nproc_prints_one_result(trained):
 
 
 def test_a_step_that_was_rolled_back_is_replayed_as_it_was_first_taken(tiny):
-    spike = At(6, lambda run: run.state.rollbacks or setattr(run.state, "recent_losses", [0.0] * 4))
+    spike = spike_after(6)
     train(
         config := tiny(
             "run", "stability.rollback={window: 4, skip_before: 1, sigma: 1k}", "checkpoint={every: 1, keep: null}"

@@ -112,6 +112,11 @@ class At(Callback):
             self.action(run)
 
 
+def spike_after(step):
+    """Makes the next step's loss count as a spike, once, under a rollback window of 4."""
+    return At(step, lambda run: run.state.rollbacks or setattr(run.state, "recent_losses", [0.0] * 4))
+
+
 class LastStep(Callback):
     def on_end(self, run):
         self.step = run.step

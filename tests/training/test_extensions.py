@@ -10,7 +10,7 @@ from commands import pretrain
 from examples_reference import assert_is_the_average
 from layouts import assert_follows, train_each
 from ranks import on_ranks
-from runs import ROOT, ZERO3, At, assert_same_run, log_of, metrics, saved_tensors, train, weights
+from runs import ROOT, ZERO3, assert_same_run, log_of, metrics, saved_tensors, spike_after, train, weights
 from step_reference import ENGINES, WHOLE_BATCH, cosine, llama, uneven_rows
 
 from framework import Callback, Trainer, UserError
@@ -215,7 +215,7 @@ def test_a_callbacks_state_returns_as_it_was_saved_to_each_rank(tiny):
 
 
 def test_a_rollback_takes_a_callback_back_too(tiny):
-    spike = At(6, lambda run: run.state.rollbacks or setattr(run.state, "recent_losses", [0.0] * 4))
+    spike = spike_after(6)
     rows = train(tiny("run", TALLIES, "stability.rollback={window: 4, skip_before: 1, sigma: 1k}"), callbacks=[spike])
     assert [row["tally/count"] for row in rows] == list(range(101, 109)) and rows[-1]["train/skipped_steps"] == 2
 

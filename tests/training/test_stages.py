@@ -8,7 +8,19 @@ import torch.nn.functional as F
 from commands import figures, pretrain
 from layouts import assert_follows, save_family, train_each
 from ranks import Exited, die, on_ranks
-from runs import TINY, ZERO3, At, assert_close, assert_same_run, log_of, metrics, train, weights, write_corpus
+from runs import (
+    TINY,
+    ZERO3,
+    At,
+    assert_close,
+    assert_same_run,
+    log_of,
+    metrics,
+    spike_after,
+    train,
+    weights,
+    write_corpus,
+)
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from framework import Trainer, UserError, load_config
@@ -296,7 +308,7 @@ def test_a_stage_that_is_over_need_not_suit_the_ranks(tiny):
 
 def test_a_rollback_returns_to_the_earlier_stage(tiny):
     keys = ["train.stages=[{start: 5, seq_len: 30, overrides: {rope_theta: 9}}]", "checkpoint.every=2"]
-    spike = At(7, lambda run: run.state.rollbacks or setattr(run.state, "recent_losses", [0.0] * 4))
+    spike = spike_after(7)
     rows = train(
         tiny("run", *keys, "train.duration=9", "stability.rollback={window: 4, skip_before: 2, sigma: 1k}"),
         callbacks=[spike],

@@ -53,7 +53,9 @@ class BatchSchedule:
 
         # A start in % depends on the number of steps, which depends on the starts if the duration is in tokens.
         bounds = [Timeline((each,)).steps(duration, "train.duration") for each in rates]
-        guess = min(bounds) + bisect_left(range(min(bounds), max(bounds)), True, key=suffices)
+        guess = min(bounds)
+        if any(stage.start.unit == "%" for stage in config.train.stages):
+            guess += bisect_left(range(guess, max(bounds)), True, key=suffices)
         timeline, starts = timeline_for(guess), dict[str, int]()
         total = timeline.steps(duration, "train.duration")
         for section, whole in (("train", guess), ("data", total)):
