@@ -27,6 +27,10 @@ class RunError(Failure):
     """The run cannot continue, as with a full disk, damaged checkpoints or divergence. A Slurm job may be requeued."""
 
 
+class DivergenceError(RunError):
+    """Training is unstable with these settings, and would be so again."""
+
+
 class OutageError(RunError):
     """A disk or a server kept failing for as long as it was retried."""
 

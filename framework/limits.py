@@ -19,8 +19,11 @@ SEQ_LEN = 2**24
 TOKENS_A_RANK = 2**28
 """Per step. A rank holds its entire share of the batch in host memory."""
 VOCABULARY = 2**22
+WIDTH = 2**20
 LORA_RANK = 2**14
 NEW_TOKENS = 2**20
+TRIALS = 10_000
+"""The runs that one `sweep` or `ladder` asks for."""
 RANKS_A_HOST = 1024
 LAYERS = 2000
 EXPERTS = 2**14

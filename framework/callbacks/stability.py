@@ -5,7 +5,7 @@ import math
 import statistics
 
 from framework.callbacks.base import Callback, Run
-from framework.errors import RunError
+from framework.errors import DivergenceError
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class Stability(Callback):
         run.record("skip", reason=cause)
         log.warning("Step %d is skipped: %s", run.step, cause)
         if state.nonfinite_streak >= run.config.stability.max_nonfinite_steps:
-            raise RunError(
+            raise DivergenceError(
                 f"The gradient was not finite at {state.nonfinite_streak} steps in a row, up to step {run.step}: "
                 f"{cause}. No such step reached the weights. Lower optimizer.lr, use bf16 in place of fp16, or "
                 "look at the batches with `pretrain inspect` and skip them with train.skip_steps."

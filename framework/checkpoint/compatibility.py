@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 _FIXED_KEYS = {
     **dict.fromkeys(("train.global_batch_size", "data.seq_len"), Remedy.STAGE),
     **dict.fromkeys(("run.seed", "data.fim"), Remedy.BRANCH),
-    **dict.fromkeys(("data.packing", "optimizer.name", "model.freeze"), Remedy.WEIGHTS),
+    **dict.fromkeys(("data.packing", "optimizer.name"), Remedy.WEIGHTS),
+    **dict.fromkeys(("model.freeze", "model.base_width", "model.zero_init"), Remedy.WEIGHTS),
 }
 _FREE_IN_A_BRANCH = tuple(key for key, remedy in _FIXED_KEYS.items() if remedy == Remedy.BRANCH)
 _STAGED = r"the model's (text_config\.)?(rope_|max_position_embeddings)"
@@ -33,6 +34,14 @@ _DELIBERATE = (
     *("model.config.output_router_logits", "model.overrides.output_router_logits"),
     *("train.duration", "train.skip_steps", "train.z_loss", "train.precision", "model.fp8"),
     *("train.stages", "train.loss", "train.loss_args", "callbacks"),
+)
+# These change how a run computes or what it writes. Its result stays the same, but for rounding.
+_INCIDENTAL = (
+    *("run.dir", "run.stop_after_step", "run.time_limit", "run.step_timeout", "run.io_timeout"),
+    *("model.attention", "model.compile", "model.cuda_graphs", "model.chunked_loss", "model.gradient_checkpointing"),
+    *("train.micro_batch_size", "train.deepspeed", "train.deterministic", "train.tf32", "optimizer.implementation"),
+    *("eval.every", "eval.at_start", "eval.prompts", "eval.generation"),
+    *("data.cache_dir", "parallel", "checkpoint", "log"),
 )
 
 
@@ -82,6 +91,13 @@ def _duration_causes(point: ResumePoint, total_steps: int) -> list[Cause]:
 def deliberate_changes(point: ResumePoint, config: Config) -> list[str]:
     changes = _config_changes(point.continued.config, config) if point.continued else {}
     return _under(changes, _DELIBERATE + _FREE_IN_A_BRANCH)
+
+
+def result_changes(old: Config, new: Config, free_keys: tuple[str, ...] = ()) -> list[str]:
+    """The differences between two configs that may change a run's final metrics."""
+    changes = _config_changes(old, new)
+    harmless = _under(changes, _INCIDENTAL + free_keys)
+    return [text for text in changes.values() if text not in harmless]
 
 
 def identity_causes(point: ResumePoint, config: Config, identity: dict[str, Any], meta_model: nn.Module) -> list[Cause]:

@@ -26,6 +26,7 @@ class Retention:
     def __init__(self, config: Config, meta_model: nn.Module, dtype: torch.dtype) -> None:
         self._folder, self._meta_model, self._dtype = RunFolder(config.run.dir), meta_model, dtype
         self._keep, self._rollback = config.checkpoint.keep, config.stability.rollback
+        self._kept_steps = set(config.checkpoint.keep_steps)
         self._merge = bool(config.model.lora and config.model.lora.merge)
         self._is_in_shards = not (config.model.lora or saves_itself(meta_model))
         self.exported_through = -1
@@ -63,7 +64,7 @@ class Retention:
         return checkpoint.manifest.get("exported_through", -1)
 
     def _expendable(self, paths: list[Path]) -> list[Path]:
-        old = paths[: -self._keep] if self._keep else []
+        old = [path for path in paths[: -self._keep] if step_of(path) not in self._kept_steps] if self._keep else []
         if self._rollback and old:  # The next step may be a spike.
             needed = rollback_target(paths, (step_of(paths[-1]) or 0) + 1 - self._rollback.skip_before)
             old = [path for path in old if path != needed]

@@ -28,6 +28,7 @@ from . import (
     run,
     status,
     submit,
+    tuning,
     verify,
 )
 
@@ -37,6 +38,8 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(run.run)
 app.command()(submit.submit)
 app.command(hidden=True)(keep_alive.keep_alive)
+app.command()(tuning.sweep)
+app.command()(tuning.ladder)
 app.command()(status.status)
 app.command()(verify.verify)
 app.command()(prepare.prepare)

@@ -1,4 +1,4 @@
-"""Why a job saves and exits before the end of its run."""
+"""Why a job exits before the end of its run."""
 
 from enum import StrEnum
 
@@ -12,3 +12,5 @@ class StopCause(StrEnum):
     STOP_FILE = "stop file"
     LAUNCHER_GONE = "launcher gone"
     CALLBACK = "callback"
+    DIVERGENCE = "divergence"
+    """The only one with which a job fails, and does not save."""

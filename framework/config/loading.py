@@ -1,6 +1,7 @@
 """Load a validated `Config` from a YAML or JSON file and dotted overrides, and dump it as YAML."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -214,6 +215,17 @@ def _parse_value(key: str, text: str) -> Any:
         raise UserError(f"{key}: its value holds a control character. Write that as an escape, such as \\e.") from None
     except RecursionError:
         raise UserError(f"{key} {_TOO_DEEP}") from None
+
+
+def split_list(key: str, text: str) -> list[str]:
+    """The items of a value in [brackets], each written as the value of an override. Any other value has none."""
+    items = value if isinstance(value := _parse_value(key, text), list) else []
+    _check_limits(items, key)
+    style: Any = {"default_flow_style": True, "allow_unicode": True, "sort_keys": False, "width": math.inf}
+    return [
+        str(item) if isinstance(item, Numeral) else yaml.dump([item], Dumper=_Dumper, **style).strip()[1:-1]
+        for item in items
+    ]
 
 
 def _override(tree: dict[str, Any], override: str) -> None:

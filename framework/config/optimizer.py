@@ -54,6 +54,12 @@ class OptimizerConfig(Section):
     """Muon's Nesterov momentum."""
     muon_lr_ratio: Positive = 1.0
     """Muon's learning rate, as a multiple of `lr`. At 1 its updates are about as large as AdamW's."""
+    embedding_lr_ratio: Positive = 1.0
+    """The learning rate of the embeddings, and of a head that is tied to them, as a multiple of `lr`."""
+    head_lr_ratio: Positive = 1.0
+    """The learning rate of an untied head, as a multiple of `lr`."""
+    norm_lr_ratio: Positive = 1.0
+    """The learning rate of the norms, the biases and the other weights that never decay, as a multiple of `lr`."""
     groups: Annotated[tuple[ParameterGroup, ...], null_is_empty] = ()
     """Other learning rates and weight decays for some parameters. The first group that matches a parameter applies."""
     factory: NameOrPath | None = None

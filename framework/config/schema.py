@@ -31,6 +31,8 @@ from framework.config.values import (
     null_is_empty,
 )
 
+Width = Annotated[Count, Field(le=limits.WIDTH)]
+
 
 class RunConfig(Section):
     dir: LocalPath = Path("runs/default")
@@ -76,6 +78,13 @@ class ModelConfig(LegacyAwareSection):
     """Keyword arguments for the factory. It also receives `vocab_size` and `seq_len` if it has those parameters."""
     overrides: Settings = Field(default={})
     """Changes to the config that `pretrained` or `config` names, such as `{attention_dropout: 0.1}`."""
+    width: Width | None = None
+    """Make a fresh model this wide. The heads keep their size, and their number and the MLP's size follow."""
+    base_width: Width | None = None
+    """The width at which the learning rate, the weight decay and the initialisation were tuned. They
+    [transfer](tuning.md#transfer-across-width) from it to the model's own width."""
+    zero_init: tuple[Glob, ...] = ()
+    """Globs over the names of the weights that start at zero, such as `*.o_proj.weight` and `*.down_proj.weight`."""
     trust_remote_code: bool = False
     """Allow running the Python code that comes with a model or tokenizer."""
     attention: str = "auto"
@@ -110,6 +119,12 @@ class ModelConfig(LegacyAwareSection):
             raise ValueError("lora adapts a pretrained transformers model: set pretrained")
         if self.lora and self.freeze:
             raise ValueError("lora freezes all but its adapters: remove freeze, and choose with lora.targets")
+        if self.width and not self.config:
+            raise ValueError("width resizes a fresh transformers model: set config")
+        if self.base_width and (self.factory or self.lora):
+            raise ValueError("base_width scales all the weights of a transformers model, so not with factory or lora")
+        if self.zero_init and self.pretrained:
+            raise ValueError("zero_init would erase pretrained weights: set it to []")
         limits.check_model_sizes({"config": self.config, "overrides": self.overrides})
         return self
 
@@ -154,6 +169,8 @@ class CheckpointConfig(Section):
     """How often to save, such as `500` or `30 min`. A run also saves at its last step and when it is stopped."""
     keep: Count | None = 3
     """The number of most recent checkpoints to keep. `null` keeps all."""
+    keep_steps: tuple[Count, ...] = ()
+    """Also save at these steps, and never delete those checkpoints, so that other runs can branch from them."""
     background: bool = True
     """Write checkpoints while training continues. This needs a copy of the state in host memory."""
     milestones: Literal["babylm"] | tuple[Duration, ...] | None = None
@@ -291,6 +308,12 @@ class Config(Section):
             raise ValueError("run.init_weights_only needs run.init_from")
         if self.schedule.name == "cooldown" and (not self.run.init_from or self.run.init_weights_only):
             raise ValueError("the schedule 'cooldown' continues from a checkpoint: set run.init_from")
+        return self
+
+    @model_validator(mode="after")
+    def _check_base_width(self) -> Self:
+        if self.model.base_width and self.optimizer.factory:
+            raise ValueError("model.base_width has rules for adamw and muon, and none for optimizer.factory")
         return self
 
     @model_validator(mode="after")

@@ -20,10 +20,18 @@ _GRACE_SECONDS = 3
 """How long the other ranks get to report an error after one of them has failed."""
 
 
-def spawn(command: Sequence[str], ranks: int, node: Launch | None = None) -> int:
+def spawn(
+    command: Sequence[str],
+    ranks: int,
+    node: Launch | None = None,
+    *,
+    stdout: int | None = None,
+    received: set[int] | None = None,
+) -> int:
     """Run `command` once for each of this machine's ranks, and return the status of the first that fails, or 0.
 
     If a launcher has started this process once on each of several nodes, `node` gives this node's rank among them.
+    The signals that are forwarded to the ranks are added to `received`.
     """
     if ranks > limits.RANKS_A_HOST:
         raise UserError(f"--nproc is {ranks:,}, which is past the limit of {limits.RANKS_A_HOST:,} on one machine")
@@ -32,9 +40,10 @@ def spawn(command: Sequence[str], ranks: int, node: Launch | None = None) -> int
     launches = (Launch(None, first + index, node.size * ranks, index) for index in range(ranks))
     # In a process group of its own, a rank gets a Ctrl-C only once, when this process forwards it.
     workers = [
-        subprocess.Popen(command, env=os.environ | shared | each.variables(ranks), process_group=0) for each in launches
+        subprocess.Popen(command, env=os.environ | shared | each.variables(ranks), stdout=stdout, process_group=0)
+        for each in launches
     ]
-    received: set[int] = set()
+    received = set() if received is None else received
 
     def forward(number: int, _frame: object) -> None:
         if number == signal.SIGINT and number in received:
@@ -43,14 +52,15 @@ def spawn(command: Sequence[str], ranks: int, node: Launch | None = None) -> int
         for worker in workers:
             worker.send_signal(number)
 
-    for number in STOP_SIGNALS:
-        signal.signal(number, forward)
+    handlers = {number: signal.signal(number, forward) for number in STOP_SIGNALS}
     try:
         status = _first_failure(workers, first)
     finally:
         for worker in workers:
             worker.kill()
             worker.wait()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
     return 128 - status if status < 0 else status
 
 

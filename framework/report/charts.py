@@ -1,7 +1,8 @@
-"""The report's charts, as SVG. They are not escaped, so they must hold numbers and none of a user's text."""
+"""The report's charts, as SVG. The page includes them as they are."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import matplotlib
@@ -9,6 +10,7 @@ import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 from framework.report.history import History, Series
 from framework.units import count
@@ -46,13 +48,24 @@ def color_of(index: int) -> str:
     return COLORS[index % len(COLORS)]
 
 
-def chart(runs: Sequence[History], lines: Sequence[Line], *, from_zero: bool) -> str:
+@contextmanager
+def new_axes() -> Iterator[Axes]:
+    """The report's style holds within this."""
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(4.4, 2.3), layout="constrained")
-        axes = figure.subplots()
+        yield Figure(figsize=(4.4, 2.3), layout="constrained").subplots()
+
+
+def svg_of(axes: Axes) -> str:
+    svg = io.StringIO()
+    axes.figure.savefig(svg, format="svg", transparent=True, metadata=_NO_METADATA)  # type: ignore[union-attr]
+    return svg.getvalue()[svg.getvalue().index("<svg") :]
+
+
+def chart(runs: Sequence[History], lines: Sequence[Line], *, from_zero: bool) -> str:
+    with new_axes() as axes:
         for line in lines:
             _draw(axes, line)
-        _scale(
+        scale_y(
             axes,
             np.concatenate(
                 [(line.highs or line.series).values for line in lines] + [line.series.values for line in lines]
@@ -66,9 +79,7 @@ def chart(runs: Sequence[History], lines: Sequence[Line], *, from_zero: bool) ->
         axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter(lambda step, _: count(step))
         axes.set_xlabel("step", loc="right", labelpad=1)
-        svg = io.StringIO()
-        figure.savefig(svg, format="svg", transparent=True, metadata=_NO_METADATA)
-    return svg.getvalue()[svg.getvalue().index("<svg") :]
+        return svg_of(axes)
 
 
 def _draw(axes: Axes, line: Line) -> None:
@@ -83,8 +94,8 @@ def _draw(axes: Axes, line: Line) -> None:
         axes.fill_between(steps, lows, highs, color=color, alpha=0.25, linewidth=1)  # The edge shows a lone spike.
 
 
-def _scale(axes: Axes, values: np.ndarray, from_zero: bool) -> None:
-    values = values[np.isfinite(values)]
+def scale_y(axes: Axes, heights: ArrayLike, from_zero: bool) -> None:
+    values = np.asarray(heights)[np.isfinite(heights)]
     if from_zero:
         axes.set_ylim(0, 1.08 * values.max(initial=0) or 1)
     elif len(values) and 0 < _LOGARITHMIC_FROM * values.min() < values.max():

@@ -3,7 +3,7 @@
 import json
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
@@ -33,22 +33,28 @@ _SAMPLES_IN_VIEW, _SAMPLES, _EVENTS = 4, 40, 100
 
 def write_report(paths: Sequence[Path], out: Path | None) -> Path:
     folders = [RunFolder.existing(path) for path in {path.resolve(): path for path in paths}.values()]
+    named = list(zip(folders, _names(folders), strict=True))
     out = out or paths[0] / "report.html"
-    try:
-        if out.exists() and not _is_a_report(out):
-            raise UserError(f"{out} exists and is not a report, so it is left as it is. Name another file with --out.")
-        page = render([History.read(folder, name) for folder, name in zip(folders, _names(folders), strict=True)])
-        out.parent.mkdir(parents=True, exist_ok=True)
-        write_text(out, page)
-    except OSError as error:
-        raise io_failure(error) or UserError(f"Cannot write {out}: {error}. Name another file with --out.") from None
+    write_page(out, lambda: render([History.read(*each) for each in named]), "Name another file with --out.")
     return out
 
 
-def render(runs: Sequence[History]) -> str:
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
-    page = template.render(
+def write_page(out: Path, make: Callable[[], str], advice: str = "Move it away.") -> None:
+    try:
+        if out.exists() and not _is_a_report(out):
+            raise UserError(f"{out} exists and is not a report, so it is left as it is. {advice}")
+        page = make()
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_text(out, page)
+    except OSError as error:
+        raise io_failure(error) or UserError(f"Cannot write {out}: {error}. {advice}") from None
+
+
+def render(runs: Sequence[History], template: str = "page.html", **context: Any) -> str:
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    page = environment.get_template(template).render(
+        **context,
         signature=_SIGNATURE,
         written=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
         runs=[_view(run, color_of(index)) for index, run in enumerate(runs)],

@@ -20,9 +20,7 @@ from framework.model.probes.isolation import obstacle_to_isolation
 from framework.model.probes.loss import find_training_loss
 from framework.model.probes.sequence import check_split_rows
 from framework.model.probes.trial import Trial
-from framework.model.structure import parameter_names, parameter_roles
 from framework.optim.build import build_optimizer
-from framework.optim.groups import parameter_groups
 from framework.optim.user_optimizer import OptimizerFactory
 from framework.training.data_plan import DataPlan, isolates
 from framework.training.preparation import Prepared
@@ -57,6 +55,8 @@ def assemble(prepared: Prepared, engine: Engine, resources: ExitStack, *, will_l
     speedups = resources.enter_context(speed_up(engine, spec, data, loss))
     sources = len(data.loader.identity) if len(data.loader.identity) > 1 else 0
     engine.module.configure(replace(loss, z_loss=config.train.z_loss, compiled=speedups.compiled_loss, sources=sources))
+    if spec.builder.zeroed and not will_load:
+        _zero_weights(engine, spec.builder.zeroed)
     micro_batch, stage_micro_batches = spec.micro_batches()
     state = State(
         loss_scale=spec.engine.loss_scale,
@@ -83,13 +83,21 @@ def _build_model(spec: RunSpec, engine: Engine, factory: OptimizerFactory | None
         raise UserError("No parameter of the model requires a gradient, so there is nothing to train")
 
     def optimizer() -> torch.optim.Optimizer:
-        groups = parameter_groups(parameter_roles(model), parameter_names(model), config.optimizer)
+        groups = spec.builder.parameter_groups(model)
         return build_optimizer(groups, config.optimizer, world, chosen.dims, chosen.dtype, chosen.sharding, factory)
 
     module = engine.resources.enter_context(closing(ModelWithLoss(model, chosen.dims, world.device.type).train()))
     engine.prepare(module, optimizer)
     if spec.inputs.model is not None and not chosen.sharding.is_partitioned:
         engine.resources.callback(engine.hand_back)
+
+
+def _zero_weights(engine: Engine, names: list[str]) -> None:
+    """This comes after the probes, which a model with zeroed projections would pass whatever it does."""
+    weights = engine.weights()
+    for name in names:
+        weights[name].zero_()
+    engine.after_loading(0)
 
 
 def _check_working_weights(engine: Engine, trial: Trial) -> None:

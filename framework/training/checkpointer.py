@@ -104,9 +104,9 @@ class Checkpointer:
         self._user_state.collect()
 
     def request_save_if_due(self) -> None:
-        run = self._run
+        run, config = self._run, self._run.config.checkpoint
         self._exports = exports_due(run, self._loader.schedule.timeline)
-        if self._exports or run.at_end or run.crossed(run.config.checkpoint.every):
+        if self._exports or run.at_end or run.crossed(config.every) or run.step in config.keep_steps:
             run.request_save()
 
     @property

@@ -13,13 +13,14 @@ import torch
 
 from framework.checkpoint.retention import clear_drafts
 from framework.cluster import lease
+from framework.cluster.stop_cause import StopCause
 from framework.config import Config, dump_config
 from framework.distributed.environment import read_launch
 from framework.distributed.watchdog import Watchdog
 from framework.distributed.world import World
 from framework.engine import adopt_accelerator
 from framework.engine.devices import compute_settings
-from framework.errors import Failure, RunError, UserError, first_line
+from framework.errors import DivergenceError, Failure, RunError, UserError, first_line
 from framework.logs import log_to_console, log_to_file
 from framework.storage import hub
 from framework.storage.files import entries, exists, fenced
@@ -90,8 +91,9 @@ def open_job(config: Config, accelerator: Any) -> Iterator[Job]:
             if job.has_begun:
                 log.error("%s", failure or error, exc_info=failure is not error, extra={"file_only": True})
             if job.has_begun and world.is_rank0:
+                cause = StopCause.DIVERGENCE if isinstance(error, DivergenceError) else None
                 with suppress(OSError, RunError):  # The disk may be what failed. The error itself is raised below.
-                    job.folder.update_status(state="failed", reason=str(failure or first_line(error)))
+                    job.folder.update_status(state="failed", cause=cause, reason=str(failure or first_line(error)))
             if failure in (None, error):
                 raise
             raise failure from error

@@ -70,7 +70,7 @@ def export_name(span: Span) -> str:
 def saves_on_the_way(config: Config, steps: int | None) -> bool:
     """Whether the config has a run of that many steps save before its end."""
     saving = config.checkpoint
-    if saving.milestones or saving.export_every or config.stability.rollback:
+    if saving.milestones or saving.export_every or saving.keep_steps or config.stability.rollback:
         return True
     every = saving.every
     return every is not None and (every.unit != "steps" or steps is None or every.amount < steps)

@@ -7,7 +7,7 @@ from typing import Any
 from framework.callbacks.base import Run
 from framework.checkpoint.compatibility import deliberate_changes
 from framework.data.loaders.base import BatchLoader
-from framework.errors import RunError
+from framework.errors import DivergenceError
 from framework.storage.jsonl import Row
 from framework.training.checkpointer import Checkpointer
 from framework.training.spec import RunSpec
@@ -51,7 +51,9 @@ def roll_back(run: Run, checkpointer: Checkpointer, loader: BatchLoader) -> None
     loss = run.metrics["train/loss"]
     spike = f"The loss spiked to {loss:.4f} at step {last}"
     if abandoned.rollbacks >= rule.limit:
-        raise RunError(f"{spike}, after {rule.limit} rollbacks. Lower optimizer.lr, or raise stability.rollback.limit.")
+        raise DivergenceError(
+            f"{spike}, after {rule.limit} rollbacks. Lower optimizer.lr, or raise stability.rollback.limit."
+        )
     checkpointer.roll_back(before=last - rule.skip_before)
     first = max(last - rule.skip_before, run.step + 1)
     run.state.skips, run.state.rollbacks = [*abandoned.skips, (first, last)], abandoned.rollbacks + 1

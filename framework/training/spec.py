@@ -28,8 +28,7 @@ from framework.model.cost import Cost
 from framework.model.fp8 import check_fp8
 from framework.model.generation import encode_prompt
 from framework.model.parallel.plans import check_layout
-from framework.model.structure import context_of, parameter_names, parameter_roles, takes_positions
-from framework.optim.groups import parameter_groups
+from framework.model.structure import context_of, takes_positions
 from framework.training.inputs import UserInputs
 
 
@@ -86,7 +85,7 @@ class RunSpec:
         make_builder = partial(ModelBuilder, config, tokenizer, inputs.model)
         builder = make_builder() if config.model.factory else in_turns(make_builder)
         check_layout(builder.meta_model, dims)
-        parameter_groups(parameter_roles(builder.meta_model), parameter_names(builder.meta_model), config.optimizer)
+        builder.parameter_groups(builder.meta_model)
         items = None if inputs.train_data is None else items_of(inputs.train_data, "train_data", builder, config)
         if items is None:
             builder.check_context(config.data.seq_len)

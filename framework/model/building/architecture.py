@@ -12,6 +12,7 @@ from framework import limits
 from framework.config.schema import ModelConfig
 from framework.errors import HUB_ADVICE, UserError, first_line, suggest
 from framework.model.building.overrides import INVALID, check_keys, override, override_as_release_1
+from framework.model.building.width import at_width
 from framework.redaction import without_secrets
 from framework.storage import hub
 from framework.storage.files import entries
@@ -35,11 +36,14 @@ def read_architecture(config: ModelConfig) -> PreTrainedConfig:
             base = _from_mapping(stated := stated | (overrides if config.legacy else sizes))
         else:
             base, stated = _published(source, key, config.trust_remote_code)
-        if not overrides:
-            return base
-        return (override_as_release_1 if config.legacy else override)(base, stated, overrides)
+        if overrides:
+            base = (override_as_release_1 if config.legacy else override)(base, stated, overrides)
     except INVALID as error:
         raise UserError(f"{key}: {' '.join(str(error).split())}") from None
+    try:
+        return at_width(base, config.width) if config.width else base
+    except (UserError, *INVALID) as error:
+        raise UserError(f"model.width: {' '.join(str(error).split())}") from None
 
 
 def _without_credentials(settings: dict[str, Any], key: str) -> dict[str, Any]:
@@ -107,6 +111,7 @@ def check_heads(architecture: PreTrainedConfig, config: ModelConfig) -> None:
     """transformers builds such a model, and fails in its first forward pass. Latent attention shares no heads."""
     sizes = vars(architecture.get_text_config())
     heads, shared = sizes.get("num_attention_heads"), _stated(config).get("num_key_value_heads")
+    shared = None if config.width else shared  # `at_width` has chosen a number that divides.
     if isinstance(heads, int) and isinstance(shared, int) and shared and heads % shared and "kv_lora_rank" not in sizes:
         raise UserError(f"model: num_key_value_heads is {shared}, which must divide num_attention_heads, {heads}")
 

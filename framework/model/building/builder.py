@@ -25,15 +25,25 @@ from framework.model.building import architecture
 from framework.model.building.factory import call_factory
 from framework.model.building.init import drawn
 from framework.model.building.lora import adapter_settings, add_adapters, base_fingerprint
-from framework.model.building.placement import Placement, taken_from
+from framework.model.building.mup import WidthScaling
+from framework.model.building.placement import Placement, Source, taken_from
 from framework.model.building.pretrained import generation_config_of, load_pretrained
 from framework.model.building.stages import ModelStages
 from framework.model.building.unused import unused_parameters
 from framework.model.building.vocabulary import grow_vocabulary, trained_rows
 from framework.model.mamba import speed_up_scans
-from framework.model.structure import attention_of, block_of, context_of, meta_copy, parameter_names, persistent_buffers
+from framework.model.structure import (
+    attention_of,
+    block_of,
+    context_of,
+    meta_copy,
+    parameter_names,
+    parameter_roles,
+    persistent_buffers,
+    shape_of,
+)
 from framework.model.tokenizer import vocabulary_size
-from framework.optim.groups import matching
+from framework.optim.groups import matching, parameter_groups
 from framework.redaction import without_secrets
 from framework.seeds import seed_everything
 from framework.storage.retry import io_failure
@@ -71,8 +81,13 @@ class ModelBuilder:
             self._fit_meta_model()
         else:
             self._check_own_module()
-        self._frozen += _named_by(config.model.freeze, self.meta_model)
+        self._frozen += _named_by(config.model.freeze, "model.freeze", self.meta_model)
         _freeze(self.meta_model, self._frozen)
+        self.zeroed = _named_by(config.model.zero_init, "model.zero_init", self.meta_model)
+        """`build` leaves these as they are drawn, since zeros would pass every probe."""
+        if stuck := next((name for name in self.zeroed if not self.meta_model.get_parameter(name).requires_grad), ""):
+            raise UserError(f"model.zero_init matches {stuck}, which is frozen and would stay zero")
+        self._scaling = self._width_scaling()
         self.stages = ModelStages(self.meta_model, config.train.stages)
 
     @property
@@ -86,6 +101,22 @@ class ModelBuilder:
     def tokens(self) -> int:
         """How many of them stand for something."""
         return self._tokens or self.vocabulary
+
+    def _width_scaling(self) -> WidthScaling | None:
+        if not (base_width := self._config.model.base_width):
+            return None
+        if self._given is not None:
+            raise UserError("model.base_width needs a model that model.config or model.pretrained names, not your own")
+        return WidthScaling(self.meta_model.config, base_width, self._on_meta)
+
+    def parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
+        """The optimizer's groups, of the meta model or of the one that `build` returned."""
+        names, scaling = parameter_names(model), self._scaling
+
+        def width_ratio(parameter: nn.Parameter, orthogonalized: bool) -> float:
+            return scaling.lr_ratio(names[parameter][0], shape_of(parameter), orthogonalized) if scaling else 1.0
+
+        return parameter_groups(parameter_roles(model), names, self._config.optimizer, width_ratio)
 
     def check_context(self, seq_len: int) -> None:
         context = context_of(self.meta_model)
@@ -230,9 +261,13 @@ class ModelBuilder:
         elif is_blank:
             model = placement.place(model, None)
         else:
-            model = placement.place(model, taken_from(model) if settings.pretrained else drawn(model, seed))
+            model = placement.place(model, taken_from(model) if settings.pretrained else self._fresh(model))
         speed_up_scans(model)
         return model
+
+    def _fresh(self, model: PreTrainedModel) -> Source:
+        source = drawn(model, self._config.run.seed)
+        return self._scaling.rescaled(source) if self._scaling else source
 
     def _pretrained(self, placement: Placement, attention: str | None, is_blank: bool) -> PreTrainedModel:
         """It has the weights of this rank's own parts."""
@@ -281,11 +316,9 @@ class ModelBuilder:
         return f"{rows}\n{sum(p.numel() for p in parameters):,} parameters, of which {trainable:,} train"
 
 
-def _named_by(globs: Sequence[str], model: nn.Module) -> list[str]:
+def _named_by(globs: Sequence[str], key: str, model: nn.Module) -> list[str]:
     names = parameter_names(model)
-    return [
-        names[each][0] for index, glob in enumerate(globs) for each in matching(glob, names, f"model.freeze.{index}")
-    ]
+    return [names[each][0] for index, glob in enumerate(globs) for each in matching(glob, names, f"{key}.{index}")]
 
 
 def _freeze(model: nn.Module, names: list[str]) -> None:

@@ -1,0 +1,1 @@
+"""Sweeps and scaling ladders, which are sets of ordinary runs."""

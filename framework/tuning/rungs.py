@@ -1,0 +1,127 @@
+"""A ladder's runs: for each width a trunk at a constant learning rate, and a cooldown from it for each budget."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from framework import limits
+from framework.checkpoint.manifest import checkpoints_in, name_of, step_of
+from framework.config import Config
+from framework.config.values import Span
+from framework.errors import UserError
+from framework.logs import counted
+from framework.model.building.builder import ModelBuilder
+from framework.model.building.width import width_step
+from framework.model.tokenizer import build_tokenizer
+from framework.optim.lr_schedule import LRSchedule
+from framework.progress import StepRates, Timeline
+from framework.tuning.trials import BaseConfig, Trial, as_override
+
+log = logging.getLogger(__name__)
+
+_WITHOUT_CYCLES = ("schedule.first_period=null", "schedule.period_multiplier=null")
+
+
+@dataclass(frozen=True)
+class Rung:
+    """One width at one budget. Its run has the schedule `wsd`, and so equals a separate run with that schedule."""
+
+    width: int
+    parameters: int
+    tokens_per_parameter: float
+    steps: int
+    last_constant_step: int
+    base: BaseConfig
+    """It has the width and the warmup."""
+    trunk: Trial
+
+    def branch_step(self) -> int | None:
+        """The step at which it leaves the trunk, or None while the trunk has not come that far.
+
+        A budget that was added after the trunk had passed it takes an earlier checkpoint, or starts at step 0.
+        """
+        saved = [0, *(step_of(path) or 0 for path in checkpoints_in(self.trunk.folder.checkpoints))]
+        kept = {0, *self.trunk.config.checkpoint.keep_steps}.intersection(saved)
+        last = self.last_constant_step
+        return max(step for step in kept if step <= last) if saved[-1] >= last else None
+
+    def trial(self) -> Trial:
+        overrides = ["schedule.name=wsd", f"train.duration={self.steps}"]
+        if step := self.branch_step():
+            overrides.append(as_override("run.init_from", str(self.trunk.folder.checkpoints / name_of(step))))
+        return self.base.trial(f"width-{self.width}_tokens-per-parameter-{self.tokens_per_parameter:g}", overrides)
+
+
+@dataclass(frozen=True)
+class LadderPlan:
+    config: Config
+    rungs: list[Rung]
+    """By width, and then by budget."""
+    width_step: int
+
+    @classmethod
+    def of(cls, base: BaseConfig, widths: Sequence[int], budgets: Sequence[float]) -> Self:
+        widths, budgets, config = sorted(set(widths)), sorted(set(budgets)), base.load()
+        if len(widths) * len(budgets) > limits.TRIALS:
+            raise UserError(f"The ladder is past the limit of {limits.TRIALS:,} runs")
+        _check(config)
+        if config.schedule.name != "wsd":
+            log.info("A ladder uses the schedule wsd, in place of %s", config.schedule.name)
+        configs = [base.load(f"model.width={width}") for width in widths]
+        tokenizer = build_tokenizer(config)
+        models = [ModelBuilder(each, tokenizer).meta_model for each in configs]
+        rungs = [
+            rung
+            for width, model in zip(widths, models, strict=True)
+            for rung in _rungs_of(base, width, model.num_parameters(), budgets)
+        ]
+        return cls(config, rungs, width_step(models[0].config))
+
+    @property
+    def trunks(self) -> list[Trial]:
+        """A width whose runs all decay from their first step needs none."""
+        return list({rung.width: rung.trunk for rung in self.rungs if rung.last_constant_step}.values())
+
+    def refuse_changes(self) -> None:
+        for trunk in self.trunks:
+            trunk.refuse_changes("train.duration")
+        for rung in self.rungs:
+            rung.trial().refuse_changes("run.init_from")
+
+
+def _check(config: Config) -> None:
+    if not config.model.config:
+        raise UserError("A ladder resizes a fresh transformers model, so it needs model.config")
+    if config.run.init_from:
+        raise UserError("A ladder's trunks start from fresh weights: set run.init_from to null")
+    if config.train.stages:
+        raise UserError("A ladder's runs keep one batch and one context: set train.stages to []")
+    if any(stage.start.unit == "%" for stage in config.data.stages):
+        raise UserError("A ladder's runs share a trunk, so data.stages cannot start in %. Give the starts in tokens.")
+
+
+def _rungs_of(base: BaseConfig, width: int, parameters: int, budgets: Sequence[float]) -> list[Rung]:
+    config = base.load()
+    timeline = Timeline((StepRates(config.train.global_batch_size * config.data.seq_len, None, None),))
+    lengths = [timeline.steps(Span(budget * parameters, "tokens"), "--tokens-per-parameter") for budget in budgets]
+    name = f"width-{width}_trunk"
+    stored = base.trial(name, ()).stored_config()
+    # The runs share their warmup. One in % is of the shortest budget that the trunk began with.
+    settled = stored if stored and config.schedule.warmup.unit == "%" else config
+    warmup = timeline.steps(settled.schedule.warmup, "schedule.warmup", lengths[0])
+    if warmup >= lengths[0]:
+        raise UserError(
+            f"At width {width}, {budgets[0]:g} tokens per parameter are {counted(lengths[0], 'step')}, which leaves "
+            f"none after the {warmup:,} of schedule.warmup. Shorten that, or raise --tokens-per-parameter."
+        )
+    base = BaseConfig(
+        base.source, (*base.overrides, f"model.width={width}", f"schedule.warmup={warmup}", *_WITHOUT_CYCLES)
+    )
+    schedule = base.load("schedule.name=wsd").schedule
+    holds = [LRSchedule.of(schedule, 1, timeline, steps, (0, 0)).hold for steps in lengths]
+    kept = sorted({*holds, *(stored or config).checkpoint.keep_steps} - {0})
+    length = max(1, *holds, stored.train.duration.amount if stored else 0)
+    constant = ["schedule.name=constant", "schedule.decay=null", f"train.duration={length}"]
+    trunk = base.trial(name, [*constant, as_override("checkpoint.keep_steps", kept)])
+    return [Rung(width, parameters, *each, base, trunk) for each in zip(budgets, lengths, holds, strict=True)]

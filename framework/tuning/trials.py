@@ -1,0 +1,135 @@
+"""The runs of a sweep or a ladder. Each is an ordinary run, in a folder under the config's `run.dir`."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from framework.checkpoint.compatibility import result_changes
+from framework.cluster.status import status_of
+from framework.cluster.stop_cause import StopCause
+from framework.config import Config, load_config
+from framework.errors import UserError
+from framework.storage.files import exists
+from framework.storage.jsonl import Row
+from framework.storage.run_folder import RunFolder
+
+NOT_STARTED = "not started"
+
+
+@dataclass(frozen=True)
+class BaseConfig:
+    """What all trials share: a file or a recipe, and the overrides of the command line."""
+
+    source: str
+    overrides: tuple[str, ...]
+
+    def load(self, *overrides: str) -> Config:
+        try:
+            return load_config(self.source, [*self.overrides, *overrides])
+        except UserError as error:
+            raise UserError(f"With {' '.join(overrides)}: {error}" if overrides else str(error)) from None
+
+    def trial(self, name: str, overrides: Iterable[str]) -> "Trial":
+        config = self.load(*overrides)
+        places: dict[str, Any] = {"run.dir": config.run.dir / name}
+        if config.log.dir:
+            places["log.dir"] = config.log.dir / name
+        if wandb := config.log.wandb:
+            if "WANDB_RUN_ID" in os.environ:
+                raise UserError("WANDB_RUN_ID would make all trials one wandb run. Unset it.")
+            places["log.wandb.group"] = (
+                wandb.group or os.environ.get("WANDB_RUN_GROUP") or config.run.dir.resolve().name
+            )
+            places["log.wandb.name"] = f"{wandb.name} {name}" if wandb.name else name
+        own = [*overrides, *(as_override(key, str(value)) for key, value in places.items())]
+        return Trial((self.source, *self.overrides, *own), self.load(*own))
+
+
+def as_override(key: str, value: Any) -> str:
+    return f"{key}={json.dumps(value, ensure_ascii=False)}"
+
+
+@dataclass(frozen=True)
+class Trial:
+    arguments: tuple[str, ...]
+    """Those with which `pretrain run` trains it."""
+    config: Config
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.config.run.dir)
+
+    @property
+    def name(self) -> str:
+        return self.config.run.dir.name
+
+    def stored_config(self) -> Config | None:
+        """The config with which it last trained."""
+        return load_config(self.folder.config) if exists(self.folder.config) else None
+
+    def refuse_changes(self, *free_keys: str) -> None:
+        """A trial that trained with other settings cannot be compared with the rest."""
+        if (stored := self.stored_config()) and (changes := result_changes(stored, self.config, free_keys)):
+            raise UserError(
+                f"{self.folder.path} trained with other settings: {'; '.join(changes)}. Undo that, or choose another "
+                "run.dir."
+            )
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    trial: Trial
+    state: str
+    """That of `pretrain status`, or `NOT_STARTED`."""
+    reason: str | None
+    cause: str | None
+    job: str | None
+    metrics: Row
+    """The last row."""
+
+    @classmethod
+    def of(cls, trial: Trial) -> Self:
+        status, cause = status_of(trial.folder), trial.folder.read_status().get("cause")
+        state, stored = status.state or NOT_STARTED, trial.stored_config()
+        if state == "finished" and stored and stored.train.duration != trial.config.train.duration:
+            state = "stopped"  # A ladder's trunk grows with its budgets.
+        return cls(trial, state, status.reason, cause, status.job, trial.folder.metrics.last(lambda _: True)[1])
+
+    @property
+    def diverged(self) -> bool:
+        return self.state == "failed" and self.cause == StopCause.DIVERGENCE
+
+    @property
+    def is_active(self) -> bool:
+        return self.state in ("queued", "running")
+
+    @property
+    def is_over(self) -> bool:
+        """Whether another start would change nothing."""
+        return self.state == "finished" or self.diverged
+
+    @property
+    def shown_state(self) -> str:
+        return "diverged" if self.diverged else self.state
+
+    def loss(self, metric: str) -> float | None:
+        return self.metrics.get(metric) if self.state == "finished" else None
+
+    def to_json(self) -> dict[str, Any]:
+        return {"dir": str(self.trial.folder.path), "state": self.state, "reason": self.reason, "metrics": self.metrics}
+
+
+def choose_metric(results: Sequence[TrialResult]) -> tuple[str, list[str]]:
+    """The loss by which the trials are compared, and any warning about it."""
+    finished = [result for result in results if result.state == "finished"]
+    if not all("eval/loss" in result.metrics for result in finished):
+        return "train/loss", ["Without data.validation the runs are compared by train/loss, which is noisy."]
+    shares_tokens = len({result.trial.config.tokenizer.model_dump_json() for result in finished}) <= 1
+    has_bytes = all("eval/bits_per_byte" in result.metrics for result in finished)
+    return "eval/bits_per_byte" if has_bytes and not shares_tokens else "eval/loss", []
+
+
+def failures(results: Iterable[TrialResult]) -> list[str]:
+    return [f"{each.trial.name} {each.shown_state}: {each.reason}" for each in results if each.state == "failed"]
