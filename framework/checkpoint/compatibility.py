@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _FIXED_KEYS = {
     **dict.fromkeys(("train.global_batch_size", "data.seq_len"), Remedy.STAGE),
     **dict.fromkeys(("run.seed", "data.fim"), Remedy.BRANCH),
-    **dict.fromkeys(("data.packing", "optimizer.name"), Remedy.WEIGHTS),
+    **dict.fromkeys(("data.packing", "optimizer.name", "optimizer.normuon"), Remedy.WEIGHTS),
     **dict.fromkeys(("model.freeze", "model.base_width", "model.zero_init"), Remedy.WEIGHTS),
 }
 _FREE_IN_A_BRANCH = tuple(key for key, remedy in _FIXED_KEYS.items() if remedy == Remedy.BRANCH)

@@ -54,6 +54,8 @@ class OptimizerConfig(Section):
     """Muon's Nesterov momentum."""
     muon_lr_ratio: Positive = 1.0
     """Muon's learning rate, as a multiple of `lr`. At 1 its updates are about as large as AdamW's."""
+    normuon: bool = False
+    """Divide Muon's update by a running size for each neuron, as NorMuon does."""
     embedding_lr_ratio: Positive = 1.0
     """The learning rate of the embeddings, and of a head that is tied to them, as a multiple of `lr`."""
     head_lr_ratio: Positive = 1.0
@@ -79,7 +81,7 @@ class OptimizerConfig(Section):
     def _check_muon_keys(self) -> Self:
         if self.name == "muon" and self.implementation not in ("auto", "torch"):
             raise ValueError(f"muon does not pair with the implementation {self.implementation}: set that to auto")
-        for key in ("muon_momentum", "muon_lr_ratio"):
+        for key in ("muon_momentum", "muon_lr_ratio", "normuon"):
             if self.name != "muon" and getattr(self, key) != OptimizerConfig.model_fields[key].default:
                 raise ValueError(f"{key} has no effect on {self.name}: set name to muon, or leave {key} out")
         return self

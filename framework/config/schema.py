@@ -180,6 +180,10 @@ class CheckpointConfig(Section):
     export_precision: Precision | None = None
     """The precision of exports. The default is the training precision."""
 
+    @property
+    def most_kept(self) -> int | None:
+        return self.keep and self.keep + len(set(self.keep_steps))
+
 
 class Generation(Section):
     max_new_tokens: Annotated[Count, Field(le=limits.NEW_TOKENS)] = 64

@@ -28,7 +28,7 @@ def check_run_folder(config: Config, world: World, checkpoint_bytes: int | None)
     if not found and world.run_on_rank0(folder.checkpoints.is_symlink):
         yield from _check_shared("run folder", folder.checkpoints, world)
     free = world.run_on_rank0(lambda: shutil.disk_usage(_nearest(folder.checkpoints)).free)
-    if checkpoint_bytes and free < (needed := checkpoint_bytes * ((config.checkpoint.keep or 1) + 1)):
+    if checkpoint_bytes and free < (needed := checkpoint_bytes * ((config.checkpoint.most_kept or 1) + 1)):
         message = f"The disk has {size(free)} free, and the kept checkpoints and a new one take {size(needed)}."
         yield Finding("run folder", (0,), message, is_problem=free < checkpoint_bytes)
 

@@ -72,7 +72,8 @@ class Engine(ABC):
         """Call this once the optimizer has flat tensors in place of the parameters."""
         self.slices = slices
         if isinstance(self.optimizer, Muon):
-            self.optimizer.use_slices(list(slices.values()), partitioned=self.config.sharding.is_partitioned)
+            matrices = {name: part for name, part in slices.items() if self._group_of[name]["orthogonalize"]}
+            self.optimizer.use_slices(matrices, partitioned=self.config.sharding.is_partitioned)
         if isinstance(self.optimizer, UserOptimizer):
             self.optimizer.use_slices(slices, {name: self._group_of[name] for name in slices})
 
@@ -170,6 +171,8 @@ class Engine(ABC):
                 yield from self._trained_shards(name, parameter)
             elif include_frozen:
                 yield from self._frozen_shards(name, parameter)
+        if isinstance(self.optimizer, Muon):
+            yield from (self._replicated("second_moment", *each) for each in self.optimizer.second_moments.items())
         if include_frozen:
             for name, buffer in persistent_buffers(self.model).items():
                 yield self._replicated("weight", name, buffer)

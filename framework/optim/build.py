@@ -38,7 +38,8 @@ def build_optimizer(
         log.info("Optimizer: %s, on %s", config.factory, "flat tensors" if factory.is_elementwise else "whole tensors")
         return UserOptimizer(groups, factory)
     if config.name == "muon":
-        log.info("Optimizer: Muon for the hidden matrices, and torch's fused AdamW for the rest")
+        name = "NorMuon" if config.normuon else "Muon"
+        log.info("Optimizer: %s for the hidden matrices, and torch's fused AdamW for the rest", name)
         return Muon(groups, config, dims, world.device, dtype)
     if op := _choose_op(config.implementation, sharding, world):
         from deepspeed.ops import adam

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -14,6 +15,7 @@ from framework.config.optimizer import OptimizerConfig
 from framework.distributed.parallel_dims import ParallelDims
 from framework.distributed.region import Region
 from framework.optim.exchange import Exchange, Stack
+from framework.optim.normuon import Piece, SecondMoments
 from framework.optim.state import FlatSlice, moments
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -34,14 +36,23 @@ class Muon(torch.optim.AdamW):
         self._momentum, self._dims, self._device = config.muon_momentum, dims, device
         # The Gram form needs fp16's three more bits, and its values stay within fp16's range.
         self._dtype = torch.float16 if dtype != torch.float32 and device.type == "cuda" else torch.float32
-        self._slices: list[FlatSlice] | None = None
-        self._partitioned = False
+        self._normuon = config.normuon
         self._exchanges: dict[tuple[int, int], Exchange] = {}
         self._orthogonalize = orthogonalize
+        matrices = (weight for group in self.param_groups if group["orthogonalize"] for weight in group["params"])
+        wholes = (FlatSlice(weight.shape, weight, 0, Region.flat(0, weight.numel())) for weight in matrices)
+        self.use_slices({str(index): whole for index, whole in enumerate(wholes)}, partitioned=False)
 
-    def use_slices(self, slices: list[FlatSlice], *, partitioned: bool) -> None:
+    def use_slices(self, matrices: dict[str, FlatSlice], *, partitioned: bool) -> None:
         """For an engine that hands over flat tensors. If they are `partitioned`, each rank holds only its own parts."""
-        self._slices, self._partitioned = slices, partitioned
+        self._slices, self._partitioned = matrices, partitioned
+        shapes = {name: part.shape for name, part in matrices.items()}
+        self._second_moments = SecondMoments(shapes, self._dims, self._device) if self._normuon else None
+
+    @property
+    def second_moments(self) -> dict[str, Tensor]:
+        """NorMuon's state, by parameter."""
+        return self._second_moments.values if self._second_moments else {}
 
     def compile(self) -> None:
         self._orthogonalize = torch.compile(orthogonalize, dynamic=False)
@@ -63,42 +74,50 @@ class Muon(torch.optim.AdamW):
         torch._foreach_lerp_(gradients, momenta, self._momentum)  # Nesterov's direction takes the gradient's place.
         torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
 
-        if self._slices is None:
-            slices = [FlatSlice(weight.shape, weight, 0, Region.flat(0, weight.numel())) for weight in weights]
-        else:
-            flats = set(weights)
-            slices = [part for part in self._slices if part.flat in flats]
-        ranks = self._dims.ranks // self._dims.replicate
-        stacks = _stacks(slices, _STACK_ELEMENTS[self._device.type], ranks)
-        for first in range(0, len(stacks), ranks):  # In each turn, rank r orthogonalises stack r.
-            turn = stacks[first : first + ranks]
-            for part, update in self._of_parts(turn, (index, first)) if self._partitioned else self._of_wholes(turn):
+        flats = set(weights)
+        shapes = {name: part.shape for name, part in self._slices.items() if part.flat in flats}
+        with self._second_moments.step(list(shapes)) if self._second_moments else nullcontext():
+            for part, update in self._updates(shapes, index):
                 # This size is about that of an AdamW update, whichever way round the matrix is stored.
                 size = 0.2 * math.sqrt(max(part.shape[-2:]))
                 part.of(part.flat).add_(update.to(part.flat.device), alpha=-group["lr"] * size)
 
-    def _of_parts(self, stacks: list[Stack], turn: tuple[int, int]) -> list[tuple[FlatSlice, Tensor]]:
+    def _updates(self, shapes: Mapping[str, torch.Size], group: int) -> Iterator[tuple[FlatSlice, Tensor]]:
+        """In each turn, rank r orthogonalises stack r."""
+        ranks = self._dims.ranks // self._dims.replicate
+        rank, plan = self._dims.rank % ranks, _stacks(shapes, _STACK_ELEMENTS[self._device.type], ranks)
+        for first in range(0, len(plan), ranks):
+            turn = plan[first : first + ranks]
+            stacks = [[self._slices[name].rows(rows) for name, rows in pieces] for pieces in turn]
+            own = turn[rank] if rank < len(turn) else []
+            yield from (
+                self._of_parts(stacks, own, (group, first)) if self._partitioned else self._of_wholes(stacks, own)
+            )
+
+    def _of_parts(self, stacks: list[Stack], own: list[Piece], turn: tuple[int, int]) -> list[tuple[FlatSlice, Tensor]]:
         if turn not in self._exchanges:
             self._exchanges[turn] = Exchange(stacks, self._dims.replica_group(self._device.type), self._device)
         exchange = self._exchanges[turn]
         directions = exchange.gather()
-        return exchange.scatter(None if directions is None else self._update_for(directions))
+        return exchange.scatter(None if directions is None else self._update_for(directions, own))
 
-    def _of_wholes(self, stacks: list[Stack]) -> Iterator[tuple[FlatSlice, Tensor]]:
+    def _of_wholes(self, stacks: list[Stack], own: list[Piece]) -> Iterator[tuple[FlatSlice, Tensor]]:
         """Every rank has all directions, and gets the results from their owners."""
         rank = self._dims.rank
-        if rank < len(stacks):
+        if own:
             directions = [part.of(part.flat.grad).view(part.shape) for part in stacks[rank]]  # type: ignore[arg-type]
-            own = self._update_for(torch.stack(directions))
+            result = self._update_for(torch.stack(directions), own)
         for owner, stack in enumerate(stacks):
-            update = own if owner == rank else torch.empty(len(stack), *stack[0].shape, device=self._device)
+            update = result if owner == rank else torch.empty(len(stack), *stack[0].shape, device=self._device)
             if self._dims.ranks > 1:
                 dist.broadcast(update, owner)
             yield from zip(stack, update.flatten(1), strict=True)
 
-    def _update_for(self, directions: Tensor) -> Tensor:
+    def _update_for(self, directions: Tensor, pieces: list[Piece]) -> Tensor:
         matrices = directions.view(-1, *directions.shape[-2:])
         matrices.copy_(self._orthogonalize(matrices, self._dtype))
+        if self._second_moments:
+            self._second_moments.normalize(directions, pieces)
         return directions
 
 
@@ -130,15 +149,15 @@ def _newton_schulz(x: Tensor, iterations: int) -> Tensor:
     return product @ x
 
 
-def _stacks(slices: list[FlatSlice], limit: int, ranks: int) -> list[Stack]:
-    """The slices in stacks of one shape, enough for all ranks. Each has at most `limit` values, or one matrix."""
+def _stacks(shapes: Mapping[str, torch.Size], limit: int, ranks: int) -> list[list[Piece]]:
+    """The parameters in stacks of one shape, enough for all ranks. Each has at most `limit` values, or one matrix."""
     by_shape = defaultdict(list)
-    for part in slices:
+    for name, shape in shapes.items():
         # A mixture's experts are one parameter, which may be too large for one rank.
-        height = max(1, limit // part.shape[1:].numel()) if len(part.shape) > 2 else part.shape[0]
-        for first in range(0, part.shape[0], height):
-            piece = part.rows(range(first, min(first + height, part.shape[0])))
-            by_shape[piece.shape].append(piece)
+        height = max(1, limit // shape[1:].numel()) if len(shape) > 2 else shape[0]
+        for first in range(0, shape[0], height):
+            rows = range(first, min(first + height, shape[0]))
+            by_shape[torch.Size([len(rows), *shape[1:]])].append((name, rows))
     stacks = []
     for shape, alike in by_shape.items():
         height = max(1, min(limit // shape.numel(), -(-len(alike) // ranks)))

@@ -49,7 +49,7 @@ def as_text(plan: Plan, config: Config) -> str:
 
 
 def _overview(plan: Plan, config: Config) -> str:
-    hardware, budget, cost, keep = plan.hardware, plan.budget, plan.cost, config.checkpoint.keep
+    hardware, budget, cost, keep = plan.hardware, plan.budget, plan.cost, config.checkpoint.most_kept
     about = "" if budget.counted or config.train.duration.unit != "epochs" else "~"
     steps = f"{about}{budget.steps:,}" if budget.steps else "unknown, each"
     tokens = time = _UNKNOWN

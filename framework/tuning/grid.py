@@ -102,7 +102,7 @@ def label(value: Any) -> str:
 
 def _unused_name(values: Values, taken: set[str]) -> str:
     """Such as `lr-0.003_weight_decay-0.1`. Names are compared in lower case, as some file systems do."""
-    parts = (f"{key.rpartition('.')[2]}-{label(value)}" for key, value in values.items())
+    parts = (f"{key.rpartition('.')[2]}-{label(value).replace('e+', 'e')}" for key, value in values.items())
     name = "_".join(re.sub(r"[^\w.]+", "-", part, flags=re.ASCII).strip("-.") for part in parts)[:_NAME_LENGTH]
     names = (name if number == 1 else f"{name}_{number}" for number in count(1))
     return next(each for each in names if each.lower() not in taken)

@@ -2,12 +2,22 @@
 
 import pytest
 import torch
-from runs import ZERO3, assert_close, train
+from layouts import assert_follows
+from runs import ZERO3, assert_close, assert_same_run, saved_tensors, train
 
+from framework import UserError
 from framework.config.optimizer import OptimizerConfig
 from framework.distributed.parallel_dims import ParallelDims
+from framework.optim import muon
 from framework.optim.groups import parameter_groups
 from framework.optim.muon import Muon, orthogonalize
+
+MIXTURE = (
+    "model.config={model_type: mixtral, hidden_size: 12, intermediate_size: 20, num_hidden_layers: 2}",
+    *(f"model.config.{key}" for key in ("num_attention_heads=3", "num_key_value_heads=1", "num_local_experts=3")),
+    *("optimizer.name=muon", "optimizer.muon_lr_ratio=2", "train.duration=5"),
+    "train.micro_batch_size=3",  # Experts are balanced within each micro-batch.
+)
 
 
 def test_muon_moves_matrices_as_torchs_muon_does_and_the_rest_as_adamw():
@@ -35,13 +45,65 @@ def test_muon_moves_matrices_as_torchs_muon_does_and_the_rest_as_adamw():
     torch.testing.assert_close(ours[3], theirs[3])
 
 
+def test_normuon_equalises_the_neurons_of_each_matrix_and_keeps_its_norm(monkeypatch):
+    monkeypatch.setitem(muon._STACK_ELEMENTS, "cpu", 400)  # The experts are cut into pieces of two and one.
+    torch.manual_seed(0)
+    weights = [torch.nn.Parameter(torch.zeros(shape)) for shape in [(24, 8), (8, 24), (8, 24), (3, 20, 8)]]
+    config = OptimizerConfig(name="muon", normuon=True, lr=1, weight_decay=0, muon_momentum=0)
+    groups = parameter_groups(dict.fromkeys(weights, "matrix"), dict.fromkeys(weights, ()), config)
+    optimizer = Muon(groups, config, ParallelDims(), torch.device("cpu"), torch.float32)
+
+    def tall(tensors):
+        matrices = (matrix for tensor in tensors for matrix in tensor.view(-1, *tensor.shape[-2:]))
+        return [matrix.T if len(matrix) == 8 else matrix for matrix in matrices]
+
+    expected, moments = [0] * 6, [0] * 6
+    for _ in range(4):
+        for weight in weights:
+            weight.grad = torch.randn_like(weight) ** 3
+        for index, gradient in enumerate(tall(weight.grad for weight in weights)):
+            update = orthogonalize(gradient[None])[0]
+            moments[index] = 0.95 * moments[index] + 0.05 * update.square().mean(1, keepdim=True)
+            normalized = update / moments[index].sqrt()
+            expected[index] -= 0.2 * len(update) ** 0.5 * normalized * update.norm() / normalized.norm()
+        optimizer.step()
+    torch.testing.assert_close(tall(weight.detach() for weight in weights), expected, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("engine", ["train.deepspeed=null", "train.deepspeed=zero2_offload", ZERO3])
 def test_muon_makes_the_same_update_on_every_engine_with_experts_too(tiny, engine):
-    model = "model.config={model_type: mixtral, hidden_size: 12, intermediate_size: 20, num_hidden_layers: 2, "
-    model += "num_attention_heads: 3, num_key_value_heads: 1, num_local_experts: 3}"
-    overrides = ["optimizer.name=muon", "optimizer.muon_lr_ratio=2", model, "train.duration=5"]
-    overrides.append("train.micro_batch_size=3")  # Experts are balanced within each micro-batch.
-    assert_close(train(tiny("spread", engine, *overrides), 2), train(tiny("alone", *overrides)))
+    assert_close(train(tiny("spread", engine, *MIXTURE), 2), train(tiny("alone", *MIXTURE)))
+
+
+@pytest.mark.parametrize(
+    "layouts",
+    [
+        [(2, "train.deepspeed=null"), (2, ZERO3), (1, "train.deepspeed=null")],
+        pytest.param(
+            [(3, "train.deepspeed=zero2_offload"), (4, "parallel={replicate: 2, expert: 2}"), (2, "parallel.tensor=2")],
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_normuon_resumes_on_other_layouts(tiny, layouts):
+    keys = [*MIXTURE, "optimizer.normuon=true", "model.zero_init=['*.down_proj']", "optimizer.eps=1e-6"]
+    keys += ["train.global_batch_size=12", "train.micro_batch_size=1"]
+    keys += [f"model.config.{key}" for key in ("num_attention_heads=2", "num_key_value_heads=2", "num_local_experts=4")]
+    train(alone := tiny("alone", *keys))
+    for stop, (ranks, layout) in zip((2, 4, "null"), layouts, strict=True):
+        train(moved := tiny("moved", *keys, layout, f"run.stop_after_step={stop}"), ranks)
+    assert_follows(moved, alone)
+    assert saved_tensors(alone.run.dir)["second_moment/model.layers.0.mlp.experts.down_proj"].shape == (4, 20)
+
+
+def test_normuon_resumes_bit_for_bit_and_cannot_be_turned_off_on_the_way(tiny):
+    keys = ["optimizer.name=muon", "optimizer.normuon=true"]
+    train(tiny("stopped", *keys, "run.stop_after_step=3"))
+    with pytest.raises(UserError, match=r"optimizer\.normuon was"):
+        train(tiny("stopped", keys[0]))
+    for config in (configs := [tiny("stopped", *keys), tiny("whole", *keys)]):
+        train(config)
+    assert_same_run(*configs)
 
 
 @pytest.mark.parametrize("decay", [0.0, 1.0, 3.0])

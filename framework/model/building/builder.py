@@ -262,6 +262,8 @@ class ModelBuilder:
             model = placement.place(model, None)
         else:
             model = placement.place(model, taken_from(model) if settings.pretrained else self._fresh(model))
+        if self._scaling:
+            log.info("The model is %.4g times model.base_width, and its learning rates follow", self._scaling.ratio)
         speed_up_scans(model)
         return model
 
