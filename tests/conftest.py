@@ -61,6 +61,23 @@ def copy_of(trained, tmp_path):
     return lambda kind: shutil.copytree(trained(kind).run.dir, tmp_path / kind)
 
 
+@pytest.fixture
+def started_trials(monkeypatch):
+    """The trials of a sweep or a ladder train in this process, which saves 10 s each. It lists their folders' names."""
+    from commands import call
+
+    from framework.tuning import launchers
+
+    names = []
+
+    def spawn(command, ranks, **_):
+        names.append(next(word for word in reversed(command) if word.startswith("run.dir=")).rpartition("/")[2][:-1])
+        return call(command[3:])[0]
+
+    monkeypatch.setattr(launchers, "spawn", spawn)
+    return names
+
+
 def pytest_collection_modifyitems(config, items):
     import torch
 

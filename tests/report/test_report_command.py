@@ -3,35 +3,17 @@ import math
 import os
 import shutil
 import subprocess
-from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
 import pytest
 from commands import pretrain, refusal
+from pages import MARKUP, Page
 from runs import At, metrics, train, write_corpus
 
 from framework.report.heat_map import SHADES, heat_maps
 from framework.report.history import History, Series
 from framework.storage.run_folder import RunFolder
-
-MARKUP = '</pre><script>document.title="taken"</script><img src=x onerror=alert(1)> &amp; {{ 7 * 7 }} $\\frac$'
-
-
-class Page(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.text = [], ""
-        self.feed(html)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        self.text += data
-
-    def count(self, tag=None, id=None):
-        return sum(tag in (None, name) and id in (None, attributes.get("id")) for name, attributes in self.tags)
 
 
 def report(*arguments):

@@ -3,7 +3,7 @@
 import shlex
 
 import pytest
-from runs import log_of, train, write_corpus
+from runs import log_of, saved_steps, train, write_corpus
 
 from framework import UserError, load_config
 
@@ -85,3 +85,8 @@ def test_a_refusal_lists_every_cause_and_its_advice_works(tiny, tmp_path, first,
     assert rows[0]["step"] == (first_step or stopped_at + 1) and (config.run.dir / "final").exists()
     wanted = tiny("run", *changes).by_stage()[-1]
     assert rows[-1]["train/tokens"] - rows[-2]["train/tokens"] == wanted.train.global_batch_size * wanted.data.seq_len
+
+
+def test_the_steps_to_keep_are_saved_and_outlive_the_rotation(tiny):
+    train(config := tiny("run", "checkpoint={every: 2, keep: 1, keep_steps: [3, 4, 99]}"))
+    assert saved_steps(config) == [3, 4, 8]

@@ -107,7 +107,7 @@ class ModelBuilder:
             return None
         if self._given is not None:
             raise UserError("model.base_width needs a model that model.config or model.pretrained names, not your own")
-        return WidthScaling(self.meta_model.config, base_width, self._on_meta)
+        return WidthScaling(self._architecture, base_width, self._on_meta, self._frozen)
 
     def parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
         """The optimizer's groups, of the meta model or of the one that `build` returned."""

@@ -7,7 +7,7 @@ Nothing here knows a family. The architecture is built small at two widths, and 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -43,13 +43,18 @@ class _Rule:
 
 class WidthScaling:
     def __init__(
-        self, architecture: PreTrainedConfig, base_width: int, on_meta: Callable[[PreTrainedConfig], PreTrainedModel]
+        self,
+        architecture: PreTrainedConfig,
+        base_width: int,
+        on_meta: Callable[[PreTrainedConfig], PreTrainedModel],
+        frozen: Collection[str],
     ) -> None:
         try:
             self.ratio, step = width_of(architecture) / base_width, width_step(architecture)
             narrow = at_width(architecture, -(-_NARROWEST // step) * step)
             self._twins = on_meta(narrow), on_meta(at_width(narrow, _WIDENING * width_of(narrow)))
-            self._rules = _matrix_rules(*self._twins) | _vocabulary_rules(*self._twins)
+            widest = on_meta(at_width(narrow, _WIDENING**2 * width_of(narrow)))  # Some round their sizes up far.
+            self._rules = _matrix_rules(self._twins[0], widest, frozen) | _vocabulary_rules(*self._twins)
         except Exception as error:  # noqa: BLE001 - A family may fail in any way at sizes that it was not made for.
             raise UserError(
                 f"model.base_width: the roles of {architecture.model_type}'s weights cannot be told "
@@ -87,7 +92,7 @@ def _power(narrow: float, wide: float) -> float:
     return round(2 * math.log(wide / narrow, _WIDENING)) / 2 if narrow and wide else 0.0
 
 
-def _matrix_rules(narrow: PreTrainedModel, wide: PreTrainedModel) -> dict[str, _Rule]:
+def _matrix_rules(narrow: PreTrainedModel, wide: PreTrainedModel, frozen: Collection[str]) -> dict[str, _Rule]:
     rules, roles = {}, parameter_roles(narrow)
     for name, parameter in narrow.named_parameters():
         if roles.get(parameter) not in ("matrix", "conv"):
@@ -97,7 +102,7 @@ def _matrix_rules(narrow: PreTrainedModel, wide: PreTrainedModel) -> dict[str, _
         axes = (-1, -2) if isinstance(narrow.get_submodule(owner), Conv1D) else (-2, -1)
         axes = (0, 1) if roles[parameter] == "conv" else axes
         outputs, inputs = (grown[axis] for axis in axes)
-        if leaf != "weight" and outputs != inputs:
+        if leaf != "weight" and outputs != inputs and name not in frozen:
             raise UserError(f"one side of {name} grows with the width, and it is not known which is its input")
         # A matrix with few outputs, such as a router, is scaled as the head is.
         rules[name] = _Rule(-0.5 * inputs if outputs else -1.0 * inputs, -1.0 * inputs, (outputs, inputs), axes)

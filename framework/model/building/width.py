@@ -16,7 +16,7 @@ _SIZES = (
     r"|attention_hidden_size|lru_width|word_embed_proj_dim|((in|out)put_)?embedding_size|mamba_d_ssm"
     r"|time_step_rank|mamba_dt_rank|moe_latent_size"
 )
-_SHARED_HEADS = r"\w*(key_value_heads|kv_heads|kv_n_heads)|num_query_groups"
+_SHARED_HEADS = r"(?!index)\w*(key_value_heads|kv_heads|kv_n_heads)|num_query_groups"
 _HEADS = r"\w*attention_heads(_per_layer)?|n_heads?|num_heads|linear_num_(\w+_)?heads|mamba_(n|num)_heads|n_mamba_heads"
 
 

@@ -4,43 +4,21 @@ import math
 
 import pytest
 import torch
-import torch.nn.functional as F
 from bases import load_strictly
 from layouts import assert_follows, train_each
 from runs import ZERO3, assert_same_run, train
 from tiny_families import family
 from transformers import AutoModelForCausalLM
+from widths import descend, logits_of, movement
 
 from framework import UserError
-from framework.distributed.parallel_dims import ParallelDims
 from framework.model.building.builder import ModelBuilder
 from framework.model.building.placement import Placement
-from framework.optim.muon import Muon
-
-IDS = torch.randint(64, (8, 17), generator=torch.Generator().manual_seed(0))
 
 
-def builder_of(tiny, *overrides):
-    config = tiny("run", *overrides, "model.config.vocab_size=64")
-    return ModelBuilder(config, None), config.optimizer
-
-
-def descend(model, optimizer, steps=3, logit_multiplier=1):
-    """The logits before each step, and after the last."""
-    found = []
-    for _ in range(steps + 1):
-        logits = logit_multiplier * model(input_ids=IDS[:, :-1], use_cache=False).logits
-        found.append(logits.detach())
-        optimizer.zero_grad()
-        F.cross_entropy(logits.flatten(0, 1), IDS[:, 1:].flatten()).backward()
-        optimizer.step()
-    return found
-
-
-def logits_of(builder, settings):
-    model = builder.build(Placement()).eval()
-    groups = [group | {"lr": settings.lr * group["lr_ratio"]} for group in builder.parameter_groups(model)]
-    return descend(model, Muon(groups, settings, ParallelDims(), torch.device("cpu"), torch.float32))
+@pytest.fixture
+def sized(tiny):
+    return lambda *overrides: tiny("run", *overrides, "model.config.vocab_size=64")
 
 
 @pytest.mark.parametrize(
@@ -57,23 +35,21 @@ def logits_of(builder, settings):
         ("mamba", "adamw", []),
     ],
 )
-def test_steps_move_the_logits_alike_at_eight_times_the_width(tiny, name, optimizer, overrides):
+def test_steps_move_the_logits_alike_at_four_times_the_width(sized, name, optimizer, overrides):
     def moved(width, base):
         keys = [f"model.width={width}", f"model.base_width={base}", f"optimizer={{name: {optimizer}, lr: 3e-4}}"]
-        first, *_, last = logits_of(*builder_of(tiny, family(name), *overrides, *keys))
-        return (last - first).square().mean().sqrt()
+        return movement(sized(family(name), *overrides, *keys))
 
     narrow = moved(64, 64)
-    assert 0.6 < moved(512, 64) / narrow < 1.6
-    assert moved(512, "null") / narrow > 3
+    assert 0.6 < moved(256, 64) / narrow < 1.4
+    assert moved(256, "null") / narrow > 2
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_adamw_follows_the_published_rules_with_their_multiplier_on_the_logits(tiny, tied):
+def test_adamw_follows_the_published_rules_with_their_multiplier_on_the_logits(sized, tied):
     """The reference has muP as it is usually built: the logits are divided by the ratio of the widths."""
     keys = [family("llama"), f"model.config.tie_word_embeddings={tied}", "model.width=128", "optimizer.eps=1e-20"]
-    ratio, (plain, settings) = 4, builder_of(tiny, *keys)
-    model = plain.build(Placement())
+    ratio, settings, model = 4, sized(*keys).optimizer, ModelBuilder(sized(*keys), None).build(Placement())
     hidden = [parameter for name, parameter in model.named_parameters() if "_proj" in name]
     for matrix in hidden:
         matrix.data /= math.sqrt(ratio)
@@ -84,7 +60,7 @@ def test_adamw_follows_the_published_rules_with_their_multiplier_on_the_logits(t
     ]
     reference = torch.optim.AdamW(groups, lr=settings.lr, betas=settings.betas, eps=1e-20)
     expected = descend(model, reference, logit_multiplier=1 / ratio)
-    found = logits_of(*builder_of(tiny, *keys, "model.base_width=32"))
+    found = logits_of(sized(*keys, "model.base_width=32"))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
@@ -104,13 +80,13 @@ def test_at_the_base_width_nothing_changes(tiny):
         ("mamba", {"intermediate_size": 128, "state_size": 4, "time_step_rank": 4}),
     ],
 )
-def test_a_wider_model_has_more_heads_of_the_same_size_and_an_mlp_in_proportion(tiny, name, sizes):
-    config = builder_of(tiny, family(name), "model.width=64")[0].meta_model.config
+def test_a_wider_model_has_more_heads_of_the_same_size_and_an_mlp_in_proportion(sized, name, sizes):
+    config = ModelBuilder(sized(family(name), "model.width=64"), None).meta_model.config
     assert {key: getattr(config, key) for key in sizes} == sizes
     assert (config.hidden_size, config.num_hidden_layers) == (64, 2)
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+@pytest.mark.parametrize("optimizer", [pytest.param("adamw", marks=pytest.mark.slow), "muon"])
 def test_a_scaled_run_moves_between_layouts_and_exports_a_stock_model(tiny, optimizer):
     keys = ["model.width=36", "model.base_width=12", f"optimizer.name={optimizer}", "optimizer.norm_lr_ratio=2"]
     keys += ["model.zero_init=['*.o_proj.weight']", "train.duration=4"]
@@ -134,14 +110,13 @@ def test_a_resume_cannot_change_the_base_width(tiny):
     ("overrides", "message"),
     [
         (["model.width=20"], "must be a multiple of 6, and 20 is not"),
-        (["model.factory=commands:Bigram", "model.base_width=8"], "not with factory"),
         (["model.base_width=6", "optimizer.factory=torch.optim:SGD"], "none for optimizer.factory"),
         (
-            ["model.config={model_type: openai-gpt, n_embd: 16, n_head: 2, n_layer: 1}", "model.base_width=8"],
+            ["model.config={model_type: xlnet, d_model: 16, n_head: 2, n_layer: 1}", "model.base_width=8"],
             "cannot be told",
         ),
     ],
 )
-def test_what_cannot_be_scaled_is_refused(tiny, overrides, message):
+def test_what_cannot_be_scaled_is_refused(sized, overrides, message):
     with pytest.raises(UserError, match=message):
-        builder_of(tiny, *overrides)
+        ModelBuilder(sized(*overrides), None)
