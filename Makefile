@@ -33,6 +33,7 @@ test-slow: setup
 test-matrix: setup
 	timeout 3600 $(PYTEST) -n 2 -m matrix
 	timeout 1800 $(BIN)/python tests/support/families.py
+	timeout 1800 $(BIN)/python tests/support/widths.py
 	timeout 7200 $(BIN)/python benchmarks/faults.py
 
 test-layouts: setup

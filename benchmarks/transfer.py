@@ -26,14 +26,15 @@ FIRST_RATE = 8e-3
 
 
 class Logits(Callback):
-    """The logits of fixed rows, at the start and after each step."""
+    """The logits of the text's last rows, which are held out, at the start and after each step."""
 
-    def __init__(self) -> None:
+    def __init__(self, text: Path) -> None:
+        self._text = text.read_text(encoding="utf-8")[-512:]
         self.found: list[torch.Tensor] = []
 
     @torch.no_grad()
     def on_step(self, run: Run) -> None:
-        ids = torch.randint(len(run.tokenizer), (8, 64), generator=torch.Generator().manual_seed(0))
+        ids = torch.tensor(run.tokenizer(self._text)["input_ids"]).view(-1, 64)
         self.found.append(run.model(input_ids=ids).logits)
 
     on_start = on_step
@@ -58,10 +59,10 @@ def best_rate(overrides: Sequence[str], rate: float) -> tuple[float, float]:
     return rate * 2 ** (-linear / (2 * square)), loss(best)
 
 
-def movement(overrides: Sequence[str]) -> float:
+def movement(overrides: Sequence[str], text: Path) -> float:
     """The root mean square of the change that a step makes in the logits, averaged over the first three steps."""
     short = ["optimizer.lr=1e-3", "schedule={name: constant, warmup: 0}", "train.duration=3"]
-    train([*overrides, *short], logits := Logits())
+    train([*overrides, *short], logits := Logits(text))
     return statistics.mean(float((after - before).square().mean().sqrt()) for before, after in pairwise(logits.found))
 
 
@@ -79,8 +80,8 @@ def main() -> None:
                 model = [f"model.width={width}", f"model.base_width={base_width}"]
                 overrides = [f"data.sources.0.path={arguments.text}", OPTIMIZERS[optimizer], *model]
                 rate, loss = best_rate(overrides, rate)
-                row = f"{optimizer:10} {base_width:>10} {width:6} {rate:10.2e} {loss:7.4f} {movement(overrides):9.4f}"
-                print(row, flush=True)
+                moved = movement(overrides, arguments.text)
+                print(f"{optimizer:10} {base_width:>10} {width:6} {rate:10.2e} {loss:7.4f} {moved:9.4f}", flush=True)
 
 
 if __name__ == "__main__":

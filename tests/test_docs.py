@@ -21,6 +21,7 @@ from framework.config.values import Section
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMANDS = typer.main.get_command(app).commands
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.M | re.S)
+TAKE_A_CONFIG = ("run", "plan", "submit", "doctor", "prepare", "inspect", "sweep", "ladder")
 FOLDERS = "framework|tests|docs|benchmarks|examples|recipes|launch|ds_configs|accelerate_configs"
 
 
@@ -67,9 +68,7 @@ def test_each_command_has_real_flags_and_keys(page, line):
     _, name, *words = words if words[0] == "pretrain" else shlex.split(words[-1])  # As in `sbatch --wrap '...'`.
     parsed = COMMANDS[name].make_context(name, words).params
     arguments = [*(parsed.get("arguments") or ()), *(parsed.get("overrides") or ())]
-    names_a_recipe = name in ("run", "plan", "submit", "doctor", "prepare", "inspect") and not arguments[0].endswith(
-        ".yaml"
-    )
+    names_a_recipe = name in TAKE_A_CONFIG and not arguments[0].endswith(".yaml")
     overrides = [word for word in arguments if "=" in word]
     if parsed.get("data"):
         overrides.insert(0, "data.validation.sources=[{path: given-with-the-flag}]")
@@ -127,7 +126,9 @@ def test_the_error_for_a_broken_record_is_shown_as_it_is_printed(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("page", "text"), cases(lambda text: blocks(text, "python"), [ROOT / "docs/python.md"]))
+@pytest.mark.parametrize(
+    ("page", "text"), cases(lambda text: blocks(text, "python"), [ROOT / "docs/python.md", ROOT / "docs/tuning.md"])
+)
 def test_each_example_of_the_api_trains(page, text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     on_ranks(1, lambda: exec(text, {}), timeout=280)

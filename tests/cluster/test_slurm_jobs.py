@@ -102,6 +102,23 @@ def test_a_run_on_two_hosts_moves_from_split_experts_and_rows_to_split_matrices(
 
 
 @pytest.mark.slow
+def test_a_sweep_queues_each_trial_once_and_ranks_them_when_they_are_over(lab, on_login_node, tiny, corpus, tmp_path):
+    command = ["sweep", TINY, f"run.dir={tmp_path}/sweep", f"data.sources.0.path={corpus}", "--submit=--time 1h"]
+    command.append("--vary=optimizer.lr=[1e-3, 1e-2]")
+
+    def jobs():
+        return [JobRecord.read(RunFolder(tmp_path / f"sweep/lr-{rate}")).id for rate in (0.001, 0.01)]
+
+    assert {trial["state"] for trial in figures(*command)["trials"]} <= {"queued", "running"}
+    first = jobs()
+    figures(*command)
+    assert [lab.wait_until_over(job) for job in first] == [("COMPLETED", 0)] * 2
+    best, _ = figures(*command)["trials"]
+    assert jobs() == first and best["overrides"] == {"optimizer.lr": 0.01}
+    assert best["metrics"]["eval/loss"] == pytest.approx(train(tiny("alone", "optimizer.lr=1e-2"))[-1]["eval/loss"])
+
+
+@pytest.mark.slow
 def test_the_doctor_names_the_node_that_has_another_folder_at_that_path(lab, on_login_node, trial):
     trial.folder.mkdir()
     (tokens := trial.folder.with_name("tokens")).mkdir()
