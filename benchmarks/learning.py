@@ -1,6 +1,6 @@
-"""Loss for tokens and time: the recipe `shakespeare-char` beside nanoGPT's. python benchmarks/learning.py TEXT.txt
+"""Loss for tokens and time: our Shakespeare recipes beside nanoGPT's. python benchmarks/learning.py TEXT.txt
 
-Both go through our Trainer. Each export is then scored with plain transformers on all of the text's last tenth.
+All go through our Trainer. Each export is then scored with plain transformers on all of the text's last tenth.
 """
 
 import argparse
@@ -30,16 +30,16 @@ def score(export: Path, text: str) -> tuple[float, int]:
     return total / (len(ids) - 1), model.num_parameters()
 
 
-def measure(recipe: str | Path, text: Path, seed: int) -> str:
+def measure(recipe: str | Path, text: Path, seed: int, changes: list[str]) -> str:
     with tempfile.TemporaryDirectory() as folder:
         overrides = [f"run.dir={folder}", f"run.seed={seed}", f"data.cache_dir={folder}/cache", "eval.prompts=[]"]
         start = time.perf_counter()
-        Trainer(load_config(recipe, [*overrides, f"data.sources.0.path={text}"])).train()
+        Trainer(load_config(recipe, [*overrides, f"data.sources.0.path={text}", *changes])).train()
         seconds = time.perf_counter() - start
         *_, last = RunFolder(Path(folder)).metrics
         loss, parameters = score(Path(folder, "final"), text.read_text(encoding="utf-8"))
     return (
-        f"{Path(recipe).stem:17} {seed:4} {parameters:10,} {last['train/tokens']:10,} {seconds:8.1f} "
+        f"{Path(recipe).stem:20} {seed:4} {parameters:10,} {last['train/tokens']:10,} {seconds:8.1f} "
         f"{last['eval/loss']:9.4f} {loss:13.4f}"
     )
 
@@ -48,13 +48,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--recipes", nargs="+", help="Run these recipes or files, in place of the three.")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="Override these keys in each run.")
     arguments = parser.parse_args()
     logging.disable(logging.INFO)
-    runs = [("shakespeare-char", seed) for seed in arguments.seeds]
-    runs.insert(1, (str(Path(__file__).with_name("nanogpt-cpu.yaml")), arguments.seeds[0]))
-    print("recipe            seed parameters     tokens  seconds  our loss  transformers")
+    recipes = arguments.recipes or ["shakespeare-char", "shakespeare-speedrun"]
+    runs = [(recipe, seed) for recipe in recipes for seed in arguments.seeds]
+    if not arguments.recipes:
+        runs.insert(1, (str(Path(__file__).with_name("nanogpt-cpu.yaml")), arguments.seeds[0]))
+    print("recipe               seed parameters     tokens  seconds  our loss  transformers")
     for recipe, seed in runs:
-        print(measure(recipe, arguments.text, seed), flush=True)
+        print(measure(recipe, arguments.text, seed, arguments.set), flush=True)
 
 
 if __name__ == "__main__":

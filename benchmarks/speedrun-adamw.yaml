@@ -6,7 +6,7 @@ optimizer:
   name: adamw
   normuon: false
   muon_momentum: 0.95
-  lr: 2e-3
+  lr: 1.4e-3
   betas: [0.9, 0.99]
 schedule:
   warmup: 10%

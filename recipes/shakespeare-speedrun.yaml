@@ -4,19 +4,18 @@ run:
   dir: runs/shakespeare-speedrun
 model:
   config:
-    model_type: lfm2
-    layer_types: [conv, conv, full_attention, full_attention] # Short convolutions learn spelling sooner than attention.
-    num_hidden_layers: 4
+    model_type: qwen3
     hidden_size: 128
-    intermediate_size: 336
-    block_auto_adjust_ff_dim: false
+    intermediate_size: 340
+    num_hidden_layers: 4
     num_attention_heads: 4
     num_key_value_heads: 4
+    head_dim: 32
     max_position_embeddings: 128
+    attention_bias: true
     rope_parameters: {rope_type: default, rope_theta: 20.0}
-    tie_word_embeddings: false
     initializer_range: 0.06
-  zero_init: ["*.out_proj.weight", "*.w2.weight", lm_head.weight]
+  zero_init: ["*.o_proj.weight", "*.down_proj.weight", lm_head.weight]
 tokenizer:
   train: {kind: char}
 data:
@@ -30,12 +29,14 @@ train:
 optimizer:
   name: muon
   normuon: true
-  lr: 4.5e-3
+  lr: 5.5e-3
   muon_momentum: 0.9
   betas: [0.8, 0.99]
   weight_decay: 0.2
   embedding_lr_ratio: 3
   norm_lr_ratio: 2
+  groups: # With RoPE, these biases let a head attend by distance alone, which spelling needs early.
+    - {match: "*.[qk]_proj.bias", lr_ratio: 15}
 schedule:
   name: wsd
   warmup: 3

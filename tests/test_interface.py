@@ -101,12 +101,22 @@ def outputs(config):
     found["replay --json"] = replay = printed("replay", config.run.dir, "--step=8")
     found["replay --json, document"] = replay["documents"][0]
     found["replay --json, layer"] = next(layer for layer in replay["layers"] if layer["name"] == "model.layers.0")
+    tuned = [
+        config.run.dir / "config.yaml",
+        "train.stages=[]",
+        "train.skip_steps=[]",
+        "eval.prompts=[]",
+        "log.layers=null",
+    ]
+    found["sweep --json"] = sweep = printed("sweep", *tuned, f"run.dir={config.run.dir}-sweep", "--vary=run.seed=[1]")
+    found["sweep --json, trial"] = sweep["trials"][0]
     found["metrics.jsonl"] = [re.sub("^layers/.*/", "layers/NAME/", key) for key in found["metrics.jsonl"]]
     return [f"output of {place}: {key}" for place, tree in found.items() for key in tree]
 
 
-def test_the_interface_is_the_one_that_was_released(tiny):
-    released = set((FIXTURES / "interface.txt").read_text().splitlines())
+def test_the_interface_is_the_one_that_was_released(tiny, started_trials):
+    lines = (FIXTURES / "interface.txt").read_text().splitlines()
+    released = {line for line in lines if not line.startswith("output of ladder")}  # tuning/test_ladder.py has these.
     present = {*keys(Config), *flags(), *python(), *presets(), *outputs(tiny("run", *EVENTFUL))}
     assert not released - present, "These have changed or gone, which breaks users' scripts"
     assert not present - released, "These are new. If they can stay for good, add them to fixtures/interface.txt"

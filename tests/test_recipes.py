@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 import runpy
 
 import pytest
@@ -173,6 +174,20 @@ def test_summarize_evaluates_each_epoch_and_times_each_save(tmp_path):
     assert "ZeRO-3" in log_of(config)
     assert "documents isolated" in log_of(config)
     assert [save["write_seconds"] > 0 for save in events(config, "checkpoint")] == [True]
+
+
+def test_starter_trains_at_another_width_than_its_base(tmp_path):
+    overrides = [each for each in llama(tmp_path) if not re.match(r"model\.|data\.sources\.[1-3]", each)]
+    overrides += ["model.width=64", "model.config.num_hidden_layers=1", "data.validation.fraction=0.1"]
+    config, model = broken_and_unbroken("starter", tmp_path, [*overrides, "schedule.warmup=2"])
+    assert (model.config.num_attention_heads, model.config.intermediate_size) == (1, 176)
+    assert "NorMuon" in log_of(config) and "0.25 times model.base_width" in log_of(config)
+
+
+def test_the_speedrun_stays_within_its_parameters_and_tokens():
+    config = load_config("shakespeare-speedrun", ["model.config.vocab_size=66"])
+    assert ModelBuilder(config, None).meta_model.num_parameters() <= 810_000
+    assert (config.train.duration.amount, config.train.duration.unit) == (102_400, "tokens")
 
 
 def test_babylm_fits_its_tokenizer_counts_words_and_saves_each_epoch(tmp_path):

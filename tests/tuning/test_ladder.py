@@ -3,7 +3,7 @@
 import pytest
 from commands import figures, pretrain, refusal
 from pages import Page
-from runs import TINY, curve, metrics, train, weights
+from runs import FIXTURES, TINY, curve, metrics, train, weights
 from torch.testing import assert_close
 
 from framework import load_config
@@ -44,6 +44,11 @@ def test_a_ladder_branches_its_runs_from_trunks_and_fits_a_law_to_them(ladder, t
     assert found["held_out"]["dir"] == runs[-1]["dir"] and found["held_out"]["loss"] == runs[-1]["metrics"]["eval/loss"]
     (best,) = found["best_sizes"]
     assert 6 * best["parameters"]["value"] * best["tokens"]["value"] == pytest.approx(1e9)
+
+    parts = {"": found, ", trial": runs[0], ", fit": found["fit"], ", held out": found["held_out"]}
+    parts |= {", best size": best, ", estimate": best["loss"]}
+    fields = {f"output of ladder --json{place}: {key}" for place, tree in parts.items() for key in tree}
+    assert fields == {line for line in (FIXTURES / "interface.txt").read_text().splitlines() if "of ladder" in line}
 
     assert f"{found['held_out']['error']:+.2%}" in pretrain(*command)
     assert len(started_trials) == 12
