@@ -35,7 +35,7 @@ def parameter_groups(
         ratio = config.muon_lr_ratio if orthogonalize else ratios.get(role, 1.0)
         if rule:
             decay, ratio = decay if rule.weight_decay is None else rule.weight_decay, ratio * rule.lr_ratio
-        by_width = width_ratio(parameter, orthogonalize)
+        by_width = round(width_ratio(parameter, orthogonalize), 12)  # The last bit must not split a group.
         settings = {"weight_decay": decay / by_width, "orthogonalize": orthogonalize, "lr_ratio": ratio * by_width}
         group = members.setdefault((role in decaying, *settings.values()), {"params": [], **settings})
         group["params"].append(parameter)

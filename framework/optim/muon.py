@@ -15,7 +15,7 @@ from framework.config.optimizer import OptimizerConfig
 from framework.distributed.parallel_dims import ParallelDims
 from framework.distributed.region import Region
 from framework.optim.exchange import Exchange, Stack
-from framework.optim.normuon import Piece, SecondMoments
+from framework.optim.normuon import ParameterRows, SecondMoments
 from framework.optim.state import FlatSlice, moments
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -37,7 +37,7 @@ class Muon(torch.optim.AdamW):
         # The Gram form needs fp16's three more bits, and its values stay within fp16's range.
         self._dtype = torch.float16 if dtype != torch.float32 and device.type == "cuda" else torch.float32
         self._normuon = config.normuon
-        self._exchanges: dict[tuple[int, int], Exchange] = {}
+        self._exchanges: dict[ParameterRows, Exchange] = {}
         self._orthogonalize = orthogonalize
         matrices = (weight for group in self.param_groups if group["orthogonalize"] for weight in group["params"])
         wholes = (FlatSlice(weight.shape, weight, 0, Region.flat(0, weight.numel())) for weight in matrices)
@@ -61,11 +61,11 @@ class Muon(torch.optim.AdamW):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         with patch.object(self, "param_groups", [group for group in self.param_groups if not group["orthogonalize"]]):
             super().step()
-        for index, group in enumerate(self.param_groups):
+        for group in self.param_groups:
             if group["orthogonalize"] and group["params"]:
-                self._step_matrices(group, index)
+                self._step_matrices(group)
 
-    def _step_matrices(self, group: dict[str, Any], index: int) -> None:
+    def _step_matrices(self, group: dict[str, Any]) -> None:
         weights, gradients = group["params"], [weight.grad for weight in group["params"]]
         if (divisor := getattr(self, "grad_scale", None)) is not None:
             torch._foreach_div_(gradients, divisor)
@@ -77,12 +77,12 @@ class Muon(torch.optim.AdamW):
         flats = set(weights)
         shapes = {name: part.shape for name, part in self._slices.items() if part.flat in flats}
         with self._second_moments.step(list(shapes)) if self._second_moments else nullcontext():
-            for part, update in self._updates(shapes, index):
+            for part, update in self._updates(shapes):
                 # This size is about that of an AdamW update, whichever way round the matrix is stored.
                 size = 0.2 * math.sqrt(max(part.shape[-2:]))
                 part.of(part.flat).add_(update.to(part.flat.device), alpha=-group["lr"] * size)
 
-    def _updates(self, shapes: Mapping[str, torch.Size], group: int) -> Iterator[tuple[FlatSlice, Tensor]]:
+    def _updates(self, shapes: Mapping[str, torch.Size]) -> Iterator[tuple[FlatSlice, Tensor]]:
         """In each turn, rank r orthogonalises stack r."""
         ranks = self._dims.ranks // self._dims.replicate
         rank, plan = self._dims.rank % ranks, _stacks(shapes, _STACK_ELEMENTS[self._device.type], ranks)
@@ -90,18 +90,19 @@ class Muon(torch.optim.AdamW):
             turn = plan[first : first + ranks]
             stacks = [[self._slices[name].rows(rows) for name, rows in pieces] for pieces in turn]
             own = turn[rank] if rank < len(turn) else []
-            yield from (
-                self._of_parts(stacks, own, (group, first)) if self._partitioned else self._of_wholes(stacks, own)
-            )
+            yield from (self._of_parts(stacks, own, turn[0][0]) if self._partitioned else self._of_wholes(stacks, own))
 
-    def _of_parts(self, stacks: list[Stack], own: list[Piece], turn: tuple[int, int]) -> list[tuple[FlatSlice, Tensor]]:
-        if turn not in self._exchanges:
-            self._exchanges[turn] = Exchange(stacks, self._dims.replica_group(self._device.type), self._device)
-        exchange = self._exchanges[turn]
+    def _of_parts(
+        self, stacks: list[Stack], own: list[ParameterRows], first: ParameterRows
+    ) -> list[tuple[FlatSlice, Tensor]]:
+        """A turn is known by its `first` rows, since DeepSpeed steps one group at a time, and each as the only one."""
+        if first not in self._exchanges:
+            self._exchanges[first] = Exchange(stacks, self._dims.replica_group(self._device.type), self._device)
+        exchange = self._exchanges[first]
         directions = exchange.gather()
         return exchange.scatter(None if directions is None else self._update_for(directions, own))
 
-    def _of_wholes(self, stacks: list[Stack], own: list[Piece]) -> Iterator[tuple[FlatSlice, Tensor]]:
+    def _of_wholes(self, stacks: list[Stack], own: list[ParameterRows]) -> Iterator[tuple[FlatSlice, Tensor]]:
         """Every rank has all directions, and gets the results from their owners."""
         rank = self._dims.rank
         if own:
@@ -113,7 +114,7 @@ class Muon(torch.optim.AdamW):
                 dist.broadcast(update, owner)
             yield from zip(stack, update.flatten(1), strict=True)
 
-    def _update_for(self, directions: Tensor, pieces: list[Piece]) -> Tensor:
+    def _update_for(self, directions: Tensor, pieces: list[ParameterRows]) -> Tensor:
         matrices = directions.view(-1, *directions.shape[-2:])
         matrices.copy_(self._orthogonalize(matrices, self._dtype))
         if self._second_moments:
@@ -149,7 +150,7 @@ def _newton_schulz(x: Tensor, iterations: int) -> Tensor:
     return product @ x
 
 
-def _stacks(shapes: Mapping[str, torch.Size], limit: int, ranks: int) -> list[list[Piece]]:
+def _stacks(shapes: Mapping[str, torch.Size], limit: int, ranks: int) -> list[list[ParameterRows]]:
     """The parameters in stacks of one shape, enough for all ranks. Each has at most `limit` values, or one matrix."""
     by_shape = defaultdict(list)
     for name, shape in shapes.items():

@@ -12,7 +12,7 @@ from framework.distributed.parallel_dims import ParallelDims
 _BETA = 0.95
 _EPSILON = 1e-10
 
-Piece = tuple[str, range]
+ParameterRows = tuple[str, range]
 """A parameter's name, and a range of its first dimension."""
 
 
@@ -39,7 +39,7 @@ class SecondMoments:
             dist.all_reduce(flat, group=self._dims.replica_group(self._device.type))
         torch._foreach_copy_(old, new)
 
-    def normalize(self, updates: Tensor, pieces: Sequence[Piece]) -> None:
+    def normalize(self, updates: Tensor, pieces: Sequence[ParameterRows]) -> None:
         """Scale a stack of updates in place. Each matrix keeps its norm, so the moments need no bias correction."""
         across = -1 if updates.shape[-2] >= updates.shape[-1] else -2
         squares = updates.square().mean(across)
@@ -50,6 +50,6 @@ class SecondMoments:
         updates.mul_((scales * (before / after.clamp(min=_EPSILON)).sqrt()).unsqueeze(across))
 
 
-def _rows(moments: Mapping[str, Tensor], pieces: Sequence[Piece]) -> list[Tensor]:
+def _rows(moments: Mapping[str, Tensor], pieces: Sequence[ParameterRows]) -> list[Tensor]:
     """Only a stack of matrices, such as a mixture's experts, is ever cut into pieces."""
     return [each[rows.start : rows.stop] if (each := moments[name]).ndim > 1 else each for name, rows in pieces]

@@ -32,7 +32,7 @@ class Grid:
     """Every key that this command or an earlier one varies."""
     wanted: list[Trial]
     earlier: list[Trial]
-    """These are ranked too, but not trained."""
+    """These have begun. They are ranked too, but not trained further."""
     new: dict[Path, Values]
     """The folders that `create` makes, and what each records."""
 
@@ -42,7 +42,8 @@ class Grid:
         points = [(base.load(*point), point) for point in product(*axes.values())]
         folder = points[0][0].run.dir
         records = {path.name: _read_record(path / RECORD) for path in entries(folder) if _is_trial(path)}
-        stored = {name: [as_override(*item) for item in values.items()] for name, values in sorted(records.items())}
+        keys = list(dict.fromkeys([*axes, *(key for values in records.values() for key in values)]))
+        stored = {name: _overrides(base, name, values, keys) for name, values in sorted(records.items())}
         # A point is known by its config, however its values are written and whichever keys were varied then.
         names = {dump_config(base.load(*overrides)): name for name, overrides in stored.items()}
         taken, wanted, new = {path.name.lower() for path in entries(folder)}, {}, {}
@@ -54,14 +55,22 @@ class Grid:
                 new[folder / names[identity]] = values
             wanted[names[identity]] = base.trial(names[identity], point)
         earlier = [base.trial(name, overrides) for name, overrides in stored.items() if name not in wanted]
-        keys = dict.fromkeys([*axes, *(key for values in records.values() for key in values)])
-        return cls(folder, list(keys), list(wanted.values()), earlier, new)
+        return cls(folder, keys, list(wanted.values()), [trial for trial in earlier if trial.stored_config()], new)
 
     def create(self) -> None:
         RunFolder(self.folder).create()
         for path, values in self.new.items():
             text = json.dumps({"format_version": FORMAT_VERSION, "overrides": values}, indent=1) + "\n"
             write_folder(path, lambda draft, text=text: (draft / RECORD).write_text(text))  # type: ignore[misc]
+
+
+def _overrides(base: BaseConfig, name: str, record: Values, keys: Sequence[str]) -> list[str]:
+    """Those of an earlier trial. It keeps the values that it trained with for the keys that other trials vary."""
+    overrides = [as_override(*item) for item in record.items()]
+    if not (trained := (trial := base.trial(name, overrides)).stored_config()):
+        return overrides
+    changed = (key for key in keys if key not in record and value_at(trained, key) != value_at(trial.config, key))
+    return [*(as_override(key, value_at(trained, key)) for key in changed), *overrides]
 
 
 def _axes(varied: Sequence[str]) -> dict[str, list[str]]:
@@ -92,7 +101,8 @@ def value_at(config: Config, key: str) -> Any:
 
     value = find(config.model_dump(mode="json"))
     if isinstance(value, dict | list):
-        return find(config.model_dump(mode="json", exclude_defaults=True)) or type(value)()
+        stated = find(config.model_dump(mode="json", exclude_defaults=True))
+        return stated or ({} if isinstance(value, dict) else value)
     return value
 
 

@@ -24,7 +24,7 @@ from framework.tuning.scaling_law import (
     Law,
     fit_law,
 )
-from framework.tuning.trials import BaseConfig, TrialResult, choose_metric, failures
+from framework.tuning.trials import BaseConfig, TrialResult, choose_metric, troubles
 from framework.units import count
 
 _LEAST_WIDTHS, _LEAST_RUNS = 3, 7
@@ -132,7 +132,7 @@ class Ladder:
 
     @property
     def warnings(self) -> list[str]:
-        found = [*failures(self.results), *self.notes]
+        found = [*troubles(self.results), *self.notes]
         if not self.plan.config.model.base_width:
             found.append("Without model.base_width every width has one learning rate, which suits only some of them.")
         rows = (point.result.metrics for point in self.points)

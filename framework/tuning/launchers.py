@@ -4,11 +4,13 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from framework.cluster.stop_cause import StopCause
 from framework.distributed.spawn import spawn
+from framework.errors import RunError
 from framework.logs import counted
 from framework.planning.preflight import check
 from framework.tuning.trials import Trial, TrialResult
@@ -36,7 +38,8 @@ class Local:
     def __call__(self, trials: Sequence[Trial], create: Callable[[], None] = lambda: None) -> None:
         waiting = [trial for trial in trials if _is_ours(TrialResult.of(trial))]
         for trial in [] if self._stopped else waiting:
-            check(trial.config, 1, self.ranks)
+            with suppress(RunError):  # A trial whose files are damaged fails in its turn, and says so then.
+                check(trial.config, 1, self.ranks)
         create()
         while waiting and not self._stopped:
             results = (TrialResult.of(trial) for trial in waiting)

@@ -108,8 +108,8 @@ def _rungs_of(base: BaseConfig, width: int, parameters: int, budgets: Sequence[f
     name = f"width-{width}_trunk"
     stored = base.trial(name, ()).stored_config()
     # The runs share their warmup. One in % is of the shortest budget that the trunk began with.
-    settled = stored if stored and config.schedule.warmup.unit == "%" else config
-    warmup = timeline.steps(settled.schedule.warmup, "schedule.warmup", lengths[0])
+    warmups = [timeline.steps(config.schedule.warmup, "schedule.warmup", length) for length in lengths]
+    warmup = next((each for each in warmups if stored and each == stored.schedule.warmup.amount), warmups[0])
     if warmup >= lengths[0]:
         raise UserError(
             f"At width {width}, {budgets[0]:g} tokens per parameter are {counted(lengths[0], 'step')}, which leaves "

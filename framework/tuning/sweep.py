@@ -13,7 +13,7 @@ from framework.report.comparison import Comparison, Curve, Table, plot
 from framework.report.figures import Figure
 from framework.tuning.grid import Grid, label, value_at
 from framework.tuning.launchers import Launcher
-from framework.tuning.trials import BaseConfig, TrialResult, choose_metric, failures
+from framework.tuning.trials import BaseConfig, TrialResult, choose_metric, troubles
 
 _WITHOUT_A_BEST_VALUE = ("run.seed",)
 _FAR_WORSE = 1.25
@@ -50,16 +50,14 @@ class Ranking:
 
     @property
     def warnings(self) -> list[str]:
-        return [*failures(self.results), *self.notes, *self._edges()]
+        return [*troubles(self.results), *self.notes, *self._edges()]
 
     def _edges(self) -> Iterator[str]:
-        """A value that diverged has been tried. One that is still to train has not, but may yet be the best."""
-        if self.results[0].loss(self.metric) is None or not all(
-            each.is_over or each.state == "failed" for each in self.results
-        ):
+        """A value that diverged has been tried. One that is about to train has not, but may yet be the best."""
+        if self.results[0].loss(self.metric) is None or any(each.is_active for each in self.results):
             return
         for key, values in self.values.items():
-            numbers = _as_numbers(values)
+            numbers = _as_numbers([value for value, each in zip(values, self.results, strict=True) if each.is_over])
             if not numbers or len(set(numbers)) < 2 or key in _WITHOUT_A_BEST_VALUE:
                 continue
             if side := {min(numbers): "lowest", max(numbers): "highest", 0: ""}.get(numbers[0]):

@@ -2,11 +2,12 @@
 
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from framework.checkpoint.compatibility import result_changes
+from framework.checkpoint.manifest import Checkpoint, checkpoints_in
 from framework.cluster.status import status_of
 from framework.cluster.stop_cause import StopCause
 from framework.config import Config, load_config
@@ -92,10 +93,10 @@ class TrialResult:
     @classmethod
     def of(cls, trial: Trial) -> Self:
         status, cause = status_of(trial.folder), trial.folder.read_status().get("cause")
-        state, stored = status.state or NOT_STARTED, trial.stored_config()
+        state, reason, stored = status.state or NOT_STARTED, status.reason, trial.stored_config()
         if state == "finished" and stored and stored.train.duration != trial.config.train.duration:
-            state = "stopped"  # A ladder's trunk grows with its budgets.
-        return cls(trial, state, status.reason, cause, status.job, trial.folder.metrics.last(lambda _: True)[1])
+            state, reason = "stopped", "its budget has grown"  # As a ladder's trunk does.
+        return cls(trial, state, reason, cause, status.job, trial.folder.metrics.last(lambda _: True)[1])
 
     @property
     def diverged(self) -> bool:
@@ -126,10 +127,36 @@ def choose_metric(results: Sequence[TrialResult]) -> tuple[str, list[str]]:
     finished = [result for result in results if result.state == "finished"]
     if not all("eval/loss" in result.metrics for result in finished):
         return "train/loss", ["Without data.validation the runs are compared by train/loss, which is noisy."]
-    shares_tokens = len({result.trial.config.tokenizer.model_dump_json() for result in finished}) <= 1
+    configs = [result.trial.config for result in finished]
+    texts = {_validation_text(config) for config in configs}
+    notes = (
+        ["The runs are validated on different text. Give them the same data.validation.sources."]
+        if len(texts) > 1
+        else []
+    )
+    tokenizers = {digest for result in finished if (digest := _tokenizer_of(result.trial.folder))}
     has_bytes = all("eval/bits_per_byte" in result.metrics for result in finished)
-    return "eval/bits_per_byte" if has_bytes and not shares_tokens else "eval/loss", []
+    return "eval/bits_per_byte" if has_bytes and len(tokenizers) > 1 else "eval/loss", notes
 
 
-def failures(results: Iterable[TrialResult]) -> list[str]:
-    return [f"{each.trial.name} {each.shown_state}: {each.reason}" for each in results if each.state == "failed"]
+def _validation_text(config: Config) -> str:
+    data = config.data
+    sources = [
+        source.model_dump(exclude={"name", "weight"})
+        for source in (data.validation_sources or data.training_sources).values()
+    ]
+    return repr((sources, data.validation and data.validation.fraction, config.eval.max_tokens))
+
+
+def _tokenizer_of(folder: RunFolder) -> str | None:
+    """The fingerprint of its tokenizer, unless a user has deleted the checkpoints."""
+    saved = checkpoints_in(folder.checkpoints)
+    return json.dumps(Checkpoint.find(saved[-1]).manifest["identity"].get("tokenizer")) if saved else None
+
+
+def troubles(results: Iterable[TrialResult]) -> Iterator[str]:
+    for result in results:
+        if result.state in ("failed", "stopped"):
+            yield f"{result.trial.name} {result.shown_state}: {result.reason}"
+        elif result.state == "finished" and result.metrics.get("train/grad_norm", 0) is None:
+            yield f"{result.trial.name} may have diverged, since its last gradient was not finite."

@@ -39,6 +39,7 @@ ENDINGS = [
     (stopped(StopCause.TIME_LIMIT, "run.time_limit is 2 h"), "queued"),
     (replace(CRASHED, warned=True, slurm=SchedulerState("COMPLETING", "TimeLimit")), "queued"),
     (CRASHED, "queued"),
+    (replace(CRASHED, status={"state": "failed", "cause": StopCause.DIVERGENCE}), "queued"),  # A bad GPU does that too.
     (STOPPED, "stopped"),
     (stopped(StopCause.STOP_FILE, "STOP says: rank 3 got SIGBUS, so look at its node"), "stopped"),
     (stopped(StopCause.STEP, "run.stop_after_step is 5"), "stopped"),

@@ -16,6 +16,7 @@ MIXTURE = (
     "model.config={model_type: mixtral, hidden_size: 12, intermediate_size: 20, num_hidden_layers: 2}",
     *(f"model.config.{key}" for key in ("num_attention_heads=3", "num_key_value_heads=1", "num_local_experts=3")),
     *("optimizer.name=muon", "optimizer.muon_lr_ratio=2", "train.duration=5"),
+    "optimizer.groups=[{match: '*.self_attn.*', lr_ratio: 0.5}]",  # DeepSpeed steps each group on its own.
     "train.micro_batch_size=3",  # Experts are balanced within each micro-batch.
 )
 

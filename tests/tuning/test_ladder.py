@@ -1,7 +1,7 @@
 """`pretrain ladder`."""
 
 import pytest
-from commands import figures, pretrain, refusal
+from commands import call, figures, pretrain, refusal
 from pages import Page
 from runs import FIXTURES, TINY, curve, metrics, train, weights
 from torch.testing import assert_close
@@ -65,6 +65,19 @@ def test_a_ladder_takes_more_budgets_later_and_says_what_a_fit_needs(ladder, tin
         assert_equals_a_separate_run(run, tiny)
     assert len(started_trials) == 6 and found["fit"] is None and "A fit needs 7" in found["warnings"][-1]
     assert "optimizer.lr was" in refusal(*ladder, "optimizer.lr=1", "--widths=6", "--tokens-per-parameter=1")
+
+
+def test_a_warmup_in_percent_cannot_change_and_a_ladder_that_only_diverges_fails(ladder, started_trials):
+    command = [
+        *ladder,
+        "--widths=6",
+        "--tokens-per-parameter=2",
+        "optimizer.lr=1e30",
+        "stability.max_nonfinite_steps=1",
+    ]
+    status, _, err = call([*command, "schedule.warmup=20%"])
+    assert status == 1 and "Every run diverged" in err
+    assert "schedule.warmup was" in refusal(*command, "schedule.warmup=60%")
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,7 @@ def config_in(folder):
 def test_each_trial_equals_the_run_made_alone_and_the_best_is_first(sweep, tiny, tmp_path, started_trials):
     cache = f"data.cache_dir={tmp_path / 'tokens'}"
     found = figures(*sweep, cache, RATES, "--vary=optimizer.betas=[[0.9, 0.95], [0.5, 0.9]]")
+    assert figures(*sweep, cache, RATES)["trials"] == found["trials"] and len(started_trials) == 4
     losses = [trial["metrics"]["eval/loss"] for trial in found["trials"]]
     assert losses == sorted(set(losses)) and len(losses) == 4
     for index, trial in enumerate(found["trials"][::3]):
@@ -68,6 +69,29 @@ def test_a_trial_that_crashes_leaves_the_others_and_is_tried_again(sweep, tmp_pa
     broken.write_text(corpus.read_text())
     assert pretrain(*command).count("finished") == 2
     assert len(started_trials) == 3
+
+
+def test_keys_are_tuned_one_after_another_in_one_folder(sweep, started_trials):
+    sweep.append("train.duration=2")
+    pretrain(*sweep, "--vary=optimizer.lr=[1e-3]")
+    pretrain(*sweep, "optimizer.lr=1e-2", "--vary=optimizer.weight_decay=[0.5]")
+    trials = figures(*sweep, "optimizer.weight_decay=0.5", RATES)["trials"]
+    assert {tuple(trial["overrides"].values()) for trial in trials} == {(1e-3, 0.1), (1e-2, 0.5), (1e-3, 0.5)}
+    assert len(started_trials) == 3
+
+
+def test_a_stopped_trial_and_one_that_ends_on_nan_are_named_and_hide_no_edge(sweep, started_trials):
+    sweep.append("train.duration=3")
+    (warning,) = figures(*sweep, "run.stop_after_step=1", "--vary=optimizer.lr=[1e-4]")["warnings"]
+    assert warning == "lr-0.0001 stopped: run.stop_after_step is 1"
+    blown, _, edge = figures(*sweep, "--vary=optimizer.lr=[1e-2, 1e30]")["warnings"]
+    assert "lr-1e30 may have diverged" in blown and "0.01, is the lowest" in edge
+
+
+def test_other_tokens_are_compared_by_bytes_and_other_text_gets_a_warning(sweep, corpus, tmp_path, started_trials):
+    (other := tmp_path / "other.jsonl").write_text(corpus.read_text().replace("cat", "yak"))
+    found = figures(*sweep, "train.duration=2", f"--vary=data.sources.0.path=[{corpus}, {other}]")
+    assert found["metric"] == "eval/bits_per_byte" and "validated on different text" in found["warnings"][0]
 
 
 def test_trials_with_other_settings_are_not_ranked_together(sweep, started_trials):
