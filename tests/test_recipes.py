@@ -143,6 +143,7 @@ def test_the_large_recipes_train_on_their_axes(tmp_path, recipe, ranks, layout):
     [
         ("llama-7b", 32000, 6_738_415_616),
         ("llama-1gpu", 32000, 341_099_520),
+        ("starter", 50257, 35_397_376),
         ("llama-70b", 128256, 70_553_706_496),
         ("moe-30b", 151936, 30_532_122_624),
     ],
