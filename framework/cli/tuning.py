@@ -121,7 +121,7 @@ def _tune(
         log.warning("%s", warning)
     if local.crashed:
         raise RunError(f"These runs failed, and the same command tries them again: {', '.join(local.crashed)}")
-    begun = [result for result in outcome.results if result.trial.stored_config() or result.is_active]
+    begun = [result for result in outcome.results if result.trial.has_begun or result.is_active]
     if begun and all(result.diverged for result in begun):
         raise RunError("Every run diverged")
 

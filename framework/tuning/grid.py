@@ -55,7 +55,7 @@ class Grid:
                 new[folder / names[identity]] = values
             wanted[names[identity]] = base.trial(names[identity], point)
         earlier = [base.trial(name, overrides) for name, overrides in stored.items() if name not in wanted]
-        return cls(folder, keys, list(wanted.values()), [trial for trial in earlier if trial.stored_config()], new)
+        return cls(folder, keys, list(wanted.values()), [trial for trial in earlier if trial.has_begun], new)
 
     def create(self) -> None:
         RunFolder(self.folder).create()

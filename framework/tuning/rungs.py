@@ -74,7 +74,7 @@ class LadderPlan:
         rungs = [
             rung
             for width, model in zip(widths, models, strict=True)
-            for rung in _rungs_of(base, width, model.num_parameters(), budgets)
+            for rung in _rungs_of(base, config, width, model.num_parameters(), budgets)
         ]
         return cls(config, rungs, width_step(models[0].config))
 
@@ -101,8 +101,7 @@ def _check(config: Config) -> None:
         raise UserError("A ladder's runs share a trunk, so data.stages cannot start in %. Give the starts in tokens.")
 
 
-def _rungs_of(base: BaseConfig, width: int, parameters: int, budgets: Sequence[float]) -> list[Rung]:
-    config = base.load()
+def _rungs_of(base: BaseConfig, config: Config, width: int, parameters: int, budgets: Sequence[float]) -> list[Rung]:
     timeline = Timeline((StepRates(config.train.global_batch_size * config.data.seq_len, None, None),))
     lengths = [timeline.steps(Span(budget * parameters, "tokens"), "--tokens-per-parameter") for budget in budgets]
     name = f"width-{width}_trunk"

@@ -66,9 +66,13 @@ class Trial:
     def name(self) -> str:
         return self.config.run.dir.name
 
+    @property
+    def has_begun(self) -> bool:
+        return exists(self.folder.config)
+
     def stored_config(self) -> Config | None:
         """The config with which it last trained."""
-        return load_config(self.folder.config) if exists(self.folder.config) else None
+        return load_config(self.folder.config) if self.has_begun else None
 
     def refuse_changes(self, *free_keys: str) -> None:
         """A trial that trained with other settings cannot be compared with the rest."""
@@ -93,8 +97,12 @@ class TrialResult:
     @classmethod
     def of(cls, trial: Trial) -> Self:
         status, cause = status_of(trial.folder), trial.folder.read_status().get("cause")
-        state, reason, stored = status.state or NOT_STARTED, status.reason, trial.stored_config()
-        if state == "finished" and stored and stored.train.duration != trial.config.train.duration:
+        state, reason = status.state or NOT_STARTED, status.reason
+        if (
+            state == "finished"
+            and (stored := trial.stored_config())
+            and stored.train.duration != trial.config.train.duration
+        ):
             state, reason = "stopped", "its budget has grown"  # As a ladder's trunk does.
         return cls(trial, state, reason, cause, status.job, trial.folder.metrics.last(lambda _: True)[1])
 
@@ -127,13 +135,9 @@ def choose_metric(results: Sequence[TrialResult]) -> tuple[str, list[str]]:
     finished = [result for result in results if result.state == "finished"]
     if not all("eval/loss" in result.metrics for result in finished):
         return "train/loss", ["Without data.validation the runs are compared by train/loss, which is noisy."]
-    configs = [result.trial.config for result in finished]
-    texts = {_validation_text(config) for config in configs}
-    notes = (
-        ["The runs are validated on different text. Give them the same data.validation.sources."]
-        if len(texts) > 1
-        else []
-    )
+    notes = []
+    if len({_validation_text(result.trial.config) for result in finished}) > 1:
+        notes.append("The runs are validated on different text. Give them the same data.validation.sources.")
     tokenizers = {digest for result in finished if (digest := _tokenizer_of(result.trial.folder))}
     has_bytes = all("eval/bits_per_byte" in result.metrics for result in finished)
     return "eval/bits_per_byte" if has_bytes and len(tokenizers) > 1 else "eval/loss", notes
@@ -151,7 +155,7 @@ def _validation_text(config: Config) -> str:
 def _tokenizer_of(folder: RunFolder) -> str | None:
     """The fingerprint of its tokenizer, unless a user has deleted the checkpoints."""
     saved = checkpoints_in(folder.checkpoints)
-    return json.dumps(Checkpoint.find(saved[-1]).manifest["identity"].get("tokenizer")) if saved else None
+    return json.dumps(Checkpoint.open(saved[-1]).manifest["identity"].get("tokenizer")) if saved else None
 
 
 def troubles(results: Iterable[TrialResult]) -> Iterator[str]:

@@ -3,7 +3,7 @@
 muP multiplies the logits by a constant, which a stock model cannot hold. Under Adam it is the same to scale the head's
 weights and their learning rate, or, where the head is tied, those of the last norm.
 
-Nothing here knows a family. The architecture is built small at two widths, and the two are compared.
+Nothing here knows a family. The architecture is built small at several widths, which are then compared.
 """
 
 import math
@@ -74,6 +74,8 @@ class WidthScaling:
 
     def rescaled(self, source: Source) -> Source:
         """A family's own initialisation may follow the width already, and that much is left out."""
+        if self.ratio == 1:
+            return source
         narrow, wide = (drawn(twin, 0) for twin in self._twins)
 
         def draw(part: str, names: list[str]) -> list[Tensor]:
@@ -84,7 +86,7 @@ class WidthScaling:
                     weight.add_(rule.offset).mul_(self.ratio ** (rule.init - own)).sub_(rule.offset)
             return weights
 
-        return source if self.ratio == 1 else draw
+        return draw
 
 
 def _power(narrow: float, wide: float) -> float:
