@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import uuid
 
 import environment  # noqa: F401
 import pytest
@@ -59,6 +60,22 @@ def trained(tmp_path_factory, corpus):
 def copy_of(trained, tmp_path):
     """`copy_of(kind)` is the folder of a copy of that run."""
     return lambda kind: shutil.copytree(trained(kind).run.dir, tmp_path / kind)
+
+
+@pytest.fixture(scope="session")
+def _s3_server():
+    from s3_server import S3Server
+
+    return S3Server()
+
+
+@pytest.fixture
+def s3(_s3_server):
+    """The server, with a new bucket at `s3.url`."""
+    _s3_server.fault, _s3_server.url = lambda request: None, f"s3://bucket-{uuid.uuid4().hex}"
+    _s3_server.client.create_bucket(Bucket=_s3_server.url.removeprefix("s3://"))
+    _s3_server.requests.clear()
+    return _s3_server
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from runs import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
-# DeepSpeed runs ninja as a program, and Accelerate's tracker imports tensorboard.
-USED_WITHOUT_AN_IMPORT = {"ninja", "tensorboard"}
+# DeepSpeed runs ninja as a program. Accelerate's tracker, fsspec and transformers import the others.
+USED_WITHOUT_AN_IMPORT = {"ninja", "tensorboard", "s3fs", "sentencepiece"}
 # These may not be installed, so their distributions cannot be looked up.
 OPTIONAL = {"backports": "backports-zstd", "deepspeed": "deepspeed", "lance": "pylance", "lm_eval": "lm-eval"}
 

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -15,6 +13,7 @@ from framework.config.values import Span
 from framework.distributed.world import World
 from framework.engine.shards import WeightShards
 from framework.progress import Progress, times_reached
+from framework.storage.remote import Location
 from framework.storage.run_folder import RunFolder
 
 
@@ -67,8 +66,8 @@ class Run:
     """It gives views of this rank's parts of the fp32 master weights."""
     metrics: dict[str, float] = field(default_factory=dict)
     """This step's own values, under their names in `metrics.jsonl`."""
-    checkpoint: Path | None = None
-    """The run's newest checkpoint."""
+    checkpoint: Location | None = None
+    """The run's newest checkpoint. It is in the mirror from a resume on an empty disk until the next save."""
     stopped: Stop | None = None
     """Why the job exits before the run's end."""
     before: Progress = field(default_factory=Progress)
@@ -135,5 +134,4 @@ class Run:
 
     def record(self, event: str, **facts: Any) -> None:
         if self.world.is_rank0:
-            now = datetime.now(UTC).isoformat(timespec="seconds")
-            self.folder.events.append({"step": self.step, "event": event, "time": now, **facts})
+            self.folder.record(event, **{"step": self.step} | facts)

@@ -56,7 +56,8 @@ class Stopping(Callback):
         self._check(run)
 
     def on_save(self, run: Run) -> None:
-        self._save_seconds = max(self._save_seconds, run.state.unlogged["checkpoint/write_seconds"])
+        seconds = sum(run.state.unlogged.get(f"checkpoint/{part}_seconds", 0) for part in ("write", "upload"))
+        self._save_seconds = max(self._save_seconds, seconds)
 
     def on_end(self, run: Run) -> None:
         if run.world.is_rank0 and not entries(self._stop_file):  # The next start names a folder with files in it.

@@ -2,11 +2,11 @@
 
 import logging
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
+from framework.checkpoint.config_changes import changes_under, config_changes, differences
 from framework.checkpoint.manifest import Checkpoint
 from framework.checkpoint.refusal import Cause, Remedy, refuse
 from framework.checkpoint.resume_point import ResumePoint
@@ -35,14 +35,6 @@ _DELIBERATE = (
     *("train.duration", "train.skip_steps", "train.z_loss", "train.precision", "model.fp8"),
     *("train.stages", "train.loss", "train.loss_args", "callbacks"),
 )
-# These change how a run computes or what it writes. Its result stays the same, but for rounding.
-_INCIDENTAL = (
-    *("run.dir", "run.stop_after_step", "run.time_limit", "run.step_timeout", "run.io_timeout"),
-    *("model.attention", "model.compile", "model.cuda_graphs", "model.chunked_loss", "model.gradient_checkpointing"),
-    *("train.micro_batch_size", "train.deepspeed", "train.deterministic", "train.tf32", "optimizer.implementation"),
-    *("eval.every", "eval.at_start", "eval.prompts", "eval.generation"),
-    *("data.cache_dir", "parallel", "checkpoint", "log"),
-)
 
 
 def check_config(point: ResumePoint, config: Config) -> None:
@@ -57,8 +49,8 @@ def config_causes(point: ResumePoint, config: Config) -> list[Cause]:
     old, pinned = checkpoint.config, PinnedStarts.of(point, config)
     if _name_of(old.optimizer.factory) != _name_of(config.optimizer.factory):
         fixed["optimizer.factory"] = Remedy.WEIGHTS
-    changes = _config_changes(old, config)
-    causes = [Cause(text, remedy) for key, remedy in fixed.items() for text in _under(changes, (key,))]
+    changes = config_changes(old, config)
+    causes = [Cause(text, remedy) for key, remedy in fixed.items() for text in changes_under(changes, (key,))]
     was, now = (
         [
             stage.model_dump(mode="json", exclude={"micro_batch_size"}) | {"start": pinned.start_of(stage)}
@@ -66,7 +58,7 @@ def config_causes(point: ResumePoint, config: Config) -> list[Cause]:
         ]
         for side in (old, config)
     )
-    for _, text in _differences(was, now, "train.stages."):
+    for _, text in differences(was, now, "train.stages."):
         causes.append(Cause(f"{text}, before step {checkpoint.step + 1}", Remedy.STAGE))
     duration = config.train.duration
     return causes + (_duration_causes(point, int(duration.amount)) if duration.unit == "steps" else [])
@@ -89,15 +81,8 @@ def _duration_causes(point: ResumePoint, total_steps: int) -> list[Cause]:
 
 
 def deliberate_changes(point: ResumePoint, config: Config) -> list[str]:
-    changes = _config_changes(point.continued.config, config) if point.continued else {}
-    return _under(changes, _DELIBERATE + _FREE_IN_A_BRANCH)
-
-
-def result_changes(old: Config, new: Config, free_keys: tuple[str, ...] = ()) -> list[str]:
-    """The differences between two configs that may change a run's final metrics."""
-    changes = _config_changes(old, new)
-    harmless = _under(changes, _INCIDENTAL + free_keys)
-    return [text for text in changes.values() if text not in harmless]
+    changes = config_changes(point.continued.config, config) if point.continued else {}
+    return changes_under(changes, _DELIBERATE + _FREE_IN_A_BRANCH)
 
 
 def identity_causes(point: ResumePoint, config: Config, identity: dict[str, Any], meta_model: nn.Module) -> list[Cause]:
@@ -150,7 +135,7 @@ def identity_changes(checkpoint: Checkpoint, part: str, identity: dict[str, Any]
         {key: without_secrets(item) if isinstance(item, dict) else item for key, item in side.items() if key in shared}
         for side in (old, identity)
     )
-    changes = dict(_differences(was, now, f"the {part}'s "))
+    changes = dict(differences(was, now, f"the {part}'s "))
     if changes.pop(f"the {part}'s parameter shapes", None) and not changes:  # A digest, which tells nobody anything.
         return [f"the {part}'s parameters have other names or shapes"]
     return list(changes.values())
@@ -204,27 +189,3 @@ def _warn_of_repeated_data(parent: Checkpoint, config: Config, corpus: dict[str,
             f"This run repeats its parent's data: it reads {', '.join(shared)} from sample 0, in the same order as the "
             f"parent did for {parent.step:,} steps. Change run.seed, or leave out run.init_weights_only to read on."
         )
-
-
-def _config_changes(old: Config, new: Config) -> dict[str, str]:
-    return dict(_differences(old.model_dump(mode="json"), new.model_dump(mode="json")))
-
-
-def _under(changes: dict[str, str], keys: tuple[str, ...]) -> list[str]:
-    return [text for key, text in changes.items() if f"{key}.".startswith(tuple(f"{k}." for k in keys))]
-
-
-def _differences(old: Any, new: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(old, list) and isinstance(new, list) and any(isinstance(item, dict) for item in old + new):
-        old, new = dict(enumerate(old)), dict(enumerate(new))
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in old | new:
-            yield from _differences(old.get(key), new.get(key), f"{prefix}{key}.")
-    elif old != new:
-        yield prefix[:-1], f"{prefix[:-1]} was {_shown(old)}, and is {_shown(new)}"
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, dict):
-        return str(value.get("path") or {key: item for key, item in value.items() if item not in (None, {})})
-    return "not set" if value is None else str(value)

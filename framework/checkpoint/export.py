@@ -25,6 +25,7 @@ from framework.model.structure import fill, meta_copy
 from framework.redaction import is_secret
 from framework.storage import hub
 from framework.storage.files import entries, exists, is_valid_json, read_bytes, write_folder
+from framework.storage.remote import Location
 from framework.storage.retry import retry_loading
 from framework.storage.run_folder import read_optional_json
 
@@ -145,7 +146,7 @@ def saves_itself(meta_model: nn.Module | None) -> bool:
     return hasattr(meta_model, "save_pretrained") and not isinstance(meta_model, PreTrainedModel)
 
 
-def provenance_of(folder: Path) -> dict[str, Any]:
+def provenance_of(folder: Location) -> dict[str, Any]:
     """Empty if `folder` is not an export of ours."""
     return read_optional_json(folder / PROVENANCE)
 

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,7 +12,9 @@ import xxhash
 from framework.config import Config
 from framework.config.loading import parse_config
 from framework.errors import RunError, UserError, first_line
-from framework.storage.files import entries, exists, read_bytes, write_text
+from framework.storage.files import L, entries, exists, read_bytes, write_text
+from framework.storage.remote import Location, RemotePath
+from framework.storage.retry import retry
 from framework.storage.run_folder import RunFolder
 
 FORMAT_VERSION = 2
@@ -22,7 +25,7 @@ class CorruptCheckpointError(RunError):
     """A checkpoint is not as it was written."""
 
 
-def damage(path: Path, cause: str) -> CorruptCheckpointError:
+def damage(path: Location, cause: str) -> CorruptCheckpointError:
     older = [other for other in checkpoints_in(path.parent) if (step_of(other) or 0) < (step_of(path) or 0)]
     hint = f" (the checkpoint before it is {older[-1]})" if older else ""
     return CorruptCheckpointError(f"{path} is damaged: {cause}{hint}")
@@ -30,11 +33,11 @@ def damage(path: Path, cause: str) -> CorruptCheckpointError:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    path: Path
+    path: Location
     manifest: dict[str, Any]
 
     @classmethod
-    def open(cls, path: Path) -> Self:
+    def open(cls, path: Location) -> Self:
         try:
             manifest = json.loads(read_bytes(path / MANIFEST))
             version = manifest["format_version"]
@@ -50,9 +53,9 @@ class Checkpoint:
         return cls(path, manifest)
 
     @classmethod
-    def find(cls, path: Path) -> Self:
+    def find(cls, path: Location) -> Self:
         """The checkpoint at `path`, or the newest of the run there."""
-        if not path.is_dir():
+        if not _is_dir(path):
             kept = ", ".join(other.name for other in checkpoints_in(path.parent)[-5:])
             hint = f". The newest there are {kept} (see checkpoint.keep)." if kept else ""
             raise UserError(f"{path} does not exist{hint}")
@@ -62,6 +65,11 @@ class Checkpoint:
     def step(self) -> int:
         return self.manifest["step"]
 
+    @cached_property
+    def files(self) -> list[str]:
+        """The names of the files that hold its tensors."""
+        return [entry if isinstance(entry, str) else entry["name"] for entry in self.manifest["files"]]
+
     @property
     def config(self) -> Config:
         """The config of the job that wrote it. A key that the schema has gained since then has its default."""
@@ -70,14 +78,20 @@ class Checkpoint:
         except UserError as error:
             raise UserError(f"{self.path} may be from a later release. Upgrade pretrain-framework. ({error})") from None
 
-    @property
+    @cached_property
     def run(self) -> RunFolder:
-        """The folder that has it in `checkpoints/`, which may be a link to another disk."""
+        """The folder that has it in `checkpoints/`, which may be a link to another disk, or a copy of its mirror's."""
+        if isinstance(self.path, RemotePath):
+            return RunFolder.copy_of(self.path.parent.parent)
         real = self.path.resolve()
         candidates = [self.path.absolute().parent.parent, real.parents[1], Path(self.manifest["config"]["run"]["dir"])]
         runs = (RunFolder(path.resolve()) for path in candidates)
         holders = (run for run in runs if (run.checkpoints / real.name).resolve() == real)
         return next(holders, RunFolder(real.parents[1]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A rank on another node cannot see this one's copy of a mirror."""
+        return type(self), (self.path, self.manifest)
 
 
 def write_manifest(folder: Path, content: dict[str, Any]) -> None:
@@ -98,22 +112,34 @@ def name_of(step: int) -> str:
     return f"step-{step:08d}"
 
 
-def step_of(path: Path) -> int | None:
+def rank_file_name(rank: int) -> str:
+    return f"rank-{rank:05d}.safetensors"
+
+
+def step_of(path: Location) -> int | None:
     match = re.fullmatch(r"step-(\d{8,})", path.name)
     return int(match[1]) if match else None
 
 
-def checkpoints_in(folder: Path) -> list[Path]:
-    """The checkpoints in `folder`, oldest first."""
+def step_folders(folder: L) -> list[L]:
     steps = {path: step for path in entries(folder) if (step := step_of(path)) is not None}
     return sorted(steps, key=steps.__getitem__)
 
 
-def checkpoints_at(path: Path) -> list[Path]:
+def checkpoints_in(folder: L) -> list[L]:
+    """The checkpoints in `folder`, oldest first. A mirror cannot rename a folder, so there the manifest comes last."""
+    return [path for path in step_folders(folder) if isinstance(path, Path) or exists(path / MANIFEST)]
+
+
+def checkpoints_at(path: Location) -> list[Location]:
     """The checkpoint at `path`, or those of the run there, oldest first."""
-    if exists(path / MANIFEST) or (path.is_dir() and step_of(path) is not None):
+    if exists(path / MANIFEST) or (step_of(path) is not None and _is_dir(path)):
         return [path]
-    if not (found := checkpoints_in(RunFolder(path).checkpoints)):
-        advice = ". It holds a model, which model.pretrained takes." if (path / "config.json").exists() else ""
+    if not (found := checkpoints_in(path / "checkpoints")):
+        advice = ". It holds a model, which model.pretrained takes." if exists(path / "config.json") else ""
         raise UserError(f"{path} is neither a checkpoint nor a run that has one{advice}")
     return found
+
+
+def _is_dir(path: Location) -> bool:
+    return retry(path.is_dir, f"look for {path}")

@@ -9,7 +9,6 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
@@ -18,6 +17,7 @@ from numpy.typing import NDArray
 
 from framework.checkpoint.manifest import damage
 from framework.checkpoint.tensors import BLOCK_BYTES, CHECKSUM_BYTES, DTYPES_BY_NAME
+from framework.storage.remote import Location
 from framework.storage.retry import retry
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ class RankFile:
     _checksums: bytes
     _header_bytes: int
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self._path = path
         self._file: BinaryIO | None = None
 
@@ -90,13 +90,13 @@ class RankFile:
 class BlockFile(RankFile):
     """Version 2. The file ends in the checksums of its blocks, and the manifest has that of those and the header."""
 
-    def __init__(self, folder: Path, entry: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Location, entry: Mapping[str, Any]) -> None:
         super().__init__(folder / entry["name"])
         self._entry, self.edges = entry, np.append(np.arange(0, entry["bytes"], BLOCK_BYTES), entry["bytes"]).data
         self._attempt(self._read_checksums)
 
     def _read_checksums(self, file: BinaryIO) -> None:
-        header = _read_header(file)
+        header = read_header(file)
         file.seek(len(header) + self._entry["bytes"])
         self._header_bytes, self._checksums = len(header), file.read(CHECKSUM_BYTES * (len(self.edges) - 1))
         if len(self._checksums) < CHECKSUM_BYTES * (len(self.edges) - 1):
@@ -108,14 +108,14 @@ class BlockFile(RankFile):
 class SliceFile(RankFile):
     """Version 1. The manifest has a checksum for each slice, and none for the header."""
 
-    def __init__(self, path: Path, slices: Sequence[tuple[str, str, int, str]]) -> None:
+    def __init__(self, path: Location, slices: Sequence[tuple[str, str, int, str]]) -> None:
         """Each slice has its key, type, length and checksum."""
         super().__init__(path)
         self._slices = slices
         self._attempt(self._locate)
 
     def _locate(self, file: BinaryIO) -> None:
-        header = _read_header(file)
+        header = read_header(file)
         try:
             entries = json.loads(header[8:])
             found = [(entries[key]["dtype"], *entries[key]["data_offsets"]) for key, *_ in self._slices]
@@ -137,10 +137,11 @@ class SliceFile(RankFile):
         return places
 
 
-def _read_header(file: BinaryIO) -> bytes:
+def read_header(file: BinaryIO) -> bytes:
     """The header's length, in 8 bytes, and its JSON."""
+    size = file.seek(0, os.SEEK_END)
     file.seek(0)
     length = int.from_bytes(prefix := file.read(8), "little")
-    if 8 + length > os.fstat(file.fileno()).st_size:
+    if 8 + length > size:
         raise ValueError("it is cut short")
     return prefix + file.read(length)

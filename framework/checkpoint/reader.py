@@ -81,9 +81,12 @@ class CheckpointReader:
         self._buffer = self._buffer.new_empty(0)
 
     def verify(self) -> None:
-        for number in range(len(self.checkpoint.manifest["files"])):
-            with closing(self._open(number)) as file:
-                file.verify(self._room)
+        for name in self.checkpoint.files:
+            self.verify_file(name)
+
+    def verify_file(self, name: str) -> None:
+        with closing(self._open(self.checkpoint.files.index(name))) as file:
+            file.verify(self._room)
 
     def _open(self, number: int) -> RankFile:
         manifest, folder = self.checkpoint.manifest, self.checkpoint.path

@@ -41,8 +41,8 @@ def refuse(point: ResumePoint, config: Config, causes: Sequence[Cause]) -> None:
 def _advice(point: ResumePoint, config: Config, causes: Sequence[Cause]) -> str:
     checkpoint, remedy = point.checkpoint, max(cause.remedy for cause in causes)
     assert checkpoint is not None
-    folders = (f"{config.run.dir}-{number}" for number in count(2))
-    folder = [f"run.dir={next(each for each in folders if not exists(Path(each)))}"] if point.is_own else []
+    suffix = next(f"-{number}" for number in count(2) if not exists(Path(f"{config.run.dir}-{number}")))
+    folder = overrides_for_sibling(config, suffix) if point.is_own else []
     parent = [f"run.init_from={checkpoint.path}"] if point.is_own else []
     schedule = ["schedule={name: linear}"] if config.schedule.name == "cooldown" else []
     weights_only = ["run.init_weights_only=false"] if config.run.init_weights_only else []
@@ -60,6 +60,12 @@ def _advice(point: ResumePoint, config: Config, causes: Sequence[Cause]) -> str:
         return _offer(f"branch at step {checkpoint.step}", [*folder, *parent, *weights_only, *overrides])
     advice = _offer(f"make the change a stage that follows step {checkpoint.step}", overrides)
     return advice + ("\nTo take only the weights instead, set run.init_weights_only=true." if point.is_branch else "")
+
+
+def overrides_for_sibling(config: Config, suffix: str) -> list[str]:
+    """Those that give another run of this config places of its own."""
+    places = {"run.dir": config.run.dir, "checkpoint.mirror": config.checkpoint.mirror}
+    return [f"{key}={place}{suffix}" for key, place in places.items() if place]
 
 
 def _offer(purpose: str, overrides: list[str]) -> str:

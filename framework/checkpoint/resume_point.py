@@ -1,20 +1,22 @@
 """The checkpoint that a job starts from: the run's newest, or else its parent's."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
 from framework.checkpoint.legacy import as_legacy
-from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, checkpoints_in
+from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, checkpoints_in, step_of
+from framework.checkpoint.mirror import Mirror, set_aside
 from framework.checkpoint.state import BEHAVIOUR_VERSION, State
 from framework.config import Config
 from framework.data.sources.readers.hub import pin_dataset
 from framework.errors import RunError, UserError
 from framework.storage import hub
-from framework.storage.files import exists, rename, write_text
+from framework.storage.files import L, exists, rename, write_text
+from framework.storage.remote import Location, RemotePath, locate
 from framework.storage.retry import retry
 from framework.storage.run_folder import RunFolder, read_optional_json
 
@@ -29,6 +31,13 @@ class ResumePoint:
     is_own: bool = False
     """Whether the checkpoint is the run's own, and not that of the parent in `run.init_from`."""
     weights_only: bool = False
+    own: tuple[Location, ...] = ()
+    """All of the run's checkpoints, oldest first. One on the disk comes after its copy in the mirror."""
+
+    @property
+    def is_mirrored(self) -> bool:
+        """Whether the job resumes from the run's mirror."""
+        return self.is_own and self.checkpoint is not None and isinstance(self.checkpoint.path, RemotePath)
 
     @property
     def continued(self) -> Checkpoint | None:
@@ -80,24 +89,31 @@ def find_and_pin(config: Config) -> ResumePoint:
 
 def find_resume_point(config: Config) -> ResumePoint:
     folder = RunFolder(config.run.dir)
-    if paths := checkpoints_in(folder.checkpoints):
-        return ResumePoint(newest_intact(paths, Checkpoint.open)[0], is_own=True)
-    if not exists(folder.final):
-        retry(lambda: _refuse_lost_checkpoints(folder), f"read {folder.path}")
+    local = checkpoints_in(folder.checkpoints)
+    mirrored = Mirror(config).checkpoints_beside(local) if config.checkpoint.mirror else []
+    if not (local or exists(folder.final)):
+        retry(lambda: _refuse_lost_checkpoints(folder, has_copy=bool(mirrored)), f"read {folder.path}")
+    if paths := oldest_first(mirrored, local):
+        return ResumePoint(newest_intact(paths, Checkpoint.open)[0], is_own=True, own=tuple(paths))
     if config.run.init_from is None:
         return ResumePoint()
     try:
-        return ResumePoint(Checkpoint.find(config.run.init_from), weights_only=config.run.init_weights_only)
+        return ResumePoint(Checkpoint.find(locate(config.run.init_from)), weights_only=config.run.init_weights_only)
     except UserError as error:
         raise UserError(f"run.init_from: {error}") from None
 
 
-def _refuse_lost_checkpoints(folder: RunFolder) -> None:
+def oldest_first(mirrored: Sequence[Location], local: Sequence[Location]) -> list[Location]:
+    return sorted([*mirrored, *local], key=lambda path: step_of(path) or 0)
+
+
+def _refuse_lost_checkpoints(folder: RunFolder, *, has_copy: bool) -> None:
     """A disk that is not mounted looks like a run that has yet to save."""
     place = folder.checkpoints
     is_dangling = place.is_symlink() and not place.exists()
     dangling = f"is a link to {place.readlink()}, which is not there" if is_dangling else ""
-    if saves := [row["step"] for row in folder.events if row.get("event") in ("checkpoint", "resume")]:
+    saves = [row["step"] for row in folder.events if row.get("event") in ("import", "checkpoint", "resume")]
+    if saves and not has_copy:
         raise RunError(
             f"The run has saved step {max(saves)}, but {place} {dangling or 'holds no checkpoint'}. Nothing was "
             "changed. Mount its disk, or restore a checkpoint. To start again from step 1 on purpose, choose another "
@@ -107,12 +123,12 @@ def _refuse_lost_checkpoints(folder: RunFolder) -> None:
         raise RunError(f"{place} {dangling}. Mount its disk, make that folder, or remove the link.")
 
 
-def newest_intact(paths: list[Path], load: Callable[[Path], T]) -> tuple[T, dict[Path, CorruptCheckpointError]]:
+def newest_intact(paths: Sequence[L], load: Callable[[L], T]) -> tuple[T, dict[L, CorruptCheckpointError]]:
     """Fall back from the newest checkpoint until one loads. The corrupt ones on the way are returned too.
 
     If all are corrupt they stay where they are, so that the next start cannot take the folder for a new run.
     """
-    corrupt: dict[Path, CorruptCheckpointError] = {}
+    corrupt: dict[L, CorruptCheckpointError] = {}
     for path in reversed(paths):
         try:
             return load(path), corrupt
@@ -122,6 +138,9 @@ def newest_intact(paths: list[Path], load: Callable[[Path], T]) -> tuple[T, dict
     raise RunError("\n  ".join(lines) + "\nRestore one from a backup, or choose a new run.dir to start again.")
 
 
-def quarantine(path: Path) -> Path:
+def quarantine(path: Location) -> str:
+    """Set a damaged checkpoint aside, and return its new name."""
+    if isinstance(path, RemotePath):
+        return set_aside(path)
     names = (path.with_name(f"damaged-{path.name}" + (f"-{count}" if count > 1 else "")) for count in range(1, 1000))
-    return rename(path, next(name for name in names if not exists(name)))
+    return rename(path, next(name for name in names if not exists(name))).name

@@ -3,6 +3,7 @@
 import logging
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -13,7 +14,8 @@ from framework.checkpoint.export_weights import SHARD_BYTES, ExportWeights, Writ
 from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, checkpoints_in, name_of, step_of
 from framework.config import Config
 from framework.distributed.world import World
-from framework.storage.files import entries, exists, fence, remove, remove_folder
+from framework.storage.files import L, entries, exists, fence, remove, remove_folder
+from framework.storage.remote import Location
 from framework.storage.retry import retry
 from framework.storage.run_folder import RunFolder
 
@@ -25,8 +27,7 @@ _MILESTONE = re.compile(r"step-\d+|chck_.*")
 class Retention:
     def __init__(self, config: Config, meta_model: nn.Module, dtype: torch.dtype) -> None:
         self._folder, self._meta_model, self._dtype = RunFolder(config.run.dir), meta_model, dtype
-        self._keep, self._rollback = config.checkpoint.keep, config.stability.rollback
-        self._kept_steps = set(config.checkpoint.keep_steps)
+        self._config = config
         self._merge = bool(config.model.lora and config.model.lora.merge)
         self._is_in_shards = not (config.model.lora or saves_itself(meta_model))
         self.exported_through = -1
@@ -34,7 +35,7 @@ class Retention:
         self.may_overlap_training = not saves_itself(meta_model)
         """A user's `save_pretrained` may draw from the generator that dropout uses."""
 
-    def export_and_rotate(self) -> None:
+    def export_and_rotate(self, in_use: Callable[[], Path | None]) -> None:
         """A kill loses no export, because each manifest lists those that are due, and deleting comes last."""
         paths = checkpoints_in(self._folder.checkpoints)
         claimed, done = set[str](), self.exported_through
@@ -42,8 +43,9 @@ class Retention:
             if (step_of(path) or 0) > done:
                 done = max(done, self._export_milestones(path, claimed))
         self.exported_through = max((step_of(path) or 0 for path in paths), default=-1)
-        for path in self._expendable(paths):
-            remove_folder(path)
+        for path in expendable(paths, self._config):
+            if path != in_use():
+                remove_folder(path)
 
     def _export_milestones(self, path: Path, claimed: set[str]) -> int:
         """It returns the manifest's `exported_through`, so that a start need not read the manifests before that.
@@ -63,20 +65,13 @@ class Retention:
             return -1
         return checkpoint.manifest.get("exported_through", -1)
 
-    def _expendable(self, paths: list[Path]) -> list[Path]:
-        old = [path for path in paths[: -self._keep] if step_of(path) not in self._kept_steps] if self._keep else []
-        if self._rollback and old:  # The next step may be a spike.
-            needed = rollback_target(paths, (step_of(paths[-1]) or 0) + 1 - self._rollback.skip_before)
-            old = [path for path in old if path != needed]
-        return old
-
     def delete_after(self, step: int) -> None:
         """Remove the milestones and the checkpoints of steps that will be taken again.
 
         After a kill in between, a checkpoint that is left still lists the milestones that are due from it.
         """
-        for path in entries(self._folder.exports):
-            if _MILESTONE.fullmatch(path.name) and provenance_of(path).get("step", 0) > step:
+        for path in milestones_in(self._folder.exports):
+            if provenance_of(path).get("step", 0) > step:
                 log.info("Removing %s, which comes from the steps that are undone", path)
                 remove_folder(path)
         for path in reversed(checkpoints_in(self._folder.checkpoints)):
@@ -84,9 +79,9 @@ class Retention:
                 remove_folder(path)
         self.exported_through = -1
 
-    def export_final(self, step: int, world: World, lease_id: str) -> None:
+    def export_final(self, path: Location, world: World, lease_id: str) -> None:
         """This is a collective call. All GPUs wait for this export, so each node writes some of its shards."""
-        checkpoint = world.run_on_rank0(lambda: Checkpoint.open(self._folder.checkpoints / name_of(step)))
+        checkpoint = world.run_on_rank0(lambda: Checkpoint.open(path))
         nodes, staging = len(set(world.hosts)), self._folder.path / f".shards.{lease_id}.tmp"
 
         def write_share() -> list[WrittenShard]:
@@ -117,7 +112,25 @@ class Retention:
         world.run_on_rank0(finish)
 
 
-def rollback_target(paths: list[Path], first_skipped: int) -> Path:
+def expendable(paths: list[L], config: Config) -> list[L]:
+    """The checkpoints that rotation deletes, on the disk or in the mirror."""
+    keep, kept_steps, rollback = config.checkpoint.keep, config.checkpoint.keep_steps, config.stability.rollback
+    old = [path for path in paths[:-keep] if step_of(path) not in kept_steps] if keep else []
+    if rollback and old:  # The next step may be a spike.
+        needed = rollback_target(paths, (step_of(paths[-1]) or 0) + 1 - rollback.skip_before)
+        old = [path for path in old if path != needed]
+    return old
+
+
+def milestones_in(exports: L) -> list[L]:
+    return [path for path in entries(exports) if _MILESTONE.fullmatch(path.name)]
+
+
+def earlier_final_name(checkpoint_name: str) -> str:
+    return f"final-{checkpoint_name}"
+
+
+def rollback_target(paths: list[L], first_skipped: int) -> L:
     """The newest checkpoint before a step, or else the oldest."""
     return next((path for path in reversed(paths) if (step_of(path) or 0) < first_skipped), paths[0])
 
@@ -133,7 +146,7 @@ def clear_drafts(folder: RunFolder) -> None:
 def keep_earlier_final(folder: RunFolder) -> None:
     """A run that is extended is no longer finished, but what it had finished as is kept."""
     if exists(folder.final):
-        kept = folder.exports / f"final-{name_of(provenance_of(folder.final).get('step', 0))}"
+        kept = folder.exports / earlier_final_name(name_of(provenance_of(folder.final).get("step", 0)))
         folder.exports.mkdir(exist_ok=True)
         if exists(kept):
             remove_folder(kept)

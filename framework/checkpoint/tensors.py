@@ -3,7 +3,7 @@
 import json
 import os
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,16 +34,21 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     _write(path, header, (bytes_of(tensors[name]) for name in order))
 
 
-def write_slices(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Write the tensors and, as a last one, the checksums of their blocks. It returns the manifest's entry."""
+def write_slices(
+    path: Path, tensors: Mapping[str, Tensor], read: Callable[[str], Iterable[Tensor]] | None = None
+) -> dict[str, Any]:
+    """Write the tensors and, as a last one, the checksums of their blocks. It returns the manifest's entry.
+
+    If `read` gives each one's values in pieces, the tensors may be on the meta device.
+    """
     size, checksums = sum(tensor.nbytes for tensor in tensors.values()), bytearray()
     room = torch.empty(CHECKSUM_BYTES * -(-size // BLOCK_BYTES), dtype=torch.uint8, device="meta")
     header, order = _header({**tensors, "checksums": room})
 
     def content() -> Iterator[Any]:
         block, filled = xxhash.xxh3_64(), 0
-        for name in order[:-1]:
-            yield (rest := bytes_of(tensors[name]))
+        for piece in (piece for name in order[:-1] for piece in (read(name) if read else [tensors[name]])):
+            yield (rest := bytes_of(piece))
             while len(rest) >= BLOCK_BYTES - filled:
                 block.update(rest[: BLOCK_BYTES - filled])
                 checksums.extend(block.digest())

@@ -1,10 +1,9 @@
 """Checking what a run has stored, its checkpoints and its tokens, against their checksums."""
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from framework.checkpoint.legacy import warn_if_scrambled
-from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, checkpoints_at
+from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, checkpoints_at, checkpoints_in
 from framework.checkpoint.reader import CheckpointReader
 from framework.checkpoint.resume_point import ResumePoint
 from framework.data.encoder import Encoder
@@ -14,9 +13,10 @@ from framework.errors import RunError
 from framework.model.building.architecture import has_tokenizer
 from framework.model.tokenizer import load_tokenizer
 from framework.storage import hub
+from framework.storage.remote import Location
 
 
-def verify_run(path: Path, say: Callable[[object], None]) -> None:
+def verify_run(path: Location, say: Callable[[object], None]) -> None:
     """`path` is a run or one checkpoint. Each finding goes to `say`, and any damage is raised at the end."""
     paths, damaged, newest = checkpoints_at(path), 0, None
     for folder in paths:
@@ -25,8 +25,9 @@ def verify_run(path: Path, say: Callable[[object], None]) -> None:
             say(f"{folder} is intact")
             warn_if_scrambled(newest)
         except CorruptCheckpointError as damage:
-            say(damage if folder.exists() else f"{folder} was deleted by the running job")
-            damaged += folder.exists()
+            is_there = paths == [path] or folder in checkpoints_in(folder.parent)
+            say(damage if is_there else f"{folder} was deleted by the running job")
+            damaged += is_there
     problems = [f"Damaged checkpoints: {damaged} of {len(paths)}"] if damaged else []
     if newest and paths != [path]:
         problems += [f"The tokens of {name} are damaged" for name in _damaged_sources(newest, say)]

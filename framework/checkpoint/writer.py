@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from framework.checkpoint.index import RankIndex, in_file_order, index_of_rank, merge_indexes
-from framework.checkpoint.manifest import name_of, write_manifest
+from framework.checkpoint.manifest import name_of, rank_file_name, write_manifest
 from framework.checkpoint.tensors import write_slices
 from framework.distributed.world import World
 from framework.engine import TensorShard
@@ -90,7 +90,7 @@ class CheckpointWriter:
         return in_background(work)
 
     def _write(self, tensors: dict[str, Tensor]) -> Written:
-        path = self._draft / f"rank-{self._world.rank:05d}.safetensors"
+        path = self._draft / rank_file_name(self._world.rank)
 
         def attempt() -> Written:
             fence()
@@ -111,7 +111,7 @@ class CheckpointWriter:
 
     def _publish(self, header: dict[str, Any], written: list[Written]) -> SavedCheckpoint:
         files, sizes, indexes = zip(*written, strict=True)
-        content = {"step": self._step, **header, "files": files, **merge_indexes(self._shards, indexes)}
+        content = {**header, "files": files, **merge_indexes(self._shards, indexes)}
         path = self._folder / name_of(self._step)
         try:
             write_manifest(self._draft, content)

@@ -19,6 +19,7 @@ from . import (
     evaluate,
     export,
     generate,
+    importing,
     inspect,
     keep_alive,
     plan,
@@ -51,6 +52,7 @@ app.command()(replay.replay)
 app.command("eval")(evaluate.evaluate)
 app.command()(generate.generate)
 app.command()(export.export)
+app.command("import")(importing.import_checkpoint)
 
 
 def _print_version(asked: bool) -> None:

@@ -9,10 +9,14 @@ import typer
 from framework.cli.arguments import output_path
 from framework.cli.output import library_output_to_stderr, say
 from framework.errors import UserError
+from framework.storage.files import exists, is_url
+from framework.storage.remote import locate
 
 Sources = Annotated[
     list[str],
-    typer.Argument(metavar="RUN_DIR... [key=value ...]", help="A run, or a checkpoint. Several are averaged."),
+    typer.Argument(
+        metavar="RUN_DIR... [key=value ...]", help="A run, its mirror or a checkpoint. Several are averaged."
+    ),
 ]
 Out = Annotated[
     Path | None,
@@ -34,12 +38,12 @@ def export(
 ) -> None:
     """Turn checkpoints into a Hugging Face folder."""
     shard_bytes = _parse_size(shard_size)
-    paths = [Path(word) for word in arguments if "=" not in word or Path(word).exists()]
+    overrides = [word for word in arguments if "=" in word and not (is_url(word) or Path(word).exists())]
+    paths = [locate(word) for word in arguments if word not in overrides]
     if not paths:
         raise UserError("Name the run or the checkpoint to export")
-    if len(paths) > 1 and not paths[-1].exists():
+    if len(paths) > 1 and not exists(paths[-1]):
         raise UserError(f"{paths[-1]} does not exist. If it is the folder to write, put --out before it.")
-    overrides = [word for word in arguments if Path(word) not in paths]
 
     from framework.inference.export import choose_checkpoints, export_checkpoints
 

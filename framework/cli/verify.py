@@ -1,15 +1,17 @@
 """`pretrain verify`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from framework.cli.output import say
+from framework.storage.remote import locate
+
+RunDir = Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run's folder or mirror, or one checkpoint.")]
 
 
-def verify(path: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run's folder, or one checkpoint.")]) -> None:
+def verify(path: RunDir) -> None:
     """Check every checkpoint, and a run's tokens, against their checksums. Nothing is changed."""
     from framework.checkpoint.verify import verify_run
 
-    verify_run(path, say)
+    verify_run(locate(path), say)

@@ -15,12 +15,14 @@ from framework.config.values import (
     Count,
     Duration,
     Fraction,
+    FsspecUrl,
     Glob,
     Interval,
     LegacyAwareSection,
     LocalPath,
     NameOrPath,
     NonNegativeInt,
+    PathOrUrl,
     Period,
     Positive,
     Section,
@@ -30,6 +32,7 @@ from framework.config.values import (
     Time,
     null_is_empty,
 )
+from framework.storage.remote import remote_path
 
 Width = Annotated[Count, Field(le=limits.WIDTH)]
 
@@ -43,8 +46,9 @@ class RunConfig(Section):
     """Save after this step and exit with status 0. The learning-rate schedule is not affected."""
     time_limit: Time | None = None
     """A wall-clock limit, such as `23.5 h`. The run saves and exits early enough to stay within it."""
-    init_from: LocalPath | None = None
-    """A checkpoint, or a run's folder, to branch from. It is used only until this run has its own checkpoint."""
+    init_from: PathOrUrl | None = None
+    """A checkpoint or a run to branch from, as a path or a mirror's URL. It is used only until this run has its own
+    checkpoint."""
     init_weights_only: bool = False
     """Load only the weights from `init_from`, and start at step 1 with a new optimizer."""
     step_timeout: Time = Span(10, "min")
@@ -179,6 +183,9 @@ class CheckpointConfig(Section):
     """Also export a model at this interval."""
     export_precision: Precision | None = None
     """The precision of exports. The default is the training precision."""
+    mirror: FsspecUrl | None = None
+    """An fsspec URL, such as `s3://bucket/run`, to which the run is [copied](mirror.md) in the background. On an empty
+    disk the run resumes from there."""
 
     @property
     def most_kept(self) -> int | None:
@@ -312,6 +319,13 @@ class Config(Section):
             raise ValueError("run.init_weights_only needs run.init_from")
         if self.schedule.name == "cooldown" and (not self.run.init_from or self.run.init_weights_only):
             raise ValueError("the schedule 'cooldown' continues from a checkpoint: set run.init_from")
+        return self
+
+    @model_validator(mode="after")
+    def _check_mirror(self) -> Self:
+        url = self.checkpoint.mirror and remote_path(self.checkpoint.mirror, "checkpoint.mirror").url
+        if url and url.startswith("file://") and Path(url[7:]).resolve().is_relative_to(self.run.dir.resolve()):
+            raise ValueError("checkpoint.mirror is inside run.dir, and would be lost with it: name another place")
         return self
 
     @model_validator(mode="after")

@@ -24,7 +24,8 @@ from pydantic import (
 from framework import limits
 from framework.errors import UserError
 from framework.redaction import redact, without_secrets
-from framework.storage.files import local_path
+from framework.storage.files import is_url, local_path
+from framework.storage.remote import remote_path
 
 # pydantic has no type for these: its ByteSize reads `2.5B` as two bytes.
 NUMBER = r"(?P<digits>[-+]?(?:\d[\d_]{0,99}(?:\.[\d_]{0,99})?|\.\d{1,99})(?:[eE][-+]?\d{1,3})?)(?P<scale>[kKMBT]?)"
@@ -116,6 +117,20 @@ def _local_path(value: Any) -> Any:
         raise ValueError(str(error)) from None
 
 
+def _fsspec_url(value: str) -> str:
+    try:
+        remote_path(value, "it")
+    except UserError as error:
+        raise ValueError(str(error)) from None
+    return value.rstrip("/") or value
+
+
+def _path_or_url(value: Any) -> Path | str:
+    if not isinstance(value, str | Path):
+        raise ValueError("expected a path or a URL")
+    return _fsspec_url(str(value)) if is_url(value) else _local_path(value)
+
+
 _dump_span = PlainSerializer(lambda span: int(span.amount) if span.unit == "steps" else str(span))
 _number = BeforeValidator(parse_number)
 
@@ -135,6 +150,8 @@ Glob = Annotated[str, Field(min_length=1)]
 null_is_empty = BeforeValidator(lambda items: () if items is None else items)
 Switch = Literal["auto"] | bool
 LocalPath = Annotated[Path, BeforeValidator(_local_path)]
+FsspecUrl = Annotated[str, Field(min_length=1), AfterValidator(_fsspec_url)]
+PathOrUrl = Annotated[Path | str, PlainValidator(_path_or_url), PlainSerializer(str, when_used="json")]
 # A config is stored and printed only in JSON mode, so these serializers keep its credentials out of every file.
 Url = Annotated[str, PlainSerializer(redact, when_used="json")]
 NameOrPath = Annotated[Url, AfterValidator(os.path.expanduser)]

@@ -15,15 +15,15 @@ from framework.errors import RunError, UserError
 from framework.inference.load import builder_of, tokenizer_of
 from framework.inference.model_source import BUILDING_KEYS, ModelSource
 from framework.model.structure import without_weights
-from framework.storage.run_folder import RunFolder
+from framework.storage.remote import Location
 
 log = logging.getLogger(__name__)
 
 
-def choose_checkpoints(paths: Sequence[Path], newest: int | None) -> list[Checkpoint]:
+def choose_checkpoints(paths: Sequence[Location], newest: int | None) -> list[Checkpoint]:
     """Those at `paths`, or the `newest` of the one run there. Oldest first."""
     if newest:
-        found = checkpoints_in(RunFolder(paths[0]).checkpoints)
+        found = checkpoints_in(paths[0] / "checkpoints")
         if len(paths) > 1 or not found:
             raise UserError("--average takes the newest checkpoints of one run: name its folder, and nothing else")
         if len(found) < newest:
@@ -52,7 +52,8 @@ def export_checkpoints(
     if merge and not is_adapter:
         raise UserError("--merge folds an adapter into its base model, but this run has no model.lora")
     words = [merge and "merged", len(checkpoints) > 1 and f"mean-of-{len(checkpoints)}", name_of(last.step), precision]
-    destination = destination or last.run.exports / "-".join(word for word in words if isinstance(word, str))
+    exports = last.run.exports if isinstance(last.path, Path) else Path()
+    destination = destination or exports / "-".join(word for word in words if isinstance(word, str))
     if destination.is_symlink() or (destination.exists() and (destination.is_file() or any(destination.iterdir()))):
         raise UserError(f"{destination} exists, and is left as it is. Remove it, or name another folder with --out.")
     precision = precision or last.config.checkpoint.export_precision or last.manifest["precision"]

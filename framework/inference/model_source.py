@@ -14,6 +14,8 @@ from framework.config import Config
 from framework.config.loading import parse_config, read_mapping
 from framework.errors import Failure, UserError
 from framework.storage import hub
+from framework.storage.files import is_url
+from framework.storage.remote import locate
 from framework.storage.run_folder import RunFolder, read_optional_json
 
 log = logging.getLogger(__name__)
@@ -43,8 +45,8 @@ class ModelSource:
         if (run := RunFolder(path)).final.is_dir() and not checkpoints_in(run.checkpoints):
             path = run.final
         checkpoint, tree = None, {}
-        if _is_ours(name, path):
-            checkpoint = Checkpoint.find(path)
+        if is_url(name) or _is_ours(name, path):
+            checkpoint = Checkpoint.find(locate(name) if is_url(name) else path)
             path, tree = model_folder(checkpoint), copy.deepcopy(checkpoint.manifest["config"])
             tree["data"]["isolate_documents"] = bool(checkpoint.manifest["state"]["isolated"])
             hub.pin(checkpoint.manifest.get("hub", {}))

@@ -30,6 +30,7 @@ from framework.replay.record import StepRecord
 from framework.replay.suspects import Document, Suspects
 from framework.storage import hub
 from framework.storage.files import cache_dir
+from framework.storage.remote import Location
 from framework.training.assembly import assemble
 from framework.training.extensions import user_state_of
 from framework.training.inputs import UserInputs
@@ -47,7 +48,7 @@ _PROGRESS_SECONDS = 30
 @dataclass(frozen=True)
 class Replay:
     record: StepRecord
-    checkpoint: Path | None
+    checkpoint: Location | None
     """The run's own checkpoint that it started from."""
     changes: list[str]
     """Those of the config, which the run made on the way and the replay has from its start."""
@@ -140,7 +141,7 @@ def _take_steps(run: Run, train_step: TrainStep, callbacks: Sequence[Callback], 
             log.info("Step %d/%d: loss %.4f", run.step, last, loss)
 
 
-def _load_start(record: StepRecord, run: Run, engine: Engine, user_state: UserState) -> Path | None:
+def _load_start(record: StepRecord, run: Run, engine: Engine, user_state: UserState) -> Location | None:
     """Load the newest intact checkpoint before the step, or else put the run where it began."""
 
     def load(path: Path) -> Checkpoint:

@@ -13,7 +13,9 @@ from framework.checkpoint.resume_point import ResumePoint, newest_intact
 from framework.config.loading import parse_config, read_mapping
 from framework.config.schema import RunConfig
 from framework.errors import UserError
+from framework.storage.files import exists
 from framework.storage.jsonl import Row
+from framework.storage.remote import locate
 from framework.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -102,11 +104,11 @@ def _skipped_ranges(events: dict[str, list[Row]]) -> list[Range]:
 def _parent(run: RunConfig, jobs: list[Row], step: int) -> Checkpoint:
     """A parent's folder may have gained checkpoints since. Release 1 did not record which one a run began with."""
     assert run.init_from is not None
-    start, folder = next((job for job in reversed(jobs) if job["event"] == "start"), {}), RunFolder(run.init_from)
+    start, folder = next((job for job in reversed(jobs) if job["event"] == "start"), {}), locate(run.init_from)
     name = name_of(start.get("parent_step") or start.get("step", 0))
-    is_known = folder.checkpoints.is_dir() and ("parent_step" in start or not run.init_weights_only)
+    is_known = exists(folder / "checkpoints") and ("parent_step" in start or not run.init_weights_only)
     try:
-        return Checkpoint.find(folder.checkpoints / name if is_known else run.init_from)
+        return Checkpoint.find(folder / "checkpoints" / name if is_known else folder)
     except UserError as error:
         raise UserError(f"The run has no checkpoint before step {step:,}, and its parent's is gone: {error}") from None
 

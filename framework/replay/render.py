@@ -6,6 +6,7 @@ import shlex
 from dataclasses import asdict
 from typing import Any
 
+from framework.checkpoint.refusal import overrides_for_sibling
 from framework.config.loading import parse_config
 from framework.data.provenance import Origin
 from framework.redaction import redact
@@ -111,7 +112,8 @@ def _skips(replay: Replay) -> list[list[int]]:
 def _advice(replay: Replay) -> str:
     """A skip takes effect only in a job that starts before it."""
     folder, start = replay.record.folder, replay.checkpoint
-    words = [str(folder.config), f"run.dir={folder.path.resolve()}-skipped", f"train.skip_steps={_skips(replay)}"]
+    config = parse_config(replay.record.config, [f"run.dir={json.dumps(str(folder.path.resolve()))}"])
+    words = [str(folder.config), *overrides_for_sibling(config, "-skipped"), f"train.skip_steps={_skips(replay)}"]
     words += [f"run.init_from={start}"] if start else []
     words += ["run.init_weights_only=false"] if start and replay.record.config["run"]["init_weights_only"] else []
     return f"To train on without this batch, in a new folder:\n  pretrain run {shlex.join(words)}"

@@ -47,7 +47,7 @@ class Comparison:
 
     def write(self) -> None:
         begun = [run for run in self.runs if exists(run.config)][: len(COLORS)]
-        histories = [History.read(run, run.path.name) for run in begun]
+        histories = [History.read(run.path, run.path.name) for run in begun]
         write_page(self.path, lambda: render(histories, "comparison.html", comparison=self))
 
 

@@ -18,6 +18,7 @@ from framework.cluster.status import RunStatus, status_of
 from framework.config.loading import read_mapping
 from framework.redaction import without_secrets
 from framework.storage.jsonl import Row
+from framework.storage.remote import Location
 from framework.storage.run_folder import RunFolder
 
 _NOT_PLOTTED = re.compile(
@@ -57,7 +58,8 @@ class History:
     """Each setting under its dotted key."""
 
     @classmethod
-    def read(cls, folder: RunFolder, name: str) -> Self:
+    def read(cls, path: Location, name: str) -> Self:
+        folder = RunFolder(path) if isinstance(path, Path) else RunFolder.copy_of(path, with_history=True)
         columns: dict[str, array[float]] = defaultdict(lambda: array("d"))
         latest: Row = {}
         is_left_out = cache(_NOT_PLOTTED.fullmatch)
@@ -74,7 +76,11 @@ class History:
         if (stored := without_secrets(tree)) != tree:  # Release 1 stored secrets in config.yaml.
             text = yaml.safe_dump(json.loads(json.dumps(stored)), sort_keys=False, allow_unicode=True)
         config = _flat(stored)
-        return cls(name, folder.path, series, latest, events, folder.read_status(), status_of(folder), text, config)
+        status_json = folder.read_status()
+        if isinstance(path, Path):
+            return cls(name, path, series, latest, events, status_json, status_of(folder), text, config)
+        status = RunStatus(status_json.get("state"), status_json.get("reason") or "when it was last mirrored")
+        return cls(name, Path(config["run.dir"]), series, latest, events, status_json, status, text, config)
 
 
 def _flat(node: Any, prefix: str = "") -> dict[str, Any]:

@@ -20,6 +20,7 @@ from framework.report.history import History
 from framework.report.spikes import spikes_of
 from framework.storage.files import write_text
 from framework.storage.jsonl import Row
+from framework.storage.remote import Location, RemotePath
 from framework.storage.retry import io_failure
 from framework.storage.run_folder import RunFolder
 from framework.units import count, duration, size
@@ -31,10 +32,13 @@ _SAMPLES_IN_VIEW, _SAMPLES, _EVENTS = 4, 40, 100
 """The most samples that are shown per prompt, folded and unfolded, and the most events per run."""
 
 
-def write_report(paths: Sequence[Path], out: Path | None) -> Path:
-    folders = [RunFolder.existing(path) for path in {path.resolve(): path for path in paths}.values()]
-    named = list(zip(folders, _names(folders), strict=True))
-    out = out or paths[0] / "report.html"
+def write_report(paths: Sequence[Location], out: Path | None) -> Path:
+    """The report on a mirror goes to the working directory."""
+    distinct = {Path("/", path.url) if isinstance(path, RemotePath) else path.resolve(): path for path in paths}
+    named = list(zip(distinct.values(), _names(list(distinct)), strict=True))
+    for path in paths:
+        RunFolder.check(path)
+    out = out or (paths[0] if isinstance(paths[0], Path) else Path()) / "report.html"
     write_page(out, lambda: render([History.read(*each) for each in named]), "Name another file with --out.")
     return out
 
@@ -73,9 +77,8 @@ def _is_a_report(path: Path) -> bool:
         return _SIGNATURE.encode() in file.read(1000)
 
 
-def _names(folders: Sequence[RunFolder]) -> list[str]:
+def _names(paths: Sequence[Path]) -> list[str]:
     """Each run's path below the folder that all of them share."""
-    paths = [folder.path.resolve() for folder in folders]
     shared = os.path.commonpath([path.parent for path in paths])
     return [str(path.relative_to(shared)) for path in paths]
 
@@ -132,6 +135,8 @@ def _details(event: Row) -> str:
             return f"{counted(event['ranks'], 'rank')}: {event['layout']}"
         case "checkpoint":
             return f"{size(event['bytes'])} in {duration(event['write_seconds'])}"
+        case "import":
+            return f"from {event['source']}"
         case "stage":
             return event["changes"]
         case "rollback":

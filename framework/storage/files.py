@@ -9,13 +9,17 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from framework.errors import UserError
 from framework.storage.retry import retry
 
+if TYPE_CHECKING:
+    from framework.storage.remote import Location
+
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+L = TypeVar("L", bound="Location")
 
 _fences: list[Callable[[], None]] = []
 
@@ -35,9 +39,13 @@ def fence() -> None:
         check()
 
 
+def is_url(text: object) -> bool:
+    return isinstance(text, str) and bool(re.match(r"[A-Za-z][\w+.:-]*://", text))
+
+
 def local_path(text: str | os.PathLike[str], name: str) -> Path:
     """Refuse a URL, which `Path` would turn into a folder named `s3:`, and expand the `~` of `key=~/x`."""
-    if isinstance(text, str) and re.match(r"[A-Za-z][\w+.:-]*://", text):
+    if is_url(text):
         raise UserError(f"{name} is the URL {text}, but it takes a path. Name a folder on a mounted file system.")
     return Path(os.path.expanduser(text))
 
@@ -48,7 +56,7 @@ def cache_dir() -> Path:
     return local_path(os.environ.get("PRETRAIN_CACHE") or base / "pretrain-framework", "PRETRAIN_CACHE")
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: "Location") -> bytes:
     return retry(path.read_bytes, f"read {path}")
 
 
@@ -62,14 +70,15 @@ def is_valid_json(path: Path) -> bool:
     return True
 
 
-def exists(path: Path) -> bool:
+def exists(path: "Location") -> bool:
     return retry(path.exists, f"look for {path}")
 
 
-def entries(folder: Path) -> list[Path]:
+def entries(folder: L) -> list[L]:
     """The sorted entries, or none if the folder is missing. Unlike `Path.glob`, this raises if it is unreadable."""
     try:
-        return sorted(retry(lambda: list(folder.iterdir()), f"list {folder}"))
+        found: list[Any] = retry(lambda: list(folder.iterdir()), f"list {folder}")
+        return sorted(found)
     except (FileNotFoundError, NotADirectoryError):
         return []
 

@@ -41,7 +41,7 @@ def retry(work: Callable[[], T], what: str) -> T:
     except Exception as error:
         if not is_transient(error):
             raise
-        if not (limit := _retry_seconds()):
+        if not (limit := retry_seconds()):
             raise outage(what, error) from None
         log.warning("Cannot %s: %s. Trying again for up to %g s.", what, cause_of(error), limit)
     time.sleep(first_wait := min(_FIRST_WAIT, limit / 100))
@@ -150,7 +150,7 @@ def _http_status(error: BaseException) -> int | None:
     return status if isinstance(status, int) and status >= 400 else None
 
 
-def _retry_seconds() -> float:
+def retry_seconds() -> float:
     text = os.environ.get("PRETRAIN_RETRY_SECONDS") or "30"
     with suppress(ValueError):
         if 0 <= float(text) < math.inf:

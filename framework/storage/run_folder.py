@@ -3,12 +3,14 @@
 import errno
 import json
 import logging
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
 from framework.errors import UserError
 from framework.storage.files import entries, exists, read_bytes, remove, temp_path, write_text
 from framework.storage.jsonl import JsonlFile, Row
+from framework.storage.remote import Location, RemotePath, local_copy
 from framework.storage.retry import retry
 
 log = logging.getLogger(__name__)
@@ -23,7 +25,7 @@ class RunFolder:
         self.model = path / "model"  # A Hugging Face model folder without the weights.
         self.hub_commits = path / "hub.json"
         self.metrics = JsonlFile(path / "metrics.jsonl")
-        # Rows of `step` and `event`: start, resume, checkpoint, skip, rollback, sample or stop.
+        # Rows of `step` and `event`: import, start, resume, checkpoint, skip, rollback, sample or stop.
         self.events = JsonlFile(path / "events.jsonl")
         self.checkpoints = path / "checkpoints"
         self.exports = path / "exports"
@@ -32,13 +34,36 @@ class RunFolder:
         self.job_file = path / "job.json"
         self.stop_file = path / "STOP"
         self.lease = path / ".lease"
+        self.wandb_id = path / "wandb-id"
+        self.mirror_id = path / "mirror-id"
 
     @classmethod
     def existing(cls, path: Path) -> Self:
-        folder = cls(path)
-        if not folder.config.is_file():
-            raise UserError(f"{path} is not a run's folder: it has no {folder.config.name}")
-        return folder
+        cls.check(path)
+        return cls(path)
+
+    @staticmethod
+    def check(path: Location) -> None:
+        if not exists(path / "config.yaml"):
+            raise UserError(f"{path} is not a run's folder: it has no config.yaml")
+
+    @classmethod
+    def copy_of(cls, mirror: RemotePath, *, with_history: bool = False) -> Self:
+        """A temporary folder with the description of a mirrored run."""
+        names = cls(Path())
+        return cls(
+            local_copy(mirror, [path.name for path in names.description + (names.history if with_history else ())])
+        )
+
+    @property
+    def history(self) -> tuple[Path, ...]:
+        """The files that one job hands to the next, beside the checkpoints."""
+        return self.metrics.path, self.events.path, self.hub_commits, self.wandb_id
+
+    @property
+    def description(self) -> tuple[Path, ...]:
+        """What is read together with a checkpoint."""
+        return self.model, self.config, self.status_file
 
     def create(self) -> None:
         """Make the folder, and fail now if it is not writable."""
@@ -65,11 +90,15 @@ class RunFolder:
         """The status that the latest job last wrote. Its `state` is running, stopped, failed or finished."""
         return read_optional_json(self.status_file)
 
+    def record(self, event: str, step: int, **facts: Any) -> None:
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        self.events.append({"step": step, "event": event, "time": now, **facts})
+
     def update_status(self, **fields: Any) -> None:
         write_text(self.status_file, json.dumps(self.read_status() | fields, indent=1) + "\n")
 
 
-def read_optional_json(path: Path) -> Row:
+def read_optional_json(path: Location) -> Row:
     """A JSON object that the run can do without. It is empty if the file is missing, or a crash has damaged it."""
     if not exists(path):
         return {}

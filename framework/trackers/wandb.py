@@ -44,7 +44,7 @@ class WandbLog:
                 self.connected.set_result(None)
 
     def _connect(self) -> None:
-        id_file = self._folder.path / "wandb-id"
+        id_file = self._folder.wandb_id
         if not (run_id := read_bytes(id_file).decode().strip("\0 \n") if exists(id_file) else ""):
             write_text(id_file, run_id := os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12])
         earlier = self._config.log_dir.glob(f"wandb/offline-run-*-{run_id}/*.wandb")

@@ -2,28 +2,30 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
-from pathlib import Path
 from typing import Any
 
 from framework.callbacks.base import Run
 from framework.checkpoint.export import describe_model, is_described
 from framework.checkpoint.manifest import Checkpoint, checkpoints_in, step_of
-from framework.checkpoint.resume_point import newest_intact, quarantine, record_hub_commits
+from framework.checkpoint.mirror import Mirror
+from framework.checkpoint.resume_point import newest_intact, oldest_first, quarantine, record_hub_commits
 from framework.checkpoint.retention import Retention, keep_earlier_final, rollback_target
-from framework.checkpoint.state import BEHAVIOUR_VERSION
 from framework.checkpoint.user_state import UserState
 from framework.checkpoint.writer import CheckpointWriter, SavedCheckpoint
 from framework.config import dump_config
 from framework.engine import Engine
-from framework.storage import hub
 from framework.storage.files import write_text
+from framework.storage.remote import Location
 from framework.storage.retry import retry
 from framework.threads import in_background
 from framework.training.data_plan import DataPlan
+from framework.training.header import manifest_header
 from framework.training.job import Job
 from framework.training.loading import load_checkpoint, saved_shards
 from framework.training.milestones import exports_due, saves_on_the_way
+from framework.training.mirroring import Mirroring
 from framework.training.spec import RunSpec
 
 log = logging.getLogger(__name__)
@@ -33,8 +35,16 @@ class Checkpointer:
     """Every rank calls the same methods in the same order. A save is `snapshot`, `commit` and, later, `finish_save`."""
 
     def __init__(
-        self, job: Job, spec: RunSpec, data: DataPlan, engine: Engine, run: Run, user_state: UserState
+        self,
+        job: Job,
+        spec: RunSpec,
+        data: DataPlan,
+        engine: Engine,
+        run: Run,
+        user_state: UserState,
+        mirroring: Mirroring | None,
     ) -> None:
+        self._mirroring = mirroring
         self._spec, self._loader, self._engine, self._run, self._world = spec, data.loader, engine, run, job.world
         self._identity, self._lease_id = spec.identity() | data.identity(), job.lease_id
         self._user_state, self._saved_user_state = user_state, dict[str, Any]()
@@ -57,23 +67,30 @@ class Checkpointer:
 
     def resume(self) -> None:
         """Load the run's newest checkpoint. The resume point's manifest was intact, but its tensors may not be."""
-        self._load_newest_of(self._world.run_on_rank0(lambda: checkpoints_in(self._run.folder.checkpoints)))
+        self._load_newest_of(self._spec.resume_point.own)
 
     def roll_back(self, before: int) -> None:
         """Load the newest checkpoint before a step, and delete the later ones."""
-        paths = self._world.run_on_rank0(lambda: checkpoints_in(self._run.folder.checkpoints))
-        self._load_newest_of(paths[: paths.index(rollback_target(paths, before)) + 1])
+
+        def candidates() -> list[Location]:
+            local, mirrored = checkpoints_in(self._run.folder.checkpoints), []
+            if self._mirroring and not any((step_of(path) or 0) < before for path in local):  # The disk is new.
+                mirrored = Mirror(self._run.config).not_undone(self._run.state)
+            paths = oldest_first(mirrored, local)
+            return [path for path in paths if path.name <= rollback_target(paths, before).name]
+
+        self._load_newest_of(self._world.run_on_rank0(candidates))
         self._world.run_on_rank0(lambda: self._retention.delete_after(self._run.step))
 
-    def _load_newest_of(self, paths: list[Path]) -> None:
-        def load(path: Path) -> Path:
+    def _load_newest_of(self, paths: Sequence[Location]) -> None:
+        def load(path: Location) -> Location:
             self.load(self._world.run_on_rank0(lambda: Checkpoint.open(path)))
             return path
 
         self._run.checkpoint, corrupt = newest_intact(paths, load)
         places = self._world.run_on_rank0(lambda: [quarantine(path) for path in corrupt])
         for error, place in zip(corrupt.values(), places, strict=True):
-            log.warning("%s. It is set aside as %s.", error, place.name)
+            log.warning("%s. It is set aside as %s.", error, place)
 
     def describe_run(self) -> None:
         """Write the files that are read together with checkpoints: the config, the hub's commits and `model/`."""
@@ -130,26 +147,10 @@ class Checkpointer:
             return
         run = self._run
         run.state.data = self._loader.state()
-        header = {
-            "world_size": run.world_size,
-            "zero_stage": self._engine.config.sharding.stage,
-            "precision": self._engine.config.precision,
-            "rules": BEHAVIOUR_VERSION,
-            "hub": hub.pins(),
-            "exports": self._exports,
-            "exported_through": self._retention.exported_through,
-            "identity": self._identity,
-            "config": run.config.model_dump(mode="json"),
-            "state": run.state.to_json(),
-        }
+        header = manifest_header(self._spec, self._loader.schedule, self._identity, run.state)
+        header |= {"world_size": run.world_size, "zero_stage": self._engine.config.sharding.stage}
+        header |= {"exports": self._exports, "exported_through": self._retention.exported_through}
         header |= {"user_state": self._saved_user_state} if self._saved_user_state else {}
-        if index := self._loader.schedule.timeline.stage_of(run.step):
-            seq_len = self._loader.schedule.at(run.step).data.seq_len
-            header["stage"] = {
-                "index": index,
-                "seq_len": seq_len,
-                "model": self._spec.builder.stages.config_changes(index),
-            }
         if self._world.is_rank0:
             run.folder.metrics.sync()
         self._writing = self._writer.commit(header)
@@ -164,6 +165,8 @@ class Checkpointer:
         self._waited = time.perf_counter() - start
         run.checkpoint = saved.path
         run.log({"checkpoint/write_seconds": saved.seconds, "checkpoint/bytes": saved.bytes})
+        if self._mirroring and (uploaded := self._mirroring.updater.latest):
+            run.log({"checkpoint/mirrored_step": uploaded.step, "checkpoint/upload_seconds": uploaded.seconds})
         seconds = {"stall_seconds": self._stall, "write_seconds": saved.seconds}
         run.record("checkpoint", step=saved.step, bytes=saved.bytes, **seconds)
         times = f"{saved.seconds:.2f} s, of which training waited {self._stall:.2f} s"
@@ -171,14 +174,22 @@ class Checkpointer:
         return True
 
     def rotate(self) -> None:
-        """Export the milestones that are due and delete old checkpoints, in a thread of rank 0."""
+        """Export the milestones that are due, delete old checkpoints and tell the mirror, in a thread of rank 0."""
         self._world.run_on_rank0(self._queue_rotation)
 
     def finish_rotation(self) -> None:
         self._world.run_on_rank0(lambda: self._rotating and self._rotating.result())
 
     def export_final(self) -> None:
-        self._retention.export_final(self._run.step, self._world, self._lease_id)
+        assert self._run.checkpoint is not None
+        self._retention.export_final(self._run.checkpoint, self._world, self._lease_id)
+
+    def finish_mirroring(self) -> bool:
+        """Wait for the mirror, and say whether it is up to date."""
+        if not (self._mirroring and self._run.checkpoint and self._mirroring.catch_up(self._run.checkpoint)):
+            return False
+        self._world.run_on_rank0(lambda: self._retention.export_and_rotate(lambda: None))
+        return True
 
     @property
     def _has_saved_this_step(self) -> bool:
@@ -186,14 +197,16 @@ class Checkpointer:
 
     def _queue_rotation(self) -> None:
         """Queue behind an export that is still running, without waiting for it."""
-        earlier = self._rotating
+        earlier, newest, mirroring = self._rotating, self._run.checkpoint, self._mirroring
         if earlier and earlier.done():
             earlier.result()
 
         def rotate() -> None:
             if earlier:
                 earlier.result()
-            self._retention.export_and_rotate()
+            self._retention.export_and_rotate(lambda: mirroring.updater.reading if mirroring else None)
+            if mirroring and newest:
+                mirroring.request(newest)
 
         self._rotating = in_background(rotate)
         if not self._retention.may_overlap_training:

@@ -110,5 +110,8 @@ class Loop:
         else:
             self.checkpointer.export_final()
             log.info("Finished at step %d. The model is in %s", run.step, folder.final)
+        is_mirrored = self.checkpointer.finish_mirroring()  # A job that is killed during this must be requeued.
         state = "stopped" if run.stopped else "finished"
         run.world.run_on_rank0(lambda: folder.update_status(state=state, cause=cause, reason=reason, step=run.step))
+        if is_mirrored:
+            self.checkpointer.finish_mirroring()

@@ -29,6 +29,7 @@ from framework.training.layer_metrics import logging_layers
 from framework.training.loop import Loop
 from framework.training.metrics import Metrics
 from framework.training.milestones import log_unreached_milestones
+from framework.training.mirroring import Mirroring
 from framework.training.preparation import Prepared
 from framework.training.resume import resume
 from framework.training.spec import RunSpec
@@ -43,6 +44,7 @@ def build_loop(job: Job, prepared: Prepared, given: Sequence[Callback]) -> Loop:
     """The callbacks of the config come before those that are `given` in Python."""
     spec, world, enter = prepared.spec, job.world, job.resources.enter_context
     warn_of_unknown_hooks(callbacks := [*prepared.extensions.callbacks, *given])
+    mirroring = enter(closing(Mirroring(job, spec.resume_point))) if spec.config.checkpoint.mirror else None
     engine = enter(open_engine(world, spec.engine, spec.inputs.accelerator))
     trackers = enter(Trackers(spec.config))  # They need the engine's Accelerator.
     world.run_on_rank0(lambda: trackers.connect(resuming=spec.resume_point.is_own))
@@ -50,7 +52,8 @@ def build_loop(job: Job, prepared: Prepared, given: Sequence[Callback]) -> Loop:
     with job.watchdog.timing("Building the model"):
         will_load = spec.resume_point.checkpoint is not None
         data, run, speedups = assemble(prepared, engine, job.resources, will_load=will_load)
-    checkpointer = enter(closing(Checkpointer(job, spec, data, engine, run, user_state_of(callbacks, engine))))
+    user_state = user_state_of(callbacks, engine)
+    checkpointer = enter(closing(Checkpointer(job, spec, data, engine, run, user_state, mirroring)))
     with job.watchdog.timing("Loading the checkpoint"):
         resume(run, spec, checkpointer, data.loader)
         checkpointer.describe_run()

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from framework.errors import UserError
 from framework.model.structure import has_fp32_weights
 from framework.training.inputs import UserInputs
 from framework.training.job import Job, open_job
+from framework.training.mirroring import Mirroring
 from framework.training.preparation import agree_on_resume_point, prepare_job
 from framework.training.setup import build_loop
 from framework.training.spec import RunSpec
@@ -104,4 +106,7 @@ def _already_finished(job: Job, spec: RunSpec, step: int) -> Outcome:
             folder.update_status(state="finished", cause=None, reason=None, step=step, total_steps=step)
 
     job.world.run_on_rank0(mark_finished)
+    if spec.config.checkpoint.mirror and point.checkpoint and point.is_own:
+        with closing(Mirroring(job, point)) as mirroring:
+            mirroring.catch_up(point.checkpoint.path)
     return Outcome(step, folder.final, None)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from framework.checkpoint.compatibility import result_changes
+from framework.checkpoint.config_changes import result_changes
 from framework.checkpoint.manifest import Checkpoint, checkpoints_in
 from framework.cluster.status import status_of
 from framework.cluster.stop_cause import StopCause
@@ -37,6 +37,8 @@ class BaseConfig:
         places: dict[str, Any] = {"run.dir": config.run.dir / name}
         if config.log.dir:
             places["log.dir"] = config.log.dir / name
+        if config.checkpoint.mirror:
+            places["checkpoint.mirror"] = f"{config.checkpoint.mirror}/{name}"
         if wandb := config.log.wandb:
             if "WANDB_RUN_ID" in os.environ:
                 raise UserError("WANDB_RUN_ID would make all trials one wandb run. Unset it.")

@@ -96,7 +96,7 @@ def test_a_heat_map_keeps_one_rows_spike_in_its_layer_and_place(copy_of):
     folder = RunFolder(copy_of("plain"))
     rows = ({"step": n, "layers/a/grad_norm": 1e-3, "layers/b/grad_norm": 9 if n == 601 else 2} for n in range(1, 1201))
     folder.metrics.path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    (found,) = heat_maps(History.read(folder, "run"))
+    (found,) = heat_maps(History.read(folder.path, "run"))
     assert found.layers == [("a", 1e-3), ("b", 2)]
     assert found.paths == {SHADES[4]: "M0 0h120v1H0zM0 1h60v1H0zM61 1h59v1H61z", SHADES[-1]: "M60 1h1v1H60z"}
 

@@ -51,7 +51,7 @@ from framework.storage.retry import io_failure
 log = logging.getLogger(__name__)
 
 # Keys of a transformers config that say nothing of what the model computes.
-_INCIDENTAL = {"_name_or_path", "architectures", "auto_map", "dtype", "transformers_version", "use_cache"}
+INCIDENTAL_KEYS = {"_name_or_path", "architectures", "auto_map", "dtype", "transformers_version", "use_cache"}
 _FLASH = "flash_attention_2"
 
 
@@ -296,7 +296,7 @@ class ModelBuilder:
         described = self.meta_model.config.to_dict() if isinstance(self.meta_model, PreTrainedModel) else {}
         settings, lora = self._config.model, self._config.model.lora
         identity = {
-            **{key: value for key, value in described.items() if key not in _INCIDENTAL},
+            **{key: value for key, value in described.items() if key not in INCIDENTAL_KEYS},
             "lora": lora and lora.model_dump(exclude={"merge"}),
             "parameter shapes": xxhash.xxh3_64_hexdigest(json.dumps(shapes).encode()),
         }

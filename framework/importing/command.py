@@ -1,0 +1,147 @@
+"""Making step N of a run from another trainer's checkpoint. This takes one process, and builds no weights."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from framework.checkpoint.export import describe_model
+from framework.checkpoint.manifest import MANIFEST, name_of
+from framework.checkpoint.resume_point import record_hub_commits
+from framework.checkpoint.state import BEHAVIOUR_VERSION, State
+from framework.config import Config, dump_config
+from framework.config.loading import parse_config
+from framework.data.loaders.batch_schedule import BatchSchedule
+from framework.engine.hardware import Hardware
+from framework.errors import UserError
+from framework.importing.comparison import (
+    check_tokenizer,
+    compare_learning_rates,
+    model_differences,
+    optimizer_differences,
+)
+from framework.importing.conversion import tensors_for, write_checkpoint
+from framework.importing.foreign import ForeignCheckpoint
+from framework.importing.torch_files import OPTIMIZER_FILES, open_torch_checkpoint
+from framework.importing.zero_files import open_zero_checkpoint, zero_folder
+from framework.model.structure import without_weights
+from framework.optim.lr_schedule import LRSchedule
+from framework.progress import StepRates
+from framework.storage.files import entries, exists, write_text
+from framework.storage.run_folder import read_optional_json
+from framework.training.data_plan import DataPlan, isolates
+from framework.training.header import manifest_header
+from framework.training.inputs import UserInputs
+from framework.training.job import Job, open_job
+from framework.training.preparation import agree_on_resume_point
+from framework.training.spec import RunSpec
+
+log = logging.getLogger(__name__)
+
+_LEFT_BEHIND = """These do not carry over:
+  The order of the data. The run reads on as if it had taken the first steps itself, so some text comes again.
+  The counts of tokens, words and epochs, which are those that this config would have had by now.
+  The random generators, the scheduler and fp16's loss scale, which the config and the step decide here.
+  The metrics and the milestones of the earlier steps."""
+
+
+def import_checkpoint(folder: Path, config: Config) -> Path:
+    """It returns the new checkpoint."""
+    _check_config(config)
+    source = _find_files(folder)
+    with open_job(config, None) as job:
+        spec = _spec_of(job)
+        check_tokenizer(folder, spec)
+        model = spec.builder.meta_model
+        foreign = (
+            open_zero_checkpoint(source) if source.is_dir() else open_torch_checkpoint(source, model, config.model)
+        )
+        foreign = _with_trainers_state(foreign, folder)
+        tensors = tensors_for(model, foreign)
+        job.begin()
+        log.info(f"Importing step {foreign.step:,} from {folder} ({foreign.kind})")
+        header = _header(job, spec, foreign, folder)
+        describe_model(job.folder.model, model, spec.tokenizer)
+        record_hub_commits(job.folder)
+        write_text(job.folder.config, dump_config(config))
+        write_checkpoint(path := job.folder.checkpoints / name_of(foreign.step), tensors, header)
+        job.folder.record("import", foreign.step, source=str(folder.absolute()))
+        progress = {"step": foreign.step, "total_steps": header["state"]["total_steps"]}
+        job.folder.update_status(state="stopped", reason="it was imported, and has not trained since", **progress)
+        log.info(_LEFT_BEHIND)
+        return path
+
+
+def _check_config(config: Config) -> None:
+    if config.optimizer.name != "adamw" or config.optimizer.factory:
+        raise UserError("The checkpoint's moments are Adam's: set optimizer.name=adamw, and no optimizer.factory")
+    if config.model.lora:
+        raise UserError("model.lora: an adapter cannot be imported. Merge it, and name the result in model.pretrained.")
+    if config.run.init_from:
+        raise UserError("An imported run has no parent. Set run.init_from=null, and branch from the run afterwards.")
+
+
+def _find_files(folder: Path) -> Path:
+    """The folder of ZeRO's files, or else the optimizer's file."""
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder. Name a checkpoint's, such as output/checkpoint-500.")
+    if exists(folder / "adapter_config.json"):
+        raise UserError(f"{folder} holds an adapter. Merge it, and name the result in model.pretrained.")
+    if found := zero_folder(folder) or next(filter(exists, (folder / name for name in OPTIMIZER_FILES)), None):
+        return found
+    inner = [path for path in entries(folder) if path.name.startswith(("checkpoint-", "checkpoint_", "global_step"))]
+    if inner:
+        advice = (
+            f"Name one of the checkpoints in it, such as {max(inner, key=lambda path: (len(path.name), path.name))}."
+        )
+    elif exists(folder / MANIFEST) or exists(folder / "checkpoints"):
+        advice = "If it is one of this trainer's, name it in run.init_from."
+    elif exists(folder / "optimizer_0"):
+        advice = "FSDP has saved it in shards. Save it again with fsdp_state_dict_type FULL_STATE_DICT."
+    else:
+        advice = "To start from weights alone, name their folder in model.pretrained."
+    raise UserError(f"{folder} has no optimizer: neither {' nor '.join(OPTIMIZER_FILES)}, nor ZeRO's files. {advice}")
+
+
+def _with_trainers_state(foreign: ForeignCheckpoint, folder: Path) -> ForeignCheckpoint:
+    if not (state := read_optional_json(folder / "trainer_state.json")):
+        return foreign
+    settings = foreign.settings | {"train.duration": state["max_steps"]}
+    return replace(foreign, kind=f"the Trainer, on {foreign.kind}", step=state["global_step"], settings=settings)
+
+
+def _spec_of(job: Job) -> RunSpec:
+    """The layout is left out, since a checkpoint does not depend on it, and this one process could not take it."""
+    config, world = job.config, job.world
+    if world.size > 1:
+        raise UserError(f"{world.launch.launcher} started this on several ranks. Start it once.")
+    if (point := agree_on_resume_point(config, world)).checkpoint or exists(job.folder.final):
+        raise UserError(f"run.dir: {job.folder.path} has trained already, and is left as it is. Choose another folder.")
+    alone = ["parallel={}", "train.deepspeed=null", "train.micro_batch_size=auto"]
+    alone += [f"train.stages.{at}.micro_batch_size=auto" for at in range(len(config.train.stages))]
+    fitted = parse_config(config.model_dump(mode="json"), alone)
+    fitted = config.model_copy(update={"parallel": fitted.parallel, "train": fitted.train})
+    tokenizer = UserInputs(train_data=None if config.data.sources else []).get_tokenizer(config, None)
+    with without_weights():
+        return RunSpec.of(fitted, point, Hardware.of_job(world), lambda _: tokenizer)
+
+
+def _header(job: Job, spec: RunSpec, foreign: ForeignCheckpoint, folder: Path) -> dict[str, Any]:
+    """The manifest that the run would have written at that step. It logs how the config differs from the old run."""
+    config, step = spec.config, foreign.step
+    if config.data.sources:
+        data = DataPlan.prepare(spec, job.world, isolates(spec))
+        schedule, identity, mixtures = data.schedule, data.identity(), data.loader.state()
+    else:  # The user passes a dataset in Python.
+        schedule = BatchSchedule.of(config, lambda rows, seq_len: StepRates(rows * seq_len, None, None), {})
+        identity, mixtures = {"corpus": {}, "token files": {}}, None
+    if step > (total := schedule.total_steps):
+        raise UserError(f"The checkpoint is of step {step:,}, but train.duration ends at step {total:,}. Lengthen it.")
+    for difference in (*model_differences(folder, spec), *optimizer_differences(foreign, spec, total)):
+        log.warning("This differs from the old run: %s", difference)
+    lr = LRSchedule.of(config.schedule, config.optimizer.lr, schedule.timeline, total, (0, 0.0))
+    compare_learning_rates(foreign, spec, lr(min(step + 1, total)))
+    state = State(schedule.timeline.planned(step), lr(step), foreign.updates, data=mixtures, rules=BEHAVIOUR_VERSION)
+    state = replace(state, total_steps=total, stage_starts=schedule.starts)
+    header = manifest_header(spec, schedule, spec.identity() | identity, state)
+    return header | {"config": job.config.model_dump(mode="json"), "exports": []}

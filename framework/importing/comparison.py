@@ -1,0 +1,110 @@
+"""Comparing a config with what another trainer's checkpoint tells of its run."""
+
+import logging
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, PreTrainedModel
+
+from framework.checkpoint.config_changes import differences
+from framework.errors import UserError, first_line
+from framework.importing.foreign import ForeignCheckpoint, number
+from framework.logs import counted
+from framework.model.building.architecture import has_tokenizer
+from framework.model.building.builder import INCIDENTAL_KEYS
+from framework.model.tokenizer import load_tokenizer
+from framework.storage.files import exists
+from framework.training.spec import RunSpec
+
+log = logging.getLogger(__name__)
+
+_LR_TOLERANCE = 0.01
+_NOT_COMPARED = {*INCIDENTAL_KEYS, "bos_token_id", "eos_token_id", "pad_token_id"}
+
+
+def check_tokenizer(folder: Path, spec: RunSpec) -> None:
+    if spec.tokenizer is None or not has_tokenizer(folder):
+        if spec.config.tokenizer.train:
+            log.warning("tokenizer.train makes new ids. Name the checkpoint's own tokenizer in tokenizer.pretrained.")
+        return
+    theirs, ours = (
+        load_tokenizer(str(folder), spec.config.model.trust_remote_code).get_vocab(),
+        spec.tokenizer.get_vocab(),
+    )
+    if changed := sum(ours.get(token) != id for token, id in theirs.items()):
+        raise UserError(
+            f"The config's tokenizer gives other ids to {changed:,} of the checkpoint's {len(theirs):,} tokens. "
+            f"Set tokenizer.pretrained={folder}"
+        )
+
+
+def model_differences(folder: Path, spec: RunSpec) -> Iterator[str]:
+    """Settings such as RoPE's change what the weights compute, and no shape shows that."""
+    model = spec.builder.meta_model
+    if not (isinstance(model, PreTrainedModel) and exists(folder / "config.json")):
+        return
+    try:
+        theirs = AutoConfig.from_pretrained(folder, trust_remote_code=spec.config.model.trust_remote_code).to_dict()
+    except (OSError, ValueError) as error:
+        log.warning("%s is not compared with the config's model: %s", folder / "config.json", first_line(error))
+        return
+    ours = model.config.to_dict()
+    shared = sorted((theirs.keys() & ours.keys()) - _NOT_COMPARED)
+    for _, text in differences(
+        {key: theirs[key] for key in shared}, {key: ours[key] for key in shared}, "the model's "
+    ):
+        yield text
+
+
+def optimizer_differences(foreign: ForeignCheckpoint, spec: RunSpec, total_steps: int | None) -> Iterator[str]:
+    config = spec.config
+    ours: dict[str, Any] = {
+        "optimizer.betas": list(config.optimizer.betas),
+        "optimizer.eps": config.optimizer.eps,
+        "optimizer.max_grad_norm": config.optimizer.max_grad_norm or 0,
+        "train.global_batch_size": config.train.global_batch_size,
+        "train.duration": total_steps,
+    }
+    stated: list[tuple[str, Any]] = [*foreign.settings.items()]
+    for _, group in foreign.groups:
+        stated += [("optimizer.betas", [number(beta) for beta in group["betas"]]), ("optimizer.eps", group["eps"])]
+    yield from dict.fromkeys(
+        f"{key} was {was}, and is {ours[key]}" for key, was in stated if ours[key] not in (was, None)
+    )
+    for (was, now), names in _pairs(foreign, spec, "weight_decay", "weight_decay").items():
+        if not math.isclose(was, now):
+            yield f"the weight decay of {_some(names)} was {was:g}, and is {now:g}"
+    if any(group.get("weight_decay") and group.get("decoupled_weight_decay") is False for _, group in foreign.groups):
+        yield "the weight decay was added to the gradient, as in Adam, and is decoupled, as in AdamW"
+
+
+def compare_learning_rates(foreign: ForeignCheckpoint, spec: RunSpec, lr: float) -> None:
+    """`lr` is our schedule's at the next step. A scheduler has set theirs for that step by the time of the save."""
+    pairs = _pairs(foreign, spec, "lr", "lr_ratio")
+    for (was, ratio), names in pairs.items():
+        whose = f" of {_some(names)}" if len(pairs) > 1 else ""
+        rates = (
+            f"The learning rate{whose} at step {foreign.step + 1:,} would have been {was:.3e}, and is {lr * ratio:.3e}"
+        )
+        if math.isclose(was, lr * ratio, rel_tol=_LR_TOLERANCE):
+            log.info("%s", rates)
+        else:
+            log.warning("%s. To stay on the old curve, adjust optimizer.lr, schedule and train.duration.", rates)
+
+
+def _pairs(foreign: ForeignCheckpoint, spec: RunSpec, theirs: str, ours: str) -> dict[tuple[float, float], list[str]]:
+    """The parameters that have each pair of values, one in their group and one in ours."""
+    model = spec.builder.meta_model
+    own = {parameter: group[ours] for group in spec.builder.parameter_groups(model) for parameter in group["params"]}
+    parameters, pairs = dict(model.named_parameters(remove_duplicate=False)), dict[tuple[float, float], list[str]]()
+    for names, group in foreign.groups:
+        for name in names:
+            if parameters.get(name) in own:
+                pairs.setdefault((number(group.get(theirs, 0)), own[parameters[name]]), []).append(name)
+    return pairs
+
+
+def _some(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else f"{counted(len(names), 'weight')}, such as {names[0]},"

@@ -1,0 +1,146 @@
+"""Finding the tensors in other trainers' files, and reading them a piece at a time.
+
+This is the only place that opens a pickle. Its tensors load on the meta device, which tells where their bytes are.
+"""
+
+import json
+import math
+import pickle
+import struct
+import zipfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, serialization
+from torch.utils._pytree import tree_map_only
+
+from framework.checkpoint.rank_file import read_header
+from framework.checkpoint.tensors import DTYPES_BY_NAME, bytes_of
+from framework.errors import UserError, first_line
+from framework.storage.retry import is_transient, retry
+
+CHUNK_VALUES = 2**22
+ALLOWED_CLASSES = (
+    "deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler",
+    "deepspeed.runtime.fp16.loss_scaler.LossScaler",
+    "deepspeed.runtime.zero.config.ZeroStageEnum",
+    "deepspeed.utils.tensor_fragment.fragment_address",
+)
+"""What a pickle may name beside tensors and plain containers. Each loads as an `_Unused`, so none of its code runs."""
+
+
+class _Unused:
+    def __init__(self, *_: object) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    offset: int
+    """Where its first value is in the file, in bytes."""
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...] | None = None
+    """None if it is contiguous."""
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[Tensor]:
+        """A range of its values in row order, as flat tensors."""
+        stop = self.numel if stop is None else stop
+        if self.stride:
+            span = 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.stride, strict=True))
+            yield self._read(0, span).as_strided(self.shape, self.stride).flatten()[start:stop]
+            return
+        for at in range(start, stop, CHUNK_VALUES):
+            yield self._read(at, min(CHUNK_VALUES, stop - at))
+
+    def item(self) -> float:
+        return self._read(0, 1).item()
+
+    def _read(self, start: int, count: int) -> Tensor:
+        values = torch.empty(count, dtype=self.dtype)
+
+        def read() -> int:
+            with self.path.open("rb") as file:
+                file.seek(self.offset + start * self.dtype.itemsize)
+                return file.readinto(bytes_of(values))
+
+        if retry(read, f"read {self.path}") != values.nbytes:
+            raise UserError(f"{self.path} is cut short. Copy it again, or import an earlier checkpoint.")
+        return values
+
+
+def joined(parts: Sequence[StoredTensor], start: int, stop: int) -> Iterator[Tensor]:
+    """A range of the values that the parts hold one after another."""
+    for part in parts:
+        if start < part.numel and stop > 0:
+            yield from part.chunks(max(start, 0), min(stop, part.numel))
+        start, stop = start - part.numel, stop - part.numel
+    if stop > 0:
+        raise UserError(f"The files in {parts[0].path.parent} hold fewer values than their own index lists")
+
+
+def open_tensors(path: Path) -> dict[str, StoredTensor]:
+    """The tensors of a state dict, in either format."""
+    if path.suffix != ".safetensors":
+        return {name: value for name, value in open_pickle(path).items() if isinstance(value, StoredTensor)}
+
+    def read() -> bytes:
+        with path.open("rb") as file:
+            return read_header(file)
+
+    try:
+        entries = json.loads((header := retry(read, f"read {path}"))[8:])
+        entries.pop("__metadata__", None)
+        return {
+            name: StoredTensor(
+                path, len(header) + entry["data_offsets"][0], DTYPES_BY_NAME[entry["dtype"]], tuple(entry["shape"])
+            )
+            for name, entry in entries.items()
+        }
+    except (FileNotFoundError, ValueError, KeyError) as error:
+        raise UserError(f"Cannot read {path}: {first_line(error)}") from None
+
+
+def open_pickle(path: Path) -> dict[str, Any]:
+    """What `torch.save` wrote, with a `StoredTensor` for each tensor."""
+
+    def stored(tensor: Any) -> StoredTensor:
+        offset = tensor.untyped_storage()._checkpoint_offset + tensor.storage_offset() * tensor.element_size()
+        stride = None if tensor.is_contiguous() else tensor.stride()
+        return StoredTensor(path, offset, tensor.dtype, tuple(tensor.shape), stride)
+
+    others = serialization.get_safe_globals()  # Libraries add their own classes when they are imported.
+    serialization.clear_safe_globals()
+    try:
+        serialization.add_safe_globals([(_Unused, name) for name in ALLOWED_CLASSES])
+        tree = retry(lambda: _load(path), f"read {path}")
+    except (pickle.UnpicklingError, OSError, RuntimeError, EOFError, ValueError, LookupError, struct.error) as error:
+        if is_transient(error):
+            raise
+        raise UserError(f"Cannot read {path} as a file of torch.save: {first_line(error)}") from None
+    finally:
+        serialization.clear_safe_globals()
+        serialization.add_safe_globals(others)
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} holds a {type(tree).__name__}, where a state dict is expected")
+    return tree_map_only(Tensor, stored, tree, is_leaf=lambda node: isinstance(node, torch.Size))
+
+
+def _load(path: Path) -> Any:
+    with path.open("rb") as file:
+        if not zipfile.is_zipfile(file):
+            raise ValueError("it is cut short, or is not in the zip format that torch has written since 1.6")
+    if names := sorted(serialization.get_unsafe_globals_in_checkpoint(path)):
+        raise UserError(
+            f"{path} is refused, because it names {', '.join(names)}, and loading that could run code. Nothing of it "
+            "was run. If you trust the file, save it again with only tensors, numbers, text, lists and dicts."
+        )
+    return torch.load(path, map_location="meta", weights_only=True)
