@@ -11,8 +11,8 @@ from runs import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
-# DeepSpeed runs ninja as a program. Accelerate's tracker, fsspec and transformers import the others.
-USED_WITHOUT_AN_IMPORT = {"ninja", "tensorboard", "s3fs", "sentencepiece"}
+# DeepSpeed runs ninja as a program. Accelerate's tracker, fsspec and SentencePiece's converter import the others.
+USED_WITHOUT_AN_IMPORT = {"ninja", "tensorboard", "s3fs", "protobuf"}
 # These may not be installed, so their distributions cannot be looked up.
 OPTIONAL = {"backports": "backports-zstd", "deepspeed": "deepspeed", "lance": "pylance", "lm_eval": "lm-eval"}
 

@@ -18,6 +18,8 @@ from framework.config import Config
 from framework.config.values import Section
 from framework.storage.run_folder import RunFolder
 
+# The tests of ladders, imports and mirrors hold their outputs to these lines.
+ELSEWHERE = ("output of ladder", "output of an import", "output of a mirror")
 EVENTFUL = ("train.skip_steps=[[2, 2]]", "eval.prompts=[the]", "log={every: 4, layers: 8}")
 EVENTFUL += ("train.stages=[{start: 3, global_batch_size: 2, seq_len: 30}]",)
 
@@ -116,7 +118,7 @@ def outputs(config):
 
 def test_the_interface_is_the_one_that_was_released(tiny, started_trials):
     lines = (FIXTURES / "interface.txt").read_text().splitlines()
-    released = {line for line in lines if not line.startswith("output of ladder")}  # tuning/test_ladder.py has these.
+    released = {line for line in lines if not line.startswith(ELSEWHERE)}
     present = {*keys(Config), *flags(), *python(), *presets(), *outputs(tiny("run", *EVENTFUL))}
     assert not released - present, "These have changed or gone, which breaks users' scripts"
     assert not present - released, "These are new. If they can stay for good, add them to fixtures/interface.txt"

@@ -15,6 +15,7 @@ from framework.storage import hub
 from framework.storage.retry import io_failure
 
 from . import (
+    cache,
     doctor,
     evaluate,
     export,
@@ -45,6 +46,7 @@ app.command()(status.status)
 app.command()(verify.verify)
 app.command()(prepare.prepare)
 app.command()(inspect.inspect)
+app.command()(cache.cache)
 app.command()(plan.plan)
 app.command()(doctor.doctor)
 app.command()(report.report)

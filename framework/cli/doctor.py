@@ -16,9 +16,10 @@ def doctor(
 
     from framework.doctor.examine import examine
     from framework.doctor.render import as_json_text, as_text
+    from framework.engine.fsdp_options import with_launchers_layout
 
     with library_output_to_stderr():
-        diagnosis = examine(config)
+        diagnosis = examine(with_launchers_layout(config))
     if diagnosis.world.is_rank0:  # A launcher would end this rank as soon as another one failed.
         say(as_json_text(diagnosis) if as_json else as_text(diagnosis))
         raise typer.Exit(0 if diagnosis.ok else 1)

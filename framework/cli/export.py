@@ -1,6 +1,7 @@
 """`pretrain export`."""
 
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -26,6 +27,9 @@ Precision = Annotated[Literal["fp32", "bf16", "fp16"] | None, typer.Option(help=
 Average = Annotated[int | None, typer.Option(min=1, metavar="N", help="Average the run's N newest checkpoints.")]
 ShardSize = Annotated[str, typer.Option(metavar="SIZE", help="The largest size of one weights file.")]
 Merge = Annotated[bool, typer.Option("--merge", help="Merge a LoRA adapter into its base model.")]
+Push = Annotated[str | None, typer.Option(metavar="ORG/NAME", help="Upload it to the hub, with a run's milestones.")]
+Revision = Annotated[str | None, typer.Option(metavar="NAME", help="Push to this branch, and push no milestones.")]
+Public = Annotated[bool, typer.Option("--public", help="Push to a public repository, and not to a private one.")]
 
 
 def export(
@@ -35,8 +39,13 @@ def export(
     average: Average = None,
     shard_size: ShardSize = "5GB",
     merge: Merge = False,
+    push: Push = None,
+    revision: Revision = None,
+    public: Public = False,
 ) -> None:
-    """Turn checkpoints into a Hugging Face folder."""
+    """Turn checkpoints into a Hugging Face folder, or push that to the hub."""
+    if push is None and (revision or public):
+        raise UserError("--revision and --public need --push ORG/NAME")
     shard_bytes = _parse_size(shard_size)
     overrides = [word for word in arguments if "=" in word and not (is_url(word) or Path(word).exists())]
     paths = [locate(word) for word in arguments if word not in overrides]
@@ -45,12 +54,21 @@ def export(
     if len(paths) > 1 and not exists(paths[-1]):
         raise UserError(f"{paths[-1]} does not exist. If it is the folder to write, put --out before it.")
 
+    from framework.checkpoint.manifest import step_of
     from framework.inference.export import choose_checkpoints, export_checkpoints
+    from framework.inference.push import Repository, push_export
 
     checkpoints = choose_checkpoints(paths, average)
+    write = partial(
+        export_checkpoints, checkpoints, overrides, precision=precision, shard_bytes=shard_bytes, merge=merge
+    )
     with library_output_to_stderr():
-        out = export_checkpoints(checkpoints, overrides, out, precision=precision, shard_bytes=shard_bytes, merge=merge)
-    say(out)
+        if push is None:
+            result: object = write(out)
+        else:
+            is_run = len(paths) == 1 and step_of(paths[0]) is None
+            result = push_export(write, out, checkpoints[-1], Repository(push, public=public), revision, is_run=is_run)
+    say(result)
 
 
 def _parse_size(text: str) -> int:

@@ -11,7 +11,7 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -34,8 +34,7 @@ SILENCE_SECONDS = 20.0
 @contextmanager
 def hold(path: Path) -> Iterator[str]:
     """Take the lease, and yield the token that identifies this owner."""
-    me: dict[str, Any] = {"token": uuid.uuid4().hex[:8], "host": socket.gethostname(), "pid": os.getpid()}
-    me |= {"started": psutil.Process().create_time(), "processes": _process_table(), "path": str(path.absolute())}
+    me = _owner_record(path)
     retry(lambda: _take(path, me), f"write {path}")
     released = threading.Event()
     heartbeat = in_background(lambda: _beat(path, Fence(path, me["token"]), released))
@@ -47,6 +46,25 @@ def hold(path: Path) -> Iterator[str]:
         with suppress(OSError, RunError):  # If the lease stays, the next job finds that its owner is dead.
             if owner_of(path) == me:
                 remove_folder(path)
+
+
+@contextmanager
+def announce(folder: Path, **facts: Any) -> Iterator[None]:
+    """Show in a new entry of `folder` that this process is alive. Unlike a lease, it excludes nobody."""
+    path, released = folder / uuid.uuid4().hex, threading.Event()
+    write_folder(path, lambda draft: (draft / "owner.json").write_text(json.dumps(_owner_record(path) | facts)))
+    in_background(lambda: _beat(path, lambda: None, released))
+    try:
+        yield
+    finally:
+        released.set()
+        with suppress(OSError, RunError):  # If it stays, others find that its owner is dead.
+            remove_folder(path)
+
+
+def _owner_record(path: Path) -> dict[str, Any]:
+    me: dict[str, Any] = {"token": uuid.uuid4().hex[:8], "host": socket.gethostname(), "pid": os.getpid()}
+    return me | {"started": psutil.Process().create_time(), "processes": _process_table(), "path": str(path.absolute())}
 
 
 def _take(path: Path, me: dict[str, Any]) -> None:
@@ -108,6 +126,17 @@ def is_alive(path: Path, owner: dict[str, Any]) -> bool:
     return beats_within(path, SILENCE_SECONDS)
 
 
+def has_heartbeat(path: Path, since: float = 0) -> bool:
+    """It waits less than `is_alive`, for callers that take nothing over. A beat before `since` does not count."""
+    if not (owner := owner_of(path)):
+        return False
+    if owner["host"] == socket.gethostname():
+        return is_alive(path, owner)
+    beat = last_beat(path)
+    is_recent = beat > since and abs(time.time() - beat) < SILENCE_SECONDS
+    return is_recent or beats_within(path, 1.5 * BEAT_SECONDS)
+
+
 def beats_within(path: Path, seconds: float) -> bool:
     """Wait for the heartbeat to change. Its age cannot be trusted, since hosts' clocks differ."""
     first, deadline = last_beat(path), time.monotonic() + seconds
@@ -124,10 +153,14 @@ def _process_table() -> str:
     return table
 
 
-def _beat(path: Path, fence: Fence, released: threading.Event) -> None:
+def _beat(path: Path, fence: Callable[[], None], released: threading.Event) -> None:
+    is_failing = False
     while not released.wait(BEAT_SECONDS):
         try:
             fence()
             os.utime(path / "owner.json")
+            is_failing = False
         except OSError as error:
-            log.warning("Missed a heartbeat: %s", error)
+            if not (is_failing or released.is_set()):
+                log.warning("Missed a heartbeat: %s", error)
+            is_failing = True

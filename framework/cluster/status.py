@@ -1,10 +1,7 @@
 """A run's status, from the scheduler, the lease's heartbeat and status.json."""
 
 import logging
-import socket
-import time
 from dataclasses import dataclass
-from pathlib import Path
 
 from framework.cluster import lease
 from framework.cluster.schedulers import SCHEDULERS, JobRecord, SchedulerState
@@ -33,7 +30,7 @@ def status_of(folder: RunFolder) -> RunStatus:
     if record and queried and queried.state in SCHEDULERS[record.scheduler].running_states:
         return RunStatus("running", "starting or ending" if record_time > status_time else None, record.id)
     has_ended = record is not None and record.state in ("stopped", "failed", "finished")
-    if _has_heartbeat(folder.lease, since=record_time if has_ended else 0):
+    if lease.has_heartbeat(folder.lease, since=record_time if has_ended else 0):
         return RunStatus("running")
     if status.get("state") in (None, "running") and exists(folder.final):  # A job that trains on first moves final/.
         return RunStatus("finished")
@@ -64,14 +61,3 @@ def _from_job_record(record: JobRecord, queried: SchedulerState | None) -> RunSt
     if queried.state == scheduler.cancelled_state:
         return RunStatus("stopped", "the job was cancelled", record.id)
     return RunStatus("failed", "the job ended before it trained: it was cancelled, or its output says why", record.id)
-
-
-def _has_heartbeat(path: Path, since: float) -> bool:
-    """This waits less than `lease.is_alive` does, since a status that is wrong for some seconds does no harm."""
-    if not (owner := lease.owner_of(path)):
-        return False
-    if owner["host"] == socket.gethostname():
-        return lease.is_alive(path, owner)
-    beat = lease.last_beat(path)
-    is_recent = beat > since and abs(time.time() - beat) < lease.SILENCE_SECONDS
-    return is_recent or lease.beats_within(path, 1.5 * lease.BEAT_SECONDS)

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from framework import limits
 from framework.config.data import TokenizerConfig, Validation
-from framework.config.messages import format_errors
+from framework.config.messages import format_errors, lookalike_in
 from framework.config.presets import find_preset
 from framework.config.schema import Config, ModelConfig
 from framework.config.values import NUMBER, Numeral, Section
@@ -113,7 +113,10 @@ def read_mapping(path: Path) -> dict[str, Any]:
             tree = yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{path}{line}: {', '.join(filter(None, [error.context, error.problem]))}") from None
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        raise UserError(f"{path}{line}: {problem}{_lookalike(content)}") from None
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}: {error}{_lookalike(content)}") from None
     except (yaml.reader.ReaderError, UnicodeError):
         raise UserError(f"{path} is not text in a known encoding: save it as UTF-8") from None
     except RecursionError:
@@ -121,9 +124,14 @@ def read_mapping(path: Path) -> dict[str, Any]:
     except (OSError, ValueError) as error:
         raise UserError(f"{path}: {error}") from None
     if not isinstance(tree, dict):
-        raise UserError(f"{path} must hold a mapping of keys to values")
+        raise UserError(f"{path} must hold a mapping of keys to values{_lookalike(content)}")
     _check_limits(tree, str(path))
     return tree
+
+
+def _lookalike(content: bytes) -> str:
+    found = lookalike_in(content.decode(json.detect_encoding(content), "replace"))
+    return found and f".{found}"
 
 
 def _read_start(path: Path) -> bytes:

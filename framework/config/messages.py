@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from typing import Any
 
 from pydantic_core import ErrorDetails
@@ -12,6 +13,9 @@ from framework.errors import suggest
 from framework.redaction import without_secrets
 
 _MAX_LINES, _MAX_CHARACTERS = 20, 500
+
+_ODD = "([\u00a0\u2000-\u200f\u202f\u205f\u2060\u3000\ufeff\uff1a])"
+_LOOKALIKE = re.compile(rf'(?m)(?:^|[{{,])[ -]*(?:"?[\w.]+"? *(?:: *)?)?{_ODD}')
 
 # Other trainers' names for our keys. For these, suggesting the closest spelling would point at the wrong key.
 _OTHER_NAMES = {
@@ -38,6 +42,18 @@ _FORMS = {
     r"train\.stages(\.\d+)?": "[{start: 100, global_batch_size: 512}]",
     r"train\.skip_steps.*": "[[FIRST, LAST]]",
 }
+
+
+def lookalike_in(text: str) -> str:
+    """A sentence on the first character that only looks like YAML's spaces or its colon, as copied pages have them."""
+    if not (found := _LOOKALIKE.search(text)):
+        return ""
+    character, line = found[found.lastindex or 0], text.count("\n", 0, found.end()) + 1
+    place = f"Line {line} has" if "\n" in text else "It has"
+    plain = "colon" if character == "\N{FULLWIDTH COLON}" else "space, or remove it"
+    return (
+        f" {place} a {unicodedata.name(character).lower()} (U+{ord(character):04X}). Replace it with a plain {plain}."
+    )
 
 
 def format_errors(errors: list[ErrorDetails], tree: Any) -> str:
@@ -77,10 +93,12 @@ def _problem(error: ErrorDetails, key: str, value: Any) -> str:
     problem = f"got {shown}, but {expected[0].lower()}{expected[1:]}"
     if error["type"] in ("model_type", "tuple_type"):
         problem += next((f". Write {form}" for pattern, form in _FORMS.items() if re.fullmatch(pattern, key)), "")
-    return problem
+    return problem + (f".{found}" if isinstance(value, str) and (found := lookalike_in(value)) else "")
 
 
 def _unknown(section: str, name: str, known: list[str]) -> str:
+    if found := lookalike_in(name):
+        return f"unknown key '{name}'.{found}"
     meant = []
     if "." not in section:
         meant = [key for key, others in _OTHER_NAMES.items() if name in others]

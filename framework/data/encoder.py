@@ -21,6 +21,8 @@ HFTokenizer: TypeAlias = "PreTrainedTokenizerBase"
 
 SPLIT_MARK = "\ufdd0"
 """A Unicode noncharacter. Inserted into a special token's text, it makes the two halves be tokenized separately."""
+BARE_IDS = "bare_ids"
+"""This setting marks the tokenizer of a run that has only token files. It knows no text, and no end of a document."""
 
 
 def digest(*parts: Any) -> str:
@@ -65,6 +67,7 @@ class Encoder:
         has_unknown = tokenizer.unk_token_id not in (None, self.eos, tokenizer.bos_token_id)
         self.unknown = tokenizer.unk_token_id if has_unknown else -1
         self.opening = _opening(tokenizer)
+        self.has_bare_ids = bool(tokenizer.init_kwargs.get(BARE_IDS))
         self.vocabulary: dict[str, int] = tokenizer.get_vocab()
         self.size = max(self.vocabulary.values()) + 1
         self.special = {token.content: id for id, token in tokenizer.added_tokens_decoder.items() if token.special}

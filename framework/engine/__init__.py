@@ -1,7 +1,6 @@
 """Engines, which run a step on this job's ranks: DDP (also for one process), DeepSpeed ZeRO and FSDP2."""
 
 import logging
-import os
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -28,12 +27,6 @@ __all__ = ["Engine", "EngineConfig", "TensorShard", "adopt_accelerator", "open_e
 
 def adopt_accelerator(accelerator: Any) -> torch.device | None:
     """Call this before any model is made. It returns the device of a user's own Accelerator."""
-    for other in ("FSDP", "MEGATRON_LM"):
-        if os.environ.get(f"ACCELERATE_USE_{other}", "").lower() == "true":
-            raise UserError(
-                f"Accelerate is set up for {other}, which is not supported. Use its DDP or DeepSpeed config. "
-                "With the one for DDP, parallel.fsdp=true shards the model."
-            )
     unset_hf_deepspeed_config()  # A plugin makes transformers partition every model, also those on the meta device.
     return accelerator and accelerator.device
 
@@ -92,6 +85,8 @@ def _own_accelerator(world: World, config: EngineConfig) -> Iterator[Any]:
     with patch_environment(
         ACCELERATE_USE_DEEPSPEED=zero,
         ACCELERATE_USE_CPU=on_cpu and not zero,  # With both, Accelerate silently gives DDP.
+        ACCELERATE_USE_FSDP=False,
+        ACCELERATE_USE_PARALLELISM_CONFIG=False,
         ACCELERATE_CONFIG_DS_FIELDS="",
         ACCELERATE_GRADIENT_ACCUMULATION_STEPS=config.accumulation,
         ACCELERATE_GRADIENT_CLIPPING="auto",

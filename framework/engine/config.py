@@ -10,6 +10,7 @@ from framework.config import Config
 from framework.data.loaders.batch_schedule import rows_per_rank
 from framework.distributed.parallel_dims import ParallelDims, Sharding
 from framework.engine.devices import DTYPES
+from framework.engine.fsdp_options import fsdp_notes
 from framework.engine.hardware import Hardware
 from framework.engine.zero_config import ZeroConfig
 from framework.errors import UserError
@@ -33,6 +34,8 @@ class EngineConfig:
     """DeepSpeed's JSON with the run's values filled in, or None if Accelerate works alone."""
     working_dtype: torch.dtype
     """The type of the weights that the model computes with. If it is not `dtype`, autocast lowers the matmuls."""
+    notes: tuple[str, ...] = ()
+    """Lines for the log, on what became of the settings of DeepSpeed's JSON and of the launcher."""
 
     @classmethod
     def choose(
@@ -73,6 +76,7 @@ class EngineConfig:
             # DeepSpeed's stage 0 has no fp32 master weights in bf16, so Accelerate does that work alone.
             zero=filled if sharding.stage else None,
             working_dtype=torch.float32 if autocasts else DTYPES[precision],
+            notes=filled.notes if filled else fsdp_notes(),
         )
 
     @property

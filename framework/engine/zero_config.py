@@ -13,6 +13,7 @@ from framework.config.presets import find_preset
 from framework.config.train import TrainConfig
 from framework.distributed.parallel_dims import ParallelDims, Sharding
 from framework.engine.zero_options import put, screen, validate
+from framework.engine.zero_scheduler import check_scheduler
 from framework.errors import UserError
 from framework.model.cost import Cost
 from framework.optim.loss_scale import LossScale
@@ -25,13 +26,14 @@ class ZeroConfig:
     name: str
     """Where it came from, for messages."""
     tree: dict[str, Any]
-    unused: tuple[str, ...] = ()
-    """The options that it sets, and that have no effect here."""
+    notes: tuple[str, ...] = ()
+    """Lines for the log, on what it sets that has no effect here."""
 
     @classmethod
     def screened(cls, name: str, tree: dict[str, Any]) -> Self:
         kept, unused = screen(name, copy.deepcopy(tree))
-        return cls(name, kept, tuple(unused))
+        note = f"{name}: these options have no effect in this trainer: {', '.join(unused)}"
+        return cls(name, kept, (note,) if unused else ())
 
     @classmethod
     def find(cls, config: TrainConfig, plugin: Any = None) -> Self | None:
@@ -107,6 +109,7 @@ class ZeroConfig:
         derived = f"train.global_batch_size {batch}, {layout}, makes it"
         tree = copy.deepcopy(self.tree)
         self._check_optimizer(tree.pop("optimizer", None), config.optimizer)
+        notes = [check_scheduler(self.name, block, config)] if (block := tree.pop("scheduler", None)) else []
         for key, value, source in [
             ("train_batch_size", batch, "train.global_batch_size is"),
             ("train_micro_batch_size_per_gpu", micro_batch, "train.micro_batch_size is"),
@@ -139,13 +142,11 @@ class ZeroConfig:
         }
         for key, value in ({key: self.get(key, default) for key, default in defaults.items()} | forced).items():
             put(tree, key, value)
-        return replace(self, tree=_without_auto(tree))
+        return replace(self, tree=_without_auto(tree), notes=(*self.notes, *notes))
 
     def validate(self) -> None:
         """Call this on the filled JSON. It imports DeepSpeed, which takes seconds."""
         validate(self.name, self.tree)
-        if self.unused:
-            log.info("%s: these options have no effect in this trainer: %s", self.name, ", ".join(self.unused))
 
     def _agree(self, key: str, value: Any, source: str) -> None:
         given = self.get(key, value)

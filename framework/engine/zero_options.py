@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 class Refused:
     reason: str
     neutral: tuple[Any, ...] = (False,)
-    """The values that leave it off. A block is off if it is empty or its `enabled` is false."""
+    """The values that leave it off. A block is off if it is empty or its `enabled` is false or `auto`."""
 
 
 def _under(block: str, names: str) -> set[str]:
@@ -36,6 +36,7 @@ def _stage3(names: str) -> set[str]:
 
 FROM_THE_RUN = {
     *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"),
+    "scheduler",
     *("bf16.enabled", "fp16.enabled", "optimizer.type", "zero_force_ds_cpu_optimizer", "zero_allow_untested_optimizer"),
     *_under("optimizer.params", "lr betas eps weight_decay adam_w_mode"),
     *_under("fp16", "loss_scale initial_scale_power loss_scale_window hysteresis min_loss_scale"),
@@ -76,12 +77,15 @@ UNUSED = {
 """These belong to parts of DeepSpeed that the trainer does not call, such as its checkpoints, its loader and NVMe."""
 
 _GROUPS = {
-    "the run's `schedule` sets the learning rate": {"scheduler"},
     "train.precision sets the precision": {
         *("amp", "torch_autocast", "bfloat16"),
         *_under("data_types", "param_dtype buffer_dtype keep_in_fp32_modules"),
     },
-    "only data parallelism is supported": {"tensor_parallel", "pipeline", "expert_parallel"},
+    "ZeRO is only data parallel here. For autotp_size, set parallel.tensor in place of train.deepspeed": {
+        "tensor_parallel"
+    },
+    "ZeRO is only data parallel here. Set parallel.expert in place of train.deepspeed": {"expert_parallel"},
+    "there is no pipeline parallelism": {"pipeline"},
     "checkpoints hold fp32 weights and moments": {
         *_under("bf16", "bf16_master_weights_and_grads bf16_optimizer_states"),
         "fp16.fp16_master_weights_and_grads",
@@ -106,13 +110,14 @@ _GROUPS = {
     },
 }
 REFUSED = {key: Refused(reason) for reason, keys in _GROUPS.items() for key in keys} | {
-    "sequence_parallel_size": Refused("only data parallelism is supported", (1,)),
+    "sequence_parallel_size": Refused("parallel.sequence splits the rows", (1,)),
     "gradient_predivide_factor": Refused("ZeRO does not scale gradients before it reduces them", (1,)),
     "gradient_allreduce_op": Refused("the loss is scaled for a mean over the ranks", ("mean",)),
     "managed_gradient_accumulation": Refused("the trainer relies on DeepSpeed's accumulation", (True,)),
     "optimizer.params.bias_correction": Refused("the trainer's AdamW always corrects its bias", (True,)),
     "zero_optimization.compute_grad_norm": Refused("the trainer clips by that norm, and logs it", (True,)),
 }
+_OFF_BLOCKS: tuple[dict[str, Any], ...] = ({}, {"deepcompile": False}, {"autotp_size": 0}, {"autotp_size": 1})
 _KNOWN = FROM_THE_RUN | TESTED | HARMLESS | UNUSED | REFUSED.keys()
 _BLOCKS = {key[:at] for key in _KNOWN for at, character in enumerate(key) if character == "."}
 _WHOLE_NUMBERS = {
@@ -128,6 +133,8 @@ def screen(name: str, tree: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The options that have an effect, in today's spelling, and the names of those that have none."""
     kept: dict[str, Any] = {}
     unused = []
+    if "bfloat16" in tree and "bf16" not in tree:  # The older spelling.
+        tree = {"bf16" if key == "bfloat16" else key: value for key, value in tree.items()}
     for key, value in _options(name, tree, ""):
         if key in REFUSED:
             _refuse_unless_off(name, key, value)
@@ -194,7 +201,7 @@ def _options(name: str, block: dict[str, Any], prefix: str) -> Iterator[tuple[st
 def _refuse_unless_off(name: str, key: str, value: Any) -> None:
     rule = REFUSED[key]
     if isinstance(value, dict):
-        if not value or value.get("enabled") is False or value == {"deepcompile": False}:
+        if value.get("enabled") in (False, "auto") or value in _OFF_BLOCKS:
             return
         key = ", ".join(f"{key}.{part}" for part in value) if key == "compile" else key
     elif value in (None, "auto", [], *rule.neutral):

@@ -4,18 +4,22 @@ import logging
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from sentencepiece import SentencePieceProcessor
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
+from framework import limits
 from framework.config import Config
 from framework.config.data import DataConfig, TokenizerTraining
-from framework.data.encoder import digest
+from framework.data.encoder import BARE_IDS, digest
+from framework.data.prepare.parts import holds_tokens, source_files
 from framework.data.prepare.tokenizer_sample import Sample
 from framework.data.sampling.fim import sentinels
 from framework.data.store.catalog import cache_root
 from framework.errors import HUB_ADVICE, Failure, RunError, UserError, first_line
-from framework.model.building.architecture import check_source
+from framework.model.building.architecture import check_source, stated_value
 from framework.storage import files, hub
 from framework.storage.retry import cause_of, retry, retry_loading
 
@@ -23,6 +27,7 @@ log = logging.getLogger(__name__)
 
 END_OF_TEXT, UNKNOWN = "<|endoftext|>", "<|unknown|>"
 _PLACEHOLDER_TOKENS = 32
+_SENTENCEPIECE = "tokenizer.model"
 _KEYS = "tokenizer.pretrained or tokenizer.train"
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _ADDED_END = "<|end_of_document|>"
@@ -88,24 +93,42 @@ def _pretrained(config: Config) -> PreTrainedTokenizerBase:
         if isinstance(name, str):
             is_model_file = key == "model.config" and Path(name).is_file()
             return _load(str(Path(name).parent) if is_model_file else name, key, model.trust_remote_code)
-    raise UserError("The model brings no tokenizer. Set tokenizer.pretrained, or tokenizer.train={} to train one.")
+    return _of_bare_ids(config)
+
+
+def _of_bare_ids(config: Config) -> PreTrainedTokenizerBase:
+    """For token files that come without a tokenizer. Its text is the ids, as numbers with spaces between."""
+    sources = config.data.sources
+    if not (sources and holds_tokens(source_files(sources[0]))):
+        raise UserError("The model brings no tokenizer. Set tokenizer.pretrained, or tokenizer.train={} to train one.")
+    size = stated_value(config.model, "vocab_size") or config.model.factory_args.get("vocab_size")
+    if not (type(size) is int and 0 < size <= limits.VOCABULARY):
+        key = "model.factory_args" if config.model.factory else "model.config"
+        raise UserError(f"{sources[0].path} holds token ids. Set tokenizer.pretrained, or state {key}.vocab_size.")
+    ends = [source.end_token for source in sources if source.end_token is not None]
+    end = AddedToken(str(min([*ends[:1], size - 1])), single_word=True, special=True)
+    backend = Tokenizer(models.WordLevel({str(id): id for id in range(size)}, end.content))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    log.info(f"There is no tokenizer, so the run's text is its {size:,} ids, written as numbers")
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=end, **{BARE_IDS: True})
 
 
 def _load(name: str, key: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
     path = Path(name)
     check_source(name, key)
-    if files.exists(path / "tokenizer.json") and not any(file.match("*config.json") for file in files.entries(path)):
-        path /= "tokenizer.json"
+    if not any(file.match("*config.json") for file in files.entries(path)):
+        path = next(filter(files.exists, (path / "tokenizer.json", path / _SENTENCEPIECE)), path)
     advice = "" if key.startswith("tokenizer") else f" If it has no tokenizer, set {_KEYS}."
     try:
         if retry(path.is_file, f"look for {path}"):
-            return _from_file(path)
+            return _from_sentencepiece(path) if path.suffix == ".model" else _from_file(path)
         tokenizer = load_tokenizer(name, trust_remote_code)
     except Failure:
         raise
     except Exception as error:  # noqa: BLE001  The tokenizers library raises nothing more specific.
-        problem = f"{key}: cannot load a tokenizer from '{name}'"
-        raise UserError(f"{problem}. {HUB_ADVICE}{advice} ({first_line(error)})") from None
+        problem = f"{key}: cannot load a tokenizer from '{name}'."
+        problem += "" if path.exists() else f" {HUB_ADVICE}"
+        raise UserError(f"{problem}{advice} ({first_line(error)})") from None
     if is_placeholder(tokenizer, name):
         raise UserError(f"{key}: '{name}' holds no tokenizer files. Set {_KEYS}.")
     return tokenizer
@@ -113,6 +136,18 @@ def _load(name: str, key: str, trust_remote_code: bool = False) -> PreTrainedTok
 
 def _from_file(path: Path, **tokens: str) -> PreTrainedTokenizerBase:
     return retry_loading(lambda: PreTrainedTokenizerFast(tokenizer_file=str(path), **tokens), str(path))
+
+
+def _from_sentencepiece(path: Path) -> PreTrainedTokenizerBase:
+    """It gives the ids that SentencePiece does. transformers converts such a file only from a folder."""
+    content = files.read_bytes(path)
+    try:
+        SentencePieceProcessor(model_proto=content)
+    except RuntimeError:
+        raise ValueError("it is not a SentencePiece model. Name the folder that has its tokenizer.json") from None
+    with TemporaryDirectory() as folder:
+        Path(folder, _SENTENCEPIECE).write_bytes(content)
+        return PreTrainedTokenizerFast.from_pretrained(folder)
 
 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:

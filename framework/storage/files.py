@@ -56,6 +56,10 @@ def cache_dir() -> Path:
     return local_path(os.environ.get("PRETRAIN_CACHE") or base / "pretrain-framework", "PRETRAIN_CACHE")
 
 
+def compilation_caches() -> Path:
+    return cache_dir() / "compiled"
+
+
 def read_bytes(path: "Location") -> bytes:
     return retry(path.read_bytes, f"read {path}")
 

@@ -3,17 +3,21 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from framework.config import Config
 from framework.config.data import DataConfig
 from framework.config.values import Span
+from framework.data.encoder import Encoder
 from framework.data.isolation import choose_isolation
 from framework.data.loaders.base import BatchLoader, ValidationSet
 from framework.data.loaders.batch_schedule import BatchSchedule
 from framework.data.loaders.corpus import CorpusLoader, open_corpora
 from framework.data.loaders.torch_dataset import IterableDatasetLoader, MapDatasetLoader, ValidationRows
 from framework.data.prepare.pipeline import prepare_contexts
+from framework.data.store.catalog import CatalogEntry
+from framework.data.store.token_store import shard_folder
 from framework.distributed.world import World
 from framework.errors import UserError
 from framework.progress import Timeline
@@ -79,6 +83,17 @@ class DataPlan:
         """The sets at the context of the step's stage, and about how long their rows are."""
         seq_len = self.schedule.at(step).data.seq_len
         return self.validation[seq_len], seq_len if isinstance(self.loader, CorpusLoader) else self.loader.width
+
+    def cache_entries(self, spec: RunSpec) -> list[Path]:
+        """The manifests and the shards that the job reads."""
+        if not self.sources:
+            return []
+        encoder, paths = Encoder(spec.tokenizer), set[Path]()
+        for data in map(self.sources.at_context, spec.config.contexts):
+            for source in (*data.sources, *data.validation_sources.values()):
+                if store := (entry := CatalogEntry(source, data, encoder)).find_store():
+                    paths |= {entry.manifest, *(shard_folder(store.root, shard.key) for shard in store.shards)}
+        return sorted(paths)
 
     def identity(self) -> dict[str, dict[str, str]]:
         """What a checkpoint records of the data, for a resume to compare."""

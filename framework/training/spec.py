@@ -1,5 +1,6 @@
 """All that is decided about a run before it has weights or tokens. `run`, `plan` and `submit` share it."""
 
+import logging
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,6 +31,8 @@ from framework.model.generation import encode_prompt
 from framework.model.parallel.plans import check_layout
 from framework.model.structure import context_of, takes_positions
 from framework.training.inputs import UserInputs
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -114,6 +117,8 @@ class RunSpec:
 
         stages = tuple(starmap(lay_out, enumerate(config.by_stage())))
         spec = cls(config, inputs, resume_point, pinned, tokenizer, builder, items, stages, first)
+        for note in spec.engine.notes:
+            log.info("%s", note)
         if spec.engine.zero:
             spec.engine.zero.validate()
             if config.model.cuda_graphs is True:

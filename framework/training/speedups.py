@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from framework.data.store import usage
 from framework.engine import Engine
 from framework.errors import UserError
 from framework.model.compile import can_compile, compiled_forwards, parts_to_compile, wants_compilation
@@ -13,7 +14,7 @@ from framework.model.loss.model_with_loss import LossConfig
 from framework.model.probes.kernels import compiled_loss_works
 from framework.model.structure import is_stock
 from framework.optim.muon import Muon
-from framework.storage.files import cache_dir
+from framework.storage.files import compilation_caches
 from framework.training.data_plan import DataPlan
 from framework.training.spec import RunSpec
 
@@ -50,7 +51,9 @@ def speed_up(engine: Engine, spec: RunSpec, data: DataPlan, loss: LossConfig) ->
             stack.enter_context(fp8_matmuls(engine.model, world.device))
         if compiled:
             parts = parts_to_compile(engine.model, whole=whole, norms=on_gpu)
-            cache = cache_dir() / "compiled" / f"node-{world.node}"
+            cache = compilation_caches() / f"node-{world.node}"
+            if world.is_first_on_host:
+                stack.enter_context(usage.reading(cache.parent, [cache]))
             stack.enter_context(compiled_forwards(parts, cache))
         if compiled and on_gpu and isinstance(engine.optimizer, Muon):
             engine.optimizer.compile()

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,18 @@ from torch import nn
 from framework.callbacks.base import Callback
 from framework.checkpoint.compatibility import deliberate_changes
 from framework.checkpoint.export import provenance_of
+from framework.checkpoint.resume_point import ResumePoint
 from framework.config import Config
 from framework.config.loading import parse_config
+from framework.data.store import usage
+from framework.data.store.catalog import cache_root
+from framework.engine.fsdp_options import with_launchers_layout
 from framework.errors import UserError
 from framework.model.structure import has_fp32_weights
 from framework.training.inputs import UserInputs
 from framework.training.job import Job, open_job
 from framework.training.mirroring import Mirroring
-from framework.training.preparation import agree_on_resume_point, prepare_job
+from framework.training.preparation import Prepared, agree_on_resume_point, prepare_job
 from framework.training.setup import build_loop
 from framework.training.spec import RunSpec
 
@@ -59,7 +63,7 @@ class Trainer:
             raise TypeError(f"config is a {type(config).__name__}: pass what load_config returns")
         self._inputs = UserInputs(model, tokenizer, train_data, eval_data, accelerator)
         parse_config(config.model_dump(mode="json"))  # A copy skips the checks that a resume would make.
-        self.config = config
+        self.config = with_launchers_layout(config)
         self._callbacks = list(callbacks)
         for callback in self._callbacks:
             if not isinstance(callback, Callback):
@@ -72,7 +76,7 @@ class Trainer:
             final_step = job.world.run_on_rank0(lambda: provenance_of(job.folder.final).get("step"))
             if final_step is None:
                 job.begin()
-            spec, data, _ = prepared = prepare_job(self.config, job.world, resume_point, self._inputs)
+            spec, data, _ = prepared = _prepare(job, resume_point, self._inputs)
             if final_step is not None:  # The folder of a finished run is left alone, unless the config extends it.
                 if final_step >= data.total_steps:
                     return _already_finished(job, spec, final_step)
@@ -90,6 +94,19 @@ class Trainer:
             if stop := loop.run.stopped:
                 return Outcome(loop.run.step, None, stop.reason)
             return Outcome(loop.run.step, job.folder.final, None)
+
+
+def _prepare(job: Job, point: ResumePoint, inputs: UserInputs) -> Prepared:
+    """Nothing is pruned from the token cache until the job knows what it reads, and after that none of this."""
+    root, is_marked = (
+        cache_root(job.config.data),
+        job.world.is_rank0 and bool(job.config.data.sources or job.config.data.validation_sources),
+    )
+    with usage.reading(root) if is_marked else nullcontext():
+        prepared = prepare_job(job.config, job.world, point, inputs)
+        if is_marked:
+            job.resources.enter_context(usage.reading(root, prepared.data.cache_entries(prepared.spec)))
+    return prepared
 
 
 def _already_finished(job: Job, spec: RunSpec, step: int) -> Outcome:

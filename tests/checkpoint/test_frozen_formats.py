@@ -5,13 +5,18 @@ stopped at step 4 on 2 ranks under ZeRO-2, its token store, and the batches and 
 
 fixtures/v2 holds a run of its own run.yaml, stopped at step 2 on 4 ranks with `parallel.tensor=2`, whose checkpoint is
 of version 2, and the curve of one process. Never make it again either.
+
+fixtures/mirror-v1 holds the mirror of a run on bare token ids that was stopped at step 2, that run's mirror-id, the
+curve of the unbroken run, and the record by which a process on another host says what it reads from a cache.
 """
 
 import json
+import os
 import shutil
 from pathlib import Path
 
 import pytest
+from commands import pretrain
 from runs import FIXTURES, assert_close, log_of, train
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -129,3 +134,22 @@ def test_a_checkpoint_of_version_2_with_boxes_resumes_on_its_curve(tmp_path, mon
 
 def test_a_checkpoint_of_version_1_resumes_under_fsdp(v1):
     assert_close(train(load_config("run.yaml", ["parallel.fsdp=true"]), 2), json.loads((v1 / "curve.json").read_text()))
+
+
+def test_a_mirror_of_version_1_resumes_on_its_curve(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "mirror-v1", tmp_path / "fixture"))
+    assert "is intact" in pretrain("verify", f"file://{Path('mirror').absolute()}")
+    assert_close(train(config := load_config("run.yaml")), json.loads(Path("curve.json").read_text()))
+    assert "Resuming from step 2" in log_of(config)
+    assert Path("run/mirror-id").read_text() == Path("mirror-id").read_text()
+    assert Checkpoint.find(Path("mirror")).step == 4
+
+
+def test_a_readers_record_of_version_1_keeps_what_it_names(tmp_path, monkeypatch):
+    monkeypatch.setenv("PRETRAIN_CACHE", str(tmp_path))
+    for name in ("node-0", "node-1", "readers/0a1b"):
+        (tmp_path / "compiled" / name).mkdir(parents=True)
+        os.utime(tmp_path / "compiled" / name, (0, 0))
+    shutil.copyfile(FIXTURES / "mirror-v1/reader.json", tmp_path / "compiled/readers/0a1b/owner.json")
+    pretrain("cache", "--prune")
+    assert [path.name for path in tmp_path.glob("compiled/node-*")] == ["node-0"]

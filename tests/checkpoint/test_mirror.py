@@ -17,6 +17,7 @@ from runs import (
     curve,
     log_of,
     metrics,
+    released_keys,
     saved_steps,
     saved_tensors,
     spike_after,
@@ -176,6 +177,9 @@ def test_it_trains_on_through_an_outage_and_catches_up(mirrored, s3, reference):
         wait_for(lambda: complete_steps(s3) == [10])  # It does not wait for the next checkpoint.
 
     train(config, callbacks=[At(3, go_down), At(11, come_back)])
+    assert {key for row in metrics(config) for key in row} - {
+        key for row in metrics(reference) for key in row
+    } == released_keys("a mirror, metrics.jsonl")
     assert (during, complete_steps(s3), saved_steps(config)) == ([2], [12], [12])
     assert "exports/step-00000003/training.json" in s3.objects(f"{s3.url}/run")
     assert_same_run(config, reference)

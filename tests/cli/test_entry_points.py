@@ -81,6 +81,18 @@ def test_an_accelerate_config_with_inline_deepspeed_settings_works(tiny, tmp_pat
 
 
 @pytest.mark.slow
+def test_an_accelerate_config_for_fsdp_runs_on_our_own_engine(tiny, tmp_path):
+    options = {"auto_wrap_policy": "TRANSFORMER_BASED_WRAP", "sharding_strategy": "FULL_SHARD", "offload_params": False}
+    options |= {"state_dict_type": "SHARDED_STATE_DICT", "sync_module_states": True, "activation_checkpointing": True}
+    preset = {"distributed_type": "FSDP", "fsdp_config": {f"fsdp_{key}": value for key, value in options.items()}}
+    (tmp_path / "own.yaml").write_text(yaml.dump(PRESETS["ddp"] | preset | {"main_process_port": free_port()}))
+    call(BIN / "accelerate", "launch", "--config_file", "own.yaml", SCRIPT, *arguments(config := tiny()), cwd=tmp_path)
+    assert "FSDP2, fp32" in log_of(config) and "Accelerate's FSDP config (FULL_SHARD)" in log_of(config)
+    assert Checkpoint.find(config.run.dir).config.model.gradient_checkpointing
+    assert_ran_as(config, tiny, 2, 0)
+
+
+@pytest.mark.slow
 def test_the_deepspeed_launcher_works(tiny, tmp_path):
     call(
         BIN / "deepspeed",

@@ -125,3 +125,27 @@ def test_a_mapping_stands_for_a_file_and_is_left_as_it_is():
     assert (config.optimizer.lr, config.optimizer.eps, config.data.sources) == (1e-5, 1, ())
     assert tree == {"optimizer": {"lr": 1e-5}}
     assert load_config({"model": {"pretrained": Path("run/final")}}).model.pretrained == "run/final"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.yaml", "train:\n  duration:\u00a03\n  z_loss: 0\n", "Line 2 has a no-break space"),
+        ("a.yaml", "run: {seed: 1}\ntrain:\u00a0\n  duration: 3\n", "Line 2 has a no-break space"),
+        ("a.yaml", "train:\n  duration:\u202f3\n", "has a narrow no-break space"),
+        ("a.yaml", "train:\n\u00a0\u00a0duration: 3\n", "has a no-break space"),
+        ("a.yaml", "train: {duration:\u00a03}\n", "has a no-break space"),
+        ("a.yaml", "train:\n  duration\u200b: 3\n", "has a zero width space"),
+        ("a.yaml", "train:\n  z_loss: 0\n  duration\uff1a 3\n", "Line 3 has a fullwidth colon"),
+        ("a.json", '{\n"train":\u00a0{}}', "Line 2 has a no-break space"),
+    ],
+)
+def test_a_character_that_only_looks_like_a_space_or_a_colon_is_named(tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text, encoding="utf-8")
+    with pytest.raises(UserError, match=cause):
+        load_config(tmp_path / name)
+
+
+def test_a_no_break_space_in_a_text_stays(tmp_path):
+    (tmp_path / "a.yaml").write_text("eval:\n  prompts:\n  - Question\u00a0:\u00a0quoi\n", encoding="utf-8")
+    assert load_config(tmp_path / "a.yaml").eval.prompts == ("Question\u00a0:\u00a0quoi",)

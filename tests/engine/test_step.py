@@ -115,7 +115,6 @@ def test_deepspeeds_fused_adam_matches_and_resumes(whole_batch, engine):
         ({"bf16": {"enabled": True}}, "bf16.enabled to True, but train.precision fp32"),
         ({"optimizer": {"type": "AdamW", "params": {"lr": 0.1}}}, "lr to 0.1, but optimizer.lr is 0.003"),
         ({"optimizer": {"type": "Lamb"}}, "Lamb, but optimizer.name is adamw"),
-        ({"scheduler": {"type": "WarmupLR"}}, "sets scheduler, but"),
         ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "offload_param can only"),
     ],
 )

@@ -11,7 +11,7 @@ import torch
 from commands import call, figures, pretrain, refusal
 from other_trainers import AT, with_accelerate, with_deepspeed, with_trainer
 from ranks import on_ranks
-from runs import TINY, ZERO3, log_of, saved_tensors, train, weights
+from runs import TINY, ZERO3, log_of, released_keys, saved_tensors, train, weights
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -213,6 +213,7 @@ def test_an_imported_run_serves_every_command_before_it_trains(switch, of_traine
     )
     assert json.loads((exported / "training.json").read_text())["tokens"] == 3 * 6 * 24
     assert f"from {of_trainer}" in Path(pretrain("report", folder).strip()).read_text()
+    assert json.loads((folder / "events.jsonl").read_text()).keys() == released_keys("an import, events.jsonl")
     assert "has trained already" in refusal("import", of_trainer, *switch.arguments)
     train(switch.config())
     assert figures("replay", folder, "--step=5")["matches"]

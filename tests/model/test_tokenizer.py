@@ -1,7 +1,13 @@
+import io
+import json
 import shutil
 
+import numpy as np
 import pytest
+import sentencepiece
+from commands import figures, pretrain, refusal
 from corpora import CHAT_TEMPLATE, documents, tokenizer, write_jsonl, write_token_format
+from runs import TINY, train
 from transformers import AutoTokenizer, GPT2Config, LlamaConfig
 
 from framework.config import Config
@@ -100,3 +106,51 @@ def test_a_missing_tokenizer_is_a_clear_error(tmp_path):
     ]:
         with pytest.raises(UserError, match=message):
             build_tokenizer(config)
+
+
+@pytest.mark.parametrize("kind", ["bpe", "unigram"])
+def test_a_sentencepiece_model_gives_its_own_ids_however_it_is_named(tmp_path, tiny, corpus, kind):
+    texts, model = [json.loads(line)["text"] for line in corpus.read_text().splitlines()], io.BytesIO()
+    options = {"model_type": kind, "vocab_size": 280, "byte_fallback": True, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(texts), model_writer=model, **options)
+    reference, texts = (
+        sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()),
+        [*texts[:9], " a  façade\n中"],
+    )
+    (folder := tmp_path / "tok").mkdir()
+    for file in (named := tmp_path / "spm_280.model", folder / "tokenizer.model"):
+        file.write_bytes(model.getvalue())
+    train(config := tiny("run", f"tokenizer.pretrained={named}", "train.duration=1"))
+    exported = AutoTokenizer.from_pretrained(config.run.dir / "final")
+    for found in (exported, build_tokenizer(tiny("run", f"tokenizer.pretrained={folder}"))):
+        assert found(texts, add_special_tokens=False).input_ids == reference.encode(texts)
+        assert found.eos_token_id == reference.eos_id()
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
+    assert len(build_tokenizer(tiny("run", f"tokenizer.pretrained={folder}"))) == 280
+    named.write_text("IQ== 0\n")
+    with pytest.raises(UserError, match=r"spm_280.model'\. \(it is not a SentencePiece model"):
+        build_tokenizer(tiny("run", f"tokenizer.pretrained={named}"))
+
+
+def test_token_files_train_from_a_stated_vocabulary_size(tmp_path, tiny, corpus):
+    ids = np.random.default_rng(0).integers(0, 11, 3000).astype("<u2")
+    ids.tofile(tmp_path / "train.bin")
+    ids[:500].tofile(tmp_path / "val.bin")
+    settings = [f"data.sources.0.path={tmp_path / 'train.bin'}", "tokenizer={}", "train.duration=2"]
+    settings.append(f"data.validation.sources=[{{path: {tmp_path / 'val.bin'}}}]")
+    assert "state model.config.vocab_size" in refusal("run", TINY, f"run.dir={tmp_path / 'run'}", *settings)
+    assert "ids run from 0 to 9" in refusal("prepare", TINY, *settings, "model.config.vocab_size=10")
+    settings.append("model.config.vocab_size=11")
+    assert "need a tokenizer" in refusal("prepare", TINY, *settings, f"data.sources.1.path={corpus}")
+
+    batch = figures("inspect", TINY, *settings, "--step=1")
+    assert all(bytes(row) in bytes(ids.tolist()) for row in batch["labels"])
+    assert batch["position_ids"] == [list(range(24))] * 6  # No id is taken for the end of a document.
+    ended = figures("inspect", TINY, *settings, "data.sources.0.end_token=3", "--step=1")
+    assert ended["position_ids"] != batch["position_ids"]
+
+    train(tiny("run", *settings, "run.stop_after_step=1"))
+    assert train(tiny("run", *settings))[-1]["eval/loss"] > 0
+    assert json.loads((tmp_path / "run/final/config.json").read_text())["vocab_size"] == 11
+    assert set(pretrain("generate", tmp_path / "run", "--prompt=1 2 10").split()) <= set(map(str, range(11)))
+    assert "need a tokenizer" in refusal("eval", tmp_path / "run", "--data", corpus)

@@ -25,6 +25,12 @@ DROPOUT = "model.config.attention_dropout=0.2"
 ENDLESS = ["train.duration=1M", "checkpoint.every=null", "eval.every=null"]
 
 
+def released_keys(place):
+    """The keys that fixtures/interface.txt lists for an output."""
+    lines = (FIXTURES / "interface.txt").read_text().splitlines()
+    return {line.rpartition(": ")[2] for line in lines if line.startswith(f"output of {place}: ")}
+
+
 def write_corpus(path, documents=300, seed=0):
     rng = random.Random(seed)
     words = [["the cat", "a dog", "my friend"], ["sees", "likes", "follows"], ["the moon", "a bird", "the river"]]

@@ -21,6 +21,12 @@ _FIXED_DAY = datetime(2024, 7, 26)
 _MARK = "\ufdd1"
 """A Unicode noncharacter. To locate a turn, insert this into it and see where the rendered text first changes."""
 _ANSWER_NOT_FOUND = "the chat template rewrites earlier turns, so the assistant's cannot be found"
+_SHAREGPT_ROLES = {
+    "system": "system",
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "assistant", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "observation"), "tool"),
+}
 
 Render = Callable[..., str]
 
@@ -166,17 +172,39 @@ def _without_calls(turns: list[Record], index: int) -> list[Record]:
 def parse_messages(value: Any, column: str, *, legacy: bool = False) -> list[Record]:
     """Parse and validate a chat's turns."""
     turns = _parse_json(value)
+    if isinstance(turns, list) and not legacy:
+        turns = [_in_todays_form(turn) if isinstance(turn, dict) else turn for turn in _without_nulls(turns)]
     if not (isinstance(turns, list) and turns and all(isinstance(turn, dict) and "role" in turn for turn in turns)):
         expected = "a list of turns with a role and a content"
         raise BadRecordError(f"'{column}' is {value!r:.60}, where {expected} is expected")
     turns = [{key: item for key, item in turn.items() if item is not None} for turn in turns]
     if not legacy:  # Some templates take an empty `tool_calls` list for a call.
-        turns = [dict(pair for pair in turn.items() if pair != ("tool_calls", [])) for turn in _without_nulls(turns)]
+        turns = [dict(pair for pair in turn.items() if pair != ("tool_calls", [])) for turn in turns]
     # A turn that only calls a tool has no content.
     return [
         {**turn, "content": as_text(turn.get("content", "" if "tool_calls" in turn else None), "content")}
         for turn in turns
     ]
+
+
+def _in_todays_form(turn: Record) -> Record:
+    """ShareGPT has `from` and `value`, and OpenAI's API has the content as a list of parts."""
+    if "role" not in turn and "from" in turn:
+        if not (role := _SHAREGPT_ROLES.get(str(turn["from"]).lower())):
+            raise BadRecordError(f"a turn is from {turn['from']!r:.40}, and not from {', '.join(_SHAREGPT_ROLES)}")
+        others = {key: item for key, item in turn.items() if key not in ("from", "value")}
+        turn = others | {"role": role, "content": turn.get("value")}
+    if not isinstance(parts := turn.get("content"), list):
+        return turn
+    return turn | {"content": "".join(map(_text_of_part, parts))}
+
+
+def _text_of_part(part: Any) -> str:
+    if not isinstance(part, dict):
+        return as_text(part, "content")
+    if part.get("type", "text") not in ("text", "input_text", "output_text"):
+        raise BadRecordError(f"a turn has a part of the type {part['type']!r:.40}, and only text is trained on")
+    return as_text(part.get("text"), "text")
 
 
 def parse_tools(value: Any, notes: Counter[str]) -> list[Any] | None:

@@ -23,6 +23,7 @@ from framework.data.prepare.tokenizing import encode_texts
 from framework.data.sampling.corpus import Corpus
 from framework.data.sources.listing import File, UnreachableError, is_remote
 from framework.data.sources.readers import Reading, records, texts
+from framework.data.store import usage
 from framework.data.store.catalog import CatalogEntry, cache_root, hash_inputs
 from framework.data.store.checksums import CorruptTokensError, write_checksums
 from framework.data.store.origins import ShardOrigins
@@ -61,8 +62,11 @@ def prepare(
     _refuse_overlap(trained, validation, holds_out=bool(data.validation and data.validation.fraction))
     everything = trained + validation
     try:
-        done = [source.run((shard[0] + turn) % shard[1], shard[1], verify) for turn, source in enumerate(everything)]
-        if all(done) or all(source.finish() for source in everything):
+        with usage.reading(cache_root(data)):
+            done = [each.run((shard[0] + turn) % shard[1], shard[1], verify) for turn, each in enumerate(everything)]
+            is_complete = all(done) or all(source.finish() for source in everything)
+            usage.note_use(source.manifest for source in everything)
+        if is_complete:
             report(Corpus(data, encoder, 0, choose_isolation(data)))
         else:
             log.info(f"Job {shard[0]}/{shard[1]} is done. The last job to finish completes the token store.")
@@ -126,6 +130,8 @@ class _Preparation:
             raise UserError(f"{source.path}: end_token is {source.end_token}, but the ids end at {encoder.size - 1}.")
         self._files = self._list_files()
         self._in_place = bool(self._files) and holds_tokens(self._files)
+        if encoder.has_bare_ids and ((self._files and not self._in_place) or data.fim):
+            raise UserError(f"{source.path}: text and data.fim need a tokenizer. Set tokenizer.pretrained.")
         self._settings = self._entry.settings | ({"packing": data.packing} if self._in_place else {})
         self._inputs = hash_inputs(self._files) if self._files else None
 
@@ -143,6 +149,10 @@ class _Preparation:
         if commit := self._entry.read_manifest().get("commit"):
             hub.pin({self._entry.hub_key: commit})
         return []
+
+    @property
+    def manifest(self) -> Path:
+        return self._entry.manifest
 
     @property
     def documents_key(self) -> tuple[object, ...]:

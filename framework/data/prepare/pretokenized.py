@@ -25,7 +25,7 @@ def index_tokens(folder: Path, key: str, file: File, entry: CatalogEntry, limit:
         layout = read_layout(file, entry.source, entry.encoder.size)
         ends, location = layout.ends, layout.location
         if ends is None and (limit or not entry.data.packing):
-            ends = _scan_for_ends(location.array(layout.dtype, layout.tokens), entry.end_token)
+            ends = _scan_for_ends(location.array(layout.dtype, layout.tokens), entry.separator)
         documents, tokens = _write_ends(folder, ends, layout.tokens, limit, keep_empty=location.nested)
     except BadRecordError as cause:
         raise UserError(f"{file.url}: {cause}.") from None
@@ -35,7 +35,7 @@ def index_tokens(folder: Path, key: str, file: File, entry: CatalogEntry, limit:
         raise UserError(f"Cannot index {file.url}: {first_line(error)}") from None
     shard = Shard(key, layout.dtype, tokens, documents, "", in_place=location)
     arrays = shard.arrays(folder)
-    marked = layout.ends is None or _has_end_tokens(arrays["tokens"], arrays["ends"], entry.end_token)
+    marked = layout.ends is None or _has_end_tokens(arrays["tokens"], arrays["ends"], entry.separator)
     check = partial(check_ids, vocabulary=entry.encoder.size, url=file.url)
     checksum = sampled_checksum(arrays["tokens"], None if marked else arrays["ends"], check)
     return replace(shard, checksum=checksum, marked=marked)

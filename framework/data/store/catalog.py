@@ -27,6 +27,8 @@ class CatalogEntry:
     def __init__(self, source: Source, data: DataConfig, encoder: Encoder) -> None:
         self.source, self.data, self.encoder, self.root = source, data, encoder, cache_root(data)
         self.end_token = encoder.eos if source.end_token is None else source.end_token
+        self.separator = -1 if encoder.has_bare_ids and source.end_token is None else self.end_token
+        """The id that ends a document wherever it occurs. -1 occurs nowhere."""
         self.hub_key = hub.dataset_key(source.path, source.revision)
         self.settings = source.model_dump(exclude={"path", "name", "weight", "limit"}, exclude_defaults=True)
         """Everything that decides a shard's content, apart from its input files."""
@@ -36,7 +38,7 @@ class CatalogEntry:
         if source.messages:
             self.settings["chat"] = [encoder.tokenizer.chat_template, encoder.tokenizer.special_tokens_map]
         if source.messages and not source.legacy:
-            self.settings["chat rules"] = 2
+            self.settings["chat rules"] = 3
         location = source.path if is_hub(source) else redact(absolute(source.path))
         self._key = digest(location, source.limit, data.packing, self.settings)
 
@@ -46,11 +48,15 @@ class CatalogEntry:
         if not manifest or inputs not in (None, manifest["inputs"]):
             return None
         shards = list(map(self._parse_shard, manifest["shards"]))
-        return TokenStore(self.root, shards, self.encoder.size, self.end_token)
+        return TokenStore(self.root, shards, self.encoder.size, self.end_token, self.separator)
 
     def read_manifest(self) -> dict[str, Any]:
+        return read_json(self.manifest) or {}
+
+    @property
+    def manifest(self) -> Path:
         *of_commit, latest = self._paths(hub.pins().get(self.hub_key))
-        return read_json(next(filter(files.exists, of_commit), latest)) or {}
+        return next(filter(files.exists, of_commit), latest)
 
     def write_manifest(self, shards: list[Shard], inputs: str | None, commit: str | None) -> None:
         for path in self._paths(commit):

@@ -175,7 +175,8 @@ def check_ids(ids: np.ndarray, start: int, vocabulary: int, url: str) -> None:
 class TokenStore:
     """One source's shards as a single sequence of tokens. Its memory use does not grow with the number of tokens."""
 
-    def __init__(self, root: Path, shards: Sequence[Shard], vocabulary: int, end_token: int) -> None:
+    def __init__(self, root: Path, shards: Sequence[Shard], vocabulary: int, end_token: int, separator: int) -> None:
+        self._separator = separator
         self.root, self.shards, self.vocabulary, self.end_token = root, shards, vocabulary, end_token
         self._token_starts = [0, *accumulate(shard.tokens for shard in shards)]
         self._document_starts = [0, *accumulate(shard.documents for shard in shards)]
@@ -232,7 +233,7 @@ class TokenStore:
 
     def end_mask(self, start: int, ids: np.ndarray) -> NDArray[np.bool_]:
         """A mask of the tokens that end a document. `ids` are the store's tokens from `start` on."""
-        end_mask = ids == self.end_token
+        end_mask = ids == self._separator
         if not self.marked:
             for index, low, high in overlaps(self._token_starts, start, start + len(ids)):
                 ends = self._array(index, "ends")

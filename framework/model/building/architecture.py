@@ -5,7 +5,13 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+)
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from framework import limits
@@ -90,6 +96,22 @@ def _published(source: str, key: str, trust_remote_code: bool) -> tuple[PreTrain
                 f"{key}: '{source}' brings its own code. To run it, set model.trust_remote_code=true."
             ) from None
         raise UserError(f"{key}: {first_line(error)}") from None
+
+
+def causal_part(architecture: PreTrainedConfig) -> PreTrainedConfig:
+    """A copy of the config to build. That is the language model's, if its wrapper has no causal class of its own."""
+    if type(architecture) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in vars(architecture).get(
+        "auto_map", ()
+    ):
+        return copy.deepcopy(architecture)
+    text = copy.deepcopy(architecture.get_text_config())
+    if type(text) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UserError(
+            f"model: transformers has no causal language model for {text.model_type}. Name a text-only model of that "
+            "family, or a function that builds this one in model.factory."
+        )
+    text.tie_word_embeddings = getattr(architecture, "tie_word_embeddings", getattr(text, "tie_word_embeddings", False))
+    return text
 
 
 def has_tokenizer(folder: Path) -> bool:

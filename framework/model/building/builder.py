@@ -1,6 +1,5 @@
 """A run's model before it has weights: enough to check, size and describe it, and then to build it."""
 
-import copy
 import json
 import logging
 from collections.abc import Sequence
@@ -157,6 +156,11 @@ class ModelBuilder:
             raise UserError(f"model: it has {size:.1e} parameters, which is past the limit of {limits.PARAMETERS:.0e}")
         if type(model.config) is not type(self._architecture):
             full = self._architecture
+            if settings.lora and type(architecture.causal_part(full)) is not type(full):
+                raise UserError(
+                    f"model.lora: an adapter of {full.model_type}'s language model would not load on the whole. Save "
+                    "that part on its own, as a run without model.lora does, and name it in model.pretrained."
+                )
             parts = [name for name in full.sub_configs if getattr(full, name) not in (full.get_text_config(), None)]
             log.warning(
                 f"Only the language model trains, as {type(model).__name__}. The rest, such as the vision tower, is "
@@ -181,7 +185,7 @@ class ModelBuilder:
         try:
             with init_empty_weights(include_buffers=False):
                 model = AutoModelForCausalLM.from_config(
-                    copy.deepcopy(described),
+                    architecture.causal_part(described),
                     dtype=torch.float32,
                     attn_implementation=attention,
                     trust_remote_code=self._config.model.trust_remote_code,

@@ -1,6 +1,5 @@
 """Loading a pretrained model, or some of its weights."""
 
-import copy
 import logging
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,11 +13,18 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfi
 from framework.config.schema import ModelConfig
 from framework.errors import UserError, first_line
 from framework.logs import counted
+from framework.model.building.architecture import causal_part
 from framework.seeds import seed_everything
 from framework.storage import hub
 from framework.storage.retry import io_failure, retried_lookups, retry_loading
 
 log = logging.getLogger(__name__)
+
+_IN_A_WRAPPER = {
+    r"^(?:model\.)?(?:language_model|text_model)\.lm_head\.": "lm_head.",
+    r"^(?:model\.)?(?:language_model|text_model)\.(?:model\.)?": "model.",
+}
+"""Where multimodal checkpoints keep their language model, and where a causal class of its own has those weights."""
 
 
 def load_pretrained(
@@ -31,13 +37,15 @@ def load_pretrained(
 ) -> PreTrainedModel:
     """The parameters that `unread` names stay on the meta device, and their bytes are not read."""
     name, devices = str(settings.pretrained), dict.fromkeys(unread, "meta")
+    is_unwrapped = type(causal_part(architecture)) is not type(architecture)
 
     def load() -> tuple[PreTrainedModel, dict[str, Any]]:
         seed_everything(seed, "model")
         return AutoModelForCausalLM.from_pretrained(
             name,
             revision=hub.model_commit(name),
-            config=copy.deepcopy(architecture),
+            config=causal_part(architecture),
+            key_mapping=_IN_A_WRAPPER if is_unwrapped else None,
             dtype=dtype,
             device_map={"": "cpu", **devices} if devices else None,
             attn_implementation=attention,
@@ -66,6 +74,10 @@ def load_pretrained(
         problem = f"model.pretrained lacks {len(missing)} of the model's weights, such as {missing[0]}"
         if settings.lora:
             raise UserError(f"{problem}, and model.lora would leave them random. Set it to null.")
+        if is_unwrapped:
+            raise UserError(
+                f"{problem}. Save its language model on its own with save_pretrained, and name that folder."
+            )
         log.warning("%s. They start at random.", problem)
     return model
 

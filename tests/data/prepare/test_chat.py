@@ -8,6 +8,8 @@ import pyarrow.parquet
 import pytest
 from corpora import corpus_of, stored, tokenizer, write_jsonl
 
+from framework import UserError
+
 TOKENS = ["<|go|>", "<|kind|>", "<|body|>", "<|next|>", "<|done|>", "<|user|>", "<|bot|>", "<call>", "</call>"]
 CHAT = [
     {"role": "system", "content": "Be brief."},
@@ -155,3 +157,31 @@ def test_tools_that_are_no_definitions_are_counted_and_the_chat_is_learnt(tmp_pa
     record = {"messages": CHAT}
     assert parts(tmp_path, record | {"tools": tools}, WITH_TOOLS + PLAIN) == parts(tmp_path, record, PLAIN)
     assert "'tools' is no list of definitions, and is not used: 1" in caplog.text
+
+
+SPEAKERS = {"system": "system", "user": "human", "assistant": "gpt"}
+OTHER_FORMS = {
+    "ShareGPT": [{"from": SPEAKERS[turn["role"]], "value": turn["content"], "weight": None} for turn in CHAT],
+    "parts": [
+        turn
+        | {"content": [{"type": "text", "text": turn["content"][:2]}, {"type": "text", "text": turn["content"][2:]}]}
+        for turn in CHAT
+    ],
+}
+
+
+@pytest.mark.parametrize("form", OTHER_FORMS)
+def test_a_chat_in_another_form_gives_the_same_tokens_and_targets(tmp_path, form):
+    assert parts(tmp_path, {"messages": OTHER_FORMS[form]}, PLAIN) == parts(tmp_path, {"messages": CHAT}, PLAIN)
+
+
+@pytest.mark.parametrize(
+    ("turn", "message"),
+    [
+        ({"from": "narrator", "value": "Dusk."}, "a turn is from 'narrator', and not from system, human"),
+        ({"role": "user", "content": [{"type": "image_url", "image_url": {}}]}, "part of the type 'image_url'"),
+    ],
+)
+def test_a_turn_that_cannot_be_read_as_text_is_named(tmp_path, turn, message):
+    with pytest.raises(UserError, match=message):
+        parts(tmp_path, {"messages": [turn, CHAT[2]]}, PLAIN)

@@ -3,6 +3,7 @@
 import json
 import runpy
 import sys
+import textwrap
 
 import pytest
 import torch
@@ -207,3 +208,31 @@ def test_a_factory_file_may_share_its_name_with_another_module(tiny, tmp_path, m
 def test_a_mistaken_factory_is_explained(tiny, overrides, message):
     with pytest.raises(UserError, match=message):
         train(tiny("run", *overrides))
+
+
+NANOGPT = """
+from dataclasses import dataclass
+
+from commands import Bigram
+
+@dataclass
+class GPTConfig:
+    vocab_size: int = 0
+    block_size: int = 0
+    n_embd: int = 8
+
+class GPT(Bigram):
+    def __init__(self, config):
+        super().__init__(config.vocab_size, config.n_embd)
+"""
+
+
+@pytest.mark.parametrize("arguments", ["{}", "{n_embd: 4}", "{config: {n_embd: 4}}"])
+def test_a_class_that_takes_a_config_object_is_shown_a_builder_that_works(tiny, tmp_path, arguments):
+    (file := tmp_path / "model.py").write_text(NANOGPT)
+    with pytest.raises(UserError, match="GPT takes a config object") as refused:
+        train(tiny("run", f"model.factory={file}:GPT", f"model.factory_args={arguments}"))
+    file.write_text(NANOGPT + textwrap.dedent(str(refused.value).split("\n\n")[1]))
+    assert (
+        len(train(tiny("run", f"model.factory={file}:build", "model.factory_args.n_embd=4", "train.duration=1"))) == 1
+    )

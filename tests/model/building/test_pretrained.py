@@ -6,14 +6,15 @@ import os
 
 import pytest
 import torch
-from bases import pretrained, save_base
+from bases import SIZES, load_strictly, logits_of, pretrained, save_base, small_tokenizer
 from layouts import config_of, save_family
 from ranks import on_ranks
 from runs import ZERO3, log_of, train, weights
 from safetensors.torch import load_file, save_file
 from servers import serving
+from transformers import AutoConfig, AutoModelForImageTextToText
 
-from framework import Trainer
+from framework import Trainer, UserError
 
 
 def read_by_each_rank(config, ranks):
@@ -83,3 +84,35 @@ def test_the_probes_still_see_a_leak_when_a_checkpoint_will_bring_the_weights(tm
     branch = [f"run.init_from={parent.run.dir}", "run.init_weights_only=true", "train.duration=1", engine]
     train(config := config_of(tmp_path, "branch", *branch))
     assert "lets packed documents see each other" in log_of(config)
+
+
+def save_wrapper(folder, kind, text_kind, **settings):
+    text = {"model_type": text_kind, "vocab_size": 100, "num_key_value_heads": 1, "pad_token_id": None} | SIZES["llama"]
+    vision = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "image_size": 28,
+    }
+    vision["model_type"] = "pixtral" if kind == "mistral3" else "clip_vision_model"
+    config = AutoConfig.for_model(kind, text_config=text, vision_config=vision, image_token_index=-1, **settings)
+    (wrapper := AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    small_tokenizer().save_pretrained(folder)
+    return wrapper
+
+
+@pytest.mark.parametrize(("kind", "text_kind", "tied"), [("mistral3", "mistral", True), ("llava", "llama", False)])
+def test_the_language_model_of_a_wrapper_without_a_causal_class_trains(tiny, tmp_path, kind, text_kind, tied):
+    wrapper = save_wrapper(tmp_path / "base", kind, text_kind, tie_word_embeddings=tied)
+    train(config := tiny("run", *pretrained(tmp_path / "base"), "optimizer.lr=0", "train.duration=1"))
+    assert "Only the language model trains" in log_of(config)
+    torch.testing.assert_close(logits_of(load_strictly(config.run.dir / "final")), logits_of(wrapper))
+    with pytest.raises(UserError, match="Save that part on its own"):
+        train(tiny("lora", *pretrained(tmp_path / "base"), "model.lora={}"))
+
+
+def test_a_model_without_any_causal_class_is_told_what_to_name(tiny, tmp_path):
+    AutoConfig.for_model("t5").save_pretrained(tmp_path / "t5")
+    with pytest.raises(UserError, match=r"no causal language model for t5\. Name a text-only model"):
+        train(tiny("run", f"model.config={tmp_path / 't5'}"))

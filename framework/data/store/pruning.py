@@ -1,0 +1,100 @@
+"""What the caches hold, and removing what no run has used for a while."""
+
+import re
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from framework.data.store.token_store import read_json, shard_folder
+from framework.data.store.usage import Reader, readers_of
+from framework.storage.files import entries, exists, remove, remove_folder
+
+_SHARD = re.compile(r"[0-9a-f]{32}|\.[0-9a-f]{32}\..*\.tmp")
+_BUILDING_SECONDS = 24 * 3600
+"""An array of `prepare` jobs writes the manifest last, so a younger shard that none lists may still be awaited."""
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    kind: str
+    name: str
+    root: Path
+    paths: tuple[Path, ...]
+    """A store's manifest comes first. Several stores may share a shard."""
+    bytes: int = 0
+    last_use: float = 0
+    is_in_use: bool = False
+
+    def is_old(self, seconds: float) -> bool:
+        least = max(seconds, _BUILDING_SECONDS) if self.kind == "unlisted shards" else seconds
+        return not self.is_in_use and time.time() - self.last_use >= least
+
+
+def list_entries(tokens: Path, compiled: Path) -> list[CacheEntry]:
+    """Those of the token cache and of the compilation cache, the least recently used first."""
+    found = [*_token_entries(tokens)]
+    found += [
+        CacheEntry("compiled code", path.name, compiled, (path,)) for path in entries(compiled) if path.match("node-*")
+    ]
+    readers = {root: readers_of(root) for root in (tokens, compiled)}
+    sized = (replace(_with_use(each, readers[each.root]), bytes=sum(map(size_of, each.paths))) for each in found)
+    return sorted(sized, key=lambda entry: entry.last_use)
+
+
+def _token_entries(root: Path) -> Iterator[CacheEntry]:
+    listed: set[Path] = set()
+    for path in entries(root / "sources"):
+        if _SHARD.fullmatch(path.stem) and path.suffix == ".json" and (manifest := read_json(path)):
+            listed.update(shards := [shard_folder(root, shard["key"]) for shard in manifest["shards"]])
+            yield CacheEntry("token store", manifest["path"], root, (path, *shards))
+    if unlisted := tuple(
+        path for path in entries(root / "shards") if path not in listed and _SHARD.fullmatch(path.name)
+    ):
+        yield CacheEntry(
+            "unlisted shards", "those of changed sources, or of tokenizing that has not finished", root, unlisted
+        )
+
+
+def _with_use(entry: CacheEntry, readers: list[Reader]) -> CacheEntry:
+    own = entry.paths[:1] if entry.kind == "token store" else entry.paths
+    users = [reader for reader in readers if any(map(reader.reads, own))]
+    times = [*(_modified(path) for path in own), *(reader.last_beat for reader in users)]
+    return replace(entry, last_use=max(times), is_in_use=any(reader.is_alive for reader in users))
+
+
+def prune(found: list[CacheEntry], seconds: float, say: Callable[[str], None]) -> int:
+    """Remove the entries that are older than `seconds`, and return the bytes that this has freed."""
+    holders, freed = Counter(path for entry in found for path in entry.paths), 0
+    for entry in found:
+        if not entry.is_old(seconds):
+            continue
+        readers = readers_of(entry.root)
+        if not _with_use(entry, readers).is_old(seconds):
+            say(f"{entry.name} is kept, since a job has just begun to use it")
+            continue
+        holders.subtract(entry.paths)
+        for path in entry.paths:
+            if not (holders[path] or any(each.is_alive and each.reads(path) for each in readers)) and exists(path):
+                freed += size_of(path)
+                (remove_folder if path.is_dir() else remove)(path)
+    for reader in (each for root in {entry.root for entry in found} for each in readers_of(root)):
+        if not reader.is_alive and time.time() - reader.last_beat > max(seconds, _BUILDING_SECONDS):
+            remove(reader.record)
+    return freed
+
+
+def size_of(path: Path) -> int:
+    size = 0
+    for each in (path, *path.rglob("*")):
+        with suppress(FileNotFoundError):  # A job has removed it meanwhile.
+            size += 0 if each.is_dir() else each.lstat().st_size
+    return size
+
+
+def _modified(path: Path) -> float:
+    with suppress(FileNotFoundError):
+        return path.stat().st_mtime
+    return 0

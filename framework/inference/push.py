@@ -1,0 +1,140 @@
+"""Uploading an export to the Hugging Face Hub, with a run's milestones as branches."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TypeVar
+
+from huggingface_hub import HfApi
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalTokenNotFoundError, OfflineModeIsEnabled
+from huggingface_hub.utils import validate_repo_id
+
+from framework.checkpoint.export import ADAPTER_CONFIG, ADAPTER_WEIGHTS, provenance_of
+from framework.checkpoint.manifest import Checkpoint
+from framework.checkpoint.retention import milestones_in
+from framework.errors import UserError
+from framework.inference.model_card import model_card
+from framework.storage.files import entries
+from framework.storage.remote import Location, RemotePath, remote_path
+from framework.storage.retry import retry
+from framework.storage.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_MAIN = "main"
+_REPLACED = ["model*.safetensors", "model.safetensors.index.json", "config.json", ADAPTER_CONFIG, ADAPTER_WEIGHTS]
+"""Files of an earlier push that would otherwise be loaded in place of this one's."""
+
+
+class Repository:
+    def __init__(self, name: str, *, public: bool) -> None:
+        """It is made if it does not exist. That comes before the export, so that a wrong token shows at once."""
+        self._api, self._name = HfApi(), name
+        try:
+            validate_repo_id(name)
+        except HFValidationError as error:
+            raise UserError(f"--push takes ORG/NAME. {error}") from None
+        self._name, self._is_new, is_private = self._ask(lambda: self._create(private=not public))
+        if is_private == public:
+            state, flag = ("private", "leave out") if is_private else ("public", "add")
+            raise UserError(
+                f"{name} exists, and is {state}. To push to it, {flag} --public, or change that on the hub."
+            )
+
+    def _create(self, *, private: bool) -> tuple[str, bool, bool]:
+        try:
+            return self._api.create_repo(self._name, private=private).repo_id, True, private
+        except HfHubHTTPError as error:
+            # A member who may write to a repository need not be allowed to make one.
+            status = error.response.status_code
+            if not (status == 409 or (status == 403 and self._api.repo_exists(self._name))):
+                raise
+        name = self._name if "/" in self._name else self._api.get_full_repo_name(self._name)
+        return name, False, bool(self._api.repo_info(name).private)
+
+    def push(self, export: Path, checkpoint: Checkpoint, revision: str | None, *, with_milestones: bool) -> str:
+        """It returns the model's URL."""
+        remote = checkpoint.path.parent.parent if isinstance(checkpoint.path, RemotePath) else None
+        run = RunFolder.copy_of(remote, with_history=True) if remote else checkpoint.run
+        milestones = _milestones(checkpoint, remote) if with_milestones else {}
+        provenances = {name: provenance_of(folder) for name, folder in milestones.items()}
+        uploads: dict[str, Location] = {revision or _MAIN: export, **milestones}
+        for branch in uploads.keys() - {_MAIN}:  # A branch starts as main is, which in a new repository is still empty.
+            self._ask(lambda: self._api.create_branch(self._name, branch=branch, exist_ok=True))  # noqa: B023
+        for branch, folder in uploads.items():
+            with TemporaryDirectory(prefix=".push.", suffix=".tmp", dir=export.parent) as scratch:
+                _gather(folder, files := Path(scratch))
+                provenance, is_adapter = provenance_of(files), (files / ADAPTER_CONFIG).exists()
+                card = model_card(
+                    self._name, checkpoint.config, provenance, run.metrics, provenances, is_adapter=is_adapter
+                )
+                (files / "README.md").write_text(card, encoding="utf-8")
+                self._upload(files, branch, f"Step {provenance['step']:,}, after {provenance['tokens']:,} tokens")
+            log.info("Pushed step %d to the branch %s", provenance["step"], branch)
+        return f"{self._api.endpoint}/{self._name}" + (f"/tree/{revision}" if revision else "")
+
+    def _upload(self, folder: Path, branch: str, message: str) -> None:
+        options = {
+            "revision": branch,
+            "commit_message": message,
+            "delete_patterns": None if self._is_new else _REPLACED,
+        }
+        self._ask(lambda: self._api.upload_folder(repo_id=self._name, folder_path=folder, **options))  # type: ignore[call-overload]
+
+    def _ask(self, request: Callable[[], T]) -> T:
+        try:
+            return retry(request, f"push to {self._name}")
+        except (LocalTokenNotFoundError, OfflineModeIsEnabled) as error:
+            raise UserError(f"Cannot push to {self._name}: {error}") from None
+        except HfHubHTTPError as error:
+            status = error.response.status_code
+            advice = (
+                " Set HF_TOKEN to a token that may write there, or run `hf auth login`." if status in (401, 403) else ""
+            )
+            raise UserError(
+                f"Cannot push to {self._name}: {error.server_message or 'refused'} (status {status}).{advice}"
+            ) from None
+
+
+def push_export(
+    write: Callable[[Path], Path],
+    out: Path | None,
+    last: Checkpoint,
+    repository: Repository,
+    revision: str | None,
+    *,
+    is_run: bool,
+) -> str:
+    """Without `out` the export is removed afterwards. It lies beside the run meanwhile, since /tmp may be too small."""
+    beside = last.run.path if isinstance(last.path, Path) else Path()
+    with TemporaryDirectory(prefix=".export.", suffix=".tmp", dir=None if out else beside) as scratch:
+        export = write(out or Path(scratch, "export"))
+        return repository.push(export, last, revision, with_milestones=is_run and not revision)
+
+
+def _milestones(checkpoint: Checkpoint, remote: RemotePath | None) -> dict[str, Location]:
+    """Those up to the checkpoint, in order. A run that has lost a disk has its earlier ones only in its mirror."""
+    mirror = checkpoint.config.checkpoint.mirror
+    remote = remote or (remote_path(mirror, "checkpoint.mirror") if mirror else None)
+    folders: list[Location] = [
+        *(milestones_in(remote / "exports") if remote else ()),
+        *milestones_in(checkpoint.run.exports),
+    ]
+    steps = {folder: step for folder in folders if (step := provenance_of(folder).get("step")) is not None}
+    return {folder.name: folder for folder in sorted(steps, key=steps.__getitem__) if steps[folder] <= checkpoint.step}
+
+
+def _gather(export: Location, folder: Path) -> None:
+    """The card goes beside links to the export's files, so that the export stays as it is."""
+    for entry in entries(export):
+        if entry.name == "README.md":
+            continue
+        if isinstance(entry, RemotePath):
+            entry.download(folder / entry.name)
+        elif entry.is_dir():
+            (folder / entry.name).mkdir()
+            _gather(entry, folder / entry.name)
+        else:
+            (folder / entry.name).symlink_to(entry.absolute())

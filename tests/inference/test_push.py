@@ -1,0 +1,108 @@
+"""`pretrain export --push`, through huggingface_hub's own client, to a stand-in server."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from bases import load_strictly
+from commands import call, pretrain, refusal
+from hub_server import SIGNATURE, TOKEN, serving_hub
+from huggingface_hub import ModelCard, constants
+from markdown_it import MarkdownIt
+from runs import metrics, tiny_config, train
+
+NAME = "a|b <img src=x> `c`"
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with serving_hub() as server:
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        yield server
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, corpus):
+    settings = ("checkpoint.milestones=[2, 100 words]", f"data.sources.0.name={NAME}")
+    train(config := tiny_config(tmp_path_factory.mktemp("pushed"), corpus, *settings))
+    return config
+
+
+def model_on(hub, branch, folder):
+    folder.mkdir()
+    for name, content in hub.repos["lab/tiny"].branches[branch].items():
+        (folder / name).write_bytes(content)
+    return load_strictly(folder).state_dict()
+
+
+def assert_same_model(weights, folder):
+    torch.testing.assert_close(weights, load_strictly(folder).state_dict(), rtol=0, atol=0)
+
+
+def test_a_run_goes_up_in_private_with_its_milestones_as_branches(hub, run, tmp_path):
+    before, hub.failures = {path: path.read_bytes() for path in run.run.dir.rglob("*") if path.is_file()}, 1
+    status, out, err = call(["export", run.run.dir, "--push=lab/tiny"])
+    assert (status, out.strip()) == (0, f"{hub.url}/lab/tiny"), err
+    repo, folders = (
+        hub.repos["lab/tiny"],
+        {"main": "final", "step-00000002": "exports/step-00000002", "chck_100": "exports/chck_100"},
+    )
+    assert (repo.private, repo.branches.keys()) == (True, folders.keys())
+    for branch, folder in folders.items():
+        assert_same_model(model_on(hub, branch, tmp_path / branch), run.run.dir / folder)
+    assert {path: path.read_bytes() for path in run.run.dir.rglob("*") if path.is_file()} == before
+    everything = (
+        b"".join(content for files in repo.branches.values() for content in files.values()) + (out + err).encode()
+    )
+    assert not any(secret.encode() in everything for secret in (TOKEN, SIGNATURE, str(tmp_path.parent)))
+
+
+def test_the_card_is_written_from_the_run_and_its_users_text_stays_text(hub, run):
+    pretrain("export", run.run.dir, "--push=lab/tiny")
+    cards = {name: ModelCard(files["README.md"].decode()) for name, files in hub.repos["lab/tiny"].branches.items()}
+    assert cards["main"].data.library_name == "transformers"
+    for text in ("for 8 steps on 1,152 tokens", "`corpus.jsonl`", "lr: 0.003", "| `step-00000002` | 2 | 288 |"):
+        assert text in cards["main"].text
+    assert f"| `eval/loss` | {metrics(run)[-1]['eval/loss']:.4f} | 8 |" in cards["main"].text
+    assert f"| `train/loss` | {metrics(run)[1]['train/loss']:.4f} | 2 |" in cards["step-00000002"].text
+    assert "eval/loss" not in cards["step-00000002"].text
+    assert "<td><code>a|b &lt;img src=x&gt; `c`</code></td>" in MarkdownIt().enable("table").render(cards["main"].text)
+
+
+def test_a_second_push_replaces_the_weights_and_keeps_the_visibility(hub, run, tmp_path, monkeypatch):
+    hub.lfs = False
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    checkpoint = run.run.dir / "checkpoints/step-00000004"
+    pretrain("export", checkpoint, "--push=lab/tiny", "--public", f"--out={tmp_path / 'kept'}")
+    assert (hub.repos["lab/tiny"].private, list(hub.repos["lab/tiny"].branches)) == (False, ["main"])
+    assert "is public. To push to it, add --public" in refusal("export", run.run.dir, "--push=lab/tiny")
+    printed = pretrain("export", run.run.dir, "--push=lab/tiny", "--public", "--revision=v2", "--shard-size=15KB")
+    assert (printed.strip(), list(hub.repos["lab/tiny"].branches)) == (f"{hub.url}/lab/tiny/tree/v2", ["main", "v2"])
+    for branch, folder in {"main": tmp_path / "kept", "v2": run.run.dir / "final"}.items():
+        assert_same_model(model_on(hub, branch, tmp_path / branch), folder)
+
+
+def test_milestones_that_only_the_mirror_has_go_up_too(hub, s3, tiny, tmp_path, monkeypatch):
+    settings = ("checkpoint.milestones=[2, 6]", f"checkpoint.mirror={s3.url}/run")
+    train(config := tiny("run", *settings, "run.stop_after_step=4"))
+    shutil.rmtree(config.run.dir)
+    train(tiny("run", *settings))
+    monkeypatch.chdir(tmp_path)
+    for name, source in {"lab/disk": config.run.dir, "lab/url": config.checkpoint.mirror}.items():
+        pretrain("export", source, f"--push={name}")
+        steps = {
+            branch: json.loads(files["training.json"])["step"] for branch, files in hub.repos[name].branches.items()
+        }
+        assert steps == {"main": 8, "step-00000002": 2, "step-00000006": 6}
+    assert hub.repos["lab/url"].branches["main"]["README.md"].count(b"eval/loss") == 1
+
+
+def test_a_mistake_is_named_before_anything_is_exported(hub, run, monkeypatch):
+    assert "need --push" in refusal("export", run.run.dir, "--revision=v1")
+    assert "--push takes ORG/NAME" in refusal("export", run.run.dir, "--push=a/b/c")
+    monkeypatch.setenv("HF_TOKEN", "hf_anotherMadeUpToken")
+    message = refusal("export", run.run.dir, "--push=lab/tiny")
+    assert ("Set HF_TOKEN" in message, "hf_another" in message, hub.repos) == (True, False, {})
