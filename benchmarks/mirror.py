@@ -50,7 +50,7 @@ def measure(mirror: str | None, every: int) -> tuple[list[float], float, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=4)
-    parser.add_argument("--every", type=int, default=30, help="the steps between two saves")
+    parser.add_argument("--every", type=int, default=60, help="the steps between two saves")
     parser.add_argument("--threads", type=int, default=1, help="torch's threads; leave a core for the upload")
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
@@ -75,10 +75,8 @@ def main() -> None:
         finally:
             server.terminate()
     for name, times in {"stall": stalls, "step": steps}.items():
-        without, mirrored = (statistics.median(times[kind]) for kind in (False, True))
-        print(
-            f"The median {name}: {1000 * without:.1f} ms, and {1000 * mirrored:.1f} ms with a mirror: {mirrored / without:.3f}"
-        )
+        without, mirrored = (1000 * statistics.median(times[kind]) for kind in (False, True))
+        print(f"The median {name} is {without:.1f} ms, and {mirrored:.1f} ms with a mirror: {mirrored / without:.3f}")
     print(f"A checkpoint has {size / 1e6:,.0f} MB.")
 
 

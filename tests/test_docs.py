@@ -21,7 +21,7 @@ from framework.config.values import Section
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMANDS = typer.main.get_command(app).commands
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.M | re.S)
-TAKE_A_CONFIG = ("run", "plan", "submit", "doctor", "prepare", "inspect", "sweep", "ladder")
+TAKE_A_CONFIG = ("run", "plan", "submit", "doctor", "prepare", "inspect", "sweep", "ladder", "import")
 FOLDERS = "framework|tests|docs|benchmarks|examples|recipes|launch|ds_configs|accelerate_configs"
 
 

@@ -9,15 +9,13 @@ from typing import Self
 from framework.config import Config
 from framework.config.data import DataConfig
 from framework.config.values import Span
-from framework.data.encoder import Encoder
 from framework.data.isolation import choose_isolation
 from framework.data.loaders.base import BatchLoader, ValidationSet
 from framework.data.loaders.batch_schedule import BatchSchedule
 from framework.data.loaders.corpus import CorpusLoader, open_corpora
 from framework.data.loaders.torch_dataset import IterableDatasetLoader, MapDatasetLoader, ValidationRows
 from framework.data.prepare.pipeline import prepare_contexts
-from framework.data.store.catalog import CatalogEntry
-from framework.data.store.token_store import shard_folder
+from framework.data.sampling.corpus import Corpus
 from framework.distributed.world import World
 from framework.errors import UserError
 from framework.progress import Timeline
@@ -40,6 +38,7 @@ class DataPlan:
     """Whether most rows end in padding."""
     token_files: dict[str, str]
     """A hash of all of the large token files of each source that has some, by the source's identity."""
+    cache_entries: list[Path]
 
     @classmethod
     def prepare(cls, spec: RunSpec, world: World, isolated: bool) -> Self:
@@ -52,6 +51,7 @@ class DataPlan:
         config, items, dims = spec.config, spec.train_items, spec.engine.dims
         validation: dict[int, dict[str, ValidationSet]] = {config.data.seq_len: {}}
         token_files: dict[str, str] = {}
+        corpora: dict[int, Corpus] = {}
         loader: BatchLoader
         if sources:
             corpora = world.run_rank0_first(lambda: open_corpora(config, sources, spec.tokenizer, isolated))
@@ -69,7 +69,8 @@ class DataPlan:
         has_examples = any(source.has_examples for source in config.data.sources)
         padded = items is not None or not config.data.packing or (has_examples and not isolated)
         _check_units(config, loader.schedule.timeline)
-        return cls(sources, isolated, loader, validation, padded, token_files)
+        cached = [path for corpus in corpora.values() for path in corpus.cache_entries]
+        return cls(sources, isolated, loader, validation, padded, token_files, cached)
 
     @property
     def schedule(self) -> BatchSchedule:
@@ -83,17 +84,6 @@ class DataPlan:
         """The sets at the context of the step's stage, and about how long their rows are."""
         seq_len = self.schedule.at(step).data.seq_len
         return self.validation[seq_len], seq_len if isinstance(self.loader, CorpusLoader) else self.loader.width
-
-    def cache_entries(self, spec: RunSpec) -> list[Path]:
-        """The manifests and the shards that the job reads."""
-        if not self.sources:
-            return []
-        encoder, paths = Encoder(spec.tokenizer), set[Path]()
-        for data in map(self.sources.at_context, spec.config.contexts):
-            for source in (*data.sources, *data.validation_sources.values()):
-                if store := (entry := CatalogEntry(source, data, encoder)).find_store():
-                    paths |= {entry.manifest, *(shard_folder(store.root, shard.key) for shard in store.shards)}
-        return sorted(paths)
 
     def identity(self) -> dict[str, dict[str, str]]:
         """What a checkpoint records of the data, for a resume to compare."""

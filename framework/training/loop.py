@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from framework.callbacks.base import Callback, Requests, Run
 from framework.callbacks.stability import is_spike
-from framework.data.loaders.base import BatchLoader
 from framework.training.checkpointer import Checkpointer
+from framework.training.data_plan import DataPlan
 from framework.training.job import Job
 from framework.training.metrics import Metrics
 from framework.training.resume import roll_back
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 class Loop:
     job: Job
     run: Run
-    loader: BatchLoader
+    data: DataPlan
     train_step: TrainStep
     checkpointer: Checkpointer
     metrics: Metrics
@@ -96,7 +96,7 @@ class Loop:
         with self.job.watchdog.timing("Rolling back"), self.train_step.paused():
             self._finish_save()
             self.checkpointer.finish_rotation()
-            roll_back(self.run, self.checkpointer, self.loader)
+            roll_back(self.run, self.checkpointer, self.data.loader)
             self.metrics.rewind()
 
     def _finish(self) -> None:

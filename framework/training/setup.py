@@ -77,7 +77,7 @@ def build_loop(job: Job, prepared: Prepared, given: Sequence[Callback]) -> Loop:
     ]
     train_step = TrainStep(run, spec, engine, data, partial(logging_layers, run, engine, timeline), job.started)
     metrics = Metrics(run, trackers, data.loader, train_step.stragglers, peak_tokens_per_second)
-    return Loop(job, run, data.loader, train_step, checkpointer, metrics, in_order)
+    return Loop(job, run, data, train_step, checkpointer, metrics, in_order)
 
 
 def _log_model(spec: RunSpec) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from contextlib import closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,6 @@ from torch import nn
 from framework.callbacks.base import Callback
 from framework.checkpoint.compatibility import deliberate_changes
 from framework.checkpoint.export import provenance_of
-from framework.checkpoint.resume_point import ResumePoint
 from framework.config import Config
 from framework.config.loading import parse_config
 from framework.data.store import usage
@@ -23,7 +22,7 @@ from framework.model.structure import has_fp32_weights
 from framework.training.inputs import UserInputs
 from framework.training.job import Job, open_job
 from framework.training.mirroring import Mirroring
-from framework.training.preparation import Prepared, agree_on_resume_point, prepare_job
+from framework.training.preparation import agree_on_resume_point, prepare_job
 from framework.training.setup import build_loop
 from framework.training.spec import RunSpec
 
@@ -71,12 +70,13 @@ class Trainer:
 
     def train(self) -> Outcome:
         """Resume from the newest checkpoint, if there is one, and train until the run has finished or is stopped."""
-        with open_job(self.config, self._inputs.accelerator) as job:
+        with open_job(self.config, self._inputs.accelerator) as job, ExitStack() as starting:
+            starting.enter_context(_guard_token_cache(job))
             resume_point = agree_on_resume_point(self.config, job.world)
             final_step = job.world.run_on_rank0(lambda: provenance_of(job.folder.final).get("step"))
             if final_step is None:
                 job.begin()
-            spec, data, _ = prepared = _prepare(job, resume_point, self._inputs)
+            spec, data, _ = prepared = prepare_job(self.config, job.world, resume_point, self._inputs)
             if final_step is not None:  # The folder of a finished run is left alone, unless the config extends it.
                 if final_step >= data.total_steps:
                     return _already_finished(job, spec, final_step)
@@ -87,6 +87,8 @@ class Trainer:
                 job.begin()
             came_in_fp32 = self._inputs.model is not None and has_fp32_weights(self._inputs.model)
             loop = build_loop(job, prepared, self._callbacks)
+            job.resources.enter_context(_guard_token_cache(job, loop.data.cache_entries))
+            starting.close()
             loop.train()
             # This needs every rank, and so cannot follow a failure. FSDP2 has trained a copy.
             if (spec.engine.zero and came_in_fp32) or (spec.engine.dims.fsdp and self._inputs.model is not None):
@@ -96,17 +98,11 @@ class Trainer:
             return Outcome(loop.run.step, job.folder.final, None)
 
 
-def _prepare(job: Job, point: ResumePoint, inputs: UserInputs) -> Prepared:
-    """Nothing is pruned from the token cache until the job knows what it reads, and after that none of this."""
-    root, is_marked = (
-        cache_root(job.config.data),
-        job.world.is_rank0 and bool(job.config.data.sources or job.config.data.validation_sources),
-    )
-    with usage.reading(root) if is_marked else nullcontext():
-        prepared = prepare_job(job.config, job.world, point, inputs)
-        if is_marked:
-            job.resources.enter_context(usage.reading(root, prepared.data.cache_entries(prepared.spec)))
-    return prepared
+def _guard_token_cache(job: Job, paths: list[Path] | None = None) -> AbstractContextManager[None]:
+    """Keep `pretrain cache --prune` from these entries, or from all while the job has yet to find out its own."""
+    data = job.config.data
+    reads_cache = bool(data.sources or data.validation_sources)
+    return usage.reading(cache_root(data), paths) if reads_cache and job.world.is_rank0 else nullcontext()
 
 
 def _already_finished(job: Job, spec: RunSpec, step: int) -> Outcome:

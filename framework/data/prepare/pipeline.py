@@ -64,12 +64,11 @@ def prepare(
     try:
         with usage.reading(cache_root(data)):
             done = [each.run((shard[0] + turn) % shard[1], shard[1], verify) for turn, each in enumerate(everything)]
-            is_complete = all(done) or all(source.finish() for source in everything)
-            usage.note_use(source.manifest for source in everything)
-        if is_complete:
-            report(Corpus(data, encoder, 0, choose_isolation(data)))
-        else:
-            log.info(f"Job {shard[0]}/{shard[1]} is done. The last job to finish completes the token store.")
+            if all(done) or all(source.finish() for source in everything):
+                report(corpus := Corpus(data, encoder, 0, choose_isolation(data)))
+                usage.note_use(corpus.cache_entries)
+            else:
+                log.info(f"Job {shard[0]}/{shard[1]} is done. The last job to finish completes the token store.")
     except OSError as error:
         message = f"Cannot write the token store in {cache_root(data)} (data.cache_dir): {cause_of(error)}"
         raise RunError(message) from None
@@ -149,10 +148,6 @@ class _Preparation:
         if commit := self._entry.read_manifest().get("commit"):
             hub.pin({self._entry.hub_key: commit})
         return []
-
-    @property
-    def manifest(self) -> Path:
-        return self._entry.manifest
 
     @property
     def documents_key(self) -> tuple[object, ...]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from framework.data.sampling.mixture import Mixture, Weights
 from framework.data.sampling.packing import WholeDocuments
 from framework.data.sampling.rows import Row, Windows, collate
 from framework.data.store.catalog import CatalogEntry, cache_root
-from framework.data.store.token_store import TokenStore
+from framework.data.store.token_store import TokenStore, shard_folder
 from framework.errors import UserError
 from framework.progress import StepRates
 
@@ -43,6 +44,8 @@ class Corpus:
         self.validation: dict[str, HeldOutRows] = {}
         self.identity: dict[str, str] = {}
         """For each training source, a hash of what decides its samples. It includes no path or timestamp."""
+        self.cache_entries: list[Path] = []
+        """The files and folders of the token cache that it reads."""
         for name, source in data.training_sources.items():
             self._add_training(name, source)
         for name, source in data.validation_sources.items():
@@ -83,7 +86,8 @@ class Corpus:
         return collate(rows, self.data.seq_len, pad, isolated=self.isolated)
 
     def _open_store(self, source: Source) -> TokenStore:
-        if store := CatalogEntry(source, self.data, self.encoder).find_store():
+        if store := (entry := CatalogEntry(source, self.data, self.encoder)).find_store():
+            self.cache_entries += [entry.manifest, *(shard_folder(store.root, shard.key) for shard in store.shards)]
             return store
         raise UserError(
             f"{source.path} has no token store in {cache_root(self.data)}. Run `pretrain prepare`, and on several "
@@ -99,7 +103,9 @@ class Corpus:
     def _layout(self, source: Source, store: TokenStore, selection: Ranges) -> RowLayout:
         if self._in_windows(source):
             return Windows(store, selection, self.data.seq_len)
-        return WholeDocuments(store, selection, self.data.seq_len, shared=self._shares_rows(source))
+        layout = WholeDocuments(store, selection, self.data.seq_len, shared=self._shares_rows(source))
+        self.cache_entries.append(layout.folder)
+        return layout
 
     def _add_training(self, name: str, source: Source) -> None:
         store, seq_len = self._open_store(source), self.data.seq_len

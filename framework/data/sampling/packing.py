@@ -44,7 +44,8 @@ class WholeDocuments:
 
     def __init__(self, store: TokenStore, documents: Ranges, seq_len: int, *, shared: bool) -> None:
         self.store, self.selection, self._seq_len, self._shared = store, documents, seq_len, shared
-        folder = store.root / "rows" / digest(ORDER_VERSION, store.checksum, documents.ranges, seq_len, shared)
+        key = digest(ORDER_VERSION, store.checksum, documents.ranges, seq_len, shared)
+        self.folder = folder = store.root / "rows" / key
         # A scratch disk's cleanup job may delete the files and leave the folder.
         is_intact = all(files.exists(folder / name) for name in _FILES) and not files.exists(folder / DAMAGED)
         if not (totals := read_json(folder / "rows.json") if is_intact else None):

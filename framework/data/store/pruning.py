@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,7 +12,9 @@ from framework.data.store.token_store import read_json, shard_folder
 from framework.data.store.usage import Reader, readers_of
 from framework.storage.files import entries, exists, remove, remove_folder
 
-_SHARD = re.compile(r"[0-9a-f]{32}|\.[0-9a-f]{32}\..*\.tmp")
+_KEY = re.compile(r"[0-9a-f]{32}|\.[0-9a-f]{32}\..*\.tmp")
+"""The names that we give. Any other file in the cache is the user's."""
+_STORE, _UNLISTED = "token store", "unlisted shards"
 _BUILDING_SECONDS = 24 * 3600
 """An array of `prepare` jobs writes the manifest last, so a younger shard that none lists may still be awaited."""
 
@@ -29,7 +31,7 @@ class CacheEntry:
     is_in_use: bool = False
 
     def is_old(self, seconds: float) -> bool:
-        least = max(seconds, _BUILDING_SECONDS) if self.kind == "unlisted shards" else seconds
+        least = max(seconds, _BUILDING_SECONDS) if self.kind == _UNLISTED else seconds
         return not self.is_in_use and time.time() - self.last_use >= least
 
 
@@ -47,19 +49,19 @@ def list_entries(tokens: Path, compiled: Path) -> list[CacheEntry]:
 def _token_entries(root: Path) -> Iterator[CacheEntry]:
     listed: set[Path] = set()
     for path in entries(root / "sources"):
-        if _SHARD.fullmatch(path.stem) and path.suffix == ".json" and (manifest := read_json(path)):
+        if _KEY.fullmatch(path.stem) and path.suffix == ".json" and (manifest := read_json(path)):
             listed.update(shards := [shard_folder(root, shard["key"]) for shard in manifest["shards"]])
-            yield CacheEntry("token store", manifest["path"], root, (path, *shards))
-    if unlisted := tuple(
-        path for path in entries(root / "shards") if path not in listed and _SHARD.fullmatch(path.name)
-    ):
-        yield CacheEntry(
-            "unlisted shards", "those of changed sources, or of tokenizing that has not finished", root, unlisted
-        )
+            yield CacheEntry(_STORE, manifest["path"], root, (path, *shards))
+    for kind, folder, name in ((_UNLISTED, "shards", "changed or unfinished sources"), ("packed rows", "rows", "")):
+        by_day = defaultdict(list)
+        for path in entries(root / folder):
+            if path not in listed and _KEY.fullmatch(path.name):
+                by_day[_modified(path) // 86400].append(path)
+        yield from (CacheEntry(kind, name, root, tuple(paths)) for paths in by_day.values())
 
 
 def _with_use(entry: CacheEntry, readers: list[Reader]) -> CacheEntry:
-    own = entry.paths[:1] if entry.kind == "token store" else entry.paths
+    own = entry.paths[:1] if entry.kind == _STORE else entry.paths
     users = [reader for reader in readers if any(map(reader.reads, own))]
     times = [*(_modified(path) for path in own), *(reader.last_beat for reader in users)]
     return replace(entry, last_use=max(times), is_in_use=any(reader.is_alive for reader in users))
@@ -73,7 +75,7 @@ def prune(found: list[CacheEntry], seconds: float, say: Callable[[str], None]) -
             continue
         readers = readers_of(entry.root)
         if not _with_use(entry, readers).is_old(seconds):
-            say(f"{entry.name} is kept, since a job has just begun to use it")
+            say(f"A job has just begun to use the {entry.kind} {entry.name}, so that stays")
             continue
         holders.subtract(entry.paths)
         for path in entry.paths:
