@@ -3,11 +3,12 @@
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
 from framework.checkpoint.config_changes import result_changes
-from framework.checkpoint.manifest import Checkpoint, checkpoints_in
+from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, checkpoints_in
 from framework.cluster.status import status_of
 from framework.cluster.stop_cause import StopCause
 from framework.config import Config, load_config
@@ -155,9 +156,11 @@ def _validation_text(config: Config) -> str:
 
 
 def _tokenizer_of(folder: RunFolder) -> str | None:
-    """The fingerprint of its tokenizer, unless a user has deleted the checkpoints."""
-    saved = checkpoints_in(folder.checkpoints)
-    return json.dumps(Checkpoint.open(saved[-1]).manifest["identity"].get("tokenizer")) if saved else None
+    """The fingerprint of a trial's tokenizer, unless all its checkpoints are deleted or damaged."""
+    for path in reversed(checkpoints_in(folder.checkpoints)):
+        with suppress(CorruptCheckpointError):
+            return json.dumps(Checkpoint.open(path).manifest["identity"].get("tokenizer"))
+    return None
 
 
 def troubles(results: Iterable[TrialResult]) -> Iterator[str]:

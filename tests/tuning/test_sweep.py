@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -92,6 +93,27 @@ def test_other_tokens_are_compared_by_bytes_and_other_text_gets_a_warning(sweep,
     (other := tmp_path / "other.jsonl").write_text(corpus.read_text().replace("cat", "yak"))
     found = figures(*sweep, "train.duration=2", f"--vary=data.sources.0.path=[{corpus}, {other}]")
     assert found["metric"] == "eval/bits_per_byte" and "validated on different text" in found["warnings"][0]
+
+
+def test_damaged_manifests_of_a_finished_trial_leave_the_ranking_as_it_was(sweep, corpus, tmp_path, started_trials):
+    (other := tmp_path / "other.jsonl").write_text(corpus.read_text().replace("cat", "yak"))
+    command = [*sweep, "train.duration=2", "checkpoint.every=1", f"--vary=data.sources.0.path=[{corpus}, {other}]"]
+    found = figures(*command)
+    older, newest = sorted(Path(found["trials"][0]["dir"]).glob("checkpoints/*/manifest.json"))
+    newest.write_text("{")
+    assert figures(*command) == found and found["metric"] == "eval/bits_per_byte"
+    older.write_text("{")
+    assert [trial["state"] for trial in figures(*command)["trials"]] == ["finished"] * 2
+
+
+def test_a_trial_that_cannot_resume_from_its_damaged_checkpoint_fails_alone(sweep, tmp_path, started_trials):
+    sweep.append("train.duration=2")
+    pretrain(*sweep, "run.stop_after_step=1", "--vary=optimizer.lr=[1e-3]")
+    (manifest,) = tmp_path.glob("sweep/lr-0.001/checkpoints/*/manifest.json")
+    manifest.write_text("{")
+    status, out, err = call([*sweep, RATES])
+    assert status == 1 and "tries them again: lr-0.001" in err and out.count("finished") == 1
+    assert started_trials == ["lr-0.001", "lr-0.001", "lr-0.01"]
 
 
 def test_trials_with_other_settings_are_not_ranked_together(sweep, started_trials):
