@@ -13,7 +13,6 @@ from torch import Tensor
 
 from framework.config.optimizer import OptimizerConfig
 from framework.distributed.parallel_dims import ParallelDims
-from framework.distributed.region import Region
 from framework.optim.exchange import Exchange, Stack
 from framework.optim.normuon import ParameterRows, SecondMoments
 from framework.optim.state import FlatSlice, moments
@@ -39,12 +38,9 @@ class Muon(torch.optim.AdamW):
         self._normuon = config.normuon
         self._exchanges: dict[ParameterRows, Exchange] = {}
         self._orthogonalize = orthogonalize
-        matrices = (weight for group in self.param_groups if group["orthogonalize"] for weight in group["params"])
-        wholes = (FlatSlice(weight.shape, weight, 0, Region.flat(0, weight.numel())) for weight in matrices)
-        self.use_slices({str(index): whole for index, whole in enumerate(wholes)}, partitioned=False)
 
     def use_slices(self, matrices: dict[str, FlatSlice], *, partitioned: bool) -> None:
-        """For an engine that hands over flat tensors. If they are `partitioned`, each rank holds only its own parts."""
+        """An engine calls this before the first step. If the matrices are `partitioned`, a rank has only its parts."""
         self._slices, self._partitioned = matrices, partitioned
         shapes = {name: part.shape for name, part in matrices.items()}
         self._second_moments = SecondMoments(shapes, self._dims, self._device) if self._normuon else None

@@ -3,14 +3,14 @@
 import pytest
 import torch
 from layouts import assert_follows
+from optimizers import standalone_muon
 from runs import ZERO3, assert_close, assert_same_run, saved_tensors, train
 
 from framework import UserError
 from framework.config.optimizer import OptimizerConfig
-from framework.distributed.parallel_dims import ParallelDims
 from framework.optim import muon
 from framework.optim.groups import parameter_groups
-from framework.optim.muon import Muon, orthogonalize
+from framework.optim.muon import orthogonalize
 
 MIXTURE = (
     "model.config={model_type: mixtral, hidden_size: 12, intermediate_size: 20, num_hidden_layers: 2}",
@@ -30,7 +30,7 @@ def test_muon_moves_matrices_as_torchs_muon_does_and_the_rest_as_adamw():
         dict(zip(ours, ["matrix", "matrix", "matrix", "embedding"], strict=True)), dict.fromkeys(ours, ()), config
     )
     optimizers = [
-        Muon(groups, config, ParallelDims(), torch.device("cpu"), torch.float32),
+        standalone_muon(groups, config),
         torch.optim.Muon(theirs[:3], lr=0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(theirs[3:], lr=0.01, betas=(0.9, 0.95), weight_decay=0.1),
     ]
@@ -52,7 +52,7 @@ def test_normuon_equalises_the_neurons_of_each_matrix_and_keeps_its_norm(monkeyp
     weights = [torch.nn.Parameter(torch.zeros(shape)) for shape in [(24, 8), (8, 24), (8, 24), (3, 20, 8)]]
     config = OptimizerConfig(name="muon", normuon=True, lr=1, weight_decay=0, muon_momentum=0)
     groups = parameter_groups(dict.fromkeys(weights, "matrix"), dict.fromkeys(weights, ()), config)
-    optimizer = Muon(groups, config, ParallelDims(), torch.device("cpu"), torch.float32)
+    optimizer = standalone_muon(groups, config)
 
     def tall(tensors):
         matrices = (matrix for tensor in tensors for matrix in tensor.view(-1, *tensor.shape[-2:]))

@@ -11,15 +11,14 @@ import environment  # noqa: F401
 import families
 import torch
 import torch.nn.functional as F
+from optimizers import standalone_muon
 from ranks import Ranks
 from transformers import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from framework import UserError, load_config
-from framework.distributed.parallel_dims import ParallelDims
 from framework.model.building.builder import ModelBuilder
 from framework.model.building.placement import Placement
-from framework.optim.muon import Muon
 
 IDS = torch.randint(10, 64, (4, 17), generator=torch.Generator().manual_seed(0))
 NARROW, WIDE = 128, 512
@@ -45,7 +44,7 @@ def logits_of(config):
     builder, settings = ModelBuilder(config, None), config.optimizer
     model = builder.build(Placement()).eval()
     groups = [group | {"lr": settings.lr * group["lr_ratio"]} for group in builder.parameter_groups(model)]
-    return descend(model, Muon(groups, settings, ParallelDims(), torch.device("cpu"), torch.float32))
+    return descend(model, standalone_muon(groups, settings))
 
 
 def movement(config):
