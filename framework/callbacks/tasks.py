@@ -26,7 +26,7 @@ _BATCH_TOKENS = 8192
 _BOOTSTRAP_SAMPLES = 1000
 """For the standard error of a perplexity. The harness's 100,000 would keep all ranks waiting for minutes."""
 
-Requests = tuple[str, list[tuple[Any, ...]]]
+HarnessRequests = tuple[str, list[tuple[Any, ...]]]
 """The name of one of the scorer's methods, and the arguments of each request to it."""
 
 
@@ -74,7 +74,7 @@ class _Ranks:
         shares = self._answer(self._world.run_on_rank0(lambda: (method, arguments)))[:: dims.tensor]
         return [shares[index % len(shares)][index // len(shares)] for index in range(len(arguments))]
 
-    def _answer(self, requests: Requests) -> list[list[Any]]:
+    def _answer(self, requests: HarnessRequests) -> list[list[Any]]:
         """Each rank's answers to its share, on rank 0. The ranks that split a matrix have the same share."""
         from lm_eval.api.instance import Instance
 

@@ -17,7 +17,7 @@ from framework.engine.graphs import GraphRunner
 from framework.engine.reducer import Reducer
 from framework.engine.shards import TensorShard
 from framework.model.building.lora import adapter_settings
-from framework.model.building.placement import Placement, Source
+from framework.model.building.placement import Placement, WeightSource
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_with_loss import Loss, ModelWithLoss
 from framework.model.structure import head_of, is_stock, stays_in_fp32
@@ -167,7 +167,7 @@ class _Replicating(Placement):
         super().__init__(torch.float32, world)
         self._working_dtype = working_dtype
 
-    def place(self, model: nn.Module, source: Source | None) -> nn.Module:
+    def place(self, model: nn.Module, source: WeightSource | None) -> nn.Module:
         frozen = set(_frozen_to_round(model)) if self._working_dtype != torch.float32 else set()
         for name, values in self._weights(model, source):
             if model.get_parameter(name) in frozen:

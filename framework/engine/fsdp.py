@@ -13,7 +13,7 @@ from framework.engine.base import Engine
 from framework.engine.config import EngineConfig
 from framework.engine.sharded_model import ShardedModel
 from framework.engine.shards import TensorShard
-from framework.model.building.placement import Placement, Source, fill_with_stand_in, taken_from
+from framework.model.building.placement import Placement, WeightSource, fill_with_stand_in, taken_from
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_with_loss import Loss, ModelWithLoss
 from framework.model.structure import is_stock, meta_copy, persistent_buffers
@@ -114,7 +114,7 @@ class _Sharding(Placement):
         self._config = config
         self.given: nn.Module | None = None
 
-    def place(self, model: nn.Module, source: Source | None) -> nn.Module:
+    def place(self, model: nn.Module, source: WeightSource | None) -> nn.Module:
         self.is_stock = is_stock(model)
         self.sharded = ShardedModel(model, self._config.dims, self._config.dtype, self.world.device)
         if source is None:

@@ -37,7 +37,7 @@ class Curve(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ComparisonReport:
     path: Path
     tables: list[Table]
     warnings: list[str]

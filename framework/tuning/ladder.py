@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from framework.report.charts import color_of
-from framework.report.comparison import Comparison, Curve, Table, plot
+from framework.report.comparison import ComparisonReport, Curve, Table, plot
 from framework.report.figures import Figure
 from framework.storage.run_folder import RunFolder
 from framework.tuning.launchers import Launcher
@@ -19,8 +19,8 @@ from framework.tuning.scaling_law import (
     CONFIDENCE,
     EXPONENTS,
     FLOPS_PER_PARAMETER_AND_TOKEN,
-    Estimate,
     Fit,
+    IntervalEstimate,
     Law,
     fit_law,
 )
@@ -59,9 +59,9 @@ class Point(NamedTuple):
 class BestSize(NamedTuple):
     flops: float
     width: int
-    parameters: Estimate
-    tokens: Estimate
-    loss: Estimate
+    parameters: IntervalEstimate
+    tokens: IntervalEstimate
+    loss: IntervalEstimate
 
 
 @dataclass(frozen=True)
@@ -199,10 +199,10 @@ class Ladder:
         sizes = [str(rung.width), count(rung.parameters), f"{rung.tokens_per_parameter:g}", count(tokens)]
         return [*sizes, f"{loss:.4f}" if loss else "", law, run.shown_state, run.trial.name]
 
-    def comparison(self) -> Comparison:
+    def comparison(self) -> ComparisonReport:
         figures = [self._figure("tokens"), self._figure("flops")] if self.points else []
         folders = [trunk.trial.folder for trunk in self.trunks]
-        return Comparison(self.report, self.tables(), self.warnings, figures, folders)
+        return ComparisonReport(self.report, self.tables(), self.warnings, figures, folders)
 
     def _figure(self, axis: str) -> Figure:
         """The runs are dots, and the law is a line for each width."""
@@ -223,9 +223,11 @@ def _columns(points: Sequence[Point]) -> Any:
     return np.array([(point.rung.parameters, point.tokens, point.loss) for point in points]).T
 
 
-def _shown(estimate: Estimate, form: Callable[[float], str]) -> list[str]:
+def _shown(estimate: IntervalEstimate, form: Callable[[float], str]) -> list[str]:
     return [form(estimate.value), f"{form(estimate.low)} to {form(estimate.high)}"]
 
 
 def _as_json(best: BestSize) -> dict[str, Any]:
-    return {key: value._asdict() if isinstance(value, Estimate) else value for key, value in best._asdict().items()}
+    return {
+        key: value._asdict() if isinstance(value, IntervalEstimate) else value for key, value in best._asdict().items()
+    }

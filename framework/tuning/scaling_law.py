@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import optimize, stats
 
-Array = NDArray[np.float64]
+Vector = NDArray[np.float64]
 
 CONFIDENCE = 0.95
 EXPONENTS = (0.01, 2.0)
@@ -46,7 +46,7 @@ class Law(NamedTuple):
         return self.loss(self.best_parameters(flops), self.best_tokens(flops))
 
 
-class Estimate(NamedTuple):
+class IntervalEstimate(NamedTuple):
     value: float
     low: float
     high: float
@@ -59,7 +59,7 @@ class Fit:
     """The laws of a bootstrap over the residuals."""
 
     @classmethod
-    def of(cls, parameters: Array, tokens: Array, losses: Array) -> Self:
+    def of(cls, parameters: Vector, tokens: Vector, losses: Vector) -> Self:
         """There must be more runs than a law has constants."""
         law, generator = fit_law(parameters, tokens, losses), np.random.default_rng(0)
         predicted, freedom = law.loss(parameters, tokens), len(losses) - len(law)
@@ -73,18 +73,18 @@ class Fit:
 
         return cls(law, [resample() for _ in range(_RESAMPLES)])
 
-    def estimate(self, quantity: Callable[[Law], float]) -> Estimate:
+    def estimate(self, quantity: Callable[[Law], float]) -> IntervalEstimate:
         low, high = np.quantile([quantity(law) for law in self.resampled], [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
         value = float(quantity(self.law))
-        return Estimate(value, min(float(low), value), max(float(high), value))
+        return IntervalEstimate(value, min(float(low), value), max(float(high), value))
 
 
-def fit_law(parameters: Array, tokens: Array, losses: Array, near: Law | None = None) -> Law:
+def fit_law(parameters: Vector, tokens: Vector, losses: Vector, near: Law | None = None) -> Law:
     """Minimise the Huber loss of the logarithms, from `near` or else from several starts."""
     # Sizes are taken relative to their middles, so that a coefficient barely moves with its exponent.
     size, length = stats.gmean(parameters), stats.gmean(tokens)
 
-    def residuals(constants: Array) -> Array:
+    def residuals(constants: Vector) -> Vector:
         return np.log(Law(*constants).loss(parameters / size, tokens / length) / losses)
 
     if near:

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from framework.config.values import NUMBER, parse_number
 from framework.report.charts import COLORS
-from framework.report.comparison import Comparison, Curve, Table, plot
+from framework.report.comparison import ComparisonReport, Curve, Table, plot
 from framework.report.figures import Figure
 from framework.tuning.grid import Grid, label, value_at
 from framework.tuning.launchers import Launcher
@@ -83,10 +83,10 @@ class Ranking:
         header = ["rank", *self.values, self.metric, "state", "folder"]
         return [Table("Trials", header, rows, left={len(header) - 2, len(header) - 1})]
 
-    def comparison(self) -> Comparison:
+    def comparison(self) -> ComparisonReport:
         figures = [self._figure(key) for key in self.values] if self.results[0].loss(self.metric) is not None else []
         folders = [result.trial.folder for result in self.results]
-        return Comparison(self.report, self.tables(), self.warnings, figures, folders)
+        return ComparisonReport(self.report, self.tables(), self.warnings, figures, folders)
 
     def _figure(self, key: str) -> Figure:
         labels = [label(value) for value in self.values[key]]

@@ -25,7 +25,7 @@ from framework.model.building.factory import call_factory
 from framework.model.building.init import drawn
 from framework.model.building.lora import adapter_settings, add_adapters, base_fingerprint
 from framework.model.building.mup import WidthScaling
-from framework.model.building.placement import Placement, Source, taken_from
+from framework.model.building.placement import Placement, WeightSource, taken_from
 from framework.model.building.pretrained import generation_config_of, load_pretrained
 from framework.model.building.stages import ModelStages
 from framework.model.building.unused import unused_parameters
@@ -271,7 +271,7 @@ class ModelBuilder:
         speed_up_scans(model)
         return model
 
-    def _fresh(self, model: PreTrainedModel) -> Source:
+    def _fresh(self, model: PreTrainedModel) -> WeightSource:
         source = drawn(model, self._config.run.seed)
         return self._scaling.rescaled(source) if self._scaling else source
 

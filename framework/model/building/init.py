@@ -7,12 +7,12 @@ from torch import nn
 from transformers import PreTrainedModel, initialization
 
 from framework.errors import UserError
-from framework.model.building.placement import Source
+from framework.model.building.placement import WeightSource
 from framework.model.structure import blocks_of, fill, meta_copy
 from framework.seeds import seed_torch
 
 
-def drawn(meta_model: PreTrainedModel, seed: int) -> Source:
+def drawn(meta_model: PreTrainedModel, seed: int) -> WeightSource:
     draft, blocks = meta_copy(meta_model), {name for name, _ in blocks_of(meta_model)}
     return lambda part, names: _draw(draft, part, names, blocks - {part}, seed)
 

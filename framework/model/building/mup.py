@@ -19,7 +19,7 @@ from transformers.pytorch_utils import Conv1D
 
 from framework.errors import UserError, first_line
 from framework.model.building.init import drawn
-from framework.model.building.placement import Source
+from framework.model.building.placement import WeightSource
 from framework.model.building.width import at_width, width_of, width_step
 from framework.model.structure import blocks_of, fill, meta_copy, parameter_roles
 
@@ -72,7 +72,7 @@ class WidthScaling:
         longer = max(shape[rule.axes[0]] / outputs, shape[rule.axes[1]] / inputs)
         return math.sqrt(outputs / inputs * longer / max(shape[-2:]))
 
-    def rescaled(self, source: Source) -> Source:
+    def rescaled(self, source: WeightSource) -> WeightSource:
         """A family's own initialisation may follow the width already, and that much is left out."""
         if self.ratio == 1:
             return source

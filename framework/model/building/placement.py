@@ -15,7 +15,7 @@ from framework.distributed.world import World
 from framework.model.structure import fill, parts_of
 from framework.seeds import derive_seed
 
-Source = Callable[[str, list[str]], list[Tensor]]
+WeightSource = Callable[[str, list[str]], list[Tensor]]
 """It gives the values of a part's parameters, from the part's name and theirs."""
 
 _PERIOD = 65521
@@ -33,7 +33,7 @@ class Placement:
         parts, ranks = parts_of(model), self.world.size
         return {part: index * max(1, ranks // len(parts)) % ranks for index, part in enumerate(parts)}
 
-    def place(self, model: nn.Module, source: Source | None) -> nn.Module:
+    def place(self, model: nn.Module, source: WeightSource | None) -> nn.Module:
         """Give the model its weights. Without a source they are stand-ins, for a checkpoint to overwrite."""
         for name, values in self._weights(model, source):
             self._keep(model, name, values)
@@ -52,7 +52,7 @@ class Placement:
         else:
             parameter.data = values
 
-    def _weights(self, model: nn.Module, source: Source | None) -> Iterator[tuple[str, Tensor]]:
+    def _weights(self, model: nn.Module, source: WeightSource | None) -> Iterator[tuple[str, Tensor]]:
         """Every weight in full, on the device, one after the other. This is a collective call."""
         world, parts, owners = self.world, list(parts_of(model).items()), self.owners(model)
         forms = {name: (p.shape, self._dtype_of(p)) for name, p in model.named_parameters()}
@@ -97,7 +97,7 @@ def fill_with_stand_in(values: Tensor, name: str, shape: Sequence[int]) -> Tenso
     return values
 
 
-def taken_from(model: nn.Module) -> Source:
+def taken_from(model: nn.Module) -> WeightSource:
     """The weights that a model has now. The source lets go of each as it hands it over."""
     held = {name: parameter.data for name, parameter in model.named_parameters()}
     return lambda _, names: [held.pop(name) for name in names]
