@@ -120,8 +120,7 @@ class ZeroConfig:
         ]:
             self._agree(key, value, source)
             put(tree, key, value)
-        # Large enough for the network, and small enough that a bucket leaves while the backward pass still runs.
-        bucket = max(cost.width**2, min(cost.trainable // 8, 2**26), 2**16)
+        bucket = max(cost.width**2, cost.bucket_parameters, 2**16)
         defaults = {
             "data_types.grad_accum_dtype": "fp32",
             "data_types.keep_in_fp32_modules": [],

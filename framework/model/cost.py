@@ -157,6 +157,14 @@ class Cost:
         return self.head_flops + sum(block.flops.total for block in self.blocks)
 
     @property
+    def bucket_parameters(self) -> int:
+        """How many gradients ZeRO reduces at once.
+
+        That is enough for the network, and so few that a bucket leaves while the backward pass still runs.
+        """
+        return min(self.trainable // 8, 2**26)
+
+    @property
     def live_parameters(self) -> int:
         """What ZeRO-3 may hold gathered. Its prefetching stops at this limit.
 

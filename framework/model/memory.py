@@ -6,8 +6,8 @@ from framework.distributed.parallel_dims import Sharding
 from framework.model.cost import BlockCost, Cost
 from framework.model.loss.cross_entropy import CHUNK_ELEMENTS
 
-# As DeepSpeed's defaults and the files in ds_configs/ have them, in parameters.
-_BUCKET, _SUB_GROUP = 2**26, 10**9
+_SUB_GROUP = 10**9
+"""DeepSpeed's default `sub_group_size`, in parameters."""
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ class MemoryModel:
         cost, stage = self.cost, self.sharding.stage
         if not stage:
             return 0
-        reducing = 8 * min(cost.trainable // 8, _BUCKET) + (self._value + 4) * min(cost.largest_part, cost.trainable)
+        reducing = 8 * cost.bucket_parameters + (self._value + 4) * min(cost.largest_part, cost.trainable)
         gathered = min(cost.parameters, cost.live_parameters) + cost.largest_part  # A prefetch arrives in a buffer.
         return reducing + self._value * gathered * (stage == 3)
 
