@@ -26,9 +26,9 @@ class ModelGuard(Callback):
                 module.training = training
         if (trained := _trained_in(run.model)) != self._trained:
             name = next(name for name in trained | self._trained if trained.get(name) != self._trained.get(name))
-            change = "replaced" if name in trained and name in self._trained else "froze"
+            change = "unfroze" if name not in self._trained else "replaced" if name in trained else "froze"
             raise UserError(
-                f"At step {run.step} a callback {change if name in self._trained else 'unfroze'} {name}. The optimizer "
+                f"At step {run.step} a callback {change} {name}. The optimizer "
                 "and the checkpoints hold the parameters that had requires_grad at the start. Choose them with "
                 "model.freeze. To change them later, start another run with run.init_weights_only."
             )

@@ -61,7 +61,7 @@ class _Ranks:
         for name in self._methods:
             setattr(self._scorer, name, partial(self._ask_all, name))
         scores = harness.score(self._scorer, bootstrap_iters=_BOOTSTRAP_SAMPLES)
-        self._world.run_on_rank0(lambda: None)
+        self._world.run_on_rank0(lambda: None)  # This ends the other ranks' loop in `serve`.
         return self._world.run_on_rank0(lambda: scores)
 
     def serve(self) -> dict[str, float]:

@@ -1,7 +1,6 @@
 """The ranks of a job, and the collectives that they use outside the engine."""
 
 import atexit
-import logging
 import os
 import socket
 import time
@@ -20,7 +19,6 @@ from framework.distributed.sockets import allow_sockets
 from framework.errors import Failure, RunError, UserError, first_line
 from framework.logs import counted
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 NEVER = timedelta(days=30)

@@ -72,7 +72,7 @@ def examine(config: Config) -> Diagnosis:
             found += _check_devices(spec, world, diagnosis.ranks)
         with timing("Checking the layout"):
             found += _check_layout(spec, world) if spec else []
-        diagnosis.layout = spec and str(spec.engine)  # type: ignore[assignment]
+        diagnosis.layout = str(spec.engine) if spec else None
     return diagnosis
 
 
@@ -91,7 +91,7 @@ def _check_inputs(config: Config, world: World, found: list[Finding]) -> RunSpec
     failures = world.all_gather(failure)
     if failure and len(set(map(str, failures))) == 1:
         raise failure
-    differences = [*reported("config", [each and f"The job would not start. {each}" for each in failures])]  # type: ignore[misc]
+    differences = list(reported("config", [f"The job would not start. {each}" if each else None for each in failures]))
     differences += odd_ones_out("config", "The config's digest", world.all_gather(digest(dump_config(config))[:12]))
     fingerprints = world.all_gather(tokenizer and tokenizer_fingerprint(tokenizer)[:12])
     differences += odd_ones_out("tokenizer", "The tokenizer's fingerprint", fingerprints)

@@ -27,10 +27,12 @@ def versions(device: torch.device) -> dict[str, str]:
 
 def limits() -> dict[str, int | None]:
     """None stands for no limit. The memory is the whole node's."""
-    kinds = {"open_files": resource.RLIMIT_NOFILE, "locked_memory": resource.RLIMIT_MEMLOCK}
-    found = {
-        name: resource.getrlimit(kind)[0] for name, kind in (kinds | {"address_space": resource.RLIMIT_AS}).items()
+    kinds = {
+        "open_files": resource.RLIMIT_NOFILE,
+        "locked_memory": resource.RLIMIT_MEMLOCK,
+        "address_space": resource.RLIMIT_AS,
     }
+    found = {name: resource.getrlimit(kind)[0] for name, kind in kinds.items()}
     return {name: None if limit < 0 else limit for name, limit in found.items()} | {"host_memory": host_memory()}
 
 

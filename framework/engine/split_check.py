@@ -65,7 +65,9 @@ def check_split(meta_model: Any, lora: Lora | None, dims: ParallelDims, world: W
     )
 
 
-def _reference(meta_model: Any, lora: Lora | None, dims: ParallelDims, device: torch.device, seed: int) -> Any:
+def _reference(
+    meta_model: Any, lora: Lora | None, dims: ParallelDims, device: torch.device, seed: int
+) -> _Reference | str:
     """The whole miniature with its results, or else why there is none."""
     width = min(max(24, 4 * dims.sequence), context_of(meta_model) or 2**20) // dims.sequence * dims.sequence
     batch = _uneven_rows(width, seed)

@@ -29,21 +29,18 @@ def as_json_text(replay: Replay) -> str:
         "layers": replay.layers,
         "documents": [asdict(document) for document in replay.documents],
     }
-    return json.dumps(_finite(figures), indent=1)
+    return json.dumps(_for_json(figures), indent=1)
 
 
-def _finite(value: Any) -> Any:
+def _for_json(value: Any) -> Any:
+    """The value with its URLs redacted, and with None for each number that is not finite."""
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: _for_json(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return (
-        None
-        if isinstance(value, float) and not math.isfinite(value)
-        else redact(value)
-        if isinstance(value, str)
-        else value
-    )
+        return [_for_json(item) for item in value]
+    if isinstance(value, str):
+        return redact(value)
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def as_text(replay: Replay) -> str:

@@ -65,13 +65,8 @@ def chart(runs: Sequence[History], lines: Sequence[Line], *, from_zero: bool) ->
     with new_axes() as axes:
         for line in lines:
             _draw(axes, line)
-        scale_y(
-            axes,
-            np.concatenate(
-                [(line.highs or line.series).values for line in lines] + [line.series.values for line in lines]
-            ),
-            from_zero,
-        )
+        heights = [series.values for line in lines for series in (line.series, line.highs) if series]
+        scale_y(axes, np.concatenate(heights), from_zero)
         last = max(1, *(run.latest.get("step", 0) for run in runs))
         for index, run in enumerate(runs):
             _mark(axes, run, color_of(index), last)
@@ -113,23 +108,13 @@ def _mark(axes: Axes, run: History, color: str, last: int) -> None:
 
     transform = axes.get_xaxis_transform()  # x is in steps, and y is a fraction of the height.
     verticals = (
-        ("stage", "step", _INK, None),
-        ("resume", "step", color, (4, 2)),
-        ("rollback", "spike", _ALARM, (1, 1.5)),
+        ("stage", "step", _INK, "solid"),
+        ("resume", "step", color, (0, (4, 2))),
+        ("rollback", "spike", _ALARM, (0, (1, 1.5))),
     )
-    for name, key, ink, dashes in verticals:
+    for name, key, ink, style in verticals:
         if places := steps(name, key):
-            axes.vlines(
-                places,
-                0,
-                1,
-                ink,
-                (0, dashes) if dashes else "solid",
-                transform=transform,
-                linewidth=1,
-                alpha=0.7,
-                gid=f"{name}-marks",
-            )
+            axes.vlines(places, 0, 1, ink, style, transform=transform, linewidth=1, alpha=0.7, gid=f"{name}-marks")
     for name, height, ink, marker in (("checkpoint", 0, color, "^"), ("skip", 1, _ALARM, "x")):
         if places := steps(name):
             heights = [height] * len(places)

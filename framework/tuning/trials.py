@@ -33,7 +33,7 @@ class BaseConfig:
         except UserError as error:
             raise UserError(f"With {' '.join(overrides)}: {error}" if overrides else str(error)) from None
 
-    def trial(self, name: str, overrides: Iterable[str]) -> "Trial":
+    def trial(self, name: str, overrides: Sequence[str]) -> "Trial":
         config = self.load(*overrides)
         places: dict[str, Any] = {"run.dir": config.run.dir / name}
         if config.log.dir:

@@ -33,13 +33,8 @@ def can_use_varlen(module: ModelWithLoss, call: ModelCall, trial: Trial) -> bool
     try:
         with module.context.holding(micro):
             found = call(micro).logits
-    except (
-        RuntimeError,
-        TypeError,
-        AttributeError,
-        IndexError,
-        ValueError,
-    ) as error:  # It treats its mask as a tensor.
+    except (RuntimeError, TypeError, AttributeError, IndexError, ValueError) as error:
+        # The model treats its mask as a tensor.
         log.info("This model cannot use variable-length attention (%s)", first_line(error))
         return False
     if not torch.dist(found.float(), expected.float()) <= _TOLERANCE * expected.float().norm():
