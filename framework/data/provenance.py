@@ -51,7 +51,7 @@ class Passage:
     token: int
     """Where it starts in the source's store."""
     columns: NDArray[np.int64]
-    """Those of the row whose labels belong to it."""
+    """The columns of the row whose labels belong to the passage."""
 
 
 def passages_of(stream: SampleStream, sample: int) -> list[Passage]:

@@ -42,7 +42,7 @@ class DDPEngine(Engine):
         self._rounded = _frozen_to_round(model)
         rounds = self.config.working_dtype != torch.float32
         self._frozen = {p: p.data.cpu() for p in self._rounded if rounds and p.dtype == torch.float32}
-        """Those frozen weights in fp32, on the host, for checkpoints and for the user."""
+        """The rounded frozen weights in fp32, on the host, for checkpoints and for the user."""
         self._graphs: GraphRunner | None = None
         self._compute_in(self.config.working_dtype)
         module.to(device)
@@ -138,7 +138,7 @@ class DDPEngine(Engine):
         yield self._replicated("weight", name, self._unrounded(parameter))
 
     def _unrounded(self, frozen: nn.Parameter) -> Tensor:
-        """Its values in fp32, with whatever has been written to it since it was rounded."""
+        """A frozen weight's values in fp32, with whatever has been written to it since it was rounded."""
         if frozen not in self._frozen or frozen.dtype == torch.float32:
             return frozen.data
         exact, working = self._frozen[frozen], frozen.data.cpu()

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 USABLE_SHARE = 0.85
-"""Of a GPU's memory. The rest is for CUDA, NCCL, fragmentation and the estimate's error."""
+"""The share of a GPU's memory that a plan may use. CUDA, NCCL, fragmentation and the estimate's error take the rest."""
 
 
 @dataclass(frozen=True)

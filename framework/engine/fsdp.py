@@ -107,7 +107,7 @@ class FSDPEngine(Engine):
 class _Sharding(Placement):
     sharded: ShardedModel
     is_stock: bool
-    """Of the model as it was before FSDP2 hooked it."""
+    """Whether the model was a stock one before FSDP2 hooked it."""
 
     def __init__(self, config: EngineConfig, world: World) -> None:
         super().__init__(torch.float32, world)

@@ -178,7 +178,7 @@ class GraphRunner:
         return [values, self._has_hooks(), [tensor.data_ptr() for tensor in (*self._parameters, *buffers)]]
 
     def _has_hooks(self) -> bool:
-        """Those of transformers only pass tensors on."""
+        """transformers' own hooks do not count, since they only pass tensors on."""
         of_modules = ((m._forward_pre_hooks, m._forward_hooks, m._backward_hooks) for m in self._modules)
         tables = [*(table for tables in of_modules for table in tables), *(p._backward_hooks for p in self._parameters)]
         hooks = (hook for table in tables if table for hook in table.values())

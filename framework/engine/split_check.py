@@ -30,7 +30,7 @@ from framework.model.structure import accepts_keyword, context_of, has_experts
 log = logging.getLogger(__name__)
 
 _TOLERANCE = 1e-3
-"""Of the loss, and of the norm of each parameter's gradient. Rounding gives about a hundredth of this."""
+"""The relative error allowed in the loss and in each gradient. Rounding gives about a hundredth of this."""
 
 
 class _Reference(NamedTuple):

@@ -36,16 +36,16 @@ class Divisible(NamedTuple):
         return sum(self)
 
     def gathered(self, dims: ParallelDims) -> int:
-        """Of weights, what a rank computes with."""
+        """How many of these weights a rank computes with."""
         return self.whole + self.tensor // dims.tensor + self.expert // dims.expert
 
     def held(self, dims: ParallelDims) -> int:
-        """Of weights, what FSDP2 leaves to a rank between its passes."""
+        """How many of these weights FSDP2 leaves to a rank between its passes."""
         experts = dims.expert * dims.expert_shard if dims.expert > 1 else dims.shard
         return (self.whole + self.tensor // dims.tensor) // dims.shard + self.expert // experts
 
     def computed(self, dims: ParallelDims) -> int:
-        """Of a token's values, what a rank has. Tensor-parallel ranks share out the tokens that go to experts."""
+        """How many of a token's values a rank has. Tensor-parallel ranks share out the tokens that go to experts."""
         return self.whole + self.tensor // dims.tensor + self.expert // (dims.tensor if dims.expert > 1 else 1)
 
 

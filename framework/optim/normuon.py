@@ -1,4 +1,4 @@
-"""NorMuon: Muon's update is divided by a running size for each neuron, so that all neurons learn at a like pace."""
+"""NorMuon: Muon's update is divided by a running size for each neuron, so that all neurons learn about equally fast."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager

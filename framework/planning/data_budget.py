@@ -50,7 +50,7 @@ class DataBudget:
     counted: bool
     """Whether the sources' sizes come from their token stores, and not from an estimate."""
     stages: list[StageBudget] = field(default_factory=list)
-    """Those that take a step."""
+    """The stages that take at least one step."""
 
     @property
     def has_several_contexts(self) -> bool:

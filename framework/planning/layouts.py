@@ -12,7 +12,7 @@ from framework.model.parallel.plans import check_layout
 
 
 def fsdp_layouts(meta_model: Any, hardware: Hardware, seq_len: int) -> Iterator[ParallelConfig]:
-    """Those in powers of two that the model and the ranks allow. A copy of the model fills whole nodes."""
+    """The layouts in powers of two that the model and the ranks allow. A copy of the model fills whole nodes."""
     ranks, on_host = hardware.ranks, hardware.ranks_on_host
     sizes = [2**power for power in range(ranks.bit_length()) if ranks % 2**power == 0]
 

@@ -59,7 +59,7 @@ def step_flops(cost: Cost, engine: EngineConfig, recompute: bool | str, ranks_on
 
 
 def _tokens(cost: Cost, engine: EngineConfig) -> int:
-    """Those of one rank in a step."""
+    """The tokens of one rank in a step."""
     return engine.accumulation * engine.micro_batch * cost.seq_len // engine.dims.sequence
 
 

@@ -51,9 +51,9 @@ class Replay:
     checkpoint: Location | None
     """The run's own checkpoint that it started from."""
     changes: list[str]
-    """Those of the config, which the run made on the way and the replay has from its start."""
+    """The changes of the config, which the run made on the way and the replay has from its start."""
     losses: dict[int, float]
-    """Those of all the steps that it took."""
+    """The loss of each replayed step."""
     comparison: Comparison
     layers: list[dict[str, Any]]
     documents: list[Document]

@@ -29,7 +29,7 @@ class StepRecord:
     folder: RunFolder
     step: int
     config: dict[str, Any]
-    """That of the first checkpoint from the step on, or else the latest job's."""
+    """The config of the first checkpoint from the step on, or else the latest job's."""
     resume_point: ResumePoint
     """That checkpoint, or else the newest. It knows the mixtures and the stages that led to the step."""
     earlier: list[Path]

@@ -38,7 +38,7 @@ class Document:
     excess_loss: float
     """Its summed loss, less that of as many typical tokens. By this a long, bad document outranks one odd token."""
     text: str
-    """Its worst stretch."""
+    """The stretch of it that has the highest loss."""
 
 
 class Suspects:
@@ -96,7 +96,7 @@ class Suspects:
         return documents
 
     def _row_losses(self) -> list[NDArray[np.float32]]:
-        """Those of this rank's rows, with the columns that other ranks of a split row have computed."""
+        """The token losses of this rank's rows, with the columns that other ranks of a split row have computed."""
         dims, world = self._engine.config.dims, self._run.world
         own = [each.cpu().numpy() for each in self._token_losses if each is not None]
         if dims.sequence == 1:

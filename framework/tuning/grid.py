@@ -65,7 +65,7 @@ class Grid:
 
 
 def _overrides(base: BaseConfig, name: str, record: Values, keys: Sequence[str]) -> list[str]:
-    """Those of an earlier trial. It keeps the values that it trained with for the keys that other trials vary."""
+    """An earlier trial's overrides. It keeps the values that it trained with for the keys that other trials vary."""
     overrides = [as_override(*item) for item in record.items()]
     if not (trained := (trial := base.trial(name, overrides)).stored_config()):
         return overrides

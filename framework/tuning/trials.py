@@ -58,7 +58,7 @@ def as_override(key: str, value: Any) -> str:
 @dataclass(frozen=True)
 class Trial:
     arguments: tuple[str, ...]
-    """Those with which `pretrain run` trains it."""
+    """The arguments with which `pretrain run` trains it."""
     config: Config
 
     @property
@@ -90,7 +90,7 @@ class Trial:
 class TrialResult:
     trial: Trial
     state: str
-    """That of `pretrain status`, or `NOT_STARTED`."""
+    """The state that `pretrain status` shows, or `NOT_STARTED`."""
     reason: str | None
     cause: str | None
     job: str | None

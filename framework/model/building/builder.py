@@ -98,7 +98,7 @@ class ModelBuilder:
 
     @property
     def tokens(self) -> int:
-        """How many of them stand for something."""
+        """How many of the model's ids stand for a token."""
         return self._tokens or self.vocabulary
 
     def _width_scaling(self) -> WidthScaling | None:

@@ -49,7 +49,7 @@ def linear_cross_entropy(
     compiled: bool = False,
     room: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The same sum for the logits `hidden @ weight.T + bias`, in chunks of rows, and each row's own cross-entropy.
+    """`loss_of_logits` for `hidden @ weight.T + bias`, in chunks of rows, and each row's own cross-entropy.
 
     `compiled` takes a GPU's faster kernels. `room` is spare fp32 memory in which to form the weight's gradient.
     """

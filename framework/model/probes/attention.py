@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 VARLEN_DEVICES = {"cuda"}
 _TOLERANCE = 0.05
-"""Of the logits' norm. Two kernels round differently in half precision, and each layer adds to that."""
+"""The relative error allowed in the logits. Kernels round differently in half precision, and each layer adds to it."""
 
 
 def can_use_varlen(module: ModelWithLoss, call: ModelCall, trial: Trial) -> bool:

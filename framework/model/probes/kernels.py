@@ -15,7 +15,7 @@ from framework.model.loss.cross_entropy import chunk_rows, linear_cross_entropy
 log = logging.getLogger(__name__)
 
 _TOLERANCE = 0.03
-"""Of each tensor's norm. Rounding to bf16 alone gives about a tenth of this."""
+"""The error allowed, as a share of each tensor's norm. Rounding to bf16 alone gives about a tenth of this."""
 
 
 def compiled_loss_works(vocabulary: int, z_loss: float, dtype: torch.dtype, device: torch.device) -> bool:

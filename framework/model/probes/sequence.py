@@ -12,7 +12,7 @@ from framework.model.probes.trial import Trial
 from framework.model.structure import attention_of
 
 _TOLERANCE = 0.05
-"""Of the logits' norm, for a typical token. Rounding can send a few tokens to other experts."""
+"""The relative error allowed in a typical token's logits. Rounding can send a few tokens to other experts."""
 
 
 def check_split_rows(module: ModelWithLoss, loss: LossConfig, trial: Trial, world: World) -> None:
