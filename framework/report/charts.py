@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.typing import LineStyleType
 from numpy.typing import ArrayLike
 
 from framework.report.history import History, Series
@@ -107,7 +108,7 @@ def _mark(axes: Axes, run: History, color: str, last: int) -> None:
         return list({row[key] * _POINTS // last: row[key] for row in run.events[event]}.values())
 
     transform = axes.get_xaxis_transform()  # x is in steps, and y is a fraction of the height.
-    verticals = (
+    verticals: tuple[tuple[str, str, str, LineStyleType], ...] = (
         ("stage", "step", _INK, "solid"),
         ("resume", "step", color, (0, (4, 2))),
         ("rollback", "spike", _ALARM, (0, (1, 1.5))),
