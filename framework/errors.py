@@ -35,12 +35,12 @@ class OutageError(RunError):
     """A disk or a server kept failing for as long as it was retried."""
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest of `known`, or else lists them."""
+def suggest(word: str, known: Iterable[str], fallback: str = "") -> str:
+    """A sentence that offers the nearest of `known`. If none is near, it is `fallback`, or else lists them."""
     choices = sorted(known)
     if nearest := difflib.get_close_matches(word.lower(), choices, n=1):
         return f"Did you mean '{nearest[0]}'?"
-    return f"Choose from: {', '.join(choices)}."
+    return fallback or f"Choose from: {', '.join(choices)}."
 
 
 def first_line(error: BaseException) -> str:

@@ -83,7 +83,7 @@ def test_each_command_or_flag_in_the_text_exists(page, span):
 
 
 def keys_in(text):
-    spans = code_spans(text, rf"'?({'|'.join(Config.model_fields)})\.(?!(yaml|json|log|safetensors|py)\b)\w")
+    spans = code_spans(text, rf"'?({'|'.join(Config.model_fields)})\.(?!(yaml|json|log|safetensors|py|pt|bin)\b)\w")
     members = tuple(f"run.{name}" for name in (*Run.__dataclass_fields__, *dir(Run)))  # Of a callback's argument.
     keys = (re.match(r"'?([\w.]+)", span)[1] for span in spans)
     return [key for key in keys if ".".join(key.split(".")[:2]) not in members]

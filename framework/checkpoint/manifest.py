@@ -26,7 +26,8 @@ class CorruptCheckpointError(RunError):
 
 
 def damage(path: Location, cause: str) -> CorruptCheckpointError:
-    older = [other for other in checkpoints_in(path.parent) if (step_of(other) or 0) < (step_of(path) or 0)]
+    others = checkpoints_in(path.parent) if is_step_folder(path) else []
+    older = [other for other in others if step_of(other) < step_of(path)]
     hint = f" (the checkpoint before it is {older[-1]})" if older else ""
     return CorruptCheckpointError(f"{path} is damaged: {cause}{hint}")
 
@@ -116,14 +117,16 @@ def rank_file_name(rank: int) -> str:
     return f"rank-{rank:05d}.safetensors"
 
 
-def step_of(path: Location) -> int | None:
-    match = re.fullmatch(r"step-(\d{8,})", path.name)
-    return int(match[1]) if match else None
+def is_step_folder(path: Location) -> bool:
+    return bool(re.fullmatch(r"step-\d{8,}", path.name))
+
+
+def step_of(path: Location) -> int:
+    return int(path.name.removeprefix("step-"))
 
 
 def step_folders(folder: L) -> list[L]:
-    steps = {path: step for path in entries(folder) if (step := step_of(path)) is not None}
-    return sorted(steps, key=steps.__getitem__)
+    return sorted(filter(is_step_folder, entries(folder)), key=step_of)
 
 
 def checkpoints_in(folder: L) -> list[L]:
@@ -133,7 +136,7 @@ def checkpoints_in(folder: L) -> list[L]:
 
 def checkpoints_at(path: Location) -> list[Location]:
     """The checkpoint at `path`, or those of the run there, oldest first."""
-    if exists(path / MANIFEST) or (step_of(path) is not None and _is_dir(path)):
+    if exists(path / MANIFEST) or (is_step_folder(path) and _is_dir(path)):
         return [path]
     if not (found := checkpoints_in(path / "checkpoints")):
         advice = ". It holds a model, which model.pretrained takes." if exists(path / "config.json") else ""

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from framework.checkpoint.legacy import as_legacy
-from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, checkpoints_in, step_of
-from framework.checkpoint.mirror import Mirror, set_aside
+from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, checkpoints_in
+from framework.checkpoint.mirror import Mirror, quarantine_mirrored
 from framework.checkpoint.state import BEHAVIOUR_VERSION, State
 from framework.config import Config
 from framework.data.sources.readers.hub import pin_dataset
@@ -90,10 +90,10 @@ def find_and_pin(config: Config) -> ResumePoint:
 def find_resume_point(config: Config) -> ResumePoint:
     folder = RunFolder(config.run.dir)
     local = checkpoints_in(folder.checkpoints)
-    mirrored = Mirror(config).checkpoints_beside(local) if config.checkpoint.mirror else []
+    paths: Sequence[Location] = Mirror(config).resume_candidates(local) if config.checkpoint.mirror else local
     if not (local or exists(folder.final)):
-        retry(lambda: _refuse_lost_checkpoints(folder, has_copy=bool(mirrored)), f"read {folder.path}")
-    if paths := oldest_first(mirrored, local):
+        retry(lambda: _refuse_lost_checkpoints(folder, has_copy=bool(paths)), f"read {folder.path}")
+    if paths:
         return ResumePoint(newest_intact(paths, Checkpoint.open)[0], is_own=True, own=tuple(paths))
     if config.run.init_from is None:
         return ResumePoint()
@@ -101,10 +101,6 @@ def find_resume_point(config: Config) -> ResumePoint:
         return ResumePoint(Checkpoint.find(locate(config.run.init_from)), weights_only=config.run.init_weights_only)
     except UserError as error:
         raise UserError(f"run.init_from: {error}") from None
-
-
-def oldest_first(mirrored: Sequence[Location], local: Sequence[Location]) -> list[Location]:
-    return sorted([*mirrored, *local], key=lambda path: step_of(path) or 0)
 
 
 def _refuse_lost_checkpoints(folder: RunFolder, *, has_copy: bool) -> None:
@@ -141,6 +137,6 @@ def newest_intact(paths: Sequence[L], load: Callable[[L], T]) -> tuple[T, dict[L
 def quarantine(path: Location) -> str:
     """Set a damaged checkpoint aside, and return its new name."""
     if isinstance(path, RemotePath):
-        return set_aside(path)
+        return quarantine_mirrored(path)
     names = (path.with_name(f"damaged-{path.name}" + (f"-{count}" if count > 1 else "")) for count in range(1, 1000))
     return rename(path, next(name for name in names if not exists(name))).name

@@ -3,7 +3,7 @@
 import logging
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 
 import torch
@@ -35,16 +35,16 @@ class Retention:
         self.may_overlap_training = not saves_itself(meta_model)
         """A user's `save_pretrained` may draw from the generator that dropout uses."""
 
-    def export_and_rotate(self, in_use: Callable[[], Path | None]) -> None:
+    def export_and_rotate(self, in_use: Callable[[], Container[Location]] = tuple) -> None:
         """A kill loses no export, because each manifest lists those that are due, and deleting comes last."""
         paths = checkpoints_in(self._folder.checkpoints)
         claimed, done = set[str](), self.exported_through
         for path in reversed(paths):
-            if (step_of(path) or 0) > done:
+            if step_of(path) > done:
                 done = max(done, self._export_milestones(path, claimed))
-        self.exported_through = max((step_of(path) or 0 for path in paths), default=-1)
+        self.exported_through = max((step_of(path) for path in paths), default=-1)
         for path in expendable(paths, self._config):
-            if path != in_use():
+            if path not in in_use():
                 remove_folder(path)
 
     def _export_milestones(self, path: Path, claimed: set[str]) -> int:
@@ -66,17 +66,7 @@ class Retention:
         return checkpoint.manifest.get("exported_through", -1)
 
     def delete_after(self, step: int) -> None:
-        """Remove the milestones and the checkpoints of steps that will be taken again.
-
-        After a kill in between, a checkpoint that is left still lists the milestones that are due from it.
-        """
-        for path in milestones_in(self._folder.exports):
-            if provenance_of(path).get("step", 0) > step:
-                log.info("Removing %s, which comes from the steps that are undone", path)
-                remove_folder(path)
-        for path in reversed(checkpoints_in(self._folder.checkpoints)):
-            if (step_of(path) or 0) > step:
-                remove_folder(path)
+        delete_after(self._folder, step)
         self.exported_through = -1
 
     def export_final(self, path: Location, world: World, lease_id: str) -> None:
@@ -112,12 +102,26 @@ class Retention:
         world.run_on_rank0(finish)
 
 
-def expendable(paths: list[L], config: Config) -> list[L]:
-    """The checkpoints that rotation deletes, on the disk or in the mirror."""
-    keep, kept_steps, rollback = config.checkpoint.keep, config.checkpoint.keep_steps, config.stability.rollback
+def delete_after(folder: RunFolder, step: int) -> None:
+    """Remove the milestones and the checkpoints of steps that will be taken again.
+
+    After a kill in between, a checkpoint that is left still lists the milestones that are due from it.
+    """
+    for path in milestones_in(folder.exports):
+        if provenance_of(path).get("step", 0) > step:
+            log.info("Removing %s, which comes from the steps that are undone", path)
+            remove_folder(path)
+    for path in reversed(checkpoints_in(folder.checkpoints)):
+        if step_of(path) > step:
+            remove_folder(path)
+
+
+def expendable(paths: list[L], config: Config, keep: int | None = None) -> list[L]:
+    """The checkpoints that rotation deletes, on the disk or in the mirror. `keep` replaces the config's."""
+    keep, kept_steps, rollback = keep or config.checkpoint.keep, config.checkpoint.keep_steps, config.stability.rollback
     old = [path for path in paths[:-keep] if step_of(path) not in kept_steps] if keep else []
     if rollback and old:  # The next step may be a spike.
-        needed = rollback_target(paths, (step_of(paths[-1]) or 0) + 1 - rollback.skip_before)
+        needed = rollback_target(paths, step_of(paths[-1]) + 1 - rollback.skip_before)
         old = [path for path in old if path != needed]
     return old
 
@@ -132,7 +136,7 @@ def earlier_final_name(checkpoint_name: str) -> str:
 
 def rollback_target(paths: list[L], first_skipped: int) -> L:
     """The newest checkpoint before a step, or else the oldest."""
-    return next((path for path in reversed(paths) if (step_of(path) or 0) < first_skipped), paths[0])
+    return next((path for path in reversed(paths) if step_of(path) < first_skipped), paths[0])
 
 
 def clear_drafts(folder: RunFolder) -> None:

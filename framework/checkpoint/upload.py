@@ -1,23 +1,41 @@
 """Bringing a mirror up to date with a run's folder, in an order that leaves it usable after a kill at any point."""
 
 import hashlib
+import json
 import logging
+import math
 import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from framework.checkpoint.export import PROVENANCE, provenance_of
-from framework.checkpoint.manifest import MANIFEST, Checkpoint, CorruptCheckpointError, name_of, step_folders, step_of
-from framework.checkpoint.mirror import DAMAGED_MANIFEST, ForeignMirrorError, Mirror, Summary
+from framework.checkpoint.manifest import (
+    MANIFEST,
+    Checkpoint,
+    CorruptCheckpointError,
+    checkpoints_in,
+    name_of,
+    step_folders,
+    step_of,
+)
+from framework.checkpoint.mirror import (
+    DAMAGED_MANIFEST,
+    CheckpointInfo,
+    ForeignMirrorError,
+    Mirror,
+    Owner,
+    first_undone,
+)
 from framework.checkpoint.reader import CheckpointReader
 from framework.checkpoint.retention import earlier_final_name, expendable, milestones_in
 from framework.checkpoint.state import State
-from framework.storage.files import entries, exists, fence
+from framework.storage.files import changed_at, exists, fence, read_bytes
 from framework.storage.remote import Location, RemotePath
 
 log = logging.getLogger(__name__)
@@ -48,101 +66,154 @@ class Uploaded(NamedTuple):
 
 
 class MirrorUpdater:
-    """Only rank 0 has one. `send` carries out a transfer, and removes from its `names` those that have arrived."""
+    """Only rank 0 has one. `send` carries out a transfer, and removes from its `names` those that have arrived.
+
+    Its methods take the checkpoint that the job last saved or loaded, once that one's milestones are exported.
+    """
 
     def __init__(self, mirror: Mirror, job: str, send: Callable[[Transfer], None]) -> None:
         self._mirror, self._folder, self._job, self._send = mirror, mirror.folder, job, send
-        self._has_claimed = False
-        self._transfers: dict[object, Transfer] = {}
-        """By content, so that an attempt after an outage sends only the files that are left."""
+        self._owner: Owner | None = None
+        self._mirrored: dict[RemotePath, CheckpointInfo] = {}
+        """The mirror's complete checkpoints. Each manifest is read once."""
+        self._transfers: dict[RemotePath, tuple[object, Transfer]] = {}
+        """Each comes after what identifies its content, so that a second attempt sends only the files that are left."""
         self._sent: dict[RemotePath, object] = {}
         """What each export and each file of the history held when it went up."""
-        self._damaged: set[str] = set()
-        self.reading: Path | None = None
-        """The checkpoint that is going up. If rotation took it, a slow link would never complete one."""
+        self._examined: set[tuple[Path, float]] = set()
+        """The disk's checkpoints that need no upload, each with the time of its manifest."""
+        self.in_use: tuple[Location, ...] = ()
+        """Rotation spares these. If it took a checkpoint that is going up, a slow link would never complete one."""
         self.latest: Uploaded | None = None
 
     def claim(self) -> None:
         """A mirror that somebody has emptied is filled anew."""
-        if not (self._has_claimed and (owner := self._mirror.owner())):
-            self._mirror.claim(self._job)
-            self._has_claimed, self._mirror.summaries, self._transfers, self._sent = True, {}, {}, {}
-        elif owner["job"] != self._job:
+        if not (self._owner and (owner := self._mirror.owner())):
+            self._owner, self._mirrored = self._mirror.claim(self._job), {}
+            self._transfers, self._sent, self._examined = {}, {}, set()
+        elif owner.job != self._job:
             raise ForeignMirrorError(f"another job has taken over {self._mirror.url}")
 
+    def _list_checkpoints(self) -> None:
+        complete = checkpoints_in(self._mirror.checkpoints)
+        infos = {path: self._mirrored.get(path) or CheckpointInfo.read(path) for path in complete}
+        self._mirrored = {path: info for path, info in infos.items() if info}
+
     def update(self, newest: Location) -> None:
-        """`newest` is the checkpoint that the job last saved or loaded. Its milestones have been exported."""
+        """Upload what a new disk would need: the checkpoint, its exports and history, and those that the run keeps."""
+        with self._sparing(newest):
+            self.claim()
+            self._list_checkpoints()
+            if not (info := CheckpointInfo.read(newest)):
+                return  # A rollback has removed it.
+            step, url = info.state.progress.step, self._mirror.url
+            if later := [path for path in self._valid(info.state) if step_of(path) > step]:
+                raise ForeignMirrorError(f"it is left as it is until this job has passed {later[-1]}")
+            self._keep_earlier_final(step)
+            for folder in (*milestones_in(self._folder.exports), *self._folder.exports.glob(earlier_final_name("*"))):
+                self._upload_export(folder, url / self._folder.exports.name / folder.name, step)
+            self._protect_only_copy(newest, info)
+            local = self._local(step)
+            spare = expendable(local, self._mirror.config, keep=1)
+            for path in reversed(local):
+                if path not in spare:
+                    self._upload_checkpoint(path, newest, info)
+            self._upload_export(self._folder.final, url / self._folder.final.name, step)
+            if self._mirrored.get(self._mirror.checkpoints / newest.name) == info:
+                self._upload_history(newest, info)
+                self._rotate()
+
+    def backfill(self, newest: Location) -> bool:
+        """Upload one older checkpoint that the mirror lacks and would keep, and say whether there was one."""
         self.claim()
-        mirror = self._mirror
-        if not exists(newest / MANIFEST) or not (head := self._local_summary(newest)):
-            return  # A rollback has removed it.
-        if ahead := [path for path, each in self._complete().items() if _place(each.state) > _place(head.state)]:
-            log.warning("The mirror is left as it is until this job has passed %s", ahead[-1])
-            return
-        self._keep_earlier_final(head.state)
-        for folder in (*milestones_in(self._folder.exports), *self._folder.exports.glob(earlier_final_name("*"))):
-            self._upload_export(folder, mirror.url / self._folder.exports.name / folder.name)
-        local = [path for path in step_folders(self._folder.checkpoints) if _step(path) <= _step(newest)]
-        # The newest goes first, but last if it takes the place of one that may be the mirror's only copy.
-        for path in sorted(local, key=lambda path: (mirror.checkpoints / path.name in mirror.summaries, -_step(path))):
-            self._upload_checkpoint(path, newest, head)
-        self._upload_export(self._folder.final, mirror.url / self._folder.final.name)
-        if mirror.summaries.get(mirror.checkpoints / newest.name) == head:
-            self._upload_history(newest, head)
+        if not (info := CheckpointInfo.read(newest)):
+            return False
+        local = self._local(step_of(newest))
+        together = sorted({*self._mirrored, *(self._mirror.checkpoints / path.name for path in local)}, key=step_of)
+        spare = {path.name for path in expendable(together, self._mirror.config)}
+        if any(self._upload_checkpoint(path, newest, info) for path in reversed(local) if path.name not in spare):
             self._rotate()
+            return True
+        return False
 
-    def _local_summary(self, path: Location) -> Summary | None:
-        self._mirror.summaries.pop(path, None)  # After a rollback, another checkpoint has its name.
-        return self._mirror.summary_of(path)
+    def _protect_only_copy(self, newest: Location, info: CheckpointInfo) -> None:
+        """If `newest` is about to replace the mirror's only checkpoint, an older one goes up first."""
+        if len(self._mirrored) == 1 and self._mirrored.get(self._mirror.checkpoints / newest.name) not in (None, info):
+            for path in self._local(step_of(newest) - 1)[-1:]:
+                self._upload_checkpoint(path, newest, info)
 
-    def _complete(self) -> dict[RemotePath, Summary]:
-        summaries = {path: self._mirror.summary_of(path) for path in step_folders(self._mirror.checkpoints)}
-        return {path: summary for path, summary in summaries.items() if summary}
+    def _local(self, through: int) -> list[Path]:
+        return [path for path in step_folders(self._folder.checkpoints) if step_of(path) <= through]
 
-    def _upload_checkpoint(self, path: Path, newest: Location, head: Summary) -> None:
-        mirror, began = self._mirror, time.perf_counter()
-        target, there = mirror.checkpoints / path.name, mirror.summaries.get(mirror.checkpoints / path.name)
-        if there and there == mirror.summaries.get(path):
-            return
-        if not (own := self._local_summary(path)) or own == there or own.checksum in self._damaged:
-            return
-        self.reading = path
+    def _valid(self, state: State) -> list[RemotePath]:
+        """The mirror's checkpoints that no rollback on the way to `state` has undone."""
+        valid = (path for path, info in self._mirrored.items() if math.isinf(first_undone(info.state, state)))
+        return sorted(valid, key=step_of)
+
+    @contextmanager
+    def _sparing(self, path: Location) -> Iterator[None]:
+        before, self.in_use = self.in_use, (*self.in_use, path)
         try:
-            self._transfer(own.checksum, Transfer(path, target, list(Checkpoint.open(path).files)), MANIFEST)
-            if self._upload_history(newest, head):
-                (target / MANIFEST).replace_with(path / MANIFEST)
-                mirror.summaries[target], seconds = own, time.perf_counter() - began
-                self.latest = max(self.latest or Uploaded(-1, 0), Uploaded(_step(path), seconds))
-                log.info(f"Mirrored step {_step(path)} to {target} in {seconds:.2f} s")
-        except (CorruptCheckpointError, FileNotFoundError) as error:
-            if exists(path):  # Otherwise a rollback or rotation has taken it.
-                if isinstance(error, FileNotFoundError):
-                    raise
-                self._damaged.add(own.checksum)
-                log.warning("%s. It is not mirrored.", error)
+            yield
         finally:
-            self.reading = None
+            self.in_use = before
 
-    def _upload_export(self, folder: Path, target: RemotePath) -> None:
-        if not (provenance := provenance_of(folder)) or self._sent.get(target) == provenance:
+    def _upload_checkpoint(self, path: Path, newest: Location, newest_info: CheckpointInfo) -> bool:
+        """It returns whether the mirror has gained the checkpoint."""
+        target, began = self._mirror.checkpoints / path.name, time.perf_counter()
+        if (version := (path, changed_at(path / MANIFEST))) in self._examined:
+            return False
+        try:
+            with self._sparing(path):
+                manifest, checkpoint = read_bytes(path / MANIFEST), Checkpoint.open(path)
+                info = CheckpointInfo.of(checkpoint)
+                if self._mirrored.get(target) == info:
+                    self._examined.add(version)
+                    return False
+                self._transfer(info.checksum, Transfer(path, target, list(checkpoint.files)), MANIFEST)
+        except (CorruptCheckpointError, FileNotFoundError) as error:
+            if changed_at(path / MANIFEST) != version[1]:  # A rollback or rotation has taken it.
+                return False
+            if isinstance(error, FileNotFoundError) and version[1]:
+                raise
+            log.warning("%s. It is not mirrored.", error)
+            self._examined.add(version)
+            return False
+        if not self._upload_history(newest, newest_info):
+            return False
+        (target / MANIFEST).write_bytes(manifest)
+        self._mirrored[target], uploaded = info, Uploaded(step_of(path), time.perf_counter() - began)
+        self.latest = uploaded if path == newest else self.latest
+        log.info(f"Mirrored step {uploaded.step} to {target} in {uploaded.seconds:.2f} s")
+        if self._owner and not self._owner.has_saved:
+            self._mirror.write_owner(owner := self._owner.model_copy(update={"has_saved": True}))
+            self._owner = owner
+        return True
+
+    def _upload_export(self, folder: Path, target: RemotePath, through: int) -> None:
+        provenance = provenance_of(folder)
+        if provenance.get("step", math.inf) > through or self._sent.get(target) == provenance:
             return
         if provenance_of(target) != provenance:
             names = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
-            names.remove(PROVENANCE)
-            self._transfer((target, str(provenance)), Transfer(folder, target, names), PROVENANCE)
-            (target / PROVENANCE).replace_with(folder / PROVENANCE)
+            self._transfer(
+                provenance, Transfer(folder, target, [name for name in names if name != PROVENANCE]), PROVENANCE
+            )
+            if provenance_of(folder) != provenance:  # A rollback has undone it meanwhile.
+                return
+            (target / PROVENANCE).write_bytes(f"{json.dumps(provenance, indent=2)}\n".encode())
         self._sent[target] = provenance
 
     def _transfer(self, content: object, transfer: Transfer, marker: str) -> None:
-        if content not in self._transfers:
-            self._remove(transfer.target, marker)
-            self._transfers[content] = transfer
-        self._send(self._transfers[content])
+        if (target := transfer.target) not in self._transfers or self._transfers[target][0] != content:
+            self._remove(target, marker)
+            self._transfers[target] = content, transfer
+        self._send(self._transfers[target][1])
 
-    def _upload_history(self, newest: Location, head: Summary) -> bool:
+    def _upload_history(self, newest: Location, info: CheckpointInfo) -> bool:
         """The history must cover every checkpoint that counts, so it goes up before each manifest.
 
-        A rollback deletes checkpoints before it cuts the history. A copy is therefore whole if `newest` outlasts it.
+        A rollback deletes checkpoints before it cuts the history. So if `newest` outlasts a copy, that has its steps.
         """
         folder, train_log = self._folder, self._mirror.config.log_dir / "train.log"
         files = [*folder.history, folder.config, folder.status_file, *filter(Path.is_file, folder.model.rglob("*"))]
@@ -153,11 +224,10 @@ class MirrorUpdater:
                 self._mirror.url / name: Path(shutil.copyfile(path, Path(scratch, str(number))))
                 for number, (name, path) in enumerate(sources.items())
             }
-            if self._local_summary(newest) != head:
+            if CheckpointInfo.read(newest) != info:
                 return False
-            for path in self._complete():
-                if self._mirror.is_undone(path, head.state):
-                    self._remove(path, MANIFEST)
+            for undone in self._mirrored.keys() - self._valid(info.state):
+                self._remove(undone, MANIFEST)
             for target, copy in copies.items():
                 with copy.open("rb") as file:
                     digest = hashlib.file_digest(file, "sha256").digest()
@@ -166,41 +236,30 @@ class MirrorUpdater:
                     self._sent[target] = digest
         return True
 
-    def _keep_earlier_final(self, state: State) -> None:
+    def _keep_earlier_final(self, step: int) -> None:
         """A run that is extended does in the mirror what it does on its disk, which may since have lost `final/`."""
         final = self._mirror.url / self._folder.final.name
-        if (provenance := provenance_of(final)) and provenance["step"] < state.progress.step:
-            kept = self._mirror.url / self._folder.exports.name / earlier_final_name(name_of(provenance["step"]))
-            for file in sorted(entries(final), key=lambda file: file.name == PROVENANCE):
-                file.copy_to(kept / file.name)
+        if (earlier := provenance_of(final).get("step", step)) < step:
+            kept = self._mirror.url / self._folder.exports.name / earlier_final_name(name_of(earlier))
+            for file in sorted(final.files(), key=lambda file: file.name == PROVENANCE):
+                (kept / file.url.removeprefix(f"{final}/")).copy_from(file)
             self._remove(final, PROVENANCE)
 
     def _rotate(self) -> None:
         """Only complete checkpoints count towards `checkpoint.keep`. Damaged ones stay, as they do on the disk."""
-        complete = list(self._complete())
         for path in step_folders(self._mirror.checkpoints):
-            if path not in complete and not any(exists(path / name) for name in (MANIFEST, DAMAGED_MANIFEST)):
+            if path not in self._mirrored and not any(exists(path / name) for name in (MANIFEST, DAMAGED_MANIFEST)):
                 self._remove(path, MANIFEST)
-        for path in expendable(complete, self._mirror.config):
+        for path in expendable(sorted(self._mirrored, key=step_of), self._mirror.config):
             self._remove(path, MANIFEST)
 
     def _remove(self, folder: RemotePath, marker: str) -> None:
         """The folder stops counting before it loses a file."""
         fence()
-        self._mirror.summaries.pop(folder, None)
-        self._sent.pop(folder, None)
         (folder / marker).remove()
+        for known in (self._mirrored, self._sent, self._transfers):
+            known.pop(folder, None)
         folder.remove()
-        self._transfers = {key: each for key, each in self._transfers.items() if each.target != folder}
-
-
-def _place(state: State) -> tuple[int, int]:
-    """What orders a run's checkpoints in time."""
-    return state.rollbacks, state.progress.step
-
-
-def _step(path: Location) -> int:
-    return step_of(path) or 0
 
 
 def _log_name(train_log: Path) -> str:

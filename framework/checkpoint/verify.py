@@ -11,7 +11,7 @@ from framework.data.store.catalog import CatalogEntry, cache_root
 from framework.data.store.checksums import CorruptTokensError
 from framework.errors import RunError
 from framework.model.building.architecture import has_tokenizer
-from framework.model.tokenizer import load_tokenizer
+from framework.model.tokenizer import open_tokenizer
 from framework.storage import hub
 from framework.storage.remote import Location
 
@@ -41,7 +41,7 @@ def _damaged_sources(checkpoint: Checkpoint, say: Callable[[object], None]) -> I
     if not (data.sources or data.validation_sources) or not has_tokenizer(folder):
         return
     hub.pin(checkpoint.manifest.get("hub", {}))
-    encoder = Encoder(load_tokenizer(str(folder)))
+    encoder = Encoder(open_tokenizer(str(folder), "The run's model/ folder"))
     for name, source in (data.training_sources | data.validation_sources).items():
         if (store := CatalogEntry(source, data, encoder).find_store()) is None:
             say(f"The tokens of {name} are not checked: {cache_root(data)} has none of {source.path}")

@@ -26,7 +26,7 @@ def cache(folder: Folder = None, prune: Prune = False, older_than: Days = 30) ->
     if folder and not (tokens / "shards").is_dir():
         raise UserError(f"{folder} is not a token cache: it has no shards/. Name what data.cache_dir names.")
     seconds = older_than * 86400
-    found = pruning.list_entries(tokens, tokens if folder else compilation_caches())
+    found = pruning.list_entries(tokens, None if folder else compilation_caches())
     if not found:
         say(f"Nothing is cached in {tokens if folder else tokens.parent}")
         return

@@ -54,7 +54,7 @@ def export(
     if len(paths) > 1 and not exists(paths[-1]):
         raise UserError(f"{paths[-1]} does not exist. If it is the folder to write, put --out before it.")
 
-    from framework.checkpoint.manifest import step_of
+    from framework.checkpoint.manifest import is_step_folder
     from framework.inference.export import choose_checkpoints, export_checkpoints
     from framework.inference.push import Repository, push_export
 
@@ -66,7 +66,7 @@ def export(
         if push is None:
             result: object = write(out)
         else:
-            is_run = len(paths) == 1 and step_of(paths[0]) is None
+            is_run = len(paths) == 1 and not is_step_folder(paths[0])
             result = push_export(write, out, checkpoints[-1], Repository(push, public=public), revision, is_run=is_run)
     say(result)
 

@@ -18,6 +18,6 @@ def keep_alive(arguments: ConfigArguments = None, launcher: str = "srun", nproc:
     command = [*shlex.split(launcher), sys.executable, "-m", "framework", "run", *(arguments or []), f"--nproc={nproc}"]
 
     def saved_step() -> int:
-        return max((step_of(path) or 0 for path in checkpoints_in(folder.checkpoints)), default=0)
+        return max((step_of(path) for path in checkpoints_in(folder.checkpoints)), default=0)
 
     raise typer.Exit(requeue.keep_alive(command, folder, retries, saved_step))

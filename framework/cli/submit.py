@@ -64,7 +64,7 @@ def submit(
         retries=Request.retries if retries is None else retries,
     )
     preparation = training.preparation(tuple(prepare_directive or ())) if prepare else None
-    requests = jobs.job_requests(config, scheduler, training.examination() if doctor else training, preparation)
+    requests = jobs.job_requests(config, scheduler, training.doctor_job() if doctor else training, preparation)
     jobs.refuse_secret_config(config, source)
     if not (dry_run or doctor):
         jobs.refuse_second_job(folder)

@@ -70,7 +70,7 @@ class Request:
         on_cpu = replace(self, nodes=1, gpus=0, cpus=self.cores, partition=None, directives=directives)
         return replace(on_cpu, name=f"{self.name}-prepare", command="prepare")
 
-    def examination(self) -> Self:
+    def doctor_job(self) -> Self:
         """The job that runs the doctor on nodes like this one's. A short job gets through the queue sooner."""
         seconds = min(self.seconds or _DOCTOR_SECONDS, _DOCTOR_SECONDS)
         return replace(self, name=f"{self.name}-doctor", command="doctor", seconds=seconds)

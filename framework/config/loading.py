@@ -1,6 +1,7 @@
 """Load a validated `Config` from a YAML or JSON file and dotted overrides, and dump it as YAML."""
 
 import json
+import logging
 import math
 import os
 import re
@@ -19,6 +20,8 @@ from framework.config.schema import Config, ModelConfig
 from framework.config.values import NUMBER, Numeral, Section
 from framework.errors import UserError
 from framework.storage.retry import retry
+
+log = logging.getLogger(__name__)
 
 # In these sections, an override or an extending file that sets one of the `exclusive_keys` removes the others.
 _SECTIONS: dict[str, Any] = {"model": ModelConfig, "tokenizer": TokenizerConfig, "data.validation": Validation}
@@ -126,6 +129,8 @@ def read_mapping(path: Path) -> dict[str, Any]:
     if not isinstance(tree, dict):
         raise UserError(f"{path} must hold a mapping of keys to values{_lookalike(content)}")
     _check_limits(tree, str(path))
+    if found := _lookalike(content):
+        log.warning("%s may not say what it seems to%s", path, found)
     return tree
 
 

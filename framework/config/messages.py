@@ -15,7 +15,7 @@ from framework.redaction import without_secrets
 _MAX_LINES, _MAX_CHARACTERS = 20, 500
 
 _ODD = "([\u00a0\u2000-\u200f\u202f\u205f\u2060\u3000\ufeff\uff1a])"
-_LOOKALIKE = re.compile(rf'(?m)(?:^|[{{,])[ -]*(?:"?[\w.]+"? *(?:: *)?)?{_ODD}')
+_LOOKALIKE = re.compile(rf'(?ma)(?:^|[{{,])[ -]*(?:"?[\w.]+"? *: *)?{_ODD}|(?:^|[{{,]) *"?[\w.]+"? *{_ODD}')
 
 # Other trainers' names for our keys. For these, suggesting the closest spelling would point at the wrong key.
 _OTHER_NAMES = {
@@ -23,12 +23,17 @@ _OTHER_NAMES = {
     "train.global_batch_size": ("batch_size", "train_batch_size"),
     "train.micro_batch_size": ("per_device_train_batch_size", "gradient_accumulation_steps"),
     "optimizer.lr": ("learning_rate",),
-    "schedule.warmup": ("warmup_steps", "warmup_ratio"),
+    "schedule.warmup": ("warmup_steps", "warmup_ratio", "warmup_iters"),
+    "schedule.name": ("lr_scheduler_type",),
+    "schedule.min_lr_ratio": ("min_lr",),
+    "optimizer.betas": ("adam_beta1", "adam_beta2", "beta1", "beta2"),
+    "optimizer.max_grad_norm": ("grad_clip",),
+    "checkpoint.keep": ("save_total_limit",),
     "data.seq_len": ("block_size", "max_length", "max_seq_len", "context_length"),
     "run.dir": ("output_dir", "out_dir"),
     "checkpoint.every": ("save_steps",),
-    "eval.every": ("eval_steps",),
-    "log.every": ("logging_steps",),
+    "eval.every": ("eval_steps", "eval_interval"),
+    "log.every": ("logging_steps", "log_interval"),
 }
 # The correct form of mappings and lists for which people often write a single value.
 _FORMS = {

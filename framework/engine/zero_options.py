@@ -193,8 +193,7 @@ def _options(name: str, block: dict[str, Any], prefix: str) -> Iterator[tuple[st
             yield key, value
         elif key not in _BLOCKS and not str(part).lower().startswith(("_", "#", "//", "comment")):
             siblings = {other.removeprefix(prefix).partition(".")[0] for other in _KNOWN if other.startswith(prefix)}
-            hint = suggest(str(part), siblings)
-            advice = hint if hint.startswith("Did") else "Remove it."
+            advice = suggest(str(part), siblings, "Remove it.")
             raise UserError(f"{name}: {key} is not an option of DeepSpeed. {advice}")
 
 

@@ -104,7 +104,7 @@ def _find_files(folder: Path) -> Path:
 
 
 def _with_trainers_state(foreign: ForeignCheckpoint, folder: Path) -> ForeignCheckpoint:
-    if not (state := read_optional_json(folder / "trainer_state.json")):
+    if not {"global_step", "max_steps"} <= (state := read_optional_json(folder / "trainer_state.json")).keys():
         return foreign
     settings = foreign.settings | {"train.duration": state["max_steps"]}
     return replace(foreign, kind=f"the Trainer, on {foreign.kind}", step=state["global_step"], settings=settings)

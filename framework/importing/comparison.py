@@ -14,7 +14,7 @@ from framework.importing.foreign import ForeignCheckpoint, number
 from framework.logs import counted
 from framework.model.building.architecture import has_tokenizer
 from framework.model.building.builder import INCIDENTAL_KEYS
-from framework.model.tokenizer import load_tokenizer
+from framework.model.tokenizer import open_tokenizer
 from framework.storage.files import exists
 from framework.training.spec import RunSpec
 
@@ -30,7 +30,7 @@ def check_tokenizer(folder: Path, spec: RunSpec) -> None:
             log.warning("tokenizer.train makes new ids. Name the checkpoint's own tokenizer in tokenizer.pretrained.")
         return
     theirs, ours = (
-        load_tokenizer(str(folder), spec.config.model.trust_remote_code).get_vocab(),
+        open_tokenizer(str(folder), "CHECKPOINT_DIR", spec.config.model.trust_remote_code).get_vocab(),
         spec.tokenizer.get_vocab(),
     )
     if changed := sum(ours.get(token) != id for token, id in theirs.items()):

@@ -13,6 +13,8 @@ from framework.importing.stored import StoredTensor
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 SAME_MODEL = "The config must describe the checkpoint's model, with the same number of rows for its vocabulary."
+# RAdam and LAMB have the same moments. Each Adam of torch, DeepSpeed and transformers 4 has one of the first keys.
+_ADAM_SETTINGS, _LAMB_SETTINGS = {"amsgrad", "bias_correction", "correct_bias"}, {"max_coeff", "grad_averaging"}
 
 
 class ForeignTensor(NamedTuple):
@@ -55,10 +57,12 @@ def adams_updates(optimizer: Mapping[str, Any], file: Path) -> int:
     states = [state for state in optimizer["state"].values() if state]
     if not states:
         raise UserError(f"{file} was saved before the first step. Name its weights in model.pretrained instead.")
-    for state in states:
-        if state.keys() - {"step"} != set(MOMENTS) or not all("betas" in group for group in optimizer["param_groups"]):
-            raise UserError(
-                f"{file} is not of Adam or AdamW: it keeps {', '.join(map(str, state))}. To take only the weights, "
-                "save them with save_pretrained, and name that folder in model.pretrained."
-            )
+    kept = {str(key) for state in states for key in state}
+    settings = {key for group in optimizer["param_groups"] for key in group}
+    if kept - {"step"} != set(MOMENTS) or not settings & _ADAM_SETTINGS or settings & _LAMB_SETTINGS:
+        raise UserError(
+            f"{file} is not of Adam or AdamW: it keeps {', '.join(sorted(kept))}, and has the settings "
+            f"{', '.join(sorted(settings - {'params'}))}. To take only the weights, save them with save_pretrained, "
+            "and name that folder in model.pretrained."
+        )
     return int(max(number(each.get("step", 0)) for each in (*states, *optimizer["param_groups"])))

@@ -14,7 +14,7 @@ Groups = Sequence[Sequence[Shape | None]]
 """The shapes in each group. A parameter that never had a gradient has no moments, and so None."""
 Names = tuple[tuple[str, ...], ...]
 
-_MOST_WAYS = 10_000
+_MOST_STATES = 10_000
 _ADVICE = (
     "Build the optimizer from (name, parameter) pairs, as in AdamW(model.named_parameters()), load its state, and "
     "save it again. It then holds the names."
@@ -23,7 +23,7 @@ _ADVICE = (
 
 def name_parameters(groups: Groups, shapes: Mapping[str, Shape], model: nn.Module) -> Names:
     """`shapes` are of the optimizer's parameters, in the model's order. It refuses rather than guess."""
-    ways = _ways_to_deal(groups, shapes)
+    ways = _assignments(groups, shapes)
     if not ways:
         raise UserError(f"The optimizer's moments do not follow the order of the model's parameters. {_ADVICE}")
     if len(ways) > 1:
@@ -33,19 +33,21 @@ def name_parameters(groups: Groups, shapes: Mapping[str, Shape], model: nn.Modul
     return ways[0]
 
 
-def _ways_to_deal(groups: Groups, shapes: Mapping[str, Shape]) -> list[Names]:
-    """The ways to deal the parameters to the groups in order. If there are more than two, it gives only some."""
+def _assignments(groups: Groups, shapes: Mapping[str, Shape]) -> list[Names]:
+    """The ways to assign the parameters to the groups, in order. If there are more than two, it gives only some."""
     ways: dict[tuple[int, ...], list[Names]] = {(0,) * len(groups): [((),) * len(groups)]}
     for name, shape in shapes.items():
         before, ways = ways, {}
-        for counts, dealt in before.items():
+        for counts, partial in before.items():
             for index, (group, count) in enumerate(zip(groups, counts, strict=True)):
                 if count < len(group) and group[count] in (shape, None):
                     found = ways.setdefault((*counts[:index], count + 1, *counts[index + 1 :]), [])
-                    found += [(*way[:index], (*way[index], name), *way[index + 1 :]) for way in dealt[: 2 - len(found)]]
-        if len(ways) > _MOST_WAYS:
+                    found += [
+                        (*way[:index], (*way[index], name), *way[index + 1 :]) for way in partial[: 2 - len(found)]
+                    ]
+        if len(ways) > _MOST_STATES:
             break
-    return [way for dealt in ways.values() for way in dealt]
+    return [way for partial in ways.values() for way in partial]
 
 
 def _usual_splits(shapes: Mapping[str, Shape], model: nn.Module) -> Iterator[Names]:

@@ -122,7 +122,16 @@ def open_pickle(path: Path) -> dict[str, Any]:
     try:
         serialization.add_safe_globals([(_Unused, name) for name in ALLOWED_CLASSES])
         tree = retry(lambda: _load(path), f"read {path}")
-    except (pickle.UnpicklingError, OSError, RuntimeError, EOFError, ValueError, LookupError, struct.error) as error:
+    except (
+        pickle.UnpicklingError,
+        OSError,
+        RuntimeError,
+        EOFError,
+        ValueError,
+        LookupError,
+        struct.error,
+        zipfile.BadZipFile,
+    ) as error:
         if is_transient(error):
             raise
         raise UserError(f"Cannot read {path} as a file of torch.save: {first_line(error)}") from None
@@ -143,4 +152,15 @@ def _load(path: Path) -> Any:
             f"{path} is refused, because it names {', '.join(names)}, and loading that could run code. Nothing of it "
             "was run. If you trust the file, save it again with only tensors, numbers, text, lists and dicts."
         )
+    _check_content(path)
     return torch.load(path, map_location="meta", weights_only=True)
+
+
+def _check_content(path: Path) -> None:
+    """torch ignores the zip's checksums, and ours would then vouch for damaged values. A checksum of 0 was left out."""
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            if member.CRC:
+                with archive.open(member) as content:
+                    while content.read(CHUNK_VALUES):
+                        pass

@@ -1,6 +1,6 @@
 """The checkpoints of the Trainer and of Accelerate's `save_state` without DeepSpeed: two whole state dicts."""
 
-import json
+import logging
 from collections.abc import Iterator, Mapping
 from functools import lru_cache, partial
 from pathlib import Path
@@ -18,7 +18,10 @@ from framework.importing.parameter_order import name_parameters
 from framework.importing.stored import open_pickle, open_tensors
 from framework.model.building.pretrained import load_pretrained
 from framework.model.structure import block_of, blocks_of
-from framework.storage.files import exists, read_bytes
+from framework.storage.files import exists
+from framework.storage.run_folder import read_optional_json
+
+log = logging.getLogger(__name__)
 
 OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin")
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "pytorch_model_fsdp.bin")
@@ -61,6 +64,8 @@ def _names(optimizer: Mapping[str, Any], model: nn.Module) -> dict[Any, str]:
     saved = [[state[key]["exp_avg"].shape if state.get(key) else None for key in keys] for keys in groups]
     if foreign := {shape for group in saved for shape in group if shape} - {*shapes.values()}:
         raise UserError(f"No parameter has the shape {list(min(foreign))}, as a moment does. {SAME_MODEL}")
+    if len(shapes) < len(everything):
+        log.warning("The optimizer names no parameters, so check that model.freeze matches what the old run froze")
     found = name_parameters(saved, shapes, model)
     return {key: name for keys, names in zip(groups, found, strict=True) for key, name in zip(keys, names, strict=True)}
 
@@ -96,7 +101,9 @@ def _weights(folder: Path, model: nn.Module, settings: ModelConfig) -> dict[str,
 def _weight_files(folder: Path) -> list[Path]:
     for name in _WEIGHT_FILES:
         if exists(index := folder / f"{name}.index.json"):
-            return [folder / file for file in dict.fromkeys(json.loads(read_bytes(index))["weight_map"].values())]
+            if not (places := read_optional_json(index).get("weight_map")):
+                raise UserError(f"{index} does not list the files of the weights. Copy it again.")
+            return [folder / file for file in dict.fromkeys(places.values())]
         if exists(folder / name):
             return [folder / name]
     raise UserError(f"{folder} has an optimizer but no weights, such as {_WEIGHT_FILES[0]}")

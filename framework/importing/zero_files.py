@@ -13,7 +13,7 @@ from torch import Tensor
 from framework.errors import UserError
 from framework.importing.foreign import MOMENTS, ForeignCheckpoint, ForeignTensor, adams_updates, plain_name
 from framework.importing.stored import StoredTensor, joined, open_pickle
-from framework.storage.files import entries, exists, read_bytes
+from framework.storage.files import entries, read_bytes
 
 _OPTIMIZER_FILE = re.compile(r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_(\d+)_optim_states\.pt")
 _SETTINGS = {"train_batch_size": "train.global_batch_size", "gradient_clipping": "optimizer.max_grad_norm"}
@@ -24,9 +24,13 @@ Partitions = dict[str, list[StoredTensor]]
 
 def zero_folder(folder: Path) -> Path | None:
     """Where the ranks' files are. DeepSpeed names that folder in `latest`, unless it was told not to."""
-    tagged = [folder / read_bytes(folder / "latest").decode().strip()] if exists(folder / "latest") else []
+    tagged = (
+        [folder / read_bytes(folder / "latest").decode(errors="replace").strip()]
+        if (folder / "latest").is_file()
+        else []
+    )
     places = (folder, *tagged, folder / "pytorch_model")
-    return next((at for at in places if any(path.name.endswith("_model_states.pt") for path in entries(at))), None)
+    return next((at for at in places if any(path.name.endswith("_states.pt") for path in entries(at))), None)
 
 
 def open_zero_checkpoint(folder: Path) -> ForeignCheckpoint:

@@ -30,8 +30,8 @@ from framework.model.building.lora import adapter_key
 from framework.model.building.placement import Placement
 from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import ModelWithLoss
+from framework.model.probes.inputs import ProbeInputs
 from framework.model.probes.loss import find_cross_entropy
-from framework.model.probes.trial import Trial
 from framework.model.structure import context_of, persistent_buffers
 from framework.model.tokenizer import build_tokenizer
 
@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 class LoadedModel:
     module: ModelWithLoss
     tokenizer: Any
-    trial: Trial
+    trial: ProbeInputs
     world: World
     window: int
     """The length of the rows that it is given."""
@@ -108,7 +108,7 @@ def load(source: ModelSource, tokenizer: Any, builder: ModelBuilder) -> Iterator
             model = _adapted(model, Path(source.files))
         builder.stages.apply(model.to(world.device).eval(), -1)
         window = window_of(source, model)
-        trial = Trial(builder.tokens, window, world.device)
+        trial = ProbeInputs(builder.tokens, window, world.device)
         with closing(ModelWithLoss(model)) as module:
             module.configure(find_cross_entropy(module, trial, config.model))
             yield LoadedModel(module, tokenizer, trial, world, window)

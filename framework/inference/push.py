@@ -12,11 +12,12 @@ from huggingface_hub.utils import validate_repo_id
 
 from framework.checkpoint.export import ADAPTER_CONFIG, ADAPTER_WEIGHTS, provenance_of
 from framework.checkpoint.manifest import Checkpoint
+from framework.checkpoint.mirror import Mirror
 from framework.checkpoint.retention import milestones_in
-from framework.errors import UserError
+from framework.errors import Failure, UserError
 from framework.inference.model_card import model_card
 from framework.storage.files import entries
-from framework.storage.remote import Location, RemotePath, remote_path
+from framework.storage.remote import Location, RemotePath
 from framework.storage.retry import retry
 from framework.storage.run_folder import RunFolder
 
@@ -116,14 +117,27 @@ def push_export(
 
 def _milestones(checkpoint: Checkpoint, remote: RemotePath | None) -> dict[str, Location]:
     """Those up to the checkpoint, in order. A run that has lost a disk has its earlier ones only in its mirror."""
-    mirror = checkpoint.config.checkpoint.mirror
-    remote = remote or (remote_path(mirror, "checkpoint.mirror") if mirror else None)
+    remote = remote or _own_mirror(checkpoint)
     folders: list[Location] = [
         *(milestones_in(remote / "exports") if remote else ()),
         *milestones_in(checkpoint.run.exports),
     ]
     steps = {folder: step for folder in folders if (step := provenance_of(folder).get("step")) is not None}
     return {folder.name: folder for folder in sorted(steps, key=steps.__getitem__) if steps[folder] <= checkpoint.step}
+
+
+def _own_mirror(checkpoint: Checkpoint) -> RemotePath | None:
+    config = checkpoint.config
+    if not config.checkpoint.mirror:
+        return None
+    mirror = Mirror(config.model_copy(update={"run": config.run.model_copy(update={"dir": checkpoint.run.path})}))
+    try:
+        cause = mirror.outage()
+    except Failure as error:
+        cause = str(error)
+    if cause:
+        log.warning("Only the milestones on the disk are pushed, and none from the run's mirror: %s", cause)
+    return None if cause else mirror.url
 
 
 def _gather(export: Location, folder: Path) -> None:

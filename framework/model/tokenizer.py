@@ -39,7 +39,7 @@ def build_tokenizer(config: Config, saved: Path | None = None, *, may_train: boo
     if config.tokenizer.train is None:
         tokenizer = _pretrained(config)
     elif saved and _is_intact(saved / "tokenizer.json", saved / "tokenizer_config.json"):
-        tokenizer = _load(str(saved), "The run's tokenizer")
+        tokenizer = open_tokenizer(str(saved), "The run's tokenizer")
     else:
         tokenizer = _trained(config.tokenizer.train, config.data, may_train)
     return complete_tokenizer(tokenizer, config)
@@ -92,7 +92,7 @@ def _pretrained(config: Config) -> PreTrainedTokenizerBase:
     for key, name in names.items():
         if isinstance(name, str):
             is_model_file = key == "model.config" and Path(name).is_file()
-            return _load(str(Path(name).parent) if is_model_file else name, key, model.trust_remote_code)
+            return open_tokenizer(str(Path(name).parent) if is_model_file else name, key, model.trust_remote_code)
     return _of_bare_ids(config)
 
 
@@ -113,12 +113,13 @@ def _of_bare_ids(config: Config) -> PreTrainedTokenizerBase:
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=end, **{BARE_IDS: True})
 
 
-def _load(name: str, key: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
+def open_tokenizer(name: str, key: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
+    """Load a file, a folder or a hub id that the user has named under `key`."""
     path = Path(name)
     check_source(name, key)
     if not any(file.match("*config.json") for file in files.entries(path)):
         path = next(filter(files.exists, (path / "tokenizer.json", path / _SENTENCEPIECE)), path)
-    advice = "" if key.startswith("tokenizer") else f" If it has no tokenizer, set {_KEYS}."
+    advice = "" if not key.startswith("model") else f" If it has no tokenizer, set {_KEYS}."
     try:
         if retry(path.is_file, f"look for {path}"):
             return _from_sentencepiece(path) if path.suffix == ".model" else _from_file(path)

@@ -54,13 +54,13 @@ class StepRecord:
         paths, skips = checkpoints_in(folder.checkpoints), _skipped_ranges(events)
         # From the start of a skipped range on, the checkpoints and the rows are of a run without those steps.
         untaken = min((first for first, last in skips if first <= step <= last), default=None)
-        earlier = [path for path in paths if (step_of(path) or 0) < (untaken or step)]
-        later = [path for path in paths if (step_of(path) or 0) >= step]
+        earlier = [path for path in paths if step_of(path) < (untaken or step)]
+        later = [path for path in paths if step_of(path) >= step]
         newest = newest_intact(later[::-1] or paths, Checkpoint.open)[0] if paths else None
         tree = newest.manifest["config"] if newest and later else read_mapping(folder.config)
         run = parse_config(tree).run
         parent = _parent(run, events["job"], step) if run.init_from and not earlier else None
-        rows: Iterable[Row] = folder.metrics.after((step_of(earlier[0]) or 0) if earlier else 0)
+        rows: Iterable[Row] = folder.metrics.after(step_of(earlier[0]) if earlier else 0)
         if untaken:
             log.info("The run has skipped step %d. The replay takes it, and the skipped steps that lead to it.", step)
             rows = takewhile(lambda row: row["step"] < untaken, rows)

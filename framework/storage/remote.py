@@ -7,7 +7,7 @@ import atexit
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,28 +74,40 @@ class RemotePath:
         retry(get, f"read {self}")
 
     def upload(self, source: Path) -> None:
+        self._create(lambda system, path: system.put_file(str(source), path))
+
+    def copy_from(self, source: Self) -> None:
+        self._create(lambda system, path: system.cp_file(system._strip_protocol(source.url), path))
+
+    def _create(self, write: Callable[[Any, str], object]) -> None:
         with self._opened("write") as (system, path):
             try:
-                system.put_file(str(source), path)
+                write(system, path)
             except FileNotFoundError:
                 # Only some file systems have folders. On the others, `makedirs` would create a mistyped bucket.
                 if not (path.startswith("/") or system.exists(path.partition("/")[0])):
                     raise UserError(f"Cannot write {self}, since its bucket does not exist. Create it.") from None
                 system.makedirs(system._parent(path), exist_ok=True)
-                system.put_file(str(source), path)
+                write(system, path)
 
     def replace_with(self, source: Path) -> None:
         """Upload a file so that a kill leaves the old version or the new one, also where a write is not atomic."""
         (draft := self.parent / f".{self.name}.tmp").upload(source)
         draft.rename(self)
 
+    def write_bytes(self, content: bytes) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            (file := Path(scratch, self.name)).write_bytes(content)
+            self.replace_with(file)
+
+    def files(self) -> Iterator[Self]:
+        """All that lie in this folder, or below it."""
+        for entry in self.iterdir():
+            yield from entry.files() if entry.is_dir() else [entry]
+
     def rename(self, target: Self) -> None:
         with self._opened("rename") as (system, path):
             system.mv(path, system._strip_protocol(target.url))
-
-    def copy_to(self, target: Self) -> None:
-        with self._opened("copy") as (system, path):
-            system.cp_file(path, system._strip_protocol(target.url))
 
     def remove(self) -> None:
         """Remove a file or a folder, if it is there."""

@@ -116,10 +116,10 @@ def io_failure(error: BaseException) -> RunError | None:
 
 
 def cause_of(error: BaseException) -> str:
-    """The system's or the server's description of the error, from anywhere in its chain of causes."""
+    """The server's or else the system's description of the error, from anywhere in its chain of causes."""
+    if status := next(filter(None, map(_http_status, _causes(error))), None):
+        return f"the server answered with status {status}"
     for cause in _causes(error):
-        if status := _http_status(cause):
-            return f"the server answered with status {status}"
         if (number := _errno(cause)) and number > 0:
             return os.strerror(number)
     return first_line(error).rstrip(".")

@@ -16,10 +16,10 @@ from framework.errors import UserError, first_line
 from framework.model.activation_checkpoint import checkpoint_activations
 from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import ModelWithLoss
+from framework.model.probes.inputs import ProbeInputs
 from framework.model.probes.isolation import obstacle_to_isolation
 from framework.model.probes.loss import find_training_loss
 from framework.model.probes.sequence import check_split_rows
-from framework.model.probes.trial import Trial
 from framework.optim.build import build_optimizer
 from framework.optim.user_optimizer import OptimizerFactory
 from framework.training.data_plan import DataPlan, isolates
@@ -44,7 +44,7 @@ def assemble(prepared: Prepared, engine: Engine, resources: ExitStack, *, will_l
     config, world = spec.config, engine.world
     check_split(spec.builder.meta_model, config.model.lora, spec.engine.dims, world)
     _build_model(spec, engine, extensions.optimizer, will_load)
-    trial = Trial(spec.builder.tokens, spec.cost.seq_len, world.device)
+    trial = ProbeInputs(spec.builder.tokens, spec.cost.seq_len, world.device)
     _check_working_weights(engine, trial)
     with engine.inference():
         loss = find_training_loss(engine.module, trial, config.model, spec.builder.meta_model, extensions.loss)
@@ -100,7 +100,7 @@ def _zero_weights(engine: Engine, names: list[str]) -> None:
     engine.after_loading(0)
 
 
-def _check_working_weights(engine: Engine, trial: Trial) -> None:
+def _check_working_weights(engine: Engine, trial: ProbeInputs) -> None:
     """Some code runs only on fp32 weights, such as a norm whose input a buffer has raised to fp32."""
     if engine.config.working_dtype != torch.bfloat16:
         return

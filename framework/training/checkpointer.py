@@ -9,11 +9,11 @@ from typing import Any
 from framework.callbacks.base import Run
 from framework.checkpoint.export import describe_model, is_described
 from framework.checkpoint.manifest import Checkpoint, checkpoints_in, step_of
-from framework.checkpoint.mirror import Mirror
-from framework.checkpoint.resume_point import newest_intact, oldest_first, quarantine, record_hub_commits
+from framework.checkpoint.resume_point import newest_intact, quarantine, record_hub_commits
 from framework.checkpoint.retention import Retention, keep_earlier_final, rollback_target
 from framework.checkpoint.user_state import UserState
 from framework.checkpoint.writer import CheckpointWriter, SavedCheckpoint
+from framework.cluster.stop_cause import StopCause
 from framework.config import dump_config
 from framework.engine import Engine
 from framework.storage.files import write_text
@@ -73,11 +73,10 @@ class Checkpointer:
         """Load the newest checkpoint before a step, and delete the later ones."""
 
         def candidates() -> list[Location]:
-            local, mirrored = checkpoints_in(self._run.folder.checkpoints), []
-            if self._mirroring and not any((step_of(path) or 0) < before for path in local):  # The disk is new.
-                mirrored = Mirror(self._run.config).not_undone(self._run.state)
-            paths = oldest_first(mirrored, local)
-            return [path for path in paths if path.name <= rollback_target(paths, before).name]
+            paths: list[Any] = checkpoints_in(self._run.folder.checkpoints)
+            if self._mirroring and not any(step_of(path) < before for path in paths):  # The disk is new.
+                paths = self._mirroring.mirror.candidates(paths, self._run.state)
+            return [path for path in paths if step_of(path) <= step_of(rollback_target(paths, before))]
 
         self._load_newest_of(self._world.run_on_rank0(candidates))
         self._world.run_on_rank0(lambda: self._retention.delete_after(self._run.step))
@@ -186,9 +185,11 @@ class Checkpointer:
 
     def finish_mirroring(self) -> bool:
         """Wait for the mirror, and say whether it is up to date."""
-        if not (self._mirroring and self._run.checkpoint and self._mirroring.catch_up(self._run.checkpoint)):
+        newest, stop = self._run.checkpoint, self._run.stopped
+        in_a_hurry = stop is not None and stop.cause not in (StopCause.STEP, StopCause.CALLBACK)
+        if not (self._mirroring and newest and self._mirroring.catch_up(newest, in_a_hurry=in_a_hurry)):
             return False
-        self._world.run_on_rank0(lambda: self._retention.export_and_rotate(lambda: None))
+        self._world.run_on_rank0(self._retention.export_and_rotate)
         return True
 
     @property
@@ -204,7 +205,7 @@ class Checkpointer:
         def rotate() -> None:
             if earlier:
                 earlier.result()
-            self._retention.export_and_rotate(lambda: mirroring.updater.reading if mirroring else None)
+            self._retention.export_and_rotate(lambda: mirroring.updater.in_use if mirroring else ())
             if mirroring and newest:
                 mirroring.request(newest)
 

@@ -5,11 +5,14 @@ import math
 import threading
 import time
 from concurrent.futures import wait
+from contextlib import suppress
 from dataclasses import replace
+from itertools import count
 
 from framework.checkpoint.manifest import checkpoints_in
-from framework.checkpoint.mirror import ForeignMirrorError, Mirror
+from framework.checkpoint.mirror import ForeignMirrorError, Mirror, first_undone, newest_state
 from framework.checkpoint.resume_point import ResumePoint
+from framework.checkpoint.retention import delete_after
 from framework.checkpoint.upload import MirrorUpdater, Transfer
 from framework.errors import Failure, RunError
 from framework.storage.remote import Location
@@ -20,7 +23,7 @@ from framework.training.job import Job
 log = logging.getLogger(__name__)
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0
-_CLOSING_SECONDS = 5
+_CLOSING_SECONDS = _POLL_SECONDS = 5
 
 
 class Mirroring:
@@ -34,15 +37,20 @@ class Mirroring:
         self._changed = threading.Condition()
         self._newest: Location | None = None
         self._requests = self._served = 0
-        self._failed_at, self._is_closing = -math.inf, False
+        self._failure: tuple[float, Exception] | None = None
+        """The time and the error of the latest attempt, if it failed."""
+        self._in_a_hurry = self._is_closing = False
         job.world.run_on_rank0(lambda: self._open(point))
         self._working = in_background(self._lead if job.world.is_rank0 else self._follow)
 
     def _open(self, point: ResumePoint) -> None:
         """A job that has its checkpoint on its disk claims the mirror in the background, which may be unreachable."""
-        if point.is_mirrored or not checkpoints_in(self.mirror.folder.checkpoints):
+        local = checkpoints_in(self.mirror.folder.checkpoints)
+        if point.is_mirrored or not local:
             retry(self.updater.claim, f"write to {self.mirror.url}")
         if point.is_mirrored:
+            if (undone := first_undone(newest_state(local), point.state)) < math.inf:
+                delete_after(self.mirror.folder, int(min(undone, point.state.progress.step)) - 1)
             self.mirror.restore_history()
 
     def request(self, newest: Location) -> None:
@@ -51,22 +59,45 @@ class Mirroring:
             self._newest, self._requests = newest, self._requests + 1
             self._changed.notify_all()
 
-    def catch_up(self, newest: Location) -> bool:
-        """Wait until the mirror has all, or an outage has outlasted the retries. This is a collective call."""
+    def catch_up(self, newest: Location, *, in_a_hurry: bool = False) -> bool:
+        """Wait for the mirror, and say whether it is up to date. This is a collective call.
+
+        A job that is `in_a_hurry` leaves out the older checkpoints that rotation would soon delete.
+        """
 
         def wait_for_mirror() -> bool:
-            deadline = time.monotonic() + retry_seconds()
+            self._in_a_hurry = in_a_hurry
             self.request(newest)
-            with self._changed:
-                self._changed.wait_for(lambda: self._served == self._requests or self._failed_at > deadline)
-            if self._served != self._requests:
-                log.warning(
-                    f"{self.mirror.url} is not up to date, so keep {self.mirror.folder.path}. The next start of this "
-                    "run uploads what is missing, even if the run has finished."
-                )
-            return self._served == self._requests
+            if cause := self._wait():
+                log.warning(f"{self.mirror.url} is not up to date, so keep {self.mirror.folder.path}: {cause}")
+            return not cause
 
         return self._world.run_on_rank0(wait_for_mirror)
+
+    def _wait(self) -> str | None:
+        """It returns why it gave up. An upload may take any time, as long as the mirror answers a request beside it."""
+        began = answered = time.monotonic()
+        later = "The next start of this run uploads what is missing, even if the run has finished."
+
+        def is_over() -> bool:
+            failed_at, error = self._failure or (-math.inf, None)
+            patience = 0 if isinstance(error, ForeignMirrorError) else retry_seconds()
+            return self._served == self._requests or failed_at > began + patience
+
+        for poll in count():
+            with self._changed:
+                if self._changed.wait_for(is_over, _POLL_SECONDS):
+                    break
+            if not poll:
+                log.info("Waiting for the upload to %s", self.mirror.url)
+            with suppress(Failure):  # The upload meets the same error.
+                if (outage := self.mirror.outage()) and time.monotonic() - answered > retry_seconds():
+                    return f"it does not answer ({outage}). {later}"
+                answered = answered if outage else time.monotonic()
+        if self._served == self._requests or not self._failure:
+            return None
+        error = self._failure[1]
+        return f"{cause_of(error)}." + ("" if isinstance(error, ForeignMirrorError) else f" {later}")
 
     def close(self) -> None:
         with self._changed:
@@ -87,25 +118,20 @@ class Mirroring:
             if self._is_closing:
                 break
             assert newest is not None
-            has_worked = self._attempt(newest, warn=is_new)
-            pause = math.inf if has_worked else _FIRST_PAUSE if is_new else min(2 * pause, _LONGEST_PAUSE)
+            try:
+                self.updater.update(newest)
+                while not (has_news() or self._in_a_hurry) and self.updater.backfill(newest):
+                    pass
+                failure, pause = None, math.inf
+            except Exception as error:  # noqa: BLE001 - No fault of the mirror may end the training.
+                failure, pause = (time.monotonic(), error), _FIRST_PAUSE if is_new else min(2 * pause, _LONGEST_PAUSE)
+                if is_new and not self._is_closing:
+                    log.warning("The mirror is behind %s, and training continues: %s", newest.name, cause_of(error))
             with self._changed:
-                self._served = tried if has_worked else self._served
+                self._failure, self._served = failure, self._served if failure else tried
                 self._changed.notify_all()
         if self._uploaders:
             self._uploaders.run_on_rank0(lambda: None)
-
-    def _attempt(self, newest: Location, *, warn: bool) -> bool:
-        try:
-            self.updater.update(newest)
-        except Exception as error:  # noqa: BLE001 - No fault of the mirror may end the training.
-            is_final = isinstance(error, ForeignMirrorError)
-            self._failed_at = math.inf if is_final else time.monotonic()
-            if warn and not self._is_closing:
-                log.warning("The mirror lacks %s, and training goes on: %s", newest.name, cause_of(error))
-            return False
-        self._failed_at = -math.inf
-        return True
 
     def _follow(self) -> None:
         while self._uploaders and (transfer := self._uploaders.run_on_rank0(lambda: None)):

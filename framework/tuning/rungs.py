@@ -41,7 +41,7 @@ class Rung:
 
         A budget that was added after the trunk had passed it takes an earlier checkpoint, or starts at step 0.
         """
-        saved = [0, *(step_of(path) or 0 for path in checkpoints_in(self.trunk.folder.checkpoints))]
+        saved = [0, *(step_of(path) for path in checkpoints_in(self.trunk.folder.checkpoints))]
         kept = {0, *self.trunk.config.checkpoint.keep_steps}.intersection(saved)
         last = self.last_constant_step
         return max(step for step in kept if step <= last) if saved[-1] >= last else None

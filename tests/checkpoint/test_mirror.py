@@ -26,9 +26,13 @@ from runs import (
 )
 from safetensors.torch import load_file
 
-from framework import RunError, Trainer, UserError
+from framework import Callback, RunError, Trainer, UserError
+from framework.checkpoint import mirror
+from framework.checkpoint.mirror import Mirror
+from framework.cluster.stop_cause import StopCause
 from framework.config import dump_config
 from framework.distributed.world import World
+from framework.training import mirroring
 
 STEPS = ("train.duration=12", "checkpoint={every: 2, keep: 2, milestones: [3, 9]}", DROPOUT)
 ROLLBACK = "stability.rollback={window: 4, sigma: 1000, skip_before: 3}"
@@ -155,10 +159,8 @@ def test_a_kill_during_an_upload_loses_nothing(mirrored, s3, reference, last_req
         assert objects[f"{name}/model.safetensors"] == (reference.run.dir / name / "model.safetensors").read_bytes()
     newest = "checkpoints/step-00000012/rank-00000.safetensors"
     assert objects[newest] == (reference.run.dir / newest).read_bytes()
-    assert {name.split("/")[1] for name in objects if name.startswith("checkpoints/")} == {
-        "step-00000010",
-        "step-00000012",
-    }
+    folders = {name.split("/")[1] for name in objects if name.startswith("checkpoints/")}
+    assert len(folders) == len(complete_steps(s3)) == 2
 
 
 def test_it_trains_on_through_an_outage_and_catches_up(mirrored, s3, reference):
@@ -169,7 +171,7 @@ def test_it_trains_on_through_an_outage_and_catches_up(mirrored, s3, reference):
         s3.stop()
 
     def come_back(run):
-        wait_for(lambda: "The mirror lacks step-00000010, and training goes on" in log_of(config))
+        wait_for(lambda: "The mirror is behind step-00000010, and training continues" in log_of(config))
         s3.fault = lambda request: 503 if request.method == "PUT" else None
         s3.start()
         during.extend(complete_steps(s3))
@@ -265,7 +267,7 @@ def test_an_old_disk_resumes_from_the_newer_mirror_and_never_sets_it_back(mirror
     s3.fault = lambda request: 503
     comes_back = At(3, lambda run: setattr(s3, "fault", lambda request: None))
     train(old := mirrored("run.stop_after_step=4", name="old"), callbacks=[comes_back])
-    assert "The mirror is left as it is" in log_of(old)
+    assert "it is left as it is until this job has passed" in log_of(old)
     assert s3.objects(f"{s3.url}/run") | {"mirror.json": b""} == before | {"mirror.json": b""}
     train(old := mirrored(name="old"))
     assert "Resuming from step 8" in log_of(old)
@@ -393,3 +395,97 @@ def test_each_trial_of_a_sweep_has_a_mirror_of_its_own(mirrored, s3, started_tri
     assert {name for name in s3.objects(f"{s3.url}/run") if name.endswith("mirror.json")} == {
         f"{name}/mirror.json" for name in started_trials
     }
+
+
+def test_a_mirror_that_has_lost_its_checkpoints_is_not_taken_for_a_new_run(tiny, tmp_path):
+    train(config := tiny("run", f"checkpoint.mirror={tmp_path / 'mirror'}", "train.duration=1"))
+    for lost in (config.run.dir, tmp_path / "mirror/checkpoints"):
+        shutil.rmtree(lost)
+    with pytest.raises(RunError, match=r"neither that nor .* holds a checkpoint"):
+        train(config)
+
+
+def test_a_download_of_a_mirror_is_a_run_and_a_folder_mirror_keeps_an_earlier_final(tiny, tmp_path):
+    def config_of(steps):
+        return tiny("run", f"checkpoint.mirror={tmp_path / 'mirror'}", f"train.duration={steps}")
+
+    train(config_of(1))
+    shutil.rmtree(tmp_path / "run")
+    train(config_of(2))
+    shutil.rmtree(tmp_path / "run")
+    shutil.copytree(tmp_path / "mirror", tmp_path / "run")
+    train(config_of(3))
+    exports = (tmp_path / "mirror").glob("**/training.json")
+    assert {path.parent.name: json.loads(path.read_text())["step"] for path in exports} == {
+        "final-step-00000001": 1,
+        "final-step-00000002": 2,
+        "final": 3,
+    }
+
+
+def test_another_corpus_is_another_run_before_the_first_save(mirrored, tmp_path):
+    def second_job(run):
+        with pytest.raises(UserError, match="belongs to another run"):
+            Mirror(mirrored(f"data.sources.0.path={tmp_path / 'other.jsonl'}", name="other")).owner()
+        run.request_stop()
+
+    train(mirrored(), callbacks=[At(1, second_job)])
+
+
+def test_what_a_rollback_undoes_never_stays_in_the_mirror_or_returns_from_an_old_disk(mirrored, s3, tiny, tmp_path):
+    settings = (ROLLBACK, "checkpoint={every: 3, keep: null, milestones: [6], background: false}")
+    train(expected := tiny("expected", *STEPS, *settings), callbacks=[spike_after(7)])
+    settings += (f"checkpoint.mirror={s3.url}/run",)
+    held, released, name = threading.Event(), threading.Event(), "exports/step-00000006/model.safetensors"
+
+    def slow_link(request):
+        if request.method == "PUT" and request.path.endswith(name):
+            held.set()
+            released.wait(60)
+
+    def copy_the_disk(run):
+        if not run.state.rollbacks:
+            assert held.wait(60)
+            shutil.copytree(run.config.run.dir, tmp_path / "old", ignore=shutil.ignore_patterns(".*"))
+        else:
+            wait_for((run.config.run.dir / name).exists)
+            released.set()
+
+    s3.fault = slow_link
+    train(mirrored(*settings, "run.stop_after_step=9"), callbacks=[At(7, copy_the_disk), spike_after(7)])
+    assert s3.objects(f"{s3.url}/run")[name] == (expected.run.dir / name).read_bytes()
+    train(old := mirrored(*settings, name="old"))
+    assert s3.objects(f"{s3.url}/run")[name] == (expected.run.dir / name).read_bytes()
+    assert complete_steps(s3) == [0, 3, 6, 9, 12]
+    assert_same_run(old, expected)
+
+
+def test_a_slow_milestone_does_not_cost_its_checkpoint_and_a_hurried_job_sends_only_the_newest(mirrored, s3):
+    config, released = mirrored("checkpoint.milestones=[2]", "checkpoint.background=false"), threading.Event()
+
+    def is_milestone(request):
+        return request.method == "PUT" and request.path.endswith("step-00000002/model.safetensors")
+
+    def stop(run):
+        wait_for(lambda: saved_steps(config) == [2, 6, 8])
+        run.stop_for(StopCause.TIME_LIMIT, "its time is up")
+
+    class Release(Callback):
+        def on_save(self, run):
+            if run.step == 9:
+                threading.Timer(0.5, released.set).start()
+
+    s3.fault = lambda request: None if not is_milestone(request) or released.wait(60) else 503
+    is_sending = At(3, lambda run: wait_for(lambda: any(map(is_milestone, s3.requests))))
+    train(config, callbacks=[is_sending, At(9, stop), Release()])
+    assert (complete_steps(s3), saved_steps(config)) == ([2, 9], [8, 9])
+
+
+def test_a_server_that_hangs_does_not_hold_the_end_of_a_job(mirrored, s3, monkeypatch):
+    for module, name in ((mirror, "_PROBE_SECONDS"), (mirroring, "_POLL_SECONDS"), (mirroring, "_CLOSING_SECONDS")):
+        monkeypatch.setattr(module, name, 0.2)
+    released = threading.Event()
+    hang = At(1, lambda run: setattr(s3, "fault", lambda request: released.wait(60) and 503))
+    train(config := mirrored("train.duration=2", "checkpoint.milestones=null"), callbacks=[hang])
+    released.set()
+    assert "it does not answer (TimeoutError)" in log_of(config)

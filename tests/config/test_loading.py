@@ -146,6 +146,10 @@ def test_a_character_that_only_looks_like_a_space_or_a_colon_is_named(tmp_path, 
         load_config(tmp_path / name)
 
 
-def test_a_no_break_space_in_a_text_stays(tmp_path):
+def test_a_no_break_space_in_a_text_stays(tmp_path, caplog):
     (tmp_path / "a.yaml").write_text("eval:\n  prompts:\n  - Question\u00a0:\u00a0quoi\n", encoding="utf-8")
     assert load_config(tmp_path / "a.yaml").eval.prompts == ("Question\u00a0:\u00a0quoi",)
+    assert not caplog.text
+    (tmp_path / "a.yaml").write_text("run:\n  dir: \u00a0out\n", encoding="utf-8")
+    load_config(tmp_path / "a.yaml")
+    assert "may not say what it seems to. Line 2 has a no-break space" in caplog.text

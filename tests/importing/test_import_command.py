@@ -9,7 +9,14 @@ import psutil
 import pytest
 import torch
 from commands import call, figures, pretrain, refusal
-from other_trainers import AT, with_accelerate, with_deepspeed, with_trainer
+from other_trainers import (
+    AT,
+    with_accelerate,
+    with_accelerate_on_zero,
+    with_deepspeed,
+    with_trainer,
+    with_trainer_on_zero,
+)
 from ranks import on_ranks
 from runs import TINY, ZERO3, log_of, released_keys, saved_tensors, train, weights
 from safetensors.torch import load_file
@@ -135,6 +142,17 @@ def test_deepspeeds_frozen_weights_and_shuffled_partitions_arrive(switch, stage,
     assert_takes_their_steps(switch.config(f"model.freeze=[{frozen}]"), 1, theirs, bf16=False)
     max(folder.glob("*/*optim_states.pt")).unlink()
     assert "2 ranks wrote" in refusal("import", folder, *switch.arguments, f"run.dir={switch.folder / 'other'}")
+
+
+@pytest.mark.parametrize("trainer", [with_trainer_on_zero, matrix(with_accelerate_on_zero)])
+def test_zero_inside_the_trainer_and_inside_accelerate_is_found(switch, trainer):
+    folder = switch.saved_by(trainer, ranks=2)
+    pretrain("import", folder, *switch.arguments)
+    assert "ZeRO-1 or 2 on 2 ranks" in log_of(switch.config())
+    assert "WARNING" not in log_of(switch.config())
+    assert_takes_their_steps(switch.config(), 1, switch.saved_by(with_accelerate)[1], bf16=False)
+    max(folder.glob("*/*model_states.pt")).unlink()
+    assert "mp_rank_00_model_states.pt" in refusal("import", folder, *switch.arguments, f"run.dir={folder / 'run'}")
 
 
 def test_experts_that_save_pretrained_stores_apart_are_joined(switch):
@@ -275,13 +293,17 @@ def test_a_folder_that_cannot_be_imported_is_told_what_to_do(switch, of_trainer)
     (weights_file := of_trainer / "model.safetensors").write_bytes(weights_file.read_bytes()[:-9])
     assert "model.safetensors is cut short" in message()
     assert not list(switch.folder.glob("run/checkpoints/*"))
-    (file := of_trainer / "optimizer.pt").write_bytes(file.read_bytes()[:5000])
+    content = bytearray((file := of_trainer / "optimizer.pt").read_bytes())
+    content[content.index(torch.load(file)["state"][0]["exp_avg"].numpy().tobytes()) + 9] ^= 1
+    file.write_bytes(content)
+    assert "Bad CRC-32" in message()
+    file.write_bytes(content[:5000])
     assert "it is cut short" in message()
-    (optimizer := torch.optim.SGD([weight := torch.ones(1, requires_grad=True)], momentum=0.9)).zero_grad()
-    weight.sum().backward()
-    optimizer.step()
-    torch.save(optimizer.state_dict(), file)
-    assert "is not of Adam or AdamW: it keeps momentum_buffer" in message()
+    (weight := torch.ones(1, requires_grad=True)).sum().backward()
+    for optimizer in (torch.optim.SGD([weight], momentum=0.9), torch.optim.RAdam([weight])):
+        optimizer.step()
+        torch.save(optimizer.state_dict(), file)
+        assert "is not of Adam or AdamW" in message()
     file.unlink()
     assert "name their folder in model.pretrained" in message()
 

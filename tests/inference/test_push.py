@@ -98,6 +98,13 @@ def test_milestones_that_only_the_mirror_has_go_up_too(hub, s3, tiny, tmp_path, 
         }
         assert steps == {"main": 8, "step-00000002": 2, "step-00000006": 6}
     assert hub.repos["lab/url"].branches["main"]["README.md"].count(b"eval/loss") == 1
+    (config.run.dir / "mirror-id").write_text("that of another run")
+    status, _, err = call(["export", config.run.dir, "--push=lab/other"])
+    assert (status, "belongs to another run" in err, set(hub.repos["lab/other"].branches)) == (
+        0,
+        True,
+        {"main", "step-00000006"},
+    )
 
 
 def test_a_mistake_is_named_before_anything_is_exported(hub, run, monkeypatch):

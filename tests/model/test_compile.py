@@ -19,8 +19,8 @@ from framework.data.batch import Batch
 from framework.model.compile import compiled_forwards, parts_to_compile
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_with_loss import ModelWithLoss
+from framework.model.probes.inputs import ProbeInputs
 from framework.model.probes.loss import find_training_loss
-from framework.model.probes.trial import Trial
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -35,7 +35,7 @@ def test_a_decoder_with_its_loss_traces_as_one_graph_with_a_mask_only_for_packed
 
     with closing(ModelWithLoss(model)) as module:
         with torch.no_grad():
-            module.configure(loss := find_training_loss(module, Trial(300, 13, cpu), ModelConfig(), model))
+            module.configure(loss := find_training_loss(module, ProbeInputs(300, 13, cpu), ModelConfig(), model))
         torch.compiler.reset()
         losses = [
             call(micro).total for call in (module.train(), torch.compile(module, backend=backend, fullgraph=True))

@@ -111,14 +111,14 @@ def test_a_missing_tokenizer_is_a_clear_error(tmp_path):
 @pytest.mark.parametrize("kind", ["bpe", "unigram"])
 def test_a_sentencepiece_model_gives_its_own_ids_however_it_is_named(tmp_path, tiny, corpus, kind):
     texts, model = [json.loads(line)["text"] for line in corpus.read_text().splitlines()], io.BytesIO()
-    options = {"model_type": kind, "vocab_size": 280, "byte_fallback": True, "minloglevel": 2}
+    options = {"model_type": kind, "vocab_size": 283, "byte_fallback": True, "minloglevel": 2}
     sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(texts), model_writer=model, **options)
     reference, texts = (
         sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()),
         [*texts[:9], " a  façade\n中"],
     )
     (folder := tmp_path / "tok").mkdir()
-    for file in (named := tmp_path / "spm_280.model", folder / "tokenizer.model"):
+    for file in (named := tmp_path / "spm_283.model", folder / "tokenizer.model"):
         file.write_bytes(model.getvalue())
     train(config := tiny("run", f"tokenizer.pretrained={named}", "train.duration=1"))
     exported = AutoTokenizer.from_pretrained(config.run.dir / "final")
@@ -126,9 +126,9 @@ def test_a_sentencepiece_model_gives_its_own_ids_however_it_is_named(tmp_path, t
         assert found(texts, add_special_tokens=False).input_ids == reference.encode(texts)
         assert found.eos_token_id == reference.eos_id()
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
-    assert len(build_tokenizer(tiny("run", f"tokenizer.pretrained={folder}"))) == 280
+    assert len(build_tokenizer(tiny("run", f"tokenizer.pretrained={folder}"))) == 283
     named.write_text("IQ== 0\n")
-    with pytest.raises(UserError, match=r"spm_280.model'\. \(it is not a SentencePiece model"):
+    with pytest.raises(UserError, match=r"spm_283.model'\. \(it is not a SentencePiece model"):
         build_tokenizer(tiny("run", f"tokenizer.pretrained={named}"))
 
 

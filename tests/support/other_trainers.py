@@ -8,7 +8,7 @@ import os
 
 import torch
 import torch.nn.functional as F
-from accelerate import Accelerator
+from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs
 from torch.utils.data import SequentialSampler
 from transformers import Trainer, TrainingArguments
 
@@ -43,21 +43,10 @@ def with_trainer(model, batches, folder, bf16=False, tokenizer=None, **arguments
             return loss_of(model, inputs)
 
     rows = [{key: each[row] for key, each in batch.items()} for batch in batches for row in range(len(batch["labels"]))]
-    arguments = TrainingArguments(
-        folder,
-        per_device_train_batch_size=len(rows) // len(batches),
-        max_steps=len(batches),
-        save_steps=AT,
-        learning_rate=ADAM["lr"],
-        adam_beta2=ADAM["betas"][1],
-        weight_decay=DECAY,
-        lr_scheduler_type="constant",
-        bf16=bf16,
-        use_cpu=True,
-        report_to=[],
-        disable_tqdm=True,
-        **arguments,
-    )
+    settings = {"per_device_train_batch_size": len(rows) // len(batches), "max_steps": len(batches), "save_steps": AT}
+    settings |= {"learning_rate": ADAM["lr"], "adam_beta2": ADAM["betas"][1], "weight_decay": DECAY, "bf16": bf16}
+    settings |= {"lr_scheduler_type": "constant", "use_cpu": True, "report_to": [], "disable_tqdm": True}
+    arguments = TrainingArguments(folder, **settings | arguments)
     trainer = InOrder(
         model, arguments, train_dataset=rows, processing_class=tokenizer, data_collator=torch.utils.data.default_collate
     )
@@ -84,7 +73,7 @@ def with_deepspeed(model, batches, folder, bf16=False, stage=2, zero=(), **setti
     import deepspeed
     from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    _prepare_for_zero()
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     torch.distributed.init_process_group("gloo")
     config = {"train_batch_size": len(batches[0]["labels"]), "gradient_clipping": 1.0, "bf16": {"enabled": bf16}}
@@ -106,3 +95,35 @@ def with_deepspeed(model, batches, folder, bf16=False, stage=2, zero=(), **setti
                     for name, each in trained.items()
                 }
     return folder, {name: safe_get_full_fp32_param(each).clone() for name, each in trained.items()}, saved
+
+
+def with_trainer_on_zero(model, batches, folder):
+    """Both ranks call this. It returns only the folder, as the next one does."""
+    _prepare_for_zero()
+    TrainingArguments.world_size = property(lambda _: 2)  # On CPU the Trainer would count one process.
+    batches = [{key: each.chunk(2)[int(os.environ["RANK"])] for key, each in batch.items()} for batch in batches]
+    settings = dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping"), "auto")
+    options = {"use_cpu": False, "optim": "adamw_torch", "ddp_backend": "gloo"}
+    return with_trainer(model, batches, folder, deepspeed=settings | {"zero_optimization": {"stage": 2}}, **options)[0]
+
+
+def with_accelerate_on_zero(model, batches, folder):
+    _prepare_for_zero()
+    plugin = DeepSpeedPlugin(
+        {"zero_optimization": {"stage": 2}, "train_micro_batch_size_per_gpu": 3, "gradient_clipping": 1.0}
+    )
+    accelerator = Accelerator(deepspeed_plugin=plugin, kwargs_handlers=[InitProcessGroupKwargs(backend="gloo")])
+    engine, _ = accelerator.prepare(model, torch.optim.AdamW(groups_of(model), **ADAM))
+    for batch in batches[:AT]:
+        accelerator.backward(
+            loss_of(engine, {key: each.chunk(2)[accelerator.process_index] for key, each in batch.items()})
+        )
+    accelerator.save_state(folder)
+    return folder
+
+
+def _prepare_for_zero():
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    os.environ["LOCAL_WORLD_SIZE"] = os.environ["WORLD_SIZE"]

@@ -35,15 +35,17 @@ class CacheEntry:
         return not self.is_in_use and time.time() - self.last_use >= least
 
 
-def list_entries(tokens: Path, compiled: Path) -> list[CacheEntry]:
+def list_entries(tokens: Path, compiled: Path | None) -> list[CacheEntry]:
     """Those of the token cache and of the compilation cache, the least recently used first."""
-    found = [*_token_entries(tokens)]
-    found += [
-        CacheEntry("compiled code", path.name, compiled, (path,)) for path in entries(compiled) if path.match("node-*")
-    ]
-    readers = {root: readers_of(root) for root in (tokens, compiled)}
+    found = [*_token_entries(tokens), *(_compiled_entries(compiled) if compiled else ())]
+    readers = {root: readers_of(root) for root in {entry.root for entry in found}}
     sized = (replace(_with_use(each, readers[each.root]), bytes=sum(map(size_of, each.paths))) for each in found)
     return sorted(sized, key=lambda entry: entry.last_use)
+
+
+def _compiled_entries(root: Path) -> Iterator[CacheEntry]:
+    nodes = (path for path in entries(root) if re.fullmatch(r"node-\d+", path.name))
+    return (CacheEntry("compiled code", path.name, root, (path,)) for path in nodes)
 
 
 def _token_entries(root: Path) -> Iterator[CacheEntry]:

@@ -66,8 +66,7 @@ def _from_mapping(settings: dict[str, Any]) -> PreTrainedConfig:
     if kind is None:
         raise UserError("model.config needs a model_type, such as llama or gpt2")
     if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        hint = suggest(str(kind), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-        hint = hint if hint.startswith("Did") else "Try llama, gpt2, qwen3 or mamba."
+        hint = suggest(str(kind), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "Try llama, gpt2, qwen3 or mamba.")
         raise UserError(f"model.config.model_type: transformers has no causal language model '{kind}'. {hint}")
     cls = CONFIG_MAPPING[kind]
     check_keys(cls, settings, "model.config")

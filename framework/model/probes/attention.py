@@ -8,8 +8,8 @@ import torch
 from framework.errors import first_line
 from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import LossConfig, ModelWithLoss
+from framework.model.probes.inputs import ProbeInputs
 from framework.model.probes.kernels import varlen_fault
-from framework.model.probes.trial import Trial
 from framework.model.structure import attention_of
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ _TOLERANCE = 0.05
 """The relative error allowed in the logits. Kernels round differently in half precision, and each layer adds to it."""
 
 
-def can_use_varlen(module: ModelWithLoss, call: ModelCall, trial: Trial) -> bool:
+def can_use_varlen(module: ModelWithLoss, call: ModelCall, trial: ProbeInputs) -> bool:
     if trial.device.type not in VARLEN_DEVICES or not call.is_transformers or attention_of(call.model) != "sdpa":
         return False
     micro = trial.batch(swapped=False)

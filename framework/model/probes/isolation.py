@@ -4,11 +4,11 @@ import torch
 
 from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import LossConfig
-from framework.model.probes.trial import Trial
+from framework.model.probes.inputs import ProbeInputs
 from framework.model.structure import accepts_keyword, attention_of
 
 
-def obstacle_to_isolation(loss: LossConfig, trial: Trial, required: bool) -> str | None:
+def obstacle_to_isolation(loss: LossConfig, trial: ProbeInputs, required: bool) -> str | None:
     """Why not to isolate documents. Speed is a reason only if isolation is not `required`."""
     call, attention = loss.call, attention_of(loss.call.model)
     is_fast = loss.varlen or "flash" in attention or "flex" in attention
@@ -22,7 +22,7 @@ def obstacle_to_isolation(loss: LossConfig, trial: Trial, required: bool) -> str
     return None
 
 
-def _second_document_is_unmoved(call: ModelCall, trial: Trial) -> bool:
+def _second_document_is_unmoved(call: ModelCall, trial: ProbeInputs) -> bool:
     if not (call.is_transformers and accepts_keyword(call.model, "position_ids")):
         return False
     # Both have the same tokens, so that each expert multiplies as many rows in both, and rounds them alike.

@@ -14,8 +14,8 @@ from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import LossConfig, ModelWithLoss
 from framework.model.loss.user_loss import UserLoss
 from framework.model.probes.attention import can_use_varlen
+from framework.model.probes.inputs import ProbeInputs, with_large_logits
 from framework.model.probes.own_loss import find_own_loss, with_balancing
-from framework.model.probes.trial import Trial, with_large_logits
 from framework.model.structure import has_experts, is_stock
 from framework.seeds import seed_everything
 
@@ -23,7 +23,11 @@ log = logging.getLogger(__name__)
 
 
 def find_training_loss(
-    module: ModelWithLoss, trial: Trial, config: ModelConfig, meta_model: nn.Module, user_loss: UserLoss | None = None
+    module: ModelWithLoss,
+    trial: ProbeInputs,
+    config: ModelConfig,
+    meta_model: nn.Module,
+    user_loss: UserLoss | None = None,
 ) -> LossConfig:
     """`meta_model` is the model without an engine's hooks, which would make it look like a user's own."""
     call, micro = ModelCall.of(module.model), trial.batch()
@@ -37,7 +41,7 @@ def find_training_loss(
     return replace(loss, varlen=config.attention == "auto" and can_use_varlen(module, call, trial))
 
 
-def find_cross_entropy(module: ModelWithLoss, trial: Trial, config: ModelConfig) -> LossConfig:
+def find_cross_entropy(module: ModelWithLoss, trial: ProbeInputs, config: ModelConfig) -> LossConfig:
     """For a model that is only evaluated."""
     loss, micro = LossConfig(ModelCall.of(module.model)), trial.batch()
     _check_logits(loss.call, micro, trial.tokens)

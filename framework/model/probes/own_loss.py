@@ -18,7 +18,7 @@ from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_call import ModelCall, ModelOutput
 from framework.model.loss.model_with_loss import LossConfig
 from framework.model.loss.own_loss import OwnLoss
-from framework.model.probes.trial import with_large_logits
+from framework.model.probes.inputs import with_large_logits
 from framework.model.structure import accepts_keyword, has_experts, settings_named, without_adapters
 
 log = logging.getLogger(__name__)

@@ -8,14 +8,14 @@ from framework.distributed.world import World
 from framework.errors import UserError
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_with_loss import LossConfig, ModelWithLoss
-from framework.model.probes.trial import Trial
+from framework.model.probes.inputs import ProbeInputs
 from framework.model.structure import attention_of
 
 _TOLERANCE = 0.05
 """The relative error allowed in a typical token's logits. Rounding can send a few tokens to other experts."""
 
 
-def check_split_rows(module: ModelWithLoss, loss: LossConfig, trial: Trial, world: World) -> None:
+def check_split_rows(module: ModelWithLoss, loss: LossConfig, trial: ProbeInputs, world: World) -> None:
     dims = module.dims
     if dims.sequence == 1:
         return

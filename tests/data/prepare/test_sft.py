@@ -159,6 +159,6 @@ def test_chats_that_cannot_be_used_are_clear_errors(tmp_path):
         corpus_of(tmp_path, chats(tmp_path, TURNS), tok=chat_tokenizer("{{ raise_exception('no system') }}"))
     with pytest.raises(UserError, match="nothing to learn left out: 1"):
         corpus_of(tmp_path, chats(tmp_path, [("user", "a"), ("gpt", "b")]), tok=chat_tokenizer())
-    source = {"path": write_jsonl(tmp_path / "a.jsonl", [{"chat": [{"from": "human"}]}]), "messages": "chat"}
+    source = {"path": write_jsonl(tmp_path / "a.jsonl", [{"chat": [{"speaker": "human"}]}]), "messages": "chat"}
     with pytest.raises(UserError, match=r"line 1: .*a role and a content"):
         corpus_of(tmp_path, source, tok=chat_tokenizer())

@@ -77,6 +77,7 @@ def test_what_a_live_run_reads_stays_even_if_its_source_has_changed(cache, tiny,
         write_corpus(source, seed=2)
         pretrain("prepare", config.run.dir / "config.yaml")
         pretrain("prepare", TINY, f"data.sources.0.path={corpus}", f"data.cache_dir={cache / 'own'}")
+        (cache / "own/node-3").write_text("A user's own file.")
         age(cache, 400)
         listing = pretrain("cache", cache / "own", "--prune", "--older-than=0")
         assert ("in use" in line_of(source, listing), "will be removed" in line_of(corpus, listing)) == (True, True)
@@ -84,6 +85,7 @@ def test_what_a_live_run_reads_stays_even_if_its_source_has_changed(cache, tiny,
     age(cache, 400)
     pretrain("cache", cache / "own", "--prune")
     assert not [*cache.glob("own/shards/*"), *cache.glob("own/readers/*")]
+    assert (cache / "own/node-3").exists()
     assert "is not a token cache" in refusal("cache", tmp_path)
 
 

@@ -14,9 +14,9 @@ from framework import UserError
 from framework.config.schema import ModelConfig
 from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import LossConfig, ModelWithLoss
+from framework.model.probes.inputs import ProbeInputs
 from framework.model.probes.isolation import obstacle_to_isolation
 from framework.model.probes.loss import find_training_loss
-from framework.model.probes.trial import Trial
 
 
 def experts(kind="mixtral", **keys):
@@ -79,7 +79,7 @@ def test_the_isolation_probe_passes_a_mixture_in_bf16(kind):
         with torch.no_grad():
             assert (
                 obstacle_to_isolation(
-                    LossConfig(ModelCall.of(model)), Trial(96, 17, torch.device("cpu")), required=True
+                    LossConfig(ModelCall.of(model)), ProbeInputs(96, 17, torch.device("cpu")), required=True
                 )
                 is None
             )
@@ -109,5 +109,5 @@ def test_a_mixture_is_causal_even_if_later_tokens_send_one_to_another_expert(mov
 
     model.register_forward_hook(look_ahead, with_kwargs=True)
     with torch.no_grad(), pytest.raises(UserError, match="is not causal") if moved > 1 else nullcontext():
-        trial = Trial(100, 17, torch.device("cpu"))
+        trial = ProbeInputs(100, 17, torch.device("cpu"))
         find_training_loss(ModelWithLoss(model), trial, ModelConfig(chunked_loss=False), model)

@@ -14,9 +14,9 @@ from framework.errors import UserError
 from framework.model.loss import cross_entropy
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_with_loss import ModelWithLoss
+from framework.model.probes.inputs import ProbeInputs
 from framework.model.probes.isolation import obstacle_to_isolation
 from framework.model.probes.loss import find_training_loss
-from framework.model.probes.trial import Trial
 
 
 def gradients(model, loss):
@@ -29,7 +29,7 @@ def test_the_loss_and_its_gradients_are_the_models_own(tiny, name, monkeypatch):
     monkeypatch.setattr(cross_entropy, "_CPU_TILE", 128)
     model, cpu = built(tiny, name), torch.device("cpu")
     model.get_output_embeddings().weight.data.mul_(30)  # Large logits, on which a soft cap acts.
-    trial = Trial(300, 13, cpu)
+    trial = ProbeInputs(300, 13, cpu)
     micro = trial.batch()
     labels = micro.input_ids.roll(-1, 1)
     labels[:, -1] = labels[0, 3] = -100

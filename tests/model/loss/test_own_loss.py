@@ -18,8 +18,8 @@ from transformers import (
 from framework import UserError
 from framework.config.schema import ModelConfig
 from framework.model.loss.model_with_loss import ModelWithLoss
+from framework.model.probes.inputs import ProbeInputs
 from framework.model.probes.loss import find_training_loss
-from framework.model.probes.trial import Trial
 
 
 def with_loss(change):
@@ -219,7 +219,7 @@ def test_a_module_that_returns_a_term_without_the_cross_entropy_gets_a_warning(t
     ],
 )
 def test_a_run_of_release_1_trains_on_a_modules_loss_only_if_it_did(model, is_used, caplog):
-    trial, config = Trial(100, 17, torch.device("cpu")), ModelConfig(chunked_loss=False).as_legacy()
+    trial, config = ProbeInputs(100, 17, torch.device("cpu")), ModelConfig(chunked_loss=False).as_legacy()
     with torch.no_grad():
         loss = find_training_loss(ModelWithLoss(model).eval(), trial, config, model)
     assert (loss.own_loss is not None) == is_used and "which began this run" in caplog.text

@@ -15,7 +15,7 @@ from framework.seeds import seed_everything
 
 
 @dataclass(frozen=True)
-class Trial:
+class ProbeInputs:
     tokens: int
     """The ids below this stand for something."""
     seq_len: int
