@@ -66,6 +66,8 @@ def log_to_console(rank: int = 0) -> None:
     _logger.addHandler(_console_handler)
     _logger.setLevel(logging.INFO)
     suppress_log("transformers.modeling_utils", "`loss_type=None` was set")  # Wrongly logged for every GPT-2.
+    # A family's default ids are checked before the tokenizer's take their place.
+    suppress_log("transformers.configuration_utils", "(bos|eos)_token_id must be .* within the vocabulary")
     suppress_log("DeepSpeed", "Setting accelerator to CPU")  # Logged when another library merely imports it.
 
 

@@ -72,12 +72,12 @@ def _name_of(factory: str | None) -> str:
 def _duration_causes(point: ResumePoint, total_steps: int) -> list[Cause]:
     step = point.state.progress.step
     if point.is_branch and step >= total_steps:
-        text = f"counted from the parent's start, and run.init_from is at step {step} already. Lengthen it."
-    elif step > total_steps:
-        text = f"but the run is at step {step} already"
-    else:
-        return []
-    return [Cause(f"train.duration is {total_steps} steps, {text}", Remedy.WEIGHTS)]
+        raise UserError(
+            f"train.duration is {total_steps} steps, counted from the parent's start, and run.init_from is at step "
+            f"{step} already. Lengthen it, or set run.init_weights_only=true to start at step 1."
+        )
+    text = f"train.duration is {total_steps} steps, but the run is at step {step} already"
+    return [Cause(text, Remedy.WEIGHTS)] if step > total_steps else []
 
 
 def deliberate_changes(point: ResumePoint, config: Config) -> list[str]:

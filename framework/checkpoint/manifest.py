@@ -10,7 +10,7 @@ from typing import Any, Self
 import xxhash
 
 from framework.config import Config
-from framework.config.loading import parse_config
+from framework.config.loading import parse_config, read_mapping
 from framework.errors import RunError, UserError, first_line
 from framework.storage.files import L, entries, exists, read_bytes, write_text
 from framework.storage.remote import Location, RemotePath
@@ -65,6 +65,10 @@ class Checkpoint:
     @property
     def step(self) -> int:
         return self.manifest["step"]
+
+    @property
+    def is_imported(self) -> bool:
+        return self.manifest.get("imported", False)
 
     @cached_property
     def files(self) -> list[str]:
@@ -139,9 +143,16 @@ def checkpoints_at(path: Location) -> list[Location]:
     if exists(path / MANIFEST) or (is_step_folder(path) and _is_dir(path)):
         return [path]
     if not (found := checkpoints_in(path / "checkpoints")):
-        advice = ". It holds a model, which model.pretrained takes." if exists(path / "config.json") else ""
-        raise UserError(f"{path} is neither a checkpoint nor a run that has one{advice}")
+        raise UserError(f"{path} is neither a checkpoint nor a run that has one{_what_else(path)}")
     return found
+
+
+def _what_else(path: Location) -> str:
+    if exists(path / "config.json"):
+        return ". It holds a model, which model.pretrained takes. For a checkpoint, name the run that it came from."
+    config = RunFolder(path).config if isinstance(path, Path) else None
+    mirror = config and exists(config) and (read_mapping(config).get("checkpoint") or {}).get("mirror")
+    return f". Name its mirror instead, {mirror}" if mirror else ""
 
 
 def _is_dir(path: Location) -> bool:

@@ -184,7 +184,8 @@ class MirrorUpdater:
         (target / MANIFEST).write_bytes(manifest)
         self._mirrored[target], uploaded = info, Uploaded(step_of(path), time.perf_counter() - began)
         self.latest = uploaded if path == newest else self.latest
-        log.info(f"Mirrored step {uploaded.step} to {target} in {uploaded.seconds:.2f} s")
+        earlier = "" if path == newest else "the earlier "
+        log.info(f"Mirrored {earlier}step {uploaded.step} to {target} in {uploaded.seconds:.2f} s")
         if self._owner and not self._owner.has_saved:
             self._mirror.write_owner(owner := self._owner.model_copy(update={"has_saved": True}))
             self._owner = owner

@@ -25,6 +25,10 @@ def output_path(text: str) -> Path:
     return local_path(text, "--out")
 
 
+def run_path(text: str) -> Path:
+    return local_path(text, "RUN_DIR")
+
+
 def config_from(arguments: list[str] | None) -> "Config":
     from framework.config import load_config
 

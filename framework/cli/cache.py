@@ -11,18 +11,19 @@ from framework.storage.files import compilation_caches, local_path
 from framework.tables import table
 from framework.units import size
 
-Folder = Annotated[str | None, typer.Argument(metavar="[DIR]", help="A data.cache_dir, in place of the default one.")]
+Folder = Annotated[str | None, typer.Argument(metavar="DIR", help="A data.cache_dir, in place of the default one.")]
 Prune = Annotated[bool, typer.Option("--prune", help="Remove what is old, and no live job reads.")]
 Days = Annotated[float, typer.Option(min=0, metavar="DAYS", help="What has not been used for this long is old.")]
 
 
 def cache(folder: Folder = None, prune: Prune = False, older_than: Days = 30) -> None:
-    """List the token stores and the compiled code in the cache, or remove the old ones."""
+    """List the cached tokens and compiled code, or prune them."""
     from framework.config.data import DataConfig
     from framework.data.store import pruning
     from framework.data.store.catalog import cache_root
 
     tokens = local_path(folder, "DIR").absolute() if folder else cache_root(DataConfig())
+    tokens = tokens / "tokens" if folder and (tokens / "tokens/shards").is_dir() else tokens
     if folder and not (tokens / "shards").is_dir():
         raise UserError(f"{folder} is not a token cache: it has no shards/. Name what data.cache_dir names.")
     seconds = older_than * 86400

@@ -23,7 +23,7 @@ Tasks = Annotated[
 def evaluate(
     model: Model, overrides: Overrides = None, data: Data = None, tasks: Tasks = None, as_json: AsJson = False
 ) -> None:
-    """Compute a model's loss and bits per byte, or its scores on tasks."""
+    """Score a model on text or on tasks."""
     names = [name.strip() for name in (tasks or "").split(",") if name.strip()]
     if tasks is not None and not names:
         raise UserError("--tasks is empty: name some, such as hellaswag,lambada_openai")

@@ -43,7 +43,7 @@ def export(
     revision: Revision = None,
     public: Public = False,
 ) -> None:
-    """Turn checkpoints into a Hugging Face folder, or push that to the hub."""
+    """Write a Hugging Face folder, or push one to the hub."""
     if push is None and (revision or public):
         raise UserError("--revision and --public need --push ORG/NAME")
     shard_bytes = _parse_size(shard_size)

@@ -28,7 +28,7 @@ def generate(
     top_p: TopP = None,
     seed: Seed = 0,
 ) -> None:
-    """Continue a prompt, or fill in the middle between a prompt and a suffix."""
+    """Continue a prompt, or fill in the middle before a suffix."""
     if top_p is not None and not (0 < top_p <= 1 and temperature):
         raise UserError("--top-p must be above 0 and up to 1, and needs a --temperature above 0")
     if not 0 <= temperature < float("inf"):

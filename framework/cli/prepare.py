@@ -12,7 +12,7 @@ Job = Annotated[str, typer.Option(metavar="I/N", help="Do the share of job I of 
 
 
 def prepare(arguments: ConfigArguments = None, shard: Job = "0/1") -> None:
-    """Tokenize the data, check what is tokenized already, and report what it holds."""
+    """Tokenize the data ahead of a run. It also checks what is tokenized already."""
     match = re.fullmatch(r"(\d+)/(\d+)", shard)
     if not match or int(match[1]) >= int(match[2]):
         raise UserError(f"--shard is '{shard}': write I/N with I from 0 to N - 1, such as 0/8")

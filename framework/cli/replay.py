@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
-from framework.cli.arguments import AsJson, Overrides, Step, refuse_bare_words
+from framework.cli.arguments import AsJson, Overrides, Step, refuse_bare_words, run_path
 from framework.cli.output import library_output_to_stderr, say
 from framework.cli.ranks import LocalRank, Nproc, spawn_ranks
 from framework.storage.files import cache_dir
 from framework.storage.run_folder import RunFolder
 
-RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run, which may still be training.")]
+RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR", parser=run_path, help="A run, which may still be training.")]
 
 
 def replay(
@@ -23,7 +23,7 @@ def replay(
     as_json: AsJson = False,
     local_rank: LocalRank = None,
 ) -> None:
-    """Recompute a step, compare it with the log, and rank its layers and documents."""
+    """Recompute a step, and rank its layers and documents. It is compared with the log."""
     del local_rank
     refuse_bare_words(overrides, "Name one run, and the step with --step.")
     RunFolder.existing(run)

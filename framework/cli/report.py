@@ -17,7 +17,7 @@ Out = Annotated[
 
 
 def report(runs: Runs, out: Out = None) -> None:
-    """Write an HTML report on one or more runs, which may still be training."""
+    """Write an HTML report on one or more runs. They may still be training."""
     from framework.report.page import write_report
 
     say(write_report([locate(run) for run in runs], out))

@@ -8,12 +8,12 @@ from typing import Annotated
 
 import typer
 
-from framework.cli.arguments import AsJson
+from framework.cli.arguments import AsJson, run_path
 from framework.cli.output import say
 from framework.errors import UserError
 from framework.storage.run_folder import RunFolder
 
-RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run's folder.")]
+RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR", parser=run_path, help="A run's folder.")]
 
 
 def status(path: RunDir, as_json: AsJson = False) -> None:
@@ -42,7 +42,7 @@ def status(path: RunDir, as_json: AsJson = False) -> None:
         "Step": result["total_steps"] and f"{result['step']:,} of {result['total_steps']:,}",
         "Loss": None if result["loss"] is None else f"{result['loss']:.4f}",
         "Time left": None if left is None else f"{timedelta(seconds=round(left))} of training",
-        "Checkpoint": result["checkpoint"] or "none yet",
+        "Checkpoint": result["checkpoint"] or ("none on this disk" if folder.mirror_id.exists() else "none yet"),
     }
     for name, text in lines.items():
         if text:

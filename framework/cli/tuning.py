@@ -33,7 +33,9 @@ Widths = Annotated[str, typer.Option(metavar="N,N,...", help="The values of mode
 Budgets = Annotated[str, typer.Option(metavar="N,N,...", help="The budgets at which each width is cooled down.")]
 Flops = Annotated[
     str | None,
-    typer.Option(metavar="N,N,...", help="Find the best size for these. By default 1, 10 and 100 of the largest run."),
+    typer.Option(
+        metavar="N,N,...", help="Find the best size for each. By default 1, 10 and 100 times the largest run's."
+    ),
 ]
 
 

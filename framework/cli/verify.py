@@ -11,7 +11,7 @@ RunDir = Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run's folder o
 
 
 def verify(path: RunDir) -> None:
-    """Check every checkpoint, and a run's tokens, against their checksums. Nothing is changed."""
+    """Check a run's checkpoints and tokens. Nothing is changed."""
     from framework.checkpoint.verify import verify_run
 
     verify_run(locate(path), say)

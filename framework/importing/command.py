@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from framework.checkpoint.export import describe_model
-from framework.checkpoint.manifest import MANIFEST, name_of
-from framework.checkpoint.resume_point import record_hub_commits
+from framework.checkpoint.manifest import MANIFEST, checkpoints_in, name_of
+from framework.checkpoint.resume_point import ResumePoint, record_hub_commits
 from framework.checkpoint.state import BEHAVIOUR_VERSION, State
 from framework.config import Config, dump_config
 from framework.config.loading import parse_config
@@ -27,8 +27,8 @@ from framework.importing.zero_files import open_zero_checkpoint, zero_folder
 from framework.model.structure import without_weights
 from framework.optim.lr_schedule import LRSchedule
 from framework.progress import StepRates
-from framework.storage.files import entries, exists, write_text
-from framework.storage.run_folder import read_optional_json
+from framework.storage.files import entries, exists, remove, remove_folder, write_text
+from framework.storage.run_folder import RunFolder, read_optional_json
 from framework.training.data_plan import DataPlan, isolates
 from framework.training.header import manifest_header
 from framework.training.inputs import UserInputs
@@ -61,6 +61,7 @@ def import_checkpoint(folder: Path, config: Config) -> Path:
         job.begin()
         log.info(f"Importing step {foreign.step:,} from {folder} ({foreign.kind})")
         header = _header(job, spec, foreign, folder)
+        _forget_earlier_import(job.folder)
         describe_model(job.folder.model, model, spec.tokenizer)
         record_hub_commits(job.folder)
         write_text(job.folder.config, dump_config(config))
@@ -96,11 +97,22 @@ def _find_files(folder: Path) -> Path:
         )
     elif exists(folder / MANIFEST) or exists(folder / "checkpoints"):
         advice = "If it is one of this trainer's, name it in run.init_from."
+    elif exists(folder / "ckpt.pt"):
+        advice = "nanoGPT's ckpt.pt cannot be imported."
     elif exists(folder / "optimizer_0"):
         advice = "FSDP has saved it in shards. Save it again with fsdp_state_dict_type FULL_STATE_DICT."
     else:
         advice = "To start from weights alone, name their folder in model.pretrained."
     raise UserError(f"{folder} has no optimizer: neither {' nor '.join(OPTIMIZER_FILES)}, nor ZeRO's files. {advice}")
+
+
+def _forget_earlier_import(folder: RunFolder) -> None:
+    """A run that has not saved since its import may be imported again, with a config that has been corrected."""
+    for file in (folder.events, folder.metrics):
+        remove(file.path)
+    for path in checkpoints_in(folder.checkpoints):
+        log.info("This replaces the earlier import, %s", path)
+        remove_folder(path)
 
 
 def _with_trainers_state(foreign: ForeignCheckpoint, folder: Path) -> ForeignCheckpoint:
@@ -115,15 +127,20 @@ def _spec_of(job: Job) -> RunSpec:
     config, world = job.config, job.world
     if world.size > 1:
         raise UserError(f"{world.launch.launcher} started this on several ranks. Start it once.")
-    if (point := agree_on_resume_point(config, world)).checkpoint or exists(job.folder.final):
+    point = agree_on_resume_point(config, world)
+    if exists(job.folder.final) or (point.checkpoint and not point.checkpoint.is_imported):
         raise UserError(f"run.dir: {job.folder.path} has trained already, and is left as it is. Choose another folder.")
+    if point.is_mirrored:
+        raise UserError(
+            f"{config.checkpoint.mirror} has an imported checkpoint already. Name another checkpoint.mirror."
+        )
     alone = ["parallel={}", "train.deepspeed=null", "train.micro_batch_size=auto"]
     alone += [f"train.stages.{at}.micro_batch_size=auto" for at in range(len(config.train.stages))]
     fitted = parse_config(config.model_dump(mode="json"), alone)
     fitted = config.model_copy(update={"parallel": fitted.parallel, "train": fitted.train})
     tokenizer = UserInputs(train_data=None if config.data.sources else []).get_tokenizer(config, None)
     with without_weights():
-        return RunSpec.of(fitted, point, Hardware.of_job(world), lambda _: tokenizer)
+        return RunSpec.of(fitted, ResumePoint(), Hardware.of_job(world), lambda _: tokenizer)
 
 
 def _header(job: Job, spec: RunSpec, foreign: ForeignCheckpoint, folder: Path) -> dict[str, Any]:
@@ -140,8 +157,11 @@ def _header(job: Job, spec: RunSpec, foreign: ForeignCheckpoint, folder: Path) -
     for difference in (*model_differences(folder, spec), *optimizer_differences(foreign, spec, total)):
         log.warning("This differs from the old run: %s", difference)
     lr = LRSchedule.of(config.schedule, config.optimizer.lr, schedule.timeline, total, (0, 0.0))
-    compare_learning_rates(foreign, spec, lr(min(step + 1, total)))
+    compare_learning_rates(foreign, spec, lr(step), lr(min(step + 1, total)))
+    shape = f"{schedule.at(step).train.global_batch_size:,} sequences of {schedule.at(step).data.seq_len:,} tokens"
+    known = "context" if "train.global_batch_size" in foreign.settings else "global batch or the context"
+    log.info(f"The checkpoint does not record the {known}. Check that a step had {shape}, or else import it again.")
     state = State(schedule.timeline.planned(step), lr(step), foreign.updates, data=mixtures, rules=BEHAVIOUR_VERSION)
     state = replace(state, total_steps=total, stage_starts=schedule.starts)
     header = manifest_header(spec, schedule, spec.identity() | identity, state)
-    return header | {"config": job.config.model_dump(mode="json"), "exports": []}
+    return header | {"config": job.config.model_dump(mode="json"), "exports": [], "imported": True}

@@ -80,8 +80,8 @@ def optimizer_differences(foreign: ForeignCheckpoint, spec: RunSpec, total_steps
         yield "the weight decay was added to the gradient, as in Adam, and is decoupled, as in AdamW"
 
 
-def compare_learning_rates(foreign: ForeignCheckpoint, spec: RunSpec, lr: float) -> None:
-    """`lr` is our schedule's at the next step. A scheduler has set theirs for that step by the time of the save."""
+def compare_learning_rates(foreign: ForeignCheckpoint, spec: RunSpec, before: float, lr: float) -> None:
+    """Ours are `before` at the saved step and `lr` at the next, for which their scheduler has set theirs already."""
     pairs = _pairs(foreign, spec, "lr", "lr_ratio")
     for (was, ratio), names in pairs.items():
         whose = f" of {_some(names)}" if len(pairs) > 1 else ""
@@ -90,6 +90,8 @@ def compare_learning_rates(foreign: ForeignCheckpoint, spec: RunSpec, lr: float)
         )
         if math.isclose(was, lr * ratio, rel_tol=_LR_TOLERANCE):
             log.info("%s", rates)
+        elif math.isclose(was, before * ratio, rel_tol=_LR_TOLERANCE):
+            log.info("%s. That is the same curve: transformers counts its steps from 0, and so is one behind.", rates)
         else:
             log.warning("%s. To stay on the old curve, adjust optimizer.lr, schedule and train.duration.", rates)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from framework.errors import UserError
 from framework.importing.foreign import MOMENTS, ForeignCheckpoint, ForeignTensor, adams_updates, plain_name
 from framework.importing.stored import StoredTensor, joined, open_pickle
+from framework.logs import counted
 from framework.storage.files import entries, read_bytes
 
 _OPTIMIZER_FILE = re.compile(r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_(\d+)_optim_states\.pt")
@@ -58,7 +59,7 @@ def open_zero_checkpoint(folder: Path) -> ForeignCheckpoint:
     tensors["weight"] = untrained | tensors["weight"]
     stated = model["ds_config"] if isinstance(model.get("ds_config"), dict) else {}
     return ForeignCheckpoint(
-        f"ZeRO-3 on {len(files)} ranks" if is_stage3 else f"ZeRO-1 or 2 on {len(files)} ranks",
+        f"ZeRO-{3 if is_stage3 else '1 or 2'} on {counted(len(files), 'rank')}",
         model["global_steps"],
         updates,
         tensors,

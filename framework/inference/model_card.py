@@ -13,16 +13,18 @@ from framework.data.prepare.chat import map_texts
 from framework.data.sources.listing import is_hub
 from framework.logs import escape_control_chars
 from framework.storage.jsonl import JsonlFile, Row
+from framework.storage.run_folder import RunFolder
 
 _SETTINGS: dict[str, Any] = {
     "run": {"seed"},
     "model": {"pretrained", "config", "factory", "overrides", "width", "base_width", "zero_init", "lora", "freeze"},
-    "tokenizer": {"pretrained", "train", "add_tokens"},
+    "tokenizer": {"pretrained", "train"},
     "data": {"seq_len", "stages", "packing", "isolate_documents", "fim"},
     "train": {"duration", "global_batch_size", "precision", "z_loss", "stages", "loss"},
     "optimizer": True,
     "schedule": True,
 }
+_HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 _RESULT = re.compile(r"train/loss|eval/.*(loss|perplexity|bits_per_byte)|tasks/(?!.*_stderr).*")
 
 
@@ -30,7 +32,7 @@ def model_card(
     repository: str,
     config: Config,
     provenance: Row,
-    metrics: JsonlFile,
+    run: RunFolder,
     branches: Mapping[str, Row],
     *,
     is_adapter: bool,
@@ -47,10 +49,9 @@ def model_card(
     )
     step, averaged = provenance["step"], len(provenance["checkpoints"])
     words = f" ({round(provenance['words']):,} words)" if provenance["words"] else ""
-    start = f"from {_code(_public(base))}" if base else "from scratch"
     summary = (
-        f"This causal language model was trained with pretrain-framework, {start}, "
-        f"for {step:,} steps on {provenance['tokens']:,} tokens{words}."
+        f"This causal language model was trained with pretrain-framework, for {step:,} steps on "
+        f"{provenance['tokens']:,} tokens{words}. {_beginning(config, run)}"
     )
     summary += (
         f" It is the mean of {averaged} checkpoints, and the results are of the last alone." if averaged > 1 else ""
@@ -66,12 +67,34 @@ def model_card(
     milestones = [[_code(name), f"{each['step']:,}", f"{each['tokens']:,}"] for name, each in branches.items()]
     sections = {
         "Data": _table(["Source", "Path", "Weight"], sources) or "The data was passed in Python.",
-        "Results": _table(["Metric", "Value", "At step"], _results(metrics, step)),
+        "Results": _table(["Metric", "Value", "At step"], _results(run.metrics, step)),
         "Settings": _settings(config),
         "Branches with earlier steps": _table(["Revision", "Step", "Tokens"], milestones),
     }
     body = [f"## {title}\n\n{text}" for title, text in sections.items() if text]
     return "\n\n".join([f"---\n{metadata.to_yaml()}\n---", f"# {repository.rpartition('/')[2]}", summary, *body]) + "\n"
+
+
+def _beginning(config: Config, run: RunFolder) -> str:
+    if imported := next((event["step"] for event in run.events if event["event"] == "import"), None):
+        return (
+            f"Another trainer took the first {imported:,} of those steps. The data and the settings below are of the "
+            "later ones, and the counts assume them for all."
+        )
+    if config.run.init_from and config.run.init_weights_only:
+        return "It began with the weights of another run, whose training is not counted here."
+    if config.run.init_from:
+        return (
+            "The first of those steps are of a run that it branched from, which may have had other data and settings."
+        )
+    base = config.model.pretrained
+    return (
+        f"It began as {_code(_public(base))}."
+        if base
+        else ""
+        if config.model.factory
+        else "It began with fresh weights."
+    )
 
 
 def _results(metrics: JsonlFile, step: int) -> list[list[str]]:
@@ -96,7 +119,7 @@ def _settings(config: Config) -> str:
 
 
 def _public(text: str) -> str:
-    is_place = "://" in text or text.startswith(("/", "./", "../")) or ("/" in text and os.path.exists(text))
+    is_place = "/" in text and (not _HUB_ID.fullmatch(text) or os.path.isdir(text.partition("/")[0]))
     return text.partition("?")[0].rstrip("/").rpartition("/")[2] if is_place else text
 
 

@@ -68,9 +68,7 @@ class Repository:
             with TemporaryDirectory(prefix=".push.", suffix=".tmp", dir=export.parent) as scratch:
                 _gather(folder, files := Path(scratch))
                 provenance, is_adapter = provenance_of(files), (files / ADAPTER_CONFIG).exists()
-                card = model_card(
-                    self._name, checkpoint.config, provenance, run.metrics, provenances, is_adapter=is_adapter
-                )
+                card = model_card(self._name, checkpoint.config, provenance, run, provenances, is_adapter=is_adapter)
                 (files / "README.md").write_text(card, encoding="utf-8")
                 self._upload(files, branch, f"Step {provenance['step']:,}, after {provenance['tokens']:,} tokens")
             log.info("Pushed step %d to the branch %s", provenance["step"], branch)

@@ -30,7 +30,7 @@ class Fp8Linear(nn.Linear):
 
 def check_fp8(meta_model: nn.Module) -> None:
     if not find_spec("torchao"):
-        raise UserError("model.fp8 needs torchao. Install this project's fp8 extra: pip install -e '.[fp8]'")
+        raise UserError("model.fp8 needs torchao. Run `pip install torchao`, or install this project's fp8 extra.")
     if not _layers_for_fp8(meta_model):
         raise UserError(
             f"model.fp8 is true, but the model's blocks have no nn.Linear whose sizes are multiples of {_MULTIPLE}"

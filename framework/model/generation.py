@@ -7,6 +7,7 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedTokeni
 from transformers.generation import logits_process
 
 from framework.config.schema import Generation
+from framework.data.encoder import BARE_IDS
 from framework.errors import UserError
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_call import ModelCall
@@ -16,6 +17,10 @@ from framework.model.tokenizer import vocabulary_size
 
 def encode_prompt(prompt: str, tokenizer: PreTrainedTokenizerBase, context: int | None) -> list[int]:
     """An empty prompt starts a document."""
+    if tokenizer.init_kwargs.get(BARE_IDS) and not set(prompt.split()) <= tokenizer.get_vocab().keys():
+        raise UserError(
+            f"The run has no tokenizer, so write the prompt as ids, such as '1 2 3', and not '{prompt:.40}'"
+        )
     ids = tokenizer(prompt)["input_ids"]
     if ids[-1:] == [tokenizer.eos_token_id] and not prompt.endswith(tokenizer.eos_token):
         ids = ids[:-1]

@@ -27,7 +27,7 @@ class Harness:
             from lm_eval.tasks import TaskManager
         except ImportError:
             raise UserError(
-                f'{key} needs lm-evaluation-harness. In the project\'s folder, run: pip install -e ".[harness]"'
+                f"{key} needs lm-evaluation-harness. Run `pip install lm-eval`, or install the extra [harness]."
             ) from None
         # The harness loads a task from its file, but a group only by name, from a folder that it has indexed.
         folders = [Path(name).parent for name in names if _group_in(Path(name))]

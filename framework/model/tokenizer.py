@@ -19,7 +19,7 @@ from framework.data.prepare.tokenizer_sample import Sample
 from framework.data.sampling.fim import sentinels
 from framework.data.store.catalog import cache_root
 from framework.errors import HUB_ADVICE, Failure, RunError, UserError, first_line
-from framework.model.building.architecture import check_source, stated_value
+from framework.model.building.architecture import check_source, has_tokenizer, stated_value
 from framework.storage import files, hub
 from framework.storage.retry import cause_of, retry, retry_loading
 
@@ -127,6 +127,8 @@ def open_tokenizer(name: str, key: str, trust_remote_code: bool = False) -> PreT
     except Failure:
         raise
     except Exception as error:  # noqa: BLE001  The tokenizers library raises nothing more specific.
+        if path.is_dir() and not has_tokenizer(path):
+            raise UserError(f"{key}: '{name}' holds no tokenizer files. Set {_KEYS}.") from None
         problem = f"{key}: cannot load a tokenizer from '{name}'."
         problem += "" if path.exists() else f" {HUB_ADVICE}"
         raise UserError(f"{problem}{advice} ({first_line(error)})") from None

@@ -90,7 +90,7 @@ def _config_for(record: StepRecord, ranks: int, overrides: Sequence[str]) -> Con
         raise UserError("The run's data was passed in Python. A replay needs a run that its config describes in full.")
     config, fitted = parse_config(record.config, [f"run.dir={json.dumps(str(record.folder.path))}", "eval={}"]), []
     if ranks != record.ranks:
-        log.info("The step was taken by another number of ranks, so the replay leaves out the run's `parallel` sizes")
+        log.info("The step was taken by another number of ranks, so the replay chooses a layout of its own")
         fitted = [f"parallel={{fsdp: {config.parallel.uses_fsdp and ranks > 1}}}", "train.micro_batch_size=auto"]
         fitted += [
             f"train.stages.{at}.micro_batch_size=auto"

@@ -55,6 +55,11 @@ class StepRecord:
         # From the start of a skipped range on, the checkpoints and the rows are of a run without those steps.
         untaken = min((first for first, last in skips if first <= step <= last), default=None)
         earlier = [path for path in paths if step_of(path) < (untaken or step)]
+        if events["import"] and not earlier:
+            raise UserError(
+                f"The run was imported at step {events['import'][0]['step']:,}, and has no checkpoint before step "
+                f"{step:,} to replay it from"
+            )
         later = [path for path in paths if step_of(path) >= step]
         newest = newest_intact(later[::-1] or paths, Checkpoint.open)[0] if paths else None
         tree = newest.manifest["config"] if newest and later else read_mapping(folder.config)

@@ -86,7 +86,7 @@ class RemotePath:
             except FileNotFoundError:
                 # Only some file systems have folders. On the others, `makedirs` would create a mistyped bucket.
                 if not (path.startswith("/") or system.exists(path.partition("/")[0])):
-                    raise UserError(f"Cannot write {self}, since its bucket does not exist. Create it.") from None
+                    raise self._no_bucket() from None
                 system.makedirs(system._parent(path), exist_ok=True)
                 write(system, path)
 
@@ -127,16 +127,23 @@ class RemotePath:
             system, path = fsspec.url_to_fs(self.url)
             system.invalidate_cache()
             yield system, path
-        except (FileNotFoundError, NotADirectoryError, Failure):
+        except (FileNotFoundError, NotADirectoryError, Failure) as error:
+            if isinstance(error, FileNotFoundError) and "bucket does not exist" in str(error):
+                raise self._no_bucket() from None
             raise
         except Exception as error:
             if is_transient(error):
                 raise
             raise UserError(f"Cannot {verb} {self}: {first_line(error).rstrip('.')}.{self._advice(error)}") from None
 
+    def _no_bucket(self) -> UserError:
+        return UserError(
+            f"The bucket {'/'.join(self.url.split('/')[:3])} does not exist. Check its name, or create it."
+        )
+
     def _advice(self, error: Exception) -> str:
         if isinstance(error, ImportError):
-            return " The extra `s3` of pretrain-framework has it." if "s3fs" in str(error) else ""
+            return " Run `pip install s3fs`." if "s3fs" in str(error) else ""
         is_denied = isinstance(error, PermissionError) or "credentials" in str(error).lower()
         return " Check the credentials, which fsspec takes from the environment." if is_denied else ""
 

@@ -139,7 +139,7 @@ def test_a_kill_during_an_upload_loses_nothing(mirrored, s3, reference, last_req
         return None
 
     def wait_for_the_mirror(run):
-        wait_for(lambda: "Mirrored step 4" in log_of(config))
+        wait_for(lambda: "step 4 to s3" in log_of(config))
 
     def work():
         Trainer(config.model_copy(update={"checkpoint": blocking}), callbacks=[At(5, wait_for_the_mirror)]).train()
@@ -326,7 +326,7 @@ def test_a_job_stops_writing_to_a_mirror_that_another_has_taken_over(mirrored, s
 @pytest.mark.parametrize(
     ("url", "message"),
     [
-        ("s3://no-such-bucket/run", "its bucket does not exist"),
+        ("s3://no-such-bucket/run", "The bucket s3://no-such-bucket does not exist"),
         ("s4://bucket/run", "Protocol not known: s4"),
         ("s3://key:made-up@bucket/run", "has a password or a query"),
         ("{run}/copy", "is inside run.dir"),
@@ -336,7 +336,7 @@ def test_a_mirror_that_cannot_serve_is_refused_before_the_first_step(mirrored, t
     with pytest.raises(UserError, match=message) as refused:
         train(mirrored(f"checkpoint.mirror={url.format(run=tmp_path / 'run')}"))
     assert "made-up" not in str(refused.value)
-    assert not (tmp_path / "run/metrics.jsonl").exists()
+    assert not (tmp_path / "run/train.log").exists()
 
 
 def test_wrong_credentials_are_named(mirrored, s3):
@@ -411,6 +411,8 @@ def test_a_download_of_a_mirror_is_a_run_and_a_folder_mirror_keeps_an_earlier_fi
 
     train(config_of(1))
     shutil.rmtree(tmp_path / "run")
+    train(config_of(1))
+    assert f"Name its mirror instead, {tmp_path / 'mirror'}" in refusal("export", tmp_path / "run")
     train(config_of(2))
     shutil.rmtree(tmp_path / "run")
     shutil.copytree(tmp_path / "mirror", tmp_path / "run")

@@ -23,7 +23,10 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from framework import load_config
+from framework.checkpoint.export import provenance_of
 from framework.importing import conversion, stored
+from framework.inference.model_card import model_card
+from framework.storage.run_folder import RunFolder
 
 STEPS = 6
 SAME_RECIPE = (f"train.duration={STEPS}", "schedule={name: constant, warmup: 0}", "data.isolate_documents=false")
@@ -232,9 +235,27 @@ def test_an_imported_run_serves_every_command_before_it_trains(switch, of_traine
     assert json.loads((exported / "training.json").read_text())["tokens"] == 3 * 6 * 24
     assert f"from {of_trainer}" in Path(pretrain("report", folder).strip()).read_text()
     assert json.loads((folder / "events.jsonl").read_text()).keys() == released_keys("an import, events.jsonl")
-    assert "has trained already" in refusal("import", of_trainer, *switch.arguments)
     train(switch.config())
-    assert figures("replay", folder, "--step=5")["matches"]
+    assert "has trained already" in refusal("import", of_trainer, *switch.arguments)
+    assert figures("replay", folder, "--step=4")["matches"]
+    assert "was imported at step 3" in refusal("replay", folder, "--step=3")
+    card = model_card("a/b", switch.config(), provenance_of(folder / "final"), RunFolder(folder), {}, is_adapter=False)
+    assert "Another trainer took the first 3 of those steps" in card
+
+
+def test_a_config_is_corrected_by_importing_again(switch, of_trainer):
+    status, _, err = call(["import", of_trainer, *switch.arguments, "train.global_batch_size=4"])
+    assert (status, "Check that a step had 4 sequences of 24 tokens" in err) == (0, True)
+    assert "Run `pretrain import` again" in refusal("run", *switch.arguments)
+    pretrain("import", of_trainer, *switch.arguments)
+    assert train(switch.config())[-1]["train/tokens"] == 6 * 6 * 24
+
+
+def test_a_schedule_that_is_one_step_behind_is_the_same_curve(switch):
+    folder, _ = switch.saved_by(with_trainer, lr_scheduler_type="linear")
+    _, _, err = call(["import", folder, *switch.arguments, "schedule={name: linear, warmup: 0, min_lr_ratio: 0}"])
+    assert "would have been 1.500e-03, and is 1.000e-03. That is the same curve" in err
+    assert "warning" not in err
 
 
 def test_a_run_whose_data_is_passed_in_python_is_imported(switch, of_trainer):

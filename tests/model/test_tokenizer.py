@@ -150,7 +150,8 @@ def test_token_files_train_from_a_stated_vocabulary_size(tmp_path, tiny, corpus)
     assert ended["position_ids"] != batch["position_ids"]
 
     train(tiny("run", *settings, "run.stop_after_step=1"))
-    assert train(tiny("run", *settings))[-1]["eval/loss"] > 0
+    assert {key for key in train(tiny("run", *settings))[-1] if "eval" in key} == {"eval/loss", "eval/perplexity"}
+    assert "write the prompt as ids" in refusal("generate", tmp_path / "run", "--prompt=ROMEO")
     assert json.loads((tmp_path / "run/final/config.json").read_text())["vocab_size"] == 11
     assert set(pretrain("generate", tmp_path / "run", "--prompt=1 2 10").split()) <= set(map(str, range(11)))
     assert "need a tokenizer" in refusal("eval", tmp_path / "run", "--data", corpus)

@@ -190,6 +190,8 @@ class HeldOutRows:
     @cached_property
     def bytes_per_token(self) -> float | None:
         """The average number of UTF-8 bytes of text per target token."""
+        if self._corpus.encoder.has_bare_ids:
+            return None
         layout, store = self.layout, self.layout.store
         in_windows = isinstance(layout, Windows) and not self._infiller
         if in_windows and len(layout.selection) == store.tokens and not store.in_place:

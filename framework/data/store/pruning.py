@@ -11,6 +11,7 @@ from pathlib import Path
 from framework.data.store.token_store import read_json, shard_folder
 from framework.data.store.usage import Reader, readers_of
 from framework.storage.files import entries, exists, remove, remove_folder
+from framework.units import count
 
 _KEY = re.compile(r"[0-9a-f]{32}|\.[0-9a-f]{32}\..*\.tmp")
 """The names that we give. Any other file in the cache is the user's."""
@@ -53,7 +54,10 @@ def _token_entries(root: Path) -> Iterator[CacheEntry]:
     for path in entries(root / "sources"):
         if _KEY.fullmatch(path.stem) and path.suffix == ".json" and (manifest := read_json(path)):
             listed.update(shards := [shard_folder(root, shard["key"]) for shard in manifest["shards"]])
-            yield CacheEntry(_STORE, manifest["path"], root, (path, *shards))
+            tokens = sum(shard["tokens"] for shard in manifest["shards"])
+            yield CacheEntry(
+                _STORE, f"{manifest['path']} ({count(tokens)} tokens, key {path.name[:6]})", root, (path, *shards)
+            )
     for kind, folder, name in ((_UNLISTED, "shards", "changed or unfinished sources"), ("packed rows", "rows", "")):
         by_day = defaultdict(list)
         for path in entries(root / folder):

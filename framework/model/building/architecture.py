@@ -120,7 +120,7 @@ def has_tokenizer(folder: Path) -> bool:
 def check_source(source: str, key: str) -> None:
     """Refuse the paths of a model or a tokenizer on which transformers' own error would mislead."""
     run = RunFolder(Path(source))
-    if source.startswith((".", "/", "~")) and not run.path.exists():
+    if (source.startswith((".", "/", "~")) or source.count("/") > 1) and not run.path.exists():
         raise UserError(f"{key}: '{source}' does not exist")
     if run.checkpoints.is_dir() and not ((run.path / "config.json").exists() or has_tokenizer(run.path)):
         raise UserError(
