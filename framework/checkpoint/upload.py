@@ -121,6 +121,7 @@ class MirrorUpdater:
             self._upload_export(self._folder.final, url / self._folder.final.name, step)
             if self._mirrored.get(self._mirror.checkpoints / newest.name) == info:
                 self._upload_history(newest, info)
+                self._record_first_save()
                 self._rotate()
 
     def backfill(self, newest: Location) -> bool:
@@ -135,6 +136,11 @@ class MirrorUpdater:
             self._rotate()
             return True
         return False
+
+    def _record_first_save(self) -> None:
+        if self._owner and not self._owner.has_saved:
+            self._mirror.write_owner(owner := self._owner.model_copy(update={"has_saved": True}))
+            self._owner = owner
 
     def _protect_only_copy(self, newest: Location, info: CheckpointInfo) -> None:
         """If `newest` is about to replace the mirror's only checkpoint, an older one goes up first."""
@@ -186,9 +192,6 @@ class MirrorUpdater:
         self.latest = uploaded if path == newest else self.latest
         earlier = "" if path == newest else "the earlier "
         log.info(f"Mirrored {earlier}step {uploaded.step} to {target} in {uploaded.seconds:.2f} s")
-        if self._owner and not self._owner.has_saved:
-            self._mirror.write_owner(owner := self._owner.model_copy(update={"has_saved": True}))
-            self._owner = owner
         return True
 
     def _upload_export(self, folder: Path, target: RemotePath, through: int) -> None:

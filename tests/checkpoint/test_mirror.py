@@ -167,7 +167,7 @@ def test_it_trains_on_through_an_outage_and_catches_up(mirrored, s3, reference):
     config, during = mirrored("checkpoint.keep=1", "checkpoint.background=false"), []
 
     def go_down(run):
-        wait_for(lambda: complete_steps(s3) == [2])
+        wait_for(lambda: "Mirrored step 2" in log_of(config))
         s3.stop()
 
     def come_back(run):
@@ -216,6 +216,7 @@ def test_a_flipped_bit_in_the_mirror_falls_back_to_the_checkpoint_before(mirrore
     assert complete_steps(s3) == [10, 12]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_is_damaged_on_the_disk_never_replaces_a_good_one(mirrored, s3, reference):
     config = mirrored("checkpoint.keep=1")
     train(mirrored("checkpoint.keep=1", "run.stop_after_step=2"))
@@ -259,6 +260,7 @@ def test_rotation_spares_the_checkpoint_that_is_going_up(mirrored, s3):
     assert saved_steps(config) == complete_steps(s3) == [12]
 
 
+@pytest.mark.slow
 def test_an_old_disk_resumes_from_the_newer_mirror_and_never_sets_it_back(mirrored, s3, reference, tmp_path):
     train(config := mirrored("run.stop_after_step=2"))
     shutil.copytree(config.run.dir, tmp_path / "old")
@@ -274,6 +276,7 @@ def test_an_old_disk_resumes_from_the_newer_mirror_and_never_sets_it_back(mirror
     assert_same_run(old, reference)
 
 
+@pytest.mark.slow
 def test_a_rollback_reaches_a_checkpoint_that_only_the_mirror_has(mirrored, s3, tiny):
     settings = (ROLLBACK, "checkpoint.every=3", "checkpoint.keep=1")
     train(expected := tiny("expected", *STEPS, *settings), callbacks=[spike_after(7)])
@@ -286,6 +289,7 @@ def test_a_rollback_reaches_a_checkpoint_that_only_the_mirror_has(mirrored, s3, 
     assert_same_run(config, expected)
 
 
+@pytest.mark.slow
 def test_checkpoints_that_a_rollback_has_undone_leave_the_mirror(mirrored, s3, tiny):
     settings = (ROLLBACK, "checkpoint.keep=null", "checkpoint.every=null", "checkpoint.keep_steps=[4, 7]")
     train(mirrored(*settings, "run.stop_after_step=6"))
@@ -313,9 +317,13 @@ def test_the_mirror_of_another_run_is_refused_and_left_alone(mirrored, s3, tiny)
 
 
 def test_a_job_stops_writing_to_a_mirror_that_another_has_taken_over(mirrored, s3):
+    def read_owner():
+        return s3.client.get_object(Bucket=s3.url.removeprefix("s3://"), Key="run/mirror.json")["Body"].read()
+
     def take_over(run):
         wait_for(lambda: "Mirrored step 2" in log_of(config))
-        owner = json.loads(s3.objects(f"{s3.url}/run")["mirror.json"])
+        wait_for(lambda: json.loads(read_owner())["has_saved"])
+        owner = json.loads(read_owner())
         s3.put(f"{s3.url}/run/mirror.json", json.dumps(owner | {"job": "another"}).encode())
 
     train(config := mirrored("checkpoint.background=false"), callbacks=[At(3, take_over)])
@@ -355,6 +363,7 @@ def test_a_folder_on_another_disk_serves_as_a_mirror(tiny, reference, tmp_path):
     torch.testing.assert_close(saved_tensors(tmp_path / "other disk/run"), saved_tensors(reference.run.dir))
 
 
+@pytest.mark.slow
 def test_each_node_uploads_a_share_and_each_rank_fetches_only_its_own(mirrored, s3, tiny):
     settings = ("train.deepspeed=zero2", "model.config.intermediate_size=3001", "checkpoint.milestones=null")
     settings += ("train.duration=4", "eval.every=null")
@@ -389,6 +398,7 @@ def test_each_node_uploads_a_share_and_each_rank_fetches_only_its_own(mirrored, 
     assert_same_run(config, expected)
 
 
+@pytest.mark.slow
 def test_each_trial_of_a_sweep_has_a_mirror_of_its_own(mirrored, s3, started_trials, tmp_path):
     (file := tmp_path / "run.yaml").write_text(dump_config(mirrored("train.duration=2", "checkpoint.milestones=null")))
     pretrain("sweep", file, "--vary=run.seed=[1, 2]")
@@ -405,6 +415,7 @@ def test_a_mirror_that_has_lost_its_checkpoints_is_not_taken_for_a_new_run(tiny,
         train(config)
 
 
+@pytest.mark.slow
 def test_a_download_of_a_mirror_is_a_run_and_a_folder_mirror_keeps_an_earlier_final(tiny, tmp_path):
     def config_of(steps):
         return tiny("run", f"checkpoint.mirror={tmp_path / 'mirror'}", f"train.duration={steps}")
@@ -434,6 +445,7 @@ def test_another_corpus_is_another_run_before_the_first_save(mirrored, tmp_path)
     train(mirrored(), callbacks=[At(1, second_job)])
 
 
+@pytest.mark.slow
 def test_what_a_rollback_undoes_never_stays_in_the_mirror_or_returns_from_an_old_disk(mirrored, s3, tiny, tmp_path):
     settings = (ROLLBACK, "checkpoint={every: 3, keep: null, milestones: [6], background: false}")
     train(expected := tiny("expected", *STEPS, *settings), callbacks=[spike_after(7)])

@@ -147,7 +147,8 @@ def test_deepspeeds_frozen_weights_and_shuffled_partitions_arrive(switch, stage,
     assert "2 ranks wrote" in refusal("import", folder, *switch.arguments, f"run.dir={switch.folder / 'other'}")
 
 
-@pytest.mark.parametrize("trainer", [with_trainer_on_zero, matrix(with_accelerate_on_zero)])
+@pytest.mark.slow
+@pytest.mark.parametrize("trainer", [with_trainer_on_zero, with_accelerate_on_zero])
 def test_zero_inside_the_trainer_and_inside_accelerate_is_found(switch, trainer):
     folder = switch.saved_by(trainer, ranks=2)
     pretrain("import", folder, *switch.arguments)
@@ -158,6 +159,7 @@ def test_zero_inside_the_trainer_and_inside_accelerate_is_found(switch, trainer)
     assert "mp_rank_00_model_states.pt" in refusal("import", folder, *switch.arguments, f"run.dir={folder / 'run'}")
 
 
+@pytest.mark.slow
 def test_experts_that_save_pretrained_stores_apart_are_joined(switch):
     sizes = {"hidden_size": 16, "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2}
     switch = switch.of_family(
@@ -251,6 +253,7 @@ def test_a_config_is_corrected_by_importing_again(switch, of_trainer):
     assert train(switch.config())[-1]["train/tokens"] == 6 * 6 * 24
 
 
+@pytest.mark.slow
 def test_a_schedule_that_is_one_step_behind_is_the_same_curve(switch):
     folder, _ = switch.saved_by(with_trainer, lr_scheduler_type="linear")
     _, _, err = call(["import", folder, *switch.arguments, "schedule={name: linear, warmup: 0, min_lr_ratio: 0}"])

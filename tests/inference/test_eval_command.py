@@ -165,7 +165,7 @@ def test_the_harness_scores_a_local_task(trained, task, tmp_path, kind):
 
 def test_tasks_without_the_extra_say_how_to_install_it(trained, monkeypatch):
     monkeypatch.setitem(sys.modules, "lm_eval.tasks", None)
-    assert '".[harness]"' in refusal("eval", trained("plain").run.dir, "--tasks", "hellaswag")
+    assert "pip install lm-eval" in refusal("eval", trained("plain").run.dir, "--tasks", "hellaswag")
 
 
 def test_an_export_is_scored_with_the_isolation_that_auto_chose_for_its_run(tiny):
