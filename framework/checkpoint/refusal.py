@@ -35,10 +35,12 @@ def refuse(point: ResumePoint, config: Config, causes: Sequence[Cause]) -> None:
     if causes:
         assert point.checkpoint is not None
         if point.is_own and point.checkpoint.is_imported:
-            lines = [f"{point.checkpoint.path} was imported with another config:", *(each.text for each in causes)]
-            raise UserError("\n  ".join(lines) + "\nRun `pretrain import` again, with this one.")
-        lines = [f"Cannot resume from {point.checkpoint.path}, because these changed:", *(each.text for each in causes)]
-        raise UserError("\n  ".join(lines) + "\n" + _advice(point, config, causes))
+            heading = f"{point.checkpoint.path} was imported with another config:"
+            advice = "Run `pretrain import` again, with this one."
+        else:
+            heading = f"Cannot resume from {point.checkpoint.path}, because these changed:"
+            advice = _advice(point, config, causes)
+        raise UserError("\n  ".join([heading, *(each.text for each in causes)]) + "\n" + advice)
 
 
 def _advice(point: ResumePoint, config: Config, causes: Sequence[Cause]) -> str:

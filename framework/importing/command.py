@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from framework.checkpoint.export import describe_model
+from framework.checkpoint.export import ADAPTER_CONFIG, describe_model
 from framework.checkpoint.manifest import MANIFEST, checkpoints_in, name_of
 from framework.checkpoint.resume_point import ResumePoint, record_hub_commits
 from framework.checkpoint.state import BEHAVIOUR_VERSION, State
@@ -86,7 +86,7 @@ def _find_files(folder: Path) -> Path:
     """The folder of ZeRO's files, or else the optimizer's file."""
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. Name a checkpoint's, such as output/checkpoint-500.")
-    if exists(folder / "adapter_config.json"):
+    if exists(folder / ADAPTER_CONFIG):
         raise UserError(f"{folder} holds an adapter. Merge it, and name the result in model.pretrained.")
     if found := zero_folder(folder) or next(filter(exists, (folder / name for name in OPTIMIZER_FILES)), None):
         return found

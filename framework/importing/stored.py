@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_map_only
 from framework.checkpoint.rank_file import read_header
 from framework.checkpoint.tensors import DTYPES_BY_NAME, bytes_of
 from framework.errors import UserError, first_line
-from framework.storage.retry import is_transient, retry
+from framework.storage.retry import retry
 
 CHUNK_VALUES = 2**22
 ALLOWED_CLASSES = (
@@ -132,8 +132,6 @@ def open_pickle(path: Path) -> dict[str, Any]:
         struct.error,
         zipfile.BadZipFile,
     ) as error:
-        if is_transient(error):
-            raise
         raise UserError(f"Cannot read {path} as a file of torch.save: {first_line(error)}") from None
     finally:
         serialization.clear_safe_globals()

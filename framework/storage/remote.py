@@ -160,10 +160,8 @@ def remote_path(text: str, name: str) -> RemotePath:
     return RemotePath(text.rstrip("/") if is_url(text) else f"file://{os.path.abspath(os.path.expanduser(text))}")
 
 
-def locate(text: str | Location, name: str = "RUN_DIR") -> Location:
-    if isinstance(text, RemotePath):
-        return text
-    return remote_path(str(text), name) if is_url(text) else local_path(text, name)
+def locate(text: str | Path) -> Location:
+    return remote_path(str(text), "RUN_DIR") if is_url(text) else local_path(text, "RUN_DIR")
 
 
 def local_copy(folder: RemotePath, names: Iterable[str]) -> Path:

@@ -76,7 +76,8 @@ class Checkpointer:
             paths: list[Any] = checkpoints_in(self._run.folder.checkpoints)
             if self._mirroring and not any(step_of(path) < before for path in paths):  # The disk is new.
                 paths = self._mirroring.mirror.candidates(paths, self._run.state)
-            return [path for path in paths if step_of(path) <= step_of(rollback_target(paths, before))]
+            target = step_of(rollback_target(paths, before)) if paths else 0
+            return [path for path in paths if step_of(path) <= target]
 
         self._load_newest_of(self._world.run_on_rank0(candidates))
         self._world.run_on_rank0(lambda: self._retention.delete_after(self._run.step))

@@ -110,6 +110,6 @@ def test_milestones_that_only_the_mirror_has_go_up_too(hub, s3, tiny, tmp_path, 
 def test_a_mistake_is_named_before_anything_is_exported(hub, run, monkeypatch):
     assert "need --push" in refusal("export", run.run.dir, "--revision=v1")
     assert "--push takes ORG/NAME" in refusal("export", run.run.dir, "--push=a/b/c")
-    monkeypatch.setenv("HF_TOKEN", "hf_anotherMadeUpToken")
+    monkeypatch.setenv("HF_TOKEN", "unknown-to-the-hub")
     message = refusal("export", run.run.dir, "--push=lab/tiny")
-    assert ("Set HF_TOKEN" in message, "hf_another" in message, hub.repos) == (True, False, {})
+    assert ("Set HF_TOKEN" in message, "unknown-to" in message, hub.repos) == (True, False, {})

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from flask import Flask, abort, request
 from werkzeug.serving import make_server
 
-TOKEN = "hf_madeUpTokenOfTheTests0123456789abcd"
+TOKEN = "made-up-token"
 SIGNATURE = "made-up-signature"
 
 
