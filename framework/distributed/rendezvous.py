@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from framework.distributed.environment import Launch
+from framework.distributed.flight_recorder import DUMP_KEY
 from framework.errors import RunError, UserError, first_line
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,8 @@ def rendezvous(launch: Launch, on_gpu: bool = False) -> dist.Store:
         server = dist.TCPStore(
             launch.address, launch.port, is_master=serves, timeout=_TIMEOUT, wait_for_workers=False, multi_tenant=True
         )
+        if launch.rank == 0:  # torchrun's store outlasts an attempt that hung.
+            server.delete_key(DUMP_KEY)
         store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", server)
         _register_and_wait(store, RankInfo(launch.rank, launch.size, socket.gethostname(), _on_loopback(), on_gpu))
     except (dist.DistError, TimeoutError) as error:

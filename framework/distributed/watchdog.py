@@ -1,16 +1,21 @@
-"""Ends a process that hangs. A collective's own timeout cannot, as one limit would have to serve every kind of work."""
+"""Ends a process that hangs. Each kind of work has its own time limit."""
 
+import faulthandler
 import logging
+import math
 import os
+import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Self
+from typing import IO, Self, cast
 
 from framework.config.schema import RunConfig
+from framework.distributed import flight_recorder, sentinel
+from framework.distributed.world import World
 from framework.threads import in_background
 
 log = logging.getLogger(__name__)
@@ -18,6 +23,8 @@ log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.25
 _POLL_SECONDS = 0.5
 _GRACE_SECONDS = 60
+_HEAD_START_SECONDS = 2
+"""The watchdog's thread ends a job before the sentinel does, since it can also write to the log."""
 _WORKING, _DONE, _FAILED = range(3)
 
 
@@ -29,17 +36,26 @@ class _Timer:
 
 
 class Watchdog:
-    """`all_reduce_max` runs in a background thread, on a group of its own, to check that the other ranks are alive."""
+    """Making one is a collective call. A thread with a group of its own checks that the other ranks are alive."""
 
-    def __init__(self, config: RunConfig, all_reduce_max: Callable[[int], int] | None) -> None:
-        self._config, self._all_reduce_max = config, all_reduce_max
+    def __init__(self, config: RunConfig, world: World) -> None:
+        self._config, self._rank = config, world.rank
+        self._all_reduce_max = world.for_thread("watchdog").all_reduce_max if world.size > 1 else None
+        self._dump = (
+            flight_recorder.dump_command(world.launch) if world.size > 1 and world.device.type == "cuda" else []
+        )
         self._work: _Timer | None = None
         self._waiting: _Timer | None = None
-        self._closing, self._closed = threading.Event(), threading.Event()
+        self._closing, self._closed, self._telling = threading.Event(), threading.Event(), threading.Lock()
         self._state = _WORKING
         self._main_thread = threading.get_ident()
 
     def __enter__(self) -> Self:
+        faulthandler.register(sentinel.STACK_SIGNAL, file=2, chain=True)
+        command = [sys.executable, "-I", "-S", sentinel.__file__, str(os.getpid()), str(self._rank), *self._dump]
+        self._sentinel = subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+        self._to_sentinel = cast(IO[bytes], self._sentinel.stdin)
+        os.set_blocking(self._to_sentinel.fileno(), False)
         in_background(self._watch)
         self._polling = in_background(self._poll_ranks)
         return self
@@ -49,16 +65,27 @@ class Watchdog:
         self._closing.set()
         self._polling.result()
         self._closed.set()
+        self._sentinel.kill()
+        self._sentinel.communicate()
+        faulthandler.unregister(sentinel.STACK_SIGNAL)
 
     @contextmanager
     def timing(self, name: str, *, slow: bool = True) -> Iterator[None]:
         """Put a timeout on some work. The timer of the enclosing work is paused meanwhile."""
         key = "io_timeout" if slow else "step_timeout"
         outer, self._work = self._work, _Timer(name, key, getattr(self._config, key).seconds)
+        self._tell_sentinel()
         try:
             yield
         finally:
             self._work = outer
+            self._tell_sentinel()
+
+    def _tell_sentinel(self) -> None:
+        """Say after how long a silence it is to end this process. If it is gone, the thread watches alone."""
+        with self._telling, suppress(OSError, ValueError):
+            seconds = min((timer.seconds_left for timer in (self._work, self._waiting) if timer), default=math.inf)
+            self._to_sentinel.write(f"{seconds + _HEAD_START_SECONDS}\n".encode())
 
     def _poll_ranks(self) -> None:
         """Find a dead or frozen rank within `step_timeout`, even during work that has the longer `io_timeout`."""
@@ -76,6 +103,7 @@ class Watchdog:
     def _watch(self) -> None:
         # This counts ticks and reads no clock, so that time in which the whole job was suspended does not count.
         while not self._closed.wait(_TICK_SECONDS):
+            self._tell_sentinel()
             for work in filter(None, [self._work, self._waiting]):
                 work.seconds_left -= _TICK_SECONDS
                 if work.seconds_left < 0:
@@ -86,4 +114,8 @@ class Watchdog:
         log.error("This rank was waiting at:\n%s", stack, extra={"file_only": True})
         late = f"{work.name} took longer than run.{work.key} ({getattr(self._config, work.key)}). A rank may be frozen."
         log.error(late if work.name else "Another rank has died")
+        with suppress(OSError):
+            if self._dump and work.name:
+                self._sentinel.kill()
+                subprocess.run(self._dump, check=False)
         os._exit(1)

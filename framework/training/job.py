@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
-import torch
-
 from framework.checkpoint.retention import clear_drafts
 from framework.cluster import lease
 from framework.cluster.stop_cause import StopCause
 from framework.config import Config, dump_config
+from framework.distributed import flight_recorder
 from framework.distributed.environment import read_launch
 from framework.distributed.watchdog import Watchdog
 from framework.distributed.world import World
@@ -26,6 +25,7 @@ from framework.storage import hub
 from framework.storage.files import entries, exists, fenced
 from framework.storage.retry import io_failure
 from framework.storage.run_folder import RunFolder
+from framework.training.out_of_memory import is_out_of_memory, out_of_memory
 from framework.user_code import importing_once
 
 log = logging.getLogger(__name__)
@@ -70,14 +70,14 @@ def open_job(config: Config, accelerator: Any) -> Iterator[Job]:
     folder = RunFolder(config.run.dir)
     started, launch = time.perf_counter(), read_launch(config.run.dir)
     log_to_console(launch.rank)
+    flight_recorder.write_records_in(config.log_dir / "logs")
     world = World.join(launch, adopt_accelerator(accelerator))
     log_to_console(world.rank)
     with ExitStack() as outer:
         outer.enter_context(hub.pinning())
         outer.enter_context(importing_once())
         outer.enter_context(compute_settings(config.train, world.device, world.local_size))
-        heartbeat = world.for_thread("watchdog").all_reduce_max if world.size > 1 else None
-        watchdog = outer.enter_context(Watchdog(config.run, heartbeat))
+        watchdog = outer.enter_context(Watchdog(config.run, world))
         _check_same_config(config, world)
         token = world.run_on_rank0(lambda: _take_folder(folder, outer))
         world.run_on_all(lambda: _check_shared(folder, token, world))
@@ -137,12 +137,8 @@ def _explained(error: Exception, config: Config) -> Failure | None:
     """A message with advice, for the failures that a traceback would not help with."""
     if isinstance(error, Failure):
         return error
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-        return UserError(
-            "Out of memory. In this order: lower train.micro_batch_size, set model.gradient_checkpointing=true, move "
-            "train.deepspeed up (zero2, zero3, zero3_offload), raise parallel.sequence. `pretrain plan` shows what "
-            f"fits. ({first_line(error)})"
-        )
+    if is_out_of_memory(error):
+        return out_of_memory(error)
     if config.parallel.uses_fsdp and "mixed torch.Tensor and DTensor" in str(error):
         return UserError(
             "FSDP2 gathers a block's weights only while that block is called, and the model or a callback uses them "

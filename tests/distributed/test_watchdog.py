@@ -1,9 +1,11 @@
 """A job with a dead, frozen or stuck rank ends, and one that is only slow does not."""
 
+import ctypes
 import os
 import signal
 import time
 
+import psutil
 import pytest
 from ranks import Exited, Ranks, on_ranks, wait_for
 from runs import ENDLESS, At, is_training, last_step, log_of
@@ -32,6 +34,26 @@ def test_a_rank_that_is_alive_but_stuck_ends_the_job(tiny):
     with pytest.raises((Exited, RunError)):
         on_ranks(2, lambda: last_step(config, At(3, lambda _: time.sleep(600), rank=1)), timeout=60)
     assert "Step 3 took longer" in log_of(config) + (config.run.dir / "logs/rank-00001.log").read_text()
+
+
+def test_a_process_that_hangs_with_the_gil_ends(tiny):
+    config = tiny("run", "run.step_timeout=1 s")
+    with Ranks(1, lambda: last_step(config, At(3, lambda _: ctypes.PyDLL(None).sleep(600)))) as ranks:
+        assert ranks.outcome(0, timeout=60).status == -signal.SIGVTALRM
+
+
+@pytest.mark.parametrize("whole_job", [False, True])
+def test_time_in_which_a_job_is_suspended_does_not_count(tiny, whole_job):
+    config = tiny("run", *ENDLESS, "run.step_timeout=2 s")
+    with Ranks(1, lambda: last_step(config)) as ranks:
+        wait_for(is_training(config))
+        rank = psutil.Process(ranks.processes[0].pid)
+        suspended = [rank, *(rank.children() if whole_job else [])]
+        for number, seconds in ((signal.SIGSTOP, 6), (signal.SIGCONT, 1), (signal.SIGTERM, 0)):
+            for process in suspended:
+                process.send_signal(number)
+            time.sleep(seconds)
+        assert ranks.outcome(0, timeout=60) > 1
 
 
 @pytest.mark.slow
