@@ -28,3 +28,8 @@ def choose_isolation(
         raise UserError(f"data.isolate_documents is true, but {obstacle}. Set it to auto.")
     log.info("Documents are not isolated, because %s", obstacle)
     return False
+
+
+def has_padded_rows(data: DataConfig, isolated: bool) -> bool:
+    """Whether most rows end in padding. Examples share a row only if they are isolated."""
+    return not data.packing or (not isolated and any(source.has_examples for source in data.sources))

@@ -13,7 +13,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from framework.data.batch import Batch
-from framework.engine.devices import exact_matmuls
+from framework.engine.matmuls import exact_matmuls
 from framework.errors import first_line
 from framework.model.building.builder import ModelBuilder
 from framework.model.building.placement import Placement

@@ -29,6 +29,7 @@ from framework.logs import log_to_console
 from framework.model.structure import without_weights
 from framework.model.tokenizer import build_tokenizer, stand_in_tokenizer
 from framework.planning.host_memory import checkpoint_bytes, node_bytes
+from framework.planning.plan import foresee
 from framework.storage import hub
 from framework.training.spec import RunSpec
 
@@ -57,8 +58,7 @@ def examine(config: Config) -> Diagnosis:
     world = World.join(launch)
     with ExitStack() as stack:
         stack.enter_context(compute_settings(config.train, world.device, world.local_size))
-        heartbeat = world.for_thread("watchdog").all_reduce_max if world.size > 1 else None
-        timing = partial(stack.enter_context(Watchdog(config.run, heartbeat)).timing, slow=False)
+        timing = partial(stack.enter_context(Watchdog(config.run, world)).timing, slow=False)
         diagnosis = Diagnosis(world, world.all_gather(_facts(world)))
         found = diagnosis.findings
         found += machine.check_versions([each["versions"] for each in diagnosis.ranks])
@@ -101,6 +101,8 @@ def _check_inputs(config: Config, world: World, found: list[Finding]) -> RunSpec
     found += differences
     found += check_run_folder(config, world, spec and checkpoint_bytes(config, spec.cost, spec.engine))
     found += check_tokens(point.as_begun(config), tokenizer, world)
+    if spec and not any(finding.is_problem for finding in found):
+        spec = spec.as_it_runs(**world.run_on_rank0(lambda: foresee(spec, tokenizer, [])[1]))
     found += machine.check_limits(world, spec and node_bytes(spec, world.local_size, world.device.type))
     return spec
 

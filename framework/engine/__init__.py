@@ -73,6 +73,7 @@ def _zero_engine(world: World, config: EngineConfig) -> type[Engine]:
     suppress_log("DeepSpeed", "ZeRO with an untested optimizer")  # Muon, which our own tests run at each stage.
     # DeepSpeed's own calls cause these warnings.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
     world.connect()
     return Zero3Engine if config.sharding.stage == 3 else ZeroEngine
 

@@ -1,7 +1,7 @@
 """Choosing how a run computes on its hardware: the engine, the precision and the micro-batch."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -25,6 +25,8 @@ class EngineConfig:
     precision: str
     micro_batch: int
     accumulation: int
+    is_stated: bool
+    """Whether the config or DeepSpeed's JSON gives the micro-batch."""
     memory: Memory
     """The estimate for one rank."""
     fits: bool
@@ -58,26 +60,26 @@ class EngineConfig:
                 "train.deepspeed is set, but your Accelerator has no DeepSpeed plugin. Pass no Accelerator."
             )
         precision = choose_precision(config.train.precision, hardware, zero, accelerator)
-        # Under DDP, fp16 is left to autocast, which knows what overflows in it. So was bf16 in release 1.
-        autocasts = not sharding.is_partitioned and (precision == "fp16" or config.model.legacy)
-        memory = MemoryModel(cost, sharding, precision != "fp32", config.model.gradient_checkpointing)
-        fitting = memory.micro_batches(rows, hardware.capacity)
-        micro_batch = choose_micro_batch(config, zero, rows, fitting, saved)
-        filled = zero.filled(config, precision, micro_batch, sharding, cost) if zero else None
+        stated, memory = _stated_micro_batch(config, zero, rows), _memory_model(config, cost, sharding, precision)
+        fit = _fit(memory, rows, hardware.capacity, stated, saved)
+        filled = zero.filled(config, precision, fit["micro_batch"], sharding, cost) if zero else None
         return cls(
             sharding,
             precision,
-            micro_batch,
-            accumulation=rows // micro_batch,
-            memory=memory.of_step(micro_batch),
-            fits=micro_batch in fitting,
+            **fit,
+            is_stated=bool(stated),
             max_grad_norm=config.optimizer.max_grad_norm,
             loss_scale=(zero.loss_scale if zero else LossScale()) if precision == "fp16" else None,
             # DeepSpeed's stage 0 has no fp32 master weights in bf16, so Accelerate does that work alone.
             zero=filled if sharding.stage else None,
-            working_dtype=torch.float32 if autocasts else DTYPES[precision],
+            working_dtype=torch.float32 if memory.autocast else DTYPES[precision],
             notes=filled.notes if filled else fsdp_notes(),
         )
+
+    def fitted(self, config: Config, cost: Cost, capacity: float, saved: int | None) -> Self:
+        """With the micro-batch that suits another `cost`. `zero` stays, since the engines count micro-batches."""
+        memory, stated = _memory_model(config, cost, self.sharding, self.precision), self.is_stated * self.micro_batch
+        return replace(self, **_fit(memory, self.micro_batch * self.accumulation, capacity, stated, saved))
 
     @property
     def dims(self) -> ParallelDims:
@@ -111,10 +113,21 @@ def choose_precision(wanted: str, hardware: Hardware, zero: ZeroConfig | None = 
     return "fp32" if hardware.device != "cuda" else "bf16" if hardware.bf16 else "fp16"
 
 
-def choose_micro_batch(
-    config: Config, zero: ZeroConfig | None, rows: int, fitting: list[int], saved: int | None
-) -> int:
-    """The size that the config or DeepSpeed's JSON states. Otherwise the saved one or the largest that fits."""
+def _memory_model(config: Config, cost: Cost, sharding: Sharding, precision: str) -> MemoryModel:
+    half = precision != "fp32"
+    # Under DDP, fp16 is left to autocast, which knows what overflows in it. So was bf16 in release 1.
+    autocast = half and not sharding.is_partitioned and (precision == "fp16" or config.model.legacy)
+    return MemoryModel(cost, sharding, half, config.model.gradient_checkpointing, autocast)
+
+
+def _fit(memory: MemoryModel, rows: int, capacity: float, stated: int | None, saved: int | None) -> dict[str, Any]:
+    """The fields that follow from the micro-batch: the stated one, or else the saved one or the largest that fits."""
+    fitting = memory.micro_batches(rows, capacity)
+    size = stated or (saved if saved in fitting else max(fitting, default=1))
+    return {"micro_batch": size, "accumulation": rows // size, "memory": memory.of_step(size), "fits": size in fitting}
+
+
+def _stated_micro_batch(config: Config, zero: ZeroConfig | None, rows: int) -> int | None:
     stated = config.train.micro_batch_size
     size = (zero.micro_batch(rows) if zero else None) if stated == "auto" else stated
     if size and rows % size:
@@ -123,4 +136,4 @@ def choose_micro_batch(
             f"{key} is {size}, which does not divide each rank's {rows} sequences "
             f"of the {config.train.global_batch_size} in train.global_batch_size. Set it to auto."
         )
-    return size or (saved if saved in fitting else max(fitting, default=1))
+    return size

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -14,8 +14,8 @@ import torch
 
 from framework.config.train import TrainConfig
 from framework.distributed.world import World
+from framework.engine.matmuls import fast_matmuls
 from framework.logs import counted
-from framework.model.loss.cross_entropy import matmul
 
 log = logging.getLogger(__name__)
 
@@ -70,10 +70,11 @@ def matmul_flops(device: torch.device, dtype: torch.dtype, seconds: float = 0.05
     side = 4096 if device.type == "cuda" else 512
     matrix = torch.full((side, side), 1 / side, device=device, dtype=dtype)
     times: list[float] = []
-    while sum(times[1:]) < seconds:
-        with Stopwatch(device) as watch:
-            matmul(matrix, matrix.T)
-        times.append(watch.seconds)
+    with fast_matmuls(device) if device.type == "cpu" else nullcontext():
+        while sum(times[1:]) < seconds:
+            with Stopwatch(device) as watch:
+                torch.mm(matrix, matrix.T)
+            times.append(watch.seconds)
     return 2 * side**3 / min(times)
 
 
@@ -125,17 +126,6 @@ def host_memory() -> int:
 
 
 @contextmanager
-def exact_matmuls() -> Iterator[None]:
-    """Within this, fp32 does not mean TF32."""
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)
-
-
-@contextmanager
 def host_threads_for_offload(world: World) -> Iterator[None]:
     """Give each rank its share of the cores for the optimizer. This is a collective call.
 
@@ -154,15 +144,13 @@ def host_threads_for_offload(world: World) -> Iterator[None]:
 
 @contextmanager
 def compute_settings(config: TrainConfig, device: torch.device, ranks_on_host: int) -> Iterator[None]:
-    """Set the threads, TF32 and determinism for a job, and restore them after it."""
+    """Set the threads, the matmuls' kernels and determinism for a job, and restore them after it."""
     os.environ.setdefault("DS_ACCELERATOR", device.type)  # DeepSpeed reads it when it is first imported.
     with ExitStack() as undo:
         if device.type == "cpu" and ranks_on_host > 1 and "OMP_NUM_THREADS" not in os.environ:
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(max(1, torch.get_num_threads() // ranks_on_host))
-        if device.type == "cuda":
-            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision("high" if config.tf32 else "highest")
+        undo.enter_context(fast_matmuls(device, tf32=config.tf32))
         # On CPU the deterministic kernels cost next to nothing, and experts' scattered sums need them.
         if (config.deterministic or device.type == "cpu") and not torch.are_deterministic_algorithms_enabled():
             os.environ["FLASH_ATTENTION_DETERMINISTIC"] = "1"

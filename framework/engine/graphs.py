@@ -4,6 +4,7 @@ A replay runs no Python. So the inputs are copied into fixed tensors, and a mode
 shown that it does nothing on the host. On CPU all of this runs too, except that a replay calls the model again.
 """
 
+import gc
 import logging
 import warnings
 from collections.abc import Callable, Hashable, Iterator
@@ -76,7 +77,9 @@ class GraphRunner:
 
     def release(self) -> None:
         """Free the graphs' memory. They are recorded again when they are needed."""
-        self._graphs, self._pool = {}, None
+        had_memory, self._graphs, self._pool = self._pool is not None, {}, None
+        if had_memory:  # While a cycle of references keeps one graph alive, torch keeps all of their memory.
+            gc.collect()
 
     def _graph_for(self, micro: MicroBatch, weight: float, first: bool) -> _Graph | None:
         if first and self._settings != self._read_settings():  # A callback has changed the model.

@@ -18,13 +18,13 @@ from framework.data.batch import IGNORE, Batch
 from framework.distributed.parallel_dims import ParallelDims
 from framework.distributed.region import Region
 from framework.distributed.world import World
-from framework.engine.devices import exact_matmuls
+from framework.engine.matmuls import exact_matmuls
 from framework.engine.sharded_model import ShardedModel
 from framework.errors import UserError, first_line
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import LossConfig, ModelWithLoss
-from framework.model.parallel.miniature import VOCABULARY, miniature
+from framework.model.parallel.miniature import VOCABULARY, try_in_miniature
 from framework.model.structure import accepts_keyword, context_of, has_experts
 
 log = logging.getLogger(__name__)
@@ -71,14 +71,12 @@ def _reference(
     """The whole miniature with its results, or else why there is none."""
     width = min(max(24, 4 * dims.sequence), context_of(meta_model) or 2**20) // dims.sequence * dims.sequence
     batch = _uneven_rows(width, seed)
-    for narrow in (True, False):
-        try:
-            model = miniature(meta_model, lora, seq_len=width, tensor=dims.tensor, narrow=narrow, seed=seed).to(device)
-            loss = _backward(model, batch, ParallelDims(), device)
-            return _Reference(model, batch, loss, _take_gradients(model))
-        except Exception as error:  # noqa: BLE001 - A family's sizes may depend on each other in any way.
-            obstacle = first_line(error)
-    return obstacle
+
+    def whole(model: nn.Module) -> _Reference:
+        loss = _backward(model.to(device), batch, ParallelDims(), device)
+        return _Reference(model, batch, loss, _take_gradients(model))
+
+    return try_in_miniature(whole, meta_model, lora, seq_len=width, tensor=dims.tensor, seed=seed)
 
 
 def _uneven_rows(width: int, seed: int) -> Batch:

@@ -22,6 +22,7 @@ from framework.distributed.world import World
 from framework.engine.config import choose_precision
 from framework.engine.devices import DTYPES
 from framework.engine.hardware import Hardware
+from framework.engine.matmuls import fast_matmuls
 from framework.errors import UserError
 from framework.inference.model_source import ModelSource
 from framework.model.building.architecture import has_tokenizer
@@ -101,14 +102,15 @@ def load(source: ModelSource, tokenizer: Any, builder: ModelBuilder) -> Iterator
     dtype = DTYPES[choose_precision(config.train.precision, Hardware.of_job(world))]
     attention = builder.choose_attention(world.device.type, dtype)
     model = builder.build(Placement(dtype), attention, will_be_overwritten=source.checkpoint is not None)
-    with torch.no_grad(), torch.autocast(world.device.type, dtype, enabled=dtype != torch.float32):
+    autocast = torch.autocast(world.device.type, dtype, enabled=dtype != torch.float32)
+    with torch.no_grad(), autocast, fast_matmuls(world.device):
         if source.checkpoint:
             _restore(model, source.checkpoint)
         elif (Path(source.files) / ADAPTER_CONFIG).exists():
             model = _adapted(model, Path(source.files))
         builder.stages.apply(model.to(world.device).eval(), -1)
         window = window_of(source, model)
-        trial = ProbeInputs(builder.tokens, window, world.device)
+        trial = ProbeInputs(builder.tokens, window, world.device, dtype)
         with closing(ModelWithLoss(model)) as module:
             module.configure(find_cross_entropy(module, trial, config.model))
             yield LoadedModel(module, tokenizer, trial, world, window)

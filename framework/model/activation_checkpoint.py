@@ -1,5 +1,7 @@
 """Recomputing each block's activations in the backward pass, to save memory."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -23,11 +25,35 @@ def checkpoint_activations(model: nn.Module, *, selective: bool = False) -> None
     if isinstance(model, PreTrainedModel) and model.supports_gradient_checkpointing:
         model.activation_checkpointing_enable(options)
         return
-    blocks = [block for _, block in blocks_of(model)]
+    blocks: list[Any] = [block for _, block in blocks_of(model)]
     if not blocks:
         raise UserError("model.gradient_checkpointing needs a model whose layers are in an nn.ModuleList")
-    for block in blocks:
-        block.forward = partial(checkpoint, block.forward, **options)
+    for block in blocks:  # As transformers' own blocks have it.
+        block._gradient_checkpointing_func = partial(checkpoint, **options)
+        block.forward = partial(_checkpointed, block, block.forward)
+
+
+def _checkpointed(block: Any, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    return block._gradient_checkpointing_func(partial(forward, **named), *arguments)
+
+
+def is_recomputed(block: nn.Module) -> bool:
+    return hasattr(block, "_gradient_checkpointing_func")
+
+
+@contextmanager
+def recomputing_with(block: Any, call: Callable[..., Any]) -> Iterator[None]:
+    """Within this, the block's checkpoint runs `call(forward, *arguments)`, in both passes.
+
+    A selective checkpoint is left as it is. It keeps single operators' results, which compiled code would overwrite.
+    """
+    own = block._gradient_checkpointing_func
+    if "context_fn" not in getattr(own, "keywords", {}):
+        block._gradient_checkpointing_func = lambda forward, *arguments: own(partial(call, forward), *arguments)
+    try:
+        yield
+    finally:
+        block._gradient_checkpointing_func = own
 
 
 def _keep_what_is_small_and_slow(_context: Any, operator: Any, *arguments: Any, **_: Any) -> CheckpointPolicy:

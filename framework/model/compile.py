@@ -1,10 +1,13 @@
-"""Whether to compile a model, and compiling its parts."""
+"""Whether to compile a model, compiling its parts, and counting what then really runs compiled."""
 
 import logging
 import os
 import shutil
+import subprocess
+import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,73 +16,124 @@ from unittest.mock import patch
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.utils.output_capturing import _active_collector
 
 from framework.config.schema import ModelConfig
-from framework.distributed.world import World
 from framework.errors import first_line
+from framework.model.activation_checkpoint import is_recomputed, recomputing_with
 from framework.model.structure import blocks_of
+from framework.model.torch_compat import random_states_among_tensors
 
 log = logging.getLogger(__name__)
 
 # One rank's FLOPs from which compiling repays itself: some ten minutes of training on CPU, and two on a GPU.
 _PAYS_FROM_FLOPS = {"cpu": 6e13, "cuda": 3e16}
+_graphs_run = 0
 
 
-def wants_compilation(config: ModelConfig, saved: bool | None, device: str, *, flops: float, padded: bool) -> bool:
-    """`saved` is the checkpoint's choice, and `flops` is one rank's work in the whole run.
-
-    `auto` does not compile `padded` rows, which are faster when trimmed. fp8 on a GPU is slow unless it is compiled.
-    """
+def reason_not_to_compile(
+    config: ModelConfig, saved: bool | None, device: str, *, flops: float, padded: bool
+) -> str | None:
+    """`saved` is the checkpoint's choice, and `flops` is one rank's work in the whole run."""
     if config.compile != "auto":
-        return config.compile
-    pays = flops > _PAYS_FROM_FLOPS[device] and not padded
-    return (pays if saved is None else saved) or (config.fp8 and device == "cuda")
+        return None if config.compile else "model.compile is false"
+    if saved or (config.fp8 and device == "cuda"):  # fp8 on a GPU is slow unless it is compiled.
+        return None
+    if padded:
+        return "padded rows are faster when trimmed"
+    if flops <= _PAYS_FROM_FLOPS[device]:
+        return "the run is too short to gain"
+    return None if saved is None else "the run began without it"
 
 
-def can_compile(world: World) -> bool:
-    """This is a collective call."""
-    if lacking := world.first_of(_missing_compiler(world.device)):
-        log.warning("The model is not compiled, and trains more slowly, because this machine lacks %s", lacking)
-    return not lacking
+def missing_compiler(device: str) -> str | None:
+    """What torch.compile lacks on this machine, for this type of device."""
+    from torch._inductor import cpp_builder, exc
+    from torch.utils._triton import has_triton
 
-
-def _missing_compiler(device: torch.device) -> str | None:
-    """What torch.compile lacks on this machine."""
-    if device.type == "cuda":
-        from torch.utils._triton import has_triton
-
+    if device == "cuda":
         if not has_triton():
             return "Triton"
-        return None if any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "clang")) else "a C compiler"
-    from torch._inductor import cpp_builder, exc
-
+        compiler = os.environ.get("CC") or shutil.which("gcc") or "clang"  # As Triton looks for it.
+    else:
+        try:
+            compiler = cpp_builder.get_cpp_compiler()
+        except exc.InvalidCxxCompiler as error:
+            return f"a C++ compiler ({first_line(error)})"
+    headers = [f"-I{sysconfig.get_path('include')}", "-include", "Python.h"]
     try:
-        cpp_builder.get_cpp_compiler()
-    except exc.InvalidCxxCompiler as error:
-        return f"a C++ compiler ({first_line(error)})"
+        subprocess.run([compiler, "-fsyntax-only", *headers, "-xc", os.devnull], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        return "a C compiler that finds Python's headers"
     return None
 
 
+def parts_to_compile(model: Any, *, whole: bool, norms: bool) -> list[nn.Module]:
+    """The blocks, and perhaps the `whole` decoder too. The `norms` around them each take a dozen passes if left out."""
+    blocks = [block for _, block in blocks_of(model)]
+    inside = {module for block in blocks for module in block.modules()}
+    outside = [m for m in model.modules() if norms and m not in inside and type(m).__name__.endswith("RMSNorm")]
+    return [*blocks, *outside, *([model.base_model] if whole else [])] if blocks else [model]
+
+
+@dataclass
+class Compilation:
+    """What has become of the compiled parts. torch runs a part as it is if it cannot compile it."""
+
+    limit: int
+    """How often one function may be compiled."""
+    graphs: dict[nn.Module, int] = field(default_factory=dict)
+    """How many compiled graphs each part ran in its latest call."""
+    broken: set[tuple[type, ...]] = field(default_factory=set)
+    """The kinds of part that do not trace as one graph, each as the classes of its modules."""
+    obstacle: str = "torch has passed them by"
+    """Why the last of those does not."""
+
+    def count(self, model: nn.Module) -> tuple[int, int]:
+        """How many blocks have run compiled code, their own or the decoder's, and how many have run at all."""
+        graphs = {module: count for part, count in self.graphs.items() for module in part.modules()}
+        blocks = [block for _, block in blocks_of(model)] or [model]
+        ran = [graphs[block] for block in blocks if block in graphs]
+        return sum(map(bool, ran)), len(ran)
+
+
 @contextmanager
-def compiled_forwards(parts: list[nn.Module], cache: Path) -> Iterator[None]:
-    """Parts of one class share a compilation."""
+def compiled_forwards(parts: list[nn.Module], cache: Path, *, one_width: bool = True) -> Iterator[Compilation]:
+    """Parts of one class share a compilation, unless they read a number of their own, such as their depth.
+
+    If rows have `one_width`, each part may be compiled for packed rows and for plain ones. Otherwise torch's limit
+    holds, after which new widths run as they are.
+    """
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     # torch's own place is in /tmp, which a requeued job does not find again.
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
+    compilation = Compilation(torch._dynamo.config.recompile_limit + 2 * len(parts) * one_width)
     with ExitStack() as stack:
         for part in parts:
             # Compiling the module's call would trace its hooks too, which are ZeRO-3's communication.
-            stack.enter_context(patch.object(part, "forward", _CompiledForward(part.forward)))
-        # A block that fails to compile runs as it is, with torch's warning. Under checkpointing it would not be
-        # compiled at all, since transformers sets a context variable in it, which the recomputation can do without.
-        lenient = {"suppress_errors": True, "skip_fwd_side_effects_in_bwd_under_checkpoint": True}
-        stack.enter_context(torch._dynamo.config.patch(lenient))
-        # A view of a weight that is kept for the backward pass would keep ZeRO-3 from freeing the weight.
-        stack.enter_context(torch._functorch.config.patch(recompute_views=True))
+            stack.enter_context(patch.object(part, "forward", _CompiledForward(part, parts, compilation)))
+        stack.enter_context(_compiler_settings(compilation.limit))
+        stack.enter_context(random_states_among_tensors())
         if F.linear is not torch._C._nn.linear:
             stack.enter_context(patch.object(F, "linear", _plain_when_traced(F.linear)))
+        yield compilation
+
+
+@contextmanager
+def _compiler_settings(limit: int) -> Iterator[None]:
+    with (
+        torch._dynamo.config.patch(
+            recompile_limit=limit,
+            suppress_errors=True,  # What fails to compile runs as it is, with torch's warning.
+            skip_fwd_side_effects_in_bwd_under_checkpoint=True,  # A recomputation need not collect outputs again.
+        ),
+        torch._functorch.config.patch(
+            recompute_views=True,  # A view of a weight that is kept would keep ZeRO-3 from freeing the weight.
+            graphsafe_rng_functionalization=False,  # It draws recomputed dropout from generators that we do not seed.
+        ),
+    ):
         yield
 
 
@@ -92,27 +146,89 @@ def _plain_when_traced(replacement: Callable[..., Tensor]) -> Callable[..., Tens
     return either
 
 
-def parts_to_compile(model: Any, *, whole: bool, norms: bool) -> list[nn.Module]:
-    """The `whole` decoder, or else its blocks. The `norms` around those each take a dozen passes if left out."""
-    if whole:
-        return [model.base_model]
-    blocks = [block for _, block in blocks_of(model)]
-    inside = {module for block in blocks for module in block.modules()}
-    outside = [m for m in model.modules() if norms and m not in inside and type(m).__name__.endswith("RMSNorm")]
-    return blocks + outside if blocks else [model]
-
-
 class _CompiledForward:
-    """Only training runs the compiled code, since other calls vary in their shapes."""
+    """Only training runs the compiled code, since other calls vary in their shapes.
 
-    def __init__(self, forward: Callable[..., Any]) -> None:
-        self.__wrapped__ = forward
-        # Kernels for static shapes do not depend on which shapes came first, which a resume would change.
-        self._compiled = torch.compile(forward, dynamic=False)
+    A part is one graph if it can be, since the compiler then recomputes no more than the backward pass needs.
+    """
+
+    def __init__(self, part: nn.Module, parts: list[nn.Module], compilation: Compilation) -> None:
+        self.__wrapped__, self._part, self._compilation = part.forward, part, compilation
+        self._kind = tuple(map(type, part.modules()))
+        self._holds_parts = not set(parts).isdisjoint(list(part.modules())[1:])
+        self._compiled, self._compiled_apply = _compile(part.forward), _compile(_apply)
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
-        return (self._compiled if torch.is_grad_enabled() else self.__wrapped__)(*arguments, **named)
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return self.__wrapped__(*arguments, **named)
+        before, result = _graphs_run, self._run(*arguments, **named)
+        if not (self._holds_parts and self._kind in self._compilation.broken):
+            self._compilation.graphs[self._part] = _graphs_run - before
+        return result
+
+    def _run(self, *arguments: Any, **named: Any) -> Any:
+        call = partial(self._call, _active_collector.get() or {})
+        if self._kind not in self._compilation.broken:
+            before = _graphs_run
+            try:
+                with torch._dynamo.error_on_graph_break(True):
+                    return call(self._compiled, *arguments, **named)
+            except Exception as error:  # The tracer's faults are of any class. One of the model's own comes again.
+                if _graphs_run > before:
+                    raise
+                self._compilation.broken.add(self._kind)
+                self._compilation.obstacle = f"torch cannot compile them whole ({first_line(error)})"
+        if self._holds_parts:
+            return self.__wrapped__(*arguments, **named)
+        if not is_recomputed(self._part):
+            return call(self._compiled, *arguments, **named)
+        # torch compiles nothing of a checkpoint that it cannot trace whole, so the graphs go inside the checkpoint.
+        with recomputing_with(self._part, partial(call, self._compiled_apply)):
+            return self.__wrapped__(*arguments, **named)
+
+    def _call(self, outputs: dict[str, Any], compiled: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+        # A recomputation runs in autograd's thread, and each thread has its own settings.
+        with _compiler_settings(self._compilation.limit), _collecting_apart(outputs):
+            return compiled(*arguments, **named)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model, such as a callback's average, must compute with its own weights."""
         return partial, (self.__wrapped__,)
+
+
+def _apply(forward: Callable[..., Any], *arguments: Any) -> Any:
+    return forward(*arguments)
+
+
+def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Kernels for static shapes do not depend on which shapes came first, which a resume would change."""
+    return torch.compile(function, dynamic=False, backend=_counting_inductor)
+
+
+def _counting_inductor(graph: Any, inputs: list[Any]) -> Callable[..., Any]:
+    compiled = torch._dynamo.lookup_backend("inductor")(graph, inputs)
+
+    def run(*arguments: Any) -> Any:
+        global _graphs_run
+        _graphs_run += 1
+        return compiled(*arguments)
+
+    return run
+
+
+@contextmanager
+def _collecting_apart(outputs: dict[str, Any]) -> Iterator[None]:
+    """Add what transformers' hooks collect in a compiled part, such as its router's logits, to `outputs`.
+
+    The hooks find their lists through a ContextVar, which cannot be traced, or else through a global. Each call gets
+    empty lists there, since the compiled code holds only for lists of one length.
+    """
+    # Hidden states are collected around the blocks, and not in them.
+    own: dict[str, list[Tensor]] = {key: [] for key in outputs if "hidden_states" not in key}
+    _active_collector.compiling, _active_collector.global_var = True, outputs | own
+    try:
+        yield
+    finally:
+        _active_collector.reset(None)
+    for key, values in own.items():
+        outputs[key] += values

@@ -1,5 +1,6 @@
 """A model's sizes and work, from its shapes alone. Estimates of memory, traffic and time start from these."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -18,6 +19,10 @@ _REUSE_DISTANCE = 10**9
 _SHARE_AN_INPUT = ("k_proj.weight", "v_proj.weight", "gate_proj.weight", "w3.weight")
 """These read the same values as another layer does."""
 _FOLLOW_A_GATE = ("down_proj", "down_proj.weight", "w2.weight")
+_JOIN_THE_HEADS = ("qkv_proj.weight", "query_key_value.weight", "Wqkv.weight")
+_HEAD_NORM = re.compile(r"(?<=\.)([qk])_(?:layer)?norm\.weight$")
+_SCAN_COPIES = 8
+"""Of each channel's value. One of them stands for the states, of which `model/mamba.py` keeps one for each chunk."""
 
 
 class Divisible(NamedTuple):
@@ -58,7 +63,13 @@ class BlockCost:
     matmul_values: Divisible
     """What its matmuls read and write. A compiled block keeps only these for its backward pass."""
     other_values: Divisible
-    """What its norms and activation functions keep beside them."""
+    """What its activation functions keep beside them."""
+    norm_values: Divisible
+    """What goes through norms that are written out in steps, which keep it once more, and also in fp32."""
+    backward_values: Divisible
+    """What its backward pass has beside those: two gradients of the widest matmul's size, and the adapters' own."""
+    scan_values: int
+    """What a state-space scan keeps, in fp32."""
     selected_values: int
     """What selective checkpointing keeps: the results of attention, and of the layers that do not widen."""
     split_layers: tuple[int, int]
@@ -83,15 +94,17 @@ class Cost:
     splits_heads: bool
     """Whether tensor parallelism divides those."""
     experts_per_token: int
+    scores: int
+    """A token's attention scores in one block, or 0 if a fused kernel never stores them."""
     score_bytes: int
-    """What each block keeps for a token where attention has no fused kernel."""
+    """What a block that is not compiled keeps for each of them."""
     has_mask: bool
-    """Whether packed documents are expected to need a mask."""
+    """Whether packed documents need a mask."""
     head_flops: int
     chunked: bool
-    """Whether the loss is expected to be chunked. Only a model with weights can be probed for that."""
+    """Whether the loss is chunked. This and `has_mask` are guesses until the model has been probed."""
     compiled: bool = False
-    """Whether the blocks are expected to be compiled, after which they keep less."""
+    """Whether the blocks are compiled, after which they keep less."""
 
     @classmethod
     def of(cls, meta_model: nn.Module, seq_len: int, config: Config | None = None, device: str | None = None) -> Self:
@@ -107,12 +120,16 @@ class Cost:
         styles = tensor_plan(meta_model) | expert_plan(meta_model) if has_plans else {}
         experts, parameters = getattr(shape, "num_experts_per_tok", None) or 1, dict(meta_model.named_parameters())
         names = parts_of(meta_model)
+        attention = 6 * _attention_width(shape, width) * seq_len  # Causal attention does half of the full square.
         blocks = [
-            _block_cost(block, {n: parameters[n] for n in names.get(name, [])}, styles, experts, width, seq_len)
+            _block_cost(block, {n: parameters[n] for n in names.get(name, [])}, styles, experts, width, attention)
             for name, block in blocks_of(meta_model)
         ]
         roles, single = parameter_roles(meta_model), {"matrix"} if config.optimizer.name == "muon" else set()
         sizes = [(_axis(styles.get(name)), p.numel(), roles.get(p)) for name, p in parameters.items()]
+        heads = max(layer_sizes(shape, "num_attention_heads"), default=0)
+        dropout = any(getattr(shape, key, None) for key in ("attention_dropout", "attn_pdrop"))
+        eager = "eager" in (config.model.attention, getattr(shape, "_attn_implementation", None))
         return cls(
             seq_len,
             device,
@@ -128,8 +145,9 @@ class Cost:
             attention_values=_attention_values(shape, width),
             splits_heads=splits_heads(styles),
             experts_per_token=experts,
-            score_bytes=seq_len * _bytes_per_key(shape, config.model.attention, device),
-            has_mask=isolates and device == "cpu" and bool(layer_sizes(shape, "num_attention_heads")),
+            scores=seq_len * heads if eager or (dropout and device == "cpu") else 0,  # The CPU's kernel has no dropout.
+            score_bytes=12 if dropout else 8 if getattr(shape, "attn_logit_softcapping", None) else 6,
+            has_mask=isolates and device == "cpu" and heads > 0,
             head_flops=0 if head is None else _passes(head) * head.numel(),
             chunked=not config.train.loss and _expects_chunked_loss(meta_model, config.model),
         )
@@ -194,51 +212,62 @@ def _block_cost(
     styles: dict[str, str],
     experts: int,
     width: int,
-    seq_len: int,
+    attention_flops: int,
 ) -> BlockCost:
-    flops, matmul, other, used = [], [], [("whole", 2 * width)], []
+    flops, matmul, other, norms, adapted, used, scanned = [], [], [], [], [], [], 0
     for name, p in parameters.items():
         style = styles.get(name, "")
-        if name.endswith("A_log"):  # A state-space scan keeps a few copies of its state for each token.
-            matmul.append(("whole", 4 * p.numel()))
-            other.append(("whole", 2 * p.numel()))
+        if name.endswith("A_log"):
+            scanned += _SCAN_COPIES * len(p)
+        elif (normed := _HEAD_NORM.sub(r"\1_proj.weight", name)) != name and normed in parameters:
+            norms.append((_axis(styles.get(normed)), len(parameters[normed])))
+            matmul.append(norms[-1])
         elif p.ndim >= 2 and "conv" not in name:
             copies, axis = experts if p.ndim == 3 else 1, _axis(style)  # Experts are stacked along a third dimension.
             flops.append((axis, _passes(p) * copies * p.shape[-2] * p.shape[-1]))
-            if "lora_" in name:  # An adapter shares its layer's values.
+            if "lora_" in name:  # An adapter shares the values that its layer keeps.
+                adapted.append((axis, max(p.shape)))
                 continue
             name = name.replace(".base_layer", "")
             inputs = "whole" if style.startswith("colwise") else axis, copies * p.shape[-1]
             outputs = axis if style in ("colwise", "grouped_gemm") else "whole", copies * p.shape[-2]
             matmul += [outputs] if name.endswith(_SHARE_AN_INPUT) else [inputs, outputs]
-            other += [inputs] if name.endswith(_FOLLOW_A_GATE) else []
+            if name.endswith(_JOIN_THE_HEADS):  # The queries and keys are kept again, once they are rotated.
+                matmul.append((outputs[0], (outputs[1] + width) // 2))
+            if name.endswith(_FOLLOW_A_GATE):  # Experts' results are kept again, back in the order of the tokens.
+                other += [inputs, outputs] if p.ndim == 3 else [inputs]
             used.append(style)
+    widest = max(matmul, key=lambda each: each[1], default=("whole", 0))
+    on_the_stream = [each for each in block.children() if "norm" in type(each).__name__.lower()]
+    norms += [("whole", width) for each in on_the_stream if not isinstance(each, nn.LayerNorm)]
     kinds = [type(module).__name__.lower() for module in block.modules()]
     if "newgeluactivation" in kinds:  # GPT-2's is written out in steps, each of which keeps its input.
         other.append(("whole", 12 * width))
-    if any("attention" in kind for kind in kinds):  # Causal attention does half of the full square.
-        flops.append(("tensor" if splits_heads(styles) else "whole", 6 * width * seq_len))
+    if any("attention" in kind for kind in kinds):
+        flops.append(("tensor" if splits_heads(styles) else "whole", attention_flops))
+        # With one norm, attention and the MLP share their input and their sum. A third or a fourth keeps its input.
+        matmul.append(("whole", width * (-2 if len(on_the_stream) == 1 else len(on_the_stream[2:]))))
     layers = (layer for layer in block.modules() if isinstance(layer, nn.Linear))
     return BlockCost(
         Divisible.of([(_axis(styles.get(name)), p.numel()) for name, p in parameters.items()]),
         Divisible.of(flops),
         Divisible.of(matmul),
         Divisible.of(other),
+        Divisible.of(norms),
+        Divisible.of([widest, widest, *adapted]),
+        scan_values=scanned,
         selected_values=width + sum(layer.out_features for layer in layers if layer.out_features <= layer.in_features),
         split_layers=(sum(s.startswith("colwise") for s in used), sum(s.startswith("rowwise") for s in used)),
     )
+
+
+def _attention_width(shape: Any, width: int) -> int:
+    """The heads together may be wider or narrower than the model."""
+    sizes = layer_sizes(shape, "v_head_dim") or layer_sizes(shape, "head_dim")
+    return max(layer_sizes(shape, "num_attention_heads"), default=0) * max(sizes, default=0) or width
 
 
 def _attention_values(shape: Any, width: int) -> int:
     names = "num_attention_heads", "num_key_value_heads", "head_dim"
     heads, shared, size = (max(layer_sizes(shape, name), default=0) for name in names)
     return heads and 2 * (heads + (shared or heads)) * (size or width // heads)
-
-
-def _bytes_per_key(shape: Any, attention: str, device: str) -> int:
-    """For one query, over all heads. The CPU's fused kernel cannot do dropout."""
-    dropout = any(getattr(shape, key, None) for key in ("attention_dropout", "attn_pdrop"))
-    eager = "eager" in (attention, getattr(shape, "_attn_implementation", None))
-    if not (eager or (dropout and device == "cpu")):
-        return 0
-    return max(layer_sizes(shape, "num_attention_heads"), default=0) * (12 if dropout else 6)

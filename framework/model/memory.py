@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from framework.distributed.parallel_dims import Sharding
 from framework.model.cost import BlockCost, Cost
-from framework.model.loss.cross_entropy import CHUNK_ELEMENTS
+from framework.model.loss.cross_entropy import chunk_rows
 
 _SUB_GROUP = 10**9
 """DeepSpeed's default `sub_group_size`, in parameters."""
+_CUBLAS_BYTES = 3 * 2**25
+"""Its workspaces: for the forward pass, for the backward pass, and for the recording of a graph."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class MemoryModel:
     sharding: Sharding
     half: bool
     recompute: bool | str = False
+    autocast: bool = False
+    """Whether the weights are in fp32, and with them the sums that pass from block to block."""
 
     def micro_batches(self, rows: int, capacity: float) -> list[int]:
         """The divisors of `rows` that fit in `capacity` bytes."""
@@ -44,9 +50,10 @@ class MemoryModel:
         parameters, gradients, optimizer = self._state()
         tokens = micro_batch * cost.seq_len // sharding.dims.sequence
         activations = tokens * self._activations() + self._shared_mask(micro_batch)
+        fixed = _CUBLAS_BYTES if cost.device == "cuda" else 0
         if sharding.dims.fsdp:
-            return Memory(parameters, gradients, optimizer, activations, self._fsdp_workspace(tokens, activations))
-        in_backward = self._logits(tokens) + (self._value + 4) * cost.vocabulary * cost.width + self._zero_in_flight()
+            workspace = fixed + self._fsdp_workspace(tokens, activations)
+            return Memory(parameters, gradients, optimizer, activations, workspace)
         # The optimizer is given a flat copy of the gradient, but only once the activations are gone.
         flat = cost.trainable // sharding.ranks if sharding.stage else 0
         in_update = 4 * (min(flat, _SUB_GROUP) if sharding.stage == 3 else flat)
@@ -56,7 +63,8 @@ class MemoryModel:
             parameters = 0
         if sharding.secondary_ranks:
             parameters += self._value * cost.parameters // sharding.secondary_ranks
-        return Memory(parameters, gradients, optimizer, activations, max(in_backward, in_update - activations))
+        workspace = fixed + max(self._in_backward(tokens), in_update - activations)
+        return Memory(parameters, gradients, optimizer, activations, workspace)
 
     def offloaded(self) -> int:
         """The bytes that each rank moves from its GPU to host memory."""
@@ -73,6 +81,10 @@ class MemoryModel:
     @property
     def _is_fused(self) -> bool:
         return self.cost.compiled and self.cost.device == "cuda"
+
+    @property
+    def _head_ranks(self) -> int:
+        return self.sharding.dims.tensor if self.cost.splits_heads else 1
 
     def _state(self) -> tuple[int, int, int]:
         """One rank's bytes of parameters, gradients and optimizer state."""
@@ -96,21 +108,30 @@ class MemoryModel:
         """The bytes that the forward pass keeps for one token."""
         cost, value = self.cost, self._value
         blocks = list(map(self._kept_by, cost.blocks))
-        kept = len(blocks) * value * cost.width + max(blocks, default=0) if self.recompute else sum(blocks)
+        inputs = len(blocks) * (4 if self.autocast else value) * cost.width
+        kept = inputs + max(blocks, default=0) if self.recompute else sum(blocks)
         kept += value * sum(block.selected_values for block in cost.blocks) if self.recompute == "selective" else 0
         return kept + 4 * value * cost.width
 
     def _kept_by(self, block: BlockCost) -> int:
         cost, dims = self.cost, self.sharding.dims
-        values = block.matmul_values.computed(dims)
-        if not self._is_fused:  # Norms keep their inputs in fp32.
-            values += block.other_values.computed(dims) + (2 * cost.width if self.half else 0)
-        heads = dims.tensor if cost.splits_heads else 1
+        values = block.matmul_values.computed(dims) + 2 * cost.width * (self.autocast and self._is_fused)
+        if not self._is_fused:
+            values += block.other_values.computed(dims) + (2 if self.half else 1) * block.norm_values.computed(dims)
+        elif dims.expert > 1:  # Split experts stay outside the compiled graphs.
+            values += block.other_values.expert // dims.tensor
         if dims.sequence > 1:  # Attention's result is kept before its exchange and after it.
-            values += cost.width // heads
-        elif cost.has_mask:  # Each block converts it anew.
+            values += cost.width // self._head_ranks
+        elif cost.has_mask and not cost.scores:  # SDPA converts it anew in each block.
             values += cost.seq_len
-        return self._value * values + cost.score_bytes // heads
+        each_score = 2 * self._value if self._is_fused else cost.score_bytes
+        return self._value * values + 4 * block.scan_values + each_score * cost.scores // self._head_ranks
+
+    def _gradients_in_a_block(self, tokens: int) -> int:
+        widths = (block.backward_values.computed(self.sharding.dims) for block in self.cost.blocks)
+        in_mlp = max(widths, default=0)
+        in_attention = 2 * self.cost.scores // self._head_ranks - 3 * in_mlp // 2  # The MLP's values are gone by then.
+        return self._value * tokens * max(in_mlp, in_attention)
 
     def _shared_mask(self, micro_batch: int) -> int:
         is_shared = self.cost.has_mask and self.sharding.dims.sequence > 1
@@ -120,16 +141,24 @@ class MemoryModel:
         cost = self.cost
         if not cost.chunked:
             return 12 * tokens * cost.vocabulary
-        each = self._value if self._is_fused else 8 if self.half else 4
-        return min(tokens // self.sharding.dims.tensor * cost.vocabulary, CHUNK_ELEMENTS[cost.device]) * each
+        each = self._value if self._is_fused else 6 if self.half else 4
+        rows = chunk_rows(cost.vocabulary, torch.device(cost.device))
+        return min(tokens // self.sharding.dims.tensor, rows) * cost.vocabulary * each
 
-    def _zero_in_flight(self) -> int:
-        cost, stage = self.cost, self.sharding.stage
-        if not stage:
-            return 0
-        reducing = 8 * cost.bucket_parameters + (self._value + 4) * min(cost.largest_part, cost.trainable)
+    def _in_backward(self, tokens: int) -> int:
+        """Without FSDP2, the peak comes in the loss, in a block, or while the largest gradient is taken to fp32."""
+        cost, value, stage = self.cost, self._value, self.sharding.stage
+        block = max((each.parameters.total for each in cost.blocks), default=0)
+        head, block, largest = (
+            min(size, cost.trainable) for size in (cost.vocabulary * cost.width, block, cost.largest_part)
+        )
+        in_loss = self._logits(tokens) + 4 * head
+        in_block = self._gradients_in_a_block(tokens) + (value + 4) * block * (stage > 0)
+        peak = max(in_loss, in_block, (value + 4) * (largest if stage else head))
+        if stage and cost.device == "cpu":  # The host's allocator keeps what the loss has freed.
+            peak += in_loss
         gathered = min(cost.parameters, cost.live_parameters) + cost.largest_part  # A prefetch arrives in a buffer.
-        return reducing + self._value * gathered * (stage == 3)
+        return peak + 8 * cost.bucket_parameters * (stage > 0) + value * gathered * (stage == 3)
 
     def _fsdp_workspace(self, tokens: int, activations: int) -> int:
         """The peak comes in the loss, in the last block's backward pass, or in reducing the embedding and the head."""
@@ -139,5 +168,6 @@ class MemoryModel:
         in_loss = value * root + self._logits(tokens) + share * (value + 4 if self.half else 4) * head
         # A block is gathered while the one before it is on its way in, and the one after it is on its way out.
         in_block = value * (root + 2 * block) + share * (value * head + (value + 4) * block)
+        in_block += self._gradients_in_a_block(tokens)
         in_root = value * root + share * ((value + 4) * root + 4 * block) - activations
         return int(max(in_loss, in_block, in_root))

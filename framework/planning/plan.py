@@ -12,14 +12,16 @@ from framework.checkpoint.compatibility import check_config
 from framework.checkpoint.resume_point import ResumePoint, find_resume_point
 from framework.config import Config
 from framework.config.schema import ParallelConfig
-from framework.data.isolation import choose_isolation
+from framework.data.isolation import choose_isolation, has_padded_rows
 from framework.data.loaders.batch_schedule import rows_per_rank
 from framework.distributed.parallel_dims import ParallelDims
 from framework.engine.config import EngineConfig
 from framework.engine.hardware import Hardware
 from framework.errors import Failure, UserError
 from framework.model.building.architecture import states_vocabulary
+from framework.model.compile import missing_compiler
 from framework.model.cost import Cost
+from framework.model.probes.loss import chunks_in_miniature
 from framework.model.structure import without_weights
 from framework.model.tokenizer import build_tokenizer, stand_in_tokenizer
 from framework.planning.data_budget import DataBudget, plan_data_budget
@@ -92,6 +94,8 @@ def make_plan(config: Config, hardware: Hardware, mfu: float) -> Plan:
     with without_weights():
         sized = stand_in_tokenizer(config) if tokenizer is None else tokenizer
         spec = RunSpec.of(config, resume_point, hardware, lambda _: sized)
+    budget, facts = foresee(spec, tokenizer, notes)
+    spec = spec.as_it_runs(**facts)
     longest = max(spec.stages_to_come, key=lambda stage: (stage.cost.seq_len, stage.config.train.global_batch_size))
     cost, precision = longest.cost, spec.engine.precision
     if config.train.stages:
@@ -99,8 +103,6 @@ def make_plan(config: Config, hardware: Hardware, mfu: float) -> Plan:
         notes.append(f"The memory is that of the stage with the longest rows, which has {shape} tokens.")
     if hardware.gpu and precision == "fp32":
         notes.append("The peak FLOP/s are those of half precision, so fp32 will take at least twice this time.")
-    isolated = choose_isolation(config.data, resume_point.state.isolated)
-    budget = plan_data_budget(config, tokenizer, isolated, spec.pinned.steps, notes)
     costs = {stage.config.data.seq_len: stage.cost for stage in spec.stages if isinstance(stage, StageSpec)}
     flops = sum(stage.tokens * costs.get(stage.seq_len, cost).flops_per_token for stage in budget.stages)
     sizer = _Sizer(spec, longest, hardware, budget.steps, psutil.Process().memory_info().rss)
@@ -128,6 +130,24 @@ def make_plan(config: Config, hardware: Hardware, mfu: float) -> Plan:
         flops / (mfu * peak) / 3600 or None,
         notes,
     )
+
+
+def foresee(spec: RunSpec, tokenizer: Any, notes: list[str]) -> tuple[DataBudget, dict[str, bool]]:
+    """What a job would read, and what it would find out for `RunSpec.as_it_runs`.
+
+    A run of unknown length counts as not compiled, which errs towards a micro-batch that fits.
+    """
+    config, hardware, cost = spec.config, spec.hardware, spec.cost
+    isolated = choose_isolation(config.data, spec.resume_point.state.isolated)
+    budget = plan_data_budget(config, tokenizer, isolated, spec.pinned.steps, notes)
+    compiled = not spec.reason_not_to_compile(budget.tokens or 0, padded=has_padded_rows(config.data, isolated))
+    if compiled and hardware.device == "cuda" and not hardware.gpu and (lacking := missing_compiler("cuda")):
+        notes.append(f"The model would not be compiled, because this machine lacks {lacking}.")
+        compiled = False
+    chunked = cost.chunked and chunks_in_miniature(spec.builder.meta_model, config.model)
+    has_varlen = config.model.attention == "auto" and hardware.bf16 and spec.engine.precision != "fp32"
+    needs_mask = config.data.isolate_documents is True and config.model.attention in ("auto", "sdpa") and not has_varlen
+    return budget, {"chunked": chunked, "compiled": compiled, "has_mask": isolated and (cost.has_mask or needs_mask)}
 
 
 def _resume_point(config: Config, notes: list[str]) -> ResumePoint:

@@ -104,7 +104,7 @@ def _recompute(record: StepRecord, config: Config, world: World, resources: Exit
     point, step = record.resume_point, record.step
     prepared = prepare_job(config, world, point, UserInputs(), after=step - 1)
     engine = resources.enter_context(open_engine(world, prepared.spec.engine))
-    data, run, _ = assemble(prepared, engine, resources, will_load=bool(record.earlier or record.parent))
+    spec, data, run, _ = assemble(prepared, engine, resources, will_load=bool(record.earlier or record.parent))
     assert isinstance(data.loader, CorpusLoader)
     callbacks: list[Callback] = [*prepared.extensions.callbacks, ModelGuard(engine.model)]
     checkpoint = _load_start(record, run, engine, user_state_of(callbacks, engine))
@@ -117,7 +117,7 @@ def _recompute(record: StepRecord, config: Config, world: World, resources: Exit
     is_fp32 = engine.config.precision == "fp32" and not has_fast_matmuls
     comparison = Comparison(record.rows, run.state.since_row, is_fp32=is_fp32)
     suspects, losses = Suspects(run, engine, data.loader, step), {}
-    train_step = TrainStep(run, prepared.spec, engine, data, suspects.observe, time.perf_counter())
+    train_step = TrainStep(run, spec, engine, data, suspects.observe, time.perf_counter())
     for loss in _take_steps(run, train_step, callbacks, last):
         losses[run.step] = loss
         comparison.add_step(run.step, run.metrics, run.targets)

@@ -20,17 +20,20 @@ from framework.model.probes.inputs import ProbeInputs
 from framework.model.probes.isolation import obstacle_to_isolation
 from framework.model.probes.loss import find_training_loss
 from framework.model.probes.sequence import check_split_rows
+from framework.model.structure import attention_of
 from framework.optim.build import build_optimizer
 from framework.optim.user_optimizer import OptimizerFactory
 from framework.training.data_plan import DataPlan, isolates
 from framework.training.preparation import Prepared
 from framework.training.spec import RunSpec
-from framework.training.speedups import Speedups, speed_up
+from framework.training.speedups import Speedups, speed_up, why_not_compiled
 
 log = logging.getLogger(__name__)
 
 
 class Assembled(NamedTuple):
+    spec: RunSpec
+    """Its estimates and micro-batches are those of what really runs."""
     data: DataPlan
     """It was opened anew if the model cannot isolate documents."""
     run: Run
@@ -44,7 +47,7 @@ def assemble(prepared: Prepared, engine: Engine, resources: ExitStack, *, will_l
     config, world = spec.config, engine.world
     check_split(spec.builder.meta_model, config.model.lora, spec.engine.dims, world)
     _build_model(spec, engine, extensions.optimizer, will_load)
-    trial = ProbeInputs(spec.builder.tokens, spec.cost.seq_len, world.device)
+    trial = ProbeInputs(spec.builder.tokens, spec.cost.seq_len, world.device, spec.engine.dtype)
     _check_working_weights(engine, trial)
     with engine.inference():
         loss = find_training_loss(engine.module, trial, config.model, spec.builder.meta_model, extensions.loss)
@@ -52,7 +55,11 @@ def assemble(prepared: Prepared, engine: Engine, resources: ExitStack, *, will_l
         check_split_rows(engine.module, loss, trial, world)
     if isolated != data.isolated:
         data = DataPlan.open(spec, world, data.sources, isolated)
-    speedups = resources.enter_context(speed_up(engine, spec, data, loss))
+    not_compiled = why_not_compiled(spec, data, world)
+    has_mask = isolated and attention_of(engine.model) in ("sdpa", "eager") and not loss.varlen
+    spec = spec.as_it_runs(chunked=loss.chunked, compiled=not not_compiled, has_mask=has_mask)
+    engine.reconfigure(spec.engine)
+    speedups = resources.enter_context(speed_up(engine, spec, data, loss, not_compiled))
     sources = len(data.loader.identity) if len(data.loader.identity) > 1 else 0
     engine.module.configure(replace(loss, z_loss=config.train.z_loss, compiled=speedups.compiled_loss, sources=sources))
     if spec.builder.zeroed and not will_load:
@@ -63,14 +70,14 @@ def assemble(prepared: Prepared, engine: Engine, resources: ExitStack, *, will_l
         rules=spec.resume_point.state.rules,
         isolated=isolated,
         micro_batch=micro_batch,
-        compiled=speedups.compiled is not None,
+        compiled=not not_compiled,
         stage_micro_batches=stage_micro_batches,
         total_steps=data.total_steps,
         stage_starts=data.schedule.starts,
         inherited_starts=spec.pinned.inherited,
     )
     run = Run(config, engine.model, spec.tokenizer, data.total_steps, world, state, engine.weights)
-    return Assembled(data, run, speedups)
+    return Assembled(spec, data, run, speedups)
 
 
 def _build_model(spec: RunSpec, engine: Engine, factory: OptimizerFactory | None, will_load: bool) -> None:

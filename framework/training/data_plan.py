@@ -9,7 +9,7 @@ from typing import Self
 from framework.config import Config
 from framework.config.data import DataConfig
 from framework.config.values import Span
-from framework.data.isolation import choose_isolation
+from framework.data.isolation import choose_isolation, has_padded_rows
 from framework.data.loaders.base import BatchLoader, ValidationSet
 from framework.data.loaders.batch_schedule import BatchSchedule
 from framework.data.loaders.corpus import CorpusLoader, open_corpora
@@ -66,8 +66,7 @@ class DataPlan:
             held_out = items_of(spec.inputs.eval_data, "eval_data", spec.builder, config)
             rows = ValidationRows(held_out, config.eval.max_rows(loader.width))
             validation = {seq_len: {"eval_data": rows} for seq_len in config.contexts}
-        has_examples = any(source.has_examples for source in config.data.sources)
-        padded = items is not None or not config.data.packing or (has_examples and not isolated)
+        padded = items is not None or has_padded_rows(config.data, isolated)
         _check_units(config, loader.schedule.timeline)
         cached = [path for corpus in corpora.values() for path in corpus.cache_entries]
         return cls(sources, isolated, loader, validation, padded, token_files, cached)

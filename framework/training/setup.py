@@ -33,7 +33,7 @@ from framework.training.mirroring import Mirroring
 from framework.training.preparation import Prepared
 from framework.training.resume import resume
 from framework.training.spec import RunSpec
-from framework.training.speedups import Speedups
+from framework.training.speedups import CompilationReport, Speedups
 from framework.training.stages import log_stages
 from framework.training.step import TrainStep
 
@@ -48,10 +48,11 @@ def build_loop(job: Job, prepared: Prepared, given: Sequence[Callback]) -> Loop:
     engine = enter(open_engine(world, spec.engine, spec.inputs.accelerator))
     trackers = enter(Trackers(spec.config))  # They need the engine's Accelerator.
     world.run_on_rank0(lambda: trackers.connect(resuming=spec.resume_point.is_own))
-    _log_model(spec)
+    log.info(spec.builder.summary())
     with job.watchdog.timing("Building the model"):
         will_load = spec.resume_point.checkpoint is not None
-        data, run, speedups = assemble(prepared, engine, job.resources, will_load=will_load)
+        spec, data, run, speedups = assemble(prepared, engine, job.resources, will_load=will_load)
+    _log_engine(spec)
     user_state = user_state_of(callbacks, engine)
     checkpointer = enter(closing(Checkpointer(job, spec, data, engine, run, user_state, mirroring)))
     with job.watchdog.timing("Loading the checkpoint"):
@@ -66,6 +67,7 @@ def build_loop(job: Job, prepared: Prepared, given: Sequence[Callback]) -> Loop:
         return peak / flops if flops else None
 
     in_order = [
+        *([CompilationReport(speedups.compilation)] if speedups.compilation else []),
         Stability(),
         Evaluation(engine, data.validation_at),
         *([Tasks(engine, prepared.extensions.harness, data.schedule)] if spec.config.eval.tasks else []),
@@ -80,8 +82,7 @@ def build_loop(job: Job, prepared: Prepared, given: Sequence[Callback]) -> Loop:
     return Loop(job, run, data, train_step, checkpointer, metrics, in_order)
 
 
-def _log_model(spec: RunSpec) -> None:
-    log.info(spec.builder.summary())
+def _log_engine(spec: RunSpec) -> None:
     log.info("%s", spec.engine)
     if spec.engine.precision == "bf16" and spec.engine.working_dtype == torch.float32:
         log.info("The model computes with fp32 weights under autocast, as in release 1, which began this run")
@@ -97,12 +98,13 @@ def _log_choices(run: Run, spec: RunSpec, data: DataPlan, loss: LossConfig, spee
             f"{run.state.micro_batch}. So the balancing loss changes a little. To keep it, set "
             f"train.micro_batch_size={earlier}."
         )
+    compiled = f"not compiled ({why})" if (why := speedups.not_compiled) else "compilation (the first step is slow)"
     choices = [
         "chunked loss" if loss.chunked else "the model's own loss" if loss.own_loss else "full logits",
         *([f"the loss {run.config.train.loss}"] if loss.user_loss else []),
         *([f"a balancing loss of weight {loss.router_weight:g}"] if loss.router_weight else []),
         f"{attention_of(run.model)} attention",
-        f"compiled {speedups.compiled} (the first step takes longer)" if speedups.compiled else "not compiled",
+        compiled,
         *(["CUDA graphs"] if speedups.graphs else []),
         "documents isolated" if run.state.isolated else "documents not isolated",
         *(["variable-length attention"] if run.state.isolated and loss.varlen else []),

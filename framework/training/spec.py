@@ -24,7 +24,7 @@ from framework.engine.devices import DTYPES
 from framework.engine.hardware import Hardware
 from framework.errors import UserError
 from framework.model.building.builder import ModelBuilder
-from framework.model.compile import wants_compilation
+from framework.model.compile import reason_not_to_compile
 from framework.model.cost import Cost
 from framework.model.fp8 import check_fp8
 from framework.model.generation import encode_prompt
@@ -51,6 +51,7 @@ class RunSpec:
     """The config with the meaning that it had when the run began."""
     inputs: UserInputs
     resume_point: ResumePoint
+    hardware: Hardware
     pinned: PinnedStarts
     tokenizer: Any
     """None if the user brings token ids and names no tokenizer."""
@@ -98,13 +99,10 @@ class RunSpec:
         @cache
         def cost_at(seq_len: int) -> Cost:
             width = seq_len if items is None else _longest_row(items, builder, config)
-            cost = Cost.of(builder.meta_model, width, config, hardware.device)
-            is_compiled = items is None and _expects_compilation(config, resume_point, cost, hardware.ranks)
-            return replace(cost, compiled=is_compiled)
+            return Cost.of(builder.meta_model, width, config, hardware.device)
 
         def lay_out(index: int, own: Config) -> StageSpec | UserError:
-            cost, state = cost_at(own.data.seq_len), resume_point.state
-            saved = state.stage_micro_batches.get(_stage_key(index, own)) if index else state.micro_batch
+            cost, saved = cost_at(own.data.seq_len), _saved_micro_batch(resume_point, index, own)
             try:
                 with _naming_stage(index):
                     return StageSpec(
@@ -116,7 +114,7 @@ class RunSpec:
                 return error
 
         stages = tuple(starmap(lay_out, enumerate(config.by_stage())))
-        spec = cls(config, inputs, resume_point, pinned, tokenizer, builder, items, stages, first)
+        spec = cls(config, inputs, resume_point, hardware, pinned, tokenizer, builder, items, stages, first)
         for note in spec.engine.notes:
             log.info("%s", note)
         if spec.engine.zero:
@@ -126,6 +124,24 @@ class RunSpec:
         if config.model.fp8:
             check_fp8(builder.meta_model)
         return spec
+
+    def as_it_runs(self, *, chunked: bool, compiled: bool, has_mask: bool) -> Self:
+        """With the estimates and the micro-batches that follow from what the model and the data have allowed."""
+
+        def fit(index: int, stage: StageSpec | UserError) -> StageSpec | UserError:
+            if isinstance(stage, UserError):
+                return stage
+            cost = replace(stage.cost, chunked=chunked, compiled=compiled, has_mask=has_mask)
+            saved = _saved_micro_batch(self.resume_point, index, stage.config)
+            return StageSpec(stage.config, cost, stage.engine.fitted(stage.config, cost, self.hardware.capacity, saved))
+
+        return replace(self, stages=tuple(starmap(fit, enumerate(self.stages))))
+
+    def reason_not_to_compile(self, tokens: float, *, padded: bool) -> str | None:
+        """For a run of this many tokens, on a machine that has a compiler."""
+        point, flops = self.resume_point, self.cost.flops_per_token * tokens / self.hardware.ranks
+        saved = point.state.compiled if point.is_own else None
+        return reason_not_to_compile(self.config.model, saved, self.hardware.device, flops=flops, padded=padded)
 
     def stage(self, index: int) -> StageSpec:
         if isinstance(stage := self.stages[index], UserError):
@@ -180,6 +196,10 @@ def _naming_stage(index: int) -> Iterator[None]:
         raise UserError(f"In train.stages.{index - 1}, {error}" if index else str(error)) from None
 
 
+def _saved_micro_batch(point: ResumePoint, index: int, config: Config) -> int | None:
+    return point.state.stage_micro_batches.get(_stage_key(index, config)) if index else point.state.micro_batch
+
+
 def _stage_key(index: int, config: Config) -> str:
     """A stage that has not begun may give its place to one of another shape."""
     return f"{index}: {config.train.global_batch_size} x {config.data.seq_len}"
@@ -197,16 +217,6 @@ def items_of(dataset: Any, name: str, builder: ModelBuilder, config: Config) -> 
         obstacle,
         keeps_columns=bool(config.train.loss) and name == "train_data",
     )
-
-
-def _expects_compilation(config: Config, resume_point: ResumePoint, cost: Cost, ranks: int) -> bool:
-    """Where only the data can tell, the answer is no, which errs towards a micro-batch that fits."""
-    duration, data = config.train.duration, config.data
-    tokens = {"steps": config.train.global_batch_size * cost.seq_len, "tokens": 1}.get(duration.unit, 0)
-    flops = cost.flops_per_token * tokens * float(duration.amount) / ranks
-    padded = not data.packing or any(source.has_examples for source in data.sources)
-    saved = resume_point.state.compiled if resume_point.is_own else None
-    return wants_compilation(config.model, saved, cost.device, flops=flops, padded=padded)
 
 
 def _longest_row(items: Items, builder: ModelBuilder, config: Config) -> int:

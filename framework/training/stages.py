@@ -1,6 +1,8 @@
 """Taking a job from one of the run's stages to the next, and saying in the log what the stages are."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -9,6 +11,7 @@ from framework.data.loaders.base import BatchLoader
 from framework.data.loaders.batch_schedule import BatchSchedule, start_key
 from framework.engine import Engine
 from framework.logs import counted
+from framework.training.out_of_memory import is_out_of_memory, out_of_memory, smaller_micro_batch
 from framework.training.spec import RunSpec
 
 log = logging.getLogger(__name__)
@@ -34,6 +37,16 @@ class Stages:
         if changes := self._events.get(step - 1):
             log.info("A stage begins with step %d: %s", step, changes)
             self._run.record("stage", step=step, changes=changes)
+
+    @contextmanager
+    def explaining_memory(self) -> Iterator[None]:
+        """If the work within this runs out of memory, the error names a smaller micro-batch for the current stage."""
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise out_of_memory(error, smaller_micro_batch(self._spec, self._of_engine)) from error
 
     def _change_model(self, index: int) -> None:
         stages, module = self._spec.builder.stages, self._engine.module

@@ -32,7 +32,7 @@ class TrainStep:
     ) -> None:
         self._run, self.engine, self._loader, self._observer = run, engine, data.loader, observer
         config, self._timeline = run.config, data.schedule.timeline
-        self._stages = Stages(run, spec, engine, data.schedule)
+        self.stages = Stages(run, spec, engine, data.schedule)
         self._schedule = LRSchedule.of(
             config.schedule, config.optimizer.lr, self._timeline, run.total_steps, run.state.branch
         )
@@ -50,7 +50,7 @@ class TrainStep:
     def __call__(self) -> None:
         run, state = self._run, self._run.state
         run.before, step, start = state.progress, run.step + 1, time.perf_counter()
-        self._stages.enter(step)
+        self.stages.enter(step)
         with self.stragglers.counting():
             batch = self._loader.batch(step)
         state.lr = self._schedule(step)

@@ -89,7 +89,8 @@ class Trainer:
             loop = build_loop(job, prepared, self._callbacks)
             job.resources.enter_context(_guard_token_cache(job, loop.data.cache_entries))
             starting.close()
-            loop.train()
+            with loop.train_step.stages.explaining_memory():
+                loop.train()
             # This needs every rank, and so cannot follow a failure. FSDP2 has trained a copy.
             if (spec.engine.zero and came_in_fp32) or (spec.engine.dims.fsdp and self._inputs.model is not None):
                 loop.train_step.engine.hand_back()

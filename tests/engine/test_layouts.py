@@ -209,7 +209,8 @@ def test_compiled_blocks_follow_one_process(tmp_path, family, layout):
 
     graphs, frames = on_ranks(ranks, work, timeout=280)[0]
     assert_follows(config, alone)
-    assert 0 < graphs <= (2 if family == "qwen3" else 8) and frames["ok"] == frames["total"]
+    assert 0 < graphs <= (2 if family == "qwen3" else 8) and "2 of 2 blocks are compiled" in log_of(config)
+    assert frames["total"] - frames["ok"] == (family == "mixtral")  # A block with split experts is tried whole, once.
 
 
 def test_two_ranks_that_share_a_row_each_keep_at_most_three_fifths_of_its_activations(tiny):

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from as_on_gpu import skip_code_generation, train_as_on_gpu
 from bases import logits_of
+from layouts import assert_follows
 from ranks import on_ranks
 from runs import ZERO3, At, assert_close, assert_same_run, log_of, metrics, train
-from tiny_families import built
+from tiny_families import built, family
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from framework import Trainer
@@ -50,8 +52,7 @@ def count_compilations(config, **given):
     """Train with a backend that only traces, which takes seconds."""
     from torch._dynamo.utils import counters
 
-    compile = torch.compile
-    torch.compile = lambda function, **named: compile(function, **named | {"backend": "aot_eager"})
+    skip_code_generation()
     Trainer(config, **given).train()
     return counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
 
@@ -63,13 +64,31 @@ def count_compilations(config, **given):
         ["model.cuda_graphs=true", "model.gradient_checkpointing=selective"],
         [ZERO3],
         [ZERO3, "model.gradient_checkpointing=true"],
+        [family("qwen3_moe"), "train.precision=bf16", "model.gradient_checkpointing=true"],
     ],
 )
 def test_fifty_packed_batches_compile_once(tiny, overrides):
     common = ["train.duration=50", "data.seq_len=64", "eval.every=20", "eval.prompts=[the]", "checkpoint.every=null"]
     config = tiny("run", "model.compile=true", *common, *overrides)
     assert on_ranks(1, lambda: count_compilations(config)) == [(1, 0)]
-    assert "documents isolated" in log_of(config)
+    assert "documents isolated" in log_of(config) and "2 of 2 blocks are compiled" in log_of(config)
+
+
+@pytest.mark.slow
+def test_blocks_that_each_need_a_compilation_of_their_own_are_all_compiled(tiny):
+    sizes = ["model_type=diffllama", "num_hidden_layers=9", "num_attention_heads=2", "num_key_value_heads=2"]
+    config = tiny("run", *(f"model.config.{size}" for size in sizes), "model.compile=true", "train.duration=1")
+    assert on_ranks(1, lambda: count_compilations(config)) == [(9, 0)]
+    assert "9 of 9 blocks are compiled" in log_of(config)
+
+
+@pytest.mark.parametrize(("recomputation", "compiled"), [("true", 2), ("selective", 0)])
+def test_a_block_that_cannot_be_traced_whole_is_counted_as_it_runs(tiny, recomputation, compiled):
+    keys = [family("mamba"), "train.duration=2", f"model.gradient_checkpointing={recomputation}"]
+    train_as_on_gpu(1, config := tiny("run", *keys, "model.compile=true"), inductor=False)
+    assert f"{compiled} of 2 blocks are compiled" in log_of(config)
+    train(plain := tiny("plain", *keys))
+    assert_follows(config, plain)
 
 
 @pytest.mark.slow
@@ -131,6 +150,22 @@ def test_compiled_blocks_match_eager_ones_and_resume_bit_for_bit(tiny, engine):
     for stop in (3, "null"):
         train(broken := tiny("broken", *overrides, f"run.stop_after_step={stop}"), 2)
     assert_same_run(broken, compiled)
+
+
+def test_a_fault_of_the_tracer_leaves_the_blocks_uncompiled_and_the_log_says_so(tiny):
+    config = tiny("run", "model.compile=true", "train.duration=2")
+
+    def work():
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        def fail(_):
+            raise AssertionError("a fault of the tracer")
+
+        InstructionTranslator.run = fail
+        Trainer(config).train()
+
+    on_ranks(1, work)
+    assert "0 of 2 blocks are compiled" in log_of(config) and len(metrics(config)) == 2
 
 
 def test_without_a_compiler_the_run_warns_and_trains(tiny):

@@ -52,11 +52,20 @@ def test_logs_can_go_elsewhere_with_a_trace_of_chosen_steps(tiny, tmp_path):
     assert sum(event["name"].startswith("Optimizer.step") for event in events) == 1
 
 
-def test_running_out_of_memory_says_what_to_change(tiny):
+@pytest.mark.parametrize(
+    ("overrides", "remedy"),
+    [
+        ([], "set train.micro_batch_size=3 .it is 6, as auto chose., "),
+        (["train.stages=[{start: 4, global_batch_size: 4}]"], "set train.micro_batch_size=2 .*"),
+        (["train.stages=[{start: 1, global_batch_size: 8}]"], "set train.stages.0.micro_batch_size=4 .*"),
+        (["train.micro_batch_size=1"], ""),
+    ],
+)
+def test_running_out_of_memory_says_what_to_change(tiny, overrides, remedy):
     from runs import At
 
-    config = tiny()
-    with pytest.raises(UserError, match=r"Out of memory.*train.micro_batch_size.*gradient_checkpointing"):
+    config = tiny("run", *overrides)
+    with pytest.raises(UserError, match=f"Out of memory. In this order: {remedy}set model.gradient_checkpointing"):
         Trainer(config, callbacks=[At(2, lambda _: torch.empty(2**60, dtype=torch.uint8))]).train()
     assert "Out of memory" in log_of(config)
 

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +16,25 @@ from framework.model.loss.micro_batch import MicroBatch
 CHUNK_ELEMENTS = {"cpu": 2**24, "cuda": 2**28}
 _CPU_TILE = 1024
 """A CPU takes a chunk this many tokens of the vocabulary at a time, so that each tile stays in its cache."""
+
+
+class LogitTransform(NamedTuple):
+    """What a model does to its head's results: it multiplies them by `scale`, and bends them to stay within `cap`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def apply_(self, values: Tensor) -> Tensor:
+        if self.cap:
+            return values.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return values if self.scale == 1 else values.mul_(self.scale)
+
+    def slope(self, logits: Tensor) -> Tensor | float:
+        """The derivative, at the values that have become these logits."""
+        return logits.div(self.cap).square_().sub_(1).mul_(-self.scale) if self.cap else self.scale
+
+
+UNCHANGED = LogitTransform()
 
 
 def loss_of_logits(logits: Tensor, micro: MicroBatch, z_loss: float, *, cross_entropy: bool = True) -> Tensor:
@@ -46,10 +64,11 @@ def linear_cross_entropy(
     targets: Tensor,
     z_loss: float,
     *,
+    transform: LogitTransform = UNCHANGED,
     compiled: bool = False,
     room: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`loss_of_logits` for `hidden @ weight.T + bias`, in chunks of rows, and each row's own cross-entropy.
+    """`loss_of_logits` for the `transform` of `hidden @ weight.T + bias`, in chunks, and each row's cross-entropy.
 
     `compiled` takes a GPU's faster kernels. `room` is spare fp32 memory in which to form the weight's gradient.
     """
@@ -58,23 +77,21 @@ def linear_cross_entropy(
     inputs = hidden.to(dtype), weight, bias
     needed = [torch.is_grad_enabled() and part is not None and part.requires_grad for part in inputs]
     with torch.autocast(device, enabled=False):
-        return _LinearCrossEntropy.apply(*inputs, targets, z_loss, needed, compiled, room)
+        return _LinearCrossEntropy.apply(*inputs, (targets, z_loss, *transform, compiled), needed, room)
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
     """Forms the gradients in the forward pass, while each chunk's logits are at hand."""
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Any, weight: Any, bias: Any, targets: Any, z_loss: Any, needed: Any, compiled: Any, room: Any
-    ) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, hidden: Any, weight: Any, bias: Any, settings: Any, needed: Any, room: Any) -> Any:
         inputs = hidden, weight, bias
         ctx.dtypes = [None if part is None else part.dtype for part in inputs]
         gradients = [
             (torch.empty_like(part, dtype=torch.float32) if place is None else place).zero_() if is_needed else None
             for part, place, is_needed in zip(inputs, (None, room, None), needed, strict=True)
         ]
-        total, losses = _add_up_chunks(*inputs, targets, z_loss, compiled, *gradients)
+        total, losses = _add_up_chunks(*inputs, *settings, *gradients)
         ctx.save_for_backward(*gradients)
         ctx.mark_non_differentiable(losses)
         return total, losses
@@ -86,7 +103,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             return torch.mul(gradient, scale, out=gradient if is_in_place else torch.empty_like(gradient, dtype=dtype))
 
         pairs = zip(ctx.saved_tensors, ctx.dtypes, strict=True)
-        return *(None if gradient is None else scaled(gradient, dtype) for gradient, dtype in pairs), *[None] * 5
+        return *(None if gradient is None else scaled(gradient, dtype) for gradient, dtype in pairs), *[None] * 3
 
 
 @torch.library.custom_op("pretrain::add_up_chunks", mutates_args=("d_hidden", "d_weight", "d_bias"))
@@ -96,6 +113,8 @@ def _add_up_chunks(
     bias: Tensor | None,
     targets: Tensor,
     z_loss: float,
+    scale: float,
+    cap: float | None,
     compiled: bool,
     d_hidden: Tensor | None,
     d_weight: Tensor | None,
@@ -103,12 +122,13 @@ def _add_up_chunks(
 ) -> tuple[Tensor, Tensor]:
     """This is one operator, so that a compiler that traces the model does not unroll its loops."""
     training = any(gradient is not None for gradient in (d_hidden, d_weight, d_bias))
-    head = _Head(weight.to(hidden.dtype), bias, z_loss, d_weight, d_bias, training)
+    head = _Head(weight.to(hidden.dtype), bias, z_loss, LogitTransform(scale, cap), d_weight, d_bias, training)
     total, losses = _new_results(hidden)
     height = chunk_rows(len(weight), hidden.device)
     for rows in (slice(start, start + height) for start in range(0, len(hidden), height)):
         chunk = hidden[rows], targets[rows, None], None if d_hidden is None else d_hidden[rows]
-        log_z, chosen = head.in_one_kernel(*chunk) if compiled else head.in_tiles(*chunk)
+        # One compilation serves any number of rows but 1.
+        log_z, chosen = head.in_one_kernel(*chunk) if compiled and len(chunk[0]) > 1 else head.in_tiles(*chunk)
         total += (log_z - chosen + z_loss * log_z.square()).where(targets[rows, None] != IGNORE, 0).sum()
         losses[rows, None] = log_z - chosen
     return total, losses
@@ -130,6 +150,7 @@ class _Head:
     weight: Tensor
     bias: Tensor | None
     z_loss: float
+    transform: LogitTransform
     d_weight: Tensor | None
     d_bias: Tensor | None
     training: bool
@@ -139,9 +160,10 @@ class _Head:
     def in_one_kernel(self, hidden: Tensor, targets: Tensor, d_hidden: Tensor | None) -> tuple[Tensor, Tensor]:
         """On a GPU each pass over the logits costs as much as a matmul."""
         logits = self._logits(hidden, slice(None))
-        chosen = logits.gather(1, targets.clamp(min=0))
-        torch._dynamo.maybe_mark_dynamic(logits, 0)
-        log_z = _compiled_logits_to_gradient()(logits, targets, self.z_loss)
+        chosen, targets = self.transform.apply_(logits.gather(1, targets.clamp(min=0)).float()), targets.clone()
+        for values in (logits, targets):  # The kernel is tuned for a full chunk, whichever one a job meets first.
+            torch._dynamo.mark_dynamic(values, 0, hint_override=chunk_rows(len(self.weight), hidden.device))
+        log_z = _compiled_logits_to_gradient()(logits, targets, self.z_loss, self.transform)
         self._add_gradients(logits, hidden, slice(None), d_hidden, _add_matmul_unrounded)
         return log_z, chosen
 
@@ -152,23 +174,27 @@ class _Head:
         target_tile, target_column = targets.clamp(min=0) // width, targets % width
         tops, sums, target_logits, exponentials = [], [], [], []
         for tile in tiles:
-            logits = self._logits(hidden, tile)
+            logits = self.transform.apply_(self._logits(hidden, tile))
             target_logits.append(logits.gather(1, target_column.clamp(max=logits.shape[1] - 1)))
             tops.append(logits.amax(1, keepdim=True).float())
+            slope = self.transform.slope(logits) if self.training and self.transform != UNCHANGED else None
             exponentials.append(torch.sub(logits, tops[-1], out=self._place_for(logits, tile)).exp_())
             sums.append(exponentials[-1].sum(1, keepdim=True))
-        del logits
-        top = torch.cat(tops, 1)
+            if slope is not None:
+                exponentials[-1] *= slope
+        del logits, slope
+        top, chosen = torch.cat(tops, 1), torch.cat(target_logits, 1).gather(1, target_tile)
         log_z = (top + torch.cat(sums, 1).log()).logsumexp(1, keepdim=True)
         if self.training:
             counts = (targets != IGNORE).float()
             factors = (top - log_z).exp() * counts * (1 + 2 * self.z_loss * log_z)
+            at_targets = counts * self.transform.slope(chosen)
             for index, tile in reversed(list(enumerate(tiles))):
                 d_logits = exponentials[index].mul_(factors[:, index, None])
                 column = target_column.clamp(max=d_logits.shape[1] - 1)
-                d_logits.scatter_(1, column, d_logits.gather(1, column) - counts * (target_tile == index))
+                d_logits.scatter_(1, column, d_logits.gather(1, column) - at_targets * (target_tile == index))
                 self._add_gradients(d_logits.to(hidden.dtype), hidden, tile, d_hidden, _add_matmul)
-        return log_z, torch.cat(target_logits, 1).gather(1, target_tile)
+        return log_z, chosen
 
     def _place_for(self, logits: Tensor, tile: slice) -> Tensor:
         """Where a tile's exponentials go. Logits in fp32 that span the vocabulary are one block already."""
@@ -180,8 +206,7 @@ class _Head:
 
     def _logits(self, hidden: Tensor, tile: slice) -> Tensor:
         weight = self.weight[tile]
-        is_for_mkl = hidden.is_cpu and not _suits_onednn(hidden)  # It is faster with the vocabulary as its rows.
-        logits = (weight @ hidden.T).T if is_for_mkl else matmul(hidden, weight.T)
+        logits = (weight @ hidden.T).T if hidden.is_cpu else hidden @ weight.T  # MKL is faster that way round.
         return logits if self.bias is None else logits.add_(self.bias[tile])
 
     def _add_gradients(
@@ -195,27 +220,27 @@ class _Head:
             self.d_bias[tile] += d_logits.sum(0, dtype=torch.float32)
 
 
-def _logits_to_gradient(logits: Tensor, targets: Tensor, z_loss: float) -> Tensor:
-    """Overwrite the logits with the gradient of their loss, and return their log-sum-exp."""
-    values = logits.float()
+def _logits_to_gradient(logits: Tensor, targets: Tensor, z_loss: float, transform: LogitTransform) -> Tensor:
+    """Overwrite the head's results with the gradient of their loss, and return the logits' log-sum-exp."""
+    values = transform.apply_(logits.to(torch.float32, copy=True))
     top = values.amax(1, keepdim=True)
     log_z = top + (values - top).exp().sum(1, keepdim=True).log()
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets
     gradient = (values - log_z).exp() * (1 + 2 * z_loss * log_z) - is_target.float()
-    logits.copy_(gradient.where(targets != IGNORE, 0))
+    logits.copy_((gradient * transform.slope(values)).where(targets != IGNORE, 0))
     return log_z
 
 
 @cache
-def _compiled_logits_to_gradient() -> Callable[[Tensor, Tensor, float], Tensor]:
+def _compiled_logits_to_gradient() -> Callable[..., Tensor]:
     return torch.compile(_logits_to_gradient, dynamic=False)
 
 
 def _add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if left.dtype == total.dtype and not _suits_onednn(left):
+    if left.dtype == total.dtype:
         total.addmm_(left, right)
     else:
-        total += matmul(left, right)
+        total += left @ right
 
 
 def _add_matmul_unrounded(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -224,20 +249,3 @@ def _add_matmul_unrounded(total: Tensor, left: Tensor, right: Tensor) -> None:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
         _add_matmul(total, left, right)
-
-
-def matmul(left: Tensor, right: Tensor) -> Tensor:
-    if _suits_onednn(left):
-        return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
-    return left @ right
-
-
-def _suits_onednn(operand: Tensor) -> bool:
-    has_onednn = bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
-    return operand.is_cpu and operand.dtype == torch.float32 and has_onednn and _is_amd_with_avx512()
-
-
-@cache
-def _is_amd_with_avx512() -> bool:
-    """torch gives fp32 matmuls to MKL, which is the faster library unless it leaves AVX-512 unused, as it does here."""
-    return torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()

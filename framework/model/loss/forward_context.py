@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from transformers import masking_utils
 
-from framework.model.loss.cross_entropy import linear_cross_entropy
+from framework.model.loss.cross_entropy import LogitTransform, linear_cross_entropy
 from framework.model.loss.micro_batch import MicroBatch
 
 
@@ -27,8 +27,9 @@ class ForwardContext:
     compiled: bool = False
     room: Tensor | None = None
     """Memory that an engine lends for the gradient of the head's weight."""
+    total: Tensor | None = None
     losses: Tensor | None = None
-    """The chunked head leaves the cross-entropy of each target here."""
+    """The chunked head leaves the summed loss here, and the cross-entropy of each target."""
     is_split: bool = False
     """Whether each rank has a part of the rows. It outlasts a forward pass, since the backward pass may repeat that."""
     tensor_mesh: DeviceMesh | None = None
@@ -45,28 +46,37 @@ class ForwardContext:
         try:
             yield
         finally:
-            self.micro = self.room = self.losses = None
+            self.micro = self.room = self.total = self.losses = None
 
 
 class ChunkedHead(nn.Linear):
-    """A head that returns the summed loss in place of the logits.
+    """A head that computes the summed loss, and returns a zero that carries its gradient in place of the logits.
 
-    The loss is computed inside the head's own call, because that is when ZeRO-3 has gathered the head's weight.
+    The loss is computed inside the head's own call, because that is when ZeRO-3 has gathered the head's weight. The
+    engines' hooks need the gradient to pass through the model's output, and a scale or a soft cap leaves a zero alone.
     """
 
     context: ForwardContext
+    transform: LogitTransform
 
     def forward(self, hidden: Tensor) -> Tensor:
         context = self.context
         if (micro := context.micro) is None:
             return super().forward(hidden)
         rows, targets = micro.at_targets(hidden), micro.at_targets(micro.labels)
-        loss_of = partial(linear_cross_entropy, z_loss=context.z_loss, compiled=context.compiled, room=context.room)
+        loss_of = partial(
+            linear_cross_entropy,
+            z_loss=context.z_loss,
+            transform=self.transform,
+            compiled=context.compiled,
+            room=context.room,
+        )
         if context.tensor_mesh is None:
             loss, context.losses = loss_of(rows, self.weight, self.bias, targets)
         else:
             loss, context.losses = _shared_out(loss_of, context.tensor_mesh, rows, self.weight, self.bias, targets)
-        return loss.view(1, 1, 1)
+        context.total = loss.detach()
+        return (loss - context.total).view(1, 1, 1) / self.transform.scale
 
 
 def _shared_out(
@@ -88,14 +98,14 @@ def _shared_out(
 
 
 @contextmanager
-def chunked_head(head: Any, context: ForwardContext) -> Iterator[None]:
+def chunked_head(head: Any, context: ForwardContext, transform: LogitTransform) -> Iterator[None]:
     """Changing the class in place keeps the weight's ties and the engine's hooks."""
-    head.__class__, head.context = ChunkedHead, context
+    head.__class__, head.context, head.transform = ChunkedHead, context, transform
     try:
         yield
     finally:
         head.__class__ = nn.Linear
-        del head.context
+        del head.context, head.transform
 
 
 def packing_from_host(context: ForwardContext) -> AbstractContextManager[Any]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from framework.data.batch import IGNORE
 from framework.distributed.parallel_dims import ParallelDims
 from framework.model.loss.attention import varlen_attention
-from framework.model.loss.cross_entropy import loss_of_logits, losses_of_logits
+from framework.model.loss.cross_entropy import UNCHANGED, LogitTransform, loss_of_logits, losses_of_logits
 from framework.model.loss.forward_context import ForwardContext, chunked_head, packing_from_host
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_call import ModelCall, ModelOutput
@@ -28,6 +28,8 @@ class LossConfig:
     call: ModelCall
     chunked: bool = False
     """The head computes the loss itself, chunk by chunk."""
+    transform: LogitTransform = UNCHANGED
+    """What the model does to the head's results, and a chunked head must therefore do too."""
     router_weight: float = 0.0
     """The weight of the experts' balancing loss."""
     own_loss: OwnLoss | None = None
@@ -45,7 +47,7 @@ class LossConfig:
     """Packed documents are kept apart by variable-length attention, and not by a mask."""
 
     def cross_entropy_only(self) -> "LossConfig":
-        return LossConfig(ModelCall(self.call.model, self.call.style), self.chunked)
+        return LossConfig(ModelCall(self.call.model, self.call.style), self.chunked, self.transform)
 
 
 class Loss(NamedTuple):
@@ -82,7 +84,7 @@ class ModelWithLoss(nn.Module):
             group = self.dims.row_mesh(self._device).get_group("sequence")
             self._installed.enter_context(sequence_parallel(self.model, self.context, group))
         if config.chunked:
-            self._installed.enter_context(chunked_head(head_of(self.model), self.context))
+            self._installed.enter_context(chunked_head(head_of(self.model), self.context, config.transform))
 
     def close(self) -> None:
         self._installed.close()
@@ -96,7 +98,7 @@ class ModelWithLoss(nn.Module):
         self.context.z_loss, self.context.compiled = config.z_loss, config.compiled
         micro.mark_dynamic()
         with self.context.holding(micro):
-            output, loss = _loss(config, micro)
+            output, loss = _loss(config, micro, self.context)
             if not (by_token or config.sources) or output.logits is None:
                 return loss
             chunked = self.context.losses
@@ -113,7 +115,7 @@ def _by_source(losses: Tensor, micro: MicroBatch, sources: int) -> Tensor:
     return rows[:, :, None].where(micro.sources[:, None] == torch.arange(sources, device=rows.device), 0).sum(1)
 
 
-def _loss(config: LossConfig, micro: MicroBatch) -> tuple[ModelOutput, Loss]:
+def _loss(config: LossConfig, micro: MicroBatch, context: ForwardContext) -> tuple[ModelOutput, Loss]:
     terms: dict[str, Tensor] = {}
     if config.own_loss:
         output, total = config.own_loss(config.call, micro, config.z_loss, config.seq_len)
@@ -123,9 +125,12 @@ def _loss(config: LossConfig, micro: MicroBatch) -> tuple[ModelOutput, Loss]:
         terms, total = {f"loss/{name}": term.detach() for name, term in own.items()}, torch.stack([*own.values()]).sum()
         if config.z_loss:
             total = total + loss_of_logits(output.logits, micro, config.z_loss, cross_entropy=False)
+    elif config.chunked:
+        output = config.call(micro)
+        total = output.logits.sum() + context.total  # type: ignore[operator]
     else:
         output = config.call(micro)
-        total = output.logits.sum() if config.chunked else loss_of_logits(output.logits, micro, config.z_loss)
+        total = loss_of_logits(output.logits, micro, config.z_loss)
     if not config.router_weight:
         return output, Loss(total, terms)
     router_loss = total.new_zeros(()) if output.router_loss is None else output.router_loss

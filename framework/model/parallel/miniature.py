@@ -3,17 +3,21 @@
 import copy
 import math
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from accelerate import init_empty_weights
 from torch import nn
 
 from framework.config.schema import Lora
+from framework.errors import first_line
 from framework.model.building.lora import add_adapters
 from framework.model.building.placement import stand_in_spread
 from framework.model.structure import attention_of, fill, layer_sizes
 from framework.seeds import seed_torch
+
+T = TypeVar("T")
 
 VOCABULARY = 128
 _INNER_WIDTH = re.compile(r"\w*intermediate_size\w*|\w*ffn_(dim|hidden_size)|n_inner")
@@ -41,6 +45,24 @@ def miniature(meta_model: Any, lora: Lora | None, *, seq_len: int, tensor: int, 
     for name, parameter in model.named_parameters():
         nn.init.normal_(parameter, *stand_in_spread(name, parameter.shape))
     return model.eval()
+
+
+def try_in_miniature(
+    work: Callable[[nn.Module], T],
+    meta_model: Any,
+    lora: Lora | None = None,
+    *,
+    seq_len: int,
+    tensor: int = 1,
+    seed: int = 0,
+) -> T | str:
+    """What `work` gives for a narrow miniature, or else for a wide one, or else why it fails for both."""
+    for narrow in (True, False):
+        try:
+            return work(miniature(meta_model, lora, seq_len=seq_len, tensor=tensor, narrow=narrow, seed=seed))
+        except Exception as error:  # noqa: BLE001 - A family's sizes may depend on each other in any way.
+            obstacle = first_line(error)
+    return obstacle
 
 
 def _shrink(config: Any, seq_len: int, tensor: int, narrow: bool) -> None:

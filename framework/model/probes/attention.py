@@ -1,7 +1,6 @@
 """Whether variable-length attention gives a model the logits that a mask gives it."""
 
 import logging
-from typing import Any, cast
 
 import torch
 
@@ -25,9 +24,7 @@ def can_use_varlen(module: ModelWithLoss, call: ModelCall, trial: ProbeInputs) -
     micro = trial.batch(swapped=False)
     module.configure(LossConfig(call, varlen=True))
     expected = call(micro).logits
-    device, model = trial.device, cast(Any, call.model)
-    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else model.dtype
-    if fault := varlen_fault(dtype, device):  # The kernel needs half precision, and an Ampere GPU or a later one.
+    if fault := varlen_fault(trial.dtype, trial.device):  # It needs half precision, and an Ampere GPU or a later one.
         log.info("Packed documents cannot use variable-length attention, which %s", fault)
         return False
     try:

@@ -1,5 +1,6 @@
 """The small batches and the planted logits that the probes share."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -20,6 +21,8 @@ class ProbeInputs:
     """The ids below this stand for something."""
     seq_len: int
     device: torch.device
+    dtype: torch.dtype = torch.float32
+    """The type of the matmuls. The weights do not tell it: FSDP2 keeps them in fp32, and so does autocast."""
 
     @property
     def width(self) -> int:
@@ -40,19 +43,22 @@ class ProbeInputs:
         return Batch(ids[:, :-1], ids[:, 1:], positions, ids.size)
 
 
-def with_large_logits(call: ModelCall, micro: MicroBatch, labels: Tensor | None) -> tuple[ModelOutput, list[Tensor]]:
-    """Call the model with large logits planted in place of its head's, and return those as well.
+def with_large_logits(call: ModelCall, micro: MicroBatch, labels: Tensor | None) -> ModelOutput:
+    """A fresh model's logits are so small that a soft cap or a z-loss would not show."""
+    return with_planted_logits(call, micro, labels, lambda hidden, logits: large_logits(logits.shape).to(hidden))
 
-    A fresh model's logits are so small that a soft cap or a z-loss would not show.
-    """
-    head, planted = head_of(call.model), []
 
-    def plant(_head: nn.Module, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
-        planted.append((20 * torch.randn(logits.shape, generator=torch.Generator().manual_seed(0))).to(inputs[0]))
-        return planted[-1].clone()
+def large_logits(shape: torch.Size) -> Tensor:
+    return 20 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
+
+def with_planted_logits(
+    call: ModelCall, micro: MicroBatch, labels: Tensor | None, plant: Callable[[Tensor, Tensor], Tensor]
+) -> ModelOutput:
+    """Call the model with `plant(hidden, logits)` in place of its head's result, if that is a linear layer."""
     seed_everything("probe")  # A module may draw even in evaluation mode, and trials are compared.
     with ExitStack() as stack:
-        if type(head) is nn.Linear:
-            stack.enter_context(head.register_forward_hook(plant, prepend=True))
-        return call(micro, labels), planted
+        if type(head := head_of(call.model)) is nn.Linear:
+            hook = head.register_forward_hook(lambda _, inputs, logits: plant(inputs[0], logits), prepend=True)
+            stack.enter_context(hook)
+        return call(micro, labels)

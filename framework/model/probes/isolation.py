@@ -11,8 +11,7 @@ from framework.model.structure import accepts_keyword, attention_of
 def obstacle_to_isolation(loss: LossConfig, trial: ProbeInputs, required: bool) -> str | None:
     """Why not to isolate documents. Speed is a reason only if isolation is not `required`."""
     call, attention = loss.call, attention_of(loss.call.model)
-    is_fast = loss.varlen or "flash" in attention or "flex" in attention
-    if not required and trial.device.type == "cuda" and not is_fast:
+    if not required and trial.device.type == "cuda" and attention == "sdpa" and not loss.varlen:
         return (
             "a mask would cost the fast attention kernel. "
             "Set model.attention=flex_attention or data.isolate_documents=true."

@@ -10,7 +10,7 @@ from torch import Tensor
 from framework.data.batch import IGNORE
 from framework.errors import first_line
 from framework.model.loss.attention import Documents, attend_within_documents
-from framework.model.loss.cross_entropy import chunk_rows, linear_cross_entropy
+from framework.model.loss.cross_entropy import UNCHANGED, LogitTransform, chunk_rows, linear_cross_entropy
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,9 @@ _TOLERANCE = 0.03
 """The error allowed, as a share of each tensor's norm. Rounding to bf16 alone gives about a tenth of this."""
 
 
-def compiled_loss_works(vocabulary: int, z_loss: float, dtype: torch.dtype, device: torch.device) -> bool:
+def compiled_loss_works(
+    vocabulary: int, z_loss: float, dtype: torch.dtype, device: torch.device, transform: LogitTransform = UNCHANGED
+) -> bool:
     """This also compiles the kernel, from the same shapes in every job."""
     rows = min(512, chunk_rows(vocabulary, device))
     targets = (torch.arange(rows, device=device) * 7919 % vocabulary).index_fill(
@@ -26,10 +28,11 @@ def compiled_loss_works(vocabulary: int, z_loss: float, dtype: torch.dtype, devi
     )
 
     def fast(hidden: Tensor, weight: Tensor) -> Tensor:
-        return linear_cross_entropy(hidden, weight, None, targets, z_loss, compiled=True)[0]
+        return linear_cross_entropy(hidden, weight, None, targets, z_loss, transform=transform, compiled=True)[0]
 
     def plain(hidden: Tensor, weight: Tensor) -> Tensor:
-        logits = hidden @ weight.T
+        logits = transform.scale * hidden @ weight.T
+        logits = transform.cap * (logits / transform.cap).tanh() if transform.cap else logits
         return F.cross_entropy(logits, targets, reduction="sum") + z_loss * logits[1:].logsumexp(1).square().sum()
 
     if fault := _fault(fast, plain, [(rows, 16), (vocabulary, 16)], dtype, device):

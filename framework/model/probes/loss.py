@@ -1,25 +1,31 @@
 """Choosing how a model's loss is computed: its own loss, ours from full logits, or ours in chunks."""
 
 import logging
+from contextlib import closing
 from dataclasses import replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from framework.config.schema import ModelConfig
 from framework.config.values import Switch
 from framework.errors import UserError, first_line
+from framework.model.loss.cross_entropy import LogitTransform
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import LossConfig, ModelWithLoss
 from framework.model.loss.user_loss import UserLoss
+from framework.model.mamba import speed_up_scans
+from framework.model.parallel.miniature import VOCABULARY, try_in_miniature
 from framework.model.probes.attention import can_use_varlen
-from framework.model.probes.inputs import ProbeInputs, with_large_logits
+from framework.model.probes.inputs import ProbeInputs, large_logits, with_planted_logits
 from framework.model.probes.own_loss import find_own_loss, with_balancing
 from framework.model.structure import has_experts, is_stock
 from framework.seeds import seed_everything
 
 log = logging.getLogger(__name__)
+
+_TINY, _HUGE = 2.0**-20, 2.0**60
 
 
 def find_training_loss(
@@ -36,16 +42,28 @@ def find_training_loss(
     loss = with_balancing(call, micro, config)
     trusted = is_stock(meta_model) or (config.chunked_loss is True and call.is_transformers)
     own_loss = None if user_loss else find_own_loss(loss, micro, trusted=trusted, legacy=config.legacy)
-    loss = replace(loss, own_loss=own_loss, user_loss=user_loss)
-    loss = replace(loss, chunked=_choose_chunking(module, loss, micro, config.chunked_loss), seq_len=trial.seq_len)
+    loss = replace(loss, own_loss=own_loss, user_loss=user_loss, seq_len=trial.seq_len)
+    loss = _with_chunking(module, loss, micro, config.chunked_loss)
     return replace(loss, varlen=config.attention == "auto" and can_use_varlen(module, call, trial))
+
+
+def chunks_in_miniature(meta_model: nn.Module, config: ModelConfig) -> bool:
+    """Whether a small copy of the model takes the chunked loss. A family that cannot shrink is taken not to."""
+    trial = ProbeInputs(VOCABULARY, 17, torch.device("cpu"))
+
+    def chunks(model: nn.Module) -> bool:
+        speed_up_scans(model)
+        with torch.no_grad(), closing(ModelWithLoss(model)) as module:
+            return find_training_loss(module, trial, config, meta_model).chunked
+
+    return try_in_miniature(chunks, meta_model, config.lora, seq_len=trial.seq_len) is True
 
 
 def find_cross_entropy(module: ModelWithLoss, trial: ProbeInputs, config: ModelConfig) -> LossConfig:
     """For a model that is only evaluated."""
     loss, micro = LossConfig(ModelCall.of(module.model)), trial.batch()
     _check_logits(loss.call, micro, trial.tokens)
-    loss = replace(loss, chunked=loss.call.is_transformers and _choose_chunking(module, loss, micro, "auto"))
+    loss = _with_chunking(module, loss, micro, "auto" if loss.call.is_transformers else False)
     return replace(loss, varlen=config.attention == "auto" and can_use_varlen(module, loss.call, trial))
 
 
@@ -81,37 +99,62 @@ def _check_causal(call: ModelCall, micro: MicroBatch, config: ModelConfig) -> No
     raise UserError(f"model: {problem}.{fix}")
 
 
-def _choose_chunking(module: ModelWithLoss, loss: LossConfig, micro: MicroBatch, wanted: Switch) -> bool:
+def _with_chunking(module: ModelWithLoss, loss: LossConfig, micro: MicroBatch, wanted: Switch) -> LossConfig:
     if wanted is False:
-        return False
-    if not (obstacle := _obstacle_to_chunks(loss, micro) or _chunked_loss_fault(module, loss, micro)):
-        return True
+        return loss
+    found: LogitTransform | str | None = _obstacle_to_chunks(loss) or _logit_transform(loss.call, micro)
+    if isinstance(found, LogitTransform):
+        chunked = replace(loss, chunked=True, transform=found)
+        if not (found := _chunked_loss_fault(module, loss, chunked, micro)):
+            return chunked
     if wanted is True:
-        raise UserError(f"model.chunked_loss is true, but {obstacle}. Set it to auto.")
-    log.info("The loss holds the full logits, because %s", obstacle)
-    return False
+        raise UserError(f"model.chunked_loss is true, but {found}. Set it to auto.")
+    log.info("The loss holds the full logits, because %s", found)
+    return loss
 
 
-def _obstacle_to_chunks(loss: LossConfig, micro: MicroBatch) -> str | None:
+def _obstacle_to_chunks(loss: LossConfig) -> str | None:
     if loss.user_loss:
         return "train.loss reads them"
     if not loss.call.is_transformers:
         return "the model is your own module"
-    if loss.own_loss:
-        return "the model computes a loss of its own"
-    output, planted = with_large_logits(loss.call, micro, None)
+    return "the model computes a loss of its own" if loss.own_loss else None
+
+
+def _logit_transform(call: ModelCall, micro: MicroBatch) -> LogitTransform | str:
+    """What the model does to its head's results, or else why a chunked head cannot do the same.
+
+    A tiny logit shows the scale, and a huge one the cap. They are planted in fp32 on the host, where they stay exact.
+    """
+    planted: list[Tensor] = []
+
+    def plant(_hidden: Tensor, logits: Tensor) -> Tensor:
+        planted.append(large_logits(logits.shape))
+        planted[-1].view(-1)[:2] = torch.tensor([_TINY, _HUGE])
+        return planted[-1].clone()
+
+    other = "the model does more to its logits than to scale and cap them"
+    try:
+        logits = with_planted_logits(call, micro, None, plant).logits
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:  # It joins them with a tensor of its own, which is on the device or of another type.
+        return other
     if len(planted) != 1:
         return "the model's head is not one linear layer"
-    if planted[0].shape != output.logits.shape or not torch.equal(planted[0].float(), output.logits.float()):
-        return "the model changes the logits after its head"
-    return None
+    tiny, huge = logits.flatten()[:2].tolist()
+    transform = LogitTransform(tiny / _TINY, huge if huge < tiny / _TINY * _HUGE / 2 else None)
+    if not transform.scale > 0 or logits.shape != planted[0].shape:
+        return other
+    expected = transform.apply_(planted[0]).to(logits.dtype)
+    return transform if torch.allclose(logits.cpu(), expected, rtol=8 * torch.finfo(logits.dtype).eps) else other
 
 
-def _chunked_loss_fault(module: ModelWithLoss, loss: LossConfig, micro: MicroBatch) -> str | None:
+def _chunked_loss_fault(module: ModelWithLoss, plain: LossConfig, chunked: LossConfig, micro: MicroBatch) -> str | None:
     """Compute the loss both ways, and compare."""
-    module.configure(loss)
+    module.configure(plain)
     expected = module(micro).total
-    module.configure(replace(loss, chunked=True))
+    module.configure(chunked)
     try:
         found = module(micro).total
     except (RuntimeError, IndexError) as error:

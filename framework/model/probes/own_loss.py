@@ -58,7 +58,7 @@ def find_own_loss(loss: LossConfig, micro: MicroBatch, *, trusted: bool, legacy:
 
     def attempt(labels: Tensor) -> ModelOutput:
         """A module that takes no targets can only find them in its inputs."""
-        return with_large_logits(call, micro if call.takes_targets else micro._replace(input_ids=labels), labels)[0]
+        return with_large_logits(call, micro if call.takes_targets else micro._replace(input_ids=labels), labels)
 
     with spy:
         output = attempt(labels)

@@ -4,9 +4,20 @@ import itertools
 
 import pytest
 import torch
+from as_on_gpu import skip_code_generation
+from ranks import on_ranks
 
+from framework.engine import matmuls
 from framework.model.loss import cross_entropy
 from framework.model.probes.kernels import compiled_loss_works
+
+
+@pytest.fixture(params=["MKL", "oneDNN"])
+def either_library(request, monkeypatch):
+    """The matmuls of a job on a processor where MKL is fast, and on one where it is not."""
+    monkeypatch.setattr(matmuls, "_mkl_is_slow", lambda: request.param == "oneDNN")
+    with matmuls.fast_matmuls(torch.device("cpu")):
+        yield
 
 
 @pytest.mark.parametrize(
@@ -18,16 +29,20 @@ from framework.model.probes.kernels import compiled_loss_works
         pytest.param(torch.float32, 50, True, marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.parametrize("onednn", [False, True])
-def test_the_chunked_loss_takes_a_bias_and_logits_far_from_zero(monkeypatch, dtype, tile, compiled, onednn):
-    monkeypatch.setattr(cross_entropy, "_is_amd_with_avx512", lambda: onednn)  # Both libraries run on any processor.
+@pytest.mark.parametrize("transform", [(1.0, None), (0.25, None), (0.5, 90.0)], ids=str)
+@pytest.mark.usefixtures("either_library")
+def test_the_chunked_loss_takes_a_bias_a_scale_a_cap_and_logits_far_from_zero(
+    monkeypatch, dtype, tile, compiled, transform
+):
     monkeypatch.setattr(cross_entropy, "_CPU_TILE", tile)
     torch.manual_seed(0)
     inputs = [
         tensor.to(dtype).requires_grad_() for tensor in (torch.randn(33, 8), torch.randn(50, 8), torch.randn(50) - 120)
     ]
-    targets, logits = torch.randint(50, (33,)), (inputs[0] @ inputs[1].T + inputs[2]).float()
-    ours, each = cross_entropy.linear_cross_entropy(*inputs, targets, 1e-3, compiled=compiled)
+    (scale, cap), targets, logits = transform, torch.randint(50, (33,)), inputs[0] @ inputs[1].T + inputs[2]
+    logits = (cap * torch.tanh(logits * (scale / cap)) if cap else scale * logits).float()
+    settings = {"transform": cross_entropy.LogitTransform(scale, cap), "compiled": compiled}
+    ours, each = cross_entropy.linear_cross_entropy(*inputs, targets, 1e-3, **settings)
     theirs = (
         torch.nn.functional.cross_entropy(logits, targets, reduction="sum") + 1e-3 * logits.logsumexp(1).square().sum()
     )
@@ -42,6 +57,7 @@ def test_the_chunked_loss_takes_a_bias_and_logits_far_from_zero(monkeypatch, dty
 
 
 @pytest.mark.parametrize("tile", [cross_entropy._CPU_TILE, 50_000], ids=["in tiles", "whole, as on a GPU"])
+@pytest.mark.usefixtures("either_library")
 def test_the_chunked_loss_never_holds_the_full_logits(monkeypatch, tile):
     monkeypatch.setattr(cross_entropy, "_CPU_TILE", tile)
     hidden, weight = torch.randn(2048, 8, requires_grad=True), torch.randn(50_000, 8, requires_grad=True)
@@ -55,11 +71,22 @@ def test_the_chunked_loss_never_holds_the_full_logits(monkeypatch, tile):
 
 @pytest.mark.parametrize("flaw", [None, "gradient", "failure"])
 def test_the_compiled_loss_is_used_only_if_it_agrees_with_the_plain_one(monkeypatch, caplog, flaw):
-    def kernel(logits, targets, z_loss):
+    def kernel(logits, targets, *settings):
         if flaw == "failure":
             raise RuntimeError("no such kernel")
-        return cross_entropy._logits_to_gradient(logits, targets.roll(1 if flaw else 0), z_loss)
+        return cross_entropy._logits_to_gradient(logits, targets.roll(1 if flaw else 0), *settings)
 
     monkeypatch.setattr(cross_entropy, "_compiled_logits_to_gradient", lambda: kernel)
     assert compiled_loss_works(1000, 1e-3, torch.bfloat16, torch.device("cpu")) == (flaw is None)
     assert ("The loss is not compiled" in caplog.text) == (flaw is not None)
+
+
+def test_the_compiled_loss_is_compiled_once_for_any_number_of_targets():
+    def work():
+        skip_code_generation()
+        for rows in (40, 33, 1, 2, 97):
+            hidden, weight = torch.randn(rows, 8, requires_grad=True), torch.randn(50, 8, requires_grad=True)
+            cross_entropy.linear_cross_entropy(hidden, weight, None, torch.randint(50, (rows,)), 0.0, compiled=True)
+        return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+    assert on_ranks(1, work) == [1]

@@ -4,12 +4,18 @@ from contextlib import closing
 
 import pytest
 import torch
-from runs import At, log_of, train
-from tiny_families import FAMILIES, built, family
+from commands import figures
+from ranks import on_ranks
+from runs import At, assert_close, log_of, metrics, train
+from tiny_families import FAMILIES, GROUPED, built, family
 from transformers import masking_utils
 
+from framework import Trainer
+from framework.checkpoint.manifest import Checkpoint
+from framework.config import dump_config
 from framework.config.schema import ModelConfig
 from framework.data.batch import Batch
+from framework.engine import hardware
 from framework.errors import UserError
 from framework.model.loss import cross_entropy
 from framework.model.loss.micro_batch import MicroBatch
@@ -50,13 +56,49 @@ def test_the_loss_and_its_gradients_are_the_models_own(tiny, name, monkeypatch):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ([family("gemma2"), "model.chunked_loss=true"], "changes the logits after its head"),
+        (["model.factory=commands:Bigram", "model.factory_args.width=4", "model.chunked_loss=true"], "own module"),
         ([family("mamba"), "data.isolate_documents=true"], "MambaForCausalLM lets packed documents see each other"),
     ],
 )
 def test_what_a_model_cannot_honour_is_refused_when_it_is_demanded(tiny, overrides, message):
     with pytest.raises(UserError, match=message):
         train(tiny("run", *overrides))
+
+
+@pytest.mark.parametrize(
+    "change", [torch.nn.functional.softsign, lambda x: x.clamp(-30, 30), lambda x: x + 1, torch.neg]
+)
+def test_logits_that_are_changed_in_another_way_are_never_chunked(tiny, change):
+    model = built(tiny, "llama")
+    model.lm_head.register_forward_hook(lambda _head, _hidden, logits: change(logits))
+    with pytest.raises(UserError, match="does more to its logits than to scale and cap them"):
+        train(tiny("run", "model.chunked_loss=true"), model=model)
+
+
+def test_the_micro_batch_is_chosen_for_the_loss_that_runs_and_the_plan_agrees(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "usable_memory", lambda *_: 80 * 2**20)
+    monkeypatch.setitem(cross_entropy.CHUNK_ELEMENTS, "cpu", 2**20)
+    sizes = {}
+    for name in ("llama", "dory"):  # Both are stock models, and the second's head is no plain linear layer.
+        keys = [f"model.config={{model_type: {name}, {GROUPED}, vocab_size: 65536}}", "train.duration=1"]
+        (file := tmp_path / "run.yaml").write_text(dump_config(config := tiny(name, *keys)))
+        planned = figures("plan", file)["configured"]["micro_batch_size"]
+        train(config)
+        sizes[name] = planned, Checkpoint.find(config.run.dir).manifest["state"]["micro_batch"]
+    assert sizes == {"llama": (6, 6), "dory": (2, 2)}
+
+
+def test_zero_follows_one_process_when_the_probes_have_changed_its_micro_batch(tiny):
+    keys = [f"model.config={{model_type: dory, {GROUPED}, vocab_size: 65536}}", "train.duration=2"]
+    config = tiny("zero", *keys, "train.deepspeed=zero2")
+
+    def work():
+        hardware.usable_memory, cross_entropy.CHUNK_ELEMENTS["cpu"] = lambda *_: 100 * 2**20, 2**20
+        Trainer(config).train()
+
+    on_ranks(1, work)
+    assert "ZeRO-2, fp32, micro-batch 2, accumulation 3" in log_of(config)
+    assert_close(metrics(config), train(tiny("plain", *keys)))
 
 
 def test_outside_a_step_the_model_gives_logits_and_after_the_run_it_is_as_it_was(tiny):
