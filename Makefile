@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --dist loadgroup --durations=15
+ON_NULL_GPU := $(BIN)/python benchmarks/null_gpu/environment.py -m pytest -n 2 --durations=15 tests/rehearsal tests/gpu
 
-.PHONY: install setup demo test test-slow test-matrix test-layouts test-gpu check
+.PHONY: install setup demo test test-slow test-matrix test-layouts test-rehearsal test-rehearsal-all test-gpu check
 
 # What a user needs.
 install: .venv/.installed-runtime
@@ -25,13 +26,13 @@ demo: install
 
 # Three workers keep two cores busy, since the tests of Slurm and of the watchdog mostly wait.
 test: setup
-	timeout 1800 $(PYTEST) -n 3 -m "not slow and not matrix and not layouts"
+	timeout 1800 $(PYTEST) -n 3 -m "not slow and not matrix and not layouts and not rehearsal"
 
 test-slow: setup
 	timeout 2700 $(PYTEST) -n 2 -m slow
 
 test-matrix: setup
-	timeout 3600 $(PYTEST) -n 2 -m matrix
+	timeout 7200 $(PYTEST) -n 2 -m "matrix and not rehearsal"
 	timeout 1800 $(BIN)/python tests/support/families.py
 	timeout 1800 $(BIN)/python tests/support/widths.py
 	timeout 7200 $(BIN)/python benchmarks/faults.py
@@ -39,6 +40,14 @@ test-matrix: setup
 test-layouts: setup
 	timeout 5400 $(PYTEST) -m layouts
 	timeout 5400 $(BIN)/python tests/support/layouts.py
+
+# The first call for each version of torch installs its CUDA build, of 5 GB, under .venv.
+test-rehearsal: setup
+	timeout 1500 $(ON_NULL_GPU) -m "rehearsal and not matrix"
+
+test-rehearsal-all: setup
+	timeout 5400 $(ON_NULL_GPU)
+	NULL_GPU_TORCH=newest timeout 5400 $(ON_NULL_GPU)
 
 test-gpu: setup
 	timeout 2400 $(BIN)/python benchmarks/gpu.py

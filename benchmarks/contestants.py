@@ -76,7 +76,7 @@ def _our_trainer(work: Work, *overrides: str) -> tuple[Any, Any]:
         tokenizer_object=Tokenizer(models.WordLevel(vocabulary, "0")), eos_token="0"
     )
     ranks = int(os.environ.get("WORLD_SIZE", 1))
-    sources = [{"path": str(work.tokens), "format": "nanogpt"}]
+    sources = [{"path": str(work.tokens), "format": "nanogpt", "dtype": "uint16"}]
     tree = {
         "run": {"dir": str(work.folder / f"run-{os.environ['CONTESTANT']}")},
         "model": {"config": work.model},
@@ -125,7 +125,7 @@ def our_step_in_a_bare_loop(work: Work, turn: Turn) -> None:
     from framework.model.loss.micro_batch import MicroBatch
 
     with _our_loop(work, [], []) as loop:
-        batches = [MicroBatch.of(loop.loader.batch(step), slice(None), work.device) for step in range(1, 50)]
+        batches = [MicroBatch.of(loop.data.loader.batch(step), slice(None), work.device) for step in range(1, 50)]
         for step, micro in enumerate(itertools.cycle(batches), 1):
             loop.train_step.engine.step([micro], micro.targets, 3e-4 * min(step / 100, 1), 1.0)
             turn()
@@ -153,6 +153,7 @@ def hugging_face_trainer(work: Work, turn: Turn, compiled: bool = False) -> None
         save_strategy="no",
         disable_tqdm=True,
     )
+    arguments._n_gpu = min(1, arguments.n_gpu)  # It would otherwise take all of a node's GPUs.
     data = [{"input_ids": ids, "labels": ids} for ids in work.sequences()]
     transformers.Trainer(work.build(), arguments, train_dataset=data, callbacks=[Turns()]).train()
 

@@ -101,4 +101,6 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.path.parent.name == "rehearsal" and "NULL_GPU_RUNTIME" not in os.environ:
+            item.add_marker(pytest.mark.skip(reason="needs the null GPU: run `make test-rehearsal`"))
     gc.freeze()  # Each full collection would otherwise walk all that the libraries have imported.

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from gpu import ALIGNED, MARKS, on_gpu, train_all
+from gpu import ALIGNED, MARKS, comparing_values, on_gpu, train_all
 from runs import assert_close, log_of
 
 from framework.model.loss import attention, cross_entropy
@@ -34,7 +34,8 @@ def test_variable_length_attention_has_the_values_and_gradients_of_a_mask():
         return found
 
     found = on_gpu(work)
-    assert all(error < 1e-2 for error in found), found
+    with comparing_values():
+        assert all(error < 1e-2 for error in found), found
 
 
 def test_the_chunked_loss_equals_cross_entropy_compiled_and_not():
@@ -57,7 +58,8 @@ def test_the_chunked_loss_equals_cross_entropy_compiled_and_not():
         return found
 
     found = on_gpu(work)
-    assert all(error < 2e-2 for error in found), found
+    with comparing_values():
+        assert all(error < 2e-2 for error in found), found
 
 
 def test_newton_schulz_in_fp16_is_nearer_to_fp64_than_torchs_in_bf16():
@@ -67,18 +69,16 @@ def test_newton_schulz_in_fp16_is_nearer_to_fp64_than_torchs_in_bf16():
         torch.manual_seed(0)
         found = []
         for decay in (0.0, 1.0, 3.0):  # Gradients have a few large singular values and many small ones.
-            left = (
-                torch.linalg.qr(torch.randn(512, 512, device="cuda"))[0] * torch.arange(1, 513, device="cuda") ** -decay
-            )
-            matrix = left @ torch.randn(512, 2048, device="cuda")
+            left = torch.linalg.qr(torch.randn(512, 512))[0] * torch.arange(1, 513) ** -decay
+            matrix = (left @ torch.randn(512, 2048)).cuda()
             ours = torch.compile(orthogonalize)(matrix[None], torch.float16)[0]
             exact = orthogonalize(matrix[None].double(), torch.float64)[0]
             found.append(errors([ours, by_torch(matrix, (3.4445, -4.7750, 2.0315), 5, 1e-7)], [exact, exact]))
         return found
 
     found = on_gpu(work)
-    assert all(ours < theirs for ours, theirs in found), found
-    print(found)
+    with comparing_values():
+        assert all(ours < theirs for ours, theirs in found), found
 
 
 @pytest.mark.parametrize("name", ["auto", "flex_attention", "flash_attention_2"])
@@ -89,4 +89,5 @@ def test_fast_attention_isolates_documents_as_a_mask_does(tiny, name):
     fast = tiny("fast", *common, f"model.attention={name}", "model.compile=true")
     curves = train_all(fast, tiny("masked", *common, "model.attention=sdpa", "data.isolate_documents=true"))
     assert "documents isolated" in log_of(fast)
-    assert_close(*curves, tolerance=3e-2)
+    with comparing_values():
+        assert_close(*curves, tolerance=3e-2)

@@ -1,9 +1,11 @@
-"""Each parallel axis on two GPUs, and the doctor on one."""
+"""Each parallel axis on two GPUs, and the doctor."""
+
+import json
 
 import pytest
 import torch
-from commands import figures
-from gpu import MARKS, on_gpu, train_all
+from commands import call
+from gpu import MARKS, comparing_values, on_gpu, train_all
 from layouts import AXES, assert_follows, config_of, save_family
 from runs import TINY
 
@@ -18,9 +20,15 @@ def test_each_axis_follows_one_process(tmp_path):
     train_all(alone := config_of(tmp_path, "alone", *exact))
     train_all(*configs, ranks=2)
     for config in configs:
-        assert_follows(config, alone)
+        with comparing_values():
+            assert_follows(config, alone)
 
 
-def test_the_doctor_finds_nothing_wrong(tmp_path, corpus):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_doctor_finds_nothing_wrong(tmp_path, corpus, ranks):
     paths = [f"run.dir={tmp_path / 'run'}", f"data.sources.0.path={corpus}", f"data.cache_dir={tmp_path / 'cache'}"]
-    assert on_gpu(lambda: figures("doctor", TINY, *paths))["problems"] == []
+    status, out, _ = on_gpu(lambda: call(["doctor", TINY, *paths, "--json"]), ranks)
+    problems = json.loads(out)["problems"]
+    assert {problem["check"] for problem in problems} <= {"result", "speed"}
+    with comparing_values():
+        assert (status, problems) == (0, [])

@@ -1,0 +1,146 @@
+"""All that the null GPU must waive. Python imports this at the start of each process there, a job's ranks included.
+
+A value that is read from the device is 0, or true, and NCCL delivers nothing. So most checks of values pass by
+themselves. Each waiver here is for code that cannot go on with such a value.
+"""
+
+import os
+import socket
+from dataclasses import replace
+
+import wrapt
+
+
+def waives(module, name):
+    """Once `module` is imported, call `waiver(original, self, *arguments)` in place of its function or method."""
+
+    def register(waiver):
+        def call(original, instance, arguments, named):
+            return waiver(original, instance, *arguments, **named)
+
+        wrapt.register_post_import_hook(lambda found: wrapt.wrap_function_wrapper(found, name, call), module)
+        return waiver
+
+    return register
+
+
+@wrapt.when_imported("torch")
+def _without_cudnn(torch):
+    """cuDNN asks the real driver for its plans."""
+    torch.backends.cudnn.enabled = False
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+@waives("framework.model.building.builder", "ModelBuilder._fresh")
+def _weights_are_not_drawn(_, builder, model):
+    import torch
+
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+    return lambda _, names: [torch.empty(shapes[name]) for name in names]
+
+
+@waives("framework.model.probes.loss", "_check_causal")
+def _models_are_causal(*_):
+    pass
+
+
+@waives("framework.model.probes.isolation", "_second_document_is_unmoved")
+def _isolation_is_tried_on_the_host(probe, _, call, trial):
+    import torch
+
+    from framework.model.parallel.miniature import VOCABULARY, try_in_miniature
+
+    if not call.is_transformers:
+        return probe(call, trial)
+    stock = next(kind for kind in type(call.model).__mro__ if not kind.__module__.startswith("torch.distributed"))
+    with torch.device("meta"):
+        whole = stock(call.model.config)
+    trial = replace(trial, tokens=VOCABULARY, device=torch.device("cpu"))
+    return try_in_miniature(lambda small: probe(replace(call, model=small), trial), whole, seq_len=trial.width) is True
+
+
+@waives("framework.engine.split_check", "_fault")
+def _a_split_model_that_runs_is_right(_, __, reference, dims, world):
+    from framework.engine.split_check import _split_results
+
+    _split_results(reference, dims, world.device)
+
+
+def _summed_on_the_host(world, values):
+    return [sum(each) for each in zip(*world.all_gather(values), strict=True)]
+
+
+@waives("framework.distributed.world", "World.all_reduce_sum")
+def _sums_are_repeated_on_the_host(all_reduce_sum, world, *values):
+    numbers = [float(value) for value in values]
+    all_reduce_sum(*numbers)
+    return _summed_on_the_host(world, numbers)
+
+
+@waives("framework.engine.base", "Engine.step")
+def _counts_are_repeated_on_the_host(step, engine, micro_batches, targets, lr, scale, counts=tuple):
+    result = step(micro_batches, targets, lr, scale, counts)
+    own = [count * engine.config.dims.counts_rows for count in counts()]
+    return replace(result, counts=_summed_on_the_host(engine.world, own))
+
+
+@waives("transformers.distributed.expert_parallel", "AllToAllEP._dispatch_tokens")
+def _experts_have_even_loads(dispatch, exchange, hidden, chosen, weights):
+    import torch
+
+    ranks, tolist = exchange.ep_mesh.size(), torch.Tensor.tolist
+    pairs = len(chosen.chunk(exchange.tp_mesh.size())[exchange.tp_mesh.get_local_rank()]) * chosen.shape[1]
+    sizes = [(pairs + rank) // ranks for rank in range(ranks)]
+    torch.Tensor.tolist = lambda counts: tolist(counts) and [sizes, sizes]
+    try:
+        return dispatch(hidden, chosen, weights)
+    finally:
+        del torch.Tensor.tolist
+
+
+@waives("framework.optim.exchange", "Exchange._all_to_all")
+def _muons_matrices_are_shared_evenly(all_to_all, exchange, sent, received_sizes, sent_sizes):
+    import torch
+
+    received, ranks = all_to_all(sent, received_sizes, sent_sizes), len(sent_sizes)
+    if sent.is_floating_point():
+        return received
+    shares = [(rank, part.shape.numel() // ranks) for rank in range(ranks) for part in exchange._own]
+    return torch.tensor([[1, rank * size, size] for rank, size in shares])
+
+
+@waives("deepspeed.runtime.zero.partitioned_param_coordinator", "assert_ints_same_as_other_ranks")
+def _zeros_ranks_agree(*_):
+    pass
+
+
+@waives("deepspeed.runtime.zero.stage_1_and_2", "DeepSpeedZeroOptimizer.has_overflow")
+@waives("deepspeed.runtime.zero.stage3", "DeepSpeedZeroOptimizer_Stage3.has_overflow")
+@waives("deepspeed.runtime.utils", "is_invalid_grad_norm")
+def _zeros_gradients_are_finite(is_not_finite, _, *arguments, **named):
+    is_not_finite(*arguments, **named)
+    return False
+
+
+# A rehearsal is one process, which plays rank 0 of a job whose other ranks all agree with it.
+if os.environ.get("NULL_GPU_ALONE"):
+
+    @waives("framework.distributed.world", "rendezvous")
+    def _no_rank_is_waited_for(*_):
+        import torch.distributed as dist
+
+        return dist.HashStore()
+
+    @waives("torch.distributed", "new_group")
+    def _the_hosts_messages_are_echoed(new_group, _, *arguments, backend=None, **named):
+        import torch.testing._internal.distributed.fake_pg  # noqa: F401 - It registers the backend.
+
+        return new_group(*arguments, backend="fake" if backend == "gloo" else backend, **named)
+
+    @waives("framework.distributed.world", "World.all_gather")
+    def _nodes_have_eight_ranks(_, world, value):
+        return [f"node-{rank // 8}" if value == socket.gethostname() else value for rank in range(world.size)]
+
+    @waives("framework.engine.zero", "ZeroEngine._check_slices")
+    def _the_other_ranks_hold_the_rest(*_):
+        pass
