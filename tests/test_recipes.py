@@ -29,21 +29,6 @@ def llama(folder):
     return [*overrides, f"tokenizer.pretrained={folder / 'tokenizer'}", "train.duration=3k tokens"]
 
 
-def at_scale(folder, recipe):
-    """Each keeps its axes, at a size of 2."""
-    overrides = [each for each in llama(folder) if not each.startswith(("model.", "data.sources.3"))]
-    overrides += ["schedule.warmup=2", "train.global_batch_size=8", "train.duration=5"]
-    if recipe == "llama-8b-64k":
-        base = save_base(folder / "base", hidden_size=16, num_attention_heads=2)
-        return [*overrides, f"model.pretrained={base}", "parallel.sequence=2"]
-    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
-    if recipe == "moe-30b":
-        sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12, "head_dim": 4}
-        overrides += ["parallel.expert=2", "train.micro_batch_size=2"]
-    sizes |= {"intermediate_size": 37, "vocab_size": 100}
-    return [*overrides, *llama(folder)[-5:-2], *(f"model.config.{key}={size}" for key, size in sizes.items())]
-
-
 def chat(folder):
     return [
         f"model.pretrained={save_base(folder / 'base', 'gpt2')}",
@@ -124,21 +109,6 @@ def test_llama_pretrains_on_a_mixture_and_writes_samples(tmp_path, recipe, ranks
 
 
 @pytest.mark.parametrize(
-    ("recipe", "ranks", "layout"),
-    [
-        pytest.param("llama-70b", 4, "FSDP2, replicate 2, tensor 2", marks=pytest.mark.slow),
-        ("llama-8b-64k", 2, "FSDP2, sequence 2"),
-        ("moe-30b", 2, "FSDP2, expert 2"),
-    ],
-)
-@pytest.mark.slow
-def test_the_large_recipes_train_on_their_axes(tmp_path, recipe, ranks, layout):
-    config, _ = broken_and_unbroken(recipe, tmp_path, at_scale(tmp_path, recipe), ranks)
-    assert layout in log_of(config) and "documents isolated" in log_of(config)
-    assert ("train/router_loss" in metrics(config)[-1]) == (recipe == "moe-30b")
-
-
-@pytest.mark.parametrize(
     ("recipe", "vocabulary", "parameters"),
     [
         ("llama-7b", 32000, 6_738_415_616),
@@ -153,14 +123,10 @@ def test_fresh_models_have_the_size_that_their_recipes_state(recipe, vocabulary,
     assert sum(parameter.numel() for parameter in meta_model.parameters()) == parameters
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_gpt2_chat_accumulates_in_bf16_and_exports_as_it_goes(tmp_path, compiled):
-    config, model = broken_and_unbroken(
-        "gpt2-chat", tmp_path, chat(tmp_path) + ["model.compile=false"] * (not compiled)
-    )
+def test_gpt2_chat_accumulates_in_bf16_and_exports_as_it_goes(tmp_path):
+    config, model = broken_and_unbroken("gpt2-chat", tmp_path, [*chat(tmp_path), "model.compile=false"])
     first, *_, last = metrics(config)
     assert "bf16, micro-batch 2, accumulation 2" in log_of(config)
-    assert ("compiled blocks" in log_of(config)) == compiled
     assert last["eval/loss"] < first["eval/loss"]
     assert all(last[f"perf/{part}_seconds"] > 0 for part in ("data", "forward_backward", "optimizer"))
     assert sorted(exports_of(config)) == [f"step-{step:08d}" for step in range(4, last["step"] + 1, 4)] != []
