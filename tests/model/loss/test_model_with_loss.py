@@ -1,6 +1,7 @@
 """In every family, the loss and its gradients are the model's own, or the chunked loss steps aside."""
 
 from contextlib import closing
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -93,11 +94,15 @@ def test_zero_follows_one_process_when_the_probes_have_changed_its_micro_batch(t
     config = tiny("zero", *keys, "train.deepspeed=zero2")
 
     def work():
-        hardware.usable_memory, cross_entropy.CHUNK_ELEMENTS["cpu"] = lambda *_: 100 * 2**20, 2**20
-        Trainer(config).train()
+        from framework.engine.zero import ZeroEngine
 
-    on_ranks(1, work)
-    assert "ZeRO-2, fp32, micro-batch 2, accumulation 3" in log_of(config)
+        hardware.usable_memory, cross_entropy.CHUNK_ELEMENTS["cpu"] = lambda *_: 100 * 2**20, 2**20
+        with patch.object(ZeroEngine, "reconfigure", autospec=True, side_effect=ZeroEngine.reconfigure) as spy:
+            Trainer(config).train()
+        chosen = spy.call_args.args[1]
+        return chosen.zero.tree["train_micro_batch_size_per_gpu"], chosen.micro_batch
+
+    assert on_ranks(1, work) == [(6, 1)]
     assert_close(metrics(config), train(tiny("plain", *keys)))
 
 
