@@ -8,10 +8,13 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from framework.errors import UserError
 from framework.storage.files import write_text
 
 _ADDRESS_WAIT_SECONDS = 120
+LOOPBACK = "127.0.0.1"
 _MPI_LOCAL_RANK = "OMPI_COMM_WORLD_LOCAL_RANK"
 
 
@@ -23,6 +26,18 @@ class Launch:
     local_rank: int = 0
     address: str | None = None
     port: int | None = None
+    local_size: int | None = None
+    """The ranks on this machine, if the launcher says."""
+
+    @property
+    def store_address(self) -> str | None:
+        """Where the ranks meet. torchrun serves their store itself, at the address that it has given them."""
+        return LOOPBACK if self.is_on_one_machine and not uses_agents_store() else self.address
+
+    @property
+    def is_on_one_machine(self) -> bool:
+        """The first of several nodes may be told to meet the others at `localhost`, so the address decides last."""
+        return self.size == (self.local_size or 1) or (not self.local_size and self.address in (LOOPBACK, "localhost"))
 
     def variables(self, local_size: int, gpu: int | None = None) -> dict[str, str]:
         """This launch as the variables that torch, Accelerate and DeepSpeed read. They use `LOCAL_RANK` as the GPU."""
@@ -43,20 +58,24 @@ def read_launch(run_dir: Path) -> Launch:
         rank, size, local_rank = _number("RANK"), _number("WORLD_SIZE"), _number("LOCAL_RANK", 0)
         if not 0 <= rank < size:
             raise UserError(f"RANK is {rank} and WORLD_SIZE is {size}. Ranks, and nodes too, are counted from 0.")
-        _refuse_copies(launcher, size)
-        return Launch(env.get("PRETRAIN_LAUNCHER", launcher), rank, size, local_rank, address, port)
+        local_size = _number("LOCAL_WORLD_SIZE", _number("LOCAL_SIZE", 0))
+        _refuse_copies(launcher, size, local_size)
+        return Launch(env.get("PRETRAIN_LAUNCHER", launcher), rank, size, local_rank, address, port, local_size or None)
     if "OMPI_COMM_WORLD_SIZE" in env:
         rank, size, local_rank = (_number(f"OMPI_COMM_WORLD_{name}") for name in ("RANK", "SIZE", "LOCAL_RANK"))
-        job, one_host = _port_for(env.get("PMIX_NAMESPACE", "")), _number("OMPI_COMM_WORLD_LOCAL_SIZE") == size
-        address = address or ("127.0.0.1" if one_host else _exchange_address(run_dir / f".meeting-{job}.tmp", rank))
-        return Launch("mpirun", rank, size, local_rank, address, port or job)
+        job, local_size = _port_for(env.get("PMIX_NAMESPACE", "")), _number("OMPI_COMM_WORLD_LOCAL_SIZE")
+        if not address:
+            address = LOOPBACK if local_size == size else _exchange_address(run_dir / f".meeting-{job}.tmp", rank)
+        return Launch("mpirun", rank, size, local_rank, address, port or job, local_size)
     if "MPI_LOCALRANKID" in env:  # MPICH and Intel MPI, which give a job no name to derive a port from.
-        return Launch("mpiexec", _number("PMI_RANK"), _number("PMI_SIZE"), _number("MPI_LOCALRANKID"), address, port)
+        rank, size, local_rank = map(_number, ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"))
+        return Launch("mpiexec", rank, size, local_rank, address, port, _number("MPI_LOCALNRANKS", 0) or None)
     if _srun_tasks() > 1:
         rank, local_rank = _number("SLURM_PROCID"), _number("SLURM_LOCALID")
         first_host = re.sub(r"\[(\d+)[^\]]*\]", r"\1", env["SLURM_STEP_NODELIST"]).split(",")[0]
         port = port or _port_for(f"{env['SLURM_JOB_ID']}.{env['SLURM_STEP_ID']}")
-        return Launch("srun", rank, _srun_tasks(), local_rank, address or first_host, port)
+        local_size = _srun_tasks() if _number("SLURM_STEP_NUM_NODES", 0) == 1 else 0
+        return Launch("srun", rank, _srun_tasks(), local_rank, address or first_host, port, local_size or None)
     if address and "ACCELERATE_MIXED_PRECISION" in env:
         raise UserError(
             "accelerate launch was asked for several processes, but on CPU it starts each as a run of its own. Use "
@@ -70,6 +89,10 @@ def read_launch(run_dir: Path) -> Launch:
                 f"WORLD_SIZE, MASTER_ADDR and MASTER_PORT. For one process, unset {name}."
             )
     return Launch()
+
+
+def uses_agents_store() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def rank_of_process() -> int:
@@ -97,12 +120,14 @@ def _number(name: str, default: int | None = None) -> int:
 
 def _srun_tasks() -> int:
     # A batch script's own shell has SLURM_PROCID too, and an interactive shell is one process whatever the task count.
-    return 1 if "SLURM_PTY_PORT" in os.environ else _number("SLURM_STEP_NUM_TASKS", 1)
+    # The tasks of an srun in such a shell inherit its port, but Slurm's own daemon has started them.
+    is_interactive = "SLURM_PTY_PORT" in os.environ and not psutil.Process(os.getppid()).name().startswith("slurmstepd")
+    return 1 if is_interactive else _number("SLURM_STEP_NUM_TASKS", 1)
 
 
-def _refuse_copies(launcher: str, size: int) -> None:
+def _refuse_copies(launcher: str, size: int, local_size: int) -> None:
     """Refuse a launch such as `srun torchrun --standalone`, which starts a separate job on each node."""
-    name, local_size = "mpirun", _number("LOCAL_WORLD_SIZE", _number("LOCAL_SIZE", 0))
+    name = "mpirun"
     if not (copies := _number("OMPI_COMM_WORLD_SIZE", 0)):
         name, copies = "srun", _srun_tasks()
     if copies > 1 and size in (1, local_size) and launcher != "environment":

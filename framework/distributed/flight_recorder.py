@@ -28,7 +28,7 @@ def write_records_in(folder: Path) -> None:
 
 def dump_command(launch: Launch) -> list[str]:
     """The command that has all ranks write their records. It has a time limit, since the store's host may be frozen."""
-    store = [str(each) for each in (launch.address, launch.port, launch.rank)]
+    store = [str(each) for each in (launch.store_address, launch.port, launch.rank)]
     return ["timeout", "--signal=KILL", "40", sys.executable, "-m", __name__, *store] if launch.port else []
 
 

@@ -8,11 +8,11 @@ import socket
 import time
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from framework.distributed.environment import Launch
+from framework.distributed.environment import LOOPBACK, Launch, uses_agents_store
 from framework.distributed.flight_recorder import DUMP_KEY
 from framework.errors import RunError, UserError, first_line
 
@@ -36,16 +36,17 @@ def rendezvous(launch: Launch, on_gpu: bool = False) -> dist.Store:
     """Wait until every rank has registered, and return the store that they share."""
     if not (launch.address and launch.port):
         raise UserError(f"The {launch.size} ranks need MASTER_ADDR and MASTER_PORT, to reach rank 0's host")
-    serves = launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    serves = launch.rank == 0 and not uses_agents_store()
+    options: dict[str, Any] = {"timeout": _TIMEOUT, "wait_for_workers": False, "multi_tenant": True}
     try:
-        server = dist.TCPStore(
-            launch.address, launch.port, is_master=serves, timeout=_TIMEOUT, wait_for_workers=False, multi_tenant=True
-        )
+        if serves and launch.is_on_one_machine:  # torch would listen on every interface, whatever the address.
+            options["master_listen_fd"] = socket.create_server((LOOPBACK, launch.port)).detach()
+        server = dist.TCPStore(str(launch.store_address), launch.port, is_master=serves, **options)
         if launch.rank == 0:  # torchrun's store outlasts an attempt that hung.
             server.delete_key(DUMP_KEY)
         store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", server)
         _register_and_wait(store, RankInfo(launch.rank, launch.size, socket.gethostname(), _on_loopback(), on_gpu))
-    except (dist.DistError, TimeoutError) as error:
+    except (dist.DistError, OSError) as error:
         place = f"{launch.address}, port {launch.port}"
         raise RunError(f"The rendezvous of {launch.size} ranks at {place} failed: {first_line(error)}") from None
     return store

@@ -5,8 +5,8 @@ import socket
 
 from framework.errors import UserError
 
-_FOR_EACH_PEER = 6
-"""The rendezvous, three gloo groups, and the training groups."""
+_FOR_EACH_PEER = 7
+"""The rendezvous, four gloo groups, and the training groups."""
 _FOR_THE_REST = 256
 _PLENTY = 2**16
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from framework import limits
-from framework.distributed.environment import Launch
+from framework.distributed.environment import LOOPBACK, Launch
 from framework.errors import UserError
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
@@ -72,11 +72,8 @@ def _rendezvous_variables(node: Launch) -> dict[str, str]:
     if node.size > 1:
         return {"MASTER_ADDR": node.address or "", "MASTER_PORT": str(node.port or "")}
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-    if sys.platform == "linux" and "GLOO_SOCKET_IFNAME" not in os.environ:
-        variables["GLOO_SOCKET_IFNAME"] = "lo"
-    return variables
+        probe.bind((LOOPBACK, 0))
+        return {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(probe.getsockname()[1])}
 
 
 def _first_failure(workers: list[subprocess.Popen[bytes]], first_rank: int) -> int:

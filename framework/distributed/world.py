@@ -3,6 +3,7 @@
 import atexit
 import os
 import socket
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,11 +14,13 @@ from typing import Any, Self, TypeVar
 import torch
 import torch.distributed as dist
 
+from framework.distributed import messages
 from framework.distributed.environment import Launch, allocated_gpus, allocated_nodes
 from framework.distributed.rendezvous import GPU_ADVICE, rendezvous
 from framework.distributed.sockets import allow_sockets
 from framework.errors import Failure, RunError, UserError, first_line
 from framework.logs import counted
+from framework.threads import in_background
 
 T = TypeVar("T")
 
@@ -56,6 +59,8 @@ class World:
         """Start the training process group, which then lasts as long as the process."""
         if dist.is_initialized():
             return
+        if self.launch.is_on_one_machine and sys.platform == "linux":
+            os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
         store = rendezvous(self.launch, self.device.type == "cuda") if self.size > 1 else dist.HashStore()
         # DeepSpeed makes groups of its own, which take their timeouts from these.
         dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = NEVER
@@ -103,10 +108,7 @@ class World:
         return totals.tolist()
 
     def all_gather(self, value: T) -> list[T]:
-        values: list[Any] = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=_group(self.channel))
-        return values
+        return messages.all_gather(value, _group(self.channel)) if self.size > 1 else [value]
 
     def first_of(self, value: T | None) -> T | None:
         """The value of the lowest rank that has one."""
@@ -117,10 +119,7 @@ class World:
         return self._broadcast(value, self.size - remaining)
 
     def _broadcast(self, value: T, source: int) -> T:
-        message: list[Any] = [value]
-        if self.size > 1:
-            dist.broadcast_object_list(message, src=source, group=_group(self.channel))
-        return message[0]
+        return messages.broadcast(value, source, _group(self.channel)) if self.size > 1 else value
 
     def all_reduce_max(self, value: int) -> int:
         values = torch.tensor([value])
@@ -151,10 +150,19 @@ class World:
 
     def gather_to_rank0(self, value: T) -> list[T]:
         """Every rank's value, on rank 0 alone."""
-        values: list[Any] = [value] * self.size if self.is_rank0 else []
-        if self.size > 1:
-            dist.gather_object(value, values or None, dst=0, group=_group(self.channel))
-        return values
+        return messages.gather_to_rank0(value, _group(self.channel)) if self.size > 1 else [value]
+
+    def has_failed(self, here: bool, patience: float) -> bool:
+        """Whether some work has failed on any rank. That work may have made collective calls.
+
+        The other ranks may then be stuck in one, so a rank that has failed raises TimeoutError after `patience`.
+        """
+        if self.size == 1:
+            return here
+        failures = torch.tensor([int(here)])
+        agreed = in_background(lambda: dist.all_reduce(failures, group=_group(self.channel)))
+        agreed.result(patience if here else None)
+        return bool(failures)
 
     def describe(self) -> str:
         names = self.all_gather(self._device_name())

@@ -28,7 +28,7 @@ def launch(monkeypatch, tmp_path):
     [
         (f"{SRUN} SLURM_STEP_NODELIST=gpu-[007-009,12],cpu1", Launch("srun", 3, 4, 1, "gpu-007", 9)),
         (f"{SRUN} SLURM_STEP_NODELIST=r[1-2]n[03,05]", Launch("srun", 3, 4, 1, "r1n03", 9)),
-        (f"{SRUN} {TORCHRUN} WORLD_SIZE=8", Launch("torchrun", 1, 8, 1, "a", 9)),
+        (f"{SRUN} {TORCHRUN} WORLD_SIZE=8", Launch("torchrun", 1, 8, 1, "a", 9, 2)),
         (f"{SRUN} MPI_LOCALRANKID=0 PMI_RANK=2 PMI_SIZE=6 MASTER_ADDR=a", Launch("mpiexec", 2, 6, 0, "a", 9)),
         (f"{SRUN} SLURM_PTY_PORT=1", Launch()),
         ("SLURM_PROCID=0 SLURM_NTASKS=4", Launch()),

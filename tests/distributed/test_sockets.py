@@ -19,5 +19,5 @@ def test_a_job_raises_its_soft_limit_on_open_files(tiny):
 
 
 def test_a_hard_limit_that_is_too_low_is_named():
-    with pytest.raises(UserError, match=r"512 ranks needs 3,328 open files .* allows 1,024\. Raise `ulimit -Hn`"):
+    with pytest.raises(UserError, match=r"512 ranks needs 3,840 open files .* allows 1,024\. Raise `ulimit -Hn`"):
         on_ranks(1, lambda: (resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024)), allow_sockets(512)))

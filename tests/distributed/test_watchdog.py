@@ -76,7 +76,7 @@ def test_when_the_rank_that_tokenizes_dies_the_others_fail(tiny):
     config = tiny()
 
     def work():
-        data_plan.prepare_contexts = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        data_plan.prepare_contexts = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
         last_step(config)
 
     with Ranks(2, work) as ranks:
