@@ -24,6 +24,7 @@ _CREDENTIAL_TOKEN = re.compile(r"(?i)(.*[_-])?(hf|hub|auth|api|access|secret|ses
 # A long run of letters and digits that is neither a word nor a commit's hash.
 _OPAQUE = re.compile(r"(?![0-9a-f]{40}$)[\w.-]*?(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{24}[\w.=-]*")
 
+_CAMEL_CASE_WORD = re.compile(r"[A-Z][a-z]{2,}")
 # A literal word of bash. A variable, a command substitution, a path and the next option do not match.
 _LITERAL = r"[\"']?([^\s\"'$`<>|&;/~.(-][^\s\"'`;]*)"
 # The name and the value in `name=value`, `--name=value`, `--name value` and `configure set name value`.
@@ -81,10 +82,21 @@ def is_secret(name: str, value: Any) -> bool:
         return False
     is_special_token_name = name.lower().endswith("_token") and not _CREDENTIAL_TOKEN.fullmatch(name)
     is_token_text = value.startswith(("<", "[")) or len(value) < 4
-    if is_token_text or (is_special_token_name and re.fullmatch(r"[A-Za-z_]{1,15}", value)):
+    # A credential is ASCII without spaces or markup, unless it follows `Bearer`.
+    is_text = re.fullmatch(
+        r"[A-Za-z_]{1,15}|(?!(?i:bearer|basic|token) ).*([^\w.+/=~:-]|:$).*|[\W_]+", value, re.A | re.S
+    )
+    if is_token_text or (is_special_token_name and is_text):
         return False
     is_label = re.fullmatch(r"(?i)(.*[_-])?(id|name|group|tag|revision|commit|hash|sha\d*|md5|checksum)", name)
-    return is_secret_name(name) or (not is_label and bool(_OPAQUE.fullmatch(value)))
+    return is_secret_name(name) or (not is_label and bool(_OPAQUE.fullmatch(value)) and not _is_class_name(value))
+
+
+def _is_class_name(value: str) -> bool:
+    """Such as `Qwen2ForSequenceClassification`. Random letters hardly ever fall into so few and so long words."""
+    name = value.rpartition(".")[2]
+    in_words = sum(map(len, _CAMEL_CASE_WORD.findall(name)))
+    return name[:1].isupper() and len(re.findall(r"[\d_]+", name)) <= 2 and in_words >= 0.6 * len(name)
 
 
 def without_secrets(value: Any, *, marked: bool = False) -> Any:

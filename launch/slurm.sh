@@ -27,7 +27,9 @@ ranks_per_node=8
 retries=10
 
 cd "$directory"
-unset MASTER_ADDR MASTER_PORT RANK WORLD_SIZE # These may be inherited from the shell that submitted the job.
+# These may be inherited from the shell that submitted the job, which may itself be a step of another job.
+unset MASTER_ADDR MASTER_PORT RANK WORLD_SIZE "${!SLURM_PTY_@}" "${!SLURM_STEP@}" "${!SLURM_CPU_BIND@}"
+[[ -z $SLURM_MEM_PER_NODE ]] || unset SLURM_MEM_PER_CPU SLURM_MEM_PER_GPU
 set_up
 hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 export MASTER_ADDR=${MASTER_ADDR:-${hosts%%$'\n'*}} MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}

@@ -133,3 +133,15 @@ def test_terminal_escapes_in_a_corpus_or_its_name_are_printed_escaped(tmp_path):
     outputs = ["".join(call([command, *arguments, *rest])[1:]) for command, *rest in commands]
     outputs += [(tmp_path / "run/train.log").read_text(), pretrain("verify", tmp_path / "run")]
     assert all("\\x1b[2J" in output and not set("\x1b\x07\x9b") & set(output) for output in outputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *(("stop_token", text) for text in ("### Human:", "Question: ", "。")),
+        *(("head", text) for text in ("Qwen2ForSequenceClassification", "lab.heads.Gemma3ForConditionalGeneration")),
+    ],
+)
+def test_a_prompts_text_and_a_classs_name_are_no_secrets(name, value):
+    settings = {"model": {"factory": "a:b", "factory_args": {name: value}}}
+    assert load_config(settings).model_dump(mode="json")["model"]["factory_args"] == {name: value}

@@ -1,6 +1,7 @@
 """What differs between Slurm, PBS and LSF, and the record that a run keeps of its batch job."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -13,6 +14,19 @@ from framework.storage.files import exists, is_copy, read_bytes, write_text
 from framework.storage.run_folder import RunFolder
 
 _TIMEOUT_SECONDS = 60
+_INHERITED = re.compile(r"SLURM_(?!CONF|CLUSTERS$|JWT$)|SQUEUE_|SCANCEL_")
+"""Variables that describe the job whose shell this is, or that filter the jobs that Slurm's commands see."""
+_SBATCH_OPTIONS = {
+    "PARTITION": "partition",
+    "ACCOUNT": "account",
+    "TIMELIMIT": "time",
+    "JOB_NAME": "job-name",
+    "GPUS_PER_NODE": "gpus-per-node",
+    "SIGNAL": "signal",
+    "OPEN_MODE": "open-mode",
+    **dict.fromkeys(("MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU"), "mem"),
+}
+"""sbatch lets each of these variables outrank the script's own option."""
 
 
 @dataclass(frozen=True)
@@ -141,8 +155,12 @@ class JobRecord:
 
 
 def run_command(*command: str, stdin: str = "", cwd: Path | None = None) -> str:
+    outranked = {f"SBATCH_{name}" for name, option in _SBATCH_OPTIONS.items() if f"\n#SBATCH --{option}=" in stdin}
+    environment = {name: text for name, text in os.environ.items() if not (_INHERITED.match(name) or name in outranked)}
     try:
-        done = subprocess.run(command, input=stdin, cwd=cwd, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
+        done = subprocess.run(
+            command, input=stdin, cwd=cwd, env=environment, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS
+        )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise RunError(f"{command[0]} gave no answer: {error}") from None
     if done.returncode:

@@ -1,6 +1,7 @@
 """A run's status, from the scheduler, the lease's heartbeat and status.json."""
 
 import logging
+import os
 from dataclasses import dataclass
 
 from framework.cluster import lease
@@ -32,15 +33,24 @@ def status_of(folder: RunFolder) -> RunStatus:
     has_ended = record is not None and record.state in ("stopped", "failed", "finished")
     if lease.has_heartbeat(folder.lease, since=record_time if has_ended else 0):
         return RunStatus("running")
-    if status.get("state") in (None, "running") and exists(folder.final):  # A job that trains on first moves final/.
+    # A job that trains on first moves final/. One with a mirror has yet to upload it.
+    if status.get("state") in (None, "running") and exists(folder.final) and not exists(folder.mirror_id):
         return RunStatus("finished")
     if record and record_time > status_time and status.get("state") != "finished":
         return _from_job_record(record, queried)
     if status.get("state") == "running":
-        return RunStatus("failed", "it was killed, or lost its node")
+        return RunStatus("failed", _why_unwritable(folder) or "it was killed, or lost its node")
     if "state" not in status and exists(folder.config):
         return RunStatus("stopped", f"the reason is not known, since {folder.status_file.name} is damaged or gone")
     return RunStatus(status.get("state"), status.get("reason"))
+
+
+def _why_unwritable(folder: RunFolder) -> str | None:
+    """A job that cannot write does not get to say why it failed."""
+    disk = os.statvfs(folder.path)
+    if disk.f_flag & os.ST_RDONLY:
+        return "its disk is read-only"
+    return "its disk is full" if disk.f_blocks and disk.f_bavail * disk.f_frsize < 2**16 else None
 
 
 def _query(record: JobRecord) -> SchedulerState | None:

@@ -1,6 +1,7 @@
 """Writes job scripts into a run's folder, and submits them to the scheduler."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from framework.config import Config
 from framework.config.loading import self_contained
 from framework.errors import Failure, UserError
 from framework.redaction import redact, secrets_in_script, without_secrets
-from framework.storage.files import write_text
+from framework.storage.files import exists, read_bytes, write_text
 from framework.storage.retry import retry
 from framework.storage.run_folder import RunFolder
 
@@ -61,9 +62,9 @@ def submit_jobs(folder: RunFolder, scheduler: str, requests: dict[str, Request],
     """Store the scripts and the config at `source`, and return the jobs' ids. Each job waits for the one before it."""
     doctor = any(request.command == "doctor" for request in requests.values())
     copy, (content, _) = config_copy(folder, source, doctor=doctor), self_contained(source)
-    retry(lambda: copy.write_bytes(content), f"copy {source}")
     for name, request in requests.items():
         write_text(folder.path / name, render(scheduler, request))
+    retry(lambda: copy.write_bytes(content), f"copy {source}")
     jobs: list[str] = []
     try:
         for name, request in requests.items():
@@ -105,6 +106,15 @@ def _with_time_limit(request: Request, config: Config) -> Request:
         return request
     log.info("run.time_limit is set to %d s, so that the job saves before its limit", seconds)
     return replace(request, arguments=(*request.arguments, f"run.time_limit={seconds}s"))
+
+
+def refuse_others_files(folder: RunFolder, scripts: Iterable[str], copy: Path) -> None:
+    """A script of ours has its `set_up` function, and the copy of a config never comes without one."""
+    folder.refuse_others_files()
+    found = [path for name in scripts if exists(path := folder.path / name)]
+    theirs = [path for path in found if b"\nset_up() {\n" not in read_bytes(path)]
+    for path in theirs or ([copy] if exists(copy) and not found else []):
+        raise UserError(f"run.dir: a job would replace {path}, which no job has made. Choose another folder.")
 
 
 def refuse_second_job(folder: RunFolder) -> None:

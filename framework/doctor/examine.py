@@ -32,6 +32,7 @@ from framework.planning.host_memory import checkpoint_bytes, node_bytes
 from framework.planning.plan import foresee
 from framework.storage import hub
 from framework.training.spec import RunSpec
+from framework.training.start_checks import check_settings
 
 _SLOW = {"matmul": {"cuda": 1.15, "cpu": 1.6}, "small step": {"cuda": 1.6, "cpu": 1.6}}
 """A rank is slow if it takes this many times as long as a typical one, in each of the trials."""
@@ -119,7 +120,9 @@ def _read(config: Config, point: ResumePoint, hardware: Hardware, rank: int) -> 
             tokenizer = None
         sized = stand_in_tokenizer(config) if tokenizer is None else tokenizer
         with without_weights():
-            return RunSpec.of(config, point, hardware, lambda _: sized, rank=rank), tokenizer, None
+            spec = RunSpec.of(config, point, hardware, lambda _: sized, rank=rank)
+        check_settings(spec.config, point, spec.builder)
+        return spec, tokenizer, None
     except Failure as failure:
         return None, None, failure
 

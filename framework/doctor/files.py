@@ -13,7 +13,7 @@ from framework.data.encoder import Encoder, digest
 from framework.data.store.catalog import CatalogEntry, cache_root
 from framework.distributed.world import World
 from framework.doctor.findings import Finding, odd_ones_out, reported
-from framework.errors import Failure, first_line
+from framework.errors import Failure, UserError, first_line
 from framework.storage.run_folder import RunFolder
 from framework.training.job import SHARING_SECONDS
 from framework.units import size
@@ -24,9 +24,19 @@ _UNPREPARED = "not prepared"
 
 def check_run_folder(config: Config, world: World, checkpoint_bytes: int | None) -> Iterator[Finding]:
     folder = RunFolder(config.run.dir)
+    try:
+        world.run_on_rank0(folder.refuse_others_files)
+    except UserError as error:
+        yield Finding("run folder", (0,), str(error))
     yield from (found := list(_check_shared("run folder", folder.path, world)))
+    if config.log.dir:
+        yield from _check_shared("run folder", config.log.dir, world)
+    for inner in world.run_on_rank0(lambda: list(filter(Path.is_file, (folder.checkpoints, folder.exports)))):
+        yield Finding("run folder", (0,), f"{inner} is a file, where the run needs a folder.")
     if not found and world.run_on_rank0(folder.checkpoints.is_symlink):
         yield from _check_shared("run folder", folder.checkpoints, world)
+    if found:
+        return
     free = world.run_on_rank0(lambda: shutil.disk_usage(_nearest(folder.checkpoints)).free)
     if checkpoint_bytes and free < (needed := checkpoint_bytes * ((config.checkpoint.most_kept or 1) + 1)):
         message = f"The disk has {size(free)} free, and the kept checkpoints and a new one take {size(needed)}."
@@ -99,4 +109,5 @@ def _check_shared(check: str, path: Path, world: World) -> Iterator[Finding]:
 
 
 def _nearest(path: Path) -> Path:
-    return next(each for each in (path.absolute(), *path.absolute().parents) if os.path.isdir(each))
+    """The path, or the first of its parents that exists. That may be a file, or a broken link."""
+    return next(each for each in (path.absolute(), *path.absolute().parents) if os.path.lexists(each))

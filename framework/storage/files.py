@@ -1,5 +1,6 @@
 """Atomic writes of files and folders, so that a crash leaves the old version or the new one, and retried reads."""
 
+import errno
 import json
 import logging
 import os
@@ -8,10 +9,11 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from framework.errors import UserError
+from framework.errors import OutageError, UserError
 from framework.storage.retry import retry
 
 if TYPE_CHECKING:
@@ -21,6 +23,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 L = TypeVar("L", bound="Location")
 
+_REPLACED = ".being-replaced"
 _fences: list[Callable[[], None]] = []
 
 
@@ -114,6 +117,13 @@ def changed_at(path: Path) -> float:
         return 0
 
 
+def is_draft(path: Path) -> bool:
+    """Whether it is named as our unfinished files are. A user's own `.notes.tmp` is not."""
+    return bool(
+        re.fullmatch(r"\..+\.[0-9a-f]{8}\.tmp|\.(history|export|push)\.\w{8}\.tmp|\.meeting-\d+\.tmp", path.name)
+    )
+
+
 def temp_path(path: Path) -> Path:
     """A hidden name beside `path` that no other process uses."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
@@ -159,14 +169,27 @@ def remove(path: Path) -> None:
 
     def delete() -> None:
         fence()
-        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
+        try:
+            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
+        except OSError as error:
+            if error.errno == errno.ENOTEMPTY:  # NFS keeps a deleted file as .nfsXXXX while a process has it open.
+                raise OSError(errno.EBUSY, os.strerror(errno.EBUSY), error.filename) from None
+            raise
 
     retry(delete, f"remove {path}")
 
 
 def remove_folder(path: Path) -> None:
     """Rename the folder before deleting it, so that no reader finds it half deleted."""
-    remove(rename(path, temp_path(path)))
+    remove_draft(rename(path, temp_path(path)))
+
+
+def remove_draft(path: Path) -> None:
+    """A draft that cannot be removed costs only room, so that ends no job."""
+    try:
+        remove(path)
+    except OutageError as error:
+        log.warning("%s is left for a later start to remove. %s", path, error)
 
 
 def write_folder(path: Path, fill: Callable[[Path], T], *, replace: bool = False, task: str = "") -> T:
@@ -183,7 +206,7 @@ def write_folder(path: Path, fill: Callable[[Path], T], *, replace: bool = False
             result = fill(draft)
             for entry in [*draft.rglob("*"), draft]:
                 sync(entry)
-            _publish(draft, path, replace)
+            publish(draft, path, replace=replace)
             return result
         finally:
             shutil.rmtree(draft, ignore_errors=True)
@@ -191,13 +214,32 @@ def write_folder(path: Path, fill: Callable[[Path], T], *, replace: bool = False
     return retry(write, task or f"write {path}")
 
 
-def _publish(draft: Path, path: Path, replace: bool) -> None:
-    old = rename(path, temp_path(path)) if replace and path.exists() else None
+def publish(draft: Path, path: Path, *, replace: bool) -> None:
+    """Rename a complete folder to `path`. What it replaces meanwhile has a name that `recover` knows."""
+    old = path.with_name(f".{path.name}{_REPLACED}")
+    if is_replacing := replace and exists(path):
+        remove(old)
+        rename(path, old)
     try:
         rename(draft, path)
-    except OSError:
+    except (OSError, OutageError):
+        if is_replacing:
+            rename(old, path)
         if replace or not path.is_dir():
             raise
-    sync(path.parent)
-    if old:
-        remove(old)
+    retry(lambda: sync(path.parent), f"write {path}")
+    if is_replacing:
+        remove_folder(old)
+
+
+def recover(folder: Path) -> None:
+    """Finish what a kill in the middle of `publish` has left in the folder."""
+    for old in (path for path in entries(folder) if path.match(f".*{_REPLACED}")):
+        path = old.with_name(old.name[1:].removesuffix(_REPLACED))
+        remove_folder(old) if exists(path) else rename(old, path)
+
+
+def unused_name(path: Path) -> Path:
+    """`path`, or else the first of `path-2`, `path-3` and so on that is free."""
+    names = (path.with_name(path.name + (f"-{number}" if number > 1 else "")) for number in count(1))
+    return next(name for name in names if not (exists(name) or name.is_symlink()))

@@ -39,6 +39,11 @@ class RemotePath:
     def parent(self) -> Self:
         return type(self)(self.url.rpartition("/")[0])
 
+    @property
+    def local(self) -> Path | None:
+        """The path, if it is on a disk of this machine."""
+        return Path(self.url.removeprefix("file://")) if self.url.startswith("file://") else None
+
     def exists(self) -> bool:
         return self._kind() is not None
 
@@ -113,6 +118,8 @@ class RemotePath:
         """Remove a file or a folder, if it is there."""
         with suppress(FileNotFoundError), self._opened("remove") as (system, path):
             system.rm(path, recursive=True)
+        if self.exists():  # S3 answers a bulk delete with a list of the refused keys, which s3fs does not read.
+            raise UserError(f"Cannot remove {self}: it is still there. Check that the credentials may delete objects.")
 
     def _kind(self) -> str | None:
         with suppress(FileNotFoundError, NotADirectoryError), self._opened("look for") as (system, path):

@@ -3,6 +3,7 @@
 import errno
 import json
 import logging
+import os
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +16,7 @@ from framework.storage.retry import retry
 
 log = logging.getLogger(__name__)
 
+_STATES = ("running", "stopped", "failed", "finished")
 _BAD_PATH = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
 
 
@@ -35,6 +37,9 @@ class RunFolder:
         self.stop_file = path / "STOP"
         self.lease = path / ".lease"
         self.wandb_id = path / "wandb-id"
+        self.kept = path / "kept.json"
+        self.parent = path / "parent.json"
+        self.mirror_owner = path / "mirror.json"  # Only a download of a mirror has it.
         self.mirror_id = path / "mirror-id"
 
     @classmethod
@@ -58,27 +63,35 @@ class RunFolder:
     @property
     def history(self) -> tuple[Path, ...]:
         """The files that one job hands to the next, beside the checkpoints."""
-        return self.metrics.path, self.events.path, self.hub_commits, self.wandb_id
+        return self.metrics.path, self.events.path, self.hub_commits, self.wandb_id, self.kept, self.parent
 
     @property
     def description(self) -> tuple[Path, ...]:
         """What is read together with a checkpoint."""
         return self.model, self.config, self.status_file
 
+    def refuse_others_files(self) -> None:
+        """Refuse a folder in which a run would replace a file that no run has written."""
+        status = read_optional_json(self.status_file)
+        has_had_job = status.get("state") in _STATES and "hosts" in status
+        signs = self.mirror_id, self.mirror_owner, self.final / "training.json"
+        if (
+            (has_had_job and "total_steps" in status)
+            or any(map(exists, signs))
+            or any(exists(path / "manifest.json") for path in entries(self.checkpoints) if path.match("step-*"))
+            or self.events.last(lambda row: row.keys() >= {"event", "time"})[1]
+        ):
+            return
+        replaced = [self.model, self.config, self.metrics.path, self.events.path, self.final]
+        replaced += [] if has_had_job else [self.status_file, self.kept, self.parent]
+        if not all(key.startswith(("models/", "datasets/")) for key in read_optional_json(self.hub_commits)):
+            replaced.append(self.hub_commits)
+        for path in replaced:
+            if exists(path) and (entries(path) if path.is_dir() else path.stat().st_size):
+                raise UserError(f"run.dir: a run would replace {path}, which no run has made. Choose another folder.")
+
     def create(self) -> None:
-        """Make the folder, and fail now if it is not writable."""
-
-        def attempt() -> None:
-            try:
-                self.path.mkdir(parents=True, exist_ok=True)
-                (probe := temp_path(self.path / "probe")).touch()
-                probe.unlink()
-            except OSError as error:
-                if error.errno in _BAD_PATH:
-                    raise UserError(f"run.dir: cannot write in {self.path}: {error.strerror}") from None
-                raise
-
-        retry(attempt, f"write in {self.path}")
+        make_writable(self.path, "run.dir")
 
     def remove_stop_file(self) -> None:
         """A folder of that name stops the run too, but the files in it are the user's, and are not deleted."""
@@ -96,6 +109,35 @@ class RunFolder:
 
     def update_status(self, **fields: Any) -> None:
         write_text(self.status_file, json.dumps(self.read_status() | fields, indent=1) + "\n")
+
+    def record_failure(self, cause: str | None, reason: str) -> None:
+        """A full disk has no room for a new file, but still takes what fits into the old one's block."""
+        fields = {"state": "failed", "cause": cause, "reason": reason, "seconds_left": None}
+        try:
+            self.update_status(**fields)
+        except OSError:
+            text = json.dumps(self.read_status() | fields | {"reason": reason[:1000]})
+            with self.status_file.open("r+b", buffering=0) as file:
+                old = file.read()
+                if os.pwrite(file.fileno(), text.encode().ljust(len(old)), 0) < max(len(text), len(old)):
+                    os.pwrite(file.fileno(), old, 0)
+                    file.truncate(len(old))
+
+
+def make_writable(folder: Path, key: str) -> None:
+    """Make the folder that `key` names, and fail now if it is not writable."""
+
+    def attempt() -> None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            (probe := temp_path(folder / "probe")).touch()
+            probe.unlink()
+        except OSError as error:
+            if error.errno in _BAD_PATH:
+                raise UserError(f"{key}: cannot write in {folder}: {error.strerror}") from None
+            raise
+
+    retry(attempt, f"write in {folder}")
 
 
 def read_optional_json(path: Location) -> Row:

@@ -68,7 +68,7 @@ class WandbLog:
             **self._settings.model_dump(include={"entity", "group", "job_type", "name", "tags"}),
             mode=mode,
             id=run_id,
-            resume=None if mode in ("offline", "dryrun") else "allow",
+            resume="allow",  # Also offline, where `wandb sync` would otherwise replace the earlier jobs' rows.
             dir=self._config.log_dir,
             config=self._config.model_dump(mode="json"),
             allow_val_change=True,

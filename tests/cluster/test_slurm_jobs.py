@@ -215,3 +215,18 @@ def test_a_job_that_slurm_refuses_leaves_nothing_queued(lab, trial, on_login_nod
     options = "--prepare", "--prepare-directive=--hold", "--partition=nowhere"
     assert "invalid partition" in refusal("submit", *trial.arguments, *options)
     assert not lab.run("head", "squeue", "-h")
+
+
+@pytest.mark.slow
+def test_what_an_interactive_shell_has_inherited_does_no_harm(lab, trial, submit, status, monkeypatch):
+    inherited = {"SLURM_PTY_PORT": "1234", "SLURM_MEM_PER_CPU": "100", "SLURM_STEP_NUM_TASKS": "1", "SLURM_NTASKS": "1"}
+    inherited |= {"SQUEUE_PARTITION": "urgent", "SQUEUE_ACCOUNT": "another", "SBATCH_TIMELIMIT": "1"}
+    with monkeypatch.context() as shell:
+        for name, value in inherited.items():
+            shell.setenv(name, value)
+        job = submit("--nodes=2", "--time=10h")
+        assert status(trial.folder)["state"] in ("queued", "running")
+    assert lab.run("head", "squeue", "-h", "-OTimeLimit", "-j", job).strip() == "10:00:00"
+    assert lab.wait_until_over(job) == ("COMPLETED", 0)
+    trial.assert_finished_like_one_process()
+    assert "n1: rank 0 on CPU\n  n2: rank 1 on CPU" in trial.log

@@ -1,16 +1,20 @@
 """What `pretrain status` reports about a run."""
 
+import errno
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from commands import figures, pretrain, refusal
 from lab import script
 from runs import At, train
 
+from framework import RunError
 from framework.cluster import lease
 from framework.cluster.schedulers import JobRecord
 from framework.storage.run_folder import RunFolder
@@ -71,3 +75,32 @@ def test_status_answers_before_the_ranks_have_started_and_without_torch(tmp_path
 
 def test_a_folder_without_a_run_is_refused(tmp_path):
     assert "is not a run's folder" in refusal("status", tmp_path)
+
+
+def test_the_loss_after_a_stop_is_that_of_the_last_steps(tiny):
+    every_step = train(tiny("each", "run.stop_after_step=7"))
+    train(config := tiny("run", "run.stop_after_step=7", "log.every=6"))
+    assert figures("status", config.run.dir)["loss"] == pytest.approx(every_step[-1]["train/loss"])
+
+
+@pytest.mark.parametrize(("number", "advice"), [(errno.ENOSPC, "Make room"), (errno.EROFS, "Mount the disk")])
+def test_a_disk_that_takes_no_new_file_is_the_cause_that_status_gives(tiny, monkeypatch, number, advice):
+    real = Path.open
+
+    def opener(path, mode="r", *arguments, **options):
+        if mode[0] in "wx" and path.is_relative_to(config.run.dir):
+            raise OSError(number, os.strerror(number), str(path))
+        return real(path, mode, *arguments, **options)
+
+    with monkeypatch.context() as disk, pytest.raises(RunError, match=advice):
+        train(config := tiny(), callbacks=[At(2, lambda _: disk.setattr(Path, "open", opener))])
+    facts = figures("status", config.run.dir)
+    assert facts["state"] == "failed" and os.strerror(number) in facts["reason"]
+
+
+def test_a_run_whose_description_is_deleted_says_so_and_its_next_start_mends_that(tiny):
+    with pytest.raises(RunError, match="model is gone or damaged"):
+        train(config := tiny(), callbacks=[At(2, lambda run: shutil.rmtree(run.folder.model))])
+    assert "model is gone or damaged" in figures("status", config.run.dir)["reason"]
+    train(config)
+    assert (config.run.dir / "final/tokenizer.json").exists()

@@ -134,3 +134,20 @@ def test_the_few_are_named_and_not_the_many_even_if_rank_0_is_among_them():
     assert [each.ranks for each in wrong_results([[1.0], [2.0], [2.0 + 1e-6]], set())] == [(0,)]
     assert [each.ranks for each in wrong_results([[float("nan")], [2.0]], set())] == [(0,)]
     assert slow_ranks([2.0, 1.0, 2.0, 1.1], 1.6).keys() == {0, 2}
+
+
+@pytest.mark.parametrize(
+    ("file", "setting"),
+    [
+        ("a", "run.dir={}/a/run"),
+        ("a", "log.dir={}/a/logs"),
+        ("run/checkpoints", "run.seed=0"),
+        ("run/model/a", "run.seed=0"),
+    ],
+)
+def test_the_doctor_fails_where_the_run_could_not_write(arguments, tmp_path, file, setting):
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).write_text("mine")
+    status, printed, _ = call(["doctor", *arguments, setting.format(tmp_path), "--json"])
+    assert status == 1 and problems(json.loads(printed)) == [("run folder", [0])]
+    assert call(["run", *arguments, setting.format(tmp_path)])[0] in (1, 2)

@@ -17,9 +17,12 @@ SIGNATURE = "made-up-signature"
 
 @contextmanager
 def serving_hub():
-    """`repos[NAME]` has `private` and `branches`, which hold files by name. With `lfs`, weights go that way."""
+    """`repos[NAME]` has `private` and `branches`, which hold files by name. With `lfs`, weights go that way.
+
+    `fault` sees each request first, and may return a status, or a status and headers, to answer with.
+    """
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    app, blobs, hub = Flask(__name__), {}, SimpleNamespace(repos={}, lfs=True, failures=0)
+    app, blobs, hub = Flask(__name__), {}, SimpleNamespace(repos={}, lfs=True, failures=0, fault=lambda request: None)
 
     def repo(org, name):
         return hub.repos.get(f"{org}/{name}") or abort(404)
@@ -29,6 +32,8 @@ def serving_hub():
 
     @app.before_request
     def check_token():
+        if status := hub.fault(request):
+            return {"error": "Made up"}, *(status if isinstance(status, tuple) else [status])
         if not request.path.startswith("/upload/") and request.headers.get("Authorization") != f"Bearer {TOKEN}":
             return {"error": "Invalid credentials"}, 401
         return None
@@ -51,7 +56,12 @@ def serving_hub():
     def create_branch(org, name, revision):
         if revision in (branches := repo(org, name).branches):
             return {"error": "Reference already exists"}, 409
-        branches[revision] = dict(branches["main"])
+        branches[revision] = dict(branch(org, name, (request.get_json(silent=True) or {}).get("startingPoint", "main")))
+        return {}
+
+    @app.delete("/api/models/<org>/<name>/branch/<revision>")
+    def delete_branch(org, name, revision):
+        del repo(org, name).branches[revision]
         return {}
 
     @app.get("/api/models/<org>/<name>/tree/<revision>")

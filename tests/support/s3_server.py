@@ -24,7 +24,7 @@ class S3Server:
         self._moto, self._server, self.port = create_backend_app("s3"), None, 0
         self.requests = []
         self.fault = lambda request: None
-        """It sees each request first, and may block, or return a status to answer with."""
+        """It sees each request first, and may block, or return a status, or a status and a body, to answer with."""
         self.start()
         os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{self.port}"
         self.client = boto3.client("s3")
@@ -44,9 +44,10 @@ class S3Server:
         key_id = environ.get("HTTP_AUTHORIZATION", "").partition("Credential=")[2].partition("/")[0]
         request = Request(environ["REQUEST_METHOD"], environ["PATH_INFO"], environ.get("HTTP_RANGE"), key_id)
         self.requests.append(request)
-        if status := self.fault(request):
-            start_response(f"{status} Made up", [("Content-Length", "0")])
-            return []
+        if fault := self.fault(request):
+            status, body = fault if isinstance(fault, tuple) else (fault, "")
+            start_response(f"{status} Made up", [("Content-Length", str(len(body)))])
+            return [] if request.method == "HEAD" else [body.encode()]
         return self._moto(environ, start_response)
 
     def names(self, url):

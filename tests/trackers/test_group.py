@@ -32,6 +32,7 @@ def test_a_run_that_died_after_its_checkpoint_has_one_history(tiny):
     ]
     runs = {(r.run.run_id, r.run.project, r.run.run_group, r.run.job_type) for r in records if r.HasField("run")}
     assert runs == {((config.run.dir / "wandb-id").read_text(), "p", "g", "j")}
+    assert {r.run.resume for r in records if r.HasField("run")} == {True}, "a sync would replace the first job's"
     history = [
         {"/".join(i.nested_key) or i.key: json.loads(i.value_json) for i in r.history.item}
         for r in records
