@@ -2,8 +2,9 @@
 
 import math
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from typing import Self
 
 from framework import limits
 from framework.config.values import Span
@@ -39,21 +40,36 @@ class StepRates:
 
 @dataclass(frozen=True)
 class Timeline:
-    """The rates of each stage of a run. It converts between steps and the other units, for a run without skips."""
+    """The rates of each stretch of a run. It converts between steps and the other units, for a run without skips.
+
+    A stretch begins with each of `train.stages`, and wherever the mixture changes.
+    """
 
     rates: tuple[StepRates, ...]
     starts: tuple[int, ...] = (0,)
+    """The number of steps before each stretch."""
+    stage_starts: tuple[int, ...] = (0,)
     """The number of steps before each stage."""
 
+    def then(self, start: int, rates: StepRates) -> Self:
+        """With these rates after `start` steps."""
+        kept = bisect_left(self.starts, start)
+        if kept and self.rates[kept - 1] == rates:
+            return replace(self, rates=self.rates[:kept], starts=self.starts[:kept])
+        return replace(self, rates=(*self.rates[:kept], rates), starts=(*self.starts[:kept], start))
+
     def stage_of(self, step: int) -> int:
-        return max(0, bisect_left(self.starts, step) - 1)
+        return max(0, bisect_left(self.stage_starts, step) - 1)
 
     def rates_at(self, step: int) -> StepRates:
-        return self.rates[self.stage_of(step)]
+        return self.rates[max(0, bisect_left(self.starts, step) - 1)]
 
     def lengths(self, step: int) -> list[int]:
-        """How many of the steps up to `step` each stage has."""
-        return [max(0, min(stop, step) - start) for start, stop in pairwise([*self.starts, step])]
+        """How many of the steps up to `step` each stretch has."""
+        return _lengths(self.starts, step)
+
+    def stage_lengths(self, step: int) -> list[int]:
+        return _lengths(self.stage_starts, step)
 
     def planned(self, step: int) -> Progress:
         stages = list(zip(self.lengths(step), self.rates, strict=True))
@@ -81,13 +97,17 @@ class Timeline:
         return Timeline(self.rates[::-1], tuple(starts)).steps(span, key, total)
 
     def per_step(self, span: Span, key: str, total: int = 0) -> list[float]:
-        """How much of the span's unit a step has in each stage."""
+        """How much of the span's unit a step has in each stretch."""
         found = [{"steps": 1, "%": 100 / max(total, 1), **vars(rates)}[span.unit] for rates in self.rates]
         if not all(found):
             raise UncountedUnitError(
                 f"{key} is {span}, but this data has no count of {span.unit}. Give it in steps or tokens."
             )
         return found
+
+
+def _lengths(starts: tuple[int, ...], step: int) -> list[int]:
+    return [max(0, min(stop, step) - start) for start, stop in pairwise([*starts, step])]
 
 
 def times_reached(span: Span, progress: Progress, total: int) -> int:

@@ -22,7 +22,7 @@ from framework.config.values import (
     null_is_empty,
 )
 from framework.errors import UserError, suggest
-from framework.redaction import holds_credential
+from framework.redaction import holds_credential, redact
 
 TextFormat = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "lance", "hub"]
 TokenFormat = Literal["megatron", "nanogpt", "llmc", "datatrove"]
@@ -51,7 +51,9 @@ class TokenizerConfig(Section):
     train: TokenizerTraining | None = None
     """Train a tokenizer on the training sources. `{}` takes the defaults."""
     add_tokens: tuple[Annotated[str, Field(min_length=1)], ...] = ()
-    """Tokens to add to the vocabulary. Each is matched wherever it occurs in a document."""
+    """Tokens to add to the vocabulary. Each is matched wherever it occurs, except inside a word that is a token."""
+    replace: bool = False
+    """Allow a tokenizer that is not the one of `model.pretrained` or `run.init_from`. Their rows are learnt anew."""
     chat_template: str | None = None
     """A Jinja chat template to use in place of the tokenizer's own."""
 
@@ -63,7 +65,7 @@ class Source(LegacyAwareSection):
     name: Annotated[Url, Field(min_length=1)] | None = None
     """The source's name in stages, metrics and checkpoints. The default is `source0`, `source1` and so on."""
     weight: NonNegative | None = None
-    """The sampling weight, relative to the other sources. The default is the source's number of samples."""
+    """The sampling weight, relative to the other sources. Give it to all, or to none to weigh them by size."""
     format: Literal[TextFormat, TokenFormat] | None = None
     """The file format. By default each file's suffix decides, and an unknown suffix means plain text."""
     column: str | None = None
@@ -103,7 +105,8 @@ class Source(LegacyAwareSection):
     end_token: NonNegativeInt | None = None
     """The id that separates documents in token files. The default is the tokenizer's end-of-text token."""
     on_error: Literal["fail", "skip"] = "fail"
-    """What to do with a broken record or file. `skip` leaves it out, and reports the count."""
+    """What to do with a broken record or file. `skip` leaves it out, and reports the count. It also allows a
+    tokenizer that loses much of the text."""
 
     @property
     def has_examples(self) -> bool:
@@ -236,6 +239,16 @@ class DataConfig(Section):
     @property
     def validation_sources(self) -> dict[str, Source]:
         return _by_name((self.validation and self.validation.sources) or (), "validation")
+
+    @property
+    def paths(self) -> set[str]:
+        """Those of all sources, as a stored config spells them."""
+        return {redact(source.path) for source in (*self.sources, *self.validation_sources.values())}
+
+    def is_retired(self, name: str) -> bool:
+        """Whether it is a training source from which nothing more is drawn, so that its files may be gone."""
+        source = self.training_sources.get(name)
+        return source is not None and source.weight == 0 and not any(stage.weights.get(name) for stage in self.stages)
 
     def at_context(self, seq_len: int) -> Self:
         return self.model_copy(update={"seq_len": seq_len})

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
 from framework import limits
 from framework.config.data import DataConfig, TokenizerConfig
@@ -68,6 +68,18 @@ class Lora(Section):
     """The modules to adapt, as peft's `target_modules`."""
     merge: bool = False
     """Export the merged weights to `final/` instead of the adapter."""
+
+    _adapts_experts: bool = PrivateAttr(True)
+
+    @property
+    def adapts_experts(self) -> bool:
+        """It is false for a run whose checkpoints have no adapters on its experts."""
+        return self._adapts_experts
+
+    def without_experts(self) -> Self:
+        section = self.model_copy()
+        section._adapts_experts = False
+        return section
 
 
 class ModelConfig(LegacyAwareSection):
@@ -172,9 +184,9 @@ class CheckpointConfig(Section):
     every: Interval | None = Span(500)
     """How often to save, such as `500` or `30 min`. A run also saves at its last step and when it is stopped."""
     keep: Count | None = 3
-    """The number of most recent checkpoints to keep. `null` keeps all."""
+    """The number of most recent checkpoints to keep. `null` keeps all that the run then has, for good."""
     keep_steps: tuple[Count, ...] = ()
-    """Also save at these steps, and never delete those checkpoints, so that other runs can branch from them."""
+    """Also save at these steps, and never delete those checkpoints, even under a later config."""
     background: bool = True
     """Write checkpoints while training continues. This needs a copy of the state in host memory."""
     milestones: Literal["babylm"] | tuple[Duration, ...] | None = None
@@ -186,6 +198,10 @@ class CheckpointConfig(Section):
     mirror: FsspecUrl | None = None
     """An fsspec URL, such as `s3://bucket/run`, to which the run is [copied](mirror.md) in the background. On an empty
     disk the run resumes from there."""
+
+    def protects(self, step: int) -> bool:
+        """Whether the checkpoint of this step is never to be deleted."""
+        return self.keep is None or step in self.keep_steps
 
     @property
     def most_kept(self) -> int | None:
@@ -323,8 +339,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_mirror(self) -> Self:
-        url = self.checkpoint.mirror and remote_path(self.checkpoint.mirror, "checkpoint.mirror").url
-        if url and url.startswith("file://") and Path(url[7:]).resolve().is_relative_to(self.run.dir.resolve()):
+        path = self.checkpoint.mirror and remote_path(self.checkpoint.mirror, "checkpoint.mirror").local
+        if path and path.resolve().is_relative_to(self.run.dir.resolve()):
             raise ValueError("checkpoint.mirror is inside run.dir, and would be lost with it: name another place")
         return self
 

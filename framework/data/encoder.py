@@ -4,13 +4,15 @@ import json
 import re
 import threading
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate, chain
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
 import xxhash
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models
 
 from framework.errors import UserError
 
@@ -23,6 +25,11 @@ SPLIT_MARK = "\ufdd0"
 """A Unicode noncharacter. Inserted into a special token's text, it makes the two halves be tokenized separately."""
 BARE_IDS = "bare_ids"
 """This setting marks the tokenizer of a run that has only token files. It knows no text, and no end of a document."""
+
+
+UNKNOWN_TOKENS = "unknown tokens"
+DROPPED_CHARACTERS = "characters that the tokenizer drops"
+_CHANGED_CHARACTERS = "characters that the tokenizer changes"
 
 
 def digest(*parts: Any) -> str:
@@ -61,6 +68,7 @@ class Encoder:
             raise UserError("The tokenizer has no end-of-text token: set its eos_token.")
         self.tokenizer, self._backend = tokenizer, _backend(tokenizer)
         self._copies: dict[bool, Tokenizer] = {}
+        self._fates: dict[str, str | None] = {SPLIT_MARK: None}
         self._copying = threading.Lock()
         self.fingerprint = tokenizer_fingerprint(tokenizer)
         self.eos: int = tokenizer.eos_token_id
@@ -101,6 +109,26 @@ class Encoder:
         if self._backend:
             return self._backend.decode(ids, skip_special_tokens=not special)
         return self.tokenizer.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+
+    def losses(self, texts: Iterable[str], ids: np.ndarray) -> Counter[str]:
+        """Counts of what the texts have lost in becoming `ids`."""
+        notes = Counter({UNKNOWN_TOKENS: int((ids == self.unknown).sum())})
+        if self._backend and isinstance(self._backend.model, models.WordLevel):  # It knows words, and no characters.
+            return notes
+        counts = np.bincount(np.frombuffer("".join(texts).encode("utf-32-le"), "<u4"))
+        for character in map(chr, counts.nonzero()[0]):
+            if character not in self._fates:
+                self._fates[character] = self._fate_of(character)
+            if fate := self._fates[character]:
+                notes[fate] += int(counts[ord(character)])
+        return notes
+
+    def _fate_of(self, character: str) -> str | None:
+        """Many tokenizers strip the white space at a text's ends, so that is tried between letters."""
+        (ids,) = self._encode([f"a{character}a" if character.isspace() else character], False)
+        if self.unknown in ids or character in (decoded := self.decode(ids)):
+            return None
+        return _CHANGED_CHARACTERS if decoded.strip() or character.isspace() else DROPPED_CHARACTERS
 
     def escape(self, text: str) -> str:
         """Insert `SPLIT_MARK` into each special token in the text, so that it is encoded as ordinary text."""

@@ -10,19 +10,19 @@ log = logging.getLogger(__name__)
 
 
 def choose_isolation(
-    data: DataConfig, saved: bool | None = None, probe: Callable[[bool], str | None] | None = None
+    data: DataConfig, saved: bool | None = None, probe: Callable[[], str | None] | None = None
 ) -> bool:
     """`saved` is the checkpoint's choice, which `auto` keeps.
 
-    `probe` is told whether the config requires isolation, and returns why the model cannot have it. A caller without
-    a model gives none, and gets the answer for a model that can.
+    `probe` returns why the model cannot have isolation. A caller without a model gives none, and gets the answer for a
+    model that can.
     """
     wanted = data.isolate_documents
     if wanted is False or not data.packing:
         return False
     if saved is not None and wanted in ("auto", saved):
         return saved
-    if not (obstacle := probe and probe(wanted is True)):
+    if not (obstacle := probe and probe()):
         return True
     if wanted is True:
         raise UserError(f"data.isolate_documents is true, but {obstacle}. Set it to auto.")

@@ -128,7 +128,7 @@ class _SourceOrigins:
         try:
             files = source_files(self._source)
             entry = CatalogEntry(self._source, self._corpus.data, self._corpus.encoder)
-            if entry.find_store(hash_inputs(files)):
+            if entry.find_store(hash_inputs(files, self._source)):
                 log.info("The store of %s has no line numbers, so its files are read again", self._name)
                 return split_into_parts(files, self._source)
             cause = "its files have changed"

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from framework.config import Config
-from framework.data.loaders.batch_schedule import BatchSchedule, start_key
+from framework.data.loaders.batch_schedule import BatchSchedule, Past, start_key
 from framework.data.loaders.corpus import open_corpora
 from framework.data.order import share_seen_twice
 from framework.data.prepare.estimate import BYTES_PER_TOKEN, Estimate, estimate_tokens
@@ -57,10 +57,8 @@ class DataBudget:
         return len({stage.seq_len for stage in self.stages}) > 1
 
 
-def plan_data_budget(
-    config: Config, tokenizer: Any, isolated: bool, pinned: Mapping[str, int], notes: list[str]
-) -> DataBudget:
-    """`pinned` is as for `BatchSchedule.of`. What cannot be told goes into `notes`."""
+def plan_data_budget(config: Config, tokenizer: Any, isolated: bool, past: Past, notes: list[str]) -> DataBudget:
+    """What cannot be told goes into `notes`."""
     data = config.data
     estimates = {name: _estimate(name, config, tokenizer, notes) for name in data.training_sources}
     rows: dict[int, Rows]
@@ -78,9 +76,9 @@ def plan_data_budget(
         if not data.packing or any(source.has_examples for source in data.sources):
             notes.append("Rows are taken to be full, although padding leaves fewer tokens in a step.")
 
-    def rates_of(batch_size: int, seq_len: int) -> StepRates:
+    def rates_of(batch_size: int, seq_len: int, weights: Mapping[str, float] | None) -> StepRates:
         if corpora:
-            return corpora[seq_len].rates(batch_size)
+            return corpora[seq_len].rates(batch_size, weights)
         all_rows = sum(filter(None, rows[seq_len].values())) if all(rows[seq_len].values()) else 0
         return StepRates(batch_size * seq_len, None, batch_size / all_rows if all_rows else None)
 
@@ -88,7 +86,7 @@ def plan_data_budget(
         name: SourceBudget(None if n is None else round(n * widths[name])) for name, n in rows[data.seq_len].items()
     }
     try:
-        schedule = BatchSchedule.of(config, rates_of, pinned)
+        schedule = BatchSchedule.of(config, rates_of, past)
     except UncountedUnitError:
         if corpora:
             raise
@@ -115,10 +113,11 @@ def _with_use(
 
 def _stages(schedule: BatchSchedule) -> Iterator[StageBudget]:
     timeline = schedule.timeline
-    for index, steps in enumerate(timeline.lengths(schedule.total_steps)):
-        own, tokens = schedule.stages[index], round(steps * timeline.rates[index].tokens)
+    lengths = timeline.stage_lengths(schedule.total_steps)
+    for own, start, steps in zip(schedule.stages, timeline.stage_starts, lengths, strict=True):
         if steps:
-            yield StageBudget(timeline.starts[index] + 1, steps, own.train.global_batch_size, own.data.seq_len, tokens)
+            tokens = timeline.planned(start + steps).tokens - timeline.planned(start).tokens
+            yield StageBudget(start + 1, steps, own.train.global_batch_size, own.data.seq_len, tokens)
 
 
 def _estimate(name: str, config: Config, tokenizer: Any, notes: list[str]) -> Estimate | None:

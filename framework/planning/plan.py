@@ -31,6 +31,7 @@ from framework.planning.traffic import step_flops, traffic_of
 from framework.storage.run_folder import RunFolder
 from framework.training.milestones import saves_on_the_way
 from framework.training.spec import RunSpec, StageSpec
+from framework.training.start_checks import check_settings
 
 _PRESETS = (None, "zero1", "zero2", "zero3")
 _OFFLOADING_PRESETS = ("zero2_offload", "zero3_offload")
@@ -94,6 +95,10 @@ def make_plan(config: Config, hardware: Hardware, mfu: float) -> Plan:
     with without_weights():
         sized = stand_in_tokenizer(config) if tokenizer is None else tokenizer
         spec = RunSpec.of(config, resume_point, hardware, lambda _: sized)
+    try:
+        check_settings(spec.config, resume_point, spec.builder)
+    except UserError as error:
+        notes.append(f"A job would refuse this config. {error}")
     budget, facts = foresee(spec, tokenizer, notes)
     spec = spec.as_it_runs(**facts)
     longest = max(spec.stages_to_come, key=lambda stage: (stage.cost.seq_len, stage.config.train.global_batch_size))
@@ -139,7 +144,7 @@ def foresee(spec: RunSpec, tokenizer: Any, notes: list[str]) -> tuple[DataBudget
     """
     config, hardware, cost = spec.config, spec.hardware, spec.cost
     isolated = choose_isolation(config.data, spec.resume_point.state.isolated)
-    budget = plan_data_budget(config, tokenizer, isolated, spec.pinned.steps, notes)
+    budget = plan_data_budget(config, tokenizer, isolated, spec.pinned.past, notes)
     compiled = not spec.reason_not_to_compile(budget.tokens or 0, padded=has_padded_rows(config.data, isolated))
     if compiled and hardware.device == "cuda" and not hardware.gpu and (lacking := missing_compiler("cuda")):
         notes.append(f"The model would not be compiled, because this machine lacks {lacking}.")

@@ -21,6 +21,7 @@ from framework.model.tokenizer import build_tokenizer, stand_in_tokenizer
 from framework.optim.user_probe import find_factory, probe_optimizer
 from framework.training.extensions import callback_factories, load_tasks
 from framework.training.spec import RunSpec
+from framework.training.start_checks import check_settings
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +32,12 @@ def check(config: Config, nodes: int, ranks_per_node: int) -> RunSpec:
     check_config(resume_point, config)
     data = resume_point.as_begun(config).data
     data.require_sources()
-    for source in (*data.sources, *data.validation_sources.values()):
-        _check_source(source)
+    for name, source in (*data.training_sources.items(), *data.validation_sources.items()):
+        if source.weight is None or not data.is_retired(name):
+            _check_source(source)
     with without_weights():
         spec = RunSpec.of(config, resume_point, Hardware.of_unknown_nodes(nodes, ranks_per_node), _tokenizer)
+    check_settings(spec.config, resume_point, spec.builder)
     _check_extensions(spec)
     return spec
 
@@ -43,7 +46,7 @@ def _check_extensions(spec: RunSpec) -> None:
     """No callback is made, since it may open files or load a model."""
     config = spec.config
     callback_factories(config)
-    load_tasks(config)
+    load_tasks(config, spec.builder.meta_model)
     if config.train.loss:
         UserLoss(config.train)
     if config.optimizer.factory:
@@ -64,6 +67,6 @@ def _check_source(source: Source) -> None:
         if not holds_tokens(files):
             next(plain_texts(files[0], Reading(source)), None)
     except (UnreachableError, OutageError) as error:
-        log.warning("%s was not checked, and the job needs it to be prepared already. %s", source.path, error)
+        log.warning("%s was not checked, since this machine cannot reach it. %s", source.path, error)
     except BadRecordError as cause:
         raise UserError(f"{source.path}: {cause}.") from None

@@ -80,9 +80,9 @@ def data_config(folder, *sources, **settings):
     return DataConfig(**{"seq_len": 8, "validation": None, "cache_dir": folder / "cache", **settings}, sources=sources)
 
 
-def corpus_of(folder, *sources, tok=None, seed=0, isolated=True, **settings):
+def corpus_of(folder, *sources, resumed=False, tok=None, seed=0, isolated=True, **settings):
     data, tok = data_config(folder, *sources, **settings), tok or tokenizer()
-    prepare(data, tok)
+    prepare(data, tok, known=data.paths if resumed else ())
     return open_corpus(data, tok, seed=seed, isolated=isolated)
 
 

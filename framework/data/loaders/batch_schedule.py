@@ -1,9 +1,11 @@
 """The steps at which a run's stages start, and the samples of step N. `SampleStream.locate` turns those into rows."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import accumulate, pairwise
 from typing import Self
 
 from framework import limits
@@ -12,6 +14,27 @@ from framework.config.values import Span
 from framework.distributed.parallel_dims import ParallelDims
 from framework.errors import UserError
 from framework.progress import StepRates, Timeline
+
+RatesOf = Callable[[int, int, Mapping[str, float] | None], StepRates]
+"""It takes a global batch size, a context, and the weights of a stage or None for the sources' own."""
+
+
+@dataclass(frozen=True)
+class Past:
+    """What the steps up to a checkpoint have fixed, although the duration or the data may since have changed."""
+
+    starts: Mapping[str, int] = field(default_factory=dict)
+    """As `BatchSchedule.starts`."""
+    step: int = 0
+    rates: Sequence[tuple[int, StepRates]] = ()
+    """Each comes after the number of steps before it. It is empty if `step` is 0."""
+
+    def then(self, rates: StepRates) -> Timeline:
+        """Where the earlier data had no count of a unit, its steps are taken to have had as much as the later ones."""
+        timeline = Timeline((rates,))
+        for start, old in self.rates:
+            timeline = timeline.then(start, StepRates(old.tokens, old.words or rates.words, old.epochs or rates.epochs))
+        return timeline.then(self.step, rates)
 
 
 @dataclass(frozen=True)
@@ -27,42 +50,50 @@ class BatchSchedule:
     dims: ParallelDims
 
     @classmethod
-    def of(
-        cls,
-        config: Config,
-        rates_of: Callable[[int, int], StepRates],
-        pinned: Mapping[str, int],
-        dims: ParallelDims | None = None,
-    ) -> Self:
-        """`rates_of` takes a global batch size and a context. `pinned` are the starts that a checkpoint has fixed."""
-        stages, duration = config.by_stage(), config.train.duration
-        rates = [rates_of(stage.train.global_batch_size, stage.data.seq_len) for stage in stages]
+    def of(cls, config: Config, rates_of: RatesOf, past: Past | None = None, dims: ParallelDims | None = None) -> Self:
+        stages, duration, past = config.by_stage(), config.train.duration, past or Past()
+        mixtures = [None, *(stage.weights for stage in config.data.stages)]
+        spans = {
+            "train": [each.start for each in config.train.stages],
+            "data": [each.start for each in config.data.stages],
+        }
 
-        def start_of(section: str, start: Span, timeline: Timeline, total: int) -> int:
-            return pinned.get(start_key(section, start), timeline.steps(start, f"{section}.stages", total))
+        @cache
+        def rates(stage: int, mixture: int) -> StepRates:
+            return rates_of(stages[stage].train.global_batch_size, stages[stage].data.seq_len, mixtures[mixture])
 
-        def timeline_for(total: int) -> Timeline:
-            timeline = Timeline((rates[0],))
-            for stage, own in zip(config.train.stages, rates[1:], strict=True):
-                start = max(timeline.starts[-1], start_of("train", stage.start, timeline, total))
-                timeline = Timeline((*timeline.rates, own), (*timeline.starts, start))
-            return timeline
+        def lay_out(total: int) -> tuple[Timeline, dict[str, list[int]]]:
+            """The timeline, and the starts of each section's stages. Each start may depend on those before it."""
+            timeline, starts = past.then(rates(0, 0)), dict[str, list[int]](train=[], data=[])
 
-        def suffices(total: int) -> bool:
-            return timeline_for(total).steps(duration, "train.duration") <= total
+            def next_start(section: str) -> float:
+                if not (coming := spans[section][len(starts[section]) :]):
+                    return math.inf
+                return past.starts.get(
+                    start_key(section, coming[0]), timeline.steps(coming[0], f"{section}.stages", total)
+                )
+
+            for _ in spans["train"] + spans["data"]:
+                starts[section := min(starts, key=next_start)].append(int(next_start(section)))
+                latest = max(past.step, *starts["train"], *starts["data"])
+                timeline = timeline.then(latest, rates(len(starts["train"]), len(starts["data"])))
+            return replace(timeline, stage_starts=(0, *accumulate(starts["train"], max))), starts
+
+        def steps_if(total: int) -> int:
+            return lay_out(total)[0].steps(duration, "train.duration")
 
         # A start in % depends on the number of steps, which depends on the starts if the duration is in tokens.
-        bounds = [Timeline((each,)).steps(duration, "train.duration") for each in rates]
-        guess = min(bounds)
-        if any(stage.start.unit == "%" for stage in config.train.stages):
-            guess += bisect_left(range(guess, max(bounds)), True, key=suffices)
-        timeline, starts = timeline_for(guess), dict[str, int]()
-        total = timeline.steps(duration, "train.duration")
-        for section, whole in (("train", guess), ("data", total)):
-            spans = [stage.start for stage in getattr(config, section).stages]
-            _check_order(section, steps := [start_of(section, span, timeline, whole) for span in spans])
-            starts |= {start_key(section, span): step for span, step in zip(spans, steps, strict=True)}
-        return cls(tuple(stages), timeline, total, starts, dims or ParallelDims())
+        guess = 1
+        if any(span.unit == "%" for span in spans["train"] + spans["data"]):
+            while steps_if(guess) > guess:
+                guess *= 2
+            guess = bisect_left(range(guess + 1), True, 1, key=lambda total: steps_if(total) <= total)
+        timeline, starts = lay_out(guess)
+        by_key: dict[str, int] = {}
+        for section, steps in starts.items():
+            _check_order(section, steps)
+            by_key |= {start_key(section, span): step for span, step in zip(spans[section], steps, strict=True)}
+        return cls(tuple(stages), timeline, steps_if(guess), by_key, dims or ParallelDims())
 
     def at(self, step: int) -> Config:
         """The config of the step's stage."""
@@ -70,7 +101,7 @@ class BatchSchedule:
 
     def consumed(self, step: int, seq_len: int) -> int:
         """The number of samples of this length in the steps up to and including `step`."""
-        stages = zip(self.timeline.lengths(step), self.stages, strict=True)
+        stages = zip(self.timeline.stage_lengths(step), self.stages, strict=True)
         return sum(steps * stage.train.global_batch_size for steps, stage in stages if stage.data.seq_len == seq_len)
 
     def all_samples(self, step: int) -> range:

@@ -11,7 +11,7 @@ from framework.config.values import Span
 from framework.data.batch import Batch
 from framework.data.encoder import HFTokenizer
 from framework.data.loaders.base import BatchLoader
-from framework.data.loaders.batch_schedule import BatchSchedule, start_key
+from framework.data.loaders.batch_schedule import BatchSchedule, Past, start_key
 from framework.data.order import derive_key, share_seen_twice
 from framework.data.sampling.corpus import Corpus, SampleStream, open_corpus
 from framework.distributed.parallel_dims import ParallelDims
@@ -36,11 +36,13 @@ class CorpusLoader(BatchLoader):
     """It has a stream of samples for each context, and reads the next step's rows while this step computes."""
 
     def __init__(
-        self, config: Config, corpora: Mapping[int, Corpus], pinned: Mapping[str, int], dims: ParallelDims | None = None
+        self, config: Config, corpora: Mapping[int, Corpus], past: Past | None = None, dims: ParallelDims | None = None
     ) -> None:
         self._corpora, self.width = corpora, config.data.seq_len
         self.identity = corpora[self.width].identity
-        self.schedule = BatchSchedule.of(config, lambda rows, seq_len: corpora[seq_len].rates(rows), pinned, dims)
+        self.schedule = BatchSchedule.of(
+            config, lambda rows, seq_len, mix: corpora[seq_len].rates(rows, mix), past, dims
+        )
         self.seek(0, None)
 
     def seek(self, step: int, state: Any) -> None:

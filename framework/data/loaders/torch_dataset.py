@@ -12,7 +12,7 @@ from framework.config import Config
 from framework.data.batch import Batch
 from framework.data.encoder import digest
 from framework.data.loaders.base import BatchLoader
-from framework.data.loaders.batch_schedule import BatchSchedule
+from framework.data.loaders.batch_schedule import BatchSchedule, RatesOf
 from framework.data.loaders.items import Item, Items, padded_batch
 from framework.data.order import shuffled
 from framework.errors import UserError
@@ -22,7 +22,7 @@ from framework.storage.state_json import from_json, to_json
 
 log = logging.getLogger(__name__)
 
-ScheduleFactory = Callable[[Callable[[int, int], StepRates]], BatchSchedule]
+ScheduleFactory = Callable[[RatesOf], BatchSchedule]
 """`BatchSchedule.of`, with all its arguments but the data's rates."""
 
 
@@ -33,7 +33,7 @@ class MapDatasetLoader(BatchLoader):
         self._items, self._seed = items, config.run.seed
         size, spread = len(items.dataset), items.spread
         self.width, mean = max(map(len, spread)), float(np.mean([len(ids) for ids in spread]))
-        self.schedule = schedule_of(lambda rows, _: StepRates(rows * mean, None, rows / size))
+        self.schedule = schedule_of(lambda rows, *_: StepRates(rows * mean, None, rows / size))
         self.identity = {items.name: digest(size, [ids.tolist() for ids in spread])}
 
     def batch(self, step: int) -> Batch:
@@ -52,7 +52,7 @@ class IterableDatasetLoader(BatchLoader):
         self._stateful = has_state and not _has_shuffle_buffer(dataset)
         self._beginning = to_json(dataset.state_dict()) if self._stateful else None
         size, self.width = len(dataset) if hasattr(dataset, "__len__") else None, config.data.seq_len
-        self.schedule = schedule_of(lambda rows, seq_len: StepRates(rows * seq_len, None, size and rows / size))
+        self.schedule = schedule_of(lambda rows, seq_len, _: StepRates(rows * seq_len, None, size and rows / size))
         self.identity = {items.name: "iterable"}
 
     def seek(self, step: int, state: Any) -> None:

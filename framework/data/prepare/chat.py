@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from datetime import datetime
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from framework.config.data import Source
 from framework.data.encoder import Encoder, any_of
@@ -23,12 +23,24 @@ _MARK = "\ufdd1"
 _ANSWER_NOT_FOUND = "the chat template rewrites earlier turns, so the assistant's cannot be found"
 _SHAREGPT_ROLES = {
     "system": "system",
-    **dict.fromkeys(("human", "user"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "assistant", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("human", "prompter", "user"), "user"),
+    **dict.fromkeys(
+        ("gpt", "chatgpt", "bard", "bing", "ai", "bot", "assistant", "model", "function_call"), "assistant"
+    ),
     **dict.fromkeys(("tool", "observation"), "tool"),
 }
 
+_WINDOW = 8
+"""A long chat is searched for answers this many exchanges at a time."""
+_FLAGS = ("weight", "train", "training")
+"""OpenAI's and Axolotl's keys, with which a turn says that it is no target. Others have `loss` or `masked`."""
 Render = Callable[..., str]
+
+
+class _Answer(NamedTuple):
+    span: tuple[int, int] | None
+    omissions: list[str]
+    """What the template leaves out of it, as the report counts that."""
 
 
 class ChatTemplate:
@@ -38,6 +50,7 @@ class ChatTemplate:
             raise UserError(
                 f"{source.path} holds chats, and the tokenizer has no template: set tokenizer.chat_template."
             )
+        self._quoted = set(re.findall(r"""(?<=['"])\w+(?=\\?['"])""", str(self._tokenizer.chat_template)))
         self._special = encoder.special_pattern
         self._added = any_of(token for token in self._tokenizer.get_added_vocab() if not token.isspace())
         self._templates: dict[bool, str] = {}
@@ -45,25 +58,79 @@ class ChatTemplate:
     def render(self, turns: list[Record], tools: list[Any] | None, notes: Counter[str]) -> tuple[str, list[int]]:
         """The text, and the start and stop offset of each answer. An answer includes its terminator."""
         render = partial(self._render, tools=tools)
+        turns = turns if self._legacy else [turn | {"role": self._meant_by(turn["role"])} for turn in turns]
         text, edges = render(turns), list[int]()
         if tools and text == self._render(turns):
             notes["chats whose tools the template leaves out"] += 1
-        for index, turn in enumerate(turns):
-            if turn["role"] != "assistant" or not index:
+        if not self._legacy:
+            _check_context(text, turns, render, notes)
+        answers = (len(turns) > 2 * _WINDOW and not self._legacy and self._answers_by_window(text, turns, render)) or (
+            self._answers(text, turns, range(len(turns)), render)
+        )
+        for index, answer in answers.items():
+            notes.update(answer.omissions)
+            if answer.span is None:
                 continue
-            if turn.get("tool_calls") and not self._legacy and text == render(_without_calls(turns, index)):
-                notes["tool calls that the template leaves out"] += 1
-                if not turn["content"].strip():  # The model would learn to say nothing.
-                    continue
-            span = self._answer_span(text, turns, index, render)
-            if span is None:
-                notes["answers that the template leaves out"] += 1
-                continue
-            start, stop, earliest = *span, max(edges, default=0)
+            start, stop, earliest = *answer.span, max(edges, default=0)
             if not start or (start if self._legacy else stop) < earliest:
                 raise BadRecordError(_ANSWER_NOT_FOUND)
-            edges += [max(start, earliest), stop]
+            if self._legacy or _is_target(turns[index]):
+                edges += [max(start, earliest), stop]
         return text, edges
+
+    def _meant_by(self, role: Any) -> Any:
+        """Roles have many spellings. One that the template itself tests for stays, unless it is the assistant's."""
+        usual = _SHAREGPT_ROLES.get(str(role).strip().lower(), role)
+        return role if usual not in (role, "assistant") and role in self._quoted else usual
+
+    def _answers(self, text: str, turns: list[Record], among: range, render: Render) -> dict[int, _Answer]:
+        """Each answer costs a rendering of the chat up to it."""
+        answers = {}
+        for index in (index for index in among if index and turns[index]["role"] == "assistant"):
+            turn, omissions = turns[index], []
+            if turn.get("tool_calls") and not self._legacy and text == render(_without_calls(turns, index)):
+                omissions.append("tool calls that the template leaves out")
+            if omissions and not turn["content"].strip():  # The model would learn to say nothing.
+                answers[index] = _Answer(None, omissions)
+                continue
+            span = self._answer_span(text, turns, index, render)
+            answers[index] = _Answer(span, omissions if span else [*omissions, "answers that the template leaves out"])
+        return answers
+
+    def _answers_by_window(self, text: str, turns: list[Record], render: Render) -> dict[int, _Answer] | None:
+        """Find a long chat's answers in short ones: its first exchange, a few from the middle, and its last.
+
+        Each window's text must continue the chat's where the window before it ended. If not, as with a template that
+        numbers the turns, this gives None.
+        """
+        questions = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
+        answers: dict[int, _Answer] = {}
+        for first in range(0, len(questions), _WINDOW):
+            start, stop = (
+                questions[first] if first else 0,
+                [*questions, len(turns)][min(first + _WINDOW, len(questions))],
+            )
+            head, overlap = (questions[1], questions[first - 1]) if first else (0, 0)
+            short = [*turns[:head], *turns[overlap:stop], *turns[max(stop, questions[-1]) :]]
+            local, shift = render(short), overlap - head
+            try:
+                found = self._answers(local, short, range(head, stop - shift), render)
+            except BadRecordError:
+                return None
+            spans = {index + shift: answer.span for index, answer in found.items() if answer.span}
+            anchor = max((index for index in spans if index < start), default=None)
+            known = answers[anchor].span if anchor is not None else None
+            if first and not (anchor is not None and known):
+                return None
+            ours, theirs = (spans[anchor][1], known[1]) if anchor is not None and known else (0, 0)
+            if not text.startswith(local[ours : max((end for _, end in spans.values()), default=0)], theirs):
+                return None
+            for index, (span, omissions) in found.items():
+                if index + shift >= start:
+                    answers[index + shift] = _Answer(
+                        span and (span[0] + theirs - ours, span[1] + theirs - ours), omissions
+                    )
+        return answers
 
     def _answer_span(self, text: str, turns: list[Record], index: int, render: Render) -> tuple[int, int] | None:
         prompt, so_far = render(turns[:index], add_generation_prompt=True), render(turns[: index + 1])
@@ -149,6 +216,30 @@ class ChatTemplate:
             raise BadRecordError(f"the chat template refuses this chat ({first_line(error)})") from None
 
 
+def _is_target(turn: Record) -> bool:
+    for key in _FLAGS:
+        if turn.get(key, 1) not in (0, 1):
+            raise BadRecordError(f"a turn's {key} is {turn[key]!r:.40}, and only 0 and 1 can be trained on")
+    return all(turn.get(key, 1) for key in _FLAGS) and turn.get("loss") is not False and not turn.get("masked")
+
+
+def _check_context(text: str, turns: list[Record], render: Render, notes: Counter[str]) -> None:
+    """An answer must not be learnt without its question. A template that does not know a role may pass over it."""
+    at, omitted = 0, dict[str, bool]()
+    for index, turn in enumerate(turns):
+        role, content = turn["role"], turn["content"].strip()
+        if role == "assistant" or not content:
+            continue
+        if role not in omitted and (found := text.find(content, at)) >= 0 and role in ("user", "system"):
+            at = found + len(content)
+            continue
+        if role not in omitted:  # The template may have quoted it, or moved it. One rendering tells for the whole role.
+            omitted[role] = _content_offset(text, turns, index, render) is None
+        if omitted[role] and role not in ("system", "tool"):
+            raise BadRecordError(f"the chat template leaves out the turns of the role {role!r:.40}")
+        notes[f"{role} turns that the template leaves out"] += omitted[role]
+
+
 def _common_prefix(one: str, other: str) -> int:
     return len(other if one.startswith(other) else os.path.commonprefix([one, other]))  # noqa: RUF071
 
@@ -188,7 +279,7 @@ def parse_messages(value: Any, column: str, *, legacy: bool = False) -> list[Rec
 
 
 def _in_todays_form(turn: Record) -> Record:
-    """ShareGPT has `from` and `value`, and OpenAI's API has the content as a list of parts."""
+    """ShareGPT has `from` and `value`, and OpenAI's API has the content in parts."""
     if "role" not in turn and "from" in turn:
         if not (role := _SHAREGPT_ROLES.get(str(turn["from"]).lower())):
             raise BadRecordError(f"a turn is from {turn['from']!r:.40}, and not from {', '.join(_SHAREGPT_ROLES)}")

@@ -29,7 +29,7 @@ def estimate_tokens(source: Source, data: DataConfig, tokenizer: "HFTokenizer | 
     """The estimate includes the held-out part. With a tokenizer, a prepared store is used."""
     encoder = None if tokenizer is None else Encoder(tokenizer)
     files = source_files(source)
-    if encoder and (store := CatalogEntry(source, data, encoder).find_store(hash_inputs(files))):
+    if encoder and (store := CatalogEntry(source, data, encoder).find_store(hash_inputs(files, source))):
         return Estimate(store.tokens, True)
     try:
         if not holds_tokens(files):

@@ -36,7 +36,9 @@ class Part:
 def source_files(source: Source) -> list[File]:
     """List the source's files, and check that each key that the source sets applies to their formats."""
     listed = [hub.locate(source)] if is_hub(source) else list_files(source)
-    files = [_refine_token_file(file, source) for file in listed]
+    files = [_refine_lance(file, source) for file in listed]
+    stamps = sidecar_stamps([file for file in files if _has_sidecars(file)])
+    files = [replace(file, stamp=digest(file.stamp, next(stamps))) if _has_sidecars(file) else file for file in files]
     formats = {file.format: FORMATS[file.format] for file in files}
     url_of = {formats[file.format].holds_tokens: file.url for file in reversed(files)}
     if len(url_of) > 1:
@@ -71,12 +73,13 @@ def split_into_parts(files: list[File], source: Source) -> list[Part]:
     return parts
 
 
-def _refine_token_file(file: File, source: Source) -> File:
-    if file.format == "lance" and token_column(open_dataset(file.url).schema, source):
-        return replace(file, format="lance tokens")
-    if FORMATS[file.format].holds_tokens:
-        return replace(file, stamp=digest(file.stamp, sidecar_stamps(file)))
-    return file
+def _refine_lance(file: File, source: Source) -> File:
+    has_ids = file.format == "lance" and token_column(open_dataset(file.url).schema, source)
+    return replace(file, format="lance tokens") if has_ids else file
+
+
+def _has_sidecars(file: File) -> bool:
+    return FORMATS[file.format].holds_tokens and file.format != "lance tokens"
 
 
 def _groups(sizes: Iterable[int]) -> Iterator[tuple[int, int]]:

@@ -2,12 +2,13 @@
 
 import logging
 import math
+import os
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import combinations, islice, product
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,7 +25,7 @@ from framework.data.sampling.corpus import Corpus
 from framework.data.sources.listing import File, UnreachableError, is_remote
 from framework.data.sources.readers import Reading, records, texts
 from framework.data.store import usage
-from framework.data.store.catalog import CatalogEntry, cache_root, hash_inputs
+from framework.data.store.catalog import CatalogEntry, cache_root, hash_inputs, rules_of
 from framework.data.store.checksums import CorruptTokensError, write_checksums
 from framework.data.store.origins import ShardOrigins
 from framework.data.store.token_store import Shard, read_json, shard_folder, write_json, write_shard
@@ -46,26 +47,28 @@ def prepare(
     *,
     training: bool = True,
     verify: bool = False,
+    known: Container[str] = (),
 ) -> None:
     """Tokenize what is not yet in the cache, and report on each source.
 
     With `shard=(i, n)` this is job `i` of `n`, counted from 0. The job that finishes last completes the stores.
     With `training=False` the config needs no training sources. With `verify`, cached shards are read in full, and
-    damaged ones are rebuilt.
+    damaged ones are rebuilt. `known` are the paths of the sources that the run has read before. Only those may be
+    out of reach, since a checkpoint can tell whether their last store is the right one.
     """
     if training:
         data.require_sources()
     encoder = Encoder(tokenizer)
     # List all sources first, so that a wrong path is not discovered hours later.
-    trained = [_Preparation(name, source, data, encoder) for name, source in data.training_sources.items()]
-    validation = [_Preparation(name, source, data, encoder) for name, source in data.validation_sources.items()]
+    trained = [_Preparation(name, source, data, encoder, known) for name, source in data.training_sources.items()]
+    validation = [_Preparation(name, source, data, encoder, known) for name, source in data.validation_sources.items()]
     _refuse_overlap(trained, validation, holds_out=bool(data.validation and data.validation.fraction))
-    everything = trained + validation
+    everything = [each for each in trained + validation if not each.is_gone]
     try:
         with usage.reading(cache_root(data)):
             done = [each.run((shard[0] + turn) % shard[1], shard[1], verify) for turn, each in enumerate(everything)]
             if all(done) or all(source.finish() for source in everything):
-                report(corpus := Corpus(data, encoder, 0, choose_isolation(data)))
+                report(corpus := Corpus(data, encoder, 0, choose_isolation(data)), known)
                 usage.note_use(corpus.cache_entries)
             else:
                 log.info(f"Job {shard[0]}/{shard[1]} is done. The last job to finish completes the token store.")
@@ -81,18 +84,19 @@ def prepare_contexts(
     shard: tuple[int, int] = (0, 1),
     *,
     verify: bool = False,
+    known: Container[str] = (),
 ) -> None:
     """Plain text has one store for all contexts. Prompts and chats are cut to fit, and so have one for each."""
     has_examples = any(source.has_examples for source in (*data.sources, *data.validation_sources.values()))
     for seq_len in contexts if has_examples else contexts[:1]:
-        prepare(data.at_context(seq_len), tokenizer, shard, verify=verify)
+        prepare(data.at_context(seq_len), tokenizer, shard, verify=verify, known=known)
 
 
 def bytes_to_prepare(data: DataConfig, tokenizer: HFTokenizer) -> float:
     """The size of the files of the sources that have no store yet. That of a hub dataset is not known."""
     encoder, size = Encoder(tokenizer), 0.0
     for source in (*data.sources, *data.validation_sources.values()):
-        if not CatalogEntry(source, data, encoder).find_store(hash_inputs(found := source_files(source))):
+        if not CatalogEntry(source, data, encoder).find_store(hash_inputs(found := source_files(source), source)):
             size += sum(math.inf if file.format == "hub" else file.size for file in found)
     return size
 
@@ -116,7 +120,7 @@ def _refuse_overlap(training: list["_Preparation"], validation: list["_Preparati
 class _Preparation:
     """Builds the token store of one source."""
 
-    def __init__(self, name: str, source: Source, data: DataConfig, encoder: Encoder) -> None:
+    def __init__(self, name: str, source: Source, data: DataConfig, encoder: Encoder, known: Container[str]) -> None:
         self.name, self.source, self._entry = name, source, CatalogEntry(source, data, encoder)
         self._examples = ExampleEncoder(source, encoder, data.seq_len) if source.has_examples else None
         if source.messages and source.legacy:
@@ -127,12 +131,18 @@ class _Preparation:
         self._parts: list[Part] = []
         if source.end_token is not None and source.end_token >= encoder.size:
             raise UserError(f"{source.path}: end_token is {source.end_token}, but the ids end at {encoder.size - 1}.")
-        self._files = self._list_files()
+        self._is_known, self.is_gone = redact(source.path) in known, False
+        try:
+            self._files = self._list_files()
+        except UserError:
+            if source.weight is None or not data.is_retired(name):
+                raise
+            self._files, self.is_gone = [], True
         self._in_place = bool(self._files) and holds_tokens(self._files)
         if encoder.has_bare_ids and ((self._files and not self._in_place) or data.fim):
             raise UserError(f"{source.path}: text and data.fim need a tokenizer. Set tokenizer.pretrained.")
-        self._settings = self._entry.settings | ({"packing": data.packing} if self._in_place else {})
-        self._inputs = hash_inputs(self._files) if self._files else None
+        self._settings = self._entry.settings | rules_of(source) | ({"packing": data.packing} if self._in_place else {})
+        self._inputs = hash_inputs(self._files, source) if self._files else None
 
     def _list_files(self) -> list[File]:
         """Return no files if the source is unreachable and its last prepared store is used instead."""
@@ -141,7 +151,7 @@ class _Preparation:
             try:
                 return source_files(self.source)
             except (UnreachableError, OutageError) as error:
-                if not (is_remote(self.source) and self._is_prepared(None)):
+                if not (is_remote(self.source) and self._is_prepared(None) and self._is_vouched_for()):
                     raise
                 reason = str(error)
         log.warning(f"Using {self.name} as it was last prepared. {reason}")
@@ -149,16 +159,32 @@ class _Preparation:
             hub.pin({self._entry.hub_key: commit})
         return []
 
+    def _is_vouched_for(self) -> bool:
+        """Whether the last store is the run's own, or that of its commit, or all that there is offline."""
+        from huggingface_hub import is_offline_mode
+
+        commit = self._entry.read_manifest().get("commit")
+        return self._is_known or bool(commit and (is_offline_mode() or commit == hub.pins().get(self._entry.hub_key)))
+
     @property
     def documents_key(self) -> tuple[object, ...]:
         """Everything that decides which documents the source has."""
-        return self._inputs, self._settings, self.source.limit
+        return [*self._real_files], self._settings, self.source.limit
 
     def shared_file(self, other: "_Preparation") -> str | None:
         """A file from which both sources read the same text, if there is one."""
         ours, theirs = ((one.columns, one.config, one.split or "train") for one in (self.source, other.source))
-        both = {file.url for file in self._files} & {file.url for file in other._files}
-        return min(both) if both and ours == theirs else None
+        both = [url for key, url in other._real_files.items() if key in self._real_files]
+        return both[0] if both and ours == theirs else None
+
+    @cached_property
+    def _real_files(self) -> dict[object, str]:
+        """Each file's URL, by what is the same for all links to it."""
+        is_local = not is_remote(self.source)
+        found = (
+            (Path(file.url).stat() if is_local and os.path.isabs(file.url) else None, file.url) for file in self._files
+        )
+        return {(status.st_dev, status.st_ino) if status and status.st_ino else url: url for status, url in found}
 
     def run(self, job: int, jobs: int, verify: bool) -> bool:
         """Build this job's shards, and return whether the store is complete."""

@@ -3,11 +3,12 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from rich import progress
 
 from framework.config.data import Source
+from framework.data.encoder import DROPPED_CHARACTERS, UNKNOWN_TOKENS
 from framework.data.prepare.sft import LONG_PROMPTS
 from framework.data.sampling.corpus import Corpus, RowLayout
 from framework.data.sampling.packing import WholeDocuments
@@ -15,10 +16,12 @@ from framework.data.sources.readers import EMPTY_DOCUMENTS
 from framework.data.store.token_store import Shard
 from framework.errors import UserError
 from framework.logs import console, counted, printable
+from framework.redaction import redact
 
 log = logging.getLogger(__name__)
 
 _LINE_SECONDS = 30
+_MOST_LOST = 0.05
 
 
 class ProgressMeter(progress.Progress):
@@ -60,14 +63,15 @@ def check_shards(shards: Sequence[Shard], source: Source, seq_len: int) -> None:
         )
 
 
-def report(corpus: Corpus) -> None:
-    total, sources = sum(corpus.weights.values()), corpus.data.training_sources
-    unweighted = [name for name, source in sources.items() if source.weight is None]
-    if unweighted and any(source.weight for source in sources.values()):
-        log.warning(
-            f"{unweighted[0]} has no weight, so its number of rows is used: "
-            f"{corpus.weights[unweighted[0]] / total:.1%} of the mixture. Give every source a weight, or none."
-        )
+def report(corpus: Corpus, known: Container[str]) -> None:
+    """It refuses a source of which the tokenizer loses much, unless a run has trained on that: those are `known`."""
+    total, data = sum(corpus.weights.values()), corpus.data
+    layouts = {name: rows.layout for name, rows in corpus.validation.items()} | corpus.training
+    for name, source in (data.training_sources | data.validation_sources).items():
+        if name in layouts and redact(source.path) not in known and source.on_error == "fail":
+            _refuse_losses(layouts[name].store.shards, source)
+    for name in corpus.lost:
+        log.warning(f"{name} has weight 0, and its tokens are gone. Its held-out text is no longer scored.")
     for name, layout in corpus.training.items():
         held_out = corpus.validation.get(name) if not corpus.data.validation_sources else None
         use = f"{counted(len(layout), 'row')} to train on"
@@ -76,6 +80,16 @@ def report(corpus: Corpus) -> None:
         _report(name, layout, use)
     for name in corpus.data.validation_sources:
         _report(name, corpus.validation[name].layout, f"{counted(len(corpus.validation[name]), 'row')} to validate on")
+
+
+def _refuse_losses(shards: Sequence[Shard], source: Source) -> None:
+    notes, size = _notes(shards), sum(shard.bytes or 0 for shard in shards)
+    share = notes[UNKNOWN_TOKENS] / sum(shard.tokens for shard in shards) + notes[DROPPED_CHARACTERS] / max(1, size)
+    if share > _MOST_LOST:
+        raise UserError(
+            f"{source.path}: the tokenizer has no tokens for {share:.0%} of the text. Choose another, or train one "
+            "with tokenizer.train. To go on without that text, set the source's on_error: skip."
+        )
 
 
 def _report(name: str, layout: RowLayout, use: str) -> None:

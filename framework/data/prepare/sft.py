@@ -78,6 +78,7 @@ class ExampleEncoder:
         ids = np.fromiter(chain.from_iterable(parts), np.int64)
         lengths = [sum(map(len, example)) for example, _ in fitted]
         size = sum(len(part.replace(SPLIT_MARK, "").encode()) for example in examples for part in example.parts)
+        notes += self._encoder.losses((part for example in examples for part in example.parts), ids)
         targets = np.repeat(is_target, [len(part) for part in parts])
         return EncodedBatch(ids, lengths, [True] * len(fitted), [words for _, words in fitted], size, targets, notes)
 

@@ -1,6 +1,7 @@
 """Sample text to train a tokenizer on, spread over the training sources and their files."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import asdict
 from itertools import islice
 
@@ -21,7 +22,10 @@ class Sample:
     """At most `size` characters of training text. The same files give the same text, wherever they are stored."""
 
     def __init__(self, data: DataConfig, size: int) -> None:
-        listed = [(source, source_files(source)) for source in data.sources]
+        listed = []
+        for name, source in data.training_sources.items():
+            with suppress(UserError) if data.is_retired(name) else nullcontext():
+                listed.append((source, source_files(source)))
         self._sources = [(source, files) for source, files in listed if not holds_tokens(files)]
         self._size = size
         if not listed:

@@ -6,7 +6,7 @@ deadlock beside torch.distributed's threads, or spawned, which reruns a user's s
 
 import os
 import re
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -88,7 +88,7 @@ def _encode(encoder: Encoder, special: bool, pieces: list[_TextSpan]) -> Encoded
     lengths = [len(ids) for ids in rows]
     flat = np.fromiter(chain.from_iterable(rows), np.int64, sum(lengths))
     size = sum(len(piece.text.encode()) + piece.dropped for piece in pieces)
-    notes = Counter({"unknown tokens": int((flat == encoder.unknown).sum())})
+    notes = encoder.losses((piece.text for piece in pieces), flat)
     notes[_FORCED] = sum(piece.forced for piece in pieces)
     end_mask, words = [piece.is_last for piece in pieces], [piece.words for piece in pieces]
     return EncodedBatch(flat, lengths, end_mask, words, size, notes=notes)

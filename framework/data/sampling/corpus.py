@@ -20,6 +20,7 @@ from framework.data.sampling.holdout import Ranges, held_out_documents, held_out
 from framework.data.sampling.mixture import Mixture, Weights
 from framework.data.sampling.packing import WholeDocuments
 from framework.data.sampling.rows import Row, Windows, collate
+from framework.data.sources.listing import file_at
 from framework.data.store.catalog import CatalogEntry, cache_root
 from framework.data.store.token_store import TokenStore, shard_folder
 from framework.errors import UserError
@@ -44,17 +45,26 @@ class Corpus:
         self.validation: dict[str, HeldOutRows] = {}
         self.identity: dict[str, str] = {}
         """For each training source, a hash of what decides its samples. It includes no path or timestamp."""
+        self.validation_identity: dict[str, str] = {}
+        """A hash of the tokens of each separate validation source."""
+        self.lost: list[str] = []
+        """The sources from which nothing more is drawn, and whose tokens are gone."""
         self.cache_entries: list[Path] = []
         """The files and folders of the token cache that it reads."""
         for name, source in data.training_sources.items():
-            self._add_training(name, source)
+            if data.is_retired(name) and not self._has_tokens(source):
+                self.lost.append(name)
+            else:
+                self._add_training(name, source)
         for name, source in data.validation_sources.items():
             store = self._open_store(source)
+            self.validation_identity[name] = digest(store.checksum)
             total = store.tokens if self._in_windows(source) else store.documents
             self.validation[name] = HeldOutRows(self, self._layout(source, store, Ranges([(0, total)])))
         self.weights: Weights = {
             name: len(self.training[name]) if source.weight is None else source.weight
             for name, source in data.training_sources.items()
+            if name in self.training
         }
 
     def token_file_hashes(self) -> dict[str, str]:
@@ -62,14 +72,14 @@ class Corpus:
         hashes = {self.identity[name]: layout.store.token_file_hash() for name, layout in self.training.items()}
         return {identity: content for identity, content in hashes.items() if content}
 
-    def rates(self, batch_size: int) -> StepRates:
-        """The average tokens, words and epochs per step, under the sources' initial weights."""
-        total = sum(self.weights.values())
-        drawn = [(self.training[name], weight / total) for name, weight in self.weights.items() if weight]
+    def rates(self, batch_size: int, weights: Weights | None = None) -> StepRates:
+        """The average tokens, words and epochs per step, under a stage's weights or else the sources' own."""
+        total = sum((weights := weights or self.weights).values())
+        drawn = [(self.training[name], weight / total) for name, weight in weights.items() if weight]
         tokens = batch_size * sum(share * layout.tokens_per_row for layout, share in drawn)
         words = batch_size * sum(share * layout.words / len(layout) for layout, share in drawn)
         has_words = not any(layout.store.in_place for layout in self.training.values())
-        epochs = batch_size / sum(map(len, self.training.values()))
+        epochs = None if self.lost else batch_size / sum(map(len, self.training.values()))
         return StepRates(round(tokens, 6), words if has_words else None, epochs)
 
     def stream(
@@ -84,6 +94,12 @@ class Corpus:
     def collate(self, rows: Sequence[Row]) -> Batch:
         pad = self.infiller.pad if self.infiller else self.encoder.eos
         return collate(rows, self.data.seq_len, pad, isolated=self.isolated)
+
+    def _has_tokens(self, source: Source) -> bool:
+        store = CatalogEntry(source, self.data, self.encoder).find_store()
+        if store is None or not all(shard.is_intact(store.root) for shard in store.shards):
+            return False
+        return not (place := store.shards[0].in_place) or file_at(place.url) is not None
 
     def _open_store(self, source: Source) -> TokenStore:
         if store := (entry := CatalogEntry(source, self.data, self.encoder)).find_store():

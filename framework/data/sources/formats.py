@@ -38,7 +38,7 @@ FORMATS = {
     "lance": Format((), _TABLE),
     "hub": Format((), {*_TABLE, "config", "revision", "split"}),
     "bin": Format((".bin",), {"end_token", "dtype"}),
-    "nanogpt": Format((), {"end_token", "dtype"}),
+    "nanogpt": Format((".npy",), {"end_token", "dtype"}),
     "megatron": Format((), {"end_token"}),
     "llmc": Format((), {"end_token"}),
     "datatrove": Format((".ds",), {"end_token"}),

@@ -4,10 +4,11 @@ import logging
 import os
 import re
 import sysconfig
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from urllib.parse import unquote
 
 import fsspec
@@ -95,6 +96,10 @@ def file_info(system: Any, path: str) -> dict[str, Any] | None:
         return None
 
 
+def file_at(url: str) -> dict[str, Any] | None:
+    return retry(lambda: file_info(*fsspec.url_to_fs(url)), f"look for {url}")
+
+
 def file_stamp(info: dict[str, Any]) -> str:
     """Hash a file's fsspec `info`. Each file system reports the version under different keys."""
     keys = ("size", "mtime", "ETag", "etag", "md5Hash", "LastModified", "last_modified", "blob_id", "url")
@@ -122,15 +127,16 @@ def _find(source: Source) -> list[File]:
     # Megatron names a pair of files by the prefix that they share.
     named = next((name for name in (path, f"{path}.bin") if file_info(system, name)), None)
     if named:
-        return _files_at(system, named, source, top_level=True)
+        return _files_at(_Listed.of(system, named), named, source, top_level=True)
     if not (wildcard := re.search(r"/[^/]*[*?[]", path)):
         return []
     files: list[File] = []
     folders: tuple[str, ...] = ()
-    for name in sorted(_with_strict_globs(system).glob(path)):
+    matches = _with_strict_globs(system).glob(path, detail=True)
+    for name in sorted(matches):
         hidden = "/." in name[wildcard.start() :] and "/." not in path[wildcard.start() :]
         if not hidden and not _SIDECAR.fullmatch(name.rpartition("/")[2]) and not name.startswith(folders):
-            files += (found := _files_at(system, name, source, top_level=True))
+            files += (found := _files_at(_Listed.of(system, name, matches[name]), name, source, top_level=True))
             if len(found) != 1 or found[0].format == "lance" or not found[0].url.endswith(name):
                 folders += (f"{name}/",)  # `**` also matches the folder's contents, which are already listed.
     return files
@@ -150,21 +156,55 @@ def _raise_if_transient(error: OSError) -> None:
         raise error
 
 
-def _files_at(system: Any, path: str, source: Source, *, top_level: bool = False) -> list[File]:
+@dataclass(frozen=True)
+class _Listed:
+    """What lies at a path and below it. A bucket tells all of that in one listing, where each `info` is a request."""
+
+    system: Any
+    infos: dict[str, dict[str, Any]]
+    names: dict[str, list[str]]
+
+    @classmethod
+    def of(cls, system: Any, path: str, info: dict[str, Any] | None = None) -> Self:
+        if not is_bucket(system):
+            return cls(system, {}, {})
+        infos, names = {path: info or system.info(path)}, defaultdict(list)
+        if infos[path]["type"] == "directory":
+            infos |= _with_strict_globs(system).find(path, withdirs=True, detail=True)
+        for folder, _, name in (each.rpartition("/") for each in infos if each != path and not each.endswith("/")):
+            names[folder].append(name)
+        return cls(system, infos, names)
+
+    def info(self, path: str) -> dict[str, Any]:
+        is_local = isinstance(self.system, LocalFileSystem)
+        return self.infos.get(path) or self.system.info(os.path.realpath(path) if is_local else path)
+
+    def names_in(self, path: str) -> list[str]:
+        if path in self.names:
+            return sorted(self.names[path])
+        return sorted(name.rstrip("/").rpartition("/")[2] for name in self.system.ls(path, detail=False))
+
+
+def is_bucket(system: Any) -> bool:
+    """Whether its listings say as much of each file as `info` does."""
+    protocols = [system.protocol] if isinstance(system.protocol, str) else system.protocol
+    return not {"s3", "gs", "abfs", "hf"}.isdisjoint(protocols)
+
+
+def _files_at(listed: _Listed, path: str, source: Source, *, top_level: bool = False) -> list[File]:
     """The file at `path`, or all data files under that folder. Symbolic links are followed."""
-    local = isinstance(system, LocalFileSystem)
-    url = path if local else system.unstrip_protocol(path)
-    info = system.info(os.path.realpath(path) if local else path)
+    system, info = listed.system, listed.info(path)
+    url = path if isinstance(system, LocalFileSystem) else system.unstrip_protocol(path)
     if info["type"] != "directory":
         file_format = source.format or format_by_suffix(path if source.legacy else split_query(path)[0])
         return [File(url, file_format, info["size"] or 0, file_stamp(info))]
-    names = sorted(name.rstrip("/").rpartition("/")[2] for name in system.ls(path, detail=False))
+    names = listed.names_in(path)
     if "_versions" in names:
         system = _with_strict_globs(system)
         versions = sorted(map(file_stamp, system.find(f"{path}/_versions", detail=True).values()))
         return [File(url, "lance", system.du(path), digest(versions))]
     if "dataset_dict.json" in names:
-        splits = [name for name in names if system.info(f"{path}/{name}")["type"] == "directory"]
+        splits = [name for name in names if listed.info(f"{path}/{name}")["type"] == "directory"]
         if (split := source.split or "train") not in splits:
             raise UserError(f"{url} has no split '{split}'. Set the source's split to one of: {', '.join(splits)}.")
         names = [split]
@@ -176,4 +216,4 @@ def _files_at(system: Any, path: str, source: Source, *, top_level: bool = False
     if source.format != "hub" and (ignored := [name for name in names if _NOT_DATA.fullmatch(name)]):
         log.info(f"Left out of {url}, as not part of the data: {', '.join(ignored)}")
         names = [name for name in names if name not in ignored]
-    return [file for name in names for file in _files_at(system, f"{path}/{name}", source)]
+    return [file for name in names for file in _files_at(listed, f"{path}/{name}", source)]

@@ -1,8 +1,10 @@
 """The layouts of other tools' token files: Megatron, llm.c, nanoGPT, datatrove and Lance."""
 
+import io
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import fsspec
@@ -11,9 +13,9 @@ import numpy as np
 from framework.config.data import Source
 from framework.data.arrays import Array, FileArray, chunks
 from framework.data.sources.lance import LanceTokens, open_dataset, token_column
-from framework.data.sources.listing import File, file_info, file_stamp
+from framework.data.sources.listing import File, file_at, file_stamp, is_bucket
 from framework.data.sources.readers.reading import BadRecordError
-from framework.data.sources.readers.streams import is_compressed, read_head, refuse_lfs_pointer, refuse_numpy
+from framework.data.sources.readers.streams import is_compressed, read_head, refuse_lfs_pointer
 from framework.redaction import split_query
 from framework.storage.retry import retry
 
@@ -51,10 +53,22 @@ class TokenFile:
     """The documents' end offsets, in chunks. None if the file has no index."""
 
 
-def sidecar_stamps(file: File) -> list[str | None]:
-    """The stamps of the index and metadata files that may lie beside a token file."""
-    names = [_megatron_index(file.url), _beside(file.url, ".index"), _beside(file.url, ".metadata")]
-    return [file_stamp(info) if info else None for info in map(_info, names)]
+def sidecar_stamps(files: list[File]) -> Iterator[list[str | None]]:
+    """For each token file, the stamps of the index and metadata files that may lie beside it."""
+
+    @cache
+    def listing(folder: str) -> dict[str, Any]:
+        system, path = fsspec.url_to_fs(folder)
+        infos = retry(lambda: system.ls(path, detail=True, refresh=True), f"list {folder}")
+        return {f"{folder}/{info['name'].rpartition('/')[2]}": info for info in infos}
+
+    def in_listing(url: str) -> dict[str, Any] | None:
+        return listing(url.rpartition("/")[0]).get(url)
+
+    look_up = in_listing if len(files) > 1 and is_bucket(fsspec.url_to_fs(files[0].url)[0]) else file_at
+    for file in files:
+        names = [_megatron_index(file.url), _beside(file.url, ".index"), _beside(file.url, ".metadata")]
+        yield [file_stamp(info) if info else None for info in map(look_up, names)]
 
 
 def read_layout(file: File, source: Source, vocabulary: int) -> TokenFile:
@@ -62,15 +76,16 @@ def read_layout(file: File, source: Source, vocabulary: int) -> TokenFile:
     if file.format == "lance tokens":
         return _lance(file, source)
     refuse_lfs_pointer(head := read_head(file.url))
-    refuse_numpy(head)
-    if is_compressed(head) and not file.url.endswith((".bin", ".ds")):
+    if head.startswith(b"\x93NUMPY"):
+        return _numpy(file, head, source)
+    if is_compressed(head) and not file.url.endswith((".bin", ".ds", ".npy")):
         raise BadRecordError("tokens are read in place, so the file cannot be compressed. Unpack it")
     if file.format == "datatrove":
         return _datatrove(file, vocabulary)
     magic, _, count = struct.unpack_from("<3i", head.ljust(12, b"\0"))
     has_llmc_size = count > 0 and file.size - _LLMC_HEADER in (2 * count, 4 * count)
     has_header = magic in _LLMC_KINDS or (has_llmc_size and not any(head[12:1024]))
-    if file.format == "megatron" or (file.format == "bin" and _info(_megatron_index(file.url))):
+    if file.format == "megatron" or (file.format == "bin" and file_at(_megatron_index(file.url))):
         found = _megatron(file)
     elif file.format == "llmc" or (file.format == "bin" and has_header):
         found = _llmc(file, head)
@@ -94,10 +109,6 @@ def _headerless_dtype(head: bytes, vocabulary: int, configured: str | None) -> s
     return dtype.str
 
 
-def _info(url: str) -> dict[str, Any] | None:
-    return retry(lambda: file_info(*fsspec.url_to_fs(url)), f"look for {url}")
-
-
 def _beside(url: str, suffix: str, instead_of: str = "") -> str:
     path, query = split_query(url)
     return path.removesuffix(instead_of) + suffix + query
@@ -108,6 +119,23 @@ def _headerless(file: File, dtype: str, ends: Any = None) -> TokenFile:
     if remainder:
         raise BadRecordError(f"its {file.size:,} bytes are not a multiple of {width}, a token's size: it is cut short")
     return TokenFile(InPlace(file.url), dtype, tokens, ends)
+
+
+def _numpy(file: File, head: bytes, source: Source) -> TokenFile:
+    """OLMo's and Dolma's `.npy` files have no header, and are read as any bare file is. One of `np.save` has one."""
+    try:
+        version = np.lib.format.read_magic(stream := io.BytesIO(head))
+        read = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+        shape, by_column, dtype = read(stream)
+    except (ValueError, SyntaxError):
+        raise BadRecordError("its NumPy header is damaged") from None
+    if dtype.kind not in "iu" or len(shape) != 1 or by_column:
+        raise BadRecordError(f"it is a NumPy array of {dtype.name} {list(shape)}, and tokens are one row of integers")
+    if source.dtype not in (None, dtype.name):
+        raise BadRecordError(f"its header says that its ids are {dtype.name}. Remove the source's dtype")
+    if file.size != stream.tell() + shape[0] * dtype.itemsize:
+        raise BadRecordError(f"its NumPy header counts {shape[0]:,} tokens, but it has {file.size:,} bytes: {_DAMAGED}")
+    return TokenFile(InPlace(file.url, stream.tell()), dtype.str, shape[0])
 
 
 def _llmc(file: File, head: bytes) -> TokenFile:
@@ -131,7 +159,7 @@ def _megatron_index(url: str) -> str:
 
 def _megatron(file: File) -> TokenFile:
     url = _megatron_index(file.url)
-    if not (info := _info(url)):
+    if not (info := file_at(url)):
         raise BadRecordError(f"its Megatron index, {url}, is missing")
     refuse_lfs_pointer(head := read_head(url))
     if len(head) < _MEGATRON_HEADER.size or not head.startswith(b"MMIDIDX\0\0"):
@@ -172,12 +200,12 @@ def _megatron(file: File) -> TokenFile:
 
 def _datatrove(file: File, vocabulary: int) -> TokenFile:
     width = None
-    if _info(metadata := _beside(file.url, ".metadata")):
+    if file_at(metadata := _beside(file.url, ".metadata")):
         _, bar, stated = read_head(metadata).decode(errors="replace").partition("\n")[0].strip().rpartition("|")
         if bar and stated not in ("2", "4"):
             raise BadRecordError(f"{metadata} says that a token takes '{stated[:20]}' bytes, not 2 or 4")
         width = int(stated) if bar else None
-    if not (info := _info(url := _beside(file.url, ".index"))) or not file.size:
+    if not (info := file_at(url := _beside(file.url, ".index"))) or not file.size:
         return _headerless(file, f"<u{width or (4 if vocabulary > 1 << 16 else 2)}")
     count, remainder = divmod(info["size"], 8)
     index = FileArray(url, "<u8", count)

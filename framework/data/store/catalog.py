@@ -16,9 +16,14 @@ def cache_root(data: DataConfig) -> Path:
     return (data.cache_dir or files.cache_dir() / "tokens").absolute()
 
 
-def hash_inputs(found: list[File]) -> str:
-    """A hash that changes when a file is added, removed or modified."""
-    return digest([asdict(file) for file in found])
+def hash_inputs(found: list[File], source: Source) -> str:
+    """A hash that changes when a file is added, removed or modified, or is read by other rules."""
+    return digest([asdict(file) for file in found], *rules_of(source).values())
+
+
+def rules_of(source: Source) -> dict[str, int]:
+    """A new number here has the source tokenized again if it is within reach. Its old store is still found if not."""
+    return {"turn rules": 1} if source.messages and not source.legacy else {}
 
 
 class CatalogEntry:

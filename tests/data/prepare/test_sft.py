@@ -158,7 +158,75 @@ def test_chats_that_cannot_be_used_are_clear_errors(tmp_path):
     with pytest.raises(UserError, match=r"line 1: the chat template refuses this chat \(no system"):
         corpus_of(tmp_path, chats(tmp_path, TURNS), tok=chat_tokenizer("{{ raise_exception('no system') }}"))
     with pytest.raises(UserError, match="nothing to learn left out: 1"):
-        corpus_of(tmp_path, chats(tmp_path, [("user", "a"), ("gpt", "b")]), tok=chat_tokenizer())
+        corpus_of(tmp_path, chats(tmp_path, [("user", "a"), ("user", "b")]), tok=chat_tokenizer())
     source = {"path": write_jsonl(tmp_path / "a.jsonl", [{"chat": [{"speaker": "human"}]}]), "messages": "chat"}
     with pytest.raises(UserError, match=r"line 1: .*a role and a content"):
         corpus_of(tmp_path, source, tok=chat_tokenizer())
+
+
+def chat_of(folder, *turns):
+    return {"path": write_jsonl(folder / "chats.jsonl", [{"chat": turns}]), "messages": "chat"}
+
+
+ONLY_KNOWN_ROLES = CHAT_TEMPLATE.replace("in messages", "in messages if turn.role in ('user', 'assistant')")
+
+
+@pytest.mark.parametrize("roles", [("User", "Assistant"), ("human", "gpt"), ("USER ", "model")])
+def test_roles_are_read_as_they_are_meant(tmp_path, roles):
+    source = chats(tmp_path, list(zip(roles, "QA", strict=True)))
+    expected = "<|start|>user\nQ<|end|>\n<|start|>assistant\nA<|end|>", "A<|end|>"
+    assert shown(tmp_path, source, chat_tokenizer(ONLY_KNOWN_ROLES)) == [expected]
+
+
+def test_a_question_that_the_template_would_drop_is_refused(tmp_path):
+    with pytest.raises(UserError, match="leaves out the turns of the role 'customer'"):
+        shown(tmp_path, chats(tmp_path, [("customer", "Q"), ("assistant", "A")]), chat_tokenizer(ONLY_KNOWN_ROLES))
+
+
+@pytest.mark.parametrize(
+    "flag", [{"weight": 0}, {"train": False}, {"loss": False}, {"masked": True}, {"weight": 0.0, "training": True}]
+)
+def test_a_turn_that_says_so_is_no_target(tmp_path, flag):
+    turns = [{"role": role, "content": content} for role, content in TURNS[:-1]]
+    ((text, learnt),) = shown(tmp_path, chat_of(tmp_path, *turns[:2], turns[2] | flag, *turns[3:]), chat_tokenizer())
+    assert learnt == "the river<|end|>" and "assistant\na<|end|>" in text
+    with pytest.raises(UserError, match=r"weight is 0\.5"):
+        shown(tmp_path, chat_of(tmp_path, *turns[:2], turns[2] | {"weight": 0.5}), chat_tokenizer())
+
+
+@pytest.mark.parametrize(
+    ("content", "is_linear"),
+    [
+        ("{{ turn.content }}", True),
+        ("{{ '(hm)' if loop.last and turn.role == 'assistant' }}{{ turn.content }}", True),
+        ("{{ turn.content }}{{ loop.index if turn.role == 'user' }}", False),
+    ],
+)
+def test_a_long_chat_has_all_its_answers_as_targets_and_is_rendered_in_linear_work(
+    tmp_path, monkeypatch, content, is_linear
+):
+    tok, rendered = chat_tokenizer(CHAT_TEMPLATE.replace("{{ turn.content }}", content)), []
+    apply = type(tok).apply_chat_template
+
+    def counting(self, turns, *arguments, **options):
+        rendered.append(len(turns))
+        return apply(self, turns, *arguments, **options)
+
+    monkeypatch.setattr(type(tok), "apply_chat_template", counting)
+
+    def turns_rendered(exchanges):
+        rendered.clear()
+        turns = [turn for at in range(exchanges) for turn in (("user", f"a{at % 3}"), ("assistant", f"a{at % 5}"))]
+        ((_, learnt),) = shown(tmp_path, chats(tmp_path, [("system", "be"), *turns]), tok, 64 * exchanges)
+        assert learnt.replace("(hm)", "") == "".join(f"a{at % 5}<|end|>" for at in range(exchanges))
+        return sum(rendered)
+
+    assert (turns_rendered(120) < 6 * turns_rendered(30)) == is_linear
+
+
+@pytest.mark.parametrize(
+    ("role", "template"), [("human", ONLY_KNOWN_ROLES.replace("'user'", "'human'")), ("Alice", CHAT_TEMPLATE)]
+)
+def test_a_role_that_the_template_knows_or_that_we_do_not_stays_as_it_is(tmp_path, role, template):
+    ((text, _),) = shown(tmp_path, chats(tmp_path, [(role, "Q"), ("assistant", "A")]), chat_tokenizer(template))
+    assert text.startswith(f"<|start|>{role}\nQ")

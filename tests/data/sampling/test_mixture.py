@@ -94,10 +94,3 @@ def test_a_stage_takes_over_at_its_start(tmp_path, sources):
     stages = [{"start": 6, "weights": {"b": 1}}]
     stream = stream_of(corpus_of(tmp_path, *sources(a=1, b=0), stages=stages))
     assert "".join(stream.locate(sample)[0] for sample in range(9)) == "aaaaaabbb"
-
-
-def test_a_source_without_a_weight_beside_one_that_has_one_is_pointed_out(tmp_path, sources, caplog):
-    corpus_of(tmp_path, *sources(a=None, b=0))
-    assert "has no weight" not in caplog.text
-    corpus_of(tmp_path, *sources(a=0.7, b=None))
-    assert "b has no weight" in caplog.text

@@ -294,9 +294,7 @@ def test_a_split_is_chosen_and_a_wrong_one_lists_the_splits(tmp_path, kind):
         read(tmp_path, **source, split="dev")
 
 
-def test_a_hub_dataset_is_streamed_at_its_commit_and_used_as_prepared_when_the_hub_is_down(
-    tmp_path, monkeypatch, caplog
-):
+def test_a_hub_dataset_is_streamed_at_its_commit_and_used_as_prepared_offline(tmp_path, monkeypatch, caplog):
     import datasets
     from huggingface_hub import HfApi
 
@@ -320,6 +318,9 @@ def test_a_hub_dataset_is_streamed_at_its_commit_and_used_as_prepared_when_the_h
         assert fetch() == TEXTS
         assert set(loads) == {("someone/corpus", sha, True) for sha in loaded}
     commits.clear()
+    with pytest.raises(RunError, match="Cannot reach the hub"):
+        fetch()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert fetch() == TEXTS
     assert "as it was last prepared" in caplog.text
     with pytest.raises(RunError, match="Cannot reach the hub for someone/else, which is no file or folder here"):
@@ -346,3 +347,18 @@ def test_a_file_on_a_web_server_is_read(tmp_path):
 def test_each_format_of_the_config_is_described_and_each_of_text_has_a_reader():
     assert FORMATS.keys() >= {*get_args(TextFormat), *get_args(TokenFormat)}
     assert {name for name, known in FORMATS.items() if not known.holds_tokens} == readers._READERS.keys()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "id,type,content\n1,text,hello\n2,text,there\n"),
+        ("a.tsv", "id\tkind\tbody\n1\timage\tx\n2\tText\thello\n"),
+        ("a.csv", "#,type,content (en)\n1,text,hello\n2,image,x\n"),
+        ("a.csv", "type,what the user wrote?\ntext,hello\ntext,there\n"),
+        ("a.csv", ",word,count\n0,the,9\n1,text,3\n2,cat,2\n"),
+    ],
+)
+def test_a_row_that_spells_the_columns_name_is_not_taken_for_the_header(tmp_path, name, content):
+    with pytest.raises(UserError, match="o column 'text'"):
+        read(tmp_path, written(tmp_path, name, content))

@@ -145,7 +145,7 @@ def test_each_request_may_fail_while_preparing_and_training(tmp_path, kind, rang
         ), first
 
 
-def test_a_server_that_stays_down_is_an_outage_unless_the_source_is_prepared(tmp_path, caplog):
+def test_a_server_that_stays_down_is_an_outage_unless_the_run_has_read_the_source_before(tmp_path, caplog):
     files, path = served(tmp_path, "jsonl")
     down = [True]
     with serving(files, lambda *_: 503 if down else None) as server:
@@ -156,8 +156,10 @@ def test_a_server_that_stays_down_is_an_outage_unless_the_source_is_prepared(tmp
         with pytest.raises(UserError, match="no such file"):
             corpus_of(tmp_path, server.url + "/other.jsonl")
         down.append(True)
+        with pytest.raises(RunError, match="status 503"):
+            corpus_of(tmp_path, server.url + path)
         assert (
-            stored(corpus_of(tmp_path, server.url + path)) == encoded(TEXTS)
+            stored(corpus_of(tmp_path, server.url + path, resumed=True)) == encoded(TEXTS)
             and "as it was last prepared" in caplog.text
         )
 

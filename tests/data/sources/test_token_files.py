@@ -112,9 +112,15 @@ def test_a_stated_type_beside_a_header_is_refused(tmp_path):
         corpus_of(tmp_path, {**write_token_format("llmc", tmp_path, DOCS), "dtype": "uint32"})
 
 
-def test_a_numpy_file_is_not_taken_for_text(tmp_path):
-    np.save(tmp_path / "a.npy", np.array(IDS, "uint16"))
-    with pytest.raises(UserError, match=r"NumPy.*tofile"):
+def test_a_npy_file_is_read_as_tokens_with_a_header_or_without(tmp_path):
+    np.array(IDS, "<u2").tofile(tmp_path / "olmo.npy")
+    np.save(tmp_path / "short.npy", np.array(IDS, "uint16"))
+    np.save(tmp_path / "long.npy", np.array(IDS, "int64"))
+    for name in ("olmo", "short", "long"):
+        store = corpus_of(tmp_path, tmp_path / f"{name}.npy").training["source0"].store
+        assert store.read(0, store.tokens).tolist() == list(IDS)
+    np.save(tmp_path / "a.npy", np.array(IDS, "float32"))
+    with pytest.raises(UserError, match="NumPy array of float32"):
         corpus_of(tmp_path, tmp_path / "a.npy")
 
 

@@ -2,8 +2,9 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, product
 from typing import Any
 
 from framework import limits
@@ -22,6 +23,7 @@ from framework.data.sources.readers.streams import decode_error, open_text
 
 HEADER_LINES = 100
 _DELIMITERS = ",\t;|"
+_NAME = re.compile(r"[^\W\d][\w.-]*( [\w.-]+){0,2}")
 _NO_DELIMITER = "\udcfe"  # For files with one column. Decoded text never contains this character.
 _QUOTES_ADVICE = "If double quotes are part of the text, set the source's quoted: false"
 
@@ -89,10 +91,34 @@ def _find_header(head: list[str], source: Source) -> tuple[int, str, list[str]]:
         splits = {option: _header_fields(line, option, source) for option in source.delimiter or _DELIMITERS}
         for delimiter, fields in sorted(splits.items(), key=lambda split: -len(split[1])):
             if normalize_name(wanted) in map(normalize_name, fields):
+                column = [*map(normalize_name, fields)].index(normalize_name(wanted))
+                below = (_header_fields(row, delimiter, source)[column : column + 1] for row in head[index + 1 :])
+                is_like_a_row = any(field.strip().isdigit() for field in fields) or [fields[column]] in below
+                if header := _header_above(head[:index], len(fields), source, is_like_a_row):
+                    raise no_column_error(wanted, header)
                 return index, source.delimiter or (delimiter if len(fields) > 1 else _NO_DELIMITER), fields
             if len(widest) < 2:
                 widest = max(widest, [field for field in fields if field.strip()], key=len)
     raise no_column_error(wanted, widest)
+
+
+def _header_above(lines: list[str], width: int, source: Source, is_like_a_row: bool) -> list[str] | None:
+    """The names in an earlier line that is the real header, if the line below these is a row that spells the column.
+
+    A title is narrower than its table, or has empty cells, or is prose. Above a line that is like a row, prose
+    counts as names.
+    """
+    for line, delimiter in product(lines, source.delimiter or _DELIMITERS):
+        fields = _header_fields(line, delimiter, source)
+        names = fields[1:] if fields and not fields[0] else fields  # pandas gives its index no name.
+        is_spaced = width > 1 and all(name.startswith(" ") for name in names[1:])
+        are_names = all(_NAME.fullmatch(name.strip() if is_spaced else name) for name in names)
+        is_wide = len(names) > 1 and len(fields) >= width
+        if is_like_a_row and is_wide and len(fields) == width and all(map(str.strip, names)):
+            return names
+        if are_names and (is_wide or (width == 1 and line is lines[0] and line.strip().islower() and " " not in line)):
+            return names
+    return None
 
 
 def _header_fields(line: str, delimiter: str, source: Source) -> list[str]:

@@ -56,9 +56,7 @@ def refuse_lfs_pointer(head: bytes) -> None:
 
 def refuse_numpy(head: bytes) -> None:
     if head.startswith(b"\x93NUMPY"):
-        raise BadRecordError(
-            "it is a NumPy array. If it holds tokens, write them to a .bin with `tofile`, and set dtype"
-        )
+        raise BadRecordError("it is a NumPy array. If it holds tokens, set the source's format: nanogpt")
 
 
 def is_compressed(head: bytes) -> bool:
@@ -118,7 +116,10 @@ def open_text(reading: Reading) -> Iterator[io.TextIOWrapper]:
             raise BadRecordError("it is a zip or tar archive. Unpack it, and give the folder as the path")
         refuse_numpy(head)
         if not encoding.startswith(("utf-16", "utf-32")) and 10 * head.count(0) > len(head):
-            raise BadRecordError("it is binary, or UTF-16 with no byte-order mark. Set the source's format or encoding")
+            raise BadRecordError(
+                "it is binary, or UTF-16 with no byte-order mark. Set the source's encoding, or for bare token ids its "
+                "format: nanogpt"
+            )
         try:
             yield io.TextIOWrapper(stream, encoding, "framework.mark")
         except UnicodeError as error:
