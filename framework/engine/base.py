@@ -192,6 +192,13 @@ class Engine(ABC):
         values, world = tensor.detach().view(-1), self.world
         return TensorShard(kind, name, tuple(tensor.shape), values, Region.flat(0, len(values)), world.size, world.rank)
 
+    def writes_to_masters(self) -> int:
+        """A number that grows whenever something writes to the master weights."""
+        return sum(flat._version for group in self.optimizer.param_groups for flat in group["params"])
+
+    def adopt_edits(self) -> None:  # noqa: B027 - Under FSDP2 the model's parameters are the masters.
+        """Give the masters the values of any working weights that were written to."""
+
     def after_loading(self, updates: int) -> None:
         """Call this after writing to the shards. `updates` is how many steps the optimizer has taken."""
         set_update_count(self.optimizer, updates)

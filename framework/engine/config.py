@@ -48,8 +48,9 @@ class EngineConfig:
         cost: Cost,
         saved: int | None,
         accelerator: Any = None,
+        had: str | None = None,
     ) -> Self:
-        """`saved` is the checkpoint's micro-batch, and `accelerator` is a user's own."""
+        """`saved` is the checkpoint's micro-batch, and `had` its precision. `accelerator` is a user's own."""
         rows = rows_per_rank(config, dims)
         zero = ZeroConfig.find(config.train, getattr(accelerator, "deepspeed_plugin", None))
         if zero and dims.fsdp:
@@ -59,7 +60,7 @@ class EngineConfig:
             raise UserError(
                 "train.deepspeed is set, but your Accelerator has no DeepSpeed plugin. Pass no Accelerator."
             )
-        precision = choose_precision(config.train.precision, hardware, zero, accelerator)
+        precision = choose_precision(config.train.precision, hardware, zero, accelerator, had)
         stated, memory = _stated_micro_batch(config, zero, rows), _memory_model(config, cost, sharding, precision)
         fit = _fit(memory, rows, hardware.capacity, stated, saved)
         filled = zero.filled(config, precision, fit["micro_batch"], sharding, cost) if zero else None
@@ -99,8 +100,10 @@ class EngineConfig:
         return ", ".join([engine + offload, *splits, self.precision, batches])
 
 
-def choose_precision(wanted: str, hardware: Hardware, zero: ZeroConfig | None = None, accelerator: Any = None) -> str:
-    """What `train.precision`, DeepSpeed's JSON or Accelerate states. If none does, the hardware decides."""
+def choose_precision(
+    wanted: str, hardware: Hardware, zero: ZeroConfig | None = None, accelerator: Any = None, had: str | None = None
+) -> str:
+    """What `train.precision` states, or else what the run `had`. For a new one, the launcher or the GPU decides."""
     launchers = accelerator.mixed_precision if accelerator else os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     if launchers not in ("no", "bf16", "fp16"):
         raise UserError(f"Accelerate's mixed_precision is {launchers}, but only bf16 and fp16 are supported")
@@ -108,9 +111,14 @@ def choose_precision(wanted: str, hardware: Hardware, zero: ZeroConfig | None = 
         raise UserError(f"Accelerate's mixed_precision is {launchers}, but train.precision is {wanted}. Keep one.")
     if wanted != "auto":
         return wanted
-    if chosen := (zero and zero.precision) or (launchers != "no" and launchers):
-        return str(chosen)
-    return "fp32" if hardware.device != "cuda" else "bf16" if hardware.bf16 else "fp16"
+    chosen = (zero and zero.precision) or (launchers != "no" and launchers)
+    best = "fp32" if hardware.device != "cuda" else "bf16" if hardware.bf16 else "fp16"
+    if had and ((chosen and chosen != had) or (had, best) == ("bf16", "fp16")):
+        obstacle = f"the launcher or DeepSpeed's file asks for {chosen}" if chosen else f"the {hardware.name} has none"
+        raise UserError(
+            f"The run trains in {had}, but {obstacle}. To change the run, set train.precision={chosen or best}."
+        )
+    return str(had or chosen or best)
 
 
 def _memory_model(config: Config, cost: Cost, sharding: Sharding, precision: str) -> MemoryModel:

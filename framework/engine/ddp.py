@@ -122,6 +122,11 @@ class DDPEngine(Engine):
             weights.refresh()
         return sums, norm
 
+    def adopt_edits(self) -> None:
+        self._weights.reclaim()
+        if self._weights.dtype != torch.float32:
+            self._weights.adopt_edits()
+
     def shards(self, *, include_frozen: bool) -> Iterator[TensorShard]:
         self._weights.reclaim()
         if self._weights.were_edited():

@@ -91,6 +91,12 @@ class ZeroEngine(Engine):
         # As bits, so that a NaN equals itself.
         return master.dtype == torch.float32 and torch.equal(rounded.view(torch.int16), working.view(torch.int16))
 
+    def adopt_edits(self) -> None:
+        for parameter, part in self._slices.items():
+            master = part.of(part.flat.detach())
+            working = self._working_slice(parameter, part).to(master.device)
+            master.copy_(master.where(master.to(working.dtype) == working, working))
+
     def _working_slice(self, parameter: Any, part: FlatSlice) -> Tensor:
         return part.region.of(parameter.detach().reshape(-1))
 

@@ -29,6 +29,7 @@ class Harness:
             raise UserError(
                 f"{key} needs lm-evaluation-harness. Run `pip install lm-eval`, or install the extra [harness]."
             ) from None
+        self._key = key
         # The harness loads a task from its file, but a group only by name, from a folder that it has indexed.
         folders = [Path(name).parent for name in names if _group_in(Path(name))]
         names = [_group_in(Path(name)) or name for name in names]
@@ -46,6 +47,21 @@ class Harness:
         for name, task in self._tasks["tasks"].items():
             if getattr(task, "UNSAFE_CODE", False):
                 raise UserError(f"{key}: {name} runs code that the model writes. Use `lm-eval` itself on an export.")
+
+    def check_generation(self, window: int, *, can_generate: bool) -> None:
+        """Refuse a task that generates text if the model cannot, or if that text would fill the `window`."""
+        from lm_eval.models.utils import normalize_gen_kwargs
+
+        for name, task in self._tasks["tasks"].items():
+            if task.OUTPUT_TYPE != "generate_until":
+                continue
+            if not can_generate:
+                raise UserError(f"{self._key}: {name} generates text, which needs a transformers model")
+            if (length := normalize_gen_kwargs(task.config.generation_kwargs or {})["max_gen_toks"]) >= window:
+                raise UserError(
+                    f"{self._key}: {name} generates up to {length:,} tokens, which leaves no room for its prompt in a "
+                    f"data.seq_len of {window:,}. Lower the task's max_gen_toks, or leave it out."
+                )
 
     def score(self, scorer: Any, **options: Any) -> dict[str, float]:
         """Each figure as `tasks/TASK/METRIC`. `options` are those of the harness's `simple_evaluate`."""
@@ -97,6 +113,4 @@ class _AsTransformers:
         return self._call(MicroBatch.unlabelled(ids))
 
     def generate(self, **arguments: Any) -> Any:
-        if not self._call.is_transformers:
-            raise UserError("A task that generates text needs a transformers model, not your own module")
         return self._call.model.generate(**arguments, synced_gpus=False)  # type: ignore[operator]

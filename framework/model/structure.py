@@ -55,6 +55,14 @@ def head_of(model: nn.Module) -> nn.Module | None:
     return outside[-1] if outside else None
 
 
+def token_tables(model: PreTrainedModel) -> list[nn.Module]:
+    """The layers that have a row for each token: the embedding, the head, and any embedding for the layers' inputs."""
+    per_layer = (module for name, module in model.named_modules() if name.endswith("embed_tokens_per_layer"))
+    return [
+        each for each in (model.get_input_embeddings(), model.get_output_embeddings(), *per_layer) if each is not None
+    ]
+
+
 def without_adapters(model: nn.Module) -> nn.Module:
     """The model inside a user's `PeftModel`. Any other model is returned as it is."""
     return getattr(model, "get_base_model", lambda: model)()

@@ -1,14 +1,19 @@
 """A run's tokenizer: loaded or trained, then given the tokens that the config needs."""
 
+import json
 import logging
+import math
+import re
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from sentencepiece import SentencePieceProcessor
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers.utils import cached_file
 
 from framework import limits
 from framework.config import Config
@@ -19,6 +24,7 @@ from framework.data.prepare.tokenizer_sample import Sample
 from framework.data.sampling.fim import sentinels
 from framework.data.store.catalog import cache_root
 from framework.errors import HUB_ADVICE, Failure, RunError, UserError, first_line
+from framework.model.added_tokens import with_tokens
 from framework.model.building.architecture import check_source, has_tokenizer, stated_value
 from framework.storage import files, hub
 from framework.storage.retry import cause_of, retry, retry_loading
@@ -37,26 +43,32 @@ _ADDED_END = "<|end_of_document|>"
 def build_tokenizer(config: Config, saved: Path | None = None, *, may_train: bool = True) -> PreTrainedTokenizerBase:
     """`saved` holds the tokenizer of the run's first start. A trained one stays that, though the sources change."""
     if config.tokenizer.train is None:
-        tokenizer = _pretrained(config)
+        tokenizer = _pretrained(config, saved)
     elif saved and _is_intact(saved / "tokenizer.json", saved / "tokenizer_config.json"):
         tokenizer = open_tokenizer(str(saved), "The run's tokenizer")
     else:
         tokenizer = _trained(config.tokenizer.train, config.data, may_train)
-    return complete_tokenizer(tokenizer, config)
+    return complete_tokenizer(tokenizer, config, saved)
 
 
-def complete_tokenizer(tokenizer: PreTrainedTokenizerBase, config: Config) -> PreTrainedTokenizerBase:
-    """Give it, in place, an end-of-text token and what the config adds. A second call changes nothing."""
+def complete_tokenizer(
+    tokenizer: PreTrainedTokenizerBase, config: Config, saved: Path | None = None
+) -> PreTrainedTokenizerBase:
+    """Give it an end-of-text token and what the config adds. A second call changes nothing."""
     vocabulary = tokenizer.get_vocab()
     if tokenizer.eos_token_id is None:
         end = next((name for name in _USUAL_ENDS if name in vocabulary), _ADDED_END)
         tokenizer.add_special_tokens({"eos_token": end})
         log.info(f"The tokenizer names no end-of-text token, so {end} ends each document.")
-    added = tokenizer.get_added_vocab()
-    new = [name for name in config.tokenizer.add_tokens if name not in added]
-    tokenizer.add_tokens([AddedToken(name, normalized=False) for name in new])
-    if config.data.fim:
-        names = sentinels(vocabulary).values()
+    had, names = _saved_rules(saved).get("added_tokens", []), [*sentinels(vocabulary).values()] * bool(config.data.fim)
+    # The tokens that a branch adds come after its parent's sentinels, whose ids must stay.
+    ids = {each["content"]: each["id"] for each in had}
+    last = max((ids.get(name, math.inf) for name in names), default=math.inf)
+    before = [name for name in config.tokenizer.add_tokens if ids.get(name, math.inf) <= last]
+    for wanted in (before, config.tokenizer.add_tokens):
+        added = tokenizer.get_added_vocab()
+        if new := [name for name in wanted if name not in added]:
+            tokenizer = with_tokens(tokenizer, new, had)
         tokenizer.add_tokens([AddedToken(name, special=True, normalized=False) for name in names], special_tokens=True)
     if config.tokenizer.chat_template is not None:
         tokenizer.chat_template = config.tokenizer.chat_template
@@ -82,7 +94,16 @@ def added_tokens(config: Config) -> list[str]:
     return [_ADDED_END, *config.tokenizer.add_tokens, *(sentinels(()).values() if config.data.fim else ())]
 
 
-def _pretrained(config: Config) -> PreTrainedTokenizerBase:
+def _saved_rules(saved: Path | None) -> dict[str, Any]:
+    if not (saved and files.exists(file := saved / "tokenizer.json")):
+        return {}
+    try:
+        return _rules_in(files.read_bytes(file))
+    except ValueError:  # The job writes it again.
+        return {}
+
+
+def _pretrained(config: Config, saved: Path | None) -> PreTrainedTokenizerBase:
     model = config.model
     names = {
         "tokenizer.pretrained": config.tokenizer.pretrained,
@@ -92,13 +113,15 @@ def _pretrained(config: Config) -> PreTrainedTokenizerBase:
     for key, name in names.items():
         if isinstance(name, str):
             is_model_file = key == "model.config" and Path(name).is_file()
-            return open_tokenizer(str(Path(name).parent) if is_model_file else name, key, model.trust_remote_code)
+            return open_tokenizer(
+                str(Path(name).parent) if is_model_file else name, key, model.trust_remote_code, saved
+            )
     return _of_bare_ids(config)
 
 
 def _of_bare_ids(config: Config) -> PreTrainedTokenizerBase:
     """For token files that come without a tokenizer. Its text is the ids, as numbers with spaces between."""
-    sources = config.data.sources
+    sources = [source for name, source in config.data.training_sources.items() if not config.data.is_retired(name)]
     if not (sources and holds_tokens(source_files(sources[0]))):
         raise UserError("The model brings no tokenizer. Set tokenizer.pretrained, or tokenizer.train={} to train one.")
     size = stated_value(config.model, "vocab_size") or config.model.factory_args.get("vocab_size")
@@ -113,7 +136,9 @@ def _of_bare_ids(config: Config) -> PreTrainedTokenizerBase:
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=end, **{BARE_IDS: True})
 
 
-def open_tokenizer(name: str, key: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
+def open_tokenizer(
+    name: str, key: str, trust_remote_code: bool = False, saved: Path | None = None
+) -> PreTrainedTokenizerBase:
     """Load a file, a folder or a hub id that the user has named under `key`."""
     path = Path(name)
     check_source(name, key)
@@ -123,7 +148,7 @@ def open_tokenizer(name: str, key: str, trust_remote_code: bool = False) -> PreT
     try:
         if retry(path.is_file, f"look for {path}"):
             return _from_sentencepiece(path) if path.suffix == ".model" else _from_file(path)
-        tokenizer = load_tokenizer(name, trust_remote_code)
+        tokenizer = load_tokenizer(name, trust_remote_code, saved)
     except Failure:
         raise
     except Exception as error:  # noqa: BLE001  The tokenizers library raises nothing more specific.
@@ -153,10 +178,54 @@ def _from_sentencepiece(path: Path) -> PreTrainedTokenizerBase:
         return PreTrainedTokenizerFast.from_pretrained(folder)
 
 
-def load_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
-    """From a folder, or from the hub at the run's commit."""
-    options = {"revision": hub.model_commit(name), "trust_remote_code": trust_remote_code}
-    return retry_loading(lambda: AutoTokenizer.from_pretrained(name, **options), name)
+def load_tokenizer(name: str, trust_remote_code: bool = False, saved: Path | None = None) -> PreTrainedTokenizerBase:
+    """From a folder, or from the hub at the run's commit. `saved` has the tokenizer of a run that has begun.
+
+    A family's class in transformers builds rules of its own. Where those differ, the file's count.
+    """
+    options: dict[str, Any] = {"revision": hub.model_commit(name)}
+    loaded = retry_loading(
+        lambda: AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, **options), name
+    )
+    if type(loaded) is PreTrainedTokenizerFast or not type(loaded).__module__.startswith("transformers.models."):
+        return loaded
+    file = retry_loading(
+        lambda: cached_file(name, "tokenizer.json", _raise_exceptions_for_missing_entries=False, **options), name
+    )
+    if not (file and isinstance(loaded, PreTrainedTokenizerFast)):
+        return loaded
+    own = _splitting_of(_rules_in(loaded.backend_tokenizer.to_str().encode()))
+    if own == _splitting_of(_rules_in(files.read_bytes(Path(file)))) or own == _splitting_of(_saved_rules(saved)):
+        return loaded
+    special = loaded.special_tokens_map  # The class may have these as defaults.
+    return retry_loading(lambda: PreTrainedTokenizerFast.from_pretrained(Path(file).parent, **special), name)
+
+
+def _rules_in(content: bytes) -> dict[str, Any]:
+    """A tokenizer.json without its vocabulary, which usually comes last, and is slow to parse."""
+    head, *rest = re.split(rb',\s*"vocab"\s*:', content, maxsplit=1)
+    return json.loads(head + b"}}" if rest and b'"pre_tokenizer"' in head else content)
+
+
+def _splitting_of(rules: dict[str, Any]) -> tuple[Any, ...] | None:
+    """What in a tokenizer.json decides the ids beside the vocabulary, however it is written."""
+
+    def steps(rule: dict[str, Any] | None) -> list[dict[str, Any]]:
+        if rule and rule["type"] == "Sequence":
+            return [step for part in rule.get("normalizers", rule.get("pretokenizers", [])) for step in steps(part)]
+        return [{"use_regex": True, **rule, "trim_offsets": None}] if rule else []
+
+    if not rules:
+        return None
+    return steps(rules.get("normalizer")), steps(rules.get("pre_tokenizer")), bool(rules["model"].get("ignore_merges"))
+
+
+def trial_text(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Text on which two tokenizers differ if their rules do. It has the tokenizer's own pieces, alone and joined."""
+    ids = sorted(set(range(0, len(tokenizer), max(1, len(tokenizer) // 1000))) - tokenizer.added_tokens_decoder.keys())
+    pieces = [str(tokenizer.decode([id])).strip("\ufffd") for id in ids]
+    prose = "It's 2024, and we'll pay $1,234.50!  Cafe\u0301, 東京 OK?\n\n\tdef f_x():\r\n\n1. a  2"
+    return f"{prose} {' '.join(pieces)}.{''.join(pieces)}"
 
 
 def is_placeholder(tokenizer: PreTrainedTokenizerBase, name: str) -> bool:

@@ -8,6 +8,7 @@ from typing import Self
 
 from framework.config.optimizer import ScheduleConfig
 from framework.config.values import Span
+from framework.errors import UserError
 from framework.progress import Timeline
 
 
@@ -45,17 +46,34 @@ class LRSchedule:
         clock = partial(_in_first_stage_steps, timeline, timeline.per_step(*cycle))
         return cls(config.name, peak, floor, warmup, hold, total, period, config.period_multiplier or 1, clock)
 
+    @classmethod
+    def check(
+        cls, config: ScheduleConfig, peak: float, timeline: Timeline, total: int, branch: tuple[int, float]
+    ) -> None:
+        """Refuse a schedule that would have to be cut to fit."""
+        schedule = cls.of(config, peak, timeline, total, branch)
+        if config.name == "cooldown" and schedule.floor == schedule.peak > 0:
+            raise UserError(
+                f"The cooldown starts at its floor, {schedule.peak:.2e}, and would stay. Lower schedule.min_lr_ratio."
+            )
+        decay = (
+            timeline.last_steps(config.decay, "schedule.decay", total) if config.name == "wsd" and config.decay else 0
+        )
+        if decay > total - schedule.warmup >= 0:
+            raise UserError(
+                f"schedule.decay is {decay:,} steps, but only {total - schedule.warmup:,} follow the warmup. Shorten "
+                "one of the two."
+            )
+
     @property
     def flaw(self) -> str | None:
         """Why the learning rate will not do what the schedule's name says."""
-        if self.warmup > self.total:
-            return (
-                f"schedule.warmup is {self.warmup:,} steps, so this run of {self.total:,} never reaches optimizer.lr. "
-                "Shorten it, such as to 10%."
-            )
-        if self.name == "cooldown" and self.floor == self.peak > 0:
-            return f"The cooldown starts at its floor, {self.peak:.2e}, and stays there. Lower schedule.min_lr_ratio."
-        return None
+        if self.warmup <= self.total:
+            return None
+        return (
+            f"schedule.warmup is {self.warmup:,} steps, so this run of {self.total:,} never reaches optimizer.lr. "
+            "Shorten it, such as to 10%."
+        )
 
     def __call__(self, step: int) -> float:
         if step <= self.warmup:

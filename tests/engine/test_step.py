@@ -8,7 +8,7 @@ from ranks import on_ranks
 from runs import assert_close, log_of, metrics, train, weights
 from step_reference import ENGINES, WHOLE_BATCH, llama, plain_loop, uneven_rows
 
-from framework import Trainer
+from framework import RunError, Trainer
 from framework.errors import UserError
 
 
@@ -79,8 +79,10 @@ def test_a_rank_without_targets_leaves_the_mean_right(whole_batch, engine):
 
 
 def test_a_step_without_any_target_is_skipped_and_reports_no_loss(whole_batch):
-    config, model = whole_batch("train.duration=2"), llama()
-    rows = train(config, model=model, train_data=uneven_rows((0, 0, 0, 0)))
+    config, model = whole_batch("train.duration=3"), llama()
+    with pytest.raises(RunError, match="No step has changed the weights"):
+        train(config, model=model, train_data=uneven_rows((0, 0, 0, 0)))
+    rows = metrics(config)
     assert [("train/loss" in row, row["train/skipped_steps"]) for row in rows] == [(False, 1), (False, 2)]
     torch.testing.assert_close(model.state_dict(), llama().state_dict(), rtol=0, atol=0)
 

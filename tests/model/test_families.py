@@ -4,12 +4,14 @@ import re
 
 import families
 import pytest
+from family_exports import STARTS
 from runs import ROOT
 
 DENSE = "llama gpt2 gpt_neox qwen3 gemma2 gemma3_text gemma4_text cohere granite olmo2 phi3 falcon opt mpt bert mbart"
 MIXTURES = "mixtral qwen3_moe gpt_oss jetmoe deepseek_v3 deepseek_v32 llama4_text ergo"
 HYBRIDS = "mamba2 jamba bamba lfm2 qwen3_next"
 WRAPPERS = "gemma3 qwen3_5 got_ocr2 fuyu"
+EVERY_START = ["llama", "gemma4_text", "qwen3_moe", "gemma3"]
 REFUSED = ["xlnet", "xlm"]
 
 
@@ -20,7 +22,8 @@ def listed(heading):
 
 @pytest.mark.parametrize("name", f"{DENSE} {MIXTURES} {HYBRIDS} {WRAPPERS}".split())
 def test_the_first_gradients_and_the_exports_logits_are_those_of_transformers(name, tmp_path):
-    assert families.verdict(name, tmp_path) == ("equal", "")
+    starts = [*STARTS] if name in EVERY_START else [[*STARTS][len(name) % len(STARTS)]]
+    assert families.verdict(name, tmp_path, starts) == ("equal", "")
     assert name in listed("Equal")
 
 

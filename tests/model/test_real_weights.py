@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from runs import train
+from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from framework import load_config
@@ -32,3 +34,12 @@ def test_gpt2_starts_at_the_loss_that_transformers_gives_it_and_improves(tmp_pat
     ids = torch.tensor([[tokenizer.eos_token_id, *tokenizer.encode(held), tokenizer.eos_token_id]])
     assert first["eval/loss"] == pytest.approx(model(ids, labels=ids).loss.item(), abs=1e-4)
     assert last["eval/loss"] < first["eval/loss"] - 0.1
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"])
+def test_a_published_tokenizer_gives_the_ids_of_its_file_also_in_an_export(tiny, name):
+    text = "List:\n\n1. a\n    22 b"
+    train(config := tiny("run", f"tokenizer={{pretrained: {name}}}", "train.duration=1"))
+    exported = AutoTokenizer.from_pretrained(config.run.dir / "final")
+    assert exported.encode(text) == Tokenizer.from_file(hf_hub_download(name, "tokenizer.json")).encode(text).ids
+    assert exported.eos_token == "<|endoftext|>"

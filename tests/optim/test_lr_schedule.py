@@ -7,7 +7,7 @@ import torch
 from runs import log_of, train
 from step_reference import cosine
 
-from framework import Callback
+from framework import Callback, UserError
 from framework.config.optimizer import ScheduleConfig
 from framework.optim.lr_schedule import LRSchedule
 from framework.progress import StepRates, Timeline
@@ -31,13 +31,13 @@ def test_a_schedule_follows_its_formula(settings, expected):
     assert rates(**settings) == pytest.approx(expected)
 
 
-def test_a_run_that_ends_in_its_warmup_and_a_cooldown_that_cannot_fall_are_pointed_out(tiny):
+def test_a_run_that_ends_in_its_warmup_is_pointed_out_and_a_cooldown_that_cannot_fall_is_refused(tiny):
     train(parent := tiny("parent", "train.duration=1"))
     assert "this run of 1 never reaches optimizer.lr" in log_of(parent)
-    for floor, is_flat in ((0.5, True), (0, False)):
-        cooling = (f"run.init_from={parent.run.dir}", f"schedule={{name: cooldown, min_lr_ratio: {floor}}}")
-        train(child := tiny(f"child{floor}", "train.duration=2", *cooling))
-        assert ("starts at its floor" in log_of(child)) == is_flat
+    cooling = "train.duration=2", f"run.init_from={parent.run.dir}"
+    with pytest.raises(UserError, match="starts at its floor"):
+        train(tiny("child", *cooling, "schedule={name: cooldown, min_lr_ratio: 0.5}"))
+    assert train(tiny("child", *cooling, "schedule={name: cooldown, min_lr_ratio: 0}"))[-1]["train/lr"] == 0
 
 
 @pytest.mark.parametrize("multiplier", [1, 2])

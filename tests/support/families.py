@@ -1,4 +1,4 @@
-"""Each causal family of transformers at a tiny size, trained for a step beside plain transformers.
+"""Each causal family of transformers at a tiny size, trained for a step beside plain transformers, and exported.
 
 `python tests/support/families.py` goes through all of them, and prints the lists in docs/families.md.
 """
@@ -10,6 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import family_exports
 import torch
 import torch.nn.functional as F
 from runs import saved_tensors
@@ -63,6 +64,7 @@ SPECIAL = {
     "qwen3_5_moe_text": {"layer_types": ["linear_attention", "full_attention"]},
     "recurrent_gemma": {"num_hidden_layers": 3},
     "mllama_text_model": {"cross_attention_layers": [1]},
+    "kimi_linear": {"linear_num_heads": 2, "linear_head_dim": 16},
     "xmod": {"default_language": "en_XX"},
 }
 
@@ -149,8 +151,9 @@ def tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="t1")
 
 
-def verdict(name, folder):
-    """ "equal", "refused" with the cause, or "untested" if transformers itself fails at this size."""
+def verdict(name, folder, starts=tuple(family_exports.STARTS)):
+    """ "equal" with any starts that are refused, "refused" with the cause,
+    or "untested" if transformers itself fails at this size."""
     try:
         model = reference(name, folder / "base")
     except Exception as error:  # noqa: BLE001 - The cause is reported.
@@ -159,7 +162,8 @@ def verdict(name, folder):
         compare(model, folder / "base", folder / "run")
     except UserError as error:
         return "refused", str(error)
-    return "equal", ""
+    refusals = [family_exports.compare(start, model, folder / start) for start in starts]
+    return "equal", "; ".join(filter(None, refusals))
 
 
 def main(names):
@@ -178,10 +182,13 @@ def main(names):
             return families.verdict(name, Path(folder))
 
         with tempfile.TemporaryDirectory() as folder, Ranks(1, work) as ranks:
-            outcome = ranks.outcome(0)
+            try:
+                outcome = ranks.outcome(0, 300)
+            except AssertionError as hang:
+                outcome = hang
         if isinstance(outcome, BaseException):
             outcome = "WRONG", f"{type(outcome).__name__}: {' '.join(str(outcome).split())[:300]}"
-        print(name, *outcome, file=sys.stderr, flush=True)
+        print(f"\n{name}", *outcome, file=sys.stderr, flush=True)
         return outcome[0]
 
     with ThreadPoolExecutor(2) as pool:

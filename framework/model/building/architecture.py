@@ -5,6 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
 from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -17,7 +18,14 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from framework import limits
 from framework.config.schema import ModelConfig
 from framework.errors import HUB_ADVICE, UserError, first_line, suggest
-from framework.model.building.overrides import INVALID, check_keys, override, override_as_release_1
+from framework.model.building.overrides import (
+    INVALID,
+    ROPE_KEYS,
+    check_keys,
+    override,
+    override_as_release_1,
+    refuse_quoted_numbers,
+)
 from framework.model.building.width import at_width
 from framework.redaction import without_secrets
 from framework.storage import hub
@@ -69,6 +77,7 @@ def _from_mapping(settings: dict[str, Any]) -> PreTrainedConfig:
         hint = suggest(str(kind), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "Try llama, gpt2, qwen3 or mamba.")
         raise UserError(f"model.config.model_type: transformers has no causal language model '{kind}'. {hint}")
     cls = CONFIG_MAPPING[kind]
+    refuse_quoted_numbers(settings, "model.config")
     check_keys(cls, settings, "model.config")
     return cls(**settings)
 
@@ -83,6 +92,7 @@ def _published(source: str, key: str, trust_remote_code: bool) -> tuple[PreTrain
     def load() -> tuple[PreTrainedConfig, dict[str, Any]]:
         stated = PreTrainedConfig.get_config_dict(source, revision=revision)[0]
         limits.check_model_sizes(stated)
+        refuse_quoted_numbers({name: value for name, value in stated.items() if name in ROPE_KEYS}, f"{key}'s config")
         return AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code), stated
 
     try:
@@ -165,6 +175,15 @@ def rows_needed(architecture: PreTrainedConfig, config: ModelConfig, tokens: int
     return padded(max(tokens, 0 if unstated else architecture.get_text_config().vocab_size), config)
 
 
+def set_rows(architecture: PreTrainedConfig, rows: int, tokens: int) -> None:
+    """Some families have a second key for the number of tokens, as Gemma 4 has for its layers' inputs."""
+    text = architecture.get_text_config()
+    text.vocab_size = rows
+    for key in ("vocab_size_per_layer_input", "decoder_vocab_size", "unpadded_vocab_size"):
+        if (getattr(text, key, None) or tokens) < tokens:
+            setattr(text, key, rows)
+
+
 def padded(rows: int, config: ModelConfig) -> int:
     return -(-rows // config.pad_vocab_to) * config.pad_vocab_to
 
@@ -175,8 +194,17 @@ def adopt_special_ids(architecture: PreTrainedConfig, tokenizer: PreTrainedToken
     overrides = {} if config.legacy else config.overrides | (config.overrides.get("text_config") or {})
     kept = {name: overrides[name] for name in ("eos_token_id", "bos_token_id", "pad_token_id") if name in overrides}
     end = tokenizer.eos_token_id
-    text.eos_token_id = end
-    text.bos_token_id = end if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     # An embedding does not train its padding row, so that row must not be the end of text.
-    text.pad_token_id = None if tokenizer.pad_token_id == end else tokenizer.pad_token_id
-    text.update(kept)
+    padding = None if tokenizer.pad_token_id == end else tokenizer.pad_token_id
+    start = end if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    try:
+        text.update({"eos_token_id": end, "bos_token_id": start, "pad_token_id": padding} | kept)
+    except StrictDataclassError:
+        raise no_padding_error(text.model_type, len(tokenizer)) from None
+
+
+def no_padding_error(family: str, tokens: int) -> UserError:
+    return UserError(
+        f"{family} needs a padding token, and the tokenizer has none. Add one with tokenizer.add_tokens, and give its "
+        f"id, {tokens}, in model.overrides.pad_token_id."
+    )

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +28,10 @@ from framework.model.building.lora import adapter_settings, add_adapters, base_f
 from framework.model.building.mup import WidthScaling
 from framework.model.building.placement import Placement, WeightSource, taken_from
 from framework.model.building.pretrained import generation_config_of, load_pretrained
+from framework.model.building.source_tensors import SourceTensors, quantization_of, unquantized
 from framework.model.building.stages import ModelStages
 from framework.model.building.unused import unused_parameters
-from framework.model.building.vocabulary import grow_vocabulary, trained_rows
+from framework.model.building.vocabulary import grow_vocabulary, resize, trained_rows
 from framework.model.mamba import speed_up_scans
 from framework.model.structure import (
     attention_of,
@@ -73,7 +75,9 @@ class ModelBuilder:
         self._given = getattr(given, "_orig_mod", given)  # A compiled model prefixes every name.
         if self._given is not given:
             log.info("The model's own torch.compile is undone. model.compile decides whether it is compiled.")
-        self._new_rows: range | None = None
+        self.new_rows: range | None = None
+        self.moved_tokens = 0
+        """How many of a trained model's own tokens the run's tokenizer lacks, or gives other ids."""
         self._frozen: list[str] = []
         self.meta_model: Any = self._empty() if self._given is None else meta_copy(self._given)
         if isinstance(self.meta_model, PreTrainedModel):
@@ -147,7 +151,9 @@ class ModelBuilder:
         architecture.check_heads(self._architecture, settings)
         if not settings.pretrained:
             rows = architecture.rows_needed(self._architecture, settings, self._tokens)
-            self._architecture.get_text_config().vocab_size = rows
+            architecture.set_rows(self._architecture, rows, self._tokens)
+        else:
+            quantization_of(self._architecture)
         has_own_ids = settings.pretrained and not (self._config.tokenizer.pretrained or self._config.tokenizer.train)
         if self._tokenizer is not None and not has_own_ids:
             architecture.adopt_special_ids(self._architecture, self._tokenizer, settings)
@@ -162,17 +168,29 @@ class ModelBuilder:
                     "that part on its own, as a run without model.lora does, and name it in model.pretrained."
                 )
             parts = [name for name in full.sub_configs if getattr(full, name) not in (full.get_text_config(), None)]
-            log.warning(
-                f"Only the language model trains, as {type(model).__name__}. The rest, such as the vision tower, is "
-                f"left out of the run and its exports ({', '.join(parts)})."
-            )
+            log.info(f"Only the language model trains, as {type(model).__name__}, without {', '.join(parts)}")
         if settings.pretrained and settings.overrides:
             self._check_shapes_are_kept(model)
         return model
 
+    @cached_property
+    def _published(self) -> PreTrainedModel:
+        """The pretrained model as its own config describes it, without weights."""
+        return self._on_meta(architecture.read_architecture(self._config.model.model_copy(update={"overrides": {}})))
+
+    def source_tensors(self) -> SourceTensors | None:
+        """Call this once the pretrained model, if there is one, has been built and so downloaded."""
+        if not (name := self._config.model.pretrained) or self._given is not None:
+            return None
+        is_unwrapped = type(architecture.causal_part(self._architecture)) is not type(self._architecture)
+        is_altered = self._config.model.overrides or self._config.model.lora
+        model = self._published if is_altered else self.meta_model
+        return SourceTensors.of(name, model, quantization_of(self._architecture), is_unwrapped=is_unwrapped)
+
     def _check_shapes_are_kept(self, model: PreTrainedModel) -> None:
-        published = architecture.read_architecture(self._config.model.model_copy(update={"overrides": {}}))
-        shapes = {name: parameter.shape for name, parameter in self._on_meta(published).named_parameters()}
+        shapes = {name: parameter.shape for name, parameter in self._published.named_parameters()}
+        if cut := sorted(shapes.keys() - dict(model.named_parameters())):
+            log.info(f"model.overrides leaves out {counted(len(cut), 'pretrained weight')}, such as {cut[0]}")
         for name, parameter in model.named_parameters():
             if shapes.get(name, parameter.shape) != parameter.shape:
                 raise UserError(
@@ -185,7 +203,7 @@ class ModelBuilder:
         try:
             with init_empty_weights(include_buffers=False):
                 model = AutoModelForCausalLM.from_config(
-                    architecture.causal_part(described),
+                    architecture.causal_part(unquantized(described)),
                     dtype=torch.float32,
                     attn_implementation=attention,
                     trust_remote_code=self._config.model.trust_remote_code,
@@ -205,14 +223,16 @@ class ModelBuilder:
         if self._tokenizer is not None and (settings.pretrained or self._given is not None):
             present = model.config.get_text_config().vocab_size
             rows = architecture.padded(max(present, self._tokens), settings)
-            trained = trained_rows(model, self._tokenizer, self._config, given=self._given is not None)
+            trained, self.moved_tokens = trained_rows(
+                model, self._tokenizer, self._config, given=self._given is not None
+            )
             if rows > present or self._tokens > trained:
-                self._new_rows = range(trained, rows)
-                model.resize_token_embeddings(rows, mean_resizing=False)
+                self.new_rows = range(trained, rows)
+                resize(model, rows)
                 if settings.lora:  # peft resizes a base model to this, and so an exported adapter must have as many.
                     model.config.adapter_vocab_size = max(present, self._tokens)
         if settings.lora:
-            add_adapters(model, settings.lora, train_embeddings=bool(self._new_rows))
+            add_adapters(model, settings.lora, train_embeddings=bool(self.new_rows))
         elif unused := unused_parameters(model):
             what = f"{counted(len(unused), 'weight')} that text does not reach, such as {unused[0]}"
             if settings.legacy:
@@ -254,11 +274,16 @@ class ModelBuilder:
                 model = self._on_meta(self._architecture, attention)
         except ImportError as error:
             raise UserError(f"model: {first_line(error)}") from None
-        if self._new_rows:
-            grow_vocabulary(model, self._new_rows.start, self._new_rows.stop, seed)
+        if self.new_rows:
+            grow_vocabulary(model, self.new_rows.start, self.new_rows.stop, seed)
+            log.info(
+                "The embedding keeps its first %d rows, and is drawn anew up to %d",
+                self.new_rows.start,
+                self.new_rows.stop,
+            )
         if settings.lora:
             seed_everything(seed, "adapters")
-            add_adapters(model, settings.lora, train_embeddings=bool(self._new_rows))
+            add_adapters(model, settings.lora, train_embeddings=bool(self.new_rows))
         _freeze(model, self._frozen)
         if self._given is not None:
             model = placement.adopt(model)
@@ -285,8 +310,14 @@ class ModelBuilder:
             if is_blank or owners.get(block_of(name, owners) or "") != world.rank
         ]
 
+        def may_lack(name: str) -> bool:
+            """Whether a checkpoint will give this weight, or the config has added it."""
+            if is_blank or not settings.overrides:
+                return is_blank
+            return name not in dict(self._published.named_parameters()) | persistent_buffers(self._published)
+
         def load() -> PreTrainedModel:
-            model = load_pretrained(settings, self._architecture, placement.dtype, attention, unread, seed)
+            model = load_pretrained(settings, self._architecture, placement.dtype, attention, unread, seed, may_lack)
             if model.can_generate() and not (self._config.tokenizer.pretrained or self._config.tokenizer.train):
                 self.meta_model.generation_config = generation_config_of(model, str(settings.pretrained))
             return model

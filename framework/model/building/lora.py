@@ -1,35 +1,50 @@
 """Low-rank adapters, through peft."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 import xxhash
+from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from framework.config import Config
 from framework.config.schema import Lora
 from framework.errors import UserError, first_line
+from framework.model.structure import CONTEXT_KEYS, token_tables
 from framework.storage import hub
 from framework.storage.files import entries
 from framework.storage.retry import retry
 
 ADAPTER = "default"
+_FUSED = "gate_up_proj"
+_OLDER_NAMES = {_FUSED: ("w1", "w3"), "down_proj": ("w2",)}
+"""peft also takes the names that Mixtral's files have."""
+_ONLY_FOR_TRAINING = re.compile(
+    r".*(drop\w*|jitter\w*|_token_id|loss_coef\w*|loss_weight)|output_router_logits|initializer_range|use_cache|text_config"
+)
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
-def add_adapters(model: PreTrainedModel, config: Lora, train_embeddings: bool) -> None:
-    """Freeze `model` and adapt it in place, so that it stays a transformers model."""
+def add_adapters(model: PreTrainedModel, config: Lora, train_embeddings: bool, *, is_whole: bool = True) -> None:
+    """Freeze `model` and adapt it in place, so that it stays a transformers model. A miniature may lack a target."""
     import peft
 
     if not (base := model.name_or_path):
         raise UserError("model.lora saves only the adapters, so your model must come from from_pretrained")
-    embeddings = [model.get_input_embeddings(), model.get_output_embeddings()]
+    embeddings, experts = token_tables(model), _targeted_experts(model, config)
+    # The gate and the up projection each get the whole rank, as peft arranges it for the families that it knows.
+    fused = [rf".*\.{_FUSED}"] if any(name.endswith(_FUSED) for name in experts) else []
     settings = peft.LoraConfig(
         r=config.r,
         lora_alpha=config.alpha,
         lora_dropout=config.dropout,
         target_modules=config.targets if isinstance(config.targets, str) else list(config.targets),
-        exclude_modules=_never_called(model) if config.targets == "all-linear" else None,
+        target_parameters=list(experts) or None,
+        rank_pattern=dict.fromkeys(fused, 2 * config.r),
+        alpha_pattern=dict.fromkeys(fused, 2 * config.alpha),
+        exclude_modules=(_never_called(model) + _routers(model) or None) if config.targets == "all-linear" else None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         task_type="CAUSAL_LM",
         base_model_name_or_path=str(Path(base).resolve()) if Path(base).is_dir() else base,
@@ -38,28 +53,91 @@ def add_adapters(model: PreTrainedModel, config: Lora, train_embeddings: bool) -
     try:
         peft.inject_adapter_in_model(settings, model, ADAPTER)
     except ValueError as error:
+        if config.dropout and "lora_dropout" in str(error):
+            raise UserError(
+                "model.lora.dropout cannot reach stacked experts. Set it to 0, or name other targets."
+            ) from None
         raise UserError(f"model.lora.targets: {first_line(error)}") from None
-    _check_targets(model, config)
+    if is_whole:
+        _check_targets(model, config)
+    if config.merge:
+        check_mergeable(model)
     if train_embeddings:
-        if embeddings != [model.get_input_embeddings(), model.get_output_embeddings()]:
+        if embeddings != token_tables(model):
             raise UserError("model.lora.targets: with new tokens the embedding and head train in full. Leave them out.")
         for module in embeddings:
             module.requires_grad_(True)
 
 
-def _never_called(model: PreTrainedModel) -> list[str] | None:
+def check_mergeable(model: PreTrainedModel) -> None:
+    """Zamba's layers share weights, and each has an adapter of its own. A tied head is untied for a merge."""
+    owners, tables = dict[nn.Parameter, str](), token_tables(model)
+    for name, module in model.named_modules():
+        weight = getattr(getattr(module, "base_layer", None), "weight", None)
+        if weight is not None and module not in tables and owners.setdefault(weight, name) != name:
+            raise UserError(
+                f"{owners[weight]} and {name} share a weight, so their adapters cannot be merged. Export the adapter, "
+                "or leave them out of model.lora.targets."
+            )
+
+
+def _targeted_experts(model: PreTrainedModel, config: Lora) -> list[str]:
+    """The stacked matrices of the routed experts that the targets name. They are bare parameters, and no layers."""
+
+    def is_named(name: str) -> bool:
+        if not isinstance(config.targets, str):
+            return any(f".{name}".endswith(f".{target}") for target in config.targets)
+        return config.targets == "all-linear" or bool(re.fullmatch(config.targets, name))
+
+    found = []
+    for name, parameter in model.named_parameters() if config.adapts_experts else ():
+        if parameter.ndim == 3 and name.rpartition(".")[0].endswith("experts"):
+            parts = list(map(is_named, _projections(name)))
+            if any(parts) and not all(parts):
+                raise UserError(f"model.lora.targets: gate_proj and up_proj are one weight in {name}. Name both.")
+            found += [name] if all(parts) or is_named(name) else []
+    return found
+
+
+def _projections(name: str) -> list[str]:
+    return [name.replace(_FUSED, part) for part in ("gate_proj", "up_proj")] if name.endswith(_FUSED) else [name]
+
+
+def beyond_an_adapter(config: Config, described: Any) -> str | None:
+    """A setting that changes what the base computes, for which an adapter has no place. `described` is its config."""
+    text = described.get_text_config()
+    reads_context = bool(re.search("dynamic|longrope|yarn", str(getattr(text, "rope_parameters", ""))))
+    overrides = config.model.overrides | (config.model.overrides.get("text_config") or {})
+    keys = {f"model.overrides.{name}": name for name in overrides if not _ONLY_FOR_TRAINING.fullmatch(name)}
+    for index, stage in enumerate(config.train.stages):
+        keys |= {f"train.stages.{index}.overrides.{name}": name for name in stage.overrides}
+        if reads_context and (stage.seq_len or 0) > text.max_position_embeddings:
+            keys[f"train.stages.{index}.seq_len"] = "seq_len"
+    return next((key for key, name in keys.items() if reads_context or name not in CONTEXT_KEYS), None)
+
+
+def _never_called(model: PreTrainedModel) -> list[str]:
     """Mamba's layers, or their kernels, read these modules' weights directly, and would pass by an adapter."""
     mixers = [(name, m) for name, m in model.named_modules() if hasattr(m, "A_log") and hasattr(m, "in_proj")]
-    return [f"{name}.{child}" for name, m in mixers for child, _ in m.named_children() if child != "in_proj"] or None
+    return [f"{name}.{child}" for name, m in mixers for child, _ in m.named_children() if child != "in_proj"]
+
+
+def _routers(model: PreTrainedModel) -> list[str]:
+    """Some are linear layers that return their choice of experts too, which peft cannot wrap."""
+    return [name for name, m in model.named_modules() if isinstance(m, nn.Linear) and "Router" in type(m).__name__]
 
 
 def _check_targets(model: PreTrainedModel, config: Lora) -> None:
     """peft is content if any one target matches."""
-    adapted = [name for name, module in model.named_modules() if hasattr(module, "lora_A")]
+    adapted = []
+    for name, module in ((name, module) for name, module in model.named_modules() if hasattr(module, "lora_A")):
+        name, leaf = name.replace(".base_layer", ""), getattr(module, "parameter_name", "weight")
+        adapted += [name] if leaf == "weight" else [f"{name}.{leaf}", *_projections(f"{name}.{leaf}")]
+        adapted += [f"{name}.{older}" for older in _OLDER_NAMES.get(leaf, ())]
     for target in () if isinstance(config.targets, str) else config.targets:
         if not any(f".{name}".endswith(f".{target}") for name in adapted):
             raise UserError(f"model.lora.targets: the model has no layer named '{target}'")
-    for name in sorted(set(adapted) & set(_never_called(model) or ())):
+    for name in sorted(set(adapted) & set(_never_called(model))):
         raise UserError(f"model.lora.targets: an adapter on {name} would be passed by. In Mamba, adapt in_proj.")
 
 

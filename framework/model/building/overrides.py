@@ -10,6 +10,7 @@ import importlib.util
 import inspect
 import logging
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
@@ -19,6 +20,7 @@ from typing import Any
 from huggingface_hub.errors import StrictDataclassError
 from transformers import PreTrainedConfig
 
+from framework.config.values import NUMBER
 from framework.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -50,6 +52,7 @@ _SCALING_PROBE = {"rope_type": "linear", "factor": 1.5}
 
 def override(config: PreTrainedConfig, stated: Tree, overrides: Tree) -> PreTrainedConfig:
     """`config` was made from the keys `stated`. It is made anew from them, so that derived sizes follow."""
+    refuse_quoted_numbers(overrides, "model.overrides")
     overrides = _placed(config, overrides, "model.overrides")
     result = type(config).from_dict(_changed(config, stated, overrides))
     result.name_or_path = config.name_or_path
@@ -80,6 +83,17 @@ def check_keys(kind: type[PreTrainedConfig], settings: Tree, key: str) -> None:
         elif not _is_known(kind, name, {}):
             _refuse_misspelling(kind, name, key)
             log.warning("%s.%s is not a key of %s, so the model may not use it", key, name, kind.__name__)
+
+
+def refuse_quoted_numbers(settings: Tree, key: str) -> None:
+    """transformers checks the type of a key that its config declares, but not RoPE's, nor those of a model's own."""
+    for name, value in settings.items():
+        if isinstance(value, dict) and not re.search("label|map", name):
+            refuse_quoted_numbers(value, f"{key}.{name}")
+        elif (
+            isinstance(value, str) and re.fullmatch(NUMBER, value.strip()) and not re.search("version|name|hash", name)
+        ):
+            raise UserError(f"{key}.{name} is the text '{value}', where a number is expected. Remove its quotes.")
 
 
 def _placed(config: PreTrainedConfig, overrides: Tree, key: str) -> Tree:
@@ -133,7 +147,7 @@ def _layer_lists(config: PreTrainedConfig, stated: Tree, tree: Tree, overrides: 
     lists: Tree = {}
     for name, value in stated.items():
         if isinstance(value, list) and len(value) == depth and name not in overrides and re.search("layer|block", name):
-            derived = _build(config, {key: item for key, item in stated.items() if key != name})
+            derived = try_building(type(config), {key: item for key, item in stated.items() if key != name})
             if getattr(derived, name, None) == getattr(config, name, value):
                 lists[name] = None
             else:
@@ -158,7 +172,7 @@ def _changed_rope(config: PreTrainedConfig, stated: Tree, overrides: Tree) -> Tr
     is_nested = any(isinstance(value, dict) for value in rope.values())
 
     def places(name: str, values: tuple[Any, Any]) -> list[tuple[Tree, str]]:
-        built = (_build(config, _without_rope(config, stated) | {name: value}) for value in values)
+        built = (try_building(type(config), _without_rope(config, stated) | {name: value}) for value in values)
         one, other = (_sets(getattr(trial, "rope_parameters", None) or {}) for trial in built)
         sets = _sets(rope)
         return [
@@ -268,21 +282,22 @@ def _refuse_misspelling(kind: type[PreTrainedConfig], name: str, key: str) -> No
         raise UserError(f"{key}: unknown key '{name}'. Did you mean '{nearest[0]}'?")
 
 
-def _build(like: PreTrainedConfig, tree: Tree) -> PreTrainedConfig | None:
+def try_building(kind: type[PreTrainedConfig], tree: Tree) -> PreTrainedConfig | None:
     """A trial. None if transformers refuses it."""
     try:
-        with _quietly():
-            return type(like).from_dict(copy.deepcopy(tree))
+        with quietly():
+            return kind.from_dict(copy.deepcopy(tree))
     except INVALID:
         return None
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     logger = logging.getLogger("transformers")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        yield
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            yield
     finally:
         logger.setLevel(level)

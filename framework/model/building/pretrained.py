@@ -1,7 +1,7 @@
 """Loading a pretrained model, or some of its weights."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 from unittest.mock import patch
@@ -12,19 +12,13 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfi
 
 from framework.config.schema import ModelConfig
 from framework.errors import UserError, first_line
-from framework.logs import counted
 from framework.model.building.architecture import causal_part
+from framework.model.building.source_tensors import IN_A_WRAPPER, quantization_of
 from framework.seeds import seed_everything
 from framework.storage import hub
 from framework.storage.retry import io_failure, retried_lookups, retry_loading
 
 log = logging.getLogger(__name__)
-
-_IN_A_WRAPPER = {
-    r"^(?:model\.)?(?:language_model|text_model)\.lm_head\.": "lm_head.",
-    r"^(?:model\.)?(?:language_model|text_model)\.(?:model\.)?": "model.",
-}
-"""Where multimodal checkpoints keep their language model, and where a causal class of its own has those weights."""
 
 
 def load_pretrained(
@@ -34,6 +28,7 @@ def load_pretrained(
     attention: str | None,
     unread: Iterable[str],
     seed: int,
+    may_lack: Callable[[str], bool] = lambda name: False,
 ) -> PreTrainedModel:
     """The parameters that `unread` names stay on the meta device, and their bytes are not read."""
     name, devices = str(settings.pretrained), dict.fromkeys(unread, "meta")
@@ -41,11 +36,14 @@ def load_pretrained(
 
     def load() -> tuple[PreTrainedModel, dict[str, Any]]:
         seed_everything(seed, "model")
+        config = causal_part(architecture)
+        if quantization := quantization_of(architecture):  # Or a GPU that has their type would train the codes.
+            config.quantization_config = quantization
         return AutoModelForCausalLM.from_pretrained(
             name,
             revision=hub.model_commit(name),
-            config=causal_part(architecture),
-            key_mapping=_IN_A_WRAPPER if is_unwrapped else None,
+            config=config,
+            key_mapping=IN_A_WRAPPER if is_unwrapped else None,
             dtype=dtype,
             device_map={"": "cpu", **devices} if devices else None,
             attn_implementation=attention,
@@ -67,19 +65,35 @@ def load_pretrained(
     except (OSError, SafetensorError) as error:
         mistake = UserError(f"model.pretrained: cannot load safetensors weights: {first_line(error)}")
         raise io_failure(error) or mistake from None
-    if unexpected := sorted(report["unexpected_keys"]):
-        what = f"{counted(len(unexpected), 'tensor')} of model.pretrained, such as {unexpected[0]}"
-        log.warning("%s, have no place in the model, and are left out of its exports", what)
-    if missing := sorted(report["missing_keys"]):
-        problem = f"model.pretrained lacks {len(missing)} of the model's weights, such as {missing[0]}"
+    # transformers forgets a tie if the files hold different values for its two weights.
+    if apart := sorted(model.get_expanded_tied_weights_keys(all_submodels=True).keys() - model.all_tied_weights_keys):
+        raise UserError(
+            f"model.pretrained: the config ties {apart[0]} to another weight, but the files hold different values for "
+            "the two. Set model.overrides.tie_word_embeddings=false."
+        )
+    missing = sorted(report["missing_keys"])
+    if settings.overrides and not settings.lora:
+        missing = [name for name in missing if not (may_lack(name) and _starts_as_embedding(model, name))]
+    if missing:
+        lacking = [key for key in missing if not may_lack(key)] or missing
+        problem = f"model.pretrained lacks {len(lacking)} of the model's weights, such as {lacking[0]}"
+        if not may_lack(lacking[0]):
+            advice = "Save its language model on its own with save_pretrained" if is_unwrapped else "Complete its files"
+            raise UserError(f"{problem}. {advice}, or use model.config for fresh weights.")
         if settings.lora:
             raise UserError(f"{problem}, and model.lora would leave them random. Set it to null.")
-        if is_unwrapped:
-            raise UserError(
-                f"{problem}. Save its language model on its own with save_pretrained, and name that folder."
-            )
-        log.warning("%s. They start at random.", problem)
+        log.info("%s. Those that model.overrides adds start at random.", problem)
     return model
+
+
+def _starts_as_embedding(model: Any, name: str) -> bool:
+    """A head that an override unties begins with the values that it had."""
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    if head is None or head.weight is not model.get_parameter_or_buffer(name):
+        return False
+    if not (head.weight.is_meta or embedding.weight.is_meta):
+        head.weight.data.copy_(embedding.weight.data)
+    return True
 
 
 def _untied(model: PreTrainedModel) -> list[str]:

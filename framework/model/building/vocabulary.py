@@ -1,12 +1,15 @@
 """Growing a trained model's vocabulary."""
 
 import logging
+from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from framework.config import Config
 from framework.errors import first_line
+from framework.model.structure import token_tables
 from framework.model.tokenizer import added_tokens, is_placeholder, load_tokenizer, vocabulary_size
 from framework.seeds import derive_seed
 
@@ -17,8 +20,16 @@ COVARIANCE_SHARE = 1e-5
 _ROWS_AT_ONCE = 256
 
 
-def trained_rows(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, config: Config, *, given: bool) -> int:
+class TrainedRows(NamedTuple):
+    known: int
     """How many rows of the embedding stand for tokens that the model knows. The others are new, or padding."""
+    moved: int = 0
+    """How many tokens of the model's own tokenizer the run's lacks, or gives other ids."""
+
+
+def trained_rows(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, config: Config, *, given: bool
+) -> TrainedRows:
     rows, vocabulary = model.config.get_text_config().vocab_size, tokenizer.get_vocab()
     # Only at the end: a tokenizer that has sentinels of its own may keep them anywhere.
     added, known = {vocabulary.get(token) for token in added_tokens(config)}, vocabulary_size(tokenizer)
@@ -26,15 +37,14 @@ def trained_rows(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, con
         known -= 1
     own = _own_tokenizer(model.name_or_path, config.model.trust_remote_code)
     if own is None:
-        return min(rows, known)
-    if moved := sum(vocabulary.get(token) != index for token, index in own.get_vocab().items()):
-        log.warning(
-            f"The tokenizer is not that of {model.name_or_path}: {moved:,} of its tokens are missing or have other "
-            "ids, so the model must learn their rows anew. To keep its own, set tokenizer={}. For fresh weights, "
-            "use model.config."
-        )
+        return TrainedRows(min(rows, known))
     # A model that is passed in may have been resized and trained since it was loaded.
-    return min(rows, max(vocabulary_size(own), known if given else 0))
+    return TrainedRows(min(rows, max(vocabulary_size(own), known if given else 0)), moved_tokens(own, tokenizer))
+
+
+def moved_tokens(old: PreTrainedTokenizerBase, new: PreTrainedTokenizerBase) -> int:
+    vocabulary = new.get_vocab()
+    return sum(vocabulary.get(token) != index for token, index in old.get_vocab().items())
 
 
 def _own_tokenizer(name: str, trust_remote_code: bool) -> PreTrainedTokenizerBase | None:
@@ -46,14 +56,19 @@ def _own_tokenizer(name: str, trust_remote_code: bool) -> PreTrainedTokenizerBas
     return None if own is None or is_placeholder(own, name) else own
 
 
+def resize(model: PreTrainedModel, rows: int) -> None:
+    """The caller fills the new rows. xLSTM's own initialisation fails on them."""
+    with patch.object(model, "_init_weights"):
+        model.resize_token_embeddings(rows, mean_resizing=False)
+
+
 @torch.no_grad()
 def grow_vocabulary(model: PreTrainedModel, trained: int, rows: int, seed: int) -> None:
     """Resize to `rows`, and draw the rows from `trained` on around the mean of those before."""
     if rows != model.config.get_text_config().vocab_size:
-        model.resize_token_embeddings(rows, mean_resizing=False)
-    head = model.get_output_embeddings()
-    candidates = [model.get_input_embeddings().weight, getattr(head, "weight", None), getattr(head, "bias", None)]
-    for index, parameter in enumerate(dict.fromkeys(p for p in candidates if p is not None)):
+        resize(model, rows)
+    parameters = dict.fromkeys(each for table in token_tables(model) for each in table.parameters(recurse=False))
+    for index, parameter in enumerate(parameters):
         _forget_old_shape(parameter)
         if parameter.is_meta:  # Another rank has it.
             continue
@@ -63,7 +78,6 @@ def grow_vocabulary(model: PreTrainedModel, trained: int, rows: int, seed: int) 
         for new in parameter[trained:].split(_ROWS_AT_ONCE):
             # A random combination of the centred rows has their covariance, with no matrix to factorise.
             new.copy_(mean + torch.randn(len(new), trained, generator=generator) @ spread)
-    log.info("The embedding keeps its first %d rows, and is drawn anew up to %d", trained, rows)
 
 
 def _forget_old_shape(parameter: torch.Tensor) -> None:

@@ -1,8 +1,6 @@
 """Training on a loss that the model computes itself."""
 
-import logging
 from dataclasses import dataclass
-from functools import cache
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,8 +11,6 @@ from framework.model.loss.cross_entropy import loss_of_logits
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_call import ModelCall, ModelOutput
 from framework.model.structure import context_of, settings_named
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -69,8 +65,7 @@ class OwnLoss:
             return output, total
         logits = output.logits.reshape(rows, -1, output.logits.shape[-1])
         if logits.requires_grad and not output.loss.requires_grad:
-            _warn_of_detached_loss()
-            return output, loss_of_logits(logits[:, :width], micro, z_loss)
+            raise UserError("The model's own loss has no gradient. Return one that has, or return only the logits.")
         if self.additive and not (self.takes_masks and given.targets == micro.targets):
             added = output.loss.float() - self.cross_entropy(logits, labels)
             return output, count * added + loss_of_logits(logits[:, :width], micro, z_loss)
@@ -87,8 +82,3 @@ def _has_room(call: ModelCall, width: int, seq_len: int) -> bool:
     for rope in settings_named(call.model, ["rope_parameters"]):
         first_contexts.append(rope.get("original_max_position_embeddings"))
     return width < (context_of(call.model) or width + 1) and width not in first_contexts
-
-
-@cache
-def _warn_of_detached_loss() -> None:
-    log.warning("The model's own loss has no gradient, so the cross-entropy of its logits is trained on instead.")

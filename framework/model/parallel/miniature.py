@@ -13,6 +13,7 @@ from torch import nn
 from framework.config.schema import Lora
 from framework.errors import first_line
 from framework.model.building.lora import add_adapters
+from framework.model.building.overrides import override
 from framework.model.building.placement import stand_in_spread
 from framework.model.structure import attention_of, fill, layer_sizes
 from framework.seeds import seed_torch
@@ -26,9 +27,16 @@ _LENGTHS = {"sliding_window": 5, "attention_chunk_size": 6, "floor_scale": 7}
 _WIDTH_OF_A_HEAD = 16
 
 
-def miniature(meta_model: Any, lora: Lora | None, *, seq_len: int, tensor: int, narrow: bool, seed: int) -> nn.Module:
-    """It has random weights, the same on every rank. Not every family allows a `narrow` one, of another hidden size."""
+def miniature(
+    meta_model: Any, lora: Lora | None, *, seq_len: int, tensor: int, narrow: bool, seed: int, loadable: bool = False
+) -> nn.Module:
+    """It has random weights, the same on every rank. Not every family allows a `narrow` one, of another hidden size.
+
+    The config of a `loadable` one says how few blocks it has, which not every family allows either.
+    """
     config = copy.deepcopy(meta_model.config)
+    if loadable:
+        config = _with_fewer_blocks(config, meta_model)
     _shrink(config.get_text_config(), seq_len, tensor, narrow)
     if attention_of(meta_model) not in ("sdpa", "eager"):  # Flash attention has no fp32.
         config._attn_implementation = None
@@ -36,15 +44,21 @@ def miniature(meta_model: Any, lora: Lora | None, *, seq_len: int, tensor: int, 
     with init_empty_weights(include_buffers=False):
         model = type(meta_model)(config)
     model.tie_weights()
-    _drop_repeated_blocks(model, getattr(config.get_text_config(), "layer_types", None) or [])
+    for blocks in () if loadable else _lists_of_blocks(model):
+        del blocks[_blocks_needed(blocks, model) :]
     for parameter in model.parameters():
         fill(parameter, torch.empty(parameter.shape, dtype=torch.float32))
     if lora:
-        add_adapters(model, lora.model_copy(update={"targets": _adapted(meta_model, model)}), train_embeddings=False)
-    # The model's own initialisation has zeros and small values, which would hide differences.
-    for name, parameter in model.named_parameters():
-        nn.init.normal_(parameter, *stand_in_spread(name, parameter.shape))
+        add_adapters(model, lora, train_embeddings=False, is_whole=False)
+    draw_stand_ins(model)
     return model.eval()
+
+
+def draw_stand_ins(model: nn.Module, *, trained_only: bool = False) -> None:
+    """The model's own initialisation has zeros and small values, which would hide differences."""
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad or not trained_only:
+            nn.init.normal_(parameter, *stand_in_spread(name, parameter.shape))
 
 
 def try_in_miniature(
@@ -83,15 +97,25 @@ def _shrink(config: Any, seq_len: int, tensor: int, narrow: bool) -> None:
         config.hidden_size = min(config.hidden_size, math.lcm(*heads) * _WIDTH_OF_A_HEAD)
 
 
-def _drop_repeated_blocks(model: nn.Module, layer_types: list[str]) -> None:
-    """Keep two blocks, or as many as it takes to have one of each kind."""
-    for blocks in [module for module in model.modules() if isinstance(module, nn.ModuleList)]:
-        if len(blocks) == getattr(model.config.get_text_config(), "num_hidden_layers", None):  # type: ignore[operator, union-attr]
-            kinds = [(layer_types[at : at + 1], [*dict(block.named_parameters())]) for at, block in enumerate(blocks)]
-            del blocks[max(2, 1 + max(kinds.index(kind) for kind in kinds)) :]
+def _lists_of_blocks(model: Any) -> list[nn.ModuleList]:
+    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    return [module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) == depth]
 
 
-def _adapted(meta_model: nn.Module, model: nn.Module) -> tuple[str, ...]:
-    """The layers that have adapters, and that the smaller model has too."""
-    kept = dict(model.named_modules())
-    return tuple(name for name, module in meta_model.named_modules() if hasattr(module, "lora_A") and name in kept)
+def _blocks_needed(blocks: nn.ModuleList, model: Any) -> int:
+    """Two blocks, or as many as it takes to have one of each kind."""
+    layer_types = getattr(model.config.get_text_config(), "layer_types", None) or []
+    kinds = [(layer_types[at : at + 1], [*dict(block.named_parameters())]) for at, block in enumerate(blocks)]
+    return max(2, 1 + max(kinds.index(kind) for kind in kinds))
+
+
+def _with_fewer_blocks(config: Any, meta_model: Any) -> Any:
+    for part in (getattr(config, name, None) for name in config.sub_configs):
+        if part is not None and part is not config.get_text_config():  # A tower, which text does not reach.
+            vars(part).update({key: 1 for key in ("num_hidden_layers", "depth", "num_blocks") if key in vars(part)})
+    lists = _lists_of_blocks(meta_model)
+    if (depth := max((_blocks_needed(blocks, meta_model) for blocks in lists), default=0)) >= max(
+        map(len, lists), default=0
+    ):
+        return config
+    return override(config, config.to_dict(), {"num_hidden_layers": depth})

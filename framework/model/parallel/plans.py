@@ -76,6 +76,9 @@ def check_layout(meta_model: Any, dims: ParallelDims) -> None:
             refuse(key, "only a transformers model can be split that way. Set it to 1.")
     if dims.splits.keys() <= {"replicate"}:
         return
+    if any(hasattr(module, "parameter_name") and hasattr(module, "lora_A") for module in meta_model.modules()):
+        for key in sorted(dims.splits.keys() & {"tensor", "expert"}):
+            refuse(key, "adapters on experts cannot be split. Set it to 1, or leave them out of model.lora.targets.")
     config, plan = meta_model.config.get_text_config(), tensor_plan(meta_model) if dims.tensor > 1 else {}
     heads = math.gcd(*layer_sizes(config, "num_attention_heads"))
     if dims.tensor > 1 and (not plan or set(plan.values()) & set(_UNSUPPORTED_STYLES)):

@@ -1,24 +1,17 @@
-"""Whether a model can keep packed documents from attending to each other, and at full speed."""
+"""Whether a model can keep packed documents from attending to each other."""
 
 import torch
 
 from framework.model.loss.model_call import ModelCall
-from framework.model.loss.model_with_loss import LossConfig
 from framework.model.probes.inputs import ProbeInputs
-from framework.model.structure import accepts_keyword, attention_of
+from framework.model.structure import accepts_keyword
 
 
-def obstacle_to_isolation(loss: LossConfig, trial: ProbeInputs, required: bool) -> str | None:
-    """Why not to isolate documents. Speed is a reason only if isolation is not `required`."""
-    call, attention = loss.call, attention_of(loss.call.model)
-    if not required and trial.device.type == "cuda" and attention == "sdpa" and not loss.varlen:
-        return (
-            "a mask would cost the fast attention kernel. "
-            "Set model.attention=flex_attention or data.isolate_documents=true."
-        )
-    if not _second_document_is_unmoved(call, trial):
-        return f"{type(call.model).__name__} lets packed documents see each other"
-    return None
+def obstacle_to_isolation(call: ModelCall, trial: ProbeInputs) -> str | None:
+    """Speed is no reason, since what a run learns must not depend on its GPU."""
+    if _second_document_is_unmoved(call, trial):
+        return None
+    return f"{type(call.model).__name__} lets packed documents see each other"
 
 
 def _second_document_is_unmoved(call: ModelCall, trial: ProbeInputs) -> bool:

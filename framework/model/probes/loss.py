@@ -3,6 +3,7 @@
 import logging
 from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from framework.config.schema import ModelConfig
 from framework.config.values import Switch
 from framework.errors import UserError, first_line
+from framework.model.building.architecture import no_padding_error
 from framework.model.loss.cross_entropy import LogitTransform
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_call import ModelCall
@@ -68,7 +70,12 @@ def find_cross_entropy(module: ModelWithLoss, trial: ProbeInputs, config: ModelC
 
 
 def _check_logits(call: ModelCall, micro: MicroBatch, tokens: int) -> None:
-    logits = call(micro).logits
+    try:
+        logits = call(micro).logits
+    except TypeError as error:
+        if not (call.is_transformers and "NoneType" in str(error) and _lacks_padding(call.model)):
+            raise
+        raise no_padding_error(type(call.model).__name__, tokens) from None
     if logits.shape[:-1] != micro.input_ids.shape or logits.shape[-1] < tokens:
         raise UserError(
             f"The model returned logits of shape {list(logits.shape)} for inputs of {list(micro.input_ids.shape)}. "
@@ -76,8 +83,16 @@ def _check_logits(call: ModelCall, micro: MicroBatch, tokens: int) -> None:
         )
 
 
+def _lacks_padding(model: Any) -> bool:
+    """Whether its family has a padding token by default, and its own config has none."""
+    text = model.config.get_text_config()
+    return getattr(text, "pad_token_id", 0) is None and getattr(type(text), "pad_token_id", None) is not None
+
+
 def _check_causal(call: ModelCall, micro: MicroBatch, config: ModelConfig) -> None:
     """A model that sees its own targets trains to a loss near 0, and learns nothing."""
+    if not call.is_transformers and getattr(call.model, "is_causal", True) is False:
+        return
     model, half = call.model, micro.input_ids.shape[1] // 2
     traded = torch.cat([micro.input_ids[:, :half], micro.input_ids[:, half:].flip(0)], 1)
     logits = []
@@ -92,9 +107,11 @@ def _check_causal(call: ModelCall, micro: MicroBatch, config: ModelConfig) -> No
     if not change > (1e-4 if is_fp32 else 2e-2) * logits[0].abs().max():
         return
     problem = f"{type(model).__name__} is not causal: its logits change with the tokens that come later"
-    if not call.is_transformers or config.legacy:
+    if config.legacy:
         log.warning("%s", problem)
         return
+    if not call.is_transformers:
+        raise UserError(f"model: {problem}. Mask them, or if that is on purpose, give the module `is_causal = False`.")
     fix = " Set is_decoder to true in its config." if hasattr(model.config, "is_decoder") else ""
     raise UserError(f"model: {problem}.{fix}")
 

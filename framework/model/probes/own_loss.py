@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from framework.config.schema import ModelConfig
 from framework.data.batch import IGNORE
+from framework.errors import UserError
 from framework.model.building.architecture import stated_value
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_call import ModelCall, ModelOutput
@@ -69,7 +70,9 @@ def find_own_loss(loss: LossConfig, micro: MicroBatch, *, trusted: bool, legacy:
                 output = attempt(labels)
         if output.loss is None:
             if is_module and output.router_loss is not None:
-                log.warning("Your module's aux_loss is not trained on. Return it as a part of the module's total loss.")
+                raise UserError(
+                    "Your module's aux_loss would not be trained on. Return it as a part of its total loss."
+                )
             return None
         own = _label_conventions(call, attempt, labels, output, spy)
         if output.logits is None:
@@ -89,7 +92,10 @@ def find_own_loss(loss: LossConfig, micro: MicroBatch, *, trusted: bool, legacy:
         return _as_in_release_1(own, was_seen and (was_trained_on or not call.takes_targets), call.takes_targets)
     moved = abs(own.cross_entropy(other.logits, labels.flip(1)) - own.cross_entropy(output.logits, labels))
     if is_module and abs(other.loss - output.loss) < 0.01 * moved:  # type: ignore[operator]
-        log.warning("Your module's loss hardly depends on the targets. Nothing is added to it, so it must be complete.")
+        raise UserError(
+            "Your module's loss hardly depends on the targets, and nothing is added to it. Return the whole loss, with "
+            "the cross-entropy. If this one is meant, name it in train.loss."
+        )
     return own
 
 

@@ -31,10 +31,10 @@ def test_a_tower_or_a_layer_that_is_left_out_is_named(tiny, tmp_path):
     families.reference("qwen3_5", base := tmp_path / "wrapper")
     CONFIG_MAPPING["qwen3_5"](**families.small(CONFIG_MAPPING["qwen3_5"])).save_pretrained(base)
     train(config := tiny("run", f"model.config={base}", "train.duration=1"))
-    assert "such as the vision tower, is left out of the run and its exports (vision_config)" in log_of(config)
+    assert "as Qwen3_5ForCausalLM, without vision_config" in log_of(config)
     shallow = *pretrained(save_base(tmp_path / "base")), "model.overrides.num_hidden_layers=1", "train.duration=1"
     train(config := tiny("shallow", *shallow))
-    assert "9 tensors of model.pretrained, such as model.layers.1." in log_of(config)
+    assert "leaves out 9 pretrained weights, such as model.layers.1." in log_of(config)
 
 
 @pytest.mark.parametrize("lora", [(), ("model.lora={merge: true}",)])

@@ -90,7 +90,7 @@ def test_an_adapter_from_zero3_with_added_tokens_gives_the_same_logits_in_a_new_
         return logits_of(peft.AutoPeftModelForCausalLM.from_pretrained(final)), logits_of(load_strictly(merged))
 
     ((adapted, folded),), expected = on_ranks(1, reload), trained_logits(config)
-    torch.testing.assert_close(adapted, expected[..., :102])
+    torch.testing.assert_close(adapted, expected)
     torch.testing.assert_close(folded, expected)
     model = load_strictly(merged)
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
@@ -156,7 +156,7 @@ def test_weights_that_a_base_lacks_are_reported_and_under_lora_refused(tiny, bas
     train(config := tiny("whole", *deeper))
     assert "lacks 9 of the model's weights, such as model.layers.2" in log_of(config)
     with pytest.raises(UserError, match="would leave them random"):
-        train(tiny("adapted", *deeper, *LORA))
+        train(tiny("adapted", *deeper, *LORA, "model.lora.merge=true"))
 
 
 def test_overrides_cannot_resize_pretrained_weights(tiny, base):

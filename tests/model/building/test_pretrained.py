@@ -45,11 +45,13 @@ def test_each_weight_is_read_by_one_rank_and_at_a_resume_by_none(tiny, tmp_path,
     assert read_by_each_rank(tiny("run", *pretrained(base), engine, "train.duration=2"), 2) == [set(), set()]
 
 
-def test_weights_that_are_missing_or_stored_twice_do_not_depend_on_the_layout(tiny, tmp_path):
+def test_weights_that_are_added_or_stored_twice_do_not_depend_on_the_layout(tiny, tmp_path):
     base = save_base(tmp_path / "base", tie_word_embeddings=True)
-    stored = {name: each for name, each in load_file(base / "model.safetensors").items() if "up_proj" not in name}
+    stored, deeper = load_file(base / "model.safetensors"), "model.overrides.num_hidden_layers=3"
     save_file(stored | {"lm_head.weight": stored["model.embed_tokens.weight"].clone()}, base / "model.safetensors")
-    alone, split = (tiny(name, *pretrained(base), "optimizer.lr=0", "train.duration=1") for name in ("alone", "split"))
+    alone, split = (
+        tiny(name, *pretrained(base), deeper, "optimizer.lr=0", "train.duration=1") for name in ("alone", "split")
+    )
     train(alone), train(split, 3)
     torch.testing.assert_close(weights(split), weights(alone), rtol=0, atol=0)
     assert "lm_head.weight" not in weights(split)

@@ -5,9 +5,10 @@ import copy
 import pytest
 import torch
 from bases import load_strictly, logits_of, pretrained, save_base, small_tokenizer
-from runs import ZERO3, assert_close, assert_same_run, log_of, train
+from runs import ZERO3, assert_close, assert_same_run, train
 from transformers import GPT2Config, GPT2LMHeadModel
 
+from framework import UserError
 from framework.model.building.builder import ModelBuilder
 from framework.model.building.placement import Placement
 from framework.model.tokenizer import build_tokenizer
@@ -66,11 +67,14 @@ def test_rows_that_a_user_has_added_are_kept(tiny, tmp_path):
     torch.testing.assert_close(matrices(model), before, rtol=0, atol=0)
 
 
-def test_another_tokenizer_gets_a_warning_and_its_special_ids(tiny, tmp_path):
+def test_another_tokenizer_must_be_asked_for_and_brings_its_special_ids(tiny, tmp_path):
     small_tokenizer(["<pad>"]).save_pretrained(tmp_path / "other")
     base = save_base(tmp_path / "base")
-    train(config := tiny("run", *pretrained(base), f"tokenizer.pretrained={tmp_path / 'other'}", "train.duration=1"))
-    assert "The tokenizer is not that of" in log_of(config)
+    other = *pretrained(base), f"tokenizer.pretrained={tmp_path / 'other'}", "train.duration=1"
+    for settings in (other, [f"model.pretrained={base}"]):
+        with pytest.raises(UserError, match="The tokenizer is not that of"):
+            train(tiny("run", *settings))
+    train(config := tiny("run", *other, "tokenizer.replace=true"))
     model = load_strictly(config.run.dir / "final")
     assert model.config.eos_token_id == model.generation_config.eos_token_id == 1
 

@@ -13,7 +13,7 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 from framework import UserError
 from framework.config.schema import ModelConfig
 from framework.model.loss.model_call import ModelCall
-from framework.model.loss.model_with_loss import LossConfig, ModelWithLoss
+from framework.model.loss.model_with_loss import ModelWithLoss
 from framework.model.probes.inputs import ProbeInputs
 from framework.model.probes.isolation import obstacle_to_isolation
 from framework.model.probes.loss import find_training_loss
@@ -77,12 +77,7 @@ def test_the_isolation_probe_passes_a_mixture_in_bf16(kind):
 
         model.model.layers[0].mlp.experts.register_forward_hook(round_by_count)
         with torch.no_grad():
-            assert (
-                obstacle_to_isolation(
-                    LossConfig(ModelCall.of(model)), ProbeInputs(96, 17, torch.device("cpu")), required=True
-                )
-                is None
-            )
+            assert obstacle_to_isolation(ModelCall.of(model), ProbeInputs(96, 17, torch.device("cpu"))) is None
 
 
 def mixtral(**keys):

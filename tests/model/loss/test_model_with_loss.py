@@ -44,7 +44,7 @@ def test_the_loss_and_its_gradients_are_the_models_own(tiny, name, monkeypatch):
     with closing(ModelWithLoss(model)) as module:
         with torch.no_grad():
             loss = find_training_loss(module, trial, ModelConfig(), model)
-            assert (loss.chunked, not obstacle_to_isolation(loss, trial, required=False)) == FAMILIES[name][1:]
+            assert (loss.chunked, not obstacle_to_isolation(loss.call, trial)) == FAMILIES[name][1:]
         module.configure(loss)
         ours = module(MicroBatch.of(batch, slice(None), cpu)).total / 21
     padding = {"attention_mask": (torch.arange(12) < 11).expand(2, -1).long()} if loss.router_weight else {}

@@ -146,7 +146,6 @@ def penalty(module):
         ),
         (lambda self, x, y: F.cross_entropy(x, y, reduction="none").mean(), lambda self, x, y: F.cross_entropy(x, y)),
         (lambda self, x, y: 0.5 * F.cross_entropy(x, y, reduction="sum") / (y >= 0).sum(), None),
-        (lambda self, x, y: F.cross_entropy(x, y).detach(), lambda self, x, y: F.cross_entropy(x, y)),
         (lambda self, x, y: by_hand(x, y) + penalty(self), lambda self, x, y: F.cross_entropy(x, y) + penalty(self)),
     ],
 )
@@ -192,20 +191,26 @@ def test_a_modules_term_is_trained_on_however_it_takes_its_targets(tiny, kind, s
 
 
 @pytest.mark.parametrize(
-    ("result", "warning"),
+    ("result", "cause"),
     [
-        (lambda logits, term: {"logits": logits, "aux_loss": term}, "aux_loss is not trained on"),
+        (lambda logits, term: {"logits": logits, "aux_loss": term}, "aux_loss would not be trained on"),
         (lambda logits, term: (logits, term), "hardly depends on the targets"),
     ],
 )
-def test_a_module_that_returns_a_term_without_the_cross_entropy_gets_a_warning(tiny, result, warning):
+def test_a_module_that_returns_a_term_without_the_cross_entropy_is_refused(tiny, result, cause):
     class Partial(Bigrams):
         def forward(self, ids):
             return result(logits := self.head(self.embedding(ids)), 1 + 0 * logits.sum())
 
     rows = [{"input_ids": ids} for ids in IDS]
-    train(config := tiny("run", *WHOLE_BATCH, "data.seq_len=19"), model=Partial(None), train_data=rows)
-    assert warning in log_of(config)
+    with pytest.raises(UserError, match=cause):
+        train(tiny("run", *WHOLE_BATCH, "data.seq_len=19"), model=Partial(None), train_data=rows)
+
+
+def test_a_loss_without_a_gradient_is_refused(tiny):
+    model = Bigrams(lambda self, x, y: F.cross_entropy(x, y).detach())
+    with pytest.raises(UserError, match="has no gradient"):
+        train(tiny("run", *WHOLE_BATCH), model=model, train_data=ITEMS)
 
 
 @pytest.mark.parametrize(
