@@ -2,21 +2,25 @@
 
 import logging
 import re
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from framework.checkpoint.config_changes import changes_under, config_changes, differences
+from framework.checkpoint.config_changes import changes_under, config_changes, differences, result_changes
 from framework.checkpoint.manifest import Checkpoint
+from framework.checkpoint.parent import adds_tokens, check_weights_alone, grown_tables, misfits
 from framework.checkpoint.refusal import Cause, Remedy, refuse
 from framework.checkpoint.resume_point import ResumePoint
 from framework.checkpoint.stage_starts import PinnedStarts
 from framework.config import Config
+from framework.config.data import DataConfig
+from framework.config.schema import RunConfig
 from framework.data.loaders.batch_schedule import BatchSchedule
 from framework.errors import UserError
-from framework.model.tokenizer import added_tokens
 from framework.redaction import is_secret, is_secret_name, without_secrets
 from framework.storage.files import exists
+from framework.storage.remote import locate
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +49,19 @@ def config_causes(point: ResumePoint, config: Config) -> list[Cause]:
     """Why the job cannot resume, as far as the two configs tell."""
     if not (checkpoint := point.continued):
         return []
+    if (
+        point.is_own
+        and "dir" not in config.run.model_fields_set
+        and (other := result_changes(checkpoint.config, config))
+    ):
+        raise UserError(
+            f"This config names no run.dir, and {config.run.dir} holds a run with other settings: {'; '.join(other)}. "
+            f"Give it a run.dir of its own. To change that run, set run.dir={config.run.dir}."
+        )
     fixed = {key: remedy for key, remedy in _FIXED_KEYS.items() if not (point.is_branch and key in _FREE_IN_A_BRANCH)}
     old, pinned = checkpoint.config, PinnedStarts.of(point, config)
+    if point.is_own and _has_other_parent(old.run, config.run):
+        fixed |= dict.fromkeys(("run.init_from", "run.init_weights_only"), Remedy.NEW_RUN)
     if _name_of(old.optimizer.factory) != _name_of(config.optimizer.factory):
         fixed["optimizer.factory"] = Remedy.WEIGHTS
     changes = config_changes(old, config)
@@ -62,6 +77,27 @@ def config_causes(point: ResumePoint, config: Config) -> list[Cause]:
         causes.append(Cause(f"{text}, before step {checkpoint.step + 1}", Remedy.STAGE))
     duration = config.train.duration
     return causes + (_duration_causes(point, int(duration.amount)) if duration.unit == "steps" else [])
+
+
+def _has_other_parent(old: RunConfig, new: RunConfig) -> bool:
+    """A parent that is no longer where it was may have moved."""
+    if old.init_from is None or new.init_from is None or old.init_weights_only != new.init_weights_only:
+        return (old.init_from, old.init_weights_only) != (new.init_from, new.init_weights_only)
+    was, now = (locate(str(each.init_from)) for each in (old, new))
+    is_same = was.resolve() == now.resolve() if isinstance(was, Path) and isinstance(now, Path) else was == now
+    return not is_same and exists(was)
+
+
+def check_weights(data: DataConfig, point: ResumePoint) -> None:
+    """A run that has begun with a weight for only some sources goes on."""
+    weights = {name: source.weight for name, source in data.training_sources.items()}
+    had = [source.weight for source in point.continued.config.data.sources] if point.continued else None
+    if None in weights.values() and any(weights.values()) and [*weights.values()] != had:
+        name = next(name for name, weight in weights.items() if weight is None)
+        raise UserError(
+            f"data.sources: {name} has no weight, so its number of rows would stand beside the others' weights. Give "
+            "every source a weight, or none."
+        )
 
 
 def _name_of(factory: str | None) -> str:
@@ -80,20 +116,27 @@ def _duration_causes(point: ResumePoint, total_steps: int) -> list[Cause]:
     return [Cause(text, Remedy.WEIGHTS)] if step > total_steps else []
 
 
-def deliberate_changes(point: ResumePoint, config: Config) -> list[str]:
-    changes = config_changes(point.continued.config, config) if point.continued else {}
-    return changes_under(changes, _DELIBERATE + _FREE_IN_A_BRANCH)
+def deliberate_changes(old: Config, config: Config) -> dict[str, str]:
+    """The allowed changes that alter what is learnt, by key."""
+    changes = config_changes(old, config)
+    deliberate = changes_under(changes, _DELIBERATE + _FREE_IN_A_BRANCH)
+    return {key: text for key, text in changes.items() if text in deliberate}
 
 
-def identity_causes(point: ResumePoint, config: Config, identity: dict[str, Any], meta_model: nn.Module) -> list[Cause]:
+def identity_causes(
+    point: ResumePoint, config: Config, identity: dict[str, Any], meta_model: nn.Module, tokenizer: Any
+) -> list[Cause]:
     """Compare the tokenizer, the model and the order of samples with the checkpoint's."""
     if not (checkpoint := point.continued):
         if point.checkpoint:
-            _check_parents_tokenizer(point.checkpoint, config, identity["tokenizer"])
+            check_weights_alone(point.checkpoint, config, identity, meta_model, tokenizer)
         return []
-    saved = {key: entry["shape"] for key, entry in checkpoint.manifest["tensors"].items()}
-    needed = {name: each for name, each in meta_model.named_parameters() if each.requires_grad or not config.model.lora}
-    fits = all(saved.get(f"weight/{name}") == list(each.shape) for name, each in needed.items())
+    has_new_tokens = adds_tokens(checkpoint, config, tokenizer)
+    fits = not any(
+        misfits(checkpoint, config, meta_model, grown_tables(checkpoint, meta_model) if has_new_tokens else set())
+    )
+    if has_new_tokens and fits:
+        identity = {part: _without_sizes(facts) for part, facts in identity.items() if part != "tokenizer"}
     if fits and config.model.freeze != checkpoint.config.model.freeze:  # That is a cause of its own.
         identity = identity | {"model": {k: v for k, v in identity["model"].items() if k != "parameter shapes"}}
     texts = [
@@ -102,7 +145,17 @@ def identity_causes(point: ResumePoint, config: Config, identity: dict[str, Any]
         for text in identity_changes(checkpoint, part, facts, branch=point.is_branch)
     ]
     hinted = (f"{text}. A stage's overrides can change that." if re.match(_STAGED, text) else text for text in texts)
-    return [Cause(text, Remedy.WEIGHTS if fits else Remedy.NEW_RUN) for text in hinted]
+    causes = [Cause(text, Remedy.WEIGHTS if fits else Remedy.NEW_RUN) for text in hinted]
+    if has_new_tokens and fits and point.is_own:
+        size = checkpoint.manifest["identity"]["tokenizer"]["size"]
+        causes.append(Cause(f"the tokenizer's size was {size}, and is {len(tokenizer)}", Remedy.BRANCH))
+    return causes
+
+
+def _without_sizes(facts: dict[str, Any]) -> dict[str, Any]:
+    """What new tokens leave as it is."""
+    kept = {key: value for key, value in facts.items() if "vocab_size" not in key and key != "parameter shapes"}
+    return kept | {key: _without_sizes(kept[key]) for key in kept.keys() & {"text_config"}}
 
 
 def data_causes(
@@ -115,12 +168,15 @@ def data_causes(
         return []
     causes = _duration_causes(point, schedule.total_steps)
     known = PinnedStarts.of(point, config).stages_begun(config, checkpoint.step)
-    for index, start in list(enumerate(schedule.timeline.starts[1:]))[known:]:
+    for index, start in list(enumerate(schedule.timeline.stage_starts[1:]))[known:]:
         if start < checkpoint.step:
             text = f"train.stages.{index} would follow step {start}, which is over"
             causes.append(Cause(text, Remedy.STAGE, f"train.stages.{index}.start={checkpoint.step}"))
     if point.is_own:
-        causes += corpus_causes(checkpoint, identity["corpus"])
+        causes += corpus_causes(checkpoint, config.data, identity["corpus"])
+        causes += [
+            Cause(text, Remedy.BRANCH) for text in _validation_changes(checkpoint, config.data, identity["validation"])
+        ]
         causes += _token_file_causes(checkpoint, identity["token files"], identity["corpus"])
     return causes
 
@@ -131,6 +187,8 @@ def identity_changes(checkpoint: Checkpoint, part: str, identity: dict[str, Any]
     shared = (old.keys() & identity.keys()) - ({"first weights", "hub id"} if branch else set())
     # Release 1 stored credentials with the rest. A fingerprint looks like one, and must still be compared.
     shared -= {key for key in shared if is_secret_name(key) and is_secret(key, old[key])}
+    if "text_config" in shared:
+        old = old | {"text_config": {key: old["text_config"].get(key) for key in identity["text_config"]}}
     was, now = (
         {key: without_secrets(item) if isinstance(item, dict) else item for key, item in side.items() if key in shared}
         for side in (old, identity)
@@ -141,15 +199,27 @@ def identity_changes(checkpoint: Checkpoint, part: str, identity: dict[str, Any]
     return list(changes.values())
 
 
-def corpus_causes(checkpoint: Checkpoint, identity: dict[str, str]) -> list[Cause]:
+def corpus_causes(checkpoint: Checkpoint, data: DataConfig, identity: dict[str, str]) -> list[Cause]:
     """Sources may be added, moved and renamed, but each that the run has read must still be there as it was."""
     problems = [
         f"the corpus: source '{name}' "
         + ("has other content, or another share held out" if name in identity else "is gone (give it weight 0 instead)")
         for name, content in checkpoint.manifest["identity"]["corpus"].items()
-        if content not in identity.values()
+        if content not in identity.values() and (name in identity or not data.is_retired(name))
     ]
     return [Cause(text, Remedy.BRANCH) for text in problems]
+
+
+def _validation_changes(checkpoint: Checkpoint, data: DataConfig, identity: dict[str, str]) -> list[str]:
+    """The config may name other validation text, but the text under one name and path stays the same."""
+    saved, old = checkpoint.manifest["identity"].get("validation", {}), checkpoint.config.data.validation_sources
+    return [
+        f"the validation source '{name}' has other content (to score that from here on, give it another name)"
+        for name, source in data.validation_sources.items()
+        if name in identity.keys() & saved.keys() & old.keys()
+        and saved[name] != identity[name]
+        and old[name].model_dump(mode="json") == source.model_dump(mode="json")
+    ]
 
 
 def _token_file_causes(checkpoint: Checkpoint, contents: dict[str, str], corpus: dict[str, str]) -> list[Cause]:
@@ -164,21 +234,6 @@ def _token_file_causes(checkpoint: Checkpoint, contents: dict[str, str], corpus:
         )
     changed = [identity for identity, content in contents.items() if (saved or {}).get(identity, content) != content]
     return [Cause(f"the corpus: source '{names[identity]}' has other content", Remedy.BRANCH) for identity in changed]
-
-
-def _check_parents_tokenizer(parent: Checkpoint, config: Config, identity: dict[str, Any]) -> None:
-    """Weights that are taken alone are of no use under other ids."""
-    was = parent.manifest["identity"]["tokenizer"].get("fingerprint")
-    if was is None or identity.get("fingerprint", was) == was:
-        return
-    adds_tokens = added_tokens(config) != added_tokens(parent.config)
-    if config.tokenizer.train and not (adds_tokens and exists(parent.run.model / "tokenizer.json")):
-        raise UserError(
-            f"run.init_from: the tokenizer of {parent.path} is not in {parent.run.model}, and tokenizer.train gives "
-            "other ids. Copy the parent's model/ folder there, or name that folder in tokenizer.pretrained."
-        )
-    if not config.tokenizer.train:
-        log.warning("The tokenizer is not that of %s, so its weights may stand for other tokens", parent.path)
 
 
 def _warn_of_repeated_data(parent: Checkpoint, config: Config, corpus: dict[str, str]) -> None:

@@ -15,6 +15,7 @@ Such a run's model section and sources are marked `legacy`, so a search for that
 """
 
 import logging
+from contextlib import suppress
 
 from framework.checkpoint.manifest import Checkpoint
 from framework.config import Config
@@ -58,20 +59,36 @@ def warn_of_unscrambling(checkpoint: Checkpoint) -> None:
     )
 
 
-def warn_if_scrambled(checkpoint: Checkpoint) -> None:
-    if not _may_be_scrambled(checkpoint):
-        return
-    try:
-        zero = ZeroConfig.find(checkpoint.config.train) if checkpoint.config.train.deepspeed else None
-    except UserError:  # The file is gone.
-        zero = None
-    if zero and not zero.get(_ROUND_ROBIN):
-        return
-    known = "with round_robin_gradients, so" if zero else "under ZeRO. If that had round_robin_gradients,"
-    log.warning(
-        f"Release 1 wrote {checkpoint.path} {known} its tensors are scrambled, although their checksums pass. To mend "
-        f"them, resume the run with that DeepSpeed file on {checkpoint.manifest['world_size']} ranks until it saves."
+def refuse_if_scrambled(checkpoint: Checkpoint, config: Config) -> None:
+    """`config` names the DeepSpeed file that the checkpoint was written under, if its own is gone."""
+    if fault := scrambling_of(checkpoint, config):
+        raise UserError(fault)
+    if _may_be_scrambled(checkpoint) and not _zero_config(checkpoint.config, config):
+        raise UserError(
+            f"Release 1 wrote {checkpoint.path} under ZeRO, with a DeepSpeed file that cannot be found. If that had "
+            "round_robin_gradients, its tensors are scrambled. Name the file in train.deepspeed."
+        )
+
+
+def scrambling_of(checkpoint: Checkpoint, *configs: Config) -> str | None:
+    """What is wrong with the checkpoint's tensors, if it is known that they are scrambled."""
+    if not (
+        _may_be_scrambled(checkpoint) and (zero := _zero_config(checkpoint.config, *configs)) and zero.get(_ROUND_ROBIN)
+    ):
+        return None
+    return (
+        f"Release 1 wrote {checkpoint.path} with round_robin_gradients, so its tensors are scrambled, although their "
+        f"checksums pass. To mend them, resume the run with that DeepSpeed file on {checkpoint.manifest['world_size']} "
+        "ranks until it saves."
     )
+
+
+def _zero_config(*configs: Config) -> ZeroConfig | None:
+    for config in configs:
+        with suppress(UserError):  # The file is gone.
+            if zero := ZeroConfig.find(config.train):
+                return zero
+    return None
 
 
 def _may_be_scrambled(checkpoint: Checkpoint) -> bool:

@@ -60,7 +60,8 @@ class Checkpoint:
             kept = ", ".join(other.name for other in checkpoints_in(path.parent)[-5:])
             hint = f". The newest there are {kept} (see checkpoint.keep)." if kept else ""
             raise UserError(f"{path} does not exist{hint}")
-        return cls.open(checkpoints_at(path)[-1])
+        newest = next(filter(_counts, step_folders(path / "checkpoints")[::-1]), None)
+        return cls.open(newest or checkpoints_at(path)[-1])
 
     @property
     def step(self) -> int:
@@ -69,6 +70,11 @@ class Checkpoint:
     @property
     def is_imported(self) -> bool:
         return self.manifest.get("imported", False)
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether the job that wrote it was told never to delete it."""
+        return self.config.checkpoint.protects(self.step)
 
     @cached_property
     def files(self) -> list[str]:
@@ -93,10 +99,6 @@ class Checkpoint:
         runs = (RunFolder(path.resolve()) for path in candidates)
         holders = (run for run in runs if (run.checkpoints / real.name).resolve() == real)
         return next(holders, RunFolder(real.parents[1]))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A rank on another node cannot see this one's copy of a mirror."""
-        return type(self), (self.path, self.manifest)
 
 
 def write_manifest(folder: Path, content: dict[str, Any]) -> None:
@@ -134,8 +136,19 @@ def step_folders(folder: L) -> list[L]:
 
 
 def checkpoints_in(folder: L) -> list[L]:
-    """The checkpoints in `folder`, oldest first. A mirror cannot rename a folder, so there the manifest comes last."""
-    return [path for path in step_folders(folder) if isinstance(path, Path) or exists(path / MANIFEST)]
+    """The checkpoints in `folder`, oldest first."""
+    return list(filter(_counts, step_folders(folder)))
+
+
+def _counts(step_folder: Location) -> bool:
+    """A mirror cannot rename a folder, so there the manifest comes last. On a disk, a folder with only other files is
+    the user's.
+    """
+    if exists(step_folder / MANIFEST):
+        return True
+    if not isinstance(step_folder, Path):
+        return False
+    return not (found := entries(step_folder)) or any(path.match("rank-*.safetensors") for path in found)
 
 
 def checkpoints_at(path: Location) -> list[Location]:

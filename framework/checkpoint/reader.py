@@ -10,15 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from framework.checkpoint.index import Overlap, SliceIndex
 from framework.checkpoint.manifest import Checkpoint
+from framework.checkpoint.parent import misfits
 from framework.checkpoint.rank_file import READ_BYTES, BlockFile, RankFile, SliceFile
 from framework.checkpoint.tensors import BLOCK_BYTES, DTYPES_BY_NAME, bytes_of
 from framework.distributed.region import Region
 from framework.engine import TensorShard
 from framework.errors import UserError
+from framework.model.structure import persistent_buffers
 
 _SMALL_BYTES = 2**16
 
@@ -114,6 +116,17 @@ class CheckpointReader:
         if len(self._buffer) < size:
             self._buffer = torch.empty(-(-size // BLOCK_BYTES) * BLOCK_BYTES, dtype=torch.uint8)
         return self._buffer.numpy().data[:size]
+
+
+def restore_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
+    """Into a whole model. Under LoRA a checkpoint holds only what trains."""
+    if misfit := next(misfits(checkpoint, checkpoint.config, model, set()), None):
+        raise UserError(f"{checkpoint.path} is of another model than the one that was built: {misfit}")
+    reader, tensors = CheckpointReader(checkpoint), dict(model.named_parameters()) | persistent_buffers(model)
+    for name in reader.weights:
+        tensors[name].data = tensors[name].data.contiguous()
+    with torch.no_grad():
+        reader.load_weights({name: tensors[name] for name in reader.weights})
 
 
 def _copy_out(read: Tensor, first: int, copies: list[_Copy]) -> None:

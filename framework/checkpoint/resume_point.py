@@ -1,21 +1,22 @@
 """The checkpoint that a job starts from: the run's newest, or else its parent's."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from framework.checkpoint.legacy import as_legacy
-from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, checkpoints_in
+from framework.checkpoint.manifest import MANIFEST, Checkpoint, CorruptCheckpointError, checkpoints_in, name_of
 from framework.checkpoint.mirror import Mirror, quarantine_mirrored
 from framework.checkpoint.state import BEHAVIOUR_VERSION, State
 from framework.config import Config
 from framework.data.sources.readers.hub import pin_dataset
 from framework.errors import RunError, UserError
 from framework.storage import hub
-from framework.storage.files import L, exists, rename, write_text
+from framework.storage.files import L, exists, rename, unused_name, write_text
 from framework.storage.remote import Location, RemotePath, locate
 from framework.storage.retry import retry
 from framework.storage.run_folder import RunFolder, read_optional_json
@@ -49,6 +50,22 @@ class ResumePoint:
         return self.continued is not None and not self.is_own
 
     @property
+    def precision(self) -> str | None:
+        """That of the steps so far. An import has taken none."""
+        return self.continued.manifest["precision"] if self.continued and not self.continued.is_imported else None
+
+    @property
+    def known_sources(self) -> set[str]:
+        """The paths of the sources that the run has read before, as a stored config spells them."""
+        return self.continued.config.data.paths if self.continued else set()
+
+    def parent_record(self, config: Config) -> dict[str, Any]:
+        """The content of parent.json. It is empty if the job does not start from a parent."""
+        if self.is_own or not self.checkpoint:
+            return {}
+        return {"init_from": str(config.run.init_from), "step": self.checkpoint.step}
+
+    @property
     def model_folder(self) -> Path | None:
         """The folder that has the tokenizer that the weights were trained with."""
         return self.checkpoint.run.model if self.checkpoint else None
@@ -59,6 +76,14 @@ class ResumePoint:
 
     def as_begun(self, config: Config) -> Config:
         """The config, with the meaning that it had when the run began."""
+        if (lora := config.model.lora) and self.checkpoint and self.checkpoint.config.model.lora:
+            is_same = lora.targets == self.checkpoint.config.model.lora.targets
+            if is_same and not any(
+                re.search(r"\.experts\.(base_layer|lora_)", key) for key in self.checkpoint.manifest["tensors"]
+            ):
+                config = config.model_copy(
+                    update={"model": config.model.model_copy(update={"lora": lora.without_experts()})}
+                )
         return as_legacy(config) if self.state.rules == 1 else config
 
     def pin_hub_commits(self, config: Config) -> dict[str, str]:
@@ -98,9 +123,23 @@ def find_resume_point(config: Config) -> ResumePoint:
     if config.run.init_from is None:
         return ResumePoint()
     try:
-        return ResumePoint(Checkpoint.find(locate(config.run.init_from)), weights_only=config.run.init_weights_only)
+        return ResumePoint(_parent_of(config, folder), weights_only=config.run.init_weights_only)
     except UserError as error:
         raise UserError(f"run.init_from: {error}") from None
+
+
+def _parent_of(config: Config, folder: RunFolder) -> Checkpoint:
+    """The step that the run's first job took, although a parent that is still training has newer ones."""
+    pinned, parent = read_optional_json(folder.parent), locate(str(config.run.init_from))
+    if config.checkpoint.mirror and not pinned and (owner := retry(Mirror(config).owner, "reach checkpoint.mirror")):
+        pinned = owner.parent
+    if pinned.get("init_from") != str(config.run.init_from) or not exists(parent / "checkpoints"):
+        return Checkpoint.find(parent)
+    if not exists((path := parent / "checkpoints" / name_of(pinned["step"])) / MANIFEST):
+        raise UserError(
+            f"the run began with {path}, which is gone. To begin with another of the parent's checkpoints, name that."
+        )
+    return Checkpoint.open(path)
 
 
 def _refuse_lost_checkpoints(folder: RunFolder, *, has_copy: bool) -> None:
@@ -138,5 +177,4 @@ def quarantine(path: Location) -> str:
     """Set a damaged checkpoint aside, and return its new name."""
     if isinstance(path, RemotePath):
         return quarantine_mirrored(path)
-    names = (path.with_name(f"damaged-{path.name}" + (f"-{count}" if count > 1 else "")) for count in range(1, 1000))
-    return rename(path, next(name for name in names if not exists(name))).name
+    return rename(path, unused_name(path.with_name(f"damaged-{path.name}"))).name

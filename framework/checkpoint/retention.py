@@ -9,12 +9,16 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from framework.checkpoint.export import export, provenance_of, saves_itself
+from framework.checkpoint.deletion import delete_checkpoint, delete_export, is_protected, protect_by
+from framework.checkpoint.export import export, saves_itself
 from framework.checkpoint.export_weights import SHARD_BYTES, ExportWeights, WrittenShard
-from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, checkpoints_in, name_of, step_of
+from framework.checkpoint.manifest import MANIFEST, Checkpoint, CorruptCheckpointError, checkpoints_in, name_of, step_of
+from framework.checkpoint.provenance import provenance_of
 from framework.config import Config
 from framework.distributed.world import World
-from framework.storage.files import L, entries, exists, fence, remove, remove_folder
+from framework.errors import RunError
+from framework.model.building.lora import beyond_an_adapter
+from framework.storage.files import L, entries, exists, fence, is_draft, recover, remove_draft, rename, unused_name
 from framework.storage.remote import Location
 from framework.storage.retry import retry
 from framework.storage.run_folder import RunFolder
@@ -29,23 +33,24 @@ class Retention:
         self._folder, self._meta_model, self._dtype = RunFolder(config.run.dir), meta_model, dtype
         self._config = config
         self._merge = bool(config.model.lora and config.model.lora.merge)
+        self._merges_milestones = bool(config.model.lora and beyond_an_adapter(config, meta_model.config))
         self._is_in_shards = not (config.model.lora or saves_itself(meta_model))
         self.exported_through = -1
         """The step up to which every checkpoint's milestones are known to be exported. Each manifest records it."""
         self.may_overlap_training = not saves_itself(meta_model)
         """A user's `save_pretrained` may draw from the generator that dropout uses."""
 
-    def export_and_rotate(self, in_use: Callable[[], Container[Location]] = tuple) -> None:
+    def export_and_rotate(self, changed_at: int, in_use: Callable[[], Container[Location]] = tuple) -> None:
         """A kill loses no export, because each manifest lists those that are due, and deleting comes last."""
         paths = checkpoints_in(self._folder.checkpoints)
-        claimed, done = set[str](), self.exported_through
+        protected, claimed, done = protect_by(self._config, paths), set[str](), self.exported_through
         for path in reversed(paths):
             if step_of(path) > done:
                 done = max(done, self._export_milestones(path, claimed))
         self.exported_through = max((step_of(path) for path in paths), default=-1)
-        for path in expendable(paths, self._config):
-            if path not in in_use():
-                remove_folder(path)
+        for path in expendable(paths, self._config, protected, changed_at):
+            if path not in in_use() and not is_protected(self._folder, path):
+                delete_checkpoint(path, f"checkpoint.keep is {self._config.checkpoint.keep}")
 
     def _export_milestones(self, path: Path, claimed: set[str]) -> int:
         """It returns the manifest's `exported_through`, so that a start need not read the manifests before that.
@@ -54,15 +59,22 @@ class Retention:
         """
         try:
             checkpoint = Checkpoint.open(path)
-            names = [name for name in checkpoint.manifest["exports"] if name not in claimed]
-            claimed.update(names)
-            for name in names:
-                if provenance_of(self._folder.exports / name).get("checkpoints") != [checkpoint.manifest["checksum"]]:
-                    export([checkpoint], self._folder.exports / name, self._meta_model, self._dtype)
-                    log.info("Exported step %d to %s", checkpoint.step, self._folder.exports / name)
         except CorruptCheckpointError as error:
-            log.warning("%s. No milestone can be exported from it.", error)
+            log.warning("%s. Whether a milestone is still due from it cannot be told.", error)
             return -1
+        names = [name for name in checkpoint.manifest["exports"] if name not in claimed]
+        claimed.update(names)
+        for folder in (self._folder.exports / name for name in names):
+            if provenance_of(folder).get("checkpoints") == [checkpoint.manifest["checksum"]]:
+                continue
+            try:
+                export([checkpoint], folder, self._meta_model, self._dtype, merge=self._merges_milestones)
+            except CorruptCheckpointError as error:
+                raise RunError(
+                    f"Cannot export {folder}: {error}. If that is the newest checkpoint, the next start takes its "
+                    "steps again. Otherwise restore it, or delete it to go on without this milestone."
+                ) from None
+            log.info("Exported step %d to %s", checkpoint.step, folder)
         return checkpoint.manifest.get("exported_through", -1)
 
     def delete_after(self, step: int) -> None:
@@ -75,7 +87,7 @@ class Retention:
         nodes, staging = len(set(world.hosts)), self._folder.path / f".shards.{lease_id}.tmp"
 
         def write_share() -> list[WrittenShard]:
-            weights = ExportWeights([checkpoint], self._dtype, self._meta_model)
+            weights = ExportWeights.of([checkpoint], self._dtype, self._meta_model)
             shards = list(weights.shards(SHARD_BYTES).items())
             fence()
             staging.mkdir(exist_ok=True)
@@ -109,19 +121,27 @@ def delete_after(folder: RunFolder, step: int) -> None:
     """
     for path in milestones_in(folder.exports):
         if provenance_of(path).get("step", 0) > step:
-            log.info("Removing %s, which comes from the steps that are undone", path)
-            remove_folder(path)
-    for path in reversed(checkpoints_in(folder.checkpoints)):
-        if step_of(path) > step:
-            remove_folder(path)
+            delete_export(path, "its step is undone")
+    for path in reversed([path for path in checkpoints_in(folder.checkpoints) if step_of(path) > step]):
+        if is_protected(folder, path) or not exists(path / MANIFEST):
+            aside = rename(path, unused_name(path.with_name(undone_name(path))))
+            log.info("Step %d is undone. Its checkpoint was to be kept, and is now %s", step_of(path), aside)
+        else:
+            delete_checkpoint(path, "its step is undone")
 
 
-def expendable(paths: list[L], config: Config, keep: int | None = None) -> list[L]:
+def undone_name(path: Location) -> str:
+    return f"undone-{path.name}"
+
+
+def expendable(
+    paths: list[L], config: Config, protected: Container[int], changed_at: int, keep: int | None = None
+) -> list[L]:
     """The checkpoints that rotation deletes, on the disk or in the mirror. `keep` replaces the config's."""
-    keep, kept_steps, rollback = keep or config.checkpoint.keep, config.checkpoint.keep_steps, config.stability.rollback
-    old = [path for path in paths[:-keep] if step_of(path) not in kept_steps] if keep else []
+    keep, rollback = keep or config.checkpoint.keep, config.stability.rollback
+    old = [path for path in paths[:-keep] if step_of(path) not in protected] if keep else []
     if rollback and old:  # The next step may be a spike.
-        needed = rollback_target(paths, step_of(paths[-1]) + 1 - rollback.skip_before)
+        needed = rollback_target(paths, step_of(paths[-1]) + 1 - rollback.skip_before, changed_at)
         old = [path for path in old if path != needed]
     return old
 
@@ -134,26 +154,30 @@ def earlier_final_name(checkpoint_name: str) -> str:
     return f"final-{checkpoint_name}"
 
 
-def rollback_target(paths: list[L], first_skipped: int) -> L:
-    """The newest checkpoint before a step, or else the oldest."""
+def rollback_target(paths: list[L], first_skipped: int, changed_at: int) -> L:
+    """The newest checkpoint before a step, or else the oldest. The steps up to `changed_at` had other settings."""
+    paths = [path for path in paths if step_of(path) >= changed_at] or paths[-1:]
     return next((path for path in reversed(paths) if step_of(path) < first_skipped), paths[0])
+
+
+def recover_folder(folder: RunFolder) -> None:
+    """Put back what a killed job was about to replace."""
+    for parent in (folder.path, folder.checkpoints, folder.exports):
+        recover(parent)
 
 
 def clear_drafts(folder: RunFolder) -> None:
     """Remove what a killed job left half written."""
     for parent in (folder.path, folder.checkpoints, folder.exports):
-        for draft in entries(parent):
-            if draft.match(".*.tmp"):
-                remove(draft)
+        for draft in filter(is_draft, entries(parent)):
+            remove_draft(draft)
 
 
 def keep_earlier_final(folder: RunFolder) -> None:
     """A run that is extended is no longer finished, but what it had finished as is kept."""
     if exists(folder.final):
-        kept = folder.exports / earlier_final_name(name_of(provenance_of(folder.final).get("step", 0)))
+        name = earlier_final_name(name_of(provenance_of(folder.final).get("step", 0)))
         folder.exports.mkdir(exist_ok=True)
-        if exists(kept):
-            remove_folder(kept)
         fence()
-        shutil.move(folder.final, kept)  # `exports/` may be a link to another disk.
+        shutil.move(folder.final, kept := unused_name(folder.exports / name))  # `exports/` may be on another disk.
         log.info("The run is extended, so its earlier final model is now %s", kept)

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from framework.checkpoint.resume_point import ResumePoint
+from framework.checkpoint.state import State
 from framework.config import Config
 from framework.config.train import TrainStage
-from framework.data.loaders.batch_schedule import start_key
+from framework.data.loaders.batch_schedule import Past, start_key
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,13 @@ class PinnedStarts:
     steps: dict[str, int] = field(default_factory=dict)
     """By `start_key`."""
     inherited: list[str] = field(default_factory=list)
+    state: State = field(default_factory=State)
+    """The checkpoint's."""
+
+    @property
+    def past(self) -> Past:
+        step = self.state.progress.step if self.state.rates else 0
+        return Past(self.steps, step, [(start, rates) for start, rates in self.state.rates if start < step])
 
     @classmethod
     def of(cls, point: ResumePoint, config: Config) -> Self:
@@ -29,7 +37,8 @@ class PinnedStarts:
         inherited = in_percent if point.is_branch else point.state.inherited_starts
         is_same_plan = (old.duration, old.stages) == (config.train.duration, config.train.stages)
         kept = {*inherited, *(in_percent if is_same_plan else ())}
-        return cls({key: step for key, step in starts.items() if step < checkpoint.step or key in kept}, inherited)
+        begun = {key: step for key, step in starts.items() if step < checkpoint.step or key in kept}
+        return cls(begun, inherited, point.state)
 
     def start_of(self, stage: TrainStage) -> float:
         """Infinity if only the data can tell."""

@@ -2,18 +2,18 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from pydantic import TypeAdapter
 
 from framework.optim.loss_scale import LossScale
-from framework.progress import Progress
+from framework.progress import Progress, StepRates
 
 BEHAVIOUR_VERSION = 2
 """It goes up when a release corrects what some config computes. Release 1, the first, had 1 and did not record it."""
 _DECIDED_BY_EACH_JOB = (
     *("isolated", "micro_batch", "compiled", "stage_micro_batches"),
-    *("total_steps", "stage_starts", "inherited_starts"),
+    *("total_steps", "stage_starts", "inherited_starts", "rates"),
 )
 
 
@@ -35,6 +35,32 @@ class LossMeter:
         return {f"{prefix}loss": mean, f"{prefix}perplexity": math.exp(min(mean, 700))}
 
 
+class History(NamedTuple):
+    """The part of a state that tells which checkpoints a rollback has undone, and which the next one may need."""
+
+    step: int = 0
+    rollbacks: int = 0
+    skips: tuple[tuple[int, int], ...] = ()
+    changed_at: int = 0
+
+
+@dataclass
+class UnfinishedStep:
+    """What is left of a step that was saved although a callback or the evaluation had failed."""
+
+    hook: str
+    done: list[str]
+    """The callbacks that have had this hook."""
+    evaluates: bool
+    stop: str | None
+    """The reason that a callback has given for stopping."""
+    before: Progress
+    metrics: dict[str, float | None]
+    """None stands for a value that is not finite."""
+    targets: float
+    gets_row: bool
+
+
 @dataclass
 class State:
     progress: Progress = field(default_factory=Progress)
@@ -48,6 +74,11 @@ class State:
     branch: tuple[int, float] = (0, 0.0)
     """The step and the learning rate at which this run left its parent."""
 
+    changed_at: int = 0
+    """The step after which a resume last changed what is learnt. No rollback goes further back."""
+    window_start: int = 0
+    """The step after which a resume or a branch last changed the data or the loss, whose earlier values say nothing."""
+    unfinished: UnfinishedStep | None = None
     rules: int = 1
     """The `BEHAVIOUR_VERSION` under which the run began."""
 
@@ -61,6 +92,8 @@ class State:
     total_steps: int | None = None
     stage_starts: dict[str, int] = field(default_factory=dict)
     """`BatchSchedule.starts`."""
+    rates: list[tuple[int, StepRates]] = field(default_factory=list)
+    """The tokens, words and epochs that a step was taken to have, from each of these numbers of steps on."""
     inherited_starts: list[str] = field(default_factory=list)
     """The keys of those starts that stay where a parent had them."""
 
@@ -79,6 +112,10 @@ class State:
     this_epoch: LossMeter = field(default_factory=LossMeter)
     unlogged: dict[str, float] = field(default_factory=dict)
     """Metrics that wait for the next row."""
+
+    @property
+    def history(self) -> History:
+        return History(self.progress.step, self.rollbacks, tuple(self.skips), self.changed_at)
 
     def start_row(self) -> None:
         self.since_row, self.parts_since_row, self.worst_since_row, self.unlogged = LossMeter(), {}, None, {}

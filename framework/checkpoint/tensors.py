@@ -29,9 +29,18 @@ BLOCK_BYTES = 2**18
 CHECKSUM_BYTES = 8
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> str:
+    """It returns the checksum of the whole file."""
     header, order = _header(tensors)
-    _write(path, header, (bytes_of(tensors[name]) for name in order))
+    checksum = xxhash.xxh3_64(header)
+
+    def content() -> Iterator[memoryview]:
+        for name in order:
+            checksum.update(part := bytes_of(tensors[name]))
+            yield part
+
+    _write(path, header, content())
+    return checksum.hexdigest()
 
 
 def write_slices(

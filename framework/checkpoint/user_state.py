@@ -43,7 +43,7 @@ class _Described:
 
 
 class UserState:
-    """Both methods are collective calls."""
+    """`collect` and `load` are collective calls."""
 
     def __init__(self, owners: Mapping[str, Stateful], engine: Engine) -> None:
         self._owners, self._world, self._weights = owners, engine.world, engine.weights
@@ -68,6 +68,14 @@ class UserState:
             shards += _weight_shards(owner, own.stored)
         return saved, shards
 
+    def refuse_dropping(self, checkpoint: Checkpoint) -> None:
+        """For a resume, whose checkpoints would replace the last ones that have the state."""
+        for owner in sorted(checkpoint.manifest.get("user_state", {}).keys() - self._owners.keys()):
+            raise UserError(
+                f"The run has a state of the callback {owner}, which this job lacks. Pass it to the Trainer again. To "
+                "go on without it, branch with run.init_from."
+            )
+
     def load(self, checkpoint: Checkpoint) -> None:
         saved, world = checkpoint.manifest.get("user_state", {}), self._world
         for owner in saved.keys() - self._owners.keys():
@@ -77,14 +85,14 @@ class UserState:
                 log.info("The checkpoint has no state of %s, which therefore starts anew", owner)
                 continue
             writers = saved[owner]["ranks"]
-            if len(writers) != world.size and any(writers):
-                log.warning(f"The state of {owner} differed among {len(writers)} ranks. All now get that of rank 0.")
-            elif saved[owner].get("layout", self._layout) != self._layout:
-                log.warning(
-                    f"The state of {owner} differed among the ranks, which now have other parts of the model. "
-                    "If it holds parts of the weights, they are misplaced. Keep those in run.weights().clone()."
+            is_moved = len(writers) != world.size or saved[owner].get("layout", self._layout) != self._layout
+            if is_moved and any(writers) and not getattr(stateful, "takes_rank0_state", False):
+                raise UserError(
+                    f"The state of {owner} differed among the {len(writers)} ranks of another layout. Resume on that "
+                    "one. If rank 0's will do for all, give the callback `takes_rank0_state = True`. Keep parts of the "
+                    "weights in run.weights().clone(), which follows any layout."
                 )
-            rank = str(writers[world.rank] if len(writers) == world.size else 0)
+            rank = str(0 if is_moved else writers[world.rank])
             state = world.run_on_all(partial(self._read, checkpoint, owner, rank, saved[owner]["states"][rank]))
             stateful.load_state_dict(state)
 

@@ -1,11 +1,14 @@
-"""Checking what a run has stored, its checkpoints and its tokens, against their checksums."""
+"""Checking what a run has stored, its checkpoints, its exports and its tokens, against their checksums."""
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
-from framework.checkpoint.legacy import warn_if_scrambled
+from framework.checkpoint.legacy import scrambling_of
 from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, checkpoints_at, checkpoints_in
+from framework.checkpoint.provenance import PROVENANCE, CorruptExportError, verify_export
 from framework.checkpoint.reader import CheckpointReader
 from framework.checkpoint.resume_point import ResumePoint
+from framework.checkpoint.retention import milestones_in
 from framework.data.encoder import Encoder
 from framework.data.store.catalog import CatalogEntry, cache_root
 from framework.data.store.checksums import CorruptTokensError
@@ -13,26 +16,50 @@ from framework.errors import RunError
 from framework.model.building.architecture import has_tokenizer
 from framework.model.tokenizer import open_tokenizer
 from framework.storage import hub
+from framework.storage.files import entries, exists
 from framework.storage.remote import Location
 
 
 def verify_run(path: Location, say: Callable[[object], None]) -> None:
-    """`path` is a run or one checkpoint. Each finding goes to `say`, and any damage is raised at the end."""
-    paths, damaged, newest = checkpoints_at(path), 0, None
+    """`path` is a run, a checkpoint or an export. Each finding goes to `say`, and any damage is raised at the end."""
+    exports = [path] if exists(path / PROVENANCE) else _exports_of(path)
+    paths = checkpoints_in(path / "checkpoints") if exports else checkpoints_at(path)
+    damaged, newest = 0, None
     for folder in paths:
         try:
             CheckpointReader(newest := Checkpoint.open(folder)).verify()
+            if fault := scrambling_of(newest):
+                raise CorruptCheckpointError(fault)
             say(f"{folder} is intact")
-            warn_if_scrambled(newest)
         except CorruptCheckpointError as damage:
             is_there = paths == [path] or folder in checkpoints_in(folder.parent)
             say(damage if is_there else f"{folder} was deleted by the running job")
             damaged += is_there
     problems = [f"Damaged checkpoints: {damaged} of {len(paths)}"] if damaged else []
+    if broken := sum(not _is_intact(export, say) for export in exports):
+        problems.append(f"Damaged exports: {broken} of {len(exports)}")
     if newest and paths != [path]:
         problems += [f"The tokens of {name} are damaged" for name in _damaged_sources(newest, say)]
     if problems:
         raise RunError(". ".join(problems))
+
+
+def _exports_of(run: Location) -> list[Location]:
+    """A mirror's export counts once its training.json is there. On a disk, one without it is damaged."""
+    folders = [*entries(run / "exports"), *filter(exists, [run / "final"])]
+    expected = {*milestones_in(run / "exports"), run / "final"} if isinstance(run, Path) else set()
+    return [
+        each for each in folders if not each.name.startswith(".") and (each in expected or exists(each / PROVENANCE))
+    ]
+
+
+def _is_intact(export: Location, say: Callable[[object], None]) -> bool:
+    try:
+        say(f"{export} is intact" if verify_export(export) else f"{export} is not checked: it has no checksums")
+    except CorruptExportError as damage:
+        say(damage)
+        return False
+    return True
 
 
 def _damaged_sources(checkpoint: Checkpoint, say: Callable[[object], None]) -> Iterator[str]:

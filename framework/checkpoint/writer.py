@@ -13,14 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from framework.checkpoint.deletion import publish_checkpoint
 from framework.checkpoint.index import RankIndex, in_file_order, index_of_rank, merge_indexes
 from framework.checkpoint.manifest import name_of, rank_file_name, write_manifest
 from framework.checkpoint.tensors import write_slices
 from framework.distributed.world import World
 from framework.engine import TensorShard
 from framework.errors import RunError
-from framework.storage.files import fence, rename, sync
-from framework.storage.retry import retry
+from framework.storage.files import fence
+from framework.storage.retry import advice_on_writing, retry
 from framework.threads import in_background
 
 Written = tuple[dict[str, Any], int, RankIndex]
@@ -115,8 +116,7 @@ class CheckpointWriter:
         path = self._folder / name_of(self._step)
         try:
             write_manifest(self._draft, content)
-            rename(self._draft, path)
-            retry(lambda: sync(self._folder), self._task)
+            publish_checkpoint(self._draft, path)
         except OSError as error:
             shutil.rmtree(self._draft, ignore_errors=True)
             raise self._failure(error) from None
@@ -129,7 +129,7 @@ class CheckpointWriter:
     def _failure(self, error: OSError) -> RunError:
         return RunError(
             f"Rank {self._world.rank} cannot write the checkpoint of step {self._step} in {self._folder}: "
-            f"{error.strerror or error}. The older checkpoints are intact. Make room, then start the run again."
+            f"{error.strerror or error}. The older checkpoints are intact. {advice_on_writing(error)}".rstrip()
         )
 
 

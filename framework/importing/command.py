@@ -5,7 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from framework.checkpoint.export import ADAPTER_CONFIG, describe_model
+from framework.checkpoint.adapters import ADAPTER_CONFIG
+from framework.checkpoint.deletion import delete_checkpoint, publish_checkpoint
+from framework.checkpoint.description import describe_model
 from framework.checkpoint.manifest import MANIFEST, checkpoints_in, name_of
 from framework.checkpoint.resume_point import ResumePoint, record_hub_commits
 from framework.checkpoint.state import BEHAVIOUR_VERSION, State
@@ -15,10 +17,11 @@ from framework.data.loaders.batch_schedule import BatchSchedule
 from framework.engine.hardware import Hardware
 from framework.errors import UserError
 from framework.importing.comparison import (
+    accept,
     check_tokenizer,
-    compare_learning_rates,
     model_differences,
     optimizer_differences,
+    rate_differences,
 )
 from framework.importing.conversion import tensors_for, write_checkpoint
 from framework.importing.foreign import ForeignCheckpoint
@@ -27,7 +30,7 @@ from framework.importing.zero_files import open_zero_checkpoint, zero_folder
 from framework.model.structure import without_weights
 from framework.optim.lr_schedule import LRSchedule
 from framework.progress import StepRates
-from framework.storage.files import entries, exists, remove, remove_folder, write_text
+from framework.storage.files import entries, exists, remove, temp_path, write_text
 from framework.storage.run_folder import RunFolder, read_optional_json
 from framework.training.data_plan import DataPlan, isolates
 from framework.training.header import manifest_header
@@ -61,14 +64,18 @@ def import_checkpoint(folder: Path, config: Config) -> Path:
         job.begin()
         log.info(f"Importing step {foreign.step:,} from {folder} ({foreign.kind})")
         header = _header(job, spec, foreign, folder)
-        _forget_earlier_import(job.folder)
+        path = job.folder.checkpoints / name_of(foreign.step)
+        write_checkpoint(draft := temp_path(path), tensors, header)  # Until this has worked, an earlier import stays.
+        job.folder.update_status(total_steps=header["state"]["total_steps"])
         describe_model(job.folder.model, model, spec.tokenizer)
         record_hub_commits(job.folder)
         write_text(job.folder.config, dump_config(config))
-        write_checkpoint(path := job.folder.checkpoints / name_of(foreign.step), tensors, header)
+        publish_checkpoint(draft, path)
+        _forget_earlier_import(job.folder, path)
         job.folder.record("import", foreign.step, source=str(folder.absolute()))
-        progress = {"step": foreign.step, "total_steps": header["state"]["total_steps"]}
-        job.folder.update_status(state="stopped", reason="it was imported, and has not trained since", **progress)
+        job.folder.update_status(
+            state="stopped", reason="it was imported, and has not trained since", step=foreign.step
+        )
         log.info(_LEFT_BEHIND)
         return path
 
@@ -106,13 +113,12 @@ def _find_files(folder: Path) -> Path:
     raise UserError(f"{folder} has no optimizer: neither {' nor '.join(OPTIMIZER_FILES)}, nor ZeRO's files. {advice}")
 
 
-def _forget_earlier_import(folder: RunFolder) -> None:
+def _forget_earlier_import(folder: RunFolder, new: Path) -> None:
     """A run that has not saved since its import may be imported again, with a config that has been corrected."""
     for file in (folder.events, folder.metrics):
         remove(file.path)
-    for path in checkpoints_in(folder.checkpoints):
-        log.info("This replaces the earlier import, %s", path)
-        remove_folder(path)
+    for path in set(checkpoints_in(folder.checkpoints)) - {new}:
+        delete_checkpoint(path, "this import replaces it")
 
 
 def _with_trainers_state(foreign: ForeignCheckpoint, folder: Path) -> ForeignCheckpoint:
@@ -150,14 +156,13 @@ def _header(job: Job, spec: RunSpec, foreign: ForeignCheckpoint, folder: Path) -
         data = DataPlan.prepare(spec, job.world, isolates(spec))
         schedule, identity, mixtures = data.schedule, data.identity(), data.loader.state()
     else:  # The user passes a dataset in Python.
-        schedule = BatchSchedule.of(config, lambda rows, seq_len: StepRates(rows * seq_len, None, None), {})
+        schedule = BatchSchedule.of(config, lambda rows, seq_len, _: StepRates(rows * seq_len, None, None))
         identity, mixtures = {"corpus": {}, "token files": {}}, None
     if step > (total := schedule.total_steps):
         raise UserError(f"The checkpoint is of step {step:,}, but train.duration ends at step {total:,}. Lengthen it.")
-    for difference in (*model_differences(folder, spec), *optimizer_differences(foreign, spec, total)):
-        log.warning("This differs from the old run: %s", difference)
     lr = LRSchedule.of(config.schedule, config.optimizer.lr, schedule.timeline, total, (0, 0.0))
-    compare_learning_rates(foreign, spec, lr(step), lr(min(step + 1, total)))
+    differences = [*model_differences(folder, spec), *optimizer_differences(foreign, spec, total)]
+    accept(job.config, [*differences, *rate_differences(foreign, spec, lr(step), lr(min(step + 1, total)))])
     shape = f"{schedule.at(step).train.global_batch_size:,} sequences of {schedule.at(step).data.seq_len:,} tokens"
     known = "context" if "train.global_batch_size" in foreign.settings else "global batch or the context"
     log.info(f"The checkpoint does not record the {known}. Check that a step had {shape}, or else import it again.")

@@ -2,18 +2,20 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import AutoConfig, PreTrainedModel
 
 from framework.checkpoint.config_changes import differences
+from framework.config import Config
 from framework.errors import UserError, first_line
 from framework.importing.foreign import ForeignCheckpoint, number
 from framework.logs import counted
-from framework.model.building.architecture import has_tokenizer
+from framework.model.building.architecture import has_tokenizer, stated_value
 from framework.model.building.builder import INCIDENTAL_KEYS
+from framework.model.building.overrides import ROPE_KEYS
 from framework.model.tokenizer import open_tokenizer
 from framework.storage.files import exists
 from framework.training.spec import RunSpec
@@ -24,10 +26,40 @@ _LR_TOLERANCE = 0.01
 _NOT_COMPARED = {*INCIDENTAL_KEYS, "bos_token_id", "eos_token_id", "pad_token_id"}
 
 
+class Difference(NamedTuple):
+    text: str
+    keys: tuple[str, ...]
+    """A config that states all of these has asked for it."""
+
+
+def accept(config: Config, differences: Sequence[Difference]) -> None:
+    """A default never changes the old run. What the config states does."""
+    if unasked := [each for each in differences if not all(_is_stated(config, key) for key in each.keys)]:
+        keys = dict.fromkeys(key for each in unasked for key in each.keys if not _is_stated(config, key))
+        raise UserError(
+            "\n  ".join(
+                ["The config differs from the old run in what it does not state:", *(each.text for each in unasked)]
+            )
+            + f"\nState the old values, or the new ones that you want, in: {', '.join(keys)}"
+        )
+    for each in differences:
+        log.warning("As the config asks, this differs from the old run: %s", each.text)
+
+
+def _is_stated(config: Config, key: str) -> bool:
+    section, _, name = key.partition(".")
+    if section != "model":
+        return name in getattr(config, section).model_fields_set
+    name = name.removeprefix("overrides.")
+    return any(stated_value(config.model, each) is not None for each in (ROPE_KEYS if name in ROPE_KEYS else [name]))
+
+
 def check_tokenizer(folder: Path, spec: RunSpec) -> None:
     if spec.tokenizer is None or not has_tokenizer(folder):
-        if spec.config.tokenizer.train:
-            log.warning("tokenizer.train makes new ids. Name the checkpoint's own tokenizer in tokenizer.pretrained.")
+        if spec.config.tokenizer.train and not spec.config.tokenizer.replace:
+            raise UserError(
+                "tokenizer.train makes new ids. Name the checkpoint's own tokenizer in tokenizer.pretrained."
+            )
         return
     theirs, ours = (
         open_tokenizer(str(folder), "CHECKPOINT_DIR", spec.config.model.trust_remote_code).get_vocab(),
@@ -40,7 +72,7 @@ def check_tokenizer(folder: Path, spec: RunSpec) -> None:
         )
 
 
-def model_differences(folder: Path, spec: RunSpec) -> Iterator[str]:
+def model_differences(folder: Path, spec: RunSpec) -> Iterator[Difference]:
     """Settings such as RoPE's change what the weights compute, and no shape shows that."""
     model = spec.builder.meta_model
     if not (isinstance(model, PreTrainedModel) and exists(folder / "config.json")):
@@ -52,13 +84,17 @@ def model_differences(folder: Path, spec: RunSpec) -> Iterator[str]:
         return
     ours = model.config.to_dict()
     shared = sorted((theirs.keys() & ours.keys()) - _NOT_COMPARED)
-    for _, text in differences(
-        {key: theirs[key] for key in shared}, {key: ours[key] for key in shared}, "the model's "
-    ):
-        yield text
+    for key, text in differences({key: theirs[key] for key in shared}, {key: ours[key] for key in shared}):
+        name = key.removeprefix("text_config.").partition(".")[0]
+        stated = (
+            alias
+            for alias, own in model.config.attribute_map.items()
+            if own == name and stated_value(spec.config.model, alias)
+        )
+        yield Difference(f"the model's {text}", (f"model.overrides.{next(stated, name)}",))
 
 
-def optimizer_differences(foreign: ForeignCheckpoint, spec: RunSpec, total_steps: int | None) -> Iterator[str]:
+def optimizer_differences(foreign: ForeignCheckpoint, spec: RunSpec, total_steps: int | None) -> Iterator[Difference]:
     config = spec.config
     ours: dict[str, Any] = {
         "optimizer.betas": list(config.optimizer.betas),
@@ -71,16 +107,19 @@ def optimizer_differences(foreign: ForeignCheckpoint, spec: RunSpec, total_steps
     for _, group in foreign.groups:
         stated += [("optimizer.betas", [number(beta) for beta in group["betas"]]), ("optimizer.eps", group["eps"])]
     yield from dict.fromkeys(
-        f"{key} was {was}, and is {ours[key]}" for key, was in stated if ours[key] not in (was, None)
+        Difference(f"{key} was {was}, and is {ours[key]}", (key,))
+        for key, was in stated
+        if ours[key] not in (was, None)
     )
+    decay = ("optimizer.weight_decay",)
     for (was, now), names in _pairs(foreign, spec, "weight_decay", "weight_decay").items():
         if not math.isclose(was, now):
-            yield f"the weight decay of {_some(names)} was {was:g}, and is {now:g}"
+            yield Difference(f"the weight decay of {_some(names)} was {was:g}, and is {now:g}", decay)
     if any(group.get("weight_decay") and group.get("decoupled_weight_decay") is False for _, group in foreign.groups):
-        yield "the weight decay was added to the gradient, as in Adam, and is decoupled, as in AdamW"
+        yield Difference("the weight decay was added to the gradient, as in Adam, and is decoupled, as in AdamW", decay)
 
 
-def compare_learning_rates(foreign: ForeignCheckpoint, spec: RunSpec, before: float, lr: float) -> None:
+def rate_differences(foreign: ForeignCheckpoint, spec: RunSpec, before: float, lr: float) -> Iterator[Difference]:
     """Ours are `before` at the saved step and `lr` at the next, for which their scheduler has set theirs already."""
     pairs = _pairs(foreign, spec, "lr", "lr_ratio")
     for (was, ratio), names in pairs.items():
@@ -93,7 +132,8 @@ def compare_learning_rates(foreign: ForeignCheckpoint, spec: RunSpec, before: fl
         elif math.isclose(was, before * ratio, rel_tol=_LR_TOLERANCE):
             log.info("%s. That is the same curve: transformers counts its steps from 0, and so is one behind.", rates)
         else:
-            log.warning("%s. To stay on the old curve, adjust optimizer.lr, schedule and train.duration.", rates)
+            advice = "To stay on the old curve, adjust optimizer.lr, schedule and train.duration"
+            yield Difference(f"{rates}. {advice}", ("optimizer.lr", "schedule.name"))
 
 
 def _pairs(foreign: ForeignCheckpoint, spec: RunSpec, theirs: str, ours: str) -> dict[tuple[float, float], list[str]]:

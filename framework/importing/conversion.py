@@ -19,6 +19,7 @@ from framework.errors import UserError
 from framework.importing.foreign import MOMENTS, SAME_MODEL, ForeignCheckpoint, ForeignTensor
 from framework.importing.stored import CHUNK_VALUES
 from framework.logs import counted
+from framework.model.building.source_tensors import is_derived
 from framework.model.structure import parameter_names, persistent_buffers
 from framework.storage.files import write_folder
 
@@ -47,9 +48,14 @@ def tensors_for(model: nn.Module, foreign: ForeignCheckpoint) -> dict[str, Forei
     known = {alias for _, names in aliases.values() for alias in names}
     if trained := sorted(foreign.tensors[MOMENTS[0]].keys() - known):
         raise UserError(f"The checkpoint trained {trained[0]}, which the model does not have. {SAME_MODEL}")
-    if left := sorted(foreign.tensors["weight"].keys() - known):
-        log.warning(
-            "%s, such as %s, have no place in the model, and are left out", counted(len(left), "tensor"), left[0]
+    buffers = dict(model.named_buffers())
+    if left := [
+        name
+        for name in sorted(foreign.tensors["weight"].keys() - known)
+        if name not in buffers and not is_derived(name)
+    ]:
+        raise UserError(
+            f"The checkpoint has {counted(len(left), 'tensor')} that the model lacks, such as {left[0]}. {SAME_MODEL}"
         )
     if without_moments:
         count = counted(len(without_moments), "weight")

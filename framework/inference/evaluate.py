@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from rich.progress import track
+from transformers import PreTrainedModel
 
 from framework.callbacks.evaluation import measure, report, row_counts
 from framework.config.data import DataConfig
@@ -17,6 +18,7 @@ from framework.errors import UserError
 from framework.inference.load import LoadedModel, builder_of, load, tokenizer_of, window_of
 from framework.inference.model_source import RUNNING_KEYS, ModelSource
 from framework.logs import console
+from framework.model.building.builder import ModelBuilder
 from framework.model.harness import Harness, scorer_of
 from framework.model.probes.isolation import obstacle_to_isolation
 
@@ -40,10 +42,16 @@ def score_model(name: str, overrides: Sequence[str], paths: Sequence[str], tasks
     builder = builder_of(source, tokenizer)
     window = window_of(source, builder.meta_model)
     builder.check_context(window)
+    if harness and (source.has_run or "data.seq_len" in source.overridden or not _generates(builder)):
+        harness.check_generation(window, can_generate=_generates(builder))
     data = _prepared(source, tokenizer, window) if on_text else None
     with load(source, tokenizer, builder) as loaded:
         figures = _score_text(loaded, source, data) if data else {}
         return figures | (harness.score(_scorer(loaded, source)) if harness else {})
+
+
+def _generates(builder: ModelBuilder) -> bool:
+    return isinstance(builder.meta_model, PreTrainedModel)
 
 
 def _scorer(loaded: LoadedModel, source: ModelSource) -> Any:
@@ -65,14 +73,33 @@ def _prepared(source: ModelSource, tokenizer: Any, window: int) -> DataConfig:
         data = data.model_copy(update={"sources": (), "stages": ()})
     elif not (data.validation and data.sources):
         raise UserError("There is no validation text to go by. Name some with --data PATH, or give --tasks.")
-    prepare(data, tokenizer, training=False)
+    prepare(data, tokenizer, training=False, known=source.trained.data.paths if source.trained else ())
+    if source.trained and (fault := _why_not_held_out(source.trained.data, source.data, data, tokenizer)):
+        raise UserError(f"{fault}. Restore the run's own, or name text to score with --data PATH.")
     return data
+
+
+def _why_not_held_out(trained: DataConfig, saved: dict[str, Any], data: DataConfig, tokenizer: Any) -> str | None:
+    """Which part of a source is held out depends on all of it, so a source that has changed has another part."""
+    if data.validation_sources and not (saved.get("validation") and data.validation == trained.validation):
+        return None
+    if not saved:
+        return "The run has no checkpoint left to tell which text it held out"
+    if data.packing != trained.packing and not data.validation_sources:
+        return "With another data.packing, other text is held out than in the run"
+    if (as_trained := data.model_copy(update={"seq_len": trained.seq_len, "packing": trained.packing})) != data:
+        prepare(as_trained, tokenizer, training=False, known=trained.paths)
+    corpus = open_corpus(as_trained, tokenizer, seed=0, isolated=saved["isolated"])
+    for name, identity in (corpus.validation_identity or corpus.identity).items():
+        if identity not in saved["validation" if data.validation_sources else "corpus"]:
+            return f"Source '{name}' has other content or another share held out than in the run"
+    return None
 
 
 def _score_text(loaded: LoadedModel, source: ModelSource, data: DataConfig) -> dict[str, float]:
     """The figures under the names that `metrics.jsonl` has, and `eval/tokens` for the number of targets."""
     config = source.config
-    isolated = choose_isolation(data, probe=partial(obstacle_to_isolation, loaded.module.loss_config, loaded.trial))
+    isolated = choose_isolation(data, probe=partial(obstacle_to_isolation, loaded.call, loaded.trial))
     sets = open_corpus(data, loaded.tokenizer, seed=config.run.seed, isolated=isolated).validation
     micro_batch = config.train.micro_batch_size
     if micro_batch == "auto":

@@ -6,14 +6,18 @@ from itertools import product
 from pathlib import Path
 
 from torch import nn
+from transformers import AutoConfig
 
+from framework.checkpoint.adapters import ADAPTER_CONFIG
 from framework.checkpoint.compatibility import identity_changes
-from framework.checkpoint.export import ADAPTER_CONFIG, export
+from framework.checkpoint.export import export
+from framework.checkpoint.legacy import refuse_if_scrambled
 from framework.checkpoint.manifest import Checkpoint, checkpoints_in, name_of
 from framework.engine.devices import DTYPES
 from framework.errors import RunError, UserError
 from framework.inference.load import builder_of, tokenizer_of
 from framework.inference.model_source import BUILDING_KEYS, ModelSource
+from framework.model.building.lora import beyond_an_adapter
 from framework.model.structure import without_weights
 from framework.storage.remote import Location
 
@@ -51,6 +55,16 @@ def export_checkpoints(
     is_adapter = (Path(source.files) / ADAPTER_CONFIG).exists()
     if merge and not is_adapter:
         raise UserError("--merge folds an adapter into its base model, but this run has no model.lora")
+    if is_adapter and not merge:
+        described = AutoConfig.from_pretrained(source.files, trust_remote_code=source.config.model.trust_remote_code)
+        if key := beyond_an_adapter(last.config, described):
+            raise UserError(f"An adapter has no place for {key}. Add --merge.")
+    if is_adapter and not merge and len(checkpoints) > 1:
+        raise UserError(
+            "The mean of adapters is no adapter of their rank. Add --merge, for the mean of the merged models."
+        )
+    for checkpoint in checkpoints:
+        refuse_if_scrambled(checkpoint, source.config)
     words = [merge and "merged", len(checkpoints) > 1 and f"mean-of-{len(checkpoints)}", name_of(last.step), precision]
     exports = last.run.exports if isinstance(last.path, Path) else Path()
     destination = destination or exports / "-".join(word for word in words if isinstance(word, str))

@@ -1,7 +1,5 @@
 """A trained model in this one process, ready to be called."""
 
-import json
-import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -12,10 +10,8 @@ import torch
 from safetensors import safe_open
 from torch import nn
 
-from framework.checkpoint.export import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from framework.checkpoint.legacy import warn_if_scrambled
-from framework.checkpoint.manifest import Checkpoint
-from framework.checkpoint.reader import CheckpointReader
+from framework.checkpoint.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from framework.checkpoint.reader import restore_weights
 from framework.config import Config
 from framework.distributed.environment import Launch
 from framework.distributed.world import World
@@ -33,10 +29,9 @@ from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import ModelWithLoss
 from framework.model.probes.inputs import ProbeInputs
 from framework.model.probes.loss import find_cross_entropy
-from framework.model.structure import context_of, persistent_buffers
+from framework.model.structure import context_of
 from framework.model.tokenizer import build_tokenizer
-
-log = logging.getLogger(__name__)
+from framework.storage.run_folder import read_optional_json
 
 
 @dataclass(frozen=True)
@@ -88,16 +83,24 @@ def _first_stage_builder(source: ModelSource, tokenizer: Any) -> ModelBuilder:
         raise UserError(
             "The run trained a module that was passed in Python. Say how to build it: model.factory=file.py:function"
         )
-    builder = ModelBuilder(_with_model(config, config=source.files, pad_vocab_to=1), None)
-    trained, built = json.loads((folder / "config.json").read_text())["architectures"][0], type(builder.meta_model)
-    if trained != built.__name__:
-        log.warning("The run's %s is built as %s. If they differ, give model.factory.", trained, built.__name__)
-    return builder
+    return ModelBuilder(_with_model(config, config=source.files, pad_vocab_to=1), None)
+
+
+def _refuse_another_class(source: ModelSource, builder: ModelBuilder) -> None:
+    """A subclass that was passed in Python may compute something else than the class of its family."""
+    described = read_optional_json(Path(source.files, "config.json")) if source.checkpoint else {}
+    built = type(builder.meta_model).__name__
+    if (trained := described.get("architectures", [built])[0]) != built and not source.config.model.factory:
+        raise UserError(
+            f"The run trained a {trained}, which was passed in Python. Say how to build it with model.factory, or name "
+            f"an export to load that as a {built}."
+        )
 
 
 @contextmanager
 def load(source: ModelSource, tokenizer: Any, builder: ModelBuilder) -> Iterator[LoadedModel]:
     """Within this, the model runs without gradients. Its precision is chosen anew, and is not that of its run."""
+    _refuse_another_class(source, builder)
     config, world = source.config, World.join(Launch())
     dtype = DTYPES[choose_precision(config.train.precision, Hardware.of_job(world))]
     attention = builder.choose_attention(world.device.type, dtype)
@@ -105,7 +108,7 @@ def load(source: ModelSource, tokenizer: Any, builder: ModelBuilder) -> Iterator
     autocast = torch.autocast(world.device.type, dtype, enabled=dtype != torch.float32)
     with torch.no_grad(), autocast, fast_matmuls(world.device):
         if source.checkpoint:
-            _restore(model, source.checkpoint)
+            restore_weights(model, source.checkpoint)
         elif (Path(source.files) / ADAPTER_CONFIG).exists():
             model = _adapted(model, Path(source.files))
         builder.stages.apply(model.to(world.device).eval(), -1)
@@ -124,23 +127,6 @@ def window_of(source: ModelSource, model: nn.Module) -> int:
 
 def _with_model(config: Config, /, **keys: Any) -> Config:
     return config.model_copy(update={"model": config.model.model_copy(update=keys)})
-
-
-def _restore(model: nn.Module, checkpoint: Checkpoint) -> None:
-    """Under LoRA a checkpoint holds only what trains."""
-    warn_if_scrambled(checkpoint)
-    reader, tensors = CheckpointReader(checkpoint), dict(model.named_parameters()) | persistent_buffers(model)
-    adapted = checkpoint.config.model.lora is not None
-    wanted = {name: list(tensor.shape) for name, tensor in tensors.items() if tensor.requires_grad or not adapted}
-    saved = {name: entry["shape"] for name, entry in reader.weights.items()}
-    if name := next((name for name in wanted | saved if wanted.get(name) != saved.get(name)), None):
-        raise UserError(
-            f"{checkpoint.path} is of another model: {name} is {saved.get(name, 'missing')} there, "
-            f"and {wanted.get(name, 'missing')} in the model that was built"
-        )
-    for name in saved:
-        tensors[name].data = tensors[name].data.contiguous()
-    reader.load_weights({name: tensors[name] for name in saved})
 
 
 def _adapted(base: Any, folder: Path) -> nn.Module:

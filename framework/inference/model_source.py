@@ -1,14 +1,16 @@
 """From what the user names, a run, a checkpoint or a Hugging Face model, to the config that describes it."""
 
 import copy
-import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from framework.checkpoint.export import ADAPTER_CONFIG, base_of_adapter, provenance_of
-from framework.checkpoint.manifest import Checkpoint, checkpoints_in
+from framework.checkpoint.adapters import ADAPTER_CONFIG, base_of_adapter
+from framework.checkpoint.legacy import refuse_if_scrambled
+from framework.checkpoint.manifest import Checkpoint, checkpoints_in, name_of
+from framework.checkpoint.provenance import data_of, provenance_of
 from framework.checkpoint.resume_point import ResumePoint
 from framework.config import Config
 from framework.config.loading import parse_config, read_mapping
@@ -18,9 +20,7 @@ from framework.storage.files import is_url
 from framework.storage.remote import locate
 from framework.storage.run_folder import RunFolder, read_optional_json
 
-log = logging.getLogger(__name__)
-
-BUILDING_KEYS = ("model.factory", "model.factory_args", "model.trust_remote_code")
+BUILDING_KEYS = ("model.factory", "model.factory_args", "model.trust_remote_code", "train.deepspeed")
 RUNNING_KEYS = (*BUILDING_KEYS, "model.pretrained", "model.attention", "tokenizer.pretrained", "train.precision")
 
 
@@ -31,8 +31,15 @@ class ModelSource:
     checkpoint: Checkpoint | None
     config: Config
     """That of its run, or the defaults, with the user's overrides."""
-    has_run: bool
+    trained: Config | None
+    """That of its run as it was, if it has one."""
+    data: dict[str, Any]
+    """What `data_of` says of that run. It is empty if nothing is left to tell."""
     overridden: frozenset[str]
+
+    @property
+    def has_run(self) -> bool:
+        return self.trained is not None
 
     @classmethod
     def find(cls, name: str, overrides: Sequence[str], allowed: Sequence[str]) -> Self:
@@ -44,24 +51,30 @@ class ModelSource:
         path = Path(name).expanduser()
         if (run := RunFolder(path)).final.is_dir() and not checkpoints_in(run.checkpoints):
             path = run.final
-        checkpoint, tree = None, {}
+        checkpoint, origin, tree, data = None, None, {}, {}
         if is_url(name) or _is_ours(name, path):
-            checkpoint = Checkpoint.find(locate(name) if is_url(name) else path)
-            path, tree = model_folder(checkpoint), copy.deepcopy(checkpoint.manifest["config"])
-            tree["data"]["isolate_documents"] = bool(checkpoint.manifest["state"]["isolated"])
+            checkpoint = origin = Checkpoint.find(locate(name) if is_url(name) else path)
+            path, tree, data = (
+                model_folder(checkpoint),
+                copy.deepcopy(checkpoint.manifest["config"]),
+                data_of(checkpoint),
+            )
             hub.pin(checkpoint.manifest.get("hub", {}))
         elif parent := _run_around(path):
-            tree = read_mapping(parent.config)
-            try:
-                tree["data"]["isolate_documents"] = bool(Checkpoint.find(parent.path).manifest["state"]["isolated"])
-            except Failure as error:
-                log.info("No checkpoint says whether the run isolated documents, so its config decides. %s", error)
+            tree, data = read_mapping(parent.config), provenance_of(path).get("data", {})
+            with suppress(Failure):  # The newest knows every source that the run has had.
+                data = data_of(Checkpoint.find(parent.path)) | {key: data[key] for key in data.keys() & {"isolated"}}
+                own = Checkpoint.find(parent.checkpoints / name_of(provenance_of(path)["step"]))
+                origin = own if own.manifest["checksum"] in provenance_of(path)["checkpoints"] else None
             hub.pin(read_optional_json(parent.hub_commits))
-        has_run = bool(tree)
+        trained = parse_config(tree) if tree else None
+        if data:
+            tree["data"]["isolate_documents"] = data["isolated"]
         tree = _for_inference(tree or {"data": {"isolate_documents": False}}, path, checkpoint)
-        config = parse_config(tree, overrides)
-        config = ResumePoint(checkpoint, is_own=True).as_begun(config)
-        return cls(str(path) if path.exists() else name, checkpoint, config, has_run, keys)
+        config = ResumePoint(checkpoint, is_own=True).as_begun(parse_config(tree, overrides))
+        if origin:
+            refuse_if_scrambled(origin, config)
+        return cls(str(path) if path.exists() else name, checkpoint, config, trained, data, keys)
 
 
 def model_folder(checkpoint: Checkpoint) -> Path:

@@ -1,22 +1,29 @@
 """Uploading an export to the Hugging Face Hub, with a run's milestones as branches."""
 
+import json
 import logging
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalTokenNotFoundError, OfflineModeIsEnabled
 from huggingface_hub.utils import validate_repo_id
 
-from framework.checkpoint.export import ADAPTER_CONFIG, ADAPTER_WEIGHTS, provenance_of
+from framework.checkpoint.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from framework.checkpoint.description import GENERATION_CONFIG, PROCESSOR_FILES
+from framework.checkpoint.export import REST_OF_SOURCE
 from framework.checkpoint.manifest import Checkpoint
-from framework.checkpoint.mirror import Mirror
+from framework.checkpoint.mirror import ForeignMirrorError, Mirror
+from framework.checkpoint.provenance import PROVENANCE, last_part, provenance_of, verify_export, write_provenance
 from framework.checkpoint.retention import milestones_in
 from framework.errors import Failure, UserError
 from framework.inference.model_card import model_card
-from framework.storage.files import entries
+from framework.storage.files import entries, write_text
+from framework.storage.jsonl import Row
 from framework.storage.remote import Location, RemotePath
 from framework.storage.retry import retry
 from framework.storage.run_folder import RunFolder
@@ -25,8 +32,13 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _MAIN = "main"
-_REPLACED = ["model*.safetensors", "model.safetensors.index.json", "config.json", ADAPTER_CONFIG, ADAPTER_WEIGHTS]
-"""Files of an earlier push that would otherwise be loaded in place of this one's."""
+_STAGING = "push-in-progress"
+_REPLACED = [
+    *("model*.safetensors*", f"{REST_OF_SOURCE}/*", ADAPTER_CONFIG, ADAPTER_WEIGHTS, "config.json", GENERATION_CONFIG),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model"),
+    *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "additional_chat_templates/*", *PROCESSOR_FILES),
+]
+"""Files of an earlier push that would otherwise be loaded beside this one's, or in their place."""
 
 
 class Repository:
@@ -37,23 +49,23 @@ class Repository:
             validate_repo_id(name)
         except HFValidationError as error:
             raise UserError(f"--push takes ORG/NAME. {error}") from None
-        self._name, self._is_new, is_private = self._ask(lambda: self._create(private=not public))
+        self._name, is_private = self._ask(lambda: self._create(private=not public))
         if is_private == public:
             state, flag = ("private", "leave out") if is_private else ("public", "add")
             raise UserError(
                 f"{name} exists, and is {state}. To push to it, {flag} --public, or change that on the hub."
             )
 
-    def _create(self, *, private: bool) -> tuple[str, bool, bool]:
+    def _create(self, *, private: bool) -> tuple[str, bool]:
         try:
-            return self._api.create_repo(self._name, private=private).repo_id, True, private
+            return self._api.create_repo(self._name, private=private).repo_id, private
         except HfHubHTTPError as error:
             # A member who may write to a repository need not be allowed to make one.
             status = error.response.status_code
             if not (status == 409 or (status == 403 and self._api.repo_exists(self._name))):
                 raise
         name = self._name if "/" in self._name else self._api.get_full_repo_name(self._name)
-        return name, False, bool(self._api.repo_info(name).private)
+        return name, bool(self._api.repo_info(name).private)
 
     def push(self, export: Path, checkpoint: Checkpoint, revision: str | None, *, with_milestones: bool) -> str:
         """It returns the model's URL."""
@@ -62,24 +74,45 @@ class Repository:
         milestones = _milestones(checkpoint, remote) if with_milestones else {}
         provenances = {name: provenance_of(folder) for name, folder in milestones.items()}
         uploads: dict[str, Location] = {revision or _MAIN: export, **milestones}
-        for branch in uploads.keys() - {_MAIN}:  # A branch starts as main is, which in a new repository is still empty.
-            self._ask(lambda: self._api.create_branch(self._name, branch=branch, exist_ok=True))  # noqa: B023
+        for folder in milestones.values():
+            if isinstance(folder, Path):
+                verify_export(folder)
         for branch, folder in uploads.items():
             with TemporaryDirectory(prefix=".push.", suffix=".tmp", dir=export.parent) as scratch:
                 _gather(folder, files := Path(scratch))
-                provenance, is_adapter = provenance_of(files), (files / ADAPTER_CONFIG).exists()
-                card = model_card(self._name, checkpoint.config, provenance, run, provenances, is_adapter=is_adapter)
+                if isinstance(folder, RemotePath):
+                    verify_export(files)
+                provenance, is_adapter = _without_local_paths(files), (files / ADAPTER_CONFIG).exists()
+                card = model_card(self._name, checkpoint, provenance, run, provenances, is_adapter=is_adapter)
                 (files / "README.md").write_text(card, encoding="utf-8")
-                self._upload(files, branch, f"Step {provenance['step']:,}, after {provenance['tokens']:,} tokens")
+                self._publish(files, branch, f"Step {provenance['step']:,}, after {provenance['tokens']:,} tokens")
             log.info("Pushed step %d to the branch %s", provenance["step"], branch)
         return f"{self._api.endpoint}/{self._name}" + (f"/tree/{revision}" if revision else "")
 
+    def _publish(self, folder: Path, branch: str, message: str) -> None:
+        """A new branch starts as a copy of another. So it is made last, from one that has its own files by then."""
+        if branch == _MAIN or self._ask(lambda: self._has_branch(branch)):
+            self._upload(folder, branch, message)
+            return
+        self._ask(lambda: self._api.create_branch(self._name, branch=_STAGING, exist_ok=True))
+        try:
+            self._upload(folder, _STAGING, message)
+            self._ask(lambda: self._api.create_branch(self._name, branch=branch, revision=_STAGING, exist_ok=True))
+        finally:
+            with suppress(Failure):  # The next push uses it again.
+                self._ask(lambda: self._api.delete_branch(self._name, branch=_STAGING))
+
+    def _has_branch(self, branch: str) -> bool:
+        try:
+            self._api.list_repo_files(self._name, revision=branch)
+        except HfHubHTTPError as error:
+            if error.response.status_code == 404:
+                return False
+            raise
+        return True
+
     def _upload(self, folder: Path, branch: str, message: str) -> None:
-        options = {
-            "revision": branch,
-            "commit_message": message,
-            "delete_patterns": None if self._is_new else _REPLACED,
-        }
+        options = {"revision": branch, "commit_message": message, "delete_patterns": _REPLACED}
         self._ask(lambda: self._api.upload_folder(repo_id=self._name, folder_path=folder, **options))  # type: ignore[call-overload]
 
     def _ask(self, request: Callable[[], T]) -> T:
@@ -130,12 +163,35 @@ def _own_mirror(checkpoint: Checkpoint) -> RemotePath | None:
         return None
     mirror = Mirror(config.model_copy(update={"run": config.run.model_copy(update={"dir": checkpoint.run.path})}))
     try:
-        cause = mirror.outage()
-    except Failure as error:
-        cause = str(error)
-    if cause:
-        log.warning("Only the milestones on the disk are pushed, and none from the run's mirror: %s", cause)
-    return None if cause else mirror.url
+        retry(mirror.owner, f"reach {mirror.url}, which may have milestones that the disk lacks")
+    except ForeignMirrorError as error:  # A copy of a run has the original's config.
+        log.info("Only the disk's milestones are pushed. %s", error)
+        return None
+    return mirror.url
+
+
+def _without_local_paths(folder: Path) -> Row:
+    """Replace each config that names a path of this machine, and return the export's training.json."""
+
+    def public(value: Any, key: str = "") -> Any:
+        if isinstance(value, dict):
+            return {name: public(item, name) for name, item in value.items() if name.lstrip("_") != "name_or_path"}
+        return (
+            last_part(value)
+            if isinstance(value, str) and value[:1] == "/" and re.search("path|file|dir", key)
+            else value
+        )
+
+    provenance = provenance_of(folder)
+    checksums = dict(provenance.get("files", {}))
+    for file in folder.glob("*config.json"):
+        if (cleaned := public(settings := json.loads(file.read_bytes()))) != settings:
+            write_text(file, json.dumps(cleaned, indent=2) + "\n")  # This replaces the link, and not its target.
+            checksums.pop(file.name, None)
+    if checksums != provenance.get("files", {}):
+        (folder / PROVENANCE).unlink()
+        write_provenance(folder, provenance, checksums)
+    return provenance
 
 
 def _gather(export: Location, folder: Path) -> None:

@@ -69,9 +69,9 @@ def test_each_node_writes_some_shards_of_the_final_export(tiny, tmp_path):
         join, write, written = World.join, export_weights.write_tensors, []
         World.join = lambda *arguments: replace(join(*arguments), hosts=("first", "first", "second"))
         retention.SHARD_BYTES = 1000
-        export_weights.write_tensors = lambda path, tensors: (written.append(path.name), write(path, tensors))
+        export_weights.write_tensors = lambda path, tensors: written.append(path.name) or write(path, tensors)
         Trainer(config, callbacks=[Logits(tmp_path)]).train()
-        return written
+        return [name for name in written if "-of-" in name]
 
     first, same_node, second = on_ranks(3, work)
     files = sorted(path.name for path in (config.run.dir / "final").glob("*.safetensors"))

@@ -10,7 +10,7 @@ import shutil
 
 import pytest
 import torch
-from commands import call
+from commands import call, refusal
 from runs import FIXTURES, assert_close, log_of, train, weights
 from safetensors.torch import load_file
 
@@ -43,9 +43,17 @@ def test_a_new_run_of_that_config_gets_the_corrections(v1):
 @pytest.mark.parametrize(
     "command", [["export", "run"], ["verify", "run"], ["eval", "run"], ["run", "run.yaml", "train.deepspeed=null"]]
 )
-def test_whatever_reads_its_scrambled_checkpoint_warns(v1, command):
-    status, _, err = call(command)
-    assert status == 0 and "with round_robin_gradients, so its tensors are scrambled" in err
+def test_whatever_reads_its_scrambled_checkpoint_refuses(v1, command):
+    status, out, err = call(command)
+    assert status == (1 if command[0] == "verify" else 2)
+    assert "with round_robin_gradients, so its tensors are scrambled" in out + err
+    assert not (v1 / "run/exports").exists()
+
+
+def test_without_its_deepspeed_file_it_is_refused_until_that_is_named(v1):
+    (v1 / "ds.json").rename("moved.json")
+    assert "Name the file in train.deepspeed" in refusal("export", "run")
+    assert "its tensors are scrambled" in refusal("generate", "run", "train.deepspeed=moved.json")
 
 
 def test_a_checkpoint_of_release_1_without_that_option_gets_no_warning(tmp_path):

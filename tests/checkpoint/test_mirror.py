@@ -78,7 +78,7 @@ def test_the_mirror_is_a_copy_of_the_folder_and_every_command_reads_it(mirrored,
 
     shutil.rmtree(config.run.dir)
     monkeypatch.chdir(tmp_path)
-    assert pretrain("verify", url).count(" is intact") == 2
+    assert pretrain("verify", url).count(" is intact") == 5
     assert pretrain("export", f"{url}/").strip() == "step-00000012"
     assert (tmp_path / "step-00000012/model.safetensors").read_bytes() == objects["final/model.safetensors"]
     pretrain("export", url, "--average=2", "--out=mean")
@@ -160,7 +160,8 @@ def test_a_kill_during_an_upload_loses_nothing(mirrored, s3, reference, last_req
     newest = "checkpoints/step-00000012/rank-00000.safetensors"
     assert objects[newest] == (reference.run.dir / newest).read_bytes()
     folders = {name.split("/")[1] for name in objects if name.startswith("checkpoints/")}
-    assert len(folders) == len(complete_steps(s3)) == 2
+    assert len(folders) == len(complete_steps(s3)) and complete_steps(s3)[-2:] == [10, 12]
+    assert 4 in complete_steps(s3), "the first job kept all of its own"
 
 
 def test_it_trains_on_through_an_outage_and_catches_up(mirrored, s3, reference):
@@ -192,15 +193,17 @@ def test_an_outage_at_the_start_or_the_end_holds_up_only_a_job_without_a_checkpo
     s3.fault = lambda request: 503
     with pytest.raises(RunError, match="has no checkpoint, and its mirror may have one"):
         train(mirrored(name="empty"))
-    train(config := mirrored())
+    with pytest.raises(RunError, match="is not up to date"):
+        train(config := mirrored())
     assert "so the job starts from its own disk" in caplog.text
-    assert "is not up to date" in log_of(config)
+    assert figures("status", config.run.dir)["state"] == "failed"
     assert_same_run(config, reference)
     s3.fault = lambda request: None
     assert complete_steps(s3) == [3, 4]
     train(config)
     assert complete_steps(s3) == [10, 12]
     assert "final/training.json" in s3.objects(f"{s3.url}/run")
+    assert figures("status", config.run.dir)["state"] == "finished"
 
 
 @pytest.mark.parametrize("file", ["rank-00000.safetensors", "manifest.json"])
@@ -307,7 +310,7 @@ def test_the_mirror_of_another_run_is_refused_and_left_alone(mirrored, s3, tiny)
     with pytest.raises(UserError, match=r"belongs to another run, .* optimizer.lr was 0.003, and is 0.1"):
         train(mirrored("optimizer.lr=0.1", name="faster"))
     shutil.rmtree(first.run.dir)
-    with pytest.raises(UserError, match=rf"run.seed was 0, and is 1\n.*\n.* checkpoint.mirror={s3.url}/run-2 "):
+    with pytest.raises(UserError, match=r"belongs to another run, .* run.seed was 0, and is 1"):
         train(mirrored("run.seed=1"))
     assert not (first.run.dir / "metrics.jsonl").exists()
     assert s3.objects(f"{s3.url}/run") == before
@@ -326,8 +329,8 @@ def test_a_job_stops_writing_to_a_mirror_that_another_has_taken_over(mirrored, s
         owner = json.loads(read_owner())
         s3.put(f"{s3.url}/run/mirror.json", json.dumps(owner | {"job": "another"}).encode())
 
-    train(config := mirrored("checkpoint.background=false"), callbacks=[At(3, take_over)])
-    assert "another job has taken over" in log_of(config)
+    with pytest.raises(UserError, match="another job has taken over"):
+        train(config := mirrored("checkpoint.background=false"), callbacks=[At(3, take_over)])
     assert complete_steps(s3) == [2]
 
 
@@ -357,6 +360,9 @@ def test_a_folder_on_another_disk_serves_as_a_mirror(tiny, reference, tmp_path):
     def config_with(*overrides):
         return tiny("run", *STEPS, f"checkpoint.mirror={tmp_path / 'other disk/run'}", *overrides)
 
+    with pytest.raises(UserError, match=r"other disk does not exist\. Mount its disk"):
+        train(config_with())
+    (tmp_path / "other disk").mkdir()
     stop_and_lose_the_disk(config_with, 6)
     train(config := config_with())
     assert_same_run(config, reference)
@@ -500,6 +506,6 @@ def test_a_server_that_hangs_does_not_hold_the_end_of_a_job(mirrored, s3, monkey
         monkeypatch.setattr(module, name, 0.2)
     released = threading.Event()
     hang = At(1, lambda run: setattr(s3, "fault", lambda request: released.wait(60) and 503))
-    train(config := mirrored("train.duration=2", "checkpoint.milestones=null"), callbacks=[hang])
+    with pytest.raises(RunError, match=r"it does not answer \(TimeoutError\)"):
+        train(mirrored("train.duration=2", "checkpoint.milestones=null"), callbacks=[hang])
     released.set()
-    assert "it does not answer (TimeoutError)" in log_of(config)

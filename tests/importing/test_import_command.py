@@ -1,5 +1,6 @@
 """`pretrain import`, on checkpoints that the Trainer, Accelerate and DeepSpeed have really written."""
 
+import errno
 import json
 import shutil
 from functools import partial
@@ -23,7 +24,8 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from framework import load_config
-from framework.checkpoint.export import provenance_of
+from framework.checkpoint.manifest import Checkpoint
+from framework.checkpoint.provenance import provenance_of
 from framework.importing import conversion, stored
 from framework.inference.model_card import model_card
 from framework.storage.run_folder import RunFolder
@@ -213,7 +215,7 @@ def test_each_difference_from_the_old_run_is_named(switch, of_trainer):
     status, _, err = call(["import", of_trainer, *switch.arguments, *changes, "model.overrides.rope_theta=500"])
     assert status == 0
     for text in (
-        "warning: The learning rate at step 4 would have been 3.000e-03, and is 1.000e-03",
+        "The learning rate at step 4 would have been 3.000e-03, and is 1.000e-03",
         "optimizer.betas was [0.9, 0.95], and is [0.8, 0.95]",
         "train.duration was 6, and is 9",
         "15 weights, such as model.embed_tokens.weight, was 0.1, and is 0.2",
@@ -241,7 +243,9 @@ def test_an_imported_run_serves_every_command_before_it_trains(switch, of_traine
     assert "has trained already" in refusal("import", of_trainer, *switch.arguments)
     assert figures("replay", folder, "--step=4")["matches"]
     assert "was imported at step 3" in refusal("replay", folder, "--step=3")
-    card = model_card("a/b", switch.config(), provenance_of(folder / "final"), RunFolder(folder), {}, is_adapter=False)
+    card = model_card(
+        "a/b", Checkpoint.find(folder), provenance_of(folder / "final"), RunFolder(folder), {}, is_adapter=False
+    )
     assert "Another trainer took the first 3 of those steps" in card
 
 
@@ -351,3 +355,26 @@ def test_memory_does_not_grow_with_the_checkpoint(switch):
     size = sum(file.stat().st_size for file in folder.iterdir())
     assert size > 800e6
     assert peak_of(folder, large.arguments) < size / 3
+
+
+@pytest.mark.parametrize("fault", ["another length", "another rate", "a full disk"])
+def test_an_import_that_fails_leaves_the_one_before(switch, of_trainer, monkeypatch, fault):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    pretrain("import", of_trainer, *switch.arguments)
+    before = weights(switch.config()), (switch.folder / "run/config.yaml").read_text()
+    if fault == "a full disk":
+        monkeypatch.setattr(conversion, "write_manifest", fail)
+    changes = {"another length": ["train.duration=2"], "another rate": ["optimizer.lr=0.1", "schedule={warmup: 0}"]}
+    assert call(["import", of_trainer, *switch.arguments, "train.z_loss=0.1", *changes.get(fault, [])])[0]
+    torch.testing.assert_close(weights(switch.config()), before[0], rtol=0, atol=0)
+    assert (switch.folder / "run/config.yaml").read_text() == before[1]
+
+
+@pytest.mark.parametrize(("key", "value"), [("betas", (0.9, 0.999)), ("weight_decay", 0.3), ("eps", 1e-5)])
+def test_a_default_of_ours_never_replaces_a_setting_of_the_old_run(switch, of_trainer, key, value):
+    saved = torch.load(of_trainer / "optimizer.pt")
+    saved["param_groups"][0][key] = value
+    torch.save(saved, of_trainer / "optimizer.pt")
+    assert f"the new ones that you want, in: optimizer.{key}" in refusal("import", of_trainer, *switch.arguments)

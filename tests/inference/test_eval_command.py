@@ -173,4 +173,4 @@ def test_an_export_is_scored_with_the_isolation_that_auto_chose_for_its_run(tiny
     last = train(config := tiny("run"))[-1]
     assert figures("eval", config.run.dir / "final")["eval/loss"] == pytest.approx(last["eval/loss"], rel=1e-6)
     shutil.rmtree(config.run.dir / "checkpoints")
-    assert figures("eval", config.run.dir / "final")["eval/loss"] != pytest.approx(last["eval/loss"], rel=1e-6)
+    assert figures("eval", config.run.dir / "final")["eval/loss"] == pytest.approx(last["eval/loss"], rel=1e-6)

@@ -113,3 +113,63 @@ def test_a_mistake_is_named_before_anything_is_exported(hub, run, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "unknown-to-the-hub")
     message = refusal("export", run.run.dir, "--push=lab/tiny")
     assert ("Set HF_TOKEN" in message, "unknown-to" in message, hub.repos) == (True, False, {})
+
+
+@pytest.mark.parametrize("commits", [1, 2])
+def test_a_branch_holds_its_own_step_or_does_not_exist(hub, run, commits):
+    made = []
+
+    def fail_later_commits(request):
+        made.extend([request.path] if "/commit/" in request.path else [])
+        return 403 if len(made) > commits else None
+
+    def steps():
+        branches = hub.repos["lab/tiny"].branches.items()
+        return {name: json.loads(files["training.json"])["step"] for name, files in branches if "progress" not in name}
+
+    hub.fault = fail_later_commits
+    assert call(["export", run.run.dir, "--push=lab/tiny"])[0]
+    interrupted, hub.fault = steps(), lambda request: None
+    pretrain("export", run.run.dir, "--push=lab/tiny")
+    assert len(interrupted) == commits and interrupted.items() <= steps().items()
+    assert len(hub.repos["lab/tiny"].branches) == 3
+
+
+def test_a_milestones_card_has_the_settings_of_its_own_steps(hub, tiny):
+    train(tiny("run", "checkpoint.milestones=[2]", "run.stop_after_step=4"))
+    train(config := tiny("run", "checkpoint.milestones=[2]", "optimizer.lr=0.007"))
+    pretrain("export", config.run.dir, "--push=lab/tiny")
+    cards = {name: files["README.md"].decode() for name, files in hub.repos["lab/tiny"].branches.items()}
+    assert "lr: 0.003" in cards["step-00000002"] and "lr: 0.007" in cards["main"]
+
+
+def test_no_file_of_an_earlier_model_stays_and_the_owners_files_do(hub, run):
+    pretrain("export", run.run.dir, "--push=lab/tiny")
+    files = hub.repos["lab/tiny"].branches["main"]
+    expected = {*files, "LICENSE", "eval_config.json"}
+    stale = "adapter_config.json", "chat_template.jinja", "model-00001-of-00002.safetensors", "tokenizer.model"
+    files |= dict.fromkeys((*stale, "LICENSE", "eval_config.json"), b"{}")
+    pretrain("export", run.run.dir, "--push=lab/tiny")
+    assert files.keys() == expected
+
+
+@pytest.mark.parametrize(("kind", "options"), [("lora", []), ("lora", ["--merge"]), ("plain", [])])
+def test_no_local_path_is_published(hub, copy_of, tmp_path, monkeypatch, kind, options):
+    folder = copy_of(kind)
+    monkeypatch.chdir("/")
+    pretrain("export", folder, "--push=lab/tiny", *options)
+    files = hub.repos["lab/tiny"].branches["main"]
+    assert [name for name, content in files.items() if tmp_path.parent.name.encode() in content] == []
+    (tmp_path / "download").mkdir()
+    for name, content in files.items():
+        (tmp_path / "download" / name).write_bytes(content)
+    assert pretrain("verify", tmp_path / "download").endswith("is intact\n")
+
+
+def test_a_damaged_milestone_is_not_pushed(hub, run, tmp_path):
+    folder = shutil.copytree(run.run.dir, tmp_path / "run")
+    with (folder / "exports/chck_100/model.safetensors").open("r+b") as file:
+        file.seek(-4, 2)
+        file.write(b"oops")
+    status, _, err = call(["export", folder, "--push=lab/tiny"])
+    assert (status, "does not match its checksum" in err, hub.repos["lab/tiny"].branches) == (1, True, {"main": {}})
