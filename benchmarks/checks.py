@@ -1,6 +1,7 @@
 """What the checks cost at a start and in a step: python benchmarks/checks.py EARLIER_CHECKOUT CORPUS.txt
 
-This checkout and an earlier one take turns at the demo, and at a compiled ZeRO-2 run of its model on the corpus.
+This checkout and an earlier one take turns at the demo, at a compiled ZeRO-2 run of its model on the corpus, and at
+two layers of SmolLM2 with its tokenizer.
 A start lasts from the command until training begins. The first is from an empty cache, and the second is a resume.
 """
 
@@ -48,7 +49,7 @@ def main() -> None:
     parser.add_argument("earlier", type=Path)
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--turns", type=int, default=6)
-    parser.add_argument("--race", choices=("demo", "zero2"), help="only this one")
+    parser.add_argument("--race", choices=("demo", "zero2", "smol"), help="only this one")
     options = parser.parse_args()
     ours, earlier = Path(__file__).resolve().parents[1], options.earlier.resolve()
     zero = [
@@ -57,7 +58,8 @@ def main() -> None:
         "model.compile=true",
         "--nproc=2",
     ]
-    races = {"demo": [], "zero2": zero}
+    smol = ["model={config: HuggingFaceTB/SmolLM2-135M, overrides: {num_hidden_layers: 2}, compile: false}", zero[0]]
+    races = {"demo": [], "zero2": zero, "smol": [*smol, "tokenizer={}", "train.global_batch_size=2", "eval.prompts=[]"]}
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir() / "benchmarks/checks")  # Compilation is no part of a start.
     for race in [options.race] if options.race else races:
         times: dict[Path, list[list[float]]] = {ours: [], earlier: []}

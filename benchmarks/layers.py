@@ -40,9 +40,7 @@ def extra_steps(folder: Path, arguments: list[str]) -> float:
 def late_step_ratio(run: Path) -> float:
     """The time to find and read step 100 million's batch, over that of step 1's. Both have the same shape."""
     config = load_config("demo", [STAGES, "train.duration=200M"])
-    loader = CorpusLoader(
-        config, open_corpora(config, config.data, AutoTokenizer.from_pretrained(run / "model"), True), {}
-    )
+    loader = CorpusLoader(config, open_corpora(config, config.data, AutoTokenizer.from_pretrained(run / "model"), True))
 
     def seconds(step: int) -> float:
         start = time.perf_counter()

@@ -23,6 +23,9 @@ class Callback:
     A subclass that defines `state_dict()` and `load_state_dict(state)` has its state in each checkpoint.
     """
 
+    takes_rank0_state = False
+    """Whether all ranks may get rank 0's state, if the ranks had different ones and the layout has changed."""
+
     def on_start(self, run: "Run") -> None:
         """Before this job's first step, once any checkpoint has been loaded."""
 
@@ -37,6 +40,13 @@ class Callback:
 
     def on_end(self, run: "Run") -> None:
         """After the run has finished or stopped, and all is written."""
+
+
+HOOKS = tuple(name for name in vars(Callback) if name.startswith("on_"))
+
+
+def defines(callback: Callback, hook: str) -> bool:
+    return getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
 
 
 class Stop(NamedTuple):
@@ -119,7 +129,7 @@ class Run:
     @property
     def first_unlogged_step(self) -> int:
         """After a checkpoint is loaded, the first step whose row of metrics is written anew. Step 0 may have one."""
-        return self.step + 1 if self.checkpoint else 0
+        return self.step + (not self.state.unfinished) if self.checkpoint else 0
 
     @property
     def folder(self) -> RunFolder:

@@ -16,8 +16,6 @@ class Profiling(Callback):
         self._profiler: torch.profiler.profile | None = None
 
     def on_start(self, run: Run) -> None:
-        if (last := max(run.config.log.profile, default=0)) > run.total_steps:
-            log.warning("log.profile has step %d, but the run ends at step %d", last, run.total_steps)
         self._start(run)
 
     def _start(self, run: Run) -> None:

@@ -14,9 +14,15 @@ class Stability(Callback):
     """It counts the steps that the engine skipped because their gradient was not finite."""
 
     def on_step(self, run: Run) -> None:
-        state, norm = run.state, run.metrics.get("train/grad_norm")
-        if norm is None:
-            return
+        if (norm := run.metrics.get("train/grad_norm")) is not None:
+            self._count(run, norm)
+        own_steps = run.step - run.state.branch[0]
+        if run.at_end and (not run.state.updates or run.state.nonfinite_streak >= own_steps):
+            cause = "were skipped" if norm is None else f"had no finite gradient: {_cause(run)}"
+            raise DivergenceError(f"No step has changed the weights, since all {own_steps:,} of them {cause}.")
+
+    def _count(self, run: Run, norm: float) -> None:
+        state = run.state
         if math.isfinite(norm):
             state.nonfinite_streak = 0
             return

@@ -54,13 +54,19 @@ class Tasks(Callback):
 class _Ranks:
     def __init__(self, engine: Engine, scorer: Any) -> None:
         self._engine, self._world, self._scorer = engine, engine.world, scorer
+        self._is_answering = False
         methods = "loglikelihood", "loglikelihood_rolling", "generate_until"
         self._methods = {name: getattr(scorer, name) for name in methods}
 
     def lead(self, harness: Harness) -> dict[str, float]:
         for name in self._methods:
             setattr(self._scorer, name, partial(self._ask_all, name))
-        scores = harness.score(self._scorer, bootstrap_iters=_BOOTSTRAP_SAMPLES)
+        try:
+            scores = harness.score(self._scorer, bootstrap_iters=_BOOTSTRAP_SAMPLES)
+        except Exception as error:
+            if not self._is_answering:  # A failure in an answer has reached the other ranks already.
+                self._world.run_on_rank0(partial(_raise, error))
+            raise
         self._world.run_on_rank0(lambda: None)  # This ends the other ranks' loop in `serve`.
         return self._world.run_on_rank0(lambda: scores)
 
@@ -80,8 +86,14 @@ class _Ranks:
 
         (method, arguments), dims = requests, self._engine.config.dims
         own = [Instance(method, {}, each, 0) for each in arguments[dims.rank // dims.tensor :: dims.gradient_ranks]]
-        with self._in_step():
-            answers = self._methods[method](own) if own else []
+
+        def work() -> list[Any]:
+            with self._in_step():
+                return self._methods[method](own) if own else []
+
+        self._is_answering = True
+        answers = self._world.run_on_all(work)
+        self._is_answering = False
         return self._world.gather_to_rank0(answers)
 
     @contextmanager
@@ -95,8 +107,14 @@ class _Ranks:
         def announce(*_: object) -> None:
             world.all_reduce_max(1)
 
-        with engine.model.register_forward_pre_hook(announce, prepend=True):
-            yield
-        idle = MicroBatch.unlabelled(torch.zeros(1, 2, dtype=torch.long, device=world.device))
-        while world.all_reduce_max(0):
-            ModelCall.of(engine.model)(idle)
+        try:
+            with engine.model.register_forward_pre_hook(announce, prepend=True):
+                yield
+        finally:
+            idle = MicroBatch.unlabelled(torch.zeros(1, 2, dtype=torch.long, device=world.device))
+            while world.all_reduce_max(0):
+                ModelCall.of(engine.model)(idle)
+
+
+def _raise(error: Exception) -> None:
+    raise error

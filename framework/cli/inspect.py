@@ -40,10 +40,10 @@ def inspect(arguments: ConfigArguments = None, *, step: Step, as_json: AsJson = 
     if any(each.train.global_batch_size * each.data.seq_len > limits.TOKENS_A_RANK for each in config.by_stage()):
         raise UserError(f"A step has more tokens than the limit of {limits.TOKENS_A_RANK:,} that one process may hold")
     tokenizer = build_tokenizer(config, resume_point.model_folder)
-    prepare_contexts(config.data, config.contexts, tokenizer)
+    prepare_contexts(config.data, config.contexts, tokenizer, known=resume_point.known_sources)
     isolated = choose_isolation(config.data, resume_point.state.isolated)
     corpora = open_corpora(config, config.data, tokenizer, isolated)
-    loader = CorpusLoader(config, corpora, PinnedStarts.of(resume_point, config).steps)
+    loader = CorpusLoader(config, corpora, PinnedStarts.of(resume_point, config).past)
     loader.seek(resume_point.state.progress.step, resume_point.state.data)
     if step > (total := loader.schedule.total_steps):
         log.warning("The run ends at step %d. This is what a longer one would train on.", total)

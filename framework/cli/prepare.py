@@ -18,11 +18,14 @@ def prepare(arguments: ConfigArguments = None, shard: Job = "0/1") -> None:
         raise UserError(f"--shard is '{shard}': write I/N with I from 0 to N - 1, such as 0/8")
     config = config_from(arguments)
 
+    from framework.checkpoint.compatibility import check_weights
     from framework.checkpoint.resume_point import find_and_pin
     from framework.data.prepare import pipeline
     from framework.model.tokenizer import build_tokenizer
 
     resume_point = find_and_pin(config)
     config = resume_point.as_begun(config)
+    check_weights(config.data, resume_point)
     tokenizer = build_tokenizer(config, resume_point.model_folder)
-    pipeline.prepare_contexts(config.data, config.contexts, tokenizer, (int(match[1]), int(match[2])), verify=True)
+    job, known = (int(match[1]), int(match[2])), resume_point.known_sources
+    pipeline.prepare_contexts(config.data, config.contexts, tokenizer, job, verify=True, known=known)

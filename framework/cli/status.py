@@ -28,7 +28,7 @@ def status(path: RunDir, as_json: AsJson = False) -> None:
     keys = ("step", "total_steps", "loss", "seconds_left", "hosts")
     result = asdict(current) | {key: stored.get(key) for key in keys}
     _, row = folder.metrics.last(lambda row: "train/loss" in row)
-    if row:  # status.json lags by some seconds.
+    if row and (row["step"] >= (result["step"] or 0) or result["loss"] is None):  # status.json lags by some seconds.
         result |= {"step": max(row["step"], result["step"] or 0), "loss": row["train/loss"]}
     result["checkpoint"] = next(map(str, reversed(checkpoints_in(folder.checkpoints))), None)
     if as_json:

@@ -66,6 +66,7 @@ def submit(
     preparation = training.preparation(tuple(prepare_directive or ())) if prepare else None
     requests = jobs.job_requests(config, scheduler, training.doctor_job() if doctor else training, preparation)
     jobs.refuse_secret_config(config, source)
+    jobs.refuse_others_files(folder, requests, jobs.config_copy(folder, source, doctor=doctor))
     if not (dry_run or doctor):
         jobs.refuse_second_job(folder)
 

@@ -7,11 +7,13 @@ import typer
 from framework.cli.output import say
 from framework.storage.remote import locate
 
-RunDir = Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run's folder or mirror, or one checkpoint.")]
+RunDir = Annotated[
+    str, typer.Argument(metavar="RUN_DIR", help="A run's folder or mirror, or one checkpoint or export.")
+]
 
 
 def verify(path: RunDir) -> None:
-    """Check a run's checkpoints and tokens. Nothing is changed."""
+    """Check a run's checkpoints, exports and tokens. Nothing is changed."""
     from framework.checkpoint.verify import verify_run
 
     verify_run(locate(path), say)

@@ -13,7 +13,9 @@ from typing import Any
 
 from framework.callbacks.base import Callback, Run
 from framework.callbacks.model_guard import ModelGuard
+from framework.callbacks.user import UserCallback
 from framework.checkpoint.manifest import Checkpoint
+from framework.checkpoint.parent import grown_tables
 from framework.checkpoint.resume_point import newest_intact
 from framework.checkpoint.user_state import UserState
 from framework.config import Config
@@ -104,10 +106,13 @@ def _recompute(record: StepRecord, config: Config, world: World, resources: Exit
     point, step = record.resume_point, record.step
     prepared = prepare_job(config, world, point, UserInputs(), after=step - 1)
     engine = resources.enter_context(open_engine(world, prepared.spec.engine))
-    spec, data, run, _ = assemble(prepared, engine, resources, will_load=bool(record.earlier or record.parent))
+    grown = grown_tables(record.parent, prepared.spec.builder.meta_model) if record.parent else set()
+    spec, data, run, _ = assemble(
+        prepared, engine, resources, will_load=bool(record.earlier or record.parent) and not grown
+    )
     assert isinstance(data.loader, CorpusLoader)
-    callbacks: list[Callback] = [*prepared.extensions.callbacks, ModelGuard(engine.model)]
-    checkpoint = _load_start(record, run, engine, user_state_of(callbacks, engine))
+    checkpoint = _load_start(record, run, engine, user_state_of(prepared.extensions.callbacks, engine), grown)
+    callbacks = [*(UserCallback(each, engine) for each in prepared.extensions.callbacks), ModelGuard(engine.model)]
     run.state.skips, changes = list(record.skips), record.changes_after(run.step)
     data.loader.seek(point.state.progress.step, point.state.data)
     last = min(max([step, *(row["step"] for row in record.rows)]), data.total_steps)
@@ -141,7 +146,9 @@ def _take_steps(run: Run, train_step: TrainStep, callbacks: Sequence[Callback], 
             log.info("Step %d/%d: loss %.4f", run.step, last, loss)
 
 
-def _load_start(record: StepRecord, run: Run, engine: Engine, user_state: UserState) -> Location | None:
+def _load_start(
+    record: StepRecord, run: Run, engine: Engine, user_state: UserState, grown: set[str]
+) -> Location | None:
     """Load the newest intact checkpoint before the step, or else put the run where it began."""
 
     def load(path: Path) -> Checkpoint:
@@ -151,7 +158,9 @@ def _load_start(record: StepRecord, run: Run, engine: Engine, user_state: UserSt
     if not record.earlier:
         log.info("The run has no checkpoint before step %d, so the replay starts where the run did", record.step)
         if record.parent:
-            load_checkpoint(record.parent, run, engine, user_state, weights_only=run.config.run.init_weights_only)
+            load_checkpoint(
+                record.parent, run, engine, user_state, weights_only=run.config.run.init_weights_only, grown=grown
+            )
             begin_branch(run)
         return None
     checkpoint, corrupt = newest_intact(record.earlier, load)

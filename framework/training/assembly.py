@@ -51,7 +51,7 @@ def assemble(prepared: Prepared, engine: Engine, resources: ExitStack, *, will_l
     _check_working_weights(engine, trial)
     with engine.inference():
         loss = find_training_loss(engine.module, trial, config.model, spec.builder.meta_model, extensions.loss)
-        isolated = isolates(spec, partial(obstacle_to_isolation, loss, trial))
+        isolated = isolates(spec, partial(obstacle_to_isolation, loss.call, trial))
         check_split_rows(engine.module, loss, trial, world)
     if isolated != data.isolated:
         data = DataPlan.open(spec, world, data.sources, isolated)
@@ -74,6 +74,7 @@ def assemble(prepared: Prepared, engine: Engine, resources: ExitStack, *, will_l
         stage_micro_batches=stage_micro_batches,
         total_steps=data.total_steps,
         stage_starts=data.schedule.starts,
+        rates=list(zip(data.schedule.timeline.starts, data.schedule.timeline.rates, strict=True)),
         inherited_starts=spec.pinned.inherited,
     )
     run = Run(config, engine.model, spec.tokenizer, data.total_steps, world, state, engine.weights)

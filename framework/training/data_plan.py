@@ -38,12 +38,15 @@ class DataPlan:
     """Whether most rows end in padding."""
     token_files: dict[str, str]
     """A hash of all of the large token files of each source that has some, by the source's identity."""
+    held_out: dict[str, str]
+    """A hash of each separate validation source."""
     cache_entries: list[Path]
 
     @classmethod
     def prepare(cls, spec: RunSpec, world: World, isolated: bool) -> Self:
         if sources := _sources_in_use(spec):
-            world.run_on_rank0(lambda: prepare_contexts(sources, spec.config.contexts, spec.tokenizer))
+            known = spec.resume_point.known_sources
+            world.run_on_rank0(lambda: prepare_contexts(sources, spec.config.contexts, spec.tokenizer, known=known))
         return cls.open(spec, world, sources, isolated)
 
     @classmethod
@@ -57,11 +60,11 @@ class DataPlan:
             corpora = world.run_rank0_first(lambda: open_corpora(config, sources, spec.tokenizer, isolated))
             validation = {seq_len: dict(corpus.validation) for seq_len, corpus in corpora.items()}
         if items is None:
-            loader = CorpusLoader(config, corpora, spec.pinned.steps, dims)
+            loader = CorpusLoader(config, corpora, spec.pinned.past, dims)
             token_files = world.run_on_rank0(corpora[config.data.seq_len].token_file_hashes)
         else:
             kind = MapDatasetLoader if items.indexable else IterableDatasetLoader
-            loader = kind(items, config, lambda rates_of: BatchSchedule.of(config, rates_of, spec.pinned.steps, dims))
+            loader = kind(items, config, lambda rates_of: BatchSchedule.of(config, rates_of, spec.pinned.past, dims))
         if spec.inputs.eval_data is not None:
             held_out = items_of(spec.inputs.eval_data, "eval_data", spec.builder, config)
             rows = ValidationRows(held_out, config.eval.max_rows(loader.width))
@@ -69,7 +72,8 @@ class DataPlan:
         padded = items is not None or has_padded_rows(config.data, isolated)
         _check_units(config, loader.schedule.timeline)
         cached = [path for corpus in corpora.values() for path in corpus.cache_entries]
-        return cls(sources, isolated, loader, validation, padded, token_files, cached)
+        hashes = corpora[config.data.seq_len].validation_identity if corpora else {}
+        return cls(sources, isolated, loader, validation, padded, token_files, hashes, cached)
 
     @property
     def schedule(self) -> BatchSchedule:
@@ -86,10 +90,10 @@ class DataPlan:
 
     def identity(self) -> dict[str, dict[str, str]]:
         """What a checkpoint records of the data, for a resume to compare."""
-        return {"corpus": self.loader.identity, "token files": self.token_files}
+        return {"corpus": self.loader.identity, "token files": self.token_files, "validation": self.held_out}
 
 
-def isolates(spec: RunSpec, probe: Callable[[bool], str | None] | None = None) -> bool:
+def isolates(spec: RunSpec, probe: Callable[[], str | None] | None = None) -> bool:
     """A user's own dataset is never packed."""
     return spec.train_items is None and choose_isolation(spec.config.data, spec.resume_point.state.isolated, probe)
 

@@ -1,12 +1,12 @@
 """The user's code that a config names, apart from the model: a loss, an optimizer, callbacks and tasks."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, cast
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from framework import user_code
 from framework.callbacks.base import Callback
@@ -14,15 +14,13 @@ from framework.checkpoint.user_state import Stateful, UserState
 from framework.config import Config
 from framework.distributed.world import World
 from framework.engine import Engine
-from framework.errors import UserError, suggest
+from framework.errors import UserError
 from framework.model.harness import Harness
 from framework.model.loss.user_loss import UserLoss
 from framework.optim.user_optimizer import OptimizerFactory, UserOptimizer
 from framework.optim.user_probe import find_factory, probe_optimizer
 from framework.seeds import seed_everything
 from framework.training.spec import RunSpec
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,8 @@ class Extensions:
             callbacks.append(made := make())
             if not isinstance(made, Callback):
                 raise UserError(f"callbacks.{index}.factory returned {type(made).__name__}, not a framework.Callback")
-        return cls(loss, factory, callbacks, world.run_on_all(lambda: load_tasks(config) if world.is_rank0 else None))
+        harness = world.run_on_all(lambda: load_tasks(config, spec.builder.meta_model) if world.is_rank0 else None)
+        return cls(loss, factory, callbacks, harness)
 
 
 def callback_factories(config: Config) -> list[Callable[[], Any]]:
@@ -56,16 +55,12 @@ def callback_factories(config: Config) -> list[Callable[[], Any]]:
     ]
 
 
-def load_tasks(config: Config) -> Harness | None:
-    return Harness(config.eval.tasks, "eval.tasks") if config.eval.tasks else None
-
-
-def warn_of_unknown_hooks(callbacks: Sequence[Callback]) -> None:
-    hooks = {name for name in dir(Callback) if name.startswith("on_")}
-    for kind in map(type, callbacks):
-        for name in dir(kind):
-            if name.startswith("on_") and name not in hooks and callable(getattr(kind, name)):
-                log.warning("%s.%s is not a hook, and is never called. %s", kind.__name__, name, suggest(name, hooks))
+def load_tasks(config: Config, meta_model: nn.Module) -> Harness | None:
+    if not config.eval.tasks:
+        return None
+    harness = Harness(config.eval.tasks, "eval.tasks")
+    harness.check_generation(min(config.contexts), can_generate=isinstance(meta_model, PreTrainedModel))
+    return harness
 
 
 def user_state_of(callbacks: Sequence[Callback], engine: Engine) -> UserState:
@@ -81,7 +76,7 @@ def user_state_of(callbacks: Sequence[Callback], engine: Engine) -> UserState:
             seen[name := kind.__name__] += 1
             owners[name if seen[name] == 1 else f"{name}#{seen[name]}"] = cast(Stateful, callback)
         elif any(has_own):
-            log.warning("%s needs both state_dict and load_state_dict, so its state is not saved", kind.__name__)
+            raise UserError(f"{kind.__name__} needs both state_dict and load_state_dict, or its state would be lost")
     if isinstance(engine.optimizer, UserOptimizer):
         owners["optimizer.factory"] = _OptimizerState(engine.optimizer, engine)
     return UserState(owners, engine)

@@ -34,7 +34,7 @@ class UserInputs:
         It is None if the user brings token ids and names no tokenizer. `saved` is as for `build_tokenizer`.
         """
         if self.tokenizer is not None:
-            return complete_tokenizer(self.tokenizer, config)
+            return complete_tokenizer(self.tokenizer, config, saved)
         if config.tokenizer.pretrained or config.tokenizer.train:
             return build_tokenizer(config, saved)
         name, brings_ids = getattr(self.model, "name_or_path", None), self.train_data is not None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
-from framework.checkpoint.retention import clear_drafts
+from framework.checkpoint.retention import clear_drafts, recover_folder
 from framework.cluster import lease
 from framework.cluster.stop_cause import StopCause
 from framework.config import Config, dump_config
@@ -24,7 +24,7 @@ from framework.logs import log_to_console, log_to_file
 from framework.storage import hub
 from framework.storage.files import entries, exists, fenced
 from framework.storage.retry import io_failure
-from framework.storage.run_folder import RunFolder
+from framework.storage.run_folder import RunFolder, make_writable
 from framework.training.out_of_memory import is_out_of_memory, out_of_memory
 from framework.user_code import importing_once
 
@@ -51,6 +51,8 @@ class Job:
     def begin(self) -> None:
         """Start the log file and mark the run as running. Until this is called, nothing in the folder has changed."""
         name = "train.log" if self.world.is_rank0 else f"logs/rank-{self.world.rank:05d}.log"
+        if folder := self.config.log.dir:
+            self.world.run_on_rank0(lambda: make_writable(folder, "log.dir"))
         self._logs.enter_context(log_to_file(self.config.log_dir / name))
         self.has_begun = True
         log.info(self.world.describe())
@@ -93,7 +95,8 @@ def open_job(config: Config, accelerator: Any) -> Iterator[Job]:
             if job.has_begun and world.is_rank0:
                 cause = StopCause.DIVERGENCE if isinstance(error, DivergenceError) else None
                 with suppress(OSError, RunError):  # The disk may be what failed. The error itself is raised below.
-                    job.folder.update_status(state="failed", cause=cause, reason=str(failure or first_line(error)))
+                    if job.folder.read_status().get("state") != "stopped":  # Nothing may requeue a stopped run.
+                        job.folder.record_failure(cause, str(failure or first_line(error)))
             if failure in (None, error):
                 raise
             raise failure from error
@@ -115,11 +118,11 @@ def _check_same_config(config: Config, world: World) -> None:
 
 
 def _take_folder(folder: RunFolder, held: ExitStack) -> str:
-    if not (exists(folder.status_file) or exists(folder.checkpoints)):
-        for path in filter(exists, (folder.model, folder.config, folder.metrics.path)):
-            raise UserError(f"run.dir: a run would replace {path}, which no run has made. Choose another folder.")
+    folder.refuse_others_files()
     folder.create()
-    return held.enter_context(lease.hold(folder.lease))
+    token = held.enter_context(lease.hold(folder.lease))
+    recover_folder(folder)
+    return token
 
 
 def _check_shared(folder: RunFolder, token: str, world: World) -> None:

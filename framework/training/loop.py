@@ -1,13 +1,17 @@
 """The training loop: a step, the callbacks, and then any evaluation, save or stop that was requested."""
 
 import logging
-from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
-from framework.callbacks.base import Callback, Requests, Run
+from framework.callbacks.base import Requests, Run
 from framework.callbacks.stability import is_spike
+from framework.cluster.stop_cause import StopCause
+from framework.errors import Failure
 from framework.training.checkpointer import Checkpointer
 from framework.training.data_plan import DataPlan
+from framework.training.hooks import Hooks
 from framework.training.job import Job
 from framework.training.metrics import Metrics
 from framework.training.resume import roll_back
@@ -24,15 +28,16 @@ class Loop:
     train_step: TrainStep
     checkpointer: Checkpointer
     metrics: Metrics
-    callbacks: Sequence[Callback]
+    hooks: Hooks
 
     def train(self) -> None:
         run, timing = self.run, self.job.watchdog.timing
         with timing("Starting"), self.train_step.paused():
             self.metrics.start()
             self.checkpointer.start()
-            self._call("on_start")
+            self.hooks.call("on_start")
             self.checkpointer.check_user_state()
+            self.hooks.take_up_unfinished()
             self._serve_requests()
         first = run.step + 1
         while not (run.at_end or run.stopped):
@@ -42,24 +47,19 @@ class Loop:
                     self._roll_back()
                     continue
                 self.metrics.add_step()
-                self.checkpointer.request_save_if_due()
-                with self.train_step.stragglers.counting():
-                    self._call("on_step")
+                saves = self.checkpointer.request_save_if_due() or run.step == run.config.run.stop_after_step
+                self.hooks.call("on_step", saves=saves, timing=self.train_step.stragglers.counting)
                 self._serve_requests()
         with timing("Finishing"):
             self._finish()
-            self._call("on_end")
-
-    def _call(self, hook: str) -> None:
-        for callback in self.callbacks:
-            getattr(callback, hook)(self.run)
+            self.hooks.call("on_end")
 
     def _serve_requests(self) -> None:
         run = self.run
         requests = self._gather_requests()
         if requests.evaluate:
             with self.job.watchdog.timing("Evaluating"), self.train_step.paused():
-                self._call("on_evaluate")
+                self.hooks.call("on_evaluate", saves=requests.save or bool(requests.stop))
                 self.metrics.add_evaluation()
                 later = self._gather_requests()
             requests = Requests(requests.save or later.save, stop=requests.stop or later.stop)
@@ -89,7 +89,7 @@ class Loop:
     def _finish_save(self) -> None:
         if self.checkpointer.finish_save():
             with self.job.watchdog.timing("Saving"):
-                self._call("on_save")
+                self.hooks.call("on_save")
                 self.checkpointer.rotate()
 
     def _roll_back(self) -> None:
@@ -110,8 +110,21 @@ class Loop:
         else:
             self.checkpointer.export_final()
             log.info("Finished at step %d. The model is in %s", run.step, folder.final)
-        is_mirrored = self.checkpointer.finish_mirroring()  # A job that is killed during this must be requeued.
-        state = "stopped" if run.stopped else "finished"
-        run.world.run_on_rank0(lambda: folder.update_status(state=state, cause=cause, reason=reason, step=run.step))
-        if is_mirrored:
+        ending: dict[str, Any] = {
+            "state": "stopped" if run.stopped else "finished",
+            "cause": cause,
+            "reason": reason,
+            "step": run.step,
+        }
+        if run.stopped and run.state.since_row.targets:  # The step has no row of its own.
+            ending["loss"] = run.state.since_row.report("")["loss"]
+
+        def record_ending() -> None:
+            run.world.run_on_rank0(lambda: folder.update_status(**ending))
+
+        if cause in (StopCause.STOP_FILE, StopCause.CALLBACK):  # A requeued job would train on.
+            record_ending()
+        self.checkpointer.finish_mirroring()  # A job that fails or is killed during this must be requeued.
+        record_ending()
+        with suppress(Failure):  # Only the status has yet to go up.
             self.checkpointer.finish_mirroring()

@@ -31,10 +31,10 @@ class Metrics:
     ) -> None:
         self._run, self._trackers, self._loader, self._peak = run, trackers, loader, peak_tokens_per_second
         self._stragglers = stragglers
-        self._resumed_at = run.step if run.checkpoint else None
+        self._resumed_at = run.step if run.checkpoint and not run.state.unfinished else None
         self._work: Counter[str] = Counter()
         """Steps, tokens and seconds in this job since the last row."""
-        self._due = False
+        self.is_row_due = False
         self._status_written = -math.inf
 
     def start(self) -> None:
@@ -59,19 +59,19 @@ class Metrics:
         self._work.update(steps=1, tokens=state.progress.tokens - run.before.tokens)
         self._resumed_at = None
         has_layers = any(name.startswith("layers/") for name in run.metrics)
-        self._due = run.at_end or has_layers or run.crossed(run.config.log.every)
+        self.is_row_due = run.at_end or has_layers or run.crossed(run.config.log.every)
 
     def add_evaluation(self) -> None:
-        self._due = self._run.step != self._resumed_at  # An earlier job has written that step's row.
+        self.is_row_due = self._run.step != self._resumed_at  # An earlier job has written that step's row.
 
     def write_row(self) -> None:
         """Write this step's row, if it gets one."""
-        if not self._due:
+        if not self.is_row_due:
             return
         run = self._run
         row = {name: value if math.isfinite(value) else None for name, value in self._row(run).items()}
         run.state.start_row()
-        self._due = False
+        self.is_row_due = False
         self._work.clear()
         if run.world.is_rank0:
             run.folder.metrics.append(row)

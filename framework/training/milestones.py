@@ -22,13 +22,16 @@ def milestones_of(config: CheckpointConfig) -> tuple[Span, ...]:
     return BABYLM if config.milestones == "babylm" else tuple(config.milestones or ())
 
 
+def unreached_milestones(config: CheckpointConfig, timeline: Timeline, total: int) -> list[Span]:
+    return [span for span in milestones_of(config) if timeline.steps(_least(span), "checkpoint.milestones") > total]
+
+
 def log_unreached_milestones(config: CheckpointConfig, timeline: Timeline, total: int) -> None:
-    """Say which milestones a run of `total` steps will not reach. BabyLM's list is longer than most runs."""
-    spans, key = milestones_of(config), "checkpoint.milestones"
-    missed = [span for span in spans if timeline.steps(_least(span), key) > total]
+    """BabyLM's list is longer than most runs, and a branch may be shorter than the parent whose list it has."""
+    spans, key, missed = milestones_of(config), "checkpoint.milestones", unreached_milestones(config, timeline, total)
     if config.milestones != "babylm":
         for span in missed:
-            log.warning("%s: the run ends before %s", key, span)
+            log.info("%s: the run ends before %s", key, span)
         return
     if reached := [export_name(span) for span in spans if span not in missed]:
         log.info("BabyLM milestones: %d, up to %s", len(reached), reached[-1])

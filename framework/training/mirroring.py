@@ -10,11 +10,11 @@ from dataclasses import replace
 from itertools import count
 
 from framework.checkpoint.manifest import checkpoints_in
-from framework.checkpoint.mirror import ForeignMirrorError, Mirror, first_undone, newest_state
+from framework.checkpoint.mirror import ForeignMirrorError, Mirror, first_undone, newest_history
 from framework.checkpoint.resume_point import ResumePoint
 from framework.checkpoint.retention import delete_after
 from framework.checkpoint.upload import MirrorUpdater, Transfer
-from framework.errors import Failure, RunError
+from framework.errors import Failure, OutageError, RunError
 from framework.storage.remote import Location
 from framework.storage.retry import cause_of, retry, retry_seconds
 from framework.threads import in_background
@@ -33,7 +33,7 @@ class Mirroring:
         """This is a collective call. If the job resumes from the mirror, it fetches the run's history."""
         self.mirror, self._world, self._nodes = Mirror(job.config), job.world, len(set(job.world.hosts))
         self._uploaders = job.world.for_thread("mirror") if self._nodes > 1 else None
-        self.updater = MirrorUpdater(self.mirror, job.lease_id, self._send)
+        self.updater = MirrorUpdater(self.mirror, job.lease_id, point.parent_record(job.config), self._send)
         self._changed = threading.Condition()
         self._newest: Location | None = None
         self._requests = self._served = 0
@@ -49,7 +49,7 @@ class Mirroring:
         if point.is_mirrored or not local:
             retry(self.updater.claim, f"write to {self.mirror.url}")
         if point.is_mirrored:
-            if (undone := first_undone(newest_state(local), point.state)) < math.inf:
+            if (undone := first_undone(newest_history(local), point.state.history)) < math.inf:
                 delete_after(self.mirror.folder, int(min(undone, point.state.progress.step)) - 1)
             self.mirror.restore_history()
 
@@ -59,25 +59,28 @@ class Mirroring:
             self._newest, self._requests = newest, self._requests + 1
             self._changed.notify_all()
 
-    def catch_up(self, newest: Location, *, in_a_hurry: bool = False) -> bool:
-        """Wait for the mirror, and say whether it is up to date. This is a collective call.
+    def catch_up(self, newest: Location, *, in_a_hurry: bool = False) -> None:
+        """Wait until the mirror is up to date, or else fail. This is a collective call.
 
         A job that is `in_a_hurry` leaves out the older checkpoints that rotation would soon delete.
         """
 
-        def wait_for_mirror() -> bool:
+        def wait_for_mirror() -> None:
             self._in_a_hurry = in_a_hurry
             self.request(newest)
-            if cause := self._wait():
-                log.warning(f"{self.mirror.url} is not up to date, so keep {self.mirror.folder.path}: {cause}")
-            return not cause
+            behind = f"{self.mirror.url} is not up to date, so keep {self.mirror.folder.path}"
+            if isinstance(error := self._wait(), ForeignMirrorError):
+                raise ForeignMirrorError(f"{behind}: {error}")
+            if error:
+                raise OutageError(f"{behind}: {cause_of(error)}. The same command uploads what is missing.")
+            if damage := self.updater.damage(newest):
+                raise RunError(f"{behind}: {damage}. Restore or remove that, and give the same command again.")
 
-        return self._world.run_on_rank0(wait_for_mirror)
+        self._world.run_on_rank0(wait_for_mirror)
 
-    def _wait(self) -> str | None:
+    def _wait(self) -> Exception | None:
         """It returns why it gave up. An upload may take any time, as long as the mirror answers a request beside it."""
         began = answered = time.monotonic()
-        later = "The next start of this run uploads what is missing, even if the run has finished."
 
         def is_over() -> bool:
             failed_at, error = self._failure or (-math.inf, None)
@@ -92,12 +95,9 @@ class Mirroring:
                 log.info("Waiting for the upload to %s", self.mirror.url)
             with suppress(Failure):  # The upload meets the same error.
                 if (outage := self.mirror.outage()) and time.monotonic() - answered > retry_seconds():
-                    return f"it does not answer ({outage}). {later}"
+                    return OutageError(f"it does not answer ({outage})")
                 answered = answered if outage else time.monotonic()
-        if self._served == self._requests or not self._failure:
-            return None
-        error = self._failure[1]
-        return f"{cause_of(error)}." + ("" if isinstance(error, ForeignMirrorError) else f" {later}")
+        return self._failure[1] if self._failure and self._served != self._requests else None
 
     def close(self) -> None:
         with self._changed:
@@ -120,7 +120,7 @@ class Mirroring:
             assert newest is not None
             try:
                 self.updater.update(newest)
-                while not (has_news() or self._in_a_hurry) and self.updater.backfill(newest):
+                while not has_news() and self.updater.backfill(newest, only_protected=self._in_a_hurry):
                     pass
                 failure, pause = None, math.inf
             except Exception as error:  # noqa: BLE001 - No fault of the mirror may end the training.
@@ -157,6 +157,6 @@ class Mirroring:
                 sent.append(name)
                 if self._is_closing:
                     raise RunError("the job is ending")
-        except Exception as error:  # noqa: BLE001 - It goes to rank 0, and a library's own kind may not pickle.
+        except Exception as error:  # noqa: BLE001 - It goes to rank 0, and a library's own kind cannot be sent.
             return sent, error if isinstance(error, Failure | FileNotFoundError) else RunError(cause_of(error))
         return sent, None

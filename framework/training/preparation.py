@@ -18,9 +18,11 @@ from framework.errors import Failure, UserError
 from framework.model.tokenizer import load_tokenizer
 from framework.storage import hub
 from framework.training.data_plan import DataPlan, isolates
+from framework.training.export_check import check_exports
 from framework.training.extensions import Extensions
 from framework.training.inputs import UserInputs
 from framework.training.spec import RunSpec
+from framework.training.start_checks import check_settings, check_steps
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +54,7 @@ def prepare_job(
     def spec_of(config: Config) -> tuple[RunSpec, list[Cause]]:
         in_turns = partial(load_in_turns, world)
         spec = RunSpec.of(config, point, Hardware.of_job(world), get_tokenizer, inputs, world.rank, in_turns, after)
-        return spec, identity_causes(point, spec.config, spec.identity(), spec.builder.meta_model)
+        return spec, identity_causes(point, spec.config, spec.identity(), spec.builder.meta_model, spec.tokenizer)
 
     if causes := config_causes(point, config):
         with suppress(Failure):  # Another mistake must not hide these.
@@ -63,12 +65,18 @@ def prepare_job(
         causes += world.run_on_rank0(lambda: _quick_corpus_causes(point, config))
     refuse(point, config, causes)
     spec.encoded_prompts()
+    if is_job := after is None:
+        check_settings(spec.config, point, spec.builder)
+    if is_job and not (point.is_own and point.checkpoint and not point.checkpoint.is_imported):
+        world.run_on_rank0(lambda: check_exports(spec.config, spec.builder, spec.tokenizer))
     if config.eval.tasks and spec.tokenizer is None:
         raise UserError("eval.tasks needs a tokenizer. Pass one, or set tokenizer.pretrained.")
     extensions = Extensions.load(spec, world)
     # The data is opened with the checkpoint's isolation, to be compared. `assemble` reopens it if that changes.
     data = DataPlan.prepare(spec, world, isolates(spec) if point.state.isolated is None else point.state.isolated)
     refuse(point, config, data_causes(point, spec.config, data.identity(), data.schedule))
+    if is_job:
+        world.run_on_rank0(lambda: check_steps(spec.config, point, data.schedule))
     return Prepared(spec, data, extensions)
 
 
@@ -96,4 +104,4 @@ def _quick_corpus_causes(point: ResumePoint, config: Config) -> list[Cause]:
     except Failure as error:
         log.warning("The corpus cannot be compared with the checkpoint's: %s", error)
         return []
-    return corpus_causes(point.checkpoint, corpus.identity)
+    return corpus_causes(point.checkpoint, data, corpus.identity)

@@ -15,6 +15,7 @@ from framework.callbacks.progress_bar import ProgressBar
 from framework.callbacks.stability import Stability
 from framework.callbacks.stopping import Stopping
 from framework.callbacks.tasks import Tasks
+from framework.callbacks.user import UserCallback, refuse_idle_methods
 from framework.engine import open_engine
 from framework.engine.devices import peak_flops
 from framework.model.loss.model_with_loss import LossConfig
@@ -23,7 +24,8 @@ from framework.trackers.group import Trackers
 from framework.training.assembly import assemble
 from framework.training.checkpointer import Checkpointer
 from framework.training.data_plan import DataPlan
-from framework.training.extensions import user_state_of, warn_of_unknown_hooks
+from framework.training.extensions import user_state_of
+from framework.training.hooks import Hooks
 from framework.training.job import Job
 from framework.training.layer_metrics import logging_layers
 from framework.training.loop import Loop
@@ -43,14 +45,15 @@ log = logging.getLogger(__name__)
 def build_loop(job: Job, prepared: Prepared, given: Sequence[Callback]) -> Loop:
     """The callbacks of the config come before those that are `given` in Python."""
     spec, world, enter = prepared.spec, job.world, job.resources.enter_context
-    warn_of_unknown_hooks(callbacks := [*prepared.extensions.callbacks, *given])
+    for callback in (callbacks := [*prepared.extensions.callbacks, *given]):
+        refuse_idle_methods(callback)
     mirroring = enter(closing(Mirroring(job, spec.resume_point))) if spec.config.checkpoint.mirror else None
     engine = enter(open_engine(world, spec.engine, spec.inputs.accelerator))
     trackers = enter(Trackers(spec.config))  # They need the engine's Accelerator.
     world.run_on_rank0(lambda: trackers.connect(resuming=spec.resume_point.is_own))
     log.info(spec.builder.summary())
     with job.watchdog.timing("Building the model"):
-        will_load = spec.resume_point.checkpoint is not None
+        will_load = spec.resume_point.checkpoint is not None and not spec.grown
         spec, data, run, speedups = assemble(prepared, engine, job.resources, will_load=will_load)
     _log_engine(spec)
     user_state = user_state_of(callbacks, engine)
@@ -74,12 +77,13 @@ def build_loop(job: Job, prepared: Prepared, given: Sequence[Callback]) -> Loop:
         Samples(engine, spec.encoded_prompts(), trackers, data.schedule),
         enter(closing(ProgressBar(world.is_rank0))),
         Profiling(),
-        *([*callbacks, ModelGuard(engine.model)] if callbacks else []),
+        *(UserCallback(callback, engine) for callback in callbacks),
+        *([ModelGuard(engine.model)] if callbacks else []),
         enter(Stopping(job.folder.stop_file, job.started)),
     ]
     train_step = TrainStep(run, spec, engine, data, partial(logging_layers, run, engine, timeline), job.started)
     metrics = Metrics(run, trackers, data.loader, train_step.stragglers, peak_tokens_per_second)
-    return Loop(job, run, data, train_step, checkpointer, metrics, in_order)
+    return Loop(job, run, data, train_step, checkpointer, metrics, Hooks(run, in_order, checkpointer, metrics))
 
 
 def _log_engine(spec: RunSpec) -> None:

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import torch
 
+from framework.checkpoint.parent import grown_tables
 from framework.checkpoint.resume_point import ResumePoint
 from framework.checkpoint.stage_starts import PinnedStarts
 from framework.config import Config
@@ -105,9 +106,10 @@ class RunSpec:
             cost, saved = cost_at(own.data.seq_len), _saved_micro_batch(resume_point, index, own)
             try:
                 with _naming_stage(index):
-                    return StageSpec(
-                        own, cost, EngineConfig.choose(own, hardware, dims, cost, saved, inputs.accelerator)
+                    engine = EngineConfig.choose(
+                        own, hardware, dims, cost, saved, inputs.accelerator, resume_point.precision
                     )
+                    return StageSpec(own, cost, engine)
             except UserError as error:
                 if index >= first:
                     raise
@@ -160,6 +162,12 @@ class RunSpec:
     def engine(self) -> EngineConfig:
         """Only the micro-batch, the accumulation and the memory differ in later stages."""
         return self.stage(self.first_stage).engine
+
+    @property
+    def grown(self) -> set[str]:
+        """The parameters that have rows for tokens which the parent lacks."""
+        parent = None if self.resume_point.is_own else self.resume_point.checkpoint
+        return grown_tables(parent, self.builder.meta_model) if parent else set()
 
     def micro_batches(self) -> tuple[int | None, dict[str, int]]:
         """`State.micro_batch` and `State.stage_micro_batches`, for the next job to keep."""

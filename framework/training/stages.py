@@ -34,6 +34,8 @@ class Stages:
                 self._forget_compiled()
             self._of_engine = index
         self._change_model(index)
+        if step - 1 in self._events or step - 1 == self._run.state.window_start:  # A new level of the loss is no spike.
+            self._run.state.recent_losses.clear()
         if changes := self._events.get(step - 1):
             log.info("A stage begins with step %d: %s", step, changes)
             self._run.record("stage", step=step, changes=changes)
@@ -65,7 +67,7 @@ class Stages:
 def _events(schedule: BatchSchedule) -> dict[int, str]:
     """What changes after each step at which something does."""
     config, changes = schedule.stages[0], dict[int, list[str]]()
-    for stage, start in zip(config.train.stages, schedule.timeline.starts[1:], strict=True):
+    for stage, start in zip(config.train.stages, schedule.timeline.stage_starts[1:], strict=True):
         settings = stage.model_dump(mode="json", exclude={"start", "overrides"}, exclude_none=True) | stage.overrides
         changes.setdefault(start, []).extend(f"{key} {value}" for key, value in settings.items())
     for mixture in config.data.stages:
@@ -78,11 +80,11 @@ def log_stages(spec: RunSpec, loader: BatchLoader) -> None:
     schedule, steps = loader.schedule, loader.schedule.total_steps
     timeline, planned = schedule.timeline, schedule.timeline.planned(steps)
     total = f"{planned.tokens:,} tokens" + (f", {planned.epochs:,.2f} epochs" if planned.epochs else "")
-    each = "" if spec.config.train.stages else f" of {timeline.rates[0].tokens:,.0f} tokens"
+    each = "" if len(timeline.rates) > 1 or spec.config.train.stages else f" of {timeline.rates[0].tokens:,.0f} tokens"
     log.info(f"Training for {counted(steps, 'step')}{each}: {total}")
-    for index, (start, length) in enumerate(zip(timeline.starts, timeline.lengths(steps), strict=True)):
+    for index, (start, length) in enumerate(zip(timeline.stage_starts, timeline.stage_lengths(steps), strict=True)):
         if start >= steps:
-            log.warning("train.stages.%d would follow step %d, but the run ends at step %d", index - 1, start, steps)
+            log.info("train.stages.%d would follow step %d, but the run ends at step %d", index - 1, start, steps)
         elif length and spec.config.train.stages and index >= spec.first_stage:
             stage = spec.stage(index)
             shape = f"{stage.config.train.global_batch_size:,} x {stage.cost.seq_len:,} tokens"

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,16 @@ from typing import Any
 from torch import nn
 
 from framework.callbacks.base import Callback
-from framework.checkpoint.compatibility import deliberate_changes
-from framework.checkpoint.export import provenance_of
+from framework.checkpoint.legacy import refuse_if_scrambled
+from framework.checkpoint.provenance import CorruptExportError, provenance_of, verify_export
+from framework.checkpoint.reader import restore_weights
 from framework.config import Config
 from framework.config.loading import parse_config
 from framework.data.store import usage
 from framework.data.store.catalog import cache_root
 from framework.engine.fsdp_options import with_launchers_layout
-from framework.errors import UserError
+from framework.errors import Failure, RunError, UserError
+from framework.model.building.placement import Placement
 from framework.model.structure import has_fp32_weights
 from framework.training.inputs import UserInputs
 from framework.training.job import Job, open_job
@@ -25,6 +27,7 @@ from framework.training.mirroring import Mirroring
 from framework.training.preparation import agree_on_resume_point, prepare_job
 from framework.training.setup import build_loop
 from framework.training.spec import RunSpec
+from framework.training.start_checks import refuse_idle_changes
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +80,12 @@ class Trainer:
             if final_step is None:
                 job.begin()
             spec, data, _ = prepared = prepare_job(self.config, job.world, resume_point, self._inputs)
+            state = resume_point.state
+            if (
+                max(final_step or 0, state.progress.step if resume_point.is_own and not state.unfinished else 0)
+                >= data.total_steps
+            ):
+                job.world.run_on_rank0(lambda: refuse_idle_changes(spec.config, resume_point))
             if final_step is not None:  # The folder of a finished run is left alone, unless the config extends it.
                 if final_step >= data.total_steps:
                     return _already_finished(job, spec, final_step)
@@ -107,20 +116,36 @@ def _guard_token_cache(job: Job, paths: list[Path] | None = None) -> AbstractCon
 
 
 def _already_finished(job: Job, spec: RunSpec, step: int) -> Outcome:
+    """Status 0 says that the model is intact, here and in the mirror."""
     folder, point = job.folder, spec.resume_point
+    checkpoint = point.checkpoint if point.is_own else None
+    if checkpoint and checkpoint.step == step:
+        refuse_if_scrambled(checkpoint, spec.config)
+    try:
+        job.world.run_on_rank0(lambda: verify_export(folder.final))
+    except CorruptExportError as error:
+        raise RunError(f"{error}. Move it away, and the same command exports it again from the checkpoint.") from None
     log.info("%s has finished already, at step %d. The model is in %s", folder.path, step, folder.final)
-    if point.is_own and (changes := deliberate_changes(point, spec.config)):
-        log.warning("These changes are not applied. To train with them, choose another run.dir: %s", "; ".join(changes))
     if spec.inputs.model is not None:
-        log.warning("The model that you passed is left as it is. Load the trained one from that folder.")
+        if not checkpoint or checkpoint.step != step:
+            raise UserError(
+                f"{folder.path} has no checkpoint to load into the model that you passed. Load {folder.final}."
+            )
+        restore_weights(model := spec.builder.build(Placement()), checkpoint)
+        spec.builder.stages.apply(model, checkpoint.manifest.get("stage", {}).get("index", 0))
 
     def mark_finished() -> None:
         """The job that exported the model may have been killed before it could say so."""
         if folder.read_status().get("state") != "finished":
             folder.update_status(state="finished", cause=None, reason=None, step=step, total_steps=step)
 
-    job.world.run_on_rank0(mark_finished)
-    if spec.config.checkpoint.mirror and point.checkpoint and point.is_own:
+    if spec.config.checkpoint.mirror and checkpoint:
         with closing(Mirroring(job, point)) as mirroring:
-            mirroring.catch_up(point.checkpoint.path)
+            mirroring.catch_up(checkpoint.path)
+            job.world.run_on_rank0(mark_finished)
+            with suppress(Failure):  # Only the status has yet to go up.
+                mirroring.catch_up(checkpoint.path)
+    elif spec.config.checkpoint.mirror:
+        raise UserError(f"{folder.path} has no checkpoint left, and cannot be mirrored. Set checkpoint.mirror=null.")
+    job.world.run_on_rank0(mark_finished)
     return Outcome(step, folder.final, None)

@@ -13,6 +13,7 @@ from framework.distributed.spawn import spawn
 from framework.errors import RunError
 from framework.logs import counted
 from framework.planning.preflight import check
+from framework.storage.remote import remote_path
 from framework.tuning.trials import Trial, TrialResult
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class Local:
     _stopped: bool = False
 
     def __call__(self, trials: Sequence[Trial], create: Callable[[], None] = lambda: None) -> None:
+        _make_mirrors_folder(trials)
         waiting = [trial for trial in trials if _is_ours(TrialResult.of(trial))]
         for trial in [] if self._stopped else waiting:
             with suppress(RunError):  # A trial whose files are damaged fails in its turn, and says so then.
@@ -65,6 +67,13 @@ class Local:
         return not result.is_active
 
 
+def _make_mirrors_folder(trials: Sequence[Trial]) -> None:
+    """The trials' mirrors lie in the config's, whose own parent must exist."""
+    for mirror in filter(None, (trial.config.checkpoint.mirror for trial in trials[:1])):
+        if (path := remote_path(mirror, "checkpoint.mirror").local) and path.parent.parent.is_dir():
+            path.parent.mkdir(exist_ok=True)
+
+
 def _is_ours(result: TrialResult) -> bool:
     """Whether it is left to train, and no scheduler has it."""
     return not (result.is_over or (result.is_active and result.job))
@@ -77,6 +86,7 @@ class Submitting:
 
     def __call__(self, trials: Sequence[Trial], create: Callable[[], None] = lambda: None) -> None:
         create()
+        _make_mirrors_folder(trials)
         for result in map(TrialResult.of, trials):
             if not (result.is_over or result.is_active):
                 self.submit(result.trial.arguments)

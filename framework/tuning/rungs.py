@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 from framework import limits
 from framework.checkpoint.manifest import checkpoints_in, name_of, step_of
-from framework.config import Config
+from framework.config import Config, load_config
 from framework.config.values import Span
 from framework.errors import UserError
 from framework.logs import counted
@@ -47,8 +48,11 @@ class Rung:
         return max(step for step in kept if step <= last) if saved[-1] >= last else None
 
     def trial(self) -> Trial:
-        overrides = ["schedule.name=wsd", f"train.duration={self.steps}"]
+        config = self.base.load()
+        overrides = ["schedule.name=wsd", *_ending_at(self.steps, config)]
         if step := self.branch_step():
+            if kept := config.checkpoint.keep_steps:  # The earlier ones are the trunk's.
+                overrides.append(as_override("checkpoint.keep_steps", [at for at in kept if step < at <= self.steps]))
             overrides.append(as_override("run.init_from", str(self.trunk.folder.checkpoints / name_of(step))))
         return self.base.trial(f"width-{self.width}_tokens-per-parameter-{self.tokens_per_parameter:g}", overrides)
 
@@ -84,10 +88,11 @@ class LadderPlan:
         return list({rung.width: rung.trunk for rung in self.rungs if rung.last_constant_step}.values())
 
     def refuse_changes(self) -> None:
-        for trunk in self.trunks:
-            trunk.refuse_changes("train.duration")
-        for rung in self.rungs:
-            rung.trial().refuse_changes("run.init_from")
+        """What a run has ended before does not count, so a longer trunk may have more stages and skips."""
+        for trial in (*self.trunks, *(rung.trial() for rung in self.rungs)):
+            if stored := trial.stored_config():
+                steps = int(stored.train.duration.amount) if trial in self.trunks else None
+                trial.refuse_changes("run.init_from", as_compared=partial(_cut, steps))
 
 
 def _check(config: Config) -> None:
@@ -101,8 +106,40 @@ def _check(config: Config) -> None:
         raise UserError("A ladder's runs share a trunk, so data.stages cannot start in %. Give the starts in tokens.")
 
 
+def _timeline_of(config: Config) -> Timeline:
+    return Timeline((StepRates(config.train.global_batch_size * config.data.seq_len, None, None),))
+
+
+def _ending_at(steps: int, config: Config) -> list[str]:
+    """The overrides for a run of this length. They leave out what the config asks of later steps."""
+
+    def step_of_span(span: Span) -> int:
+        return _timeline_of(config).steps(span, "") if span.unit in ("steps", "tokens") else 0
+
+    saving, tree = config.checkpoint, config.model_dump(mode="json")
+    milestones = () if saving.milestones == "babylm" else saving.milestones or ()
+    last_steps = {
+        "data.stages": [step_of_span(stage.start) + 1 for stage in config.data.stages],
+        "train.skip_steps": [first for first, _ in config.train.skip_steps],
+        "checkpoint.milestones": list(map(step_of_span, milestones)),
+        "checkpoint.keep_steps": saving.keep_steps,
+        "log.profile": config.log.profile,
+    }
+    overrides = [f"train.duration={steps}"]
+    for key, lasts in last_steps.items():
+        if max(lasts, default=0) > steps:
+            items = zip(tree[key.partition(".")[0]][key.partition(".")[2]], lasts, strict=True)
+            overrides.append(as_override(key, [item for item, last in items if last <= steps]))
+    return overrides
+
+
+def _cut(steps: int | None, config: Config) -> Config:
+    """The config without what it asks of the steps after these, or else after its own last."""
+    return load_config(config.model_dump(mode="json"), _ending_at(steps or int(config.train.duration.amount), config))
+
+
 def _rungs_of(base: BaseConfig, config: Config, width: int, parameters: int, budgets: Sequence[float]) -> list[Rung]:
-    timeline = Timeline((StepRates(config.train.global_batch_size * config.data.seq_len, None, None),))
+    timeline = _timeline_of(config)
     lengths = [timeline.steps(Span(budget * parameters, "tokens"), "--tokens-per-parameter") for budget in budgets]
     name = f"width-{width}_trunk"
     stored = base.trial(name, ()).stored_config()
@@ -119,8 +156,10 @@ def _rungs_of(base: BaseConfig, config: Config, width: int, parameters: int, bud
     )
     schedule = base.load("schedule.name=wsd").schedule
     holds = [LRSchedule.of(schedule, 1, timeline, steps, (0, 0)).hold for steps in lengths]
-    kept = sorted({*holds, *(stored or config).checkpoint.keep_steps} - {0})
-    length = max(1, *holds, stored.train.duration.amount if stored else 0)
-    constant = ["schedule.name=constant", "schedule.decay=null", f"train.duration={length}"]
+    length = int(max(1, *holds, stored.train.duration.amount if stored else 0))
+    saved = [0, *map(step_of, checkpoints_in(base.trial(name, ()).folder.checkpoints))]
+    wanted = {*holds, *config.checkpoint.keep_steps, *(stored or config).checkpoint.keep_steps} - {0}
+    kept = sorted(step for step in wanted if saved[-1] < step <= length or step in saved)
+    constant = ["schedule.name=constant", "schedule.decay=null", *_ending_at(length, config)]
     trunk = base.trial(name, [*constant, as_override("checkpoint.keep_steps", kept)])
     return [Rung(width, parameters, *each, base, trunk) for each in zip(budgets, lengths, holds, strict=True)]

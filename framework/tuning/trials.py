@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
@@ -77,9 +77,10 @@ class Trial:
         """The config with which it last trained."""
         return load_config(self.folder.config) if self.has_begun else None
 
-    def refuse_changes(self, *free_keys: str) -> None:
+    def refuse_changes(self, *free_keys: str, as_compared: Callable[[Config], Config] = lambda config: config) -> None:
         """A trial that trained with other settings cannot be compared with the rest."""
-        if (stored := self.stored_config()) and (changes := result_changes(stored, self.config, free_keys)):
+        stored = self.stored_config()
+        if stored and (changes := result_changes(as_compared(stored), as_compared(self.config), free_keys)):
             raise UserError(
                 f"{self.folder.path} trained with other settings: {'; '.join(changes)}. Undo that, or choose another "
                 "run.dir."

@@ -87,3 +87,12 @@ def test_a_task_that_cannot_be_loaded_is_refused_before_the_first_step(tiny, tmp
     (tmp_path / "task.yaml").write_text("task: broken\ndataset_path: json\ndataset_kwargs: {data_files: none.jsonl}")
     with pytest.raises(UserError, match=r"eval\.tasks: cannot load"):
         train(tiny("run", f"eval.tasks=[{tmp_path / 'task.yaml'}]"))
+
+
+@pytest.mark.parametrize("settings", [{"max_gen_toks": 24}, {"max_new_tokens": 99}, {}])
+def test_a_task_that_would_fill_the_context_is_refused_before_the_first_step(tiny, tasks, tmp_path, settings):
+    task = json.loads((file := tmp_path / "writing.yaml").read_text())
+    file.write_text(json.dumps(task | {"generation_kwargs": {"until": ["."], **settings}}))
+    with pytest.raises(UserError, match="leaves no room for its prompt"):
+        train(config := tiny("run", f"eval.tasks=[{tasks}]"))
+    assert not (config.run.dir / "metrics.jsonl").exists()

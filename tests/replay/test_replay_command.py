@@ -160,8 +160,8 @@ def test_a_step_that_was_rolled_back_is_replayed_as_it_was_first_taken(tiny):
 
 def test_a_config_that_has_changed_since_the_last_checkpoint_is_not_taken_for_bad_hardware(tiny):
     train(tiny("run", "train.duration=4"))
-    train(config := tiny("run", "checkpoint.keep=1", "train.skip_steps=[[2, 2]]"))
-    assert figures("replay", config.run.dir, "--step=2")["matches"] is True, "it was taken, and warmed up alike"
+    train(config := tiny("run", "checkpoint.keep=1"))
+    assert figures("replay", config.run.dir, "--step=2")["matches"] is True, "it warmed up alike"
     assert figures("replay", config.run.dir, "--step=6")["matches"] is None
     assert "after step 4, train.duration was 4, and is 8" in pretrain("replay", config.run.dir, "--step=6")
 

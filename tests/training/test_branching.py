@@ -88,5 +88,5 @@ def test_a_refusal_lists_every_cause_and_its_advice_works(tiny, tmp_path, first,
 
 
 def test_the_steps_to_keep_are_saved_and_outlive_the_rotation(tiny):
-    train(config := tiny("run", "checkpoint={every: 2, keep: 1, keep_steps: [3, 4, 99]}"))
+    train(config := tiny("run", "checkpoint={every: 2, keep: 1, keep_steps: [3, 4]}"))
     assert saved_steps(config) == [3, 4, 8]

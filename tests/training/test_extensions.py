@@ -210,8 +210,10 @@ def test_a_callbacks_state_returns_as_it_was_saved_to_each_rank(tiny):
         assert saved.pop(7) == loaded.pop(7) == ("seven", None)
         torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
     assert_same_run(tiny("run"), whole)
-    assert train(config := tiny("own"), callbacks=[lab_code.Tally()])[-1]["tally/count"] == 8
-    assert "differed among 2 ranks. All now get that of rank 0" in log_of(config)
+    with pytest.raises(UserError, match="differed among the 2 ranks of another layout"):
+        train(tiny("own"), callbacks=[tally := lab_code.Tally()])
+    tally.takes_rank0_state = True
+    assert train(tiny("own"), callbacks=[tally])[-1]["tally/count"] == 8
 
 
 def test_a_rollback_takes_a_callback_back_too(tiny):

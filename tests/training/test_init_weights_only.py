@@ -46,11 +46,13 @@ def test_a_tokenizer_of_the_same_size_with_other_ids_is_refused(tiny, tmp_path, 
         train(tiny(*start, f"tokenizer.pretrained={changed}"))
 
 
-def test_a_tokenizer_that_is_named_in_place_of_the_parents_gets_a_warning(tiny, tmp_path, parent):
+def test_a_tokenizer_that_is_named_in_place_of_the_parents_must_be_asked_for(tiny, tmp_path, parent):
     small_tokenizer().save_pretrained(tmp_path / "tokenizer")
     named = f"tokenizer.pretrained={tmp_path / 'tokenizer'}", "model.config.vocab_size=280", "train.duration=1"
-    train(config := tiny("child", *named, f"run.init_from={parent}", "run.init_weights_only=true"))
-    assert "The tokenizer is not that of" in log_of(config)
+    child = *named, f"run.init_from={parent}", "run.init_weights_only=true"
+    with pytest.raises(UserError, match="would stand for other tokens"):
+        train(tiny("child", *child))
+    assert train(tiny("child", *child, "tokenizer.replace=true"))[-1]["step"] == 1
 
 
 @pytest.mark.parametrize(("change", "repeats"), [("run.seed=0", True), ("run.seed=1", False), ("other text", False)])

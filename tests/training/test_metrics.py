@@ -9,8 +9,7 @@ import pytest
 import torch
 from runs import At, log_of, train, write_corpus
 
-from framework import Callback, Trainer
-from framework.errors import UserError
+from framework import Callback, Trainer, UserError
 
 
 def test_a_row_holds_the_mean_since_the_last_and_totals_since_the_start(tiny):
@@ -70,14 +69,13 @@ def test_running_out_of_memory_says_what_to_change(tiny, overrides, remedy):
     assert "Out of memory" in log_of(config)
 
 
-def test_a_misspelt_hook_and_a_profile_past_the_end_are_pointed_out(tiny):
+def test_a_misspelt_hook_is_refused(tiny):
     class Misspelt(Callback):
         def on_step_end(self, run):
             raise AssertionError
 
-    train(config := tiny("run", "train.duration=1", "log.profile=[200]"), callbacks=[Misspelt()])
-    assert "Misspelt.on_step_end is not a hook, and is never called. Did you mean 'on_step'?" in log_of(config)
-    assert "log.profile has step 200" in log_of(config)
+    with pytest.raises(UserError, match=r"Misspelt.on_step_end is not a hook.* Did you mean 'on_step'\?"):
+        train(tiny("run", "train.duration=1"), callbacks=[Misspelt()])
 
 
 def test_a_callback_that_logs_text_is_told_the_key(tiny):

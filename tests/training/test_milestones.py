@@ -10,8 +10,7 @@ from bases import exports_of, load_strictly
 from ranks import Ranks
 from runs import log_of, saved_steps, train, weights
 
-from framework import Trainer
-from framework.errors import UserError
+from framework import Trainer, UserError
 from framework.training.milestones import BABYLM, export_name
 
 # A step is 144 tokens, so the second crosses two of these.
@@ -50,8 +49,10 @@ def test_each_exists_exactly_once_after_a_kill_at_the_crossing(tiny, function, c
 
         original, left = pkgutil.resolve_name(function), iter(range(calls))
 
-        def deadly(*arguments):
-            return original(*arguments) if next(left, None) is not None else os.kill(os.getpid(), signal.SIGKILL)
+        def deadly(*arguments, **named):
+            return (
+                original(*arguments, **named) if next(left, None) is not None else os.kill(os.getpid(), signal.SIGKILL)
+            )
 
         with patch(function, deadly):
             Trainer(config).train()
@@ -78,12 +79,12 @@ def test_word_milestones_follow_the_words_of_the_source(tiny, tmp_path):
         "data.validation=null",
         "train={duration: 2 epochs, global_batch_size: 35}",
     ]
-    config = tiny("run", *settings, "checkpoint.milestones=[500 words, 1K words, 2K words, 2100 words]")
-    rows = train(config)
+    with pytest.raises(UserError, match="has 2100 words, but the run ends at step 10"):
+        train(tiny("run", *settings, "checkpoint.milestones=[2K words, 2100 words]"))
+    rows = train(config := tiny("run", *settings, "checkpoint.milestones=[500 words, 1K words, 2K words]"))
     assert rows[-1]["train/words"] == pytest.approx(1990, abs=2)
     first_past = {words: next(row["step"] for row in rows if row["train/words"] >= words) for words in (500, 1000)}
     assert steps_of(config) == {"chck_500": first_past[500], "chck_1K": first_past[1000], "chck_2K": rows[-1]["step"]}
-    assert log_of(config).count("the run ends before") == log_of(config).count("ends before 2100 words") == 1
 
 
 def test_the_babylm_names_are_those_of_both_tracks():

@@ -160,9 +160,10 @@ def test_a_finished_run_says_so_and_changes_nothing(tiny, caplog):
     before = snapshot(config.run.dir)
     with caplog.at_level(logging.INFO):
         train(config)
-    assert "has finished already, at step 8" in caplog.text and "are not applied" not in caplog.text
-    train(tiny("run", "optimizer.lr=1e-4"))
-    assert "choose another run.dir: optimizer.lr was 0.003, and is 0.0001" in caplog.text
+    assert "has finished already, at step 8" in caplog.text
+    for change in ("optimizer.lr=1e-4", "checkpoint.export_precision=bf16", "checkpoint.export_every=4"):
+        with pytest.raises(UserError, match=f"would not get these changes: {change.partition('=')[0]} was"):
+            train(tiny("run", change))
     assert snapshot(config.run.dir) == before
 
 

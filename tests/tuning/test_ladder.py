@@ -93,3 +93,11 @@ def test_a_warmup_in_percent_cannot_change_and_a_ladder_that_only_diverges_fails
 def test_a_mistake_is_refused_before_a_run_starts(ladder, started_trials, options, message):
     assert message in refusal(*ladder, "--widths=6,12", "--tokens-per-parameter=1,2", *options)
     assert not started_trials
+
+
+def test_a_short_run_of_a_ladder_leaves_out_what_the_config_asks_of_later_steps(ladder, started_trials):
+    later = "train.skip_steps=[[2, 2], [900, 901]]", "checkpoint.milestones=[800]", "train.duration=1000"
+    later += ("checkpoint.keep_steps=[9, 14]",)
+    figures(*ladder, *later, "--widths=6", "--tokens-per-parameter=1")
+    runs = figures(*ladder, *later, "--widths=6", "--tokens-per-parameter=1,2")["trials"]
+    assert [run["state"] for run in runs] == ["finished"] * 2

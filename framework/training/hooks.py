@@ -1,0 +1,107 @@
+"""Calling the callbacks' hooks, in such a way that one that fails does not cost the save that is due."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import Any
+
+from framework.callbacks.base import Callback, Run, defines
+from framework.callbacks.evaluation import Evaluation, Samples
+from framework.callbacks.tasks import Tasks
+from framework.callbacks.user import UserCallback
+from framework.checkpoint.state import UnfinishedStep
+from framework.cluster.stop_cause import StopCause
+from framework.training.checkpointer import Checkpointer
+from framework.training.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+_FALLIBLE = UserCallback, Evaluation, Samples, Tasks
+_PATIENCE_SECONDS = 20
+"""How long a rank that has failed waits for the others, which may be stuck in a collective call without it."""
+
+
+class Hooks:
+    def __init__(self, run: Run, callbacks: Sequence[Callback], checkpointer: Checkpointer, metrics: Metrics) -> None:
+        """This is a collective call."""
+        self._run, self._checkpointer, self._metrics = run, checkpointer, metrics
+        self._world = run.world.for_thread("hooks")
+        self._callbacks, seen = dict[str, Callback](), Counter[str]()
+        for callback in callbacks:
+            name = f"your {callback.name}" if isinstance(callback, UserCallback) else type(callback).__name__
+            seen[name] += 1
+            self._callbacks[f"{name} {seen[name]}"] = callback
+        fallible = {name for name, each in self._callbacks.items() if isinstance(each, _FALLIBLE)}
+        self._guarded = fallible.intersection(*self._world.all_gather(fallible))
+        """A callback that only some ranks have is not among them."""
+        self._done: dict[str, list[str]] = {}
+        """The callbacks that an earlier job has called at this step, by hook."""
+
+    def call(self, hook: str, *, saves: bool = False, timing: Callable[[], Any] = nullcontext) -> None:
+        """`saves` says, on every rank, that a save is to follow. Each callback is called within `timing()`."""
+        done = self._done.pop(hook, [])
+        for name, callback in self._callbacks.items():
+            if name not in done and defines(callback, hook):
+                work = partial(_timed, timing, getattr(callback, hook), self._run)
+                if saves and name in self._guarded:
+                    undo = callback.undoer() if isinstance(callback, UserCallback) else lambda: True
+                    self._saving_on_failure(work, partial(self._save, hook, done, undo))
+                else:
+                    work()
+                done.append(name)
+
+    def _saving_on_failure(self, work: Callable[[], None], save: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception:
+            with suppress(Exception):  # The first error is the one that explains.
+                self._world.has_failed(here=True, patience=_PATIENCE_SECONDS)
+                save()
+                self._world.run_on_all(_raise_again)
+            raise
+        if self._world.has_failed(here=False, patience=_PATIENCE_SECONDS):
+            save()
+            self._world.run_on_all(lambda: None)
+
+    def _save(self, hook: str, done: list[str], undo: Callable[[], bool]) -> None:
+        run, world = self._run, self._world
+        if not all(world.all_gather(undo())):
+            log.info("Step %d is not saved, since the hook had changed weights or its state's tensors", run.step)
+            return
+        metrics = {name: value if math.isfinite(value) else None for name, value in run.metrics.items()}
+        evaluates = hook == "on_evaluate" or any(world.all_gather(run.requests.evaluate))
+        stop = run.requests.stop or run.stopped
+        reason = world.first_of(stop.reason if stop and stop.cause == StopCause.CALLBACK else None)
+        run.state.unfinished = UnfinishedStep(
+            hook, done, evaluates, reason, run.before, metrics, run.targets, self._metrics.is_row_due
+        )
+        self._checkpointer.save_unfinished()
+
+    def take_up_unfinished(self) -> None:
+        """Go on with a step at the callback that failed in an earlier job. Its evaluation and its save follow."""
+        run = self._run
+        if not (step := run.state.unfinished):
+            return
+        log.info("Step %d was saved although %s had failed, which is called again", run.step, step.hook)
+        run.state.unfinished, run.before, run.targets = None, step.before, step.targets
+        run.metrics = {name: math.nan if value is None else value for name, value in step.metrics.items()}
+        self._done, self._metrics.is_row_due = {step.hook: step.done}, step.gets_row
+        self._checkpointer.request_save_if_due()
+        if step.evaluates:
+            run.request_evaluate()
+        if step.stop is not None:
+            run.request_stop(step.stop)
+        if step.hook == "on_step":
+            self.call("on_step", saves=True)
+
+
+def _timed(timing: Callable[[], Any], hook: Callable[[Run], None], run: Run) -> None:
+    with timing():
+        hook(run)
+
+
+def _raise_again() -> None:
+    raise
