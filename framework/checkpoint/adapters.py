@@ -64,7 +64,7 @@ def write_merged(folder: Path, weights: ExportWeights, shard_bytes: int, *, trus
             for name in trained_in_full.keys() if reader is weights.readers[0] else ():
                 model.get_parameter(name).copy_(trained_in_full[name])
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-        adapted = peft.PeftModel.from_pretrained(model, folder)
+        adapted = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
         if (embedding, head) != (model.get_input_embeddings(), model.get_output_embeddings()):
             # An adapter on one of a tied pair must not be folded into the other.
             head.weight, model.config.get_text_config().tie_word_embeddings = copy.deepcopy(head.weight), False

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from framework.errors import Failure
+from framework.storage.run_folder import RunFolder
 
 _TYPE = "\0type"
 """The key that marks a value for which JSON has no type."""
@@ -23,6 +24,7 @@ _BUILT_IN: dict[str, Any] = {
     "dict": dict,
     "bytes": base64.b64decode,
     "path": Path,
+    "run folder": RunFolder,
     "array": np.array,
     "missing file": FileNotFoundError,
 }
@@ -58,6 +60,8 @@ def _as_json(value: Any) -> Any:
             return marked("bytes", base64.b64encode(value).decode())
         case Path():
             return marked("path", str(value))
+        case RunFolder():
+            return marked("run folder", value.path)
         case np.ndarray():
             return marked("array", value.tolist(), value.dtype.str)
         case np.generic():

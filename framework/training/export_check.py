@@ -126,7 +126,7 @@ def _reloaded(scratch: Path, model: Any, config: Config) -> nn.Module:
     base = AutoModelForCausalLM.from_pretrained(model.name_or_path, trust_remote_code=trust)
     if (rows := model.config.get_text_config().vocab_size) != VOCABULARY:
         base.resize_token_embeddings(rows, mean_resizing=False)
-    return peft.PeftModel.from_pretrained(base, folder)
+    return peft.PeftModel.from_pretrained(base, folder, torch_device="cpu")
 
 
 class _InMemory:

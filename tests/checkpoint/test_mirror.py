@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import threading
 from dataclasses import replace
@@ -50,7 +51,13 @@ def mirrored(tiny, s3):
 
 
 def complete_steps(s3):
-    return sorted(int(name[17:25]) for name in s3.names(f"{s3.url}/run") if name.endswith("/manifest.json"))
+    found = (re.fullmatch(r"checkpoints/step-(\d+)/manifest.json", name) for name in s3.names(f"{s3.url}/run"))
+    return sorted(int(each[1]) for each in found if each)
+
+
+def go_back_to_the_old_disk(tmp_path):
+    shutil.rmtree(tmp_path / "run")
+    (tmp_path / "old").rename(tmp_path / "run")
 
 
 def stop_and_lose_the_disk(mirrored, step, *overrides, ranks=1):
@@ -271,10 +278,11 @@ def test_an_old_disk_resumes_from_the_newer_mirror_and_never_sets_it_back(mirror
     before = s3.objects(f"{s3.url}/run")
     s3.fault = lambda request: 503
     comes_back = At(3, lambda run: setattr(s3, "fault", lambda request: None))
-    train(old := mirrored("run.stop_after_step=4", name="old"), callbacks=[comes_back])
-    assert "it is left as it is until this job has passed" in log_of(old)
+    go_back_to_the_old_disk(tmp_path)
+    with pytest.raises(RunError, match="it is left as it is until this job has passed"):
+        train(mirrored("run.stop_after_step=4"), callbacks=[comes_back])
     assert s3.objects(f"{s3.url}/run") | {"mirror.json": b""} == before | {"mirror.json": b""}
-    train(old := mirrored(name="old"))
+    train(old := mirrored())
     assert "Resuming from step 8" in log_of(old)
     assert_same_run(old, reference)
 
@@ -474,7 +482,8 @@ def test_what_a_rollback_undoes_never_stays_in_the_mirror_or_returns_from_an_old
     s3.fault = slow_link
     train(mirrored(*settings, "run.stop_after_step=9"), callbacks=[At(7, copy_the_disk), spike_after(7)])
     assert s3.objects(f"{s3.url}/run")[name] == (expected.run.dir / name).read_bytes()
-    train(old := mirrored(*settings, name="old"))
+    go_back_to_the_old_disk(tmp_path)
+    train(old := mirrored(*settings))
     assert s3.objects(f"{s3.url}/run")[name] == (expected.run.dir / name).read_bytes()
     assert complete_steps(s3) == [0, 3, 6, 9, 12]
     assert_same_run(old, expected)

@@ -66,7 +66,7 @@ def test_tokenizing_and_saving_may_take_longer_than_a_step_may(tiny):
 
     def work():
         prepare = data_plan.prepare_contexts
-        data_plan.prepare_contexts = lambda *arguments: (time.sleep(15), prepare(*arguments))[1]
+        data_plan.prepare_contexts = lambda *given, **named: (time.sleep(15), prepare(*given, **named))[1]
         return last_step(config, SlowAfterSaving())
 
     assert on_ranks(2, work) == [8, 8]
