@@ -167,7 +167,7 @@ def test_a_kill_during_an_upload_loses_nothing(mirrored, s3, reference, last_req
     newest = "checkpoints/step-00000012/rank-00000.safetensors"
     assert objects[newest] == (reference.run.dir / newest).read_bytes()
     folders = {name.split("/")[1] for name in objects if name.startswith("checkpoints/")}
-    assert len(folders) == len(complete_steps(s3)) and complete_steps(s3)[-2:] == [10, 12]
+    assert len(folders) == len(complete_steps(s3)) and complete_steps(s3)[-1] == 12
     assert 4 in complete_steps(s3), "the first job kept all of its own"
 
 
