@@ -20,6 +20,7 @@ from framework.checkpoint.tensors import write_tensors
 from framework.errors import UserError
 from framework.model.structure import block_of, blocks_of
 from framework.storage.files import exists, read_bytes, rename
+from framework.storage.retry import retry_loading
 
 SHARD_BYTES = 5 * 10**9
 _AVERAGED_BYTES = 2**29
@@ -55,7 +56,8 @@ class ExportWeights:
 
     def carried(self) -> dict[str, Tensor]:
         """The source's tensors that did not train, as views of their file."""
-        return load_file(self._description / CARRIED) if exists(self._description / CARRIED) else {}
+        file = self._description / CARRIED
+        return retry_loading(lambda: load_file(file), str(file)) if exists(file) else {}
 
     def _dtype_of(self, name: str, model: nn.Module | None) -> torch.dtype:
         """A weight stays in fp32 if its source or its family has it so, as with a router's bias."""
