@@ -54,7 +54,8 @@ COMMANDS = {
     "resume and finish": ["run", "run.json"],
     "export": ["export", "run", "--out", "exported"],
 }
-_CHANGING = re.compile(r"(?<=\.)[0-9a-f]{8}(?=\.tmp)")
+_CHANGING = re.compile(r"(?<=\.)[0-9a-f]{8}(?=\.tmp)|(?:(?<=/readers/)|(?<=/readers/\.))[0-9a-f]{32}")
+"""The random parts of names: of a temporary file, and of the record of a cache's reader."""
 
 
 def write_inputs(folder: Path, scenario: str) -> None:
@@ -165,7 +166,8 @@ def try_scenario(scenario: str, options: argparse.Namespace, scratch: Path) -> C
         restore()
         status, output, calls = command(folder, arguments)
         assert status == 0, output
-        expected, counts = contents(folder), Counter(_CHANGING.sub("????????", call) for call in calls)
+        expected = contents(folder)
+        counts = Counter(_CHANGING.sub(lambda name: "?" * len(name[0]), call) for call in calls)
         points = [(call, nth) for call, count in sorted(counts.items()) for nth in range(1, count + 1)]
         points = [point for point in points if re.search(options.only, point[0])][job::jobs]
         for point in rng.sample(points, min(options.sample, len(points))) if options.sample else points:
