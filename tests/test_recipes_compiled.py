@@ -43,6 +43,8 @@ def shrunk(recipe, folder):
         overrides.append(f"model.pretrained={save_base(folder / 'base', BASES[recipe], **heads)}")
     else:
         overrides += [f"model.config.{key}={size}" for key, size in SIZES.items() if key in config.model.config]
+    if config.schedule.decay:
+        overrides.append("schedule.decay=4")
     if config.tokenizer.pretrained:
         small_tokenizer().save_pretrained(folder / "tokenizer")
         overrides.append(f"tokenizer.pretrained={folder / 'tokenizer'}")
