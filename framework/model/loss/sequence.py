@@ -14,7 +14,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.distributed._functional_collectives import all_to_all_single_autograd
+from torch.distributed._functional_collectives import all_to_all_single
 from transformers import masking_utils
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -44,7 +44,7 @@ def sequence_parallel(model: Any, context: ForwardContext, group: ProcessGroup) 
 def _exchange(values: Tensor, group: ProcessGroup, ranks: int, *, split: int, join: int) -> Tensor:
     """Send each rank its part along one dimension, and join what comes back along another."""
     parts = values.unflatten(split, (ranks, -1)).movedim(split, 0).contiguous()
-    return all_to_all_single_autograd(parts, None, None, group).movedim(0, join).flatten(join, join + 1)
+    return all_to_all_single(parts, None, None, group).movedim(0, join).flatten(join, join + 1)
 
 
 def _attend_by_heads(
