@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from framework.storage.files import cache_dir
+from framework.system.files import cache_dir
 
 STEPS, WARM_STEPS = 40, 5
 MEASURES = ("first start", "resume", "step")

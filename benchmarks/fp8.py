@@ -12,7 +12,7 @@ from pathlib import Path
 
 from speed import LLAMA_1B
 
-from framework.storage.run_folder import RunFolder
+from framework.system.run_folder import RunFolder
 
 STEPS, WINDOW = 200, 20
 CONFIG = {

@@ -14,7 +14,7 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from framework import load_config
-from framework.data.loaders.corpus import CorpusLoader, open_corpora
+from framework.data.loader import CorpusLoader, open_corpora
 
 ENGINES = {
     "One process": [],

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from framework import Trainer, load_config
-from framework.storage.run_folder import RunFolder
+from framework.system.run_folder import RunFolder
 
 CONTEXT = 64
 

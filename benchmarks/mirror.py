@@ -22,7 +22,7 @@ import fsspec
 import torch
 
 from framework import Callback, Run, Trainer, load_config
-from framework.storage.run_folder import RunFolder
+from framework.system.run_folder import RunFolder
 from framework.training.mirroring import Mirroring
 
 MODEL = {"model_type": "llama", "vocab_size": 8192, "hidden_size": 384, "intermediate_size": 1024}

@@ -102,7 +102,7 @@ def main() -> None:
         os.environ |= {"NULL_GPU_ALONE": "1"} | (job if arguments.gpus > 1 else {})
         environment.enter(sys.argv)
 
-    from framework.errors import Failure
+    from framework.system.errors import Failure
 
     try:
         with redirect_stdout(sys.stderr):

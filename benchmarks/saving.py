@@ -14,7 +14,7 @@ from speed import RACES
 from framework import Callback
 from framework.callbacks.base import Run
 from framework.config.loading import parse_config
-from framework.storage.run_folder import RunFolder
+from framework.system.run_folder import RunFolder
 from framework.training.inputs import UserInputs
 from framework.training.job import open_job
 from framework.training.preparation import agree_on_resume_point, prepare_job

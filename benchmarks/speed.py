@@ -201,7 +201,7 @@ def run_race(name: str, race: Race, turns: int, precision: str, folder: Path, ca
 
 
 def tabulate(name: str, race: Race, work: Work, contestants: list[Contestant]) -> Table:
-    from framework.engine.devices import DTYPES, matmul_flops, peak_flops
+    from framework.engine.hardware import DTYPES, matmul_flops, peak_flops
     from framework.model.cost import Cost
 
     on_gpu, dtype = work.device.type == "cuda", DTYPES[work.precision]

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from framework import Callback, Run, Trainer, load_config
-from framework.storage.run_folder import RunFolder
+from framework.system.run_folder import RunFolder
 
 WIDTHS = (64, 128, 256, 512)
 OPTIMIZERS = {"adamw": "optimizer={name: adamw}", "muon": "optimizer={name: muon, muon_momentum: 0.9}"}

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from framework.errors import RunError, UserError
+from framework.system.errors import RunError, UserError
 
 if TYPE_CHECKING:
     from framework.callbacks.base import Callback, Run
@@ -25,5 +25,5 @@ def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `pretrain --help` must not pay.
     if name not in _MODULES:
         raise AttributeError(f"module 'framework' has no attribute '{name}'")
-    import_module("framework.logs")  # It quiets what the libraries print as they are imported.
+    import_module("framework.system.logs")  # It quiets what the libraries print as they are imported.
     return getattr(import_module(f"framework.{_MODULES[name]}"), name)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Self
 
-from framework import limits
 from framework.config.values import Span
-from framework.errors import UserError
+from framework.system import limits
+from framework.system.errors import UserError
 
 # Sums and quotients of floats may fall just short of the integer that they equal.
 _SLACK = 1e-9

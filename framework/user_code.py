@@ -13,8 +13,8 @@ from typing import Any
 
 import xxhash
 
-from framework.errors import UserError
-from framework.redaction import WITHHELD
+from framework.system.errors import UserError
+from framework.system.redaction import WITHHELD
 
 _imported: ContextVar[dict[Path, ModuleType]] = ContextVar("imported")
 

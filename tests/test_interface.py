@@ -16,7 +16,7 @@ from framework.callbacks.base import Run
 from framework.cli import app, main
 from framework.config import Config
 from framework.config.values import Section
-from framework.storage.run_folder import RunFolder
+from framework.system.run_folder import RunFolder
 
 # The tests of ladders, imports and mirrors hold their outputs to these lines.
 ELSEWHERE = ("output of ladder", "output of an import", "output of a mirror")

@@ -168,7 +168,7 @@ def test_a_resume_reads_only_the_end_of_a_long_history(tiny):
 
 
 def test_each_limit_is_in_the_manual():
-    from framework import limits
+    from framework.system import limits
 
     page = (ROOT / "docs/limits.md").read_text()
     values = [value for name, value in vars(limits).items() if name.isupper() and isinstance(value, int)]

@@ -48,7 +48,7 @@ def _models_are_causal(*_):
 def _isolation_is_tried_on_the_host(probe, _, call, trial):
     import torch
 
-    from framework.model.parallel.miniature import VOCABULARY, try_in_miniature
+    from framework.model.miniature import VOCABULARY, try_in_miniature
 
     if not call.is_transformers:
         return probe(call, trial)

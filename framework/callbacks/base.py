@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from framework.checkpoint.state import LossMeter, State
-from framework.cluster.stop_cause import StopCause
 from framework.config import Config
 from framework.config.values import Span
 from framework.distributed.world import World
 from framework.engine.shards import WeightShards
 from framework.progress import Progress, times_reached
-from framework.storage.remote import Location
-from framework.storage.run_folder import RunFolder
+from framework.system.remote import Location
+from framework.system.run_folder import RunFolder, StopCause
 
 
 class Callback:

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 
 from framework.callbacks.base import Callback, Run
+from framework.callbacks.trackers import Trackers
 from framework.checkpoint.state import LossMeter
-from framework.data.loaders.base import ValidationSet
-from framework.data.loaders.batch_schedule import BatchSchedule
+from framework.data.loader import ValidationSet
+from framework.data.schedule import BatchSchedule
 from framework.distributed.world import World
 from framework.engine import Engine
 from framework.model.generation import generate
@@ -18,8 +19,7 @@ from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import ModelWithLoss
 from framework.model.structure import attention_of
-from framework.seeds import seed_everything
-from framework.trackers.group import Trackers
+from framework.system.seeds import seed_everything
 
 log = logging.getLogger(__name__)
 

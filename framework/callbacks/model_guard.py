@@ -3,7 +3,7 @@
 from torch import nn
 
 from framework.callbacks.base import Callback, Run
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 
 class ModelGuard(Callback):

@@ -5,8 +5,8 @@ import logging
 import torch
 
 from framework.callbacks.base import Callback, Run
-from framework.storage.files import fence
-from framework.storage.retry import cause_of
+from framework.system.files import fence
+from framework.system.retry import cause_of
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from framework.callbacks.base import Callback, Run
-from framework.logs import console
+from framework.system.logs import console
 
 
 class ProgressBar(Callback):

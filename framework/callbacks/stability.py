@@ -5,7 +5,7 @@ import math
 import statistics
 
 from framework.callbacks.base import Callback, Run
-from framework.errors import DivergenceError
+from framework.system.errors import DivergenceError
 
 log = logging.getLogger(__name__)
 

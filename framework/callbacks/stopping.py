@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from framework.callbacks.base import Callback, Run
-from framework.cluster.stop_cause import StopCause
 from framework.distributed.spawn import RANK_LAUNCHERS, STOP_SIGNALS
-from framework.storage.files import entries, exists
+from framework.system.files import entries, exists
+from framework.system.run_folder import StopCause
 
 log = logging.getLogger(__name__)
 

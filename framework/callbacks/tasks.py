@@ -13,7 +13,7 @@ from accelerate.utils import patch_environment
 from tqdm import tqdm
 
 from framework.callbacks.base import Callback, Run
-from framework.data.loaders.batch_schedule import BatchSchedule
+from framework.data.schedule import BatchSchedule
 from framework.engine import Engine
 from framework.model.harness import Harness, scorer_of
 from framework.model.loss.micro_batch import MicroBatch

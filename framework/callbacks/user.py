@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 from framework.callbacks.base import HOOKS, Callback, Run, defines
 from framework.engine import Engine
 from framework.engine.shards import WeightShards
-from framework.errors import UserError, suggest
-from framework.storage.state_json import from_json, to_json
+from framework.system.errors import UserError, suggest
+from framework.system.state_json import from_json, to_json
 
 _WRITES = {"__set__", "__setitem__", "numpy", "__array__", "data_ptr", "untyped_storage"}
 """Beside torch's in-place functions. The last few hand the memory to code that cannot be watched."""

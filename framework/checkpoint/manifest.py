@@ -11,11 +11,11 @@ import xxhash
 
 from framework.config import Config
 from framework.config.loading import parse_config, read_mapping
-from framework.errors import RunError, UserError, first_line
-from framework.storage.files import L, entries, exists, read_bytes, write_text
-from framework.storage.remote import Location, RemotePath
-from framework.storage.retry import retry
-from framework.storage.run_folder import RunFolder
+from framework.system.errors import RunError, UserError, first_line
+from framework.system.files import L, entries, exists, read_bytes, write_text
+from framework.system.remote import Location, RemotePath
+from framework.system.retry import retry
+from framework.system.run_folder import RunFolder
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"

@@ -13,16 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.checkpoint.deletion import publish_checkpoint
 from framework.checkpoint.index import RankIndex, in_file_order, index_of_rank, merge_indexes
 from framework.checkpoint.manifest import name_of, rank_file_name, write_manifest
 from framework.checkpoint.tensors import write_slices
 from framework.distributed.world import World
 from framework.engine import TensorShard
-from framework.errors import RunError
-from framework.storage.files import fence
-from framework.storage.retry import advice_on_writing, retry
-from framework.threads import in_background
+from framework.export.deletion import publish_checkpoint
+from framework.system.errors import RunError
+from framework.system.files import fence
+from framework.system.retry import advice_on_writing, retry
+from framework.system.threads import in_background
 
 Written = tuple[dict[str, Any], int, RankIndex]
 """A rank's file: its entry in the manifest, its size, and what it holds."""

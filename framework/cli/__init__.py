@@ -9,10 +9,10 @@ from typing import Annotated
 import typer
 
 from framework.distributed.environment import rank_of_process
-from framework.errors import Failure
-from framework.logs import log_to_console, printable
-from framework.storage import hub
-from framework.storage.retry import io_failure
+from framework.system import hub
+from framework.system.errors import Failure
+from framework.system.logs import log_to_console, printable
+from framework.system.retry import io_failure
 
 from . import (
     cache,

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from framework.errors import UserError
-from framework.storage.files import local_path
+from framework.system.errors import UserError
+from framework.system.files import local_path
 
 if TYPE_CHECKING:
     from framework.config import Config

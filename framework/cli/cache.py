@@ -6,10 +6,9 @@ from typing import Annotated
 import typer
 
 from framework.cli.output import say
-from framework.errors import UserError
-from framework.storage.files import compilation_caches, local_path
-from framework.tables import table
-from framework.units import size
+from framework.system.errors import UserError
+from framework.system.files import compilation_caches, local_path
+from framework.system.formatting import size, table
 
 Folder = Annotated[str | None, typer.Argument(metavar="DIR", help="A data.cache_dir, in place of the default one.")]
 Prune = Annotated[bool, typer.Option("--prune", help="Remove what is old, and no live job reads.")]

@@ -8,8 +8,8 @@ import typer
 
 from framework.cli.arguments import AsJson, Model, Overrides, refuse_bare_words
 from framework.cli.output import library_output_to_stderr, say
-from framework.errors import UserError
-from framework.redaction import redact
+from framework.system.errors import UserError
+from framework.system.redaction import redact
 
 Data = Annotated[
     list[str] | None,

@@ -9,9 +9,9 @@ import typer
 
 from framework.cli.arguments import output_path
 from framework.cli.output import library_output_to_stderr, say
-from framework.errors import UserError
-from framework.storage.files import exists, is_url
-from framework.storage.remote import locate
+from framework.system.errors import UserError
+from framework.system.files import exists, is_url
+from framework.system.remote import locate
 
 Sources = Annotated[
     list[str],

@@ -7,8 +7,8 @@ import typer
 
 from framework.cli.arguments import Model, Overrides, refuse_bare_words
 from framework.cli.output import library_output_to_stderr
-from framework.errors import UserError
-from framework.logs import escape_control_chars
+from framework.system.errors import UserError
+from framework.system.logs import escape_control_chars
 
 Prompt = Annotated[str, typer.Option(metavar="TEXT", help="The text to continue; - reads it from standard input.")]
 Suffix = Annotated[str | None, typer.Option(metavar="TEXT", help="Generate the text between the prompt and this.")]

@@ -6,8 +6,8 @@ import typer
 
 from framework.cli.arguments import config_from, split
 from framework.cli.output import library_output_to_stderr, say
-from framework.errors import UserError
-from framework.storage.files import local_path
+from framework.system.errors import UserError
+from framework.system.files import local_path
 
 Folder = Annotated[
     str, typer.Argument(metavar="CHECKPOINT_DIR", help="One that the Trainer, Accelerate or DeepSpeed has saved.")

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from framework import limits
 from framework.cli.arguments import ConfigArguments, Step, config_from
 from framework.cli.output import say
-from framework.errors import UserError
-from framework.logs import escape_control_chars
+from framework.system import limits
+from framework.system.errors import UserError
+from framework.system.logs import escape_control_chars
 
 if TYPE_CHECKING:
     from framework.data.batch import Batch
@@ -27,13 +27,13 @@ def inspect(arguments: ConfigArguments = None, *, step: Step, as_json: AsJson = 
     """Show the batch that a step trains on."""
     config = config_from(arguments)
 
-    from framework.checkpoint.resume_point import find_and_pin
-    from framework.checkpoint.stage_starts import PinnedStarts
     from framework.data.isolation import choose_isolation
-    from framework.data.loaders.corpus import CorpusLoader, open_corpora
+    from framework.data.loader import CorpusLoader, open_corpora
     from framework.data.prepare.pipeline import prepare_contexts
     from framework.data.provenance import Provenance, passages_of
     from framework.model.tokenizer import build_tokenizer
+    from framework.run.resume_point import find_and_pin
+    from framework.run.stage_starts import PinnedStarts
 
     resume_point = find_and_pin(config)
     config = resume_point.as_begun(config)

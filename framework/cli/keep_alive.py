@@ -6,7 +6,7 @@ import sys
 import typer
 
 from framework.cli.arguments import ConfigArguments, config_from
-from framework.storage.run_folder import RunFolder
+from framework.system.run_folder import RunFolder
 
 
 def keep_alive(arguments: ConfigArguments = None, launcher: str = "srun", nproc: int = 1, retries: int = 0) -> None:

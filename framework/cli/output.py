@@ -3,7 +3,7 @@
 import sys
 from contextlib import AbstractContextManager, redirect_stdout
 
-from framework.logs import printable
+from framework.system.logs import printable
 
 
 def say(*lines: object) -> None:

@@ -6,7 +6,7 @@ import typer
 
 from framework.cli.arguments import ConfigArguments, config_from
 from framework.cli.output import library_output_to_stderr, say
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 Gpus = Annotated[int | None, typer.Option(min=1, metavar="N", help="The ranks over all nodes.")]
 GpuType = Annotated[str | None, typer.Option(metavar="T", help="Such as H100 or A100-80GB. By default this machine.")]

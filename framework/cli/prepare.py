@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from framework.cli.arguments import ConfigArguments, config_from
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 Job = Annotated[str, typer.Option(metavar="I/N", help="Do the share of job I of an array of N, counted from 0.")]
 
@@ -18,10 +18,10 @@ def prepare(arguments: ConfigArguments = None, shard: Job = "0/1") -> None:
         raise UserError(f"--shard is '{shard}': write I/N with I from 0 to N - 1, such as 0/8")
     config = config_from(arguments)
 
-    from framework.checkpoint.compatibility import check_weights
-    from framework.checkpoint.resume_point import find_and_pin
     from framework.data.prepare import pipeline
     from framework.model.tokenizer import build_tokenizer
+    from framework.run.compatibility import check_weights
+    from framework.run.resume_point import find_and_pin
 
     resume_point = find_and_pin(config)
     config = resume_point.as_begun(config)

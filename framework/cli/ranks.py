@@ -10,7 +10,7 @@ import typer
 from framework.cli.arguments import config_from
 from framework.distributed.environment import rank_of_process, read_launch
 from framework.distributed.spawn import spawn
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 if TYPE_CHECKING:
     from framework.config import Config

@@ -8,8 +8,8 @@ import typer
 from framework.cli.arguments import AsJson, Overrides, Step, refuse_bare_words, run_path
 from framework.cli.output import library_output_to_stderr, say
 from framework.cli.ranks import LocalRank, Nproc, spawn_ranks
-from framework.storage.files import cache_dir
-from framework.storage.run_folder import RunFolder
+from framework.system.files import cache_dir
+from framework.system.run_folder import RunFolder
 
 RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR", parser=run_path, help="A run, which may still be training.")]
 

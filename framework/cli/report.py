@@ -7,7 +7,7 @@ import typer
 
 from framework.cli.arguments import output_path
 from framework.cli.output import say
-from framework.storage.remote import locate
+from framework.system.remote import locate
 
 Runs = Annotated[list[str], typer.Argument(metavar="RUN_DIR...", help="Folders or mirrors. Several runs are overlaid.")]
 Out = Annotated[

@@ -10,8 +10,8 @@ import typer
 
 from framework.cli.arguments import AsJson, run_path
 from framework.cli.output import say
-from framework.errors import UserError
-from framework.storage.run_folder import RunFolder
+from framework.system.errors import UserError
+from framework.system.run_folder import RunFolder
 
 RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR", parser=run_path, help="A run's folder.")]
 

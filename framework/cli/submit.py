@@ -9,8 +9,8 @@ import typer
 from framework.cli.arguments import ConfigArguments, config_from, split
 from framework.cli.output import say
 from framework.cluster.schedulers import SCHEDULERS
-from framework.errors import UserError
-from framework.storage.run_folder import RunFolder
+from framework.system.errors import UserError
+from framework.system.run_folder import RunFolder
 
 Lines = list[str] | None
 SchedulerName = Literal[*SCHEDULERS]  # type: ignore[valid-type]
@@ -70,9 +70,9 @@ def submit(
     if not (dry_run or doctor):
         jobs.refuse_second_job(folder)
 
-    from framework.checkpoint.resume_point import record_hub_commits
     from framework.planning.host_memory import node_bytes
     from framework.planning.preflight import check
+    from framework.run.resume_point import record_hub_commits
 
     spec = check(config, nodes, training.ranks_per_node)
     memory = node_bytes(spec, training.ranks_per_node, "cuda" if gpus_per_node else "cpu")

@@ -13,8 +13,8 @@ from framework.cli.arguments import AsJson, ConfigArguments, split
 from framework.cli.output import library_output_to_stderr, say
 from framework.cli.ranks import Nproc
 from framework.distributed.environment import read_launch
-from framework.errors import RunError, UserError
-from framework.tables import table
+from framework.system.errors import RunError, UserError
+from framework.system.formatting import table
 
 if TYPE_CHECKING:
     from framework.tuning.ladder import Ladder

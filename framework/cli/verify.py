@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from framework.cli.output import say
-from framework.storage.remote import locate
+from framework.system.remote import locate
 
 RunDir = Annotated[
     str, typer.Argument(metavar="RUN_DIR", help="A run's folder or mirror, or one checkpoint or export.")
@@ -14,6 +14,6 @@ RunDir = Annotated[
 
 def verify(path: RunDir) -> None:
     """Check a run's checkpoints, exports and tokens. Nothing is changed."""
-    from framework.checkpoint.verify import verify_run
+    from framework.run.verify import verify_run
 
     verify_run(locate(path), say)

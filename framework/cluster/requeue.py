@@ -13,12 +13,11 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from framework.cluster.schedulers import SCHEDULERS, JobRecord, SchedulerState, run_command
-from framework.cluster.stop_cause import StopCause
-from framework.errors import Failure, RunError, UserError
-from framework.storage.files import changed_at
-from framework.storage.jsonl import Row
-from framework.storage.run_folder import RunFolder
-from framework.threads import in_background
+from framework.system.errors import Failure, RunError, UserError
+from framework.system.files import changed_at
+from framework.system.jsonl import Row
+from framework.system.run_folder import RunFolder, StopCause
+from framework.system.threads import in_background
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

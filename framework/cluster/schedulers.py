@@ -9,9 +9,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
-from framework.errors import RunError, UserError
-from framework.storage.files import exists, is_copy, read_bytes, write_text
-from framework.storage.run_folder import RunFolder
+from framework.system.errors import RunError, UserError
+from framework.system.files import exists, is_copy, read_bytes, write_text
+from framework.system.run_folder import RunFolder
 
 _TIMEOUT_SECONDS = 60
 _INHERITED = re.compile(r"SLURM_(?!CONF|CLUSTERS$|JWT$)|SQUEUE_|SCANCEL_")

@@ -9,7 +9,7 @@ from typing import Literal, Self
 
 import jinja2
 
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 _CORES_PER_RANK = 4
 _LEAD_SECONDS = 600

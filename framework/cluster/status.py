@@ -4,11 +4,11 @@ import logging
 import os
 from dataclasses import dataclass
 
-from framework.cluster import lease
 from framework.cluster.schedulers import SCHEDULERS, JobRecord, SchedulerState
-from framework.errors import RunError
-from framework.storage.files import changed_at, exists
-from framework.storage.run_folder import RunFolder
+from framework.system import lease
+from framework.system.errors import RunError
+from framework.system.files import changed_at, exists
+from framework.system.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

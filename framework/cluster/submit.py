@@ -10,11 +10,11 @@ from framework.cluster.scripts import Request, render
 from framework.cluster.status import status_of
 from framework.config import Config
 from framework.config.loading import self_contained
-from framework.errors import Failure, UserError
-from framework.redaction import redact, secrets_in_script, without_secrets
-from framework.storage.files import exists, read_bytes, write_text
-from framework.storage.retry import retry
-from framework.storage.run_folder import RunFolder
+from framework.system.errors import Failure, UserError
+from framework.system.files import exists, read_bytes, write_text
+from framework.system.redaction import redact, secrets_in_script, without_secrets
+from framework.system.retry import retry
+from framework.system.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,6 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from framework import limits
 from framework.config.values import (
     Count,
     Fraction,
@@ -21,8 +20,9 @@ from framework.config.values import (
     Url,
     null_is_empty,
 )
-from framework.errors import UserError, suggest
-from framework.redaction import holds_credential, redact
+from framework.system import limits
+from framework.system.errors import UserError, suggest
+from framework.system.redaction import holds_credential, redact
 
 TextFormat = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "lance", "hub"]
 TokenFormat = Literal["megatron", "nanogpt", "llmc", "datatrove"]

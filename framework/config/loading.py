@@ -12,14 +12,14 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from framework import limits
 from framework.config.data import TokenizerConfig, Validation
 from framework.config.messages import format_errors, lookalike_in
 from framework.config.presets import find_preset
 from framework.config.schema import Config, ModelConfig
 from framework.config.values import NUMBER, Numeral, Section
-from framework.errors import UserError
-from framework.storage.retry import retry
+from framework.system import limits
+from framework.system.errors import UserError
+from framework.system.retry import retry
 
 log = logging.getLogger(__name__)
 

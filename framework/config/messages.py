@@ -9,8 +9,8 @@ from pydantic_core import ErrorDetails
 
 from framework.config.schema import Config
 from framework.config.values import UnknownKeyError
-from framework.errors import suggest
-from framework.redaction import without_secrets
+from framework.system.errors import suggest
+from framework.system.redaction import without_secrets
 
 _MAX_LINES, _MAX_CHARACTERS = 20, 500
 

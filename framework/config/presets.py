@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from framework.errors import UserError, suggest
+from framework.system.errors import UserError, suggest
 
 _PACKAGE = Path(__file__).parents[1]
 # In a wheel the preset folders are inside the package. In a checkout they are beside it.

@@ -5,7 +5,6 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PrivateAttr, model_validator
 
-from framework import limits
 from framework.config.data import DataConfig, TokenizerConfig
 from framework.config.optimizer import OptimizerConfig, ScheduleConfig
 from framework.config.train import Precision, TrainConfig
@@ -32,7 +31,8 @@ from framework.config.values import (
     Time,
     null_is_empty,
 )
-from framework.storage.remote import remote_path
+from framework.system import limits
+from framework.system.remote import remote_path
 
 Width = Annotated[Count, Field(le=limits.WIDTH)]
 

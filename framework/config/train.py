@@ -4,7 +4,6 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from framework import limits
 from framework.config.values import (
     Arguments,
     Count,
@@ -17,6 +16,7 @@ from framework.config.values import (
     Span,
     null_is_empty,
 )
+from framework.system import limits
 
 Precision = Literal["fp32", "bf16", "fp16"]
 

@@ -21,11 +21,11 @@ from pydantic import (
     model_validator,
 )
 
-from framework import limits
-from framework.errors import UserError
-from framework.redaction import redact, without_secrets
-from framework.storage.files import is_url, local_path
-from framework.storage.remote import remote_path
+from framework.system import limits
+from framework.system.errors import UserError
+from framework.system.files import is_url, local_path
+from framework.system.redaction import redact, without_secrets
+from framework.system.remote import remote_path
 
 # pydantic has no type for these: its ByteSize reads `2.5B` as two bytes.
 NUMBER = r"(?P<digits>[-+]?(?:\d[\d_]{0,99}(?:\.[\d_]{0,99})?|\.\d{1,99})(?:[eE][-+]?\d{1,3})?)(?P<scale>[kKMBT]?)"
@@ -198,7 +198,7 @@ class Section(BaseModel):
 
 
 class LegacyAwareSection(Section):
-    """A section that release 1 misinterpreted in some cases, which checkpoint/legacy.py lists."""
+    """A section that release 1 misinterpreted in some cases, which run/legacy.py lists."""
 
     _legacy: bool = PrivateAttr(False)
 

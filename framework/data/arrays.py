@@ -11,8 +11,8 @@ from typing import Any
 import fsspec
 import numpy as np
 
-from framework.errors import Failure, RunError
-from framework.storage.retry import cause_of, is_transient, retry
+from framework.system.errors import Failure, RunError
+from framework.system.retry import cause_of, is_transient, retry
 
 MAX_OPEN_FILES = 256
 _SEARCH_PAGE = 4096

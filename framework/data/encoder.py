@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 from tokenizers import Tokenizer, models
 
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 
 from framework.config.data import DataConfig
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 log = logging.getLogger(__name__)
 

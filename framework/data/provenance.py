@@ -19,8 +19,8 @@ from framework.data.sources.readers import Reading
 from framework.data.store.catalog import CatalogEntry, hash_inputs
 from framework.data.store.origins import ShardOrigins
 from framework.data.store.token_store import shard_folder
-from framework.errors import Failure
-from framework.redaction import redact
+from framework.system.errors import Failure
+from framework.system.redaction import redact
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from framework.distributed.world import World
-from framework.storage import hub
+from framework.system import hub
 
 T = TypeVar("T")
 

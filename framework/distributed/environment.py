@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from framework.errors import UserError
-from framework.storage.files import write_text
+from framework.system.errors import UserError
+from framework.system.files import write_text
 
 _ADDRESS_WAIT_SECONDS = 120
 LOOPBACK = "127.0.0.1"

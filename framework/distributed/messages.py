@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from framework.errors import Failure
-from framework.storage.run_folder import RunFolder
+from framework.system.errors import Failure
+from framework.system.run_folder import RunFolder
 
 _TYPE = "\0type"
 """The key that marks a value for which JSON has no type."""

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from framework.config.schema import ParallelConfig
-from framework.errors import UserError
-from framework.logs import counted
+from framework.system.errors import UserError
+from framework.system.logs import counted
 
 
 @dataclass(frozen=True)

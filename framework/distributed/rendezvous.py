@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from framework.distributed.environment import LOOPBACK, Launch, uses_agents_store
 from framework.distributed.flight_recorder import DUMP_KEY
-from framework.errors import RunError, UserError, first_line
+from framework.system.errors import RunError, UserError, first_line
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import resource
 import socket
 
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 _FOR_EACH_PEER = 7
 """The rendezvous, four gloo groups, and the training groups."""

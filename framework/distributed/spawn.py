@@ -9,9 +9,9 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from framework import limits
 from framework.distributed.environment import LOOPBACK, Launch
-from framework.errors import UserError
+from framework.system import limits
+from framework.system.errors import UserError
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 RANK_LAUNCHERS = ("torchrun", "deepspeed", "pretrain run")  # The ranks are their child processes.

@@ -16,7 +16,7 @@ from typing import IO, Self, cast
 from framework.config.schema import RunConfig
 from framework.distributed import flight_recorder, sentinel
 from framework.distributed.world import World
-from framework.threads import in_background
+from framework.system.threads import in_background
 
 log = logging.getLogger(__name__)
 

@@ -18,9 +18,9 @@ from framework.distributed import messages
 from framework.distributed.environment import Launch, allocated_gpus, allocated_nodes
 from framework.distributed.rendezvous import GPU_ADVICE, rendezvous
 from framework.distributed.sockets import allow_sockets
-from framework.errors import Failure, RunError, UserError, first_line
-from framework.logs import counted
-from framework.threads import in_background
+from framework.system.errors import Failure, RunError, UserError, first_line
+from framework.system.logs import counted
+from framework.system.threads import in_background
 
 T = TypeVar("T")
 

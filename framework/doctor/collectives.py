@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from framework.distributed.world import World
-from framework.engine.devices import Stopwatch
+from framework.engine.hardware import Stopwatch
 
 _VALUES = {"cpu": 2**20, "cuda": 2**26}
 _REPEATS = 3

@@ -13,15 +13,15 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from framework.data.batch import Batch
-from framework.engine.matmuls import exact_matmuls
-from framework.errors import first_line
+from framework.engine.hardware import exact_matmuls
 from framework.model.building.builder import ModelBuilder
 from framework.model.building.placement import Placement
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_with_loss import ModelWithLoss
-from framework.model.parallel.miniature import VOCABULARY, miniature
+from framework.model.miniature import VOCABULARY, miniature
 from framework.model.structure import context_of
-from framework.seeds import seed_everything
+from framework.system.errors import first_line
+from framework.system.seeds import seed_everything
 from framework.training.spec import RunSpec
 
 log = logging.getLogger(__name__)

@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-from framework.checkpoint.compatibility import check_config
-from framework.checkpoint.resume_point import ResumePoint, find_and_pin
 from framework.config import Config, dump_config
 from framework.data.encoder import digest, tokenizer_fingerprint
 from framework.distributed.downloads import load_in_turns
@@ -21,16 +19,17 @@ from framework.doctor.collectives import try_collectives
 from framework.doctor.device import Matmul, SmallStep, seconds_for
 from framework.doctor.files import check_run_folder, check_tokens
 from framework.doctor.findings import Finding, odd_ones_out, reported, slow_ranks, wrong_results
-from framework.engine.devices import compute_settings
-from framework.engine.hardware import Hardware
+from framework.engine.hardware import Hardware, compute_settings
 from framework.engine.split_check import check_split
-from framework.errors import Failure, UserError, first_line
-from framework.logs import log_to_console
 from framework.model.structure import without_weights
 from framework.model.tokenizer import build_tokenizer, stand_in_tokenizer
 from framework.planning.host_memory import checkpoint_bytes, node_bytes
 from framework.planning.plan import foresee
-from framework.storage import hub
+from framework.run.compatibility import check_config
+from framework.run.resume_point import ResumePoint, find_and_pin
+from framework.system import hub
+from framework.system.errors import Failure, UserError, first_line
+from framework.system.logs import log_to_console
 from framework.training.spec import RunSpec
 from framework.training.start_checks import check_settings
 

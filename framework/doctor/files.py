@@ -13,10 +13,10 @@ from framework.data.encoder import Encoder, digest
 from framework.data.store.catalog import CatalogEntry, cache_root
 from framework.distributed.world import World
 from framework.doctor.findings import Finding, odd_ones_out, reported
-from framework.errors import Failure, UserError, first_line
-from framework.storage.run_folder import RunFolder
+from framework.system.errors import Failure, UserError, first_line
+from framework.system.formatting import size
+from framework.system.run_folder import RunFolder
 from framework.training.job import SHARING_SECONDS
-from framework.units import size
 
 _SAMPLE_TOKENS = 1024
 _UNPREPARED = "not prepared"

@@ -9,8 +9,8 @@ import torch
 
 from framework.distributed.world import World
 from framework.doctor.findings import Finding, odd_ones_out, reported
-from framework.engine.devices import host_memory
-from framework.units import size
+from framework.engine.hardware import host_memory
+from framework.system.formatting import size
 
 _PACKAGES = ("pretrain-framework", "torch", "transformers", "tokenizers", "accelerate", "deepspeed", "peft", "numpy")
 

@@ -7,8 +7,8 @@ from itertools import groupby
 
 from framework.doctor.examine import Diagnosis
 from framework.doctor.findings import Finding
-from framework.logs import counted
-from framework.units import size, three_digits
+from framework.system.formatting import size, three_digits
+from framework.system.logs import counted
 
 _NAMED_HOSTS = 8
 

@@ -16,11 +16,11 @@ from framework.distributed.world import World
 from framework.engine.base import Engine
 from framework.engine.config import EngineConfig
 from framework.engine.ddp import DDPEngine
-from framework.engine.devices import host_threads_for_offload
 from framework.engine.fsdp import FSDPEngine
+from framework.engine.hardware import host_threads_for_offload
 from framework.engine.shards import TensorShard
-from framework.errors import UserError
-from framework.logs import suppress_log
+from framework.system.errors import UserError
+from framework.system.logs import suppress_log
 
 __all__ = ["Engine", "EngineConfig", "TensorShard", "adopt_accelerator", "open_engine"]
 

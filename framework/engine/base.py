@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from framework.distributed.region import Region
 from framework.distributed.world import World
 from framework.engine.config import EngineConfig
-from framework.engine.devices import Stopwatch
+from framework.engine.hardware import Stopwatch
 from framework.engine.own_time import OwnTime
 from framework.engine.shards import TensorShard, WeightShards
 from framework.model.building.placement import Placement

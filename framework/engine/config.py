@@ -7,16 +7,15 @@ from typing import Any, Self
 import torch
 
 from framework.config import Config
-from framework.data.loaders.batch_schedule import rows_per_rank
+from framework.data.schedule import rows_per_rank
 from framework.distributed.parallel_dims import ParallelDims, Sharding
-from framework.engine.devices import DTYPES
 from framework.engine.fsdp_options import fsdp_notes
-from framework.engine.hardware import Hardware
+from framework.engine.hardware import DTYPES, Hardware
 from framework.engine.zero_config import ZeroConfig
-from framework.errors import UserError
 from framework.model.cost import Cost
 from framework.model.memory import Memory, MemoryModel
 from framework.optim.loss_scale import LossScale
+from framework.system.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from framework.config import Config
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 _SIZES = {"DP_REPLICATE_SIZE": "replicate", "TP_SIZE": "tensor", "CP_SIZE": "sequence", "SP_SIZE": "sequence"}
 _STRATEGIES = {"1": "FULL_SHARD", "2": "SHARD_GRAD_OP", "3": "NO_SHARD", "4": "HYBRID_SHARD", "5": "HYBRID_SHARD_ZERO2"}

@@ -1,14 +1,235 @@
-"""The devices that a run is laid out for: those of a live job, or those that a plan assumes."""
+"""The devices that a run computes on: what they hold and do, and the process-wide switches that decide how."""
 
+import logging
 import math
+import os
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Self
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, Self
 
+import psutil
 import torch
 
+from framework.config.train import TrainConfig
 from framework.distributed.world import World
-from framework.engine.devices import DTYPES, GPUS, USABLE_SHARE, Gpu, known_gpu, peak_flops, usable_memory
-from framework.errors import UserError
+from framework.system.errors import UserError
+from framework.system.logs import counted
+
+log = logging.getLogger(__name__)
+
+_FP32_ERROR = 1e-5
+"""A matmul in fp32 has a thirtieth of this relative error, and one in TF32 or bf16 has thirty times as much or more."""
+_SHAPE_CACHES = ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY")
+"""torch and oneDNN each keep kernels for 1,024 shapes. With experts, whose shapes vary, that is a gigabyte."""
+_LONG_ROWS = 512
+"""Attention on shorter rows is made of products so small that oneDNN takes up to six times as long as MKL."""
+
+
+def exact_matmuls() -> AbstractContextManager[None]:
+    """Within this, fp32 does not mean TF32."""
+    return _precision("highest")
+
+
+@contextmanager
+def fast_matmuls(device: torch.device, *, tf32: bool = False) -> Iterator[None]:
+    """Within this, fp32 matmuls take the device's fastest kernels that do not round, or that round to `tf32`."""
+    wants_onednn = device.type == "cpu" and _mkl_is_slow()
+    for name in _SHAPE_CACHES if wants_onednn else ():
+        os.environ.setdefault(name, "128")
+    if wants_onednn and _onednn_keeps_fp32():
+        with _precision("medium"), _short_attention_in_mkl():
+            yield
+    else:
+        with _precision("high" if tf32 and device.type == "cuda" else "highest"):
+            yield
+
+
+@contextmanager
+def _precision(precision: str) -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(precision)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+@cache
+def _mkl_is_slow() -> bool:
+    """MKL, torch's default, leaves the AVX-512 of AMD's processors unused. oneDNN is twice as fast there."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+
+
+def _onednn_keeps_fp32() -> bool:
+    """torch's switch for oneDNN, "medium", is also a permission to round to bf16, which some processors use."""
+    left, right = torch.randn(2, 256, 256, generator=torch.Generator().manual_seed(0))
+    with _precision("medium"):
+        product = left @ right.T
+    return bool(torch.dist(product, left.double() @ right.double().T) < _FP32_ERROR * product.norm())
+
+
+@contextmanager
+def _short_attention_in_mkl() -> Iterator[None]:
+    """The switch is turned around attention's kernels themselves, since compiled blocks call those too."""
+
+    def attend(kernel: Any, keys: Any, rows: torch.Tensor, *others: Any, **named: Any) -> Any:
+        with exact_matmuls() if rows.shape[-2] < _LONG_ROWS else nullcontext():
+            return kernel.call_boxed(keys, rows, *others, **named)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for name in ("_scaled_dot_product_flash_attention_for_cpu" + end for end in ("", "_backward")):
+            with warnings.catch_warnings(action="ignore"):  # torch warns that a kernel is replaced.
+                own = partial(attend, torch.library.get_kernel(f"aten::{name}", "CPU"))
+                library.impl(name, own, "CPU", with_keyset=True, allow_override=True)
+        yield
+
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+USABLE_SHARE = 0.85
+"""The share of a GPU's memory that a plan may use. CUDA, NCCL, fragmentation and the estimate's error take the rest."""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    gibibytes: float
+    teraflops: float
+    """The maker's dense peak in half precision, with fp32 accumulation."""
+    bf16: bool = True
+
+
+# A device is the entry with the most words, among those whose every word is in its name.
+GPUS = {
+    "V100": Gpu(16, 125, bf16=False),
+    "V100-32GB": Gpu(32, 125, bf16=False),
+    "T4": Gpu(15, 65, bf16=False),
+    "A100": Gpu(39.5, 312),
+    "A100-80GB": Gpu(79, 312),
+    "A40": Gpu(44.5, 150),
+    "L4": Gpu(22, 121),
+    "L40S": Gpu(44.5, 362),
+    "RTX-3090": Gpu(23.5, 71),
+    "RTX-4090": Gpu(23.5, 165),
+    "H100": Gpu(79, 989),
+    "H100-PCIe": Gpu(79, 756),
+    "H100-NVL": Gpu(93, 835),
+    "H200": Gpu(139, 989),
+    "H200-NVL": Gpu(139, 835),
+    "B200": Gpu(178, 2250),
+    "MI300X": Gpu(191, 1307),
+}
+
+
+def known_gpu(name: str) -> Gpu | None:
+    words = set(name.upper().replace("-", " ").split())
+    matches = [key for key in GPUS if set(key.upper().split("-")) <= words]
+    return GPUS[max(matches, key=len)] if matches else None
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The maker's figure where we know it, and else the measured FLOP/s of a matmul."""
+    gpu = known_gpu(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    return gpu.teraflops * 1e12 if gpu and dtype != torch.float32 else matmul_flops(device, dtype)
+
+
+def matmul_flops(device: torch.device, dtype: torch.dtype, seconds: float = 0.05) -> float:
+    side = 4096 if device.type == "cuda" else 512
+    matrix = torch.full((side, side), 1 / side, device=device, dtype=dtype)
+    times: list[float] = []
+    with fast_matmuls(device) if device.type == "cpu" else nullcontext():
+        while sum(times[1:]) < seconds:
+            with Stopwatch(device) as watch:
+                torch.mm(matrix, matrix.T)
+            times.append(watch.seconds)
+    return 2 * side**3 / min(times)
+
+
+class Stopwatch:
+    """Times the work that is given to a device within it. Only reading `seconds` waits for that work."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+
+    def __enter__(self) -> Self:
+        self._start = self._now()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._end = self._now()
+
+    def _now(self) -> Any:
+        return (
+            torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+            if self._on_gpu
+            else time.perf_counter()
+        )
+
+    @property
+    def seconds(self) -> float:
+        if not self._on_gpu:
+            return self._end - self._start
+        if not self._end.query():
+            self._end.synchronize()
+        return self._start.elapsed_time(self._end) / 1000
+
+
+def usable_memory(device: torch.device, ranks_on_host: int) -> int:
+    """The bytes that one rank may plan with. It ignores what is free just now, so that a choice repeats."""
+    if device.type == "cuda":
+        return int(USABLE_SHARE * torch.cuda.get_device_properties(device).total_memory)
+    return host_memory() // 2 // ranks_on_host
+
+
+def host_memory() -> int:
+    """The machine's memory, or less if a container or a scheduler limits this process's group or one above it."""
+    limits, root = [psutil.virtual_memory().total], Path("/sys/fs/cgroup")
+    with suppress(OSError):
+        group = root / Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip()
+        for folder in (group, *group.parents):
+            with suppress(OSError, ValueError):  # No such file, or "max", means no limit.
+                limits.append(int((folder / "memory.max").read_text()))
+    return min(limits)
+
+
+@contextmanager
+def host_threads_for_offload(world: World) -> Iterator[None]:
+    """Give each rank its share of the cores for the optimizer. This is a collective call.
+
+    Otherwise each would take them all, or only one, since torchrun sets OMP_NUM_THREADS to 1 where it is not set.
+    """
+    cores = world.hosts[world.rank], sorted(os.sched_getaffinity(0))
+    sharing, before = world.all_gather(cores).count(cores), torch.get_num_threads()
+    if os.environ.get("OMP_NUM_THREADS", "1") == "1":
+        torch.set_num_threads(max(1, len(cores[1]) // sharing))
+    log.info("The optimizer runs on %s of the host for each rank", counted(torch.get_num_threads(), "thread"))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def compute_settings(config: TrainConfig, device: torch.device, ranks_on_host: int) -> Iterator[None]:
+    """Set the threads, the matmuls' kernels and determinism for a job, and restore them after it."""
+    os.environ.setdefault("DS_ACCELERATOR", device.type)  # DeepSpeed reads it when it is first imported.
+    with ExitStack() as undo:
+        if device.type == "cpu" and ranks_on_host > 1 and "OMP_NUM_THREADS" not in os.environ:
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(max(1, torch.get_num_threads() // ranks_on_host))
+        undo.enter_context(fast_matmuls(device, tf32=config.tf32))
+        # On CPU the deterministic kernels cost next to nothing, and experts' scattered sums need them.
+        if (config.deterministic or device.type == "cpu") and not torch.are_deterministic_algorithms_enabled():
+            os.environ["FLASH_ATTENTION_DETERMINISTIC"] = "1"
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            undo.callback(torch.use_deterministic_algorithms, False)
+            torch.use_deterministic_algorithms(True, warn_only=not config.deterministic)
+            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        yield
+
 
 _GPUS_ON_A_NODE = 8
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
-from framework.engine.devices import Stopwatch
+from framework.engine.hardware import Stopwatch
 from framework.model.structure import blocks_of
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from framework.engine.flat import FlatWeights
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 BUCKET_VALUES = 2**24
 

@@ -18,9 +18,9 @@ from transformers import PreTrainedModel
 
 from framework.distributed.parallel_dims import ParallelDims
 from framework.distributed.region import Region
-from framework.errors import RunError
-from framework.model.parallel.plans import split_by_plans
+from framework.model.parallel_plans import split_by_plans
 from framework.model.structure import blocks_of, fill, stays_in_fp32
+from framework.system.errors import RunError
 
 
 @dataclass(frozen=True)

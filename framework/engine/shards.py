@@ -9,7 +9,7 @@ from torch import Tensor
 
 from framework.distributed.region import Region
 from framework.distributed.world import World
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 
 @dataclass(frozen=True)

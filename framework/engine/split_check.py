@@ -18,14 +18,14 @@ from framework.data.batch import IGNORE, Batch
 from framework.distributed.parallel_dims import ParallelDims
 from framework.distributed.region import Region
 from framework.distributed.world import World
-from framework.engine.matmuls import exact_matmuls
+from framework.engine.hardware import exact_matmuls
 from framework.engine.sharded_model import ShardedModel
-from framework.errors import UserError, first_line
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import LossConfig, ModelWithLoss
-from framework.model.parallel.miniature import VOCABULARY, try_in_miniature
+from framework.model.miniature import VOCABULARY, try_in_miniature
 from framework.model.structure import accepts_keyword, context_of, has_experts
+from framework.system.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
 

@@ -18,12 +18,12 @@ from framework.distributed.world import World
 from framework.engine.base import Engine
 from framework.engine.config import EngineConfig
 from framework.engine.shards import TensorShard
-from framework.errors import RunError
 from framework.model.building.placement import Placement
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_with_loss import Loss, ModelWithLoss
 from framework.model.structure import blocks_of, shape_of
 from framework.optim.state import FlatSlice, moments
+from framework.system.errors import RunError
 
 
 class ZeroEngine(Engine):

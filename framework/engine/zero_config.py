@@ -14,9 +14,9 @@ from framework.config.train import TrainConfig
 from framework.distributed.parallel_dims import ParallelDims, Sharding
 from framework.engine.zero_options import put, screen, validate
 from framework.engine.zero_scheduler import check_scheduler
-from framework.errors import UserError
 from framework.model.cost import Cost
 from framework.optim.loss_scale import LossScale
+from framework.system.errors import UserError
 
 log = logging.getLogger(__name__)
 

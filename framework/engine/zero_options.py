@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from framework.errors import UserError, first_line, suggest
+from framework.system.errors import UserError, first_line, suggest
 
 log = logging.getLogger(__name__)
 

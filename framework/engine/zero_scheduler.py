@@ -5,7 +5,7 @@ from typing import Any
 
 from framework.config import Config
 from framework.config.values import Span
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _ALWAYS = {"warmup_min_lr": 0, "warmup_min_ratio": 0, "warmup_type": "linear", "last_batch_iteration": -1}

@@ -5,17 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from framework.checkpoint.adapters import ADAPTER_CONFIG
-from framework.checkpoint.deletion import delete_checkpoint, publish_checkpoint
-from framework.checkpoint.description import describe_model
 from framework.checkpoint.manifest import MANIFEST, checkpoints_in, name_of
-from framework.checkpoint.resume_point import ResumePoint, record_hub_commits
 from framework.checkpoint.state import BEHAVIOUR_VERSION, State
 from framework.config import Config, dump_config
 from framework.config.loading import parse_config
-from framework.data.loaders.batch_schedule import BatchSchedule
+from framework.data.schedule import BatchSchedule
 from framework.engine.hardware import Hardware
-from framework.errors import UserError
+from framework.export.adapters import ADAPTER_CONFIG
+from framework.export.deletion import delete_checkpoint, publish_checkpoint
+from framework.export.description import describe_model
 from framework.importing.comparison import (
     accept,
     check_tokenizer,
@@ -30,8 +28,10 @@ from framework.importing.zero_files import open_zero_checkpoint, zero_folder
 from framework.model.structure import without_weights
 from framework.optim.lr_schedule import LRSchedule
 from framework.progress import StepRates
-from framework.storage.files import entries, exists, remove, temp_path, write_text
-from framework.storage.run_folder import RunFolder, read_optional_json
+from framework.run.resume_point import ResumePoint, record_hub_commits
+from framework.system.errors import UserError
+from framework.system.files import entries, exists, remove, temp_path, write_text
+from framework.system.run_folder import RunFolder, read_optional_json
 from framework.training.data_plan import DataPlan, isolates
 from framework.training.header import manifest_header
 from framework.training.inputs import UserInputs

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 from transformers import AutoConfig, PreTrainedModel
 
-from framework.checkpoint.config_changes import differences
 from framework.config import Config
-from framework.errors import UserError, first_line
+from framework.config.changes import differences
 from framework.importing.foreign import ForeignCheckpoint, number
-from framework.logs import counted
 from framework.model.building.architecture import has_tokenizer, stated_value
 from framework.model.building.builder import INCIDENTAL_KEYS
 from framework.model.building.overrides import ROPE_KEYS
 from framework.model.tokenizer import open_tokenizer
-from framework.storage.files import exists
+from framework.system.errors import UserError, first_line
+from framework.system.files import exists
+from framework.system.logs import counted
 from framework.training.spec import RunSpec
 
 log = logging.getLogger(__name__)

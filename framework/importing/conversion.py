@@ -15,13 +15,13 @@ from framework.checkpoint.manifest import rank_file_name, write_manifest
 from framework.checkpoint.tensors import write_slices
 from framework.distributed.region import Region
 from framework.engine import TensorShard
-from framework.errors import UserError
 from framework.importing.foreign import MOMENTS, SAME_MODEL, ForeignCheckpoint, ForeignTensor
 from framework.importing.stored import CHUNK_VALUES
-from framework.logs import counted
 from framework.model.building.source_tensors import is_derived
 from framework.model.structure import parameter_names, persistent_buffers
-from framework.storage.files import write_folder
+from framework.system.errors import UserError
+from framework.system.files import write_folder
+from framework.system.logs import counted
 
 log = logging.getLogger(__name__)
 

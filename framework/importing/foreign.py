@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from framework.errors import UserError
 from framework.importing.stored import StoredTensor
+from framework.system.errors import UserError
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 SAME_MODEL = "The config must describe the checkpoint's model, with the same number of rows for its vocabulary."

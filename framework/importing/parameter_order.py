@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torch import nn
 
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 Shape = tuple[int, ...]
 Groups = Sequence[Sequence[Shape | None]]

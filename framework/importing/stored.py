@@ -17,10 +17,10 @@ import torch
 from torch import Tensor, serialization
 from torch.utils._pytree import tree_map_only
 
-from framework.checkpoint.rank_file import read_header
+from framework.checkpoint.reader import read_header
 from framework.checkpoint.tensors import DTYPES_BY_NAME, bytes_of
-from framework.errors import UserError, first_line
-from framework.storage.retry import retry
+from framework.system.errors import UserError, first_line
+from framework.system.retry import retry
 
 CHUNK_VALUES = 2**22
 ALLOWED_CLASSES = (

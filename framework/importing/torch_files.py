@@ -12,14 +12,14 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from framework.config.schema import ModelConfig
-from framework.errors import UserError
 from framework.importing.foreign import MOMENTS, SAME_MODEL, ForeignCheckpoint, ForeignTensor, adams_updates, plain_name
 from framework.importing.parameter_order import name_parameters
 from framework.importing.stored import open_pickle, open_tensors
 from framework.model.building.pretrained import load_pretrained
 from framework.model.structure import block_of, blocks_of
-from framework.storage.files import exists
-from framework.storage.run_folder import read_optional_json
+from framework.system.errors import UserError
+from framework.system.files import exists
+from framework.system.run_folder import read_optional_json
 
 log = logging.getLogger(__name__)
 

@@ -10,11 +10,11 @@ from typing import Any
 
 from torch import Tensor
 
-from framework.errors import UserError
 from framework.importing.foreign import MOMENTS, ForeignCheckpoint, ForeignTensor, adams_updates, plain_name
 from framework.importing.stored import StoredTensor, joined, open_pickle
-from framework.logs import counted
-from framework.storage.files import entries, read_bytes
+from framework.system.errors import UserError
+from framework.system.files import entries, read_bytes
+from framework.system.logs import counted
 
 _OPTIMIZER_FILE = re.compile(r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_(\d+)_optim_states\.pt")
 _SETTINGS = {"train_batch_size": "train.global_batch_size", "gradient_clipping": "optimizer.max_grad_norm"}

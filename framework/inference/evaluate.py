@@ -14,13 +14,13 @@ from framework.config.data import DataConfig
 from framework.data.isolation import choose_isolation
 from framework.data.prepare.pipeline import prepare
 from framework.data.sampling.corpus import open_corpus
-from framework.errors import UserError
 from framework.inference.load import LoadedModel, builder_of, load, tokenizer_of, window_of
 from framework.inference.model_source import RUNNING_KEYS, ModelSource
-from framework.logs import console
 from framework.model.building.builder import ModelBuilder
 from framework.model.harness import Harness, scorer_of
 from framework.model.probes.isolation import obstacle_to_isolation
+from framework.system.errors import UserError
+from framework.system.logs import console
 
 log = logging.getLogger(__name__)
 

@@ -8,18 +8,18 @@ from pathlib import Path
 from torch import nn
 from transformers import AutoConfig
 
-from framework.checkpoint.adapters import ADAPTER_CONFIG
-from framework.checkpoint.compatibility import identity_changes
-from framework.checkpoint.export import export
-from framework.checkpoint.legacy import refuse_if_scrambled
 from framework.checkpoint.manifest import Checkpoint, checkpoints_in, name_of
-from framework.engine.devices import DTYPES
-from framework.errors import RunError, UserError
+from framework.engine.hardware import DTYPES
+from framework.export.adapters import ADAPTER_CONFIG
+from framework.export.folder import export
 from framework.inference.load import builder_of, tokenizer_of
 from framework.inference.model_source import BUILDING_KEYS, ModelSource
 from framework.model.building.lora import beyond_an_adapter
 from framework.model.structure import without_weights
-from framework.storage.remote import Location
+from framework.run.compatibility import identity_changes
+from framework.run.legacy import refuse_if_scrambled
+from framework.system.errors import RunError, UserError
+from framework.system.remote import Location
 
 log = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ from framework.config.data import Infilling
 from framework.config.schema import Generation
 from framework.data.encoder import Encoder
 from framework.data.sampling.fim import Infiller, sentinels
-from framework.errors import UserError
 from framework.inference.load import builder_of, load, tokenizer_of
 from framework.inference.model_source import RUNNING_KEYS, ModelSource
 from framework.model.generation import encode_prompt, generate
 from framework.model.structure import context_of
-from framework.seeds import seed_everything
+from framework.system.errors import UserError
+from framework.system.seeds import seed_everything
 
 log = logging.getLogger(__name__)
 

@@ -10,16 +10,13 @@ import torch
 from safetensors import safe_open
 from torch import nn
 
-from framework.checkpoint.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from framework.checkpoint.reader import restore_weights
 from framework.config import Config
 from framework.distributed.environment import Launch
 from framework.distributed.world import World
 from framework.engine.config import choose_precision
-from framework.engine.devices import DTYPES
-from framework.engine.hardware import Hardware
-from framework.engine.matmuls import fast_matmuls
-from framework.errors import UserError
+from framework.engine.hardware import DTYPES, Hardware, fast_matmuls
+from framework.export.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from framework.inference.model_source import ModelSource
 from framework.model.building.architecture import has_tokenizer
 from framework.model.building.builder import ModelBuilder
@@ -31,7 +28,8 @@ from framework.model.probes.inputs import ProbeInputs
 from framework.model.probes.loss import find_cross_entropy
 from framework.model.structure import context_of
 from framework.model.tokenizer import build_tokenizer
-from framework.storage.run_folder import read_optional_json
+from framework.system.errors import UserError
+from framework.system.run_folder import read_optional_json
 
 
 @dataclass(frozen=True)

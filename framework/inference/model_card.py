@@ -7,11 +7,11 @@ import yaml
 from huggingface_hub import ModelCardData
 
 from framework.checkpoint.manifest import Checkpoint
-from framework.checkpoint.provenance import public_config
 from framework.config import Config
-from framework.logs import escape_control_chars
-from framework.storage.jsonl import JsonlFile, Row
-from framework.storage.run_folder import RunFolder
+from framework.export.provenance import public_config
+from framework.system.jsonl import JsonlFile, Row
+from framework.system.logs import escape_control_chars
+from framework.system.run_folder import RunFolder
 
 _RESULT = re.compile(r"train/loss|eval/.*(loss|perplexity|bits_per_byte)|tasks/(?!.*_stderr).*")
 

@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from framework.checkpoint.adapters import ADAPTER_CONFIG, base_of_adapter
-from framework.checkpoint.legacy import refuse_if_scrambled
 from framework.checkpoint.manifest import Checkpoint, checkpoints_in, name_of
-from framework.checkpoint.provenance import data_of, provenance_of
-from framework.checkpoint.resume_point import ResumePoint
 from framework.config import Config
 from framework.config.loading import parse_config, read_mapping
-from framework.errors import Failure, UserError
-from framework.storage import hub
-from framework.storage.files import is_url
-from framework.storage.remote import locate
-from framework.storage.run_folder import RunFolder, read_optional_json
+from framework.export.adapters import ADAPTER_CONFIG, base_of_adapter
+from framework.export.provenance import data_of, provenance_of
+from framework.run.legacy import refuse_if_scrambled
+from framework.run.resume_point import ResumePoint
+from framework.system import hub
+from framework.system.errors import Failure, UserError
+from framework.system.files import is_url
+from framework.system.remote import locate
+from framework.system.run_folder import RunFolder, read_optional_json
 
 BUILDING_KEYS = ("model.factory", "model.factory_args", "model.trust_remote_code", "train.deepspeed")
 RUNNING_KEYS = (*BUILDING_KEYS, "model.pretrained", "model.attention", "tokenizer.pretrained", "train.precision")

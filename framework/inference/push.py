@@ -13,20 +13,20 @@ from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalTokenNotFoundError, OfflineModeIsEnabled
 from huggingface_hub.utils import validate_repo_id
 
-from framework.checkpoint.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from framework.checkpoint.description import GENERATION_CONFIG, PROCESSOR_FILES
-from framework.checkpoint.export import REST_OF_SOURCE
 from framework.checkpoint.manifest import Checkpoint
-from framework.checkpoint.mirror import ForeignMirrorError, Mirror
-from framework.checkpoint.provenance import PROVENANCE, last_part, provenance_of, verify_export, write_provenance
-from framework.checkpoint.retention import milestones_in
-from framework.errors import Failure, UserError
+from framework.export.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from framework.export.description import GENERATION_CONFIG, PROCESSOR_FILES
+from framework.export.folder import REST_OF_SOURCE
+from framework.export.provenance import PROVENANCE, last_part, provenance_of, verify_export, write_provenance
 from framework.inference.model_card import model_card
-from framework.storage.files import entries, write_text
-from framework.storage.jsonl import Row
-from framework.storage.remote import Location, RemotePath
-from framework.storage.retry import retry
-from framework.storage.run_folder import RunFolder
+from framework.run.mirror import ForeignMirrorError, Mirror
+from framework.run.retention import milestones_in
+from framework.system.errors import Failure, UserError
+from framework.system.files import entries, write_text
+from framework.system.jsonl import Row
+from framework.system.remote import Location, RemotePath
+from framework.system.retry import retry
+from framework.system.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from transformers import PreTrainedModel
 
-from framework.errors import UserError
 from framework.model.structure import blocks_of
+from framework.system.errors import UserError
 
 _aten = torch.ops.aten
 _PLACE_OF_WEIGHT = {_aten.mm.default: 1, _aten.addmm.default: 2, _aten._scaled_mm.default: 1}

@@ -10,7 +10,7 @@ from typing import Any
 from tokenizers import AddedToken, Regex, decoders, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 _BYTE_LETTERS = set(pre_tokenizers.ByteLevel.alphabet())
 """A byte-level vocabulary writes each byte as one of these, and its decoder reads an added token in that way too."""

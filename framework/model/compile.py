@@ -19,10 +19,10 @@ from torch import Tensor, nn
 from transformers.utils.output_capturing import _active_collector
 
 from framework.config.schema import ModelConfig
-from framework.errors import first_line
 from framework.model.activation_checkpoint import is_recomputed, recomputing_with
 from framework.model.structure import blocks_of
 from framework.model.torch_compat import random_states_among_tensors
+from framework.system.errors import first_line
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from framework.config import Config
 from framework.config.schema import ModelConfig
 from framework.distributed.parallel_dims import ParallelDims
-from framework.model.parallel.plans import expert_plan, splits_heads, tensor_plan
+from framework.model.parallel_plans import expert_plan, splits_heads, tensor_plan
 from framework.model.structure import blocks_of, head_of, is_stock, layer_sizes, parameter_roles, parts_of
 
 _REUSE_DISTANCE = 10**9

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from framework.errors import UserError
-from framework.logs import counted
 from framework.model.structure import blocks_of, shape_of
+from framework.system.errors import UserError
+from framework.system.logs import counted
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from transformers.generation import logits_process
 
 from framework.config.schema import Generation
 from framework.data.encoder import BARE_IDS
-from framework.errors import UserError
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_call import ModelCall
 from framework.model.structure import context_of
 from framework.model.tokenizer import vocabulary_size
+from framework.system.errors import UserError
 
 
 def encode_prompt(prompt: str, tokenizer: PreTrainedTokenizerBase, context: int | None) -> list[int]:

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from framework.errors import UserError, first_line
-from framework.logs import suppress_log
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_call import ModelCall
+from framework.system.errors import UserError, first_line
+from framework.system.logs import suppress_log
 
 
 class Harness:

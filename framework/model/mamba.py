@@ -16,8 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from framework.errors import first_line
-from framework.logs import suppress_log
+from framework.system.errors import first_line
+from framework.system.logs import suppress_log
 
 log = logging.getLogger(__name__)
 

@@ -15,19 +15,18 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.utils import cached_file
 
-from framework import limits
 from framework.config import Config
 from framework.config.data import DataConfig, TokenizerTraining
 from framework.data.encoder import BARE_IDS, digest
 from framework.data.prepare.parts import holds_tokens, source_files
-from framework.data.prepare.tokenizer_sample import Sample
+from framework.data.prepare.sample import Sample
 from framework.data.sampling.fim import sentinels
 from framework.data.store.catalog import cache_root
-from framework.errors import HUB_ADVICE, Failure, RunError, UserError, first_line
 from framework.model.added_tokens import with_tokens
 from framework.model.building.architecture import check_source, has_tokenizer, stated_value
-from framework.storage import files, hub
-from framework.storage.retry import cause_of, retry, retry_loading
+from framework.system import files, hub, limits
+from framework.system.errors import HUB_ADVICE, Failure, RunError, UserError, first_line
+from framework.system.retry import cause_of, retry, retry_loading
 
 log = logging.getLogger(__name__)
 

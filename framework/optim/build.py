@@ -14,9 +14,9 @@ from accelerate.utils import patch_environment
 from framework.config.optimizer import OptimizerConfig
 from framework.distributed.parallel_dims import ParallelDims, Sharding
 from framework.distributed.world import World
-from framework.errors import UserError, first_line
 from framework.optim.muon import Muon
 from framework.optim.user_optimizer import OptimizerFactory, UserOptimizer
+from framework.system.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from torch import nn
 
 from framework.config.optimizer import OptimizerConfig, ParameterGroup
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 Role = Literal["matrix", "conv", "embedding", "head", "no_decay"]
 Names = Mapping[nn.Parameter, Sequence[str]]

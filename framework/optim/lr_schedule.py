@@ -8,8 +8,8 @@ from typing import Self
 
 from framework.config.optimizer import ScheduleConfig
 from framework.config.values import Span
-from framework.errors import UserError
 from framework.progress import Timeline
+from framework.system.errors import UserError
 
 
 @dataclass(frozen=True)

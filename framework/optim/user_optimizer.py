@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from framework.distributed.region import Region
-from framework.errors import UserError
 from framework.optim.state import FlatSlice
-from framework.seeds import seed_everything
+from framework.system.errors import UserError
+from framework.system.seeds import seed_everything
 
 
 @dataclass(frozen=True)

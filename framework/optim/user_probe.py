@@ -15,10 +15,10 @@ from framework import user_code
 from framework.config.optimizer import OptimizerConfig
 from framework.distributed.parallel_dims import Sharding
 from framework.distributed.region import Region
-from framework.errors import UserError, first_line
 from framework.optim.state import FlatSlice
 from framework.optim.user_optimizer import OptimizerFactory, UserOptimizer
-from framework.storage.state_json import to_json
+from framework.system.errors import UserError, first_line
+from framework.system.state_json import to_json
 
 log = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ from itertools import pairwise
 from typing import Any
 
 from framework.config import Config
-from framework.data.loaders.batch_schedule import BatchSchedule, Past, start_key
-from framework.data.loaders.corpus import open_corpora
+from framework.data.loader import open_corpora
 from framework.data.order import share_seen_twice
-from framework.data.prepare.estimate import BYTES_PER_TOKEN, Estimate, estimate_tokens
-from framework.errors import Failure, UserError
+from framework.data.prepare.sample import BYTES_PER_TOKEN, Estimate, estimate_tokens
+from framework.data.schedule import BatchSchedule, Past, start_key
 from framework.progress import StepRates, UncountedUnitError
+from framework.system.errors import Failure, UserError
 
 log = logging.getLogger(__name__)
 

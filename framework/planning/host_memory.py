@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from framework.checkpoint.export_weights import SHARD_BYTES
 from framework.config import Config
 from framework.engine.config import EngineConfig
+from framework.export.weights import SHARD_BYTES
 from framework.model.cost import Cost
 from framework.model.memory import MemoryModel
 from framework.training.spec import RunSpec

@@ -7,8 +7,8 @@ from typing import Any
 from framework.config.schema import ParallelConfig
 from framework.distributed.parallel_dims import ParallelDims
 from framework.engine.hardware import Hardware
-from framework.errors import UserError
-from framework.model.parallel.plans import check_layout
+from framework.model.parallel_plans import check_layout
+from framework.system.errors import UserError
 
 
 def fsdp_layouts(meta_model: Any, hardware: Hardware, seq_len: int) -> Iterator[ParallelConfig]:

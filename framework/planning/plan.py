@@ -8,16 +8,13 @@ from typing import Any
 
 import psutil
 
-from framework.checkpoint.compatibility import check_config
-from framework.checkpoint.resume_point import ResumePoint, find_resume_point
 from framework.config import Config
 from framework.config.schema import ParallelConfig
 from framework.data.isolation import choose_isolation, has_padded_rows
-from framework.data.loaders.batch_schedule import rows_per_rank
+from framework.data.schedule import rows_per_rank
 from framework.distributed.parallel_dims import ParallelDims
 from framework.engine.config import EngineConfig
 from framework.engine.hardware import Hardware
-from framework.errors import Failure, UserError
 from framework.model.building.architecture import states_vocabulary
 from framework.model.compile import missing_compiler
 from framework.model.cost import Cost
@@ -28,7 +25,10 @@ from framework.planning.data_budget import DataBudget, plan_data_budget
 from framework.planning.host_memory import checkpoint_bytes, held_on_host, node_bytes
 from framework.planning.layouts import fsdp_layouts
 from framework.planning.traffic import step_flops, traffic_of
-from framework.storage.run_folder import RunFolder
+from framework.run.compatibility import check_config
+from framework.run.resume_point import ResumePoint, find_resume_point
+from framework.system.errors import Failure, UserError
+from framework.system.run_folder import RunFolder
 from framework.training.milestones import saves_on_the_way
 from framework.training.spec import RunSpec, StageSpec
 from framework.training.start_checks import check_settings

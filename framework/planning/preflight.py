@@ -5,20 +5,20 @@ from typing import Any
 
 import torch
 
-from framework.checkpoint.compatibility import check_config
-from framework.checkpoint.resume_point import find_and_pin
 from framework.config import Config
 from framework.config.data import Source
 from framework.data.prepare.parts import holds_tokens, source_files
-from framework.data.prepare.tokenizer_sample import plain_texts
+from framework.data.prepare.sample import plain_texts
 from framework.data.sources.listing import UnreachableError
 from framework.data.sources.readers import BadRecordError, Reading
 from framework.engine.hardware import Hardware
-from framework.errors import OutageError, UserError, first_line
 from framework.model.loss.user_loss import UserLoss
 from framework.model.structure import without_weights
 from framework.model.tokenizer import build_tokenizer, stand_in_tokenizer
 from framework.optim.user_probe import find_factory, probe_optimizer
+from framework.run.compatibility import check_config
+from framework.run.resume_point import find_and_pin
+from framework.system.errors import OutageError, UserError, first_line
 from framework.training.extensions import callback_factories, load_tasks
 from framework.training.spec import RunSpec
 from framework.training.start_checks import check_settings

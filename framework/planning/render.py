@@ -6,8 +6,7 @@ from typing import Any
 
 from framework.config import Config
 from framework.planning.plan import Plan, Setting
-from framework.tables import table
-from framework.units import count, duration, size, three_digits
+from framework.system.formatting import count, duration, size, table, three_digits
 
 _UNKNOWN = "unknown"
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from framework.checkpoint.state import LossMeter
-from framework.storage.jsonl import Row
+from framework.system.jsonl import Row
 
 # How far layouts differ by rounding alone, as shares of the value.
 _FP32_TOLERANCES = {"train/loss": 1e-4, "train/grad_norm": 1e-3}

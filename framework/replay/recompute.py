@@ -15,24 +15,24 @@ from framework.callbacks.base import Callback, Run
 from framework.callbacks.model_guard import ModelGuard
 from framework.callbacks.user import UserCallback
 from framework.checkpoint.manifest import Checkpoint
-from framework.checkpoint.parent import grown_tables
-from framework.checkpoint.resume_point import newest_intact
-from framework.checkpoint.user_state import UserState
 from framework.config import Config
 from framework.config.loading import parse_config
-from framework.data.loaders.corpus import CorpusLoader
+from framework.data.loader import CorpusLoader
 from framework.distributed.environment import read_launch
 from framework.distributed.world import World
 from framework.engine import Engine, adopt_accelerator, open_engine
-from framework.engine.devices import compute_settings
-from framework.errors import UserError
-from framework.logs import counted, log_to_console
+from framework.engine.hardware import compute_settings
 from framework.replay.comparison import Comparison
 from framework.replay.record import StepRecord
 from framework.replay.suspects import Document, Suspects
-from framework.storage import hub
-from framework.storage.files import cache_dir
-from framework.storage.remote import Location
+from framework.run.parent import grown_tables
+from framework.run.resume_point import newest_intact
+from framework.run.user_state import UserState
+from framework.system import hub
+from framework.system.errors import UserError
+from framework.system.files import cache_dir
+from framework.system.logs import counted, log_to_console
+from framework.system.remote import Location
 from framework.training.assembly import assemble
 from framework.training.extensions import user_state_of
 from framework.training.inputs import UserInputs

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from framework.checkpoint.manifest import Checkpoint, checkpoints_in, name_of, step_of
-from framework.checkpoint.resume_point import ResumePoint, newest_intact
 from framework.config.loading import parse_config, read_mapping
 from framework.config.schema import RunConfig
-from framework.errors import UserError
-from framework.storage.files import exists
-from framework.storage.jsonl import Row
-from framework.storage.remote import locate
-from framework.storage.run_folder import RunFolder
+from framework.run.resume_point import ResumePoint, newest_intact
+from framework.system.errors import UserError
+from framework.system.files import exists
+from framework.system.jsonl import Row
+from framework.system.remote import locate
+from framework.system.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ import shlex
 from dataclasses import asdict
 from typing import Any
 
-from framework.checkpoint.refusal import overrides_for_sibling
 from framework.config.loading import parse_config
 from framework.data.provenance import Origin
-from framework.redaction import redact
 from framework.replay.recompute import Replay
-from framework.tables import table
+from framework.run.refusal import overrides_for_sibling
+from framework.system.formatting import table
+from framework.system.redaction import redact
 
 _SHOWN = 5
 _LAYER_COLUMNS = ("grad_norm", "grad_norm_growth", "update_norm", "activation_rms", "activation_max")

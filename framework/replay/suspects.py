@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from framework.callbacks.base import Run
 from framework.data.batch import IGNORE
-from framework.data.loaders.corpus import CorpusLoader
+from framework.data.loader import CorpusLoader
 from framework.data.provenance import Passage, Provenance, passages_of
 from framework.engine import Engine
 from framework.model.loss.micro_batch import MicroBatch

@@ -14,7 +14,7 @@ from matplotlib.typing import LineStyleType
 from numpy.typing import ArrayLike
 
 from framework.report.history import History, Series
-from framework.units import count
+from framework.system.formatting import count
 
 COLORS = ("#2a6fdb", "#e8710a", "#1e9e6a", "#a347ba", "#00a3b5", "#b08900", "#d94f8c", "#6b7785")
 _INK, _GRID, _ALARM = "#5b6573", "#e6e9ee", "#d62f2f"

@@ -11,9 +11,9 @@ from framework.report.charts import COLORS, new_axes, scale_y, svg_of
 from framework.report.figures import Figure
 from framework.report.history import History
 from framework.report.page import render, write_page
-from framework.storage.files import exists
-from framework.storage.run_folder import RunFolder
-from framework.units import count
+from framework.system.files import exists
+from framework.system.formatting import count
+from framework.system.run_folder import RunFolder
 
 _STYLES = {"dots": "o", "line": "-", "both": "o-", "above": "^"}
 _LOGARITHMIC_FROM = 4

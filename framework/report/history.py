@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 
 from framework.cluster.status import RunStatus, status_of
 from framework.config.loading import read_mapping
-from framework.redaction import without_secrets
-from framework.storage.jsonl import Row
-from framework.storage.remote import Location
-from framework.storage.run_folder import RunFolder
+from framework.system.jsonl import Row
+from framework.system.redaction import without_secrets
+from framework.system.remote import Location
+from framework.system.run_folder import RunFolder
 
 _NOT_PLOTTED = re.compile(
     r"step|checkpoint/.*|perf/(?!tokens_per_second$).*|train/(tokens|words|skipped_steps|epoch_loss)"

@@ -11,19 +11,19 @@ from typing import Any, TypeVar
 import jinja2
 import numpy as np
 
-from framework.errors import UserError
-from framework.logs import counted
 from framework.report import heat_map
 from framework.report.charts import color_of
 from framework.report.figures import sections_of
 from framework.report.history import History
 from framework.report.spikes import spikes_of
-from framework.storage.files import write_text
-from framework.storage.jsonl import Row
-from framework.storage.remote import Location, RemotePath
-from framework.storage.retry import io_failure
-from framework.storage.run_folder import RunFolder
-from framework.units import count, duration, size
+from framework.system.errors import UserError
+from framework.system.files import write_text
+from framework.system.formatting import count, duration, size
+from framework.system.jsonl import Row
+from framework.system.logs import counted
+from framework.system.remote import Location, RemotePath
+from framework.system.retry import io_failure
+from framework.system.run_folder import RunFolder
 
 T = TypeVar("T")
 

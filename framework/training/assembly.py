@@ -12,7 +12,6 @@ from framework.callbacks.base import Run
 from framework.checkpoint.state import State
 from framework.engine import Engine
 from framework.engine.split_check import check_split
-from framework.errors import UserError, first_line
 from framework.model.activation_checkpoint import checkpoint_activations
 from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import ModelWithLoss
@@ -23,6 +22,7 @@ from framework.model.probes.sequence import check_split_rows
 from framework.model.structure import attention_of
 from framework.optim.build import build_optimizer
 from framework.optim.user_optimizer import OptimizerFactory
+from framework.system.errors import UserError, first_line
 from framework.training.data_plan import DataPlan, isolates
 from framework.training.preparation import Prepared
 from framework.training.spec import RunSpec

@@ -9,21 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from framework.callbacks.base import Run
-from framework.checkpoint.deletion import protect_by
-from framework.checkpoint.description import SOURCE, describe_model, describe_source, is_described
 from framework.checkpoint.manifest import Checkpoint, checkpoints_in, name_of, step_of
-from framework.checkpoint.resume_point import newest_intact, quarantine, record_hub_commits
-from framework.checkpoint.retention import Retention, keep_earlier_final, rollback_target
-from framework.checkpoint.user_state import UserState
 from framework.checkpoint.writer import CheckpointWriter, SavedCheckpoint
-from framework.cluster.stop_cause import StopCause
 from framework.config import dump_config
 from framework.engine import Engine
-from framework.errors import UserError
-from framework.storage.files import exists, write_text
-from framework.storage.remote import Location
-from framework.storage.retry import retry
-from framework.threads import in_background
+from framework.export.deletion import protect_by
+from framework.export.description import SOURCE, describe_model, describe_source, is_described
+from framework.run.resume_point import newest_intact, quarantine, record_hub_commits
+from framework.run.retention import Retention, keep_earlier_final, rollback_target
+from framework.run.user_state import UserState
+from framework.system.errors import UserError
+from framework.system.files import exists, write_text
+from framework.system.remote import Location
+from framework.system.retry import retry
+from framework.system.run_folder import StopCause
+from framework.system.threads import in_background
 from framework.training.data_plan import DataPlan
 from framework.training.header import manifest_header
 from framework.training.job import Job

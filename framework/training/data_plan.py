@@ -10,15 +10,14 @@ from framework.config import Config
 from framework.config.data import DataConfig
 from framework.config.values import Span
 from framework.data.isolation import choose_isolation, has_padded_rows
-from framework.data.loaders.base import BatchLoader, ValidationSet
-from framework.data.loaders.batch_schedule import BatchSchedule
-from framework.data.loaders.corpus import CorpusLoader, open_corpora
-from framework.data.loaders.torch_dataset import IterableDatasetLoader, MapDatasetLoader, ValidationRows
+from framework.data.loader import BatchLoader, CorpusLoader, ValidationSet, open_corpora
 from framework.data.prepare.pipeline import prepare_contexts
 from framework.data.sampling.corpus import Corpus
+from framework.data.schedule import BatchSchedule
+from framework.data.user_dataset import IterableDatasetLoader, MapDatasetLoader, ValidationRows
 from framework.distributed.world import World
-from framework.errors import UserError
 from framework.progress import Timeline
+from framework.system.errors import UserError
 from framework.training.milestones import milestones_of
 from framework.training.spec import RunSpec, items_of
 

@@ -10,16 +10,16 @@ from transformers import PreTrainedModel
 
 from framework import user_code
 from framework.callbacks.base import Callback
-from framework.checkpoint.user_state import Stateful, UserState
 from framework.config import Config
 from framework.distributed.world import World
 from framework.engine import Engine
-from framework.errors import UserError
 from framework.model.harness import Harness
 from framework.model.loss.user_loss import UserLoss
 from framework.optim.user_optimizer import OptimizerFactory, UserOptimizer
 from framework.optim.user_probe import find_factory, probe_optimizer
-from framework.seeds import seed_everything
+from framework.run.user_state import Stateful, UserState
+from framework.system.errors import UserError
+from framework.system.seeds import seed_everything
 from framework.training.spec import RunSpec
 
 

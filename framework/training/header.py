@@ -3,8 +3,8 @@
 from typing import Any
 
 from framework.checkpoint.state import BEHAVIOUR_VERSION, State
-from framework.data.loaders.batch_schedule import BatchSchedule
-from framework.storage import hub
+from framework.data.schedule import BatchSchedule
+from framework.system import hub
 from framework.training.spec import RunSpec
 
 

@@ -13,7 +13,7 @@ from framework.callbacks.evaluation import Evaluation, Samples
 from framework.callbacks.tasks import Tasks
 from framework.callbacks.user import UserCallback
 from framework.checkpoint.state import UnfinishedStep
-from framework.cluster.stop_cause import StopCause
+from framework.system.run_folder import StopCause
 from framework.training.checkpointer import Checkpointer
 from framework.training.metrics import Metrics
 

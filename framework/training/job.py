@@ -9,22 +9,20 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
-from framework.checkpoint.retention import clear_drafts, recover_folder
-from framework.cluster import lease
-from framework.cluster.stop_cause import StopCause
 from framework.config import Config, dump_config
 from framework.distributed import flight_recorder
 from framework.distributed.environment import read_launch
 from framework.distributed.watchdog import Watchdog
 from framework.distributed.world import World
 from framework.engine import adopt_accelerator
-from framework.engine.devices import compute_settings
-from framework.errors import DivergenceError, Failure, RunError, UserError, first_line
-from framework.logs import log_to_console, log_to_file
-from framework.storage import hub
-from framework.storage.files import entries, exists, fenced
-from framework.storage.retry import io_failure
-from framework.storage.run_folder import RunFolder, make_writable
+from framework.engine.hardware import compute_settings
+from framework.run.retention import clear_drafts, recover_folder
+from framework.system import hub, lease
+from framework.system.errors import DivergenceError, Failure, RunError, UserError, first_line
+from framework.system.files import entries, exists, fenced
+from framework.system.logs import log_to_console, log_to_file
+from framework.system.retry import io_failure
+from framework.system.run_folder import RunFolder, StopCause, make_writable
 from framework.training.out_of_memory import is_out_of_memory, out_of_memory
 from framework.user_code import importing_once
 

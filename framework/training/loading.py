@@ -5,13 +5,13 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from framework.callbacks.base import Run
-from framework.checkpoint.legacy import can_unscramble, refuse_if_scrambled, warn_of_unscrambling
 from framework.checkpoint.manifest import Checkpoint
 from framework.checkpoint.reader import CheckpointReader
 from framework.checkpoint.state import State
-from framework.checkpoint.user_state import UserState
 from framework.config import Config
 from framework.engine import Engine, TensorShard
+from framework.run.legacy import can_unscramble, refuse_if_scrambled, warn_of_unscrambling
+from framework.run.user_state import UserState
 
 
 def load_checkpoint(

@@ -7,8 +7,8 @@ from typing import Any
 
 from framework.callbacks.base import Requests, Run
 from framework.callbacks.stability import is_spike
-from framework.cluster.stop_cause import StopCause
-from framework.errors import Failure
+from framework.system.errors import Failure
+from framework.system.run_folder import StopCause
 from framework.training.checkpointer import Checkpointer
 from framework.training.data_plan import DataPlan
 from framework.training.hooks import Hooks

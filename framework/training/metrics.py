@@ -8,11 +8,11 @@ from collections.abc import Callable
 from datetime import timedelta
 
 from framework.callbacks.base import Run
+from framework.callbacks.trackers import Trackers
 from framework.checkpoint.state import LossMeter
 from framework.config.values import Span
-from framework.data.loaders.base import BatchLoader
-from framework.storage.jsonl import Row
-from framework.trackers.group import Trackers
+from framework.data.loader import BatchLoader
+from framework.system.jsonl import Row
 from framework.training.stragglers import Stragglers
 
 log = logging.getLogger(__name__)

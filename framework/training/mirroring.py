@@ -10,14 +10,14 @@ from dataclasses import replace
 from itertools import count
 
 from framework.checkpoint.manifest import checkpoints_in
-from framework.checkpoint.mirror import ForeignMirrorError, Mirror, first_undone, newest_history
-from framework.checkpoint.resume_point import ResumePoint
-from framework.checkpoint.retention import delete_after
-from framework.checkpoint.upload import MirrorUpdater, Transfer
-from framework.errors import Failure, OutageError, RunError
-from framework.storage.remote import Location
-from framework.storage.retry import cause_of, retry, retry_seconds
-from framework.threads import in_background
+from framework.run.mirror import ForeignMirrorError, Mirror, first_undone, newest_history
+from framework.run.resume_point import ResumePoint
+from framework.run.retention import delete_after
+from framework.run.upload import MirrorUpdater, Transfer
+from framework.system.errors import Failure, OutageError, RunError
+from framework.system.remote import Location
+from framework.system.retry import cause_of, retry, retry_seconds
+from framework.system.threads import in_background
 from framework.training.job import Job
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from framework.errors import UserError, first_line
+from framework.system.errors import UserError, first_line
 from framework.training.spec import RunSpec
 
 _REMEDIES = (

@@ -5,20 +5,20 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from framework.checkpoint.compatibility import config_causes, corpus_causes, data_causes, identity_causes
-from framework.checkpoint.refusal import Cause, refuse
-from framework.checkpoint.resume_point import ResumePoint, find_resume_point
 from framework.config import Config
 from framework.data.prepare.pipeline import bytes_to_prepare, prepare
 from framework.data.sampling.corpus import open_corpus
 from framework.distributed.downloads import load_in_turns
 from framework.distributed.world import World
 from framework.engine.hardware import Hardware
-from framework.errors import Failure, UserError
+from framework.export.check import check_exports
 from framework.model.tokenizer import load_tokenizer
-from framework.storage import hub
+from framework.run.compatibility import config_causes, corpus_causes, data_causes, identity_causes
+from framework.run.refusal import Cause, refuse
+from framework.run.resume_point import ResumePoint, find_resume_point
+from framework.system import hub
+from framework.system.errors import Failure, UserError
 from framework.training.data_plan import DataPlan, isolates
-from framework.training.export_check import check_exports
 from framework.training.extensions import Extensions
 from framework.training.inputs import UserInputs
 from framework.training.spec import RunSpec

@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from framework.callbacks.base import Run
-from framework.checkpoint.compatibility import deliberate_changes
 from framework.checkpoint.manifest import Checkpoint
-from framework.data.loaders.base import BatchLoader
-from framework.errors import DivergenceError, UserError
-from framework.storage.jsonl import Row
+from framework.data.loader import BatchLoader
+from framework.run.compatibility import deliberate_changes
+from framework.system.errors import DivergenceError, UserError
+from framework.system.jsonl import Row
 from framework.training.checkpointer import Checkpointer
 from framework.training.spec import RunSpec
 

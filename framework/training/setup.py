@@ -15,12 +15,12 @@ from framework.callbacks.progress_bar import ProgressBar
 from framework.callbacks.stability import Stability
 from framework.callbacks.stopping import Stopping
 from framework.callbacks.tasks import Tasks
+from framework.callbacks.trackers import Trackers
 from framework.callbacks.user import UserCallback, refuse_idle_methods
 from framework.engine import open_engine
-from framework.engine.devices import peak_flops
+from framework.engine.hardware import peak_flops
 from framework.model.loss.model_with_loss import LossConfig
 from framework.model.structure import attention_of
-from framework.trackers.group import Trackers
 from framework.training.assembly import assemble
 from framework.training.checkpointer import Checkpointer
 from framework.training.data_plan import DataPlan

@@ -11,26 +11,25 @@ from typing import Any, Self
 
 import torch
 
-from framework.checkpoint.parent import grown_tables
-from framework.checkpoint.resume_point import ResumePoint
-from framework.checkpoint.stage_starts import PinnedStarts
 from framework.config import Config
 from framework.data.encoder import tokenizer_fingerprint
-from framework.data.loaders.batch_schedule import rows_per_rank
-from framework.data.loaders.items import Items
 from framework.data.order import ORDER_VERSION
+from framework.data.schedule import rows_per_rank
+from framework.data.user_dataset import Items
 from framework.distributed.parallel_dims import ParallelDims
 from framework.engine.config import EngineConfig
-from framework.engine.devices import DTYPES
-from framework.engine.hardware import Hardware
-from framework.errors import UserError
+from framework.engine.hardware import DTYPES, Hardware
 from framework.model.building.builder import ModelBuilder
 from framework.model.compile import reason_not_to_compile
 from framework.model.cost import Cost
 from framework.model.fp8 import check_fp8
 from framework.model.generation import encode_prompt
-from framework.model.parallel.plans import check_layout
+from framework.model.parallel_plans import check_layout
 from framework.model.structure import context_of, takes_positions
+from framework.run.parent import grown_tables
+from framework.run.resume_point import ResumePoint
+from framework.run.stage_starts import PinnedStarts
+from framework.system.errors import UserError
 from framework.training.inputs import UserInputs
 
 log = logging.getLogger(__name__)

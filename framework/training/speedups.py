@@ -9,15 +9,15 @@ from framework.callbacks.base import Callback, Run
 from framework.data.store import usage
 from framework.distributed.world import World
 from framework.engine import Engine
-from framework.errors import UserError
-from framework.logs import counted
 from framework.model.compile import Compilation, compiled_forwards, missing_compiler, parts_to_compile
 from framework.model.fp8 import fp8_matmuls
 from framework.model.loss.model_with_loss import LossConfig
 from framework.model.probes.kernels import compiled_loss_works
 from framework.model.structure import is_stock
 from framework.optim.muon import Muon
-from framework.storage.files import compilation_caches
+from framework.system.errors import UserError
+from framework.system.files import compilation_caches
+from framework.system.logs import counted
 from framework.training.data_plan import DataPlan
 from framework.training.spec import RunSpec
 

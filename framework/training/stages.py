@@ -7,10 +7,10 @@ from contextlib import contextmanager
 import torch
 
 from framework.callbacks.base import Run
-from framework.data.loaders.base import BatchLoader
-from framework.data.loaders.batch_schedule import BatchSchedule, start_key
+from framework.data.loader import BatchLoader
+from framework.data.schedule import BatchSchedule, start_key
 from framework.engine import Engine
-from framework.logs import counted
+from framework.system.logs import counted
 from framework.training.out_of_memory import is_out_of_memory, out_of_memory, smaller_micro_batch
 from framework.training.spec import RunSpec
 

@@ -5,19 +5,19 @@ A setting that the run's checkpoint has too is the run's own, and goes on as it 
 
 from typing import Any
 
-from framework.checkpoint.compatibility import check_weights, deliberate_changes
-from framework.checkpoint.config_changes import changes_under, config_changes, result_changes
-from framework.checkpoint.deletion import protected_steps
 from framework.checkpoint.manifest import step_of
-from framework.checkpoint.resume_point import ResumePoint
 from framework.config import Config, load_config
-from framework.data.loaders.batch_schedule import BatchSchedule, start_key
-from framework.errors import UserError
+from framework.config.changes import changes_under, config_changes, result_changes
+from framework.data.schedule import BatchSchedule, start_key
+from framework.export.deletion import protected_steps
 from framework.model.building.builder import ModelBuilder
 from framework.model.building.lora import beyond_an_adapter
 from framework.optim.lr_schedule import LRSchedule
-from framework.storage.files import exists
-from framework.storage.run_folder import RunFolder
+from framework.run.compatibility import check_weights, deliberate_changes
+from framework.run.resume_point import ResumePoint
+from framework.system.errors import UserError
+from framework.system.files import exists
+from framework.system.run_folder import RunFolder
 from framework.training.milestones import unreached_milestones
 
 _OF_EXPORTS = (*(f"checkpoint.{key}" for key in ("export_precision", "export_every", "milestones")), "model.lora.merge")

@@ -14,7 +14,7 @@ from framework.engine import Engine
 from framework.model.loss.micro_batch import MicroBatch
 from framework.optim.lr_schedule import LRSchedule
 from framework.progress import Progress
-from framework.seeds import seed_everything
+from framework.system.seeds import seed_everything
 from framework.training.data_plan import DataPlan
 from framework.training.spec import RunSpec
 from framework.training.stages import Stages

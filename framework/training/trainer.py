@@ -10,17 +10,17 @@ from typing import Any
 from torch import nn
 
 from framework.callbacks.base import Callback
-from framework.checkpoint.legacy import refuse_if_scrambled
-from framework.checkpoint.provenance import CorruptExportError, provenance_of, verify_export
 from framework.checkpoint.reader import restore_weights
 from framework.config import Config
 from framework.config.loading import parse_config
 from framework.data.store import usage
 from framework.data.store.catalog import cache_root
 from framework.engine.fsdp_options import with_launchers_layout
-from framework.errors import Failure, RunError, UserError
+from framework.export.provenance import CorruptExportError, provenance_of, verify_export
 from framework.model.building.placement import Placement
 from framework.model.structure import has_fp32_weights
+from framework.run.legacy import refuse_if_scrambled
+from framework.system.errors import Failure, RunError, UserError
 from framework.training.inputs import UserInputs
 from framework.training.job import Job, open_job
 from framework.training.mirroring import Mirroring

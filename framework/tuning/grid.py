@@ -9,12 +9,12 @@ from itertools import count, product
 from pathlib import Path
 from typing import Any, Self
 
-from framework import limits
 from framework.config import Config, dump_config
 from framework.config.loading import split_list
-from framework.errors import RunError, UserError
-from framework.storage.files import entries, exists, read_bytes, write_folder
-from framework.storage.run_folder import RunFolder
+from framework.system import limits
+from framework.system.errors import RunError, UserError
+from framework.system.files import entries, exists, read_bytes, write_folder
+from framework.system.run_folder import RunFolder
 from framework.tuning.trials import BaseConfig, Trial, as_override
 
 FORMAT_VERSION = 1

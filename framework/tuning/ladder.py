@@ -12,7 +12,8 @@ import numpy as np
 from framework.report.charts import color_of
 from framework.report.comparison import ComparisonReport, Curve, Table, plot
 from framework.report.figures import Figure
-from framework.storage.run_folder import RunFolder
+from framework.system.formatting import count
+from framework.system.run_folder import RunFolder
 from framework.tuning.launchers import Launcher
 from framework.tuning.rungs import LadderPlan, Rung
 from framework.tuning.scaling_law import (
@@ -25,7 +26,6 @@ from framework.tuning.scaling_law import (
     fit_law,
 )
 from framework.tuning.trials import BaseConfig, TrialResult, choose_metric, troubles
-from framework.units import count
 
 _LEAST_WIDTHS, _LEAST_RUNS = 3, 7
 """A law has five constants. One more run gives the noise, and one is held out."""

@@ -8,12 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from framework.cluster.stop_cause import StopCause
 from framework.distributed.spawn import spawn
-from framework.errors import RunError
-from framework.logs import counted
 from framework.planning.preflight import check
-from framework.storage.remote import remote_path
+from framework.system.errors import RunError
+from framework.system.logs import counted
+from framework.system.remote import remote_path
+from framework.system.run_folder import StopCause
 from framework.tuning.trials import Trial, TrialResult
 
 log = logging.getLogger(__name__)

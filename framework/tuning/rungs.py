@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
-from framework import limits
 from framework.checkpoint.manifest import checkpoints_in, name_of, step_of
 from framework.config import Config, load_config
 from framework.config.values import Span
-from framework.errors import UserError
-from framework.logs import counted
 from framework.model.building.builder import ModelBuilder
 from framework.model.building.width import width_step
 from framework.model.tokenizer import build_tokenizer
 from framework.optim.lr_schedule import LRSchedule
 from framework.progress import StepRates, Timeline
+from framework.system import limits
+from framework.system.errors import UserError
+from framework.system.logs import counted
 from framework.tuning.trials import BaseConfig, Trial, as_override
 
 log = logging.getLogger(__name__)

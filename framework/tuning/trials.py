@@ -7,15 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
-from framework.checkpoint.config_changes import result_changes
 from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, checkpoints_in
 from framework.cluster.status import status_of
-from framework.cluster.stop_cause import StopCause
 from framework.config import Config, load_config
-from framework.errors import UserError
-from framework.storage.files import exists
-from framework.storage.jsonl import Row
-from framework.storage.run_folder import RunFolder
+from framework.config.changes import result_changes
+from framework.system.errors import UserError
+from framework.system.files import exists
+from framework.system.jsonl import Row
+from framework.system.run_folder import RunFolder, StopCause
 
 NOT_STARTED = "not started"
 

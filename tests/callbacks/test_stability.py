@@ -6,7 +6,7 @@ from instability import ROLLBACK, Poison, Spike
 from runs import ZERO3, assert_same_run, log_of, metrics, saved_steps, train, weights
 
 from framework import Callback
-from framework.errors import RunError
+from framework.system.errors import RunError
 
 
 @pytest.mark.parametrize(

@@ -21,10 +21,9 @@ from runs import (
 )
 
 from framework import Callback, Outcome, Trainer
-from framework.cluster import lease
-from framework.cluster.stop_cause import StopCause
-from framework.errors import UserError
-from framework.storage.run_folder import RunFolder
+from framework.system import lease
+from framework.system.errors import UserError
+from framework.system.run_folder import RunFolder, StopCause
 
 
 @pytest.mark.parametrize(("name", "rank"), [("SIGTERM", 1), ("SIGUSR1", 0), ("SIGUSR2", 1), ("SIGINT", 1)])

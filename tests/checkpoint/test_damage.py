@@ -17,7 +17,7 @@ from framework.checkpoint import writer
 from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, checkpoints_in
 from framework.checkpoint.reader import CheckpointReader
 from framework.cli import main
-from framework.errors import RunError
+from framework.system.errors import RunError
 
 
 def die_in(owner, name, when, *, after=False):

@@ -21,15 +21,15 @@ from runs import FIXTURES, assert_close, log_of, train
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from framework import load_config
-from framework.checkpoint.compatibility import check_config
 from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError
 from framework.checkpoint.reader import CheckpointReader
-from framework.checkpoint.resume_point import ResumePoint
 from framework.cli import main
-from framework.data.loaders.corpus import CorpusLoader
+from framework.data.loader import CorpusLoader
 from framework.data.provenance import Passage, Provenance
 from framework.data.sampling.corpus import open_corpus
-from framework.errors import UserError
+from framework.run.compatibility import check_config
+from framework.run.resume_point import ResumePoint
+from framework.system.errors import UserError
 
 
 @pytest.fixture

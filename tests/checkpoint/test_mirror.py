@@ -28,11 +28,11 @@ from runs import (
 from safetensors.torch import load_file
 
 from framework import Callback, RunError, Trainer, UserError
-from framework.checkpoint import mirror
-from framework.checkpoint.mirror import Mirror
-from framework.cluster.stop_cause import StopCause
 from framework.config import dump_config
 from framework.distributed.world import World
+from framework.run import mirror
+from framework.run.mirror import Mirror
+from framework.system.run_folder import StopCause
 from framework.training import mirroring
 
 STEPS = ("train.duration=12", "checkpoint={every: 2, keep: 2, milestones: [3, 9]}", DROPOUT)

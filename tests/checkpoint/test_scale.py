@@ -7,7 +7,7 @@ import pytest
 import torch
 from runs import train
 
-from framework.checkpoint import rank_file
+from framework.checkpoint import reader
 from framework.checkpoint.index import in_file_order, index_of_rank, merge_indexes
 from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, write_manifest
 from framework.checkpoint.reader import CheckpointReader
@@ -52,8 +52,8 @@ def test_reading_all_weights_or_verifying_opens_each_file_once(tmp_path, monkeyp
 def test_a_rank_hashes_little_more_than_it_loads_and_still_finds_damage_there(tmp_path, monkeypatch):
     """As from ZeRO-2, where a file has whole tensors, into ZeRO-3, where a rank wants a part of each."""
     tensors = {f"{layer}": torch.randn(12 * BLOCK_BYTES + 6) for layer in range(3)}
-    checkpoint, hashed, digest = save(tmp_path / "saved", tensors, 1), [], rank_file.xxhash.xxh3_64_digest
-    monkeypatch.setattr(rank_file.xxhash, "xxh3_64_digest", lambda part: (hashed.append(len(part)), digest(part))[1])
+    checkpoint, hashed, digest = save(tmp_path / "saved", tensors, 1), [], reader.xxhash.xxh3_64_digest
+    monkeypatch.setattr(reader.xxhash, "xxh3_64_digest", lambda part: (hashed.append(len(part)), digest(part))[1])
     wanted = list(shards_of({name: torch.empty_like(whole) for name, whole in tensors.items()}, 2, 6))
     CheckpointReader(checkpoint).load(wanted)
     assert all(torch.equal(shard.values, shard.region.of(tensors[shard.name])) for shard in wanted)

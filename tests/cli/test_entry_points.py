@@ -19,7 +19,7 @@ from runs import ROOT, TINY, assert_close, log_of, metrics, saved_steps, train
 from framework import Callback, Trainer
 from framework.checkpoint.manifest import Checkpoint
 from framework.cli import main
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 BIN = Path(sys.executable).parent
 SCRIPT = ROOT / "launch/pretrain.py"

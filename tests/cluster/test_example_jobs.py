@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from framework import load_config
 from framework.cluster.schedulers import JobRecord
-from framework.storage.run_folder import RunFolder
+from framework.system.run_folder import RunFolder
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("cluster"), pytest.mark.timeout(1200)]
 

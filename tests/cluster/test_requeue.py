@@ -14,8 +14,7 @@ from runs import TINY, At
 from framework import Trainer
 from framework.cluster.requeue import JobExit, decide_requeue
 from framework.cluster.schedulers import JobRecord, SchedulerState
-from framework.cluster.stop_cause import StopCause
-from framework.storage.run_folder import RunFolder
+from framework.system.run_folder import RunFolder, StopCause
 
 RECORD = JobRecord("slurm", "7")
 RUNNING = SchedulerState("RUNNING")

@@ -11,9 +11,8 @@ from layouts import assert_follows, config_of, save_family
 from runs import ROOT, TINY, log_of, saved_steps, train
 
 from framework.cluster.schedulers import JobRecord
-from framework.cluster.stop_cause import StopCause
 from framework.config import dump_config
-from framework.storage.run_folder import RunFolder
+from framework.system.run_folder import RunFolder, StopCause
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("cluster"), pytest.mark.timeout(1200)]
 

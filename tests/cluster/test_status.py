@@ -15,9 +15,9 @@ from lab import script
 from runs import At, train
 
 from framework import RunError
-from framework.cluster import lease
 from framework.cluster.schedulers import JobRecord
-from framework.storage.run_folder import RunFolder
+from framework.system import lease
+from framework.system.run_folder import RunFolder
 
 
 def test_status_follows_a_run_from_its_start_to_its_end(tiny):

@@ -9,7 +9,7 @@ import pytest
 from framework import load_config
 from framework.config import dump_config
 from framework.config.values import Span
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from commands import figures, pretrain
 from pyarrow import parquet
 
 from framework.config import dump_config
-from framework.data.loaders.corpus import CorpusLoader, open_corpora
+from framework.data.loader import CorpusLoader, open_corpora
 from framework.data.prepare import parts
 from framework.data.prepare.pipeline import prepare
 from framework.data.provenance import Provenance, passages_of

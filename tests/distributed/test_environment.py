@@ -5,7 +5,7 @@ import os
 import pytest
 
 from framework.distributed.environment import Launch, read_launch
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 SRUN = "SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3 SLURM_LOCALID=1 SLURM_JOB_ID=5 SLURM_STEP_ID=0 MASTER_PORT=9"
 TORCHRUN = "TORCHELASTIC_RUN_ID=x RANK=1 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=9"

@@ -15,7 +15,7 @@ from torch.distributed import distributed_c10d
 from framework import Trainer
 from framework.distributed.environment import Launch
 from framework.distributed.rendezvous import RankInfo, missing_ranks, rendezvous
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from ranks import Exited, Ranks, on_ranks, wait_for
 from runs import ENDLESS, At, is_training, last_step, log_of
 
 from framework import Callback
-from framework.errors import RunError
+from framework.system.errors import RunError
 from framework.training import data_plan
 
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from framework import Trainer
 from framework.engine import reducer
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 
 def test_buckets_leave_in_fp32_while_the_last_backward_pass_runs(tiny):

@@ -10,7 +10,7 @@ from tiny_families import family
 from torch import nn
 
 from framework.engine.graphs import GraphRunner
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 GRAPHS = "model.cuda_graphs=true"
 EVENTFUL = [DROPOUT, "train.micro_batch_size=1", "train.skip_steps=[[3, 3]]", "eval.every=2", "eval.prompts=[the]"]

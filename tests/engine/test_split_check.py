@@ -10,7 +10,7 @@ from step_reference import llama
 from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 from framework import Trainer, UserError, load_config
-from framework.model.parallel.miniature import miniature
+from framework.model.miniature import miniature
 from framework.planning.preflight import check
 
 

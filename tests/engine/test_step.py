@@ -9,7 +9,7 @@ from runs import assert_close, log_of, metrics, train, weights
 from step_reference import ENGINES, WHOLE_BATCH, llama, plain_loop, uneven_rows
 
 from framework import RunError, Trainer
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from tiny_families import family
 from framework import Callback, Trainer
 from framework.distributed.environment import read_launch
 from framework.distributed.world import World
-from framework.engine.devices import host_threads_for_offload
+from framework.engine.hardware import host_threads_for_offload
 
 
 @pytest.mark.parametrize("name", ["mixtral", "mamba", "gemma2", "opt"])

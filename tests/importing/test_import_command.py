@@ -25,10 +25,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from framework import load_config
 from framework.checkpoint.manifest import Checkpoint
-from framework.checkpoint.provenance import provenance_of
+from framework.export.provenance import provenance_of
 from framework.importing import conversion, stored
 from framework.inference.model_card import model_card
-from framework.storage.run_folder import RunFolder
+from framework.system.run_folder import RunFolder
 
 STEPS = 6
 SAME_RECIPE = (f"train.duration={STEPS}", "schedule={name: constant, warmup: 0}", "data.isolate_documents=false")

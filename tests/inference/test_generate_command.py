@@ -7,7 +7,7 @@ from runs import train
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from framework.inference.generate import middle_prompt
-from framework.storage.run_folder import RunFolder
+from framework.system.run_folder import RunFolder
 
 
 @torch.no_grad()

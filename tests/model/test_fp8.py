@@ -6,7 +6,7 @@ from bases import load_strictly, logits_of
 from runs import DROPOUT, ZERO3, At, assert_same_run, log_of, train
 from spies import During, Operators
 
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 SIZES = ["model.config.hidden_size=48", "model.config.intermediate_size=48", "model.config.head_dim=16"]
 FP8 = [*SIZES, "model.fp8=true", "train.precision=bf16"]

@@ -12,9 +12,9 @@ from transformers import AutoTokenizer, GPT2Config, LlamaConfig
 
 from framework.config import Config
 from framework.data.encoder import tokenizer_fingerprint
-from framework.data.prepare.tokenizer_sample import Sample
-from framework.errors import UserError
+from framework.data.prepare.sample import Sample
 from framework.model.tokenizer import added_tokens, build_tokenizer, complete_tokenizer
+from framework.system.errors import UserError
 
 TEXTS = documents(200)
 SENTINELS = ["<fim_prefix>", "<fim_middle>", "<fim_suffix>", "<fim_pad>"]

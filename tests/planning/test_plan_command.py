@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from framework import Trainer
 from framework.config import dump_config
 from framework.distributed.parallel_dims import Sharding
-from framework.engine.devices import GPUS, known_gpu
+from framework.engine.hardware import GPUS, known_gpu
 from framework.model.cost import Cost
 from framework.model.memory import MemoryModel
 

@@ -18,7 +18,7 @@ from ranks import on_ranks
 from runs import DROPOUT, FIXTURES, ZERO3, At, metrics, spike_after, train, write_corpus
 
 from framework import load_config
-from framework.data.loaders.corpus import CorpusLoader, open_corpora
+from framework.data.loader import CorpusLoader, open_corpora
 from framework.data.prepare.pipeline import prepare
 from framework.data.provenance import passages_of
 from framework.model.tokenizer import build_tokenizer

@@ -13,7 +13,7 @@ from runs import At, metrics, train, write_corpus
 
 from framework.report.heat_map import SHADES, heat_maps
 from framework.report.history import History, Series
-from framework.storage.run_folder import RunFolder
+from framework.system.run_folder import RunFolder
 
 
 def report(*arguments):

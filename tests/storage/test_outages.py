@@ -13,9 +13,9 @@ from hub_server import TOKEN, serving_hub
 from huggingface_hub import HfApi
 from runs import TINY, saved_steps, train
 
-from framework.errors import OutageError, UserError
-from framework.storage.remote import locate
-from framework.storage.retry import io_failure, retry
+from framework.system.errors import OutageError, UserError
+from framework.system.remote import locate
+from framework.system.retry import io_failure, retry
 
 
 def s3_error(status, code):

@@ -22,7 +22,7 @@ from runs import ROOT, TINY, At, assert_same_run, log_of, metrics, train, write_
 from servers import serving
 
 from framework import RunError, Trainer, UserError
-from framework.storage.retry import is_transient
+from framework.system.retry import is_transient
 
 
 def listing(folder):

@@ -14,7 +14,7 @@ from framework.checkpoint.reader import CheckpointReader
 from framework.checkpoint.tensors import DTYPES_BY_NAME
 from framework.distributed.region import Region
 from framework.engine import TensorShard
-from framework.storage.run_folder import RunFolder
+from framework.system.run_folder import RunFolder
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests/fixtures"

@@ -8,7 +8,7 @@ from ranks import Exited, die, on_ranks
 from runs import At, metrics
 
 from framework import Trainer
-from framework.trackers.wandb_files import offline_records
+from framework.callbacks.trackers import offline_records
 
 
 def test_a_run_that_died_after_its_checkpoint_has_one_history(tiny):

@@ -37,8 +37,8 @@ def test_one_step_crosses_two_and_rotation_takes_neither(tiny):
     ("function", "calls"),
     [
         ("framework.checkpoint.writer.CheckpointWriter.commit", 1),  # Before the crossing is saved.
-        ("framework.checkpoint.export_weights.write_tensors", 0),  # Within its first export.
-        ("framework.checkpoint.retention.export", 1),  # Between the two.
+        ("framework.export.weights.write_tensors", 0),  # Within its first export.
+        ("framework.run.retention.export", 1),  # Between the two.
     ],
 )
 def test_each_exists_exactly_once_after_a_kill_at_the_crossing(tiny, function, calls):

@@ -24,7 +24,7 @@ from runs import (
 
 from framework import Callback, Trainer
 from framework.checkpoint.manifest import Checkpoint
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 GPT2 = "model.config={model_type: gpt2, n_embd: 18, n_layer: 2, n_head: 3, n_positions: 24}"
 """It has dropout of its own."""

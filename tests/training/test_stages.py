@@ -25,8 +25,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from framework import Trainer, UserError, load_config
 from framework.config import dump_config
-from framework.data.loaders.corpus import CorpusLoader, open_corpora
-from framework.storage.run_folder import RunFolder
+from framework.data.loader import CorpusLoader, open_corpora
+from framework.system.run_folder import RunFolder
 
 YARN = {"rope_theta": 500.0, "rope_scaling": {"rope_type": "yarn", "factor": 2.0}}
 RAMP, MIXTURE, CONTEXT, COOLDOWN, END = 2, 4, 6, 8, 10

@@ -16,7 +16,7 @@ from ranks import wait_for
 from runs import FIXTURES, TINY, assert_same_run, log_of, metrics, saved_steps, train
 
 from framework import load_config
-from framework.trackers.wandb_files import offline_records
+from framework.callbacks.trackers import offline_records
 
 RATES = "--vary=optimizer.lr=[1e-3, 1e-2]"
 

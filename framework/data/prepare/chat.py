@@ -13,7 +13,7 @@ from framework.config.data import Source
 from framework.data.encoder import Encoder, any_of
 from framework.data.sources.readers.json_records import TOO_DEEP, is_too_deep
 from framework.data.sources.readers.reading import BadRecordError, Record, as_text
-from framework.errors import UserError, first_line
+from framework.system.errors import UserError, first_line
 
 # Some chat templates print the date, which would make the tokens depend on the day of the run.
 _NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")

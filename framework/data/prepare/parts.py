@@ -14,7 +14,7 @@ from framework.data.sources.readers.json_records import is_json_lines
 from framework.data.sources.readers.streams import detect_encoding, is_compressed, read_head
 from framework.data.sources.readers.tables import row_group_sizes
 from framework.data.sources.token_files import sidecar_stamps
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 PART_BYTES = 64 << 20
 

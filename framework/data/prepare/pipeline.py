@@ -29,10 +29,10 @@ from framework.data.store.catalog import CatalogEntry, cache_root, hash_inputs, 
 from framework.data.store.checksums import CorruptTokensError, write_checksums
 from framework.data.store.origins import ShardOrigins
 from framework.data.store.token_store import Shard, read_json, shard_folder, write_json, write_shard
-from framework.errors import OutageError, RunError, UserError
-from framework.redaction import redact
-from framework.storage import files, hub
-from framework.storage.retry import cause_of
+from framework.system import files, hub
+from framework.system.errors import OutageError, RunError, UserError
+from framework.system.redaction import redact
+from framework.system.retry import cause_of
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

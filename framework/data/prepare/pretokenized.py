@@ -15,8 +15,8 @@ from framework.data.sources.token_files import read_layout
 from framework.data.store.catalog import CatalogEntry
 from framework.data.store.fingerprints import SAMPLES, sampled_checksum
 from framework.data.store.token_store import Shard, check_ids
-from framework.errors import UserError, first_line
-from framework.storage.retry import io_failure
+from framework.system.errors import UserError, first_line
+from framework.system.retry import io_failure
 
 
 def index_tokens(folder: Path, key: str, file: File, entry: CatalogEntry, limit: int | None) -> Shard:

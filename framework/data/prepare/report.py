@@ -14,9 +14,9 @@ from framework.data.sampling.corpus import Corpus, RowLayout
 from framework.data.sampling.packing import WholeDocuments
 from framework.data.sources.readers import EMPTY_DOCUMENTS
 from framework.data.store.token_store import Shard
-from framework.errors import UserError
-from framework.logs import console, counted, printable
-from framework.redaction import redact
+from framework.system.errors import UserError
+from framework.system.logs import console, counted, printable
+from framework.system.redaction import redact
 
 log = logging.getLogger(__name__)
 

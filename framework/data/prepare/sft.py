@@ -7,13 +7,13 @@ from itertools import accumulate, chain, pairwise
 
 import numpy as np
 
-from framework import limits
 from framework.config.data import Source
 from framework.data.encoder import SPLIT_MARK, Encoder
 from framework.data.prepare.chat import ChatTemplate, map_texts, parse_messages, parse_tools
 from framework.data.prepare.tokenizing import encode_in_threads
 from framework.data.sources.readers.reading import BadRecordError, Record, as_text
 from framework.data.store.token_store import EncodedBatch
+from framework.system import limits
 
 LONG_PROMPTS = "prompts longer than the context"
 

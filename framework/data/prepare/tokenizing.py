@@ -16,10 +16,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from framework import limits
 from framework.data.encoder import Encoder
 from framework.data.sources.readers import Text
 from framework.data.store.token_store import EncodedBatch
+from framework.system import limits
 
 T = TypeVar("T")
 

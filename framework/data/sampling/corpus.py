@@ -23,8 +23,8 @@ from framework.data.sampling.rows import Row, Windows, collate
 from framework.data.sources.listing import file_at
 from framework.data.store.catalog import CatalogEntry, cache_root
 from framework.data.store.token_store import TokenStore, shard_folder
-from framework.errors import UserError
 from framework.progress import StepRates
+from framework.system.errors import UserError
 
 RowLayout = Windows | WholeDocuments
 

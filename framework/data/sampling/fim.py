@@ -10,7 +10,7 @@ from framework.data.encoder import Encoder
 from framework.data.order import derive_key
 from framework.data.sampling.rows import Row, Segment
 from framework.data.sampling.word_cache import WordCache
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 # The spellings of StarCoder, Qwen, SantaCoder, Code Llama and DeepSeek. A tokenizer that has none gets the first.
 _SPELLINGS = {

@@ -17,8 +17,8 @@ from framework.data.sampling.holdout import Ranges
 from framework.data.sampling.rows import Row, Segment
 from framework.data.store.checksums import DAMAGED, CheckedFolder, write_checksums
 from framework.data.store.token_store import TokenStore, read_json, write_json
-from framework.storage import files
-from framework.storage.retry import retry
+from framework.system import files
+from framework.system.retry import retry
 
 _FILES = ("rows.json", "edges.bin", "members.bin")
 _POOL = 8192

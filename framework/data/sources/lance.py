@@ -8,8 +8,8 @@ import numpy as np
 
 from framework.config.data import Source
 from framework.data.arrays import MAX_OPEN_FILES, Array
-from framework.errors import RunError, UserError, first_line
-from framework.storage.retry import retry
+from framework.system.errors import RunError, UserError, first_line
+from framework.system.retry import retry
 
 
 def open_dataset(url: str, version: int | None = None) -> Any:

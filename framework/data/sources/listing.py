@@ -17,10 +17,10 @@ from fsspec.implementations.local import LocalFileSystem
 from framework.config.data import Source
 from framework.data.encoder import digest
 from framework.data.sources.formats import format_by_suffix
-from framework.errors import UserError, first_line
-from framework.redaction import is_redacted, split_query
-from framework.storage.files import exists
-from framework.storage.retry import is_transient, retry
+from framework.system.errors import UserError, first_line
+from framework.system.files import exists
+from framework.system.redaction import is_redacted, split_query
+from framework.system.retry import is_transient, retry
 
 log = logging.getLogger(__name__)
 

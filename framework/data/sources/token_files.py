@@ -16,8 +16,8 @@ from framework.data.sources.lance import LanceTokens, open_dataset, token_column
 from framework.data.sources.listing import File, file_at, file_stamp, is_bucket
 from framework.data.sources.readers.reading import BadRecordError
 from framework.data.sources.readers.streams import is_compressed, read_head, refuse_lfs_pointer
-from framework.redaction import split_query
-from framework.storage.retry import retry
+from framework.system.redaction import split_query
+from framework.system.retry import retry
 
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}

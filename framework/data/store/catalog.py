@@ -8,8 +8,8 @@ from framework.config.data import DataConfig, Source
 from framework.data.encoder import Encoder, digest
 from framework.data.sources.listing import File, absolute, is_hub
 from framework.data.store.token_store import Shard, TokenStore, read_json, write_json
-from framework.redaction import redact
-from framework.storage import files, hub
+from framework.system import files, hub
+from framework.system.redaction import redact
 
 
 def cache_root(data: DataConfig) -> Path:

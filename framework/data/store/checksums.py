@@ -13,9 +13,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from framework.data.arrays import Array, FileArray, chunks
-from framework.errors import RunError
-from framework.storage import files
-from framework.storage.retry import cause_of, retry
+from framework.system import files
+from framework.system.errors import RunError
+from framework.system.retry import cause_of, retry
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ import numpy as np
 from framework.data.arrays import Array, FileArray
 from framework.data.sources.readers import Reading
 from framework.data.store.token_store import read_json, write_json
-from framework.redaction import redact
-from framework.storage import files
+from framework.system import files
+from framework.system.redaction import redact
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from framework.data.store.token_store import read_json, shard_folder
 from framework.data.store.usage import Reader, readers_of
-from framework.storage.files import entries, exists, remove, remove_folder
-from framework.units import count
+from framework.system.files import entries, exists, remove, remove_folder
+from framework.system.formatting import count
 
 _KEY = re.compile(r"[0-9a-f]{32}|\.[0-9a-f]{32}\..*\.tmp")
 """The names that we give. Any other file in the cache is the user's."""

@@ -20,9 +20,9 @@ from framework.data.encoder import digest
 from framework.data.sources.token_files import InPlace
 from framework.data.store.checksums import DAMAGED, CheckedFolder
 from framework.data.store.fingerprints import combine_checksums, is_sampled, sampled_checksum, stored_checksum
-from framework.errors import UserError
-from framework.storage import files
-from framework.storage.retry import retry
+from framework.system import files
+from framework.system.errors import UserError
+from framework.system.retry import retry
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from framework.cluster import lease
-from framework.errors import OutageError
-from framework.storage.files import entries
-from framework.storage.retry import cause_of
+from framework.system import lease
+from framework.system.errors import OutageError
+from framework.system.files import entries
+from framework.system.retry import cause_of
 
 log = logging.getLogger(__name__)
 

@@ -15,9 +15,7 @@ from transformers import (
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from framework import limits
 from framework.config.schema import ModelConfig
-from framework.errors import HUB_ADVICE, UserError, first_line, suggest
 from framework.model.building.overrides import (
     INVALID,
     ROPE_KEYS,
@@ -27,11 +25,12 @@ from framework.model.building.overrides import (
     refuse_quoted_numbers,
 )
 from framework.model.building.width import at_width
-from framework.redaction import without_secrets
-from framework.storage import hub
-from framework.storage.files import entries
-from framework.storage.retry import retry_loading
-from framework.storage.run_folder import RunFolder
+from framework.system import hub, limits
+from framework.system.errors import HUB_ADVICE, UserError, first_line, suggest
+from framework.system.files import entries
+from framework.system.redaction import without_secrets
+from framework.system.retry import retry_loading
+from framework.system.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -15,12 +15,9 @@ from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.utils import is_flash_attn_2_available
 
-from framework import limits
 from framework.config import Config
 from framework.data.encoder import HFTokenizer
 from framework.distributed.downloads import load_in_turns
-from framework.errors import UserError, first_line
-from framework.logs import counted
 from framework.model.building import architecture
 from framework.model.building.factory import call_factory
 from framework.model.building.init import drawn
@@ -45,9 +42,12 @@ from framework.model.structure import (
 )
 from framework.model.tokenizer import vocabulary_size
 from framework.optim.groups import matching, parameter_groups
-from framework.redaction import without_secrets
-from framework.seeds import seed_everything
-from framework.storage.retry import io_failure
+from framework.system import limits
+from framework.system.errors import UserError, first_line
+from framework.system.logs import counted
+from framework.system.redaction import without_secrets
+from framework.system.retry import io_failure
+from framework.system.seeds import seed_everything
 
 log = logging.getLogger(__name__)
 

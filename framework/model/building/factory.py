@@ -11,8 +11,8 @@ from transformers import PreTrainedModel
 
 from framework import user_code
 from framework.config.schema import ModelConfig
-from framework.errors import UserError, first_line
-from framework.seeds import seed_everything
+from framework.system.errors import UserError, first_line
+from framework.system.seeds import seed_everything
 
 _CONFIG = re.compile(r"(?i)(config|cfg|conf|args|params|settings)$")
 

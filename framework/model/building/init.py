@@ -6,10 +6,10 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel, initialization
 
-from framework.errors import UserError
 from framework.model.building.placement import WeightSource
 from framework.model.structure import blocks_of, fill, meta_copy
-from framework.seeds import seed_torch
+from framework.system.errors import UserError
+from framework.system.seeds import seed_torch
 
 
 def drawn(meta_model: PreTrainedModel, seed: int) -> WeightSource:

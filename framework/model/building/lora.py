@@ -11,11 +11,11 @@ from transformers.pytorch_utils import Conv1D
 
 from framework.config import Config
 from framework.config.schema import Lora
-from framework.errors import UserError, first_line
 from framework.model.structure import CONTEXT_KEYS, token_tables
-from framework.storage import hub
-from framework.storage.files import entries
-from framework.storage.retry import retry
+from framework.system import hub
+from framework.system.errors import UserError, first_line
+from framework.system.files import entries
+from framework.system.retry import retry
 
 ADAPTER = "default"
 _FUSED = "gate_up_proj"

@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from framework.errors import UserError, first_line
 from framework.model.building.init import drawn
 from framework.model.building.placement import WeightSource
 from framework.model.building.width import at_width, width_of, width_step
 from framework.model.structure import blocks_of, fill, meta_copy, parameter_roles
+from framework.system.errors import UserError, first_line
 
 _NARROWEST, _WIDENING = 64, 4
 """The first of the two widths is at least this, and the second is that many times the first."""

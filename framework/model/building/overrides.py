@@ -21,7 +21,7 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import PreTrainedConfig
 
 from framework.config.values import NUMBER
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from framework.distributed.environment import Launch
 from framework.distributed.world import World
 from framework.model.structure import fill, parts_of
-from framework.seeds import derive_seed
+from framework.system.seeds import derive_seed
 
 WeightSource = Callable[[str, list[str]], list[Tensor]]
 """It gives the values of a part's parameters, from the part's name and theirs."""

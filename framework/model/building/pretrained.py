@@ -11,12 +11,12 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from framework.config.schema import ModelConfig
-from framework.errors import UserError, first_line
 from framework.model.building.architecture import causal_part
 from framework.model.building.source_tensors import IN_A_WRAPPER, quantization_of
-from framework.seeds import seed_everything
-from framework.storage import hub
-from framework.storage.retry import io_failure, retried_lookups, retry_loading
+from framework.system import hub
+from framework.system.errors import UserError, first_line
+from framework.system.retry import io_failure, retried_lookups, retry_loading
+from framework.system.seeds import seed_everything
 
 log = logging.getLogger(__name__)
 

@@ -18,9 +18,9 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 from transformers.utils import cached_file
 
-from framework.errors import UserError
-from framework.storage import hub
-from framework.storage.retry import retry_loading
+from framework.system import hub
+from framework.system.errors import UserError
+from framework.system.retry import retry_loading
 
 IN_A_WRAPPER = {
     r"^(?:model\.)?(?:language_model|text_model)\.lm_head\.": "lm_head.",

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from framework.config.train import TrainStage
-from framework.errors import UserError, first_line
 from framework.model.building.overrides import INVALID, ROPE_KEYS, Tree, override
 from framework.model.structure import CONTEXT_KEYS, context_of, without_adapters
-from framework.seeds import restoring_generators, seed_everything
+from framework.system.errors import UserError, first_line
+from framework.system.seeds import restoring_generators, seed_everything
 
 Place = tuple[str, ...]
 """A module's name, and the attributes that lead from it to a value."""

@@ -7,8 +7,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers import PreTrainedModel
 
-from framework.errors import first_line
 from framework.model.structure import meta_copy
+from framework.system.errors import first_line
 
 log = logging.getLogger(__name__)
 

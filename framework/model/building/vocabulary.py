@@ -8,10 +8,10 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from framework.config import Config
-from framework.errors import first_line
 from framework.model.structure import token_tables
 from framework.model.tokenizer import added_tokens, is_placeholder, load_tokenizer, vocabulary_size
-from framework.seeds import derive_seed
+from framework.system.errors import first_line
+from framework.system.seeds import derive_seed
 
 log = logging.getLogger(__name__)
 

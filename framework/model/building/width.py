@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from framework.errors import UserError
 from framework.model.building.overrides import override
+from framework.system.errors import UserError
 
 _WIDTHS = r"hidden_size|d_model|n_embd|emb_dim|embedding_dim"
 _SIZES = (

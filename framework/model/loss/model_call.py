@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple, Self
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from framework.errors import UserError
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.structure import attention_of, takes_positions, without_adapters
+from framework.system.errors import UserError
 
 _TARGET_NAMES = ("targets", "target", "labels", "y")
 

@@ -6,11 +6,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from framework.data.batch import IGNORE
-from framework.errors import UserError
 from framework.model.loss.cross_entropy import loss_of_logits
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_call import ModelCall, ModelOutput
 from framework.model.structure import context_of, settings_named
+from framework.system.errors import UserError
 
 
 @dataclass(frozen=True)

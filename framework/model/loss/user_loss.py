@@ -7,9 +7,9 @@ from torch import Tensor
 
 from framework import user_code
 from framework.config.train import TrainConfig
-from framework.errors import UserError
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_call import ModelOutput
+from framework.system.errors import UserError
 
 
 class UserLoss:

@@ -4,12 +4,12 @@ import logging
 
 import torch
 
-from framework.errors import first_line
 from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import LossConfig, ModelWithLoss
 from framework.model.probes.inputs import ProbeInputs
 from framework.model.probes.kernels import varlen_fault
 from framework.model.structure import attention_of
+from framework.system.errors import first_line
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from framework.data.batch import Batch
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_call import ModelCall, ModelOutput
 from framework.model.structure import head_of
-from framework.seeds import seed_everything
+from framework.system.seeds import seed_everything
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from framework.data.batch import IGNORE
-from framework.errors import first_line
 from framework.model.loss.attention import Documents, attend_within_documents
 from framework.model.loss.cross_entropy import UNCHANGED, LogitTransform, chunk_rows, linear_cross_entropy
+from framework.system.errors import first_line
 
 log = logging.getLogger(__name__)
 

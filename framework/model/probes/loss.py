@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from framework.config.schema import ModelConfig
 from framework.config.values import Switch
-from framework.errors import UserError, first_line
 from framework.model.building.architecture import no_padding_error
 from framework.model.loss.cross_entropy import LogitTransform
 from framework.model.loss.micro_batch import MicroBatch
@@ -18,12 +17,13 @@ from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import LossConfig, ModelWithLoss
 from framework.model.loss.user_loss import UserLoss
 from framework.model.mamba import speed_up_scans
-from framework.model.parallel.miniature import VOCABULARY, try_in_miniature
+from framework.model.miniature import VOCABULARY, try_in_miniature
 from framework.model.probes.attention import can_use_varlen
 from framework.model.probes.inputs import ProbeInputs, large_logits, with_planted_logits
 from framework.model.probes.own_loss import find_own_loss, with_balancing
 from framework.model.structure import has_experts, is_stock
-from framework.seeds import seed_everything
+from framework.system.errors import UserError, first_line
+from framework.system.seeds import seed_everything
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,6 @@ from torch.overrides import TorchFunctionMode
 
 from framework.config.schema import ModelConfig
 from framework.data.batch import IGNORE
-from framework.errors import UserError
 from framework.model.building.architecture import stated_value
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_call import ModelCall, ModelOutput
@@ -21,6 +20,7 @@ from framework.model.loss.model_with_loss import LossConfig
 from framework.model.loss.own_loss import OwnLoss
 from framework.model.probes.inputs import with_large_logits
 from framework.model.structure import accepts_keyword, has_experts, settings_named, without_adapters
+from framework.system.errors import UserError
 
 log = logging.getLogger(__name__)
 

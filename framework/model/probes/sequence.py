@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 
 from framework.distributed.world import World
-from framework.errors import UserError
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_with_loss import LossConfig, ModelWithLoss
 from framework.model.probes.inputs import ProbeInputs
 from framework.model.structure import attention_of
+from framework.system.errors import UserError
 
 _TOLERANCE = 0.05
 """The relative error allowed in a typical token's logits. Rounding can send a few tokens to other experts."""

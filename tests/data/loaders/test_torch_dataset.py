@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from framework import Trainer
 from framework.checkpoint.manifest import write_manifest
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 IDS = ["tokenizer.train=null", "model.config.vocab_size=50", "train.global_batch_size=2", DROPOUT]
 

@@ -26,11 +26,11 @@ from runs import ROOT
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
-from framework.data.prepare import estimate, parts, pipeline, tokenizing
+from framework.data.prepare import parts, pipeline, sample, tokenizing
 from framework.data.prepare.pipeline import prepare
 from framework.data.sampling.corpus import open_corpus
 from framework.data.sources.readers import text
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 TEXTS = documents(60)
 
@@ -249,12 +249,12 @@ def test_preparing_from_an_unguarded_script_neither_forks_nor_runs_it_again(tmp_
 
 def estimated(folder, source, tok=None):
     data = data_config(folder, source)
-    return estimate.estimate_tokens(data.sources[0], data, tok)
+    return sample.estimate_tokens(data.sources[0], data, tok)
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "parquet", "arrow", "lance"])
 def test_an_estimate_from_the_start_of_a_source_is_near_the_count(tmp_path, kind, made, monkeypatch):
-    monkeypatch.setattr(estimate, "_READ_BYTES", 1 << 20)
+    monkeypatch.setattr(sample, "_READ_BYTES", 1 << 20)
     texts = documents(100, longest=300) * 40
     tokens, exact = estimated(tmp_path, write_text_format(kind, tmp_path, texts), tokenizer())
     assert tokens == pytest.approx(40 * len(flat(encoded(texts[:100]))), rel=0.25)

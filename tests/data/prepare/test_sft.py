@@ -7,7 +7,7 @@ from corpora import CHAT_TEMPLATE, corpus_of, documents, epoch, flat, targets, t
 from transformers import ByT5Tokenizer
 
 from framework.data.batch import IGNORE
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 
 def pairs(folder, records, **source):

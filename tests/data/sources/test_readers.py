@@ -16,7 +16,6 @@ import pyarrow
 import pytest
 from corpora import TEXT_FORMATS, corpus_of, documents, encoded, read, stored, write_jsonl, write_text_format
 
-from framework import limits
 from framework.config.data import Source, TextFormat, TokenFormat
 from framework.data.prepare import parts
 from framework.data.sources import readers
@@ -24,7 +23,8 @@ from framework.data.sources.formats import FORMATS
 from framework.data.sources.listing import list_files
 from framework.data.sources.readers import json_records, source_file, text
 from framework.data.sources.readers.streams import zstd
-from framework.errors import RunError, UserError
+from framework.system import limits
+from framework.system.errors import RunError, UserError
 
 TEXTS = ['She said "no", then; left', "007", "café\nsecond\tline", "null", "a\u2029b\u2028c\x85d", " 1e3 ", "NA"]
 COMPRESSORS = {"gz": gzip.compress, "zst": zstd.compress, "bz2": bz2.compress, "xz": lzma.compress}

@@ -24,7 +24,7 @@ from corpora import (
 from servers import serving
 
 from framework.data.prepare import parts, pipeline
-from framework.errors import RunError, UserError
+from framework.system.errors import RunError, UserError
 
 TEXTS = documents(60)
 

@@ -28,7 +28,7 @@ from corpora import (
 
 from framework.data import arrays
 from framework.data.store import checksums, fingerprints
-from framework.errors import RunError, UserError
+from framework.system.errors import RunError, UserError
 
 DOCS = encoded(documents(25))
 IDS = flat(DOCS)

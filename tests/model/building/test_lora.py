@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from framework import Callback
-from framework.checkpoint.export import export
 from framework.checkpoint.manifest import Checkpoint
-from framework.errors import UserError
+from framework.export.folder import export
+from framework.system.errors import UserError
 
 LORA = ["model.lora={r: 3, alpha: 6}", "train.duration=4", "optimizer.lr=2e-2"]
 NEW_TOKENS = "tokenizer.add_tokens=[moon, river]"

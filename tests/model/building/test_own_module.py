@@ -15,7 +15,7 @@ from torch import nn
 from transformers.modeling_outputs import CausalLMOutput
 
 from framework import load_config
-from framework.errors import UserError
+from framework.system.errors import UserError
 
 EXAMPLE = ROOT / "examples/gpt.py"
 

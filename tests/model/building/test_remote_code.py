@@ -10,8 +10,8 @@ from ranks import on_ranks
 from runs import assert_close, train
 
 from framework import Trainer
-from framework.errors import UserError
-from framework.trackers.wandb_files import offline_records
+from framework.callbacks.trackers import offline_records
+from framework.system.errors import UserError
 
 CODE = """
 import pathlib

@@ -7,7 +7,7 @@ import torch
 from as_on_gpu import skip_code_generation
 from ranks import on_ranks
 
-from framework.engine import matmuls
+from framework.engine import hardware
 from framework.model.loss import cross_entropy
 from framework.model.probes.kernels import compiled_loss_works
 
@@ -15,8 +15,8 @@ from framework.model.probes.kernels import compiled_loss_works
 @pytest.fixture(params=["MKL", "oneDNN"])
 def either_library(request, monkeypatch):
     """The matmuls of a job on a processor where MKL is fast, and on one where it is not."""
-    monkeypatch.setattr(matmuls, "_mkl_is_slow", lambda: request.param == "oneDNN")
-    with matmuls.fast_matmuls(torch.device("cpu")):
+    monkeypatch.setattr(hardware, "_mkl_is_slow", lambda: request.param == "oneDNN")
+    with hardware.fast_matmuls(torch.device("cpu")):
         yield
 
 

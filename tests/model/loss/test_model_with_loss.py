@@ -17,13 +17,13 @@ from framework.config import dump_config
 from framework.config.schema import ModelConfig
 from framework.data.batch import Batch
 from framework.engine import hardware
-from framework.errors import UserError
 from framework.model.loss import cross_entropy
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_with_loss import ModelWithLoss
 from framework.model.probes.inputs import ProbeInputs
 from framework.model.probes.isolation import obstacle_to_isolation
 from framework.model.probes.loss import find_training_loss
+from framework.system.errors import UserError
 
 
 def gradients(model, loss):

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice, product
 from typing import Any
 
-from framework import limits
 from framework.config.data import Source
 from framework.data.sources.readers.reading import (
     BadRecordError,
@@ -20,6 +19,7 @@ from framework.data.sources.readers.reading import (
     too_long_error,
 )
 from framework.data.sources.readers.streams import decode_error, open_text
+from framework.system import limits
 
 HEADER_LINES = 100
 _DELIMITERS = ",\t;|"

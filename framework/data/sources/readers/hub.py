@@ -10,9 +10,9 @@ from framework.config.data import Source
 from framework.data.encoder import digest
 from framework.data.sources.listing import File, UnreachableError, absolute, is_hub, is_remote, list_files
 from framework.data.sources.readers.reading import Reading, Record, find_columns
-from framework.errors import OutageError, UserError, first_line
-from framework.storage import hub
-from framework.storage.retry import io_failure, retry
+from framework.system import hub
+from framework.system.errors import OutageError, UserError, first_line
+from framework.system.retry import io_failure, retry
 
 
 def locate(source: Source) -> File:

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from framework import limits
 from framework.data.sources.readers.reading import BadRecordError, Reading, is_unicode, normalize_name, too_long_error
 from framework.data.sources.readers.streams import HEAD_BYTES, decode_error, lines, open_text
+from framework.system import limits
 
 _BLOCK = 1 << 20
 _SPACE = re.compile(r"[\s\ufeff]*")

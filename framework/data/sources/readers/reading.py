@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
-from framework import limits
 from framework.config.data import Source
 from framework.data.sources.listing import STDLIB, File
-from framework.errors import UserError
-from framework.redaction import redact
-from framework.storage.retry import io_failure
+from framework.system import limits
+from framework.system.errors import UserError
+from framework.system.redaction import redact
+from framework.system.retry import io_failure
 
 Record = dict[str, Any]
 FileSpan = tuple[int, int] | None

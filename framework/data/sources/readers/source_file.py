@@ -7,8 +7,8 @@ from typing import IO, Any, TypeVar
 
 import fsspec
 
-from framework.errors import Failure, UserError
-from framework.storage.retry import cause_of, retry
+from framework.system.errors import Failure, UserError
+from framework.system.retry import cause_of, retry
 
 T = TypeVar("T")
 

@@ -14,10 +14,10 @@ from typing import IO, Any
 
 from fsspec.utils import seek_delimiter
 
-from framework import limits
 from framework.data.sources.readers.reading import BadRecordError, Reading, is_unicode, too_long_error
 from framework.data.sources.readers.source_file import open_raw
-from framework.errors import first_line
+from framework.system import limits
+from framework.system.errors import first_line
 
 if sys.version_info >= (3, 14):
     from compression import zstd

@@ -10,8 +10,8 @@ from framework.data.sources.lance import open_dataset
 from framework.data.sources.readers.reading import BadRecordError, Reading, Record, find_columns
 from framework.data.sources.readers.source_file import open_raw
 from framework.data.sources.readers.streams import is_compressed, open_bytes, read_head, refuse_lfs_pointer
-from framework.errors import first_line
-from framework.storage.retry import outage
+from framework.system.errors import first_line
+from framework.system.retry import outage
 
 _ROWS = 256
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from framework import limits
 from framework.data.sources.readers.reading import Reading, is_unicode, too_long_error
 from framework.data.sources.readers.streams import decode_error, lines, open_text
+from framework.system import limits
 
 Text = str | Iterator[str]
 """A document. A long one is an iterator of blocks, which must be exhausted before the next document is read."""

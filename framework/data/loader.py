@@ -1,0 +1,132 @@
+"""What the trainer needs of its training and validation data, and the loader for the config's sources."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, Protocol
+
+from framework.config import Config
+from framework.config.data import DataConfig
+from framework.config.values import Span
+from framework.data.batch import Batch
+from framework.data.encoder import HFTokenizer
+from framework.data.order import derive_key, share_seen_twice
+from framework.data.sampling.corpus import Corpus, SampleStream, open_corpus
+from framework.data.schedule import BatchSchedule, Past, start_key
+from framework.distributed.parallel_dims import ParallelDims
+from framework.system.errors import UserError
+from framework.system.threads import in_background
+
+
+class BatchLoader(ABC):
+    identity: dict[str, str]
+    schedule: BatchSchedule
+    width: int
+    """About how long a row of the first stage is."""
+
+    def seek(self, step: int, state: Any) -> None:  # noqa: B027 - A loader without a state needs none.
+        """Resume after `step`, at which `state()` gave `state`."""
+
+    @abstractmethod
+    def batch(self, step: int) -> Batch:
+        """This rank's rows of `step`."""
+
+    def peek(self, step: int) -> Batch | None:
+        """What `batch` will give for the next step, if that can be known without moving on."""
+        return None
+
+    def state(self) -> Any:
+        """What a checkpoint must hold, as JSON, for `seek`. None if the step is enough."""
+        return None
+
+    def epochs(self, step: int) -> dict[str, float]:
+        """How many times each source has been read, up to and including `step`."""
+        return {}
+
+    def seen_twice(self, step: int) -> dict[str, float]:
+        """The expected share of each source that is read more than once, if the run has several contexts."""
+        return {}
+
+
+class ValidationSet(Protocol):
+    @property
+    def bytes_per_token(self) -> float | None: ...
+
+    def __len__(self) -> int: ...
+
+    def batch(self, start: int, stop: int) -> Batch: ...
+
+
+def open_corpora(config: Config, data: DataConfig, tokenizer: HFTokenizer, isolated: bool) -> dict[int, Corpus]:
+    """The corpus at each of the run's contexts. Each has an order of its own."""
+    first, *later = config.contexts
+    corpora = {first: open_corpus(data, tokenizer, seed=config.run.seed, isolated=isolated)}
+    for seq_len in later:
+        seed = derive_key(config.run.seed, "context", seq_len)
+        try:
+            corpora[seq_len] = open_corpus(data.at_context(seq_len), tokenizer, seed=seed, isolated=isolated)
+        except UserError as error:
+            raise UserError(f"train.stages, at seq_len {seq_len:,}: {error}") from None
+    return corpora
+
+
+class CorpusLoader(BatchLoader):
+    """It has a stream of samples for each context, and reads the next step's rows while this step computes."""
+
+    def __init__(
+        self, config: Config, corpora: Mapping[int, Corpus], past: Past | None = None, dims: ParallelDims | None = None
+    ) -> None:
+        self._corpora, self.width = corpora, config.data.seq_len
+        self.identity = corpora[self.width].identity
+        self.schedule = BatchSchedule.of(
+            config, lambda rows, seq_len, mix: corpora[seq_len].rates(rows, mix), past, dims
+        )
+        self.seek(0, None)
+
+    def seek(self, step: int, state: Any) -> None:
+        phases = state if isinstance(state, list) else []  # A branch's parent may have had other data.
+        self._streams: dict[int, SampleStream] = {}
+        for seq_len, corpus in self._corpora.items():
+            history = [phase for phase in phases if phase.get("seq_len", self.width) == seq_len]
+            position = self.schedule.consumed(step, seq_len)
+            self._streams[seq_len] = corpus.stream(partial(self._first_sample, seq_len), history, position)
+        self._ahead: dict[int, Future[Batch]] = {}
+
+    def _first_sample(self, seq_len: int, start: Span) -> int:
+        return self.schedule.consumed(self.schedule.starts[start_key("data", start)], seq_len)
+
+    def batch(self, step: int) -> Batch:
+        batch = self._ahead[step].result() if step in self._ahead else self.read(step)
+        self._ahead = {step + 1: in_background(lambda: self.read(step + 1))} if step < self.schedule.total_steps else {}
+        return batch
+
+    def peek(self, step: int) -> Batch | None:
+        reading = self._ahead.get(step)  # A failure belongs to its own step, where `batch` raises it.
+        return reading.result() if reading and not reading.exception() else None
+
+    def stream_at(self, step: int) -> SampleStream:
+        return self._streams[self.schedule.at(step).data.seq_len]
+
+    def read(self, step: int) -> Batch:
+        samples = self.schedule.samples(step)
+        return self.stream_at(step).batch(samples.start, samples.stop)
+
+    def state(self) -> Any:
+        """The phases of the mixture. Those of a later context name it."""
+        return [
+            phase if seq_len == self.width else phase | {"seq_len": seq_len}
+            for seq_len, stream in self._streams.items()
+            for phase in stream.history
+        ]
+
+    def epochs(self, step: int) -> dict[str, float]:
+        return {name: sum(epochs) for name, epochs in self._epochs_by_context(step).items()}
+
+    def seen_twice(self, step: int) -> dict[str, float]:
+        by_context = self._epochs_by_context(step) if len(self._streams) > 1 else {}
+        return {name: share_seen_twice(epochs) for name, epochs in by_context.items()}
+
+    def _epochs_by_context(self, step: int) -> dict[str, list[float]]:
+        each = [stream.epochs(self.schedule.consumed(step, seq_len)) for seq_len, stream in self._streams.items()]
+        return {name: [epochs[name] for epochs in each] for name in self.identity}

@@ -1,1 +1,0 @@
-"""Loaders, which give each rank its rows of each step's batch."""

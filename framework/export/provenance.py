@@ -1,0 +1,113 @@
+"""An export's `training.json`: the checkpoints and the settings that it came from, and the checksums of its files."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from framework.checkpoint.manifest import Checkpoint
+from framework.config import Config
+from framework.data.prepare.chat import map_texts
+from framework.system import hub
+from framework.system.errors import RunError
+from framework.system.files import exists
+from framework.system.remote import Location, RemotePath
+from framework.system.retry import retry
+from framework.system.run_folder import read_optional_json
+
+PROVENANCE = "training.json"
+_SETTINGS: dict[str, Any] = {
+    "run": {"seed"},
+    "model": {"pretrained", "config", "factory", "overrides", "width", "base_width", "zero_init", "lora", "freeze"},
+    "tokenizer": {"pretrained", "train"},
+    "data": {"seq_len", "stages", "packing", "isolate_documents", "fim"},
+    "train": {"duration", "global_batch_size", "precision", "z_loss", "stages", "loss"},
+    "optimizer": True,
+    "schedule": True,
+}
+
+
+class CorruptExportError(RunError):
+    """An export is not as it was written."""
+
+
+def provenance_of(folder: Location) -> dict[str, Any]:
+    """Empty if `folder` is not an export of ours."""
+    return read_optional_json(folder / PROVENANCE)
+
+
+def provenance_for(checkpoints: Sequence[Checkpoint]) -> dict[str, Any]:
+    """All but the checksums of the files."""
+    last = checkpoints[-1].manifest
+    facts = last["state"]["progress"] | {"checkpoints": [each.manifest["checksum"] for each in checkpoints]}
+    facts |= {"stage": last["stage"]["index"], "seq_len": last["stage"]["seq_len"]} if "stage" in last else {}
+    return facts | public_config(checkpoints[-1]) | {"data": data_of(checkpoints[-1])}
+
+
+def data_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The hashes of the training text and of any separate validation text, and whether documents were isolated."""
+    identity, isolated = checkpoint.manifest["identity"], bool(checkpoint.manifest["state"]["isolated"])
+    return {"isolated": isolated, **{part: [*identity.get(part, {}).values()] for part in ("corpus", "validation")}}
+
+
+def public_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The `settings` that decide the result, and the `sources`. Of a path or a URL, only the last part is left."""
+    config: Config = checkpoint.config
+    on_hub = {key.partition("/")[2].partition("@")[0] for key in checkpoint.manifest.get("hub", {})}
+
+    def public(text: str) -> str:
+        return text if text in on_hub else last_part(text)
+
+    tree = config.model_dump(mode="json", include=_SETTINGS, exclude_none=True)
+    settings = {name: {k: v for k, v in keys.items() if v not in ([], {})} for name, keys in tree.items()}
+    sources = [
+        {"name": name, "path": each.path, "weight": each.weight}
+        | {"on_hub": hub.dataset_key(each.path, each.revision) in checkpoint.manifest.get("hub", {})}
+        for name, each in config.data.training_sources.items()
+    ]
+    return map_texts(public, {"settings": settings, "sources": sources})
+
+
+def last_part(place: str) -> str:
+    return place.partition("?")[0].rstrip("/").rpartition("/")[2] if "/" in place else place
+
+
+def write_provenance(folder: Path, facts: Mapping[str, Any], known: Mapping[str, str]) -> None:
+    """Call this once all other files are there. `known` has the checksums of some of them already."""
+    names = sorted({str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()} - {PROVENANCE})
+    files = {name: known.get(name) or checksum_of(folder / name) for name in names}
+    (folder / PROVENANCE).write_text(json.dumps({**facts, "files": files}, indent=2) + "\n")
+
+
+def checksum_of(path: Location) -> str:
+    def read() -> str:
+        if isinstance(path, Path):
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+        digest = xxhash.xxh3_64()
+        with path.open("rb") as file:
+            for block in iter(partial(file.read, 2**25), b""):
+                digest.update(block)
+        return digest.hexdigest()
+
+    return retry(read, f"read {path}")
+
+
+def verify_export(folder: Path | RemotePath) -> bool:
+    """Compare every file with its checksum. It returns False for an export that has none, as released ones do not."""
+    if not (provenance := provenance_of(folder)):
+        raise CorruptExportError(f"{folder} is damaged: its {PROVENANCE} is missing or unreadable")
+    for name, checksum in provenance.get("files", {}).items():
+        verify_exported_file(folder, name, checksum)
+    return "files" in provenance
+
+
+def verify_exported_file(folder: Location, name: str, checksum: str) -> None:
+    if not exists(folder / name):
+        raise CorruptExportError(f"{folder} is damaged: {name} is missing")
+    if checksum_of(folder / name) != checksum:
+        raise CorruptExportError(f"{folder} is damaged, or was edited: {name} does not match its checksum")

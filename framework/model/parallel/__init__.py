@@ -1,1 +1,0 @@
-"""Splitting a transformers model, or its rows, over the ranks."""

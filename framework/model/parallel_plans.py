@@ -1,0 +1,105 @@
+"""Tensor and expert parallelism by transformers' own plans, and what a layout needs of a model."""
+
+import math
+from typing import Any, NoReturn
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.distributed.expert_parallel import apply_expert_parallelism
+from transformers.distributed.parallel_utils import ALL_PARALLEL_STYLES
+from transformers.distributed.tensor_parallel import ColwiseParallel, RowwiseParallel, apply_tensor_parallelism
+
+from framework.distributed.parallel_dims import ParallelDims
+from framework.model.building.lora import ADAPTER
+from framework.model.structure import block_of, blocks_of, has_experts, layer_sizes, settings_named, takes_positions
+from framework.system.errors import UserError
+
+_PARTIAL_GRADIENT = "replicated_with_grad_allreduce"
+_EXPERT_STYLES = ("grouped_gemm", "ep_dispatch_experts")
+_UNSUPPORTED_STYLES = ("packed_colwise", "packed_rowwise", "moe_tp_experts", "unit_colwise", "unit_rowwise")
+"""These give a rank several boxes of a weight, or put it on a mesh that FSDP2 cannot shard further."""
+
+
+def tensor_plan(model: Any) -> dict[str, str]:
+    """The style of each parameter and module in the blocks. The embedding and the head stay whole, and so stay tied.
+
+    An adapter follows its layer: the factor on the side that is split is split too.
+    """
+    rules = dict(model.tp_plan or {})
+    for key, style in list(rules.items()):
+        if isinstance(kind := ALL_PARALLEL_STYLES.get(style), ColwiseParallel | RowwiseParallel):
+            factor = "lora_B" if isinstance(kind, ColwiseParallel) else "lora_A"
+            rules |= {f"{key}.base_layer": style, f"{key}.{factor}.{ADAPTER}": style}
+    plan, blocks = model._expand_parallel_plan(rules), dict(blocks_of(model))
+    return {name: style for name, style in plan.items() if block_of(name, blocks) and f"{name}.base_layer" not in plan}
+
+
+def expert_plan(model: Any) -> dict[str, str]:
+    rules = {key: style for key, style in (model.ep_plan or {}).items() if style in _EXPERT_STYLES}
+    return model._expand_parallel_plan(rules)
+
+
+def split_by_plans(model: Any, dims: ParallelDims, device: str) -> tuple[list[str], list[nn.Module]]:
+    """Make DTensors of a meta model's weights, and have its layers communicate.
+
+    It returns the parameters whose gradients the caller must sum over the tensor-parallel ranks, and the modules that
+    hold the split experts. transformers' own sum counts a step's earlier micro-batches again.
+    """
+    tensors = tensor_plan(model) if dims.tensor > 1 else {}
+    experts = expert_plan(model) if dims.expert > 1 else {}
+    tensor_mesh, parameters = dims.weight_mesh(device)["tensor"], dict(model.named_parameters())
+    if tensors:
+        apply_tensor_parallelism(model, tensor_mesh, {n: s for n, s in tensors.items() if s != _PARTIAL_GRADIENT})
+    if experts:
+        apply_expert_parallelism(model, dims.expert_mesh(device)["expert"], tensor_mesh, experts)
+    partial = [name for name, style in tensors.items() if style == _PARTIAL_GRADIENT and name in parameters]
+    return partial, [model.get_submodule(name) for name in experts if name not in parameters]
+
+
+def check_layout(meta_model: Any, dims: ParallelDims) -> None:
+    """Refuse what can be told without running the model."""
+    family = type(meta_model).__name__
+
+    def refuse(key: str, cause: str) -> NoReturn:
+        raise UserError(f"parallel.{key} is {str(getattr(dims, key)).lower()}, but {cause}")
+
+    for name, parameter in meta_model.named_parameters() if dims.fsdp else ():
+        if not parameter.ndim:
+            refuse("fsdp", f"FSDP2 cannot shard {name}, which has no dimension. Give it the shape [1], or use ZeRO.")
+    if (dims.fsdp or dims.sequence > 1) and settings_named(meta_model, ["layerdrop", "decoder_layerdrop"]):
+        cause = (
+            "under LayerDrop the ranks would skip different blocks, and wait for each other. Set it to 0 in the model."
+        )
+        refuse("fsdp" if dims.fsdp else "sequence", cause)
+    for key in sorted(dims.splits.keys() - {"replicate"}):
+        if not isinstance(meta_model, PreTrainedModel):
+            refuse(key, "only a transformers model can be split that way. Set it to 1.")
+    if dims.splits.keys() <= {"replicate"}:
+        return
+    if any(hasattr(module, "parameter_name") and hasattr(module, "lora_A") for module in meta_model.modules()):
+        for key in sorted(dims.splits.keys() & {"tensor", "expert"}):
+            refuse(key, "adapters on experts cannot be split. Set it to 1, or leave them out of model.lora.targets.")
+    config, plan = meta_model.config.get_text_config(), tensor_plan(meta_model) if dims.tensor > 1 else {}
+    heads = math.gcd(*layer_sizes(config, "num_attention_heads"))
+    if dims.tensor > 1 and (not plan or set(plan.values()) & set(_UNSUPPORTED_STYLES)):
+        refuse("tensor", f"transformers has no plan for the blocks of {family} that FSDP2 can shard. Set it to 1.")
+    if splits_heads(plan):
+        if (count := math.gcd(heads, *layer_sizes(config, "num_key_value_heads"))) % dims.tensor:
+            refuse("tensor", f"{family} has {count} key-value heads, and each rank needs its own. Use a divisor.")
+        heads //= dims.tensor
+    if dims.sequence > 1 and not (heads and takes_positions(meta_model)):
+        refuse("sequence", f"{family} has no attention that takes positions, so its rows cannot be split. Set it to 1.")
+    if heads % dims.sequence:
+        where = " on each tensor-parallel rank" if splits_heads(plan) else ""
+        refuse("sequence", f"{family} has {heads} attention heads{where}, which the ranks must share. Use a divisor.")
+    if dims.expert > 1:
+        if not (stacked := [name for name, style in expert_plan(meta_model).items() if style == "grouped_gemm"]):
+            lacks = "transformers has no plan for the experts of" if has_experts(meta_model) else "there are none in"
+            refuse("expert", f"{lacks} {family}. Set it to 1.")
+        if (count := math.gcd(*(len(meta_model.get_parameter(name)) for name in stacked))) % dims.expert:
+            refuse("expert", f"{family} has {count} experts, which the ranks must share evenly. Use a divisor.")
+
+
+def splits_heads(plan: dict[str, str]) -> bool:
+    """Some plans split the attention's matrices and gather their results, so that every rank has all heads."""
+    return any(style == "colwise" and ("attn" in name or "attention" in name) for name, style in plan.items())

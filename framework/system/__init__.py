@@ -1,0 +1,1 @@
+"""Errors, logs, files and the other plumbing that every package uses."""
