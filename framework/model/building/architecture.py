@@ -21,7 +21,6 @@ from framework.model.building.overrides import (
     ROPE_KEYS,
     check_keys,
     override,
-    override_as_release_1,
     refuse_quoted_numbers,
 )
 from framework.model.building.width import at_width
@@ -46,11 +45,11 @@ def read_architecture(config: ModelConfig) -> PreTrainedConfig:
             stated = _without_credentials(source, key)
             # The mapping may be valid only with the overrides' sizes.
             sizes = {name: value for name, value in overrides.items() if name in stated and type(value) is int}
-            base = _from_mapping(stated := stated | (overrides if config.legacy else sizes))
+            base = _from_mapping(stated := stated | sizes)
         else:
             base, stated = _published(source, key, config.trust_remote_code)
         if overrides:
-            base = (override_as_release_1 if config.legacy else override)(base, stated, overrides)
+            base = override(base, stated, overrides)
     except INVALID as error:
         raise UserError(f"{key}: {' '.join(str(error).split())}") from None
     try:
@@ -158,8 +157,7 @@ def stated_value(config: ModelConfig, name: str) -> Any:
 
 
 def states_vocabulary(config: ModelConfig) -> bool:
-    stated = _stated(config).get("vocab_size") if config.legacy else stated_value(config, "vocab_size")
-    return not isinstance(config.config, dict) or stated is not None
+    return not isinstance(config.config, dict) or stated_value(config, "vocab_size") is not None
 
 
 def rows_needed(architecture: PreTrainedConfig, config: ModelConfig, tokens: int) -> int:
@@ -167,7 +165,7 @@ def rows_needed(architecture: PreTrainedConfig, config: ModelConfig, tokens: int
     unstated = not states_vocabulary(config)
     if unstated and not tokens:
         raise UserError("Without a tokenizer, model.config needs a vocab_size")
-    if config.overrides.get("vocab_size", tokens) < tokens and not config.legacy:
+    if config.overrides.get("vocab_size", tokens) < tokens:
         raise UserError(
             f"model.overrides.vocab_size is less than the tokenizer's {tokens:,} tokens. Raise it, or remove it."
         )
@@ -190,7 +188,7 @@ def padded(rows: int, config: ModelConfig) -> int:
 def adopt_special_ids(architecture: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, config: ModelConfig) -> None:
     """All but those that `model.overrides` sets."""
     text = architecture.get_text_config()
-    overrides = {} if config.legacy else config.overrides | (config.overrides.get("text_config") or {})
+    overrides = config.overrides | (config.overrides.get("text_config") or {})
     kept = {name: overrides[name] for name in ("eos_token_id", "bos_token_id", "pad_token_id") if name in overrides}
     end = tokenizer.eos_token_id
     # An embedding does not train its padding row, so that row must not be the end of text.

@@ -235,11 +235,8 @@ class ModelBuilder:
             add_adapters(model, settings.lora, train_embeddings=bool(self.new_rows))
         elif unused := unused_parameters(model):
             what = f"{counted(len(unused), 'weight')} that text does not reach, such as {unused[0]}"
-            if settings.legacy:
-                log.warning("The model has %s. They keep decaying, as in release 1, which began this run.", what)
-            else:
-                log.info("The model has %s. They are frozen, and stay as they are.", what)
-                self._frozen = unused
+            log.info("The model has %s. They are frozen, and stay as they are.", what)
+            self._frozen = unused
 
     def choose_attention(self, device: str, dtype: torch.dtype) -> str | None:
         """The implementation for a forward pass in `dtype` on this type of device. None leaves it to transformers."""

@@ -60,21 +60,6 @@ def override(config: PreTrainedConfig, stated: Tree, overrides: Tree) -> PreTrai
     return result
 
 
-def override_as_release_1(config: PreTrainedConfig, stated: Tree, overrides: Tree) -> PreTrainedConfig:
-    renamed = {config.attribute_map.get(name, name): value for name, value in overrides.items()}
-    kept = type(config).from_dict(copy.deepcopy(stated | renamed), name_or_path=config.name_or_path)
-    try:
-        is_right = override(config, stated, overrides).to_dict() == kept.to_dict()
-    except (UserError, *INVALID):
-        is_right = False
-    if not is_right:
-        log.warning(
-            "model.overrides keeps the effect that it had in release 1, which began this run: a key has none, or "
-            "resets others. The run's model/config.json shows what trains. A new run gets what the keys say."
-        )
-    return kept
-
-
 def check_keys(kind: type[PreTrainedConfig], settings: Tree, key: str) -> None:
     """For a whole config, which may come with keys of its authors' own. A misspelt size would train a 7B model."""
     for name, value in settings.items():
