@@ -15,7 +15,7 @@ def doctor(
     config = config_of_rank(["doctor", "--json"] if as_json else ["doctor"], arguments or [], nproc)
 
     from framework.doctor.examine import examine
-    from framework.doctor.render import as_json_text, as_text
+    from framework.doctor.findings import as_json_text, as_text
     from framework.engine.fsdp_options import with_launchers_layout
 
     with library_output_to_stderr():

@@ -1,4 +1,4 @@
-"""The work that every rank does alike, so that a slow or a wrong device stands out."""
+"""The doctor's trials of each rank's device: a matmul, a small training step, and the engines' collectives."""
 
 import logging
 import time
@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from framework.data.batch import Batch
-from framework.engine.hardware import exact_matmuls
+from framework.distributed.world import World
+from framework.engine.hardware import Stopwatch, exact_matmuls
 from framework.model.building.builder import ModelBuilder
 from framework.model.building.placement import Placement
 from framework.model.loss.micro_batch import MicroBatch
@@ -26,14 +28,17 @@ from framework.training.spec import RunSpec
 
 log = logging.getLogger(__name__)
 
+
 _SECONDS = 0.3
 _SIDE = {"cpu": 512, "cuda": 4096}
 _SMALL_PARAMETERS = 10**8
 _WIDTH = 64
+_VALUES_SENT = {"cpu": 2**20, "cuda": 2**26}
+_REPEATS = 3
 
 
 class Matmul:
-    """Its sums are small whole numbers, which every type holds exactly. NumPy gives the right ones."""
+    """A matmul whose sums are small whole numbers, exact in every dtype, and are checked against NumPy's."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         side = _SIDE[device.type]
@@ -88,7 +93,7 @@ class SmallStep:
 
 
 def _small_model(spec: RunSpec) -> tuple[nn.Module, int]:
-    """The model, and how many token ids it takes."""
+    """A small model of the run's kind, and the size of its vocabulary."""
     if spec.config.model.factory and spec.cost.parameters <= _SMALL_PARAMETERS:
         return ModelBuilder(spec.config, spec.tokenizer).build(Placement()), spec.builder.tokens
     if not isinstance(spec.builder.meta_model, PreTrainedModel):
@@ -101,7 +106,7 @@ def _miniature(meta_model: Any) -> nn.Module:
 
 
 def seconds_for(work: Callable[[], None], device: torch.device) -> float:
-    """The mean of many calls, since a device that is throttled now and then still has fast ones."""
+    """The mean time of a call. The best time would hide a device that is throttled now and then."""
     calls, start = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - start) < _SECONDS:
         for _ in range(batch := 10 if device.type == "cuda" else 1):
@@ -110,3 +115,40 @@ def seconds_for(work: Callable[[], None], device: torch.device) -> float:
             torch.cuda.synchronize()
         calls += batch
     return elapsed / calls
+
+
+def try_collectives(world: World) -> tuple[dict[str, float], str | None]:
+    """Each collective's bandwidth in bytes that a rank sends per second, and a message if a result is wrong here."""
+    ranks, device = world.size, world.device
+    if ranks == 1:
+        return {}, None
+    places = torch.arange(ranks, device=device, dtype=torch.float32)[:, None]
+    pattern = (torch.arange(-(-_VALUES_SENT[device.type] // ranks), device=device) % 7).float()
+
+    def sent_by(rank: Tensor | int, to: Tensor | int) -> Tensor:
+        """Small whole numbers, whose sums are exact in any order."""
+        return pattern + rank + 2 * to
+
+    own, summed = sent_by(world.rank, places), ranks * sent_by(0, places) + ranks * (ranks - 1) // 2
+
+    def all_reduce(result: Tensor) -> None:
+        dist.all_reduce(result.copy_(own))
+
+    trials: dict[str, tuple[Callable[[Tensor], object], Tensor, int]] = {
+        "all_reduce": (all_reduce, summed, 2),
+        "all_gather": (lambda result: dist.all_gather(list(result), own[0]), sent_by(places, 0), 1),
+        "reduce_scatter": (lambda result: dist.reduce_scatter(result, list(own)), summed[world.rank], 1),
+        "all_to_all": (lambda result: dist.all_to_all_single(result, own), sent_by(places, world.rank), 1),
+    }
+    rates, wrong = {}, []
+    for name, (run, expected, passes) in trials.items():
+        times = []
+        for _ in range(_REPEATS):
+            result = torch.full_like(expected, -1)
+            dist.all_reduce(torch.zeros(1, device=device))  # The ranks start together.
+            with Stopwatch(device) as watch:
+                run(result)
+            times.append(watch.seconds)
+            wrong += [] if torch.equal(result, expected) else [name]
+        rates[name] = passes * own.nbytes * (ranks - 1) / ranks / max(world.all_gather(min(times)))
+    return rates, f"The result of {', '.join(dict.fromkeys(wrong))} is wrong." if wrong else None

@@ -15,10 +15,9 @@ from framework.distributed.environment import read_launch
 from framework.distributed.watchdog import Watchdog
 from framework.distributed.world import World
 from framework.doctor import machine
-from framework.doctor.collectives import try_collectives
-from framework.doctor.device import Matmul, SmallStep, seconds_for
-from framework.doctor.files import check_run_folder, check_tokens
+from framework.doctor.device import Matmul, SmallStep, seconds_for, try_collectives
 from framework.doctor.findings import Finding, odd_ones_out, reported, slow_ranks, wrong_results
+from framework.doctor.machine import check_run_folder, check_tokens
 from framework.engine.hardware import Hardware, compute_settings
 from framework.engine.split_check import check_split
 from framework.model.structure import without_weights

@@ -31,9 +31,9 @@ def diagnose(ranks, arguments, on_rank_1=lambda: None, on_others=lambda: None):
     """Rank 0's exit status and JSON."""
 
     def work():
-        from framework.doctor import files
+        from framework.doctor import machine
 
-        files.SHARING_SECONDS = 0.5
+        machine.SHARING_SECONDS = 0.5
         (on_rank_1 if os.environ["RANK"] == "1" else on_others)()
         return call(["doctor", *arguments, "--json"])
 
