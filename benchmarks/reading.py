@@ -40,7 +40,7 @@ def train(folder: Path, width: int) -> Checkpoint:
 
 def shards_of(checkpoint: Checkpoint, rank: int, ranks: int) -> list[TensorShard]:
     shards = []
-    for key, entry in checkpoint.manifest["tensors"].items():
+    for key, entry in checkpoint.manifest.tensors.items():
         length = torch.Size(entry["shape"]).numel() // ranks
         region = Region.flat(rank * length, length)
         shards.append(TensorShard(*key.split("/"), tuple(entry["shape"]), torch.empty(length), region))
@@ -51,7 +51,7 @@ def rewrite(checkpoint: Checkpoint, run: Path, ranks: int, version: int) -> None
     shutil.copytree(checkpoint.run.model, run / "model")
     (folder := run / "checkpoints" / checkpoint.path.name).mkdir(parents=True)
     reader, files, indexes = CheckpointReader(checkpoint), [], []
-    listed = {key: {**entry, "slices": []} for key, entry in checkpoint.manifest["tensors"].items()}
+    listed = {key: {**entry, "slices": []} for key, entry in checkpoint.manifest.tensors.items()}
     for rank in range(ranks):
         reader.load(shards := shards_of(checkpoint, rank, ranks))
         path, values = folder / f"rank-{rank:05d}.safetensors", {shard.key: shard.values for shard in shards}
@@ -90,7 +90,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         checkpoint, out = train(Path(name, "run"), arguments.width), Path(name, "out")
         expected = (checkpoint.run.final / "model.safetensors").read_bytes()
-        print(f"{checkpoint.manifest['files'][0]['bytes'] / 1e6:,.0f} MB")
+        print(f"{checkpoint.manifest.files[0]['bytes'] / 1e6:,.0f} MB")
         for version in (2, 1):
             times: dict[str, dict[int, list[float]]] = {"verify": {}, "export": {}}
             for count in counts:

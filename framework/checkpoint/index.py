@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from framework.checkpoint.manifest import Manifest
 from framework.checkpoint.tensors import DTYPE_NAMES, DTYPES_BY_NAME
 from framework.distributed.region import Region, Window, overlaps
 from framework.engine import TensorShard
@@ -61,19 +62,19 @@ class Overlap(NamedTuple):
 
 
 class SliceIndex:
-    def __init__(self, manifest: dict[str, Any]) -> None:
+    def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
         self._found: dict[object, list[Overlap]] = {}
 
     def overlaps(self, key: str, wanted: Region) -> list[Overlap]:
-        entry = self._manifest["tensors"][key]
+        entry = self._manifest.tensors[key]
         if "slices" in entry:
             slices = tuple((file, offset, length) for file, offset, length, _ in entry["slices"])
         else:
             slices = tuple(entry["layouts"])
         if (question := (slices, *entry["shape"], wanted)) not in self._found:
             if "layouts" in entry:
-                slices = tuple(each for layout in slices for each in self._manifest["layouts"][layout])
+                slices = tuple(each for layout in slices for each in self._manifest.layouts[layout])
             self._found[question] = [
                 Overlap(file, saved, saved.stop, mine)
                 for file, *place in slices
@@ -83,7 +84,7 @@ class SliceIndex:
 
     def places_in(self, file: int) -> NDArray[np.int64]:
         """Where each tensor's slice starts in a file of version 2, which has them in the manifest's order."""
-        sizes = np.zeros(len(self._manifest["tensors"]), np.int64)
+        sizes = np.zeros(len(self._manifest.tensors), np.int64)
         for numbers, itemsizes, length in self._layouts_by_file[file]:
             sizes[numbers] = length * itemsizes
         return sizes.cumsum() - sizes
@@ -92,10 +93,10 @@ class SliceIndex:
     def _layouts_by_file(self) -> dict[int, list[tuple[NDArray[np.int64], NDArray[np.int64], int]]]:
         """Each layout is given as the numbers and item sizes of its tensors, and the length of the file's slice."""
         members, found = defaultdict(list), defaultdict(list)
-        for number, entry in enumerate(self._manifest["tensors"].values()):
+        for number, entry in enumerate(self._manifest.tensors.values()):
             for layout in entry["layouts"]:
                 members[layout].append((number, DTYPES_BY_NAME[entry["dtype"]].itemsize))
-        for layout, slices in enumerate(self._manifest["layouts"]):
+        for layout, slices in enumerate(self._manifest.layouts):
             numbers, itemsizes = np.array(members[layout]).T
             for file, *place in slices:
                 found[file].append((numbers, itemsizes, _region(place).numel))
@@ -105,7 +106,7 @@ class SliceIndex:
     def slices_by_file(self) -> dict[int, list[tuple[str, str, int, str]]]:
         """Version 1 lists every slice. Each is given here with its key, type, length and checksum."""
         found = defaultdict(list)
-        for key, entry in self._manifest["tensors"].items():
+        for key, entry in self._manifest.tensors.items():
             for file, _, length, checksum in entry["slices"]:
                 found[file].append((key, entry["dtype"], length, checksum))
         return found

@@ -2,22 +2,26 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import xxhash
+from pydantic import SkipValidation, TypeAdapter
 
+from framework.checkpoint.state import State
 from framework.config import Config
 from framework.config.loading import parse_config, read_mapping
+from framework.migration.manifests import migrate_manifest
+from framework.plan import Plan
 from framework.system.errors import RunError, UserError, first_line
 from framework.system.files import L, entries, exists, read_bytes, write_text
 from framework.system.remote import Location, RemotePath
 from framework.system.retry import retry
 from framework.system.run_folder import RunFolder
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 
 
@@ -33,9 +37,64 @@ def damage(path: Location, cause: str) -> CorruptCheckpointError:
 
 
 @dataclass(frozen=True)
+class Identity:
+    """What a run trains, and on what. A resume must find the same."""
+
+    tokenizer: dict[str, Any] = field(default_factory=dict)
+    model: dict[str, Any] = field(default_factory=dict)
+    data_order: dict[str, Any] = field(default_factory=dict)
+    corpus: dict[str, str] = field(default_factory=dict)
+    """A hash of each training source, by name. It covers only samples of a large token file."""
+    token_files: dict[str, str] = field(default_factory=dict)
+    """A hash of all of a source's large token files, by the source's hash in `corpus`."""
+    validation: dict[str, str] = field(default_factory=dict)
+    """A hash of each separate validation source, by name."""
+
+
+@dataclass(frozen=True)
+class LaterStage:
+    """The stage that a checkpoint's step belongs to, where that is not the first, which `model/` describes."""
+
+    index: int
+    seq_len: int
+    model: list[tuple[tuple[str, ...], Any]]
+    """The changes to the model's config, each as the keys that lead to a value, and the new value."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The content of manifest.json."""
+
+    step: int = 0
+    config: dict[str, Any] = field(default_factory=dict)
+    plan: Plan = field(default_factory=Plan)
+    state: State = field(default_factory=State)
+    identity: Identity = field(default_factory=Identity)
+    stage: LaterStage | None = None
+    hub: dict[str, str] = field(default_factory=dict)
+    """The commit of each hub repository that the run uses."""
+    exports: list[str] = field(default_factory=list)
+    """The names of the milestones that are exported from this checkpoint."""
+    exported_through: int = -1
+    """The step up to which the milestones of earlier checkpoints had been exported."""
+    user_state: dict[str, Any] = field(default_factory=dict)
+    imported: bool = False
+    files: SkipValidation[list[Any]] = field(default_factory=list)
+    tensors: SkipValidation[dict[str, Any]] = field(default_factory=dict)
+    layouts: SkipValidation[Any] = field(default_factory=list)
+    """This and the two fields before it are the index of the tensors, which `checkpoint/index.py` writes and reads."""
+    format_version: int = FORMAT_VERSION
+    checksum: str = ""
+
+
+_SCHEMA = TypeAdapter(Manifest)
+_INDEX = {"files", "tensors", "layouts"}
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     path: Location
-    manifest: dict[str, Any]
+    manifest: Manifest
 
     @classmethod
     def open(cls, path: Location) -> Self:
@@ -51,7 +110,7 @@ class Checkpoint:
             )
         if manifest.get("checksum") != _checksum(manifest):
             raise damage(path, f"{MANIFEST} does not match its checksum")
-        return cls(path, manifest)
+        return cls(path, _SCHEMA.validate_python(migrate_manifest(manifest)))
 
     @classmethod
     def find(cls, path: Location) -> Self:
@@ -65,11 +124,15 @@ class Checkpoint:
 
     @property
     def step(self) -> int:
-        return self.manifest["step"]
+        return self.manifest.step
+
+    @property
+    def stage_index(self) -> int:
+        return self.manifest.stage.index if self.manifest.stage else 0
 
     @property
     def is_imported(self) -> bool:
-        return self.manifest.get("imported", False)
+        return self.manifest.imported
 
     @property
     def is_kept(self) -> bool:
@@ -79,13 +142,13 @@ class Checkpoint:
     @cached_property
     def files(self) -> list[str]:
         """The names of the files that hold its tensors."""
-        return [entry if isinstance(entry, str) else entry["name"] for entry in self.manifest["files"]]
+        return [entry if isinstance(entry, str) else entry["name"] for entry in self.manifest.files]
 
     @property
     def config(self) -> Config:
         """The config of the job that wrote it. A key that the schema has gained since then has its default."""
         try:
-            return parse_config(self.manifest["config"])
+            return parse_config(self.manifest.config)
         except UserError as error:
             raise UserError(f"{self.path} may be from a later release. Upgrade pretrain-framework. ({error})") from None
 
@@ -95,19 +158,17 @@ class Checkpoint:
         if isinstance(self.path, RemotePath):
             return RunFolder.copy_of(self.path.parent.parent)
         real = self.path.resolve()
-        candidates = [self.path.absolute().parent.parent, real.parents[1], Path(self.manifest["config"]["run"]["dir"])]
+        candidates = [self.path.absolute().parent.parent, real.parents[1], Path(self.manifest.config["run"]["dir"])]
         runs = (RunFolder(path.resolve()) for path in candidates)
         holders = (run for run in runs if (run.checkpoints / real.name).resolve() == real)
         return next(holders, RunFolder(real.parents[1]))
 
 
-def write_manifest(folder: Path, content: dict[str, Any]) -> None:
-    """The checksum is of what a reader will parse, in which all keys are strings. Those of the long indexes are."""
-    manifest = {
-        key: value if key in ("files", "tensors", "layouts") else json.loads(json.dumps(value))
-        for key, value in {"format_version": FORMAT_VERSION, **content}.items()
-    }
-    write_text(folder / MANIFEST, json.dumps(manifest | {"checksum": _checksum(manifest)}))
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """The checksum is of what a reader will parse, in which all keys are strings. Those of the long index are."""
+    header = json.loads(json.dumps(_SCHEMA.dump_python(manifest, exclude=_INDEX)))
+    tree = header | {key: getattr(manifest, key) for key in sorted(_INDEX)}
+    write_text(folder / MANIFEST, json.dumps(tree | {"checksum": _checksum(tree)}))
 
 
 def _checksum(manifest: dict[str, Any]) -> str:

@@ -176,7 +176,7 @@ _Copy = tuple[int, int, _Target, Overlap]
 
 class CheckpointReader:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint, self._tensors = checkpoint, checkpoint.manifest["tensors"]
+        self.checkpoint, self._tensors = checkpoint, checkpoint.manifest.tensors
         self._index, self._numbers = SliceIndex(checkpoint.manifest), {key: n for n, key in enumerate(self._tensors)}
         self._files: dict[int, tuple[RankFile, NDArray[np.int64]]] = {}
         self._buffer = torch.empty(0, dtype=torch.uint8)
@@ -228,9 +228,9 @@ class CheckpointReader:
 
     def _open(self, number: int) -> RankFile:
         manifest, folder = self.checkpoint.manifest, self.checkpoint.path
-        if manifest["format_version"] == 1:
-            return SliceFile(folder / manifest["files"][number], self._index.slices_by_file[number])
-        return BlockFile(folder, manifest["files"][number])
+        if manifest.format_version == 1:
+            return SliceFile(folder / manifest.files[number], self._index.slices_by_file[number])
+        return BlockFile(folder, manifest.files[number])
 
     def _load_from(self, number: int, wanted: Iterable[tuple[_Target, Overlap]]) -> None:
         if number not in self._files:

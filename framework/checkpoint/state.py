@@ -4,8 +4,6 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
-from pydantic import TypeAdapter
-
 from framework.optim.loss_scale import LossScale
 from framework.progress import Progress, StepRates
 
@@ -124,13 +122,3 @@ class State:
         """This state of a checkpoint, with what the job that loads it has decided for itself."""
         loss_scale = job.loss_scale and job.loss_scale.resumed_from(self.loss_scale)
         return replace(self, loss_scale=loss_scale, **{name: getattr(job, name) for name in _DECIDED_BY_EACH_JOB})
-
-    def to_json(self) -> dict[str, Any]:
-        return _SCHEMA.dump_python(self, mode="json")
-
-    @classmethod
-    def from_json(cls, tree: dict[str, Any]) -> Self:
-        return _SCHEMA.validate_python(tree)
-
-
-_SCHEMA: TypeAdapter[Any] = TypeAdapter(State)

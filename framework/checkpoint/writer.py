@@ -6,7 +6,7 @@ import shutil
 import time
 from collections.abc import Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from framework.checkpoint.index import RankIndex, in_file_order, index_of_rank, merge_indexes
-from framework.checkpoint.manifest import name_of, rank_file_name, write_manifest
+from framework.checkpoint.manifest import Manifest, name_of, rank_file_name, write_manifest
 from framework.checkpoint.tensors import write_slices
 from framework.distributed.world import World
 from framework.engine import TensorShard
@@ -83,7 +83,7 @@ class CheckpointWriter:
         if self._world.device.type == "cuda":
             torch.cuda.synchronize()
 
-    def commit(self, header: dict[str, Any]) -> Future[SavedCheckpoint]:
+    def commit(self, header: Manifest) -> Future[SavedCheckpoint]:
         def work() -> SavedCheckpoint:
             files = self._world.gather_to_rank0(self._write(self._copies) if self._background else self._written)
             return self._world.run_on_rank0(lambda: self._publish(header, files))
@@ -110,9 +110,9 @@ class CheckpointWriter:
             shutil.rmtree(self._draft, ignore_errors=True)
             raise
 
-    def _publish(self, header: dict[str, Any], written: list[Written]) -> SavedCheckpoint:
+    def _publish(self, header: Manifest, written: list[Written]) -> SavedCheckpoint:
         files, sizes, indexes = zip(*written, strict=True)
-        content = {**header, "files": files, **merge_indexes(self._shards, indexes)}
+        content = replace(header, files=list(files), **merge_indexes(self._shards, indexes))
         path = self._folder / name_of(self._step)
         try:
             write_manifest(self._draft, content)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from framework.checkpoint.manifest import Checkpoint
+from framework.checkpoint.manifest import Checkpoint, LaterStage
 from framework.export.adapters import ADAPTER_CONFIG, base_of_adapter, write_adapter, write_merged
 from framework.export.deletion import spare_users_files
 from framework.export.description import REST, SOURCE, is_described, make_portable
@@ -45,10 +45,7 @@ def export(
     last, description = checkpoints[-1], checkpoints[-1].run.model
     if not is_described(description):
         raise RunError(f"{description} is gone or damaged, and exports need it. The run's next start writes it again.")
-    if (
-        merge
-        and base_fingerprint(base := base_of_adapter(description)) != last.manifest["identity"]["model"]["base weights"]
-    ):
+    if merge and base_fingerprint(base := base_of_adapter(description)) != last.manifest.identity.model["base weights"]:
         raise UserError(
             f"Cannot merge: {base} no longer holds the weights that the adapter was trained on. Restore it."
         )
@@ -56,7 +53,7 @@ def export(
 
     def fill(draft: Path) -> None:
         shutil.copytree(description, draft, dirs_exist_ok=True, ignore=shutil.ignore_patterns(SOURCE))
-        if stage := last.manifest.get("stage"):
+        if stage := last.manifest.stage:
             _describe_stage(draft, stage)
         trust = last.config.model.trust_remote_code
         written = write_weights(draft, weights, shard_bytes, ready, merge=merge, trust_remote_code=trust)
@@ -93,11 +90,11 @@ def write_weights(
     return written
 
 
-def _describe_stage(folder: Path, stage: dict[str, Any]) -> None:
+def _describe_stage(folder: Path, stage: LaterStage) -> None:
     """`model/` describes the first stage. A change is the keys that lead to a value, and the new value."""
-    files = {"config.json": stage["model"]}
-    if read_optional_json(folder / "tokenizer_config.json").get("model_max_length", math.inf) < stage["seq_len"]:
-        files["tokenizer_config.json"] = [(["model_max_length"], stage["seq_len"])]
+    files = {"config.json": stage.model}
+    if read_optional_json(folder / "tokenizer_config.json").get("model_max_length", math.inf) < stage.seq_len:
+        files["tokenizer_config.json"] = [(("model_max_length",), stage.seq_len)]
     for name, changes in files.items():
         if changes:
             settings = json.loads(read_bytes(folder / name))

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -43,21 +44,21 @@ def provenance_of(folder: Location) -> dict[str, Any]:
 def provenance_for(checkpoints: Sequence[Checkpoint]) -> dict[str, Any]:
     """All but the checksums of the files."""
     last = checkpoints[-1].manifest
-    facts = last["state"]["progress"] | {"checkpoints": [each.manifest["checksum"] for each in checkpoints]}
-    facts |= {"stage": last["stage"]["index"], "seq_len": last["stage"]["seq_len"]} if "stage" in last else {}
+    facts = asdict(last.state.progress) | {"checkpoints": [each.manifest.checksum for each in checkpoints]}
+    facts |= {"stage": last.stage.index, "seq_len": last.stage.seq_len} if last.stage else {}
     return facts | public_config(checkpoints[-1]) | {"data": data_of(checkpoints[-1])}
 
 
 def data_of(checkpoint: Checkpoint) -> dict[str, Any]:
     """The hashes of the training text and of any separate validation text, and whether documents were isolated."""
-    identity, isolated = checkpoint.manifest["identity"], bool(checkpoint.manifest["state"]["isolated"])
-    return {"isolated": isolated, **{part: [*identity.get(part, {}).values()] for part in ("corpus", "validation")}}
+    identity, isolated = checkpoint.manifest.identity, bool(checkpoint.manifest.plan.isolated)
+    return {"isolated": isolated, "corpus": [*identity.corpus.values()], "validation": [*identity.validation.values()]}
 
 
 def public_config(checkpoint: Checkpoint) -> dict[str, Any]:
     """The `settings` that decide the result, and the `sources`. Of a path or a URL, only the last part is left."""
     config: Config = checkpoint.config
-    on_hub = {key.partition("/")[2].partition("@")[0] for key in checkpoint.manifest.get("hub", {})}
+    on_hub = {key.partition("/")[2].partition("@")[0] for key in checkpoint.manifest.hub}
 
     def public(text: str) -> str:
         return text if text in on_hub else last_part(text)
@@ -66,7 +67,7 @@ def public_config(checkpoint: Checkpoint) -> dict[str, Any]:
     settings = {name: {k: v for k, v in keys.items() if v not in ([], {})} for name, keys in tree.items()}
     sources = [
         {"name": name, "path": each.path, "weight": each.weight}
-        | {"on_hub": hub.dataset_key(each.path, each.revision) in checkpoint.manifest.get("hub", {})}
+        | {"on_hub": hub.dataset_key(each.path, each.revision) in checkpoint.manifest.hub}
         for name, each in config.data.training_sources.items()
     ]
     return map_texts(public, {"settings": settings, "sources": sources})

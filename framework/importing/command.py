@@ -3,9 +3,8 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from framework.checkpoint.manifest import MANIFEST, checkpoints_in, name_of
+from framework.checkpoint.manifest import MANIFEST, Manifest, checkpoints_in, name_of
 from framework.checkpoint.state import BEHAVIOUR_VERSION, State
 from framework.config import Config, dump_config
 from framework.config.loading import parse_config
@@ -66,7 +65,7 @@ def import_checkpoint(folder: Path, config: Config) -> Path:
         header = _header(job, spec, foreign, folder)
         path = job.folder.checkpoints / name_of(foreign.step)
         write_checkpoint(draft := temp_path(path), tensors, header)  # Until this has worked, an earlier import stays.
-        job.folder.update_status(total_steps=header["state"]["total_steps"])
+        job.folder.update_status(total_steps=header.state.total_steps)
         describe_model(job.folder.model, model, spec.tokenizer)
         record_hub_commits(job.folder)
         write_text(job.folder.config, dump_config(config))
@@ -149,7 +148,7 @@ def _spec_of(job: Job) -> RunSpec:
         return RunSpec.of(fitted, ResumePoint(), Hardware.of_job(world), lambda _: tokenizer)
 
 
-def _header(job: Job, spec: RunSpec, foreign: ForeignCheckpoint, folder: Path) -> dict[str, Any]:
+def _header(job: Job, spec: RunSpec, foreign: ForeignCheckpoint, folder: Path) -> Manifest:
     """The manifest that the run would have written at that step. It logs how the config differs from the old run."""
     config, step = spec.config, foreign.step
     if config.data.sources:
@@ -157,7 +156,7 @@ def _header(job: Job, spec: RunSpec, foreign: ForeignCheckpoint, folder: Path) -
         schedule, identity, mixtures = data.schedule, data.identity(), data.loader.state()
     else:  # The user passes a dataset in Python.
         schedule = BatchSchedule.of(config, lambda rows, seq_len, _: StepRates(rows * seq_len, None, None))
-        identity, mixtures = {"corpus": {}, "token files": {}}, None
+        identity, mixtures = {"corpus": {}, "token_files": {}}, None
     if step > (total := schedule.total_steps):
         raise UserError(f"The checkpoint is of step {step:,}, but train.duration ends at step {total:,}. Lengthen it.")
     lr = LRSchedule.of(config.schedule, config.optimizer.lr, schedule.timeline, total, (0, 0.0))
@@ -169,4 +168,4 @@ def _header(job: Job, spec: RunSpec, foreign: ForeignCheckpoint, folder: Path) -
     state = State(schedule.timeline.planned(step), lr(step), foreign.updates, data=mixtures, rules=BEHAVIOUR_VERSION)
     state = replace(state, total_steps=total, stage_starts=schedule.starts)
     header = manifest_header(spec, schedule, spec.identity() | identity, state)
-    return header | {"config": job.config.model_dump(mode="json"), "exports": [], "imported": True}
+    return replace(header, config=job.config.model_dump(mode="json"), imported=True)

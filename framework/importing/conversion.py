@@ -3,15 +3,15 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from framework.checkpoint.index import in_file_order, index_of_rank, merge_indexes
-from framework.checkpoint.manifest import rank_file_name, write_manifest
+from framework.checkpoint.manifest import Manifest, rank_file_name, write_manifest
 from framework.checkpoint.tensors import write_slices
 from framework.distributed.region import Region
 from framework.engine import TensorShard
@@ -67,7 +67,7 @@ def _zeros(numel: int) -> Iterator[Tensor]:
     return (torch.zeros(min(CHUNK_VALUES, numel - at)) for at in range(0, numel, CHUNK_VALUES))
 
 
-def write_checkpoint(path: Path, tensors: Mapping[str, ForeignTensor], header: dict[str, Any]) -> None:
+def write_checkpoint(path: Path, tensors: Mapping[str, ForeignTensor], header: Manifest) -> None:
     shards = in_file_order(_described(key, tensor) for key, tensor in tensors.items())
     files: list[dict[str, Tensor]] = []
     room = 0
@@ -83,7 +83,7 @@ def write_checkpoint(path: Path, tensors: Mapping[str, ForeignTensor], header: d
     def fill(draft: Path) -> None:
         entries = [write_slices(draft / rank_file_name(at), file, read) for at, file in enumerate(files)]
         indexes = merge_indexes(shards, [index_of_rank(shards, file) for file in files])
-        write_manifest(draft, {**header, "world_size": len(files), "zero_stage": 0, "files": entries, **indexes})
+        write_manifest(draft, replace(header, files=entries, **indexes))
 
     write_folder(path, fill)
 

@@ -36,7 +36,7 @@ def choose_checkpoints(paths: Sequence[Location], newest: int | None) -> list[Ch
     checkpoints = sorted(map(Checkpoint.find, paths), key=lambda checkpoint: checkpoint.step)
     last = checkpoints[-1]
     for checkpoint, part in product(checkpoints[:-1], ("tokenizer", "model")):
-        if changes := identity_changes(checkpoint, part, last.manifest["identity"][part]):
+        if changes := identity_changes(checkpoint, part, getattr(last.manifest.identity, part)):
             raise UserError(f"Cannot average {checkpoint.path} and {last.path}: {changes[0]}")
     return checkpoints
 
@@ -70,7 +70,7 @@ def export_checkpoints(
     destination = destination or exports / "-".join(word for word in words if isinstance(word, str))
     if destination.is_symlink() or (destination.exists() and (destination.is_file() or any(destination.iterdir()))):
         raise UserError(f"{destination} exists, and is left as it is. Remove it, or name another folder with --out.")
-    precision = precision or last.config.checkpoint.export_precision or last.manifest["precision"]
+    precision = precision or last.config.checkpoint.export_precision or last.manifest.plan.precision
     meta_model = None if is_adapter else _meta_model(source)
     try:
         export(checkpoints, destination.resolve(), meta_model, DTYPES[precision], merge=merge, shard_bytes=shard_bytes)

@@ -56,16 +56,16 @@ class ModelSource:
             checkpoint = origin = Checkpoint.find(locate(name) if is_url(name) else path)
             path, tree, data = (
                 model_folder(checkpoint),
-                copy.deepcopy(checkpoint.manifest["config"]),
+                copy.deepcopy(checkpoint.manifest.config),
                 data_of(checkpoint),
             )
-            hub.pin(checkpoint.manifest.get("hub", {}))
+            hub.pin(checkpoint.manifest.hub)
         elif parent := _run_around(path):
             tree, data = read_mapping(parent.config), provenance_of(path).get("data", {})
             with suppress(Failure):  # The newest knows every source that the run has had.
                 data = data_of(Checkpoint.find(parent.path)) | {key: data[key] for key in data.keys() & {"isolated"}}
                 own = Checkpoint.find(parent.checkpoints / name_of(provenance_of(path)["step"]))
-                origin = own if own.manifest["checksum"] in provenance_of(path)["checkpoints"] else None
+                origin = own if own.manifest.checksum in provenance_of(path)["checkpoints"] else None
             hub.pin(read_optional_json(parent.hub_commits))
         trained = parse_config(tree) if tree else None
         if data:
@@ -115,7 +115,7 @@ def _for_inference(tree: dict[str, Any], folder: Path, checkpoint: Checkpoint | 
     elif checkpoint:
         model |= {key: trained[key] for key in ("factory", "factory_args")}
     seed, added = tree.get("run", {}).get("seed", 0), tree.get("tokenizer", {}).get("add_tokens", [])
-    stage = checkpoint.manifest.get("stage", {}).get("index") if checkpoint else provenance_of(folder).get("stage")
+    stage = checkpoint.stage_index if checkpoint else provenance_of(folder).get("stage")
     stages = tree.get("train", {}).get("stages", [])[: stage or 0]
     for seq_len in filter(None, (each["seq_len"] for each in stages)):
         tree["data"]["seq_len"] = seq_len

@@ -88,7 +88,7 @@ def _config_for(record: StepRecord, ranks: int, overrides: Sequence[str]) -> Con
     if fixed := next((each for each in overrides if each.startswith(("run.", "log.", "checkpoint.", "eval."))), None):
         raise UserError(f"'{fixed.partition('=')[0]}' has no effect on a replay")
     checkpoint = record.resume_point.checkpoint
-    if checkpoint and "train_data" in checkpoint.manifest["identity"]["corpus"] and record.resume_point.is_own:
+    if checkpoint and "train_data" in checkpoint.manifest.identity.corpus and record.resume_point.is_own:
         raise UserError("The run's data was passed in Python. A replay needs a run that its config describes in full.")
     config, fitted = parse_config(record.config, [f"run.dir={json.dumps(str(record.folder.path))}", "eval={}"]), []
     if ranks != record.ranks:

@@ -62,7 +62,7 @@ class StepRecord:
             )
         later = [path for path in paths if step_of(path) >= step]
         newest = newest_intact(later[::-1] or paths, Checkpoint.open)[0] if paths else None
-        tree = newest.manifest["config"] if newest and later else read_mapping(folder.config)
+        tree = newest.manifest.config if newest and later else read_mapping(folder.config)
         run = parse_config(tree).run
         parent = _parent(run, events["job"], step) if run.init_from and not earlier else None
         rows: Iterable[Row] = folder.metrics.after(step_of(earlier[0]) if earlier else 0)

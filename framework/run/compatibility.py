@@ -147,7 +147,7 @@ def identity_causes(
     hinted = (f"{text}. A stage's overrides can change that." if re.match(_STAGED, text) else text for text in texts)
     causes = [Cause(text, Remedy.WEIGHTS if fits else Remedy.NEW_RUN) for text in hinted]
     if has_new_tokens and fits and point.is_own:
-        size = checkpoint.manifest["identity"]["tokenizer"]["size"]
+        size = checkpoint.manifest.identity.tokenizer["size"]
         causes.append(Cause(f"the tokenizer's size was {size}, and is {len(tokenizer)}", Remedy.BRANCH))
     return causes
 
@@ -177,13 +177,13 @@ def data_causes(
         causes += [
             Cause(text, Remedy.BRANCH) for text in _validation_changes(checkpoint, config.data, identity["validation"])
         ]
-        causes += _token_file_causes(checkpoint, identity["token files"], identity["corpus"])
+        causes += _token_file_causes(checkpoint, identity["token_files"], identity["corpus"])
     return causes
 
 
 def identity_changes(checkpoint: Checkpoint, part: str, identity: dict[str, Any], *, branch: bool = False) -> list[str]:
     """`part` is the model or the tokenizer. A key that only one side has comes from another release of a library."""
-    old = checkpoint.manifest["identity"][part]
+    old = getattr(checkpoint.manifest.identity, part)
     shared = (old.keys() & identity.keys()) - ({"first weights", "hub id"} if branch else set())
     # Release 1 stored credentials with the rest. A fingerprint looks like one, and must still be compared.
     shared -= {key for key in shared if is_secret_name(key) and is_secret(key, old[key])}
@@ -204,7 +204,7 @@ def corpus_causes(checkpoint: Checkpoint, data: DataConfig, identity: dict[str, 
     problems = [
         f"the corpus: source '{name}' "
         + ("has other content, or another share held out" if name in identity else "is gone (give it weight 0 instead)")
-        for name, content in checkpoint.manifest["identity"]["corpus"].items()
+        for name, content in checkpoint.manifest.identity.corpus.items()
         if content not in identity.values() and (name in identity or not data.is_retired(name))
     ]
     return [Cause(text, Remedy.BRANCH) for text in problems]
@@ -212,7 +212,7 @@ def corpus_causes(checkpoint: Checkpoint, data: DataConfig, identity: dict[str, 
 
 def _validation_changes(checkpoint: Checkpoint, data: DataConfig, identity: dict[str, str]) -> list[str]:
     """The config may name other validation text, but the text under one name and path stays the same."""
-    saved, old = checkpoint.manifest["identity"].get("validation", {}), checkpoint.config.data.validation_sources
+    saved, old = checkpoint.manifest.identity.validation, checkpoint.config.data.validation_sources
     return [
         f"the validation source '{name}' has other content (to score that from here on, give it another name)"
         for name, source in data.validation_sources.items()
@@ -224,21 +224,15 @@ def _validation_changes(checkpoint: Checkpoint, data: DataConfig, identity: dict
 
 def _token_file_causes(checkpoint: Checkpoint, contents: dict[str, str], corpus: dict[str, str]) -> list[Cause]:
     """A source's identity has only samples of a large token file. `contents` has a hash of all of it, by identity."""
-    saved = checkpoint.manifest["identity"].get("token files")
+    saved = checkpoint.manifest.identity.token_files
     names = {identity: name for name, identity in corpus.items()}
-    if saved is None and contents:
-        log.warning(
-            "Release 1 kept only samples of the token files of %s, so a change up to now would not show. "
-            "From here on all of their tokens are checked.",
-            ", ".join(names[identity] for identity in contents),
-        )
     changed = [identity for identity, content in contents.items() if (saved or {}).get(identity, content) != content]
     return [Cause(f"the corpus: source '{names[identity]}' has other content", Remedy.BRANCH) for identity in changed]
 
 
 def _warn_of_repeated_data(parent: Checkpoint, config: Config, corpus: dict[str, str]) -> None:
     """A run that takes only the weights starts its data anew."""
-    shared = [name for name, identity in corpus.items() if identity in parent.manifest["identity"]["corpus"].values()]
+    shared = [name for name, identity in corpus.items() if identity in parent.manifest.identity.corpus.values()]
     if shared and config.run.seed == parent.config.run.seed:
         log.warning(
             f"This run repeats its parent's data: it reads {', '.join(shared)} from sample 0, in the same order as the "

@@ -46,8 +46,8 @@ def can_unscramble(checkpoint: Checkpoint, config: Config, engine: EngineConfig)
     return (
         _may_be_scrambled(checkpoint)
         and bool(engine.zero and engine.zero.get(_ROUND_ROBIN))
-        and (manifest["world_size"], manifest["zero_stage"]) == (engine.sharding.ranks, engine.sharding.stage)
-        and manifest["config"]["train"]["deepspeed"] == config.train.deepspeed
+        and (manifest.plan.ranks, manifest.plan.zero_stage) == (engine.sharding.ranks, engine.sharding.stage)
+        and manifest.config["train"]["deepspeed"] == config.train.deepspeed
     )
 
 
@@ -78,7 +78,7 @@ def scrambling_of(checkpoint: Checkpoint, *configs: Config) -> str | None:
         return None
     return (
         f"Release 1 wrote {checkpoint.path} with round_robin_gradients, so its tensors are scrambled, although their "
-        f"checksums pass. To mend them, resume the run with that DeepSpeed file on {checkpoint.manifest['world_size']} "
+        f"checksums pass. To mend them, resume the run with that DeepSpeed file on {checkpoint.manifest.plan.ranks} "
         "ranks until it saves."
     )
 
@@ -93,4 +93,4 @@ def _zero_config(*configs: Config) -> ZeroConfig | None:
 
 def _may_be_scrambled(checkpoint: Checkpoint) -> bool:
     manifest = checkpoint.manifest
-    return "rules" not in manifest and manifest["zero_stage"] in (1, 2) and manifest["world_size"] > 1
+    return manifest.format_version == 1 and manifest.plan.zero_stage in (1, 2) and manifest.plan.ranks > 1

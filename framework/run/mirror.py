@@ -21,7 +21,7 @@ from framework.checkpoint.manifest import (
     step_folders,
     step_of,
 )
-from framework.checkpoint.state import History, State
+from framework.checkpoint.state import History
 from framework.config import Config
 from framework.config.changes import result_changes
 from framework.config.loading import parse_config
@@ -54,8 +54,8 @@ class CheckpointInfo(NamedTuple):
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self:
-        history = State.from_json(checkpoint.manifest["state"]).history
-        return cls(checkpoint.manifest["checksum"], history, checkpoint.is_kept)
+        history = checkpoint.manifest.state.history
+        return cls(checkpoint.manifest.checksum, history, checkpoint.is_kept)
 
     @classmethod
     def read(cls, path: Location) -> Self | None:

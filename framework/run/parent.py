@@ -34,7 +34,7 @@ def _keeps_ids(parent: Checkpoint, tokenizer: Any) -> bool:
     if not has_tokenizer(parent.run.model):
         return False
     own = load_tokenizer(str(parent.run.model), parent.config.model.trust_remote_code)
-    is_own = tokenizer_fingerprint(own) == parent.manifest["identity"]["tokenizer"].get("fingerprint")
+    is_own = tokenizer_fingerprint(own) == parent.manifest.identity.tokenizer.get("fingerprint")
     return is_own and not moved_tokens(own, tokenizer)
 
 
@@ -44,7 +44,7 @@ def grown_tables(parent: Checkpoint, meta_model: Any) -> set[str]:
     parameters = {parameter for table in tables for parameter in table.parameters(recurse=False)}
     grown = set()
     for name, parameter in meta_model.named_parameters():
-        saved = parent.manifest["tensors"].get(f"weight/{name}", {}).get("shape")
+        saved = parent.manifest.tensors.get(f"weight/{name}", {}).get("shape")
         if saved is None:
             is_grown = parameter in parameters and parameter.requires_grad and bool(parent.config.model.lora)
         else:
@@ -56,9 +56,7 @@ def grown_tables(parent: Checkpoint, meta_model: Any) -> set[str]:
 
 def misfits(checkpoint: Checkpoint, config: Config, meta_model: nn.Module, grown: set[str]) -> Iterator[str]:
     """A clause for each weight that only the checkpoint or only the model has, or that has another shape in each."""
-    saved = {
-        key[7:]: entry["shape"] for key, entry in checkpoint.manifest["tensors"].items() if key.startswith("weight/")
-    }
+    saved = {key[7:]: entry["shape"] for key, entry in checkpoint.manifest.tensors.items() if key.startswith("weight/")}
     tensors = dict(meta_model.named_parameters()) | persistent_buffers(meta_model)
     needed = {name: [*each.shape] for name, each in tensors.items() if each.requires_grad or not config.model.lora}
     for name in saved | needed:
@@ -72,7 +70,7 @@ def check_weights_alone(
     """For `run.init_weights_only`."""
     _check_tokenizer(parent, config, identity["tokenizer"], tokenizer)
     grown = grown_tables(parent, meta_model) if adds_tokens(parent, config, tokenizer) else set()
-    was, now = parent.manifest["identity"]["model"], identity["model"]
+    was, now = parent.manifest.identity.model, identity["model"]
     was, now = ({key: value for key, value in side.items() if key in was and key in now} for side in (was, now))
     changes = dict(differences(was, now))
     faults = [text for key, text in changes.items() if _MEANING_OF_WEIGHTS.fullmatch(key)]
@@ -81,7 +79,9 @@ def check_weights_alone(
             f"run.init_from: {parent.path} is of another model: {faults[0]}. Give this run the parent's model section."
         )
     staged = [
-        value for keys, value in parent.manifest.get("stage", {}).get("model", ()) if keys[-1] == "rope_parameters"
+        value
+        for keys, value in (parent.manifest.stage.model if parent.manifest.stage else ())
+        if keys[-1] == "rope_parameters"
     ]
     is_chosen = any("rope_parameters" in key for key in changes) or any(
         stated_value(config.model, key) != stated_value(parent.config.model, key) for key in ROPE_KEYS
@@ -95,7 +95,7 @@ def check_weights_alone(
 
 def _check_tokenizer(parent: Checkpoint, config: Config, identity: dict[str, Any], tokenizer: Any) -> None:
     """Weights that are taken alone are of no use under other ids."""
-    was = parent.manifest["identity"]["tokenizer"].get("fingerprint")
+    was = parent.manifest.identity.tokenizer.get("fingerprint")
     if (
         was is None
         or identity.get("fingerprint", was) == was

@@ -52,7 +52,7 @@ class ResumePoint:
     @property
     def precision(self) -> str | None:
         """That of the steps so far. An import has taken none."""
-        return self.continued.manifest["precision"] if self.continued and not self.continued.is_imported else None
+        return self.continued.manifest.plan.precision if self.continued and not self.continued.is_imported else None
 
     @property
     def known_sources(self) -> set[str]:
@@ -72,14 +72,14 @@ class ResumePoint:
 
     @cached_property
     def state(self) -> State:
-        return State.from_json(self.continued.manifest["state"]) if self.continued else State(rules=BEHAVIOUR_VERSION)
+        return self.continued.manifest.state if self.continued else State(rules=BEHAVIOUR_VERSION)
 
     def as_begun(self, config: Config) -> Config:
         """The config, with the meaning that it had when the run began."""
         if (lora := config.model.lora) and self.checkpoint and self.checkpoint.config.model.lora:
             is_same = lora.targets == self.checkpoint.config.model.lora.targets
             if is_same and not any(
-                re.search(r"\.experts\.(base_layer|lora_)", key) for key in self.checkpoint.manifest["tensors"]
+                re.search(r"\.experts\.(base_layer|lora_)", key) for key in self.checkpoint.manifest.tensors
             ):
                 config = config.model_copy(
                     update={"model": config.model.model_copy(update={"lora": lora.without_experts()})}
@@ -88,12 +88,12 @@ class ResumePoint:
 
     def pin_hub_commits(self, config: Config) -> dict[str, str]:
         """Pin the commits that the run began with, and today's of the repositories that are new to it."""
-        hub.pin(self.continued.manifest.get("hub", {}) if self.continued else {})
+        hub.pin(self.continued.manifest.hub if self.continued else {})
         hub.pin(read_optional_json(RunFolder(config.run.dir).hub_commits))
         for name in (config.model.pretrained, config.model.config, config.tokenizer.pretrained):
             if isinstance(name, str):
                 hub.model_commit(name)
-        unrecorded = self.continued is not None and "hub" not in self.continued.manifest
+        unrecorded = self.continued is not None and self.continued.manifest.format_version == 1
         for source in (*config.data.sources, *config.data.validation_sources.values()):
             pin_dataset(source, as_prepared=unrecorded)
         return hub.pins()

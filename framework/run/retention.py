@@ -62,10 +62,10 @@ class Retention:
         except CorruptCheckpointError as error:
             log.warning("%s. Whether a milestone is still due from it cannot be told.", error)
             return -1
-        names = [name for name in checkpoint.manifest["exports"] if name not in claimed]
+        names = [name for name in checkpoint.manifest.exports if name not in claimed]
         claimed.update(names)
         for folder in (self._folder.exports / name for name in names):
-            if provenance_of(folder).get("checkpoints") == [checkpoint.manifest["checksum"]]:
+            if provenance_of(folder).get("checkpoints") == [checkpoint.manifest.checksum]:
                 continue
             try:
                 export([checkpoint], folder, self._meta_model, self._dtype, merge=self._merges_milestones)
@@ -75,7 +75,7 @@ class Retention:
                     "steps again. Otherwise restore it, or delete it to go on without this milestone."
                 ) from None
             log.info("Exported step %d to %s", checkpoint.step, folder)
-        return checkpoint.manifest.get("exported_through", -1)
+        return checkpoint.manifest.exported_through
 
     def delete_after(self, step: int) -> None:
         delete_after(self._folder, step)

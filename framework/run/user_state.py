@@ -70,14 +70,14 @@ class UserState:
 
     def refuse_dropping(self, checkpoint: Checkpoint) -> None:
         """For a resume, whose checkpoints would replace the last ones that have the state."""
-        for owner in sorted(checkpoint.manifest.get("user_state", {}).keys() - self._owners.keys()):
+        for owner in sorted(checkpoint.manifest.user_state.keys() - self._owners.keys()):
             raise UserError(
                 f"The run has a state of the callback {owner}, which this job lacks. Pass it to the Trainer again. To "
                 "go on without it, branch with run.init_from."
             )
 
     def load(self, checkpoint: Checkpoint) -> None:
-        saved, world = checkpoint.manifest.get("user_state", {}), self._world
+        saved, world = checkpoint.manifest.user_state, self._world
         for owner in saved.keys() - self._owners.keys():
             log.warning("The checkpoint has a state of %s, which this job does not have. It is left behind.", owner)
         for owner, stateful in self._owners.items():

@@ -67,7 +67,7 @@ def _damaged_sources(checkpoint: Checkpoint, say: Callable[[object], None]) -> I
     data, folder = ResumePoint(checkpoint, is_own=True).as_begun(checkpoint.config).data, checkpoint.run.model
     if not (data.sources or data.validation_sources) or not has_tokenizer(folder):
         return
-    hub.pin(checkpoint.manifest.get("hub", {}))
+    hub.pin(checkpoint.manifest.hub)
     encoder = Encoder(open_tokenizer(str(folder), "The run's model/ folder"))
     for name, source in (data.training_sources | data.validation_sources).items():
         if (store := CatalogEntry(source, data, encoder).find_store()) is None:

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -185,9 +186,12 @@ class Checkpointer:
         run = self._run
         run.state.data = self._loader.state()
         header = manifest_header(self._spec, self._loader.schedule, self._identity, run.state)
-        header |= {"world_size": run.world_size, "zero_stage": self._engine.config.sharding.stage}
-        header |= {"exports": self._exports, "exported_through": self._retention.exported_through}
-        header |= {"user_state": self._saved_user_state} if self._saved_user_state else {}
+        header = replace(
+            header,
+            exports=self._exports,
+            exported_through=self._retention.exported_through,
+            user_state=self._saved_user_state,
+        )
         if self._world.is_rank0:
             run.folder.metrics.sync()
         self._writing, self._is_provisional = self._writer.commit(header), False

@@ -89,7 +89,7 @@ class DataPlan:
 
     def identity(self) -> dict[str, dict[str, str]]:
         """What a checkpoint records of the data, for a resume to compare."""
-        return {"corpus": self.loader.identity, "token files": self.token_files, "validation": self.held_out}
+        return {"corpus": self.loader.identity, "token_files": self.token_files, "validation": self.held_out}
 
 
 def isolates(spec: RunSpec, probe: Callable[[], str | None] | None = None) -> bool:

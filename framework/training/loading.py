@@ -2,12 +2,12 @@
 
 from collections.abc import Container
 from contextlib import nullcontext
+from copy import deepcopy
 from dataclasses import replace
 
 from framework.callbacks.base import Run
 from framework.checkpoint.manifest import Checkpoint
 from framework.checkpoint.reader import CheckpointReader
-from framework.checkpoint.state import State
 from framework.config import Config
 from framework.engine import Engine, TensorShard
 from framework.run.legacy import can_unscramble, refuse_if_scrambled, warn_of_unscrambling
@@ -33,14 +33,14 @@ def load_checkpoint(
     if scrambled:
         warn_of_unscrambling(checkpoint)
     if not weights_only:
-        run.state = State.from_json(checkpoint.manifest["state"]).with_choices_of(run.state)
+        run.state = deepcopy(checkpoint.manifest.state).with_choices_of(run.state)
     engine.after_loading(run.state.updates)
     if not weights_only:
         user_state.load(checkpoint)
 
 
 def _earlier_rows(shard: TensorShard, checkpoint: Checkpoint) -> TensorShard | None:
-    if not (saved := checkpoint.manifest["tensors"].get(shard.key)):
+    if not (saved := checkpoint.manifest.tensors.get(shard.key)):
         return None
     _, region = shard.region.in_rows(shard.shape, range(saved["shape"][0]))
     return replace(shard, shape=tuple(saved["shape"]), values=shard.values[: region.numel], region=region)

@@ -53,7 +53,7 @@ def _take_changes(run: Run, loaded: Checkpoint, loader: BatchLoader) -> list[str
             )
         run.world.run_on_rank0(lambda: _refuse_retaking(run, changes[lasting[0]]))
         run.state.changed_at = run.step
-    has_other_data = {*loaded.manifest["identity"]["corpus"].values()} != {*loader.identity.values()}
+    has_other_data = {*loaded.manifest.identity.corpus.values()} != {*loader.identity.values()}
     if (has_other_data and not run.checkpoint) or any(map(_MOVES_THE_LOSS.match, lasting)):
         run.state.window_start = run.step
     return list(changes.values())

@@ -186,7 +186,7 @@ class RunSpec:
         tokenizer: dict[str, Any] = {"training": training and training.model_dump()}
         if self.tokenizer is not None:
             tokenizer |= {"size": len(self.tokenizer), "fingerprint": tokenizer_fingerprint(self.tokenizer)}
-        return {"tokenizer": tokenizer, "model": self.builder.identity(), "data order": {"version": ORDER_VERSION}}
+        return {"tokenizer": tokenizer, "model": self.builder.identity(), "data_order": {"version": ORDER_VERSION}}
 
     def encoded_prompts(self) -> dict[str, list[int]]:
         prompts, context = self.config.eval.prompts, context_of(self.builder.meta_model)

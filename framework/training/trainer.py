@@ -132,7 +132,7 @@ def _already_finished(job: Job, spec: RunSpec, step: int) -> Outcome:
                 f"{folder.path} has no checkpoint to load into the model that you passed. Load {folder.final}."
             )
         restore_weights(model := spec.builder.build(Placement()), checkpoint)
-        spec.builder.stages.apply(model, checkpoint.manifest.get("stage", {}).get("index", 0))
+        spec.builder.stages.apply(model, checkpoint.stage_index)
 
     def mark_finished() -> None:
         """The job that exported the model may have been killed before it could say so."""

@@ -159,7 +159,7 @@ def _tokenizer_of(folder: RunFolder) -> str | None:
     """The fingerprint of a trial's tokenizer, unless all its checkpoints are deleted or damaged."""
     for path in reversed(checkpoints_in(folder.checkpoints)):
         with suppress(CorruptCheckpointError):
-            return json.dumps(Checkpoint.open(path).manifest["identity"].get("tokenizer"))
+            return json.dumps(Checkpoint.open(path).manifest.identity.tokenizer)
     return None
 
 

@@ -184,7 +184,7 @@ def test_training_goes_on_while_a_save_is_written_and_does_not_change_it(tiny, m
     rows = train(config, callbacks=[At(7, lambda _: reached_step_7.set())])
     train(foreground)
     first, second = (Checkpoint.open(c.run.dir / "checkpoints/step-00000004").manifest for c in (config, foreground))
-    assert first["files"] == second["files"]
+    assert first.files == second.files
     assert [row["step"] for row in rows if "checkpoint/stall_seconds" in row] == [4, 8]
 
 

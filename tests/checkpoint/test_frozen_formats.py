@@ -98,7 +98,7 @@ def test_a_new_run_of_that_config_takes_the_same_course(v1):
 def test_a_key_that_is_newer_than_the_checkpoint_counts_as_its_default(v1):
     checkpoint = Checkpoint.find(v1 / "run")
     config = checkpoint.config
-    del checkpoint.manifest["config"]["data"]["fim"]["spm_rate"]
+    del checkpoint.manifest.config["data"]["fim"]["spm_rate"]
     check_config(point := ResumePoint(checkpoint, is_own=True), config)
     with pytest.raises(UserError, match=r"data\.fim\.spm_rate was 0\.5, and is 0\.9"):
         check_config(point, load_config("run/config.yaml", ["data.fim.spm_rate=0.9"]))
@@ -106,7 +106,7 @@ def test_a_key_that_is_newer_than_the_checkpoint_counts_as_its_default(v1):
 
 def test_a_checkpoint_with_a_key_of_a_later_release_asks_for_an_upgrade(v1):
     checkpoint = Checkpoint.find(v1 / "run")
-    checkpoint.manifest["config"]["train"]["novelty"] = 1
+    checkpoint.manifest.config["train"]["novelty"] = 1
     with pytest.raises(UserError, match=r"Upgrade pretrain-framework.*novelty"):
         check_config(ResumePoint(checkpoint, is_own=True), load_config("run/config.yaml"))
 
@@ -114,7 +114,7 @@ def test_a_checkpoint_with_a_key_of_a_later_release_asks_for_an_upgrade(v1):
 @pytest.mark.parametrize("version", [1, 2])
 def test_each_version_of_the_checkpoint_verifies_and_shows_a_flipped_bit(tmp_path, version):
     checkpoint = Checkpoint.find(shutil.copytree(FIXTURES / f"v{version}/run", tmp_path / "run"))
-    assert checkpoint.manifest["format_version"] == version
+    assert checkpoint.manifest.format_version == version
     CheckpointReader(checkpoint).verify()
     path = checkpoint.path / "rank-00001.safetensors"
     intact = path.read_bytes()
@@ -126,7 +126,7 @@ def test_each_version_of_the_checkpoint_verifies_and_shows_a_flipped_bit(tmp_pat
 
 def test_a_checkpoint_of_version_2_with_boxes_resumes_on_its_curve(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES / "v2", tmp_path / "v2"))
-    layouts = Checkpoint.find(tmp_path / "v2/run").manifest["layouts"]
+    layouts = Checkpoint.find(tmp_path / "v2/run").manifest.layouts
     assert {len(each) for layout in layouts for each in layout} == {3, 5}
     assert_close(train(config := load_config("run.yaml")), json.loads((tmp_path / "v2/curve.json").read_text()))
     assert "Resuming from step 2" in log_of(config)

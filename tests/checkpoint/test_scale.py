@@ -9,7 +9,7 @@ from runs import train
 
 from framework.checkpoint import reader
 from framework.checkpoint.index import in_file_order, index_of_rank, merge_indexes
-from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, write_manifest
+from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, Manifest, write_manifest
 from framework.checkpoint.reader import CheckpointReader
 from framework.checkpoint.tensors import BLOCK_BYTES, write_slices
 from framework.distributed.region import Region
@@ -30,13 +30,13 @@ def save(folder, tensors, ranks):
         values = {shard.key: shard.values for shard in shards}
         files.append(write_slices(folder / f"rank-{rank}.safetensors", values))
         indexes.append(index_of_rank(shards, values))
-    write_manifest(folder, {"files": files, **merge_indexes(shards, indexes)})
+    write_manifest(folder, Manifest(files=files, **merge_indexes(shards, indexes)))
     return Checkpoint.open(folder)
 
 
 def test_layers_that_are_split_alike_share_one_list_of_slices(tmp_path):
     tensors = {f"{layer}.{rows}": torch.randn(rows, 2) for layer in range(40) for rows in (64, 128)}
-    assert [len(layout) for layout in save(tmp_path / "saved", tensors, 64).manifest["layouts"]] == [64, 64]
+    assert [len(layout) for layout in save(tmp_path / "saved", tensors, 64).manifest.layouts] == [64, 64]
 
 
 def test_reading_all_weights_or_verifying_opens_each_file_once(tmp_path, monkeypatch):

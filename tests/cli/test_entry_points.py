@@ -44,7 +44,7 @@ def call(*command, cwd):
 
 def assert_ran_as(config, tiny, ranks, stage):
     manifest = Checkpoint.find(config.run.dir).manifest
-    assert (manifest["world_size"], manifest["zero_stage"]) == (ranks, stage)
+    assert (manifest.plan.ranks, manifest.plan.zero_stage) == (ranks, stage)
     assert_close(metrics(config), train(tiny("reference")))
 
 
@@ -118,7 +118,7 @@ def test_our_own_launcher_lets_the_ranks_save_on_a_signal(tiny):
             job.send_signal(signal.SIGTERM)
         assert job.wait(60) == 0
     assert saved_steps(config) == [metrics(config)[-1]["step"]]
-    assert Checkpoint.find(config.run.dir).manifest["world_size"] == 2
+    assert Checkpoint.find(config.run.dir).manifest.plan.ranks == 2
 
 
 @pytest.mark.slow

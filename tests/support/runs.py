@@ -85,7 +85,7 @@ def weights(config):
 def saved_tensors(folder):
     """The weights and the moments of a run's newest checkpoint, by key."""
     checkpoint, shards = Checkpoint.find(folder), []
-    for key, entry in checkpoint.manifest["tensors"].items():
+    for key, entry in checkpoint.manifest.tensors.items():
         values = torch.empty(entry["shape"], dtype=DTYPES_BY_NAME[entry["dtype"]])
         shards.append(
             TensorShard(*key.split("/"), tuple(values.shape), values.view(-1), Region.flat(0, values.numel()))

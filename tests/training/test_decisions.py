@@ -36,7 +36,7 @@ def events_of(config, kind):
 
 
 def precision_of(config):
-    return Checkpoint.find(config.run.dir).manifest["precision"]
+    return Checkpoint.find(config.run.dir).manifest.plan.precision
 
 
 @pytest.fixture

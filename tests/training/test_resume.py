@@ -75,7 +75,7 @@ def test_one_run_passes_through_four_layouts_on_the_unbroken_curve(tiny, optimiz
         config = tiny("moved", *common, layout, f"run.stop_after_step={stop}")
         train(config, ranks)
         manifest = Checkpoint.find(config.run.dir).manifest
-        assert (manifest["step"], manifest["world_size"], manifest["zero_stage"]) == (stop, ranks, stage)
+        assert (manifest.step, manifest.plan.ranks, manifest.plan.zero_stage) == (stop, ranks, stage)
     assert_close(metrics(config), metrics(unbroken))
     torch.testing.assert_close(weights(config), weights(unbroken), atol=1e-5, rtol=0)
 
@@ -86,8 +86,8 @@ def test_a_rank_writes_only_its_own_share(tiny):
     sizes = [file.stat().st_size for file in (config.run.dir / "checkpoints/step-00000001").glob("*.safetensors")]
     assert len(sizes) == 3 and max(sizes) < 1.1 * min(sizes)
     manifest = Checkpoint.find(config.run.dir).manifest
-    (layout,) = manifest["tensors"]["exp_avg/model.norm.weight"]["layouts"]
-    assert manifest["layouts"][layout] == [[0, 0, 6], [1, 6, 6], [2, 12, 6]]
+    (layout,) = manifest.tensors["exp_avg/model.norm.weight"]["layouts"]
+    assert manifest.layouts[layout] == [[0, 0, 6], [1, 6, 6], [2, 12, 6]]
 
 
 def test_the_fp16_loss_scale_goes_from_one_engine_to_another(tiny):

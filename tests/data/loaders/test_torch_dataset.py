@@ -1,7 +1,7 @@
 """Datasets that a user passes to the Trainer."""
 
-import json
 import random
+from dataclasses import replace
 
 import datasets
 import numpy as np
@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler
 from transformers import AutoModelForCausalLM
 
 from framework import Trainer
-from framework.checkpoint.manifest import write_manifest
+from framework.checkpoint.manifest import Checkpoint, write_manifest
 from framework.system.errors import UserError
 
 IDS = ["tokenizer.train=null", "model.config.vocab_size=50", "train.global_batch_size=2", DROPOUT]
@@ -77,9 +77,9 @@ def test_step_ten_million_takes_no_more_reads_than_step_1(tiny):
     config = tiny("run", *IDS, "train.duration=20M", "run.stop_after_step=1")
     train(config, train_data=early)
     folder = (config.run.dir / "checkpoints/step-00000001").rename(config.run.dir / "checkpoints/step-09999999")
-    manifest = json.loads((folder / "manifest.json").read_text())
-    manifest["step"] = manifest["state"]["progress"]["step"] = 9_999_999
-    write_manifest(folder, manifest)
+    manifest = Checkpoint.open(folder).manifest
+    manifest.state.progress = replace(manifest.state.progress, step=9_999_999)
+    write_manifest(folder, replace(manifest, step=9_999_999))
     assert (
         train(tiny("run", *IDS, "train.duration=20M", "run.stop_after_step=10M"), train_data=late)[-1]["step"] == 10**7
     )
