@@ -13,6 +13,7 @@ from accelerate.utils import patch_environment
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from framework.distributed.world import World
+from framework.engine import compat
 from framework.engine.base import Engine
 from framework.engine.config import EngineConfig
 from framework.engine.ddp import DDPEngine
@@ -26,36 +27,29 @@ __all__ = ["Engine", "EngineConfig", "TensorShard", "adopt_accelerator", "open_e
 
 
 def adopt_accelerator(accelerator: Any) -> torch.device | None:
-    """Call this before any model is made. It returns the device of a user's own Accelerator."""
+    """The device of a user's own Accelerator, if there is one. Call this before any model is made."""
     unset_hf_deepspeed_config()  # A plugin makes transformers partition every model, also those on the meta device.
     return accelerator and accelerator.device
 
 
 @contextmanager
 def open_engine(world: World, config: EngineConfig, accelerator: Any = None) -> Iterator[Engine]:
+    """The engine that `config` has chosen, still without a model. `accelerator` is a user's own."""
+    kind = _zero_engine(world, config) if config.zero else FSDPEngine if config.dims.fsdp else DDPEngine
+    if kind is not DDPEngine:  # The others need a process group even for one rank.
+        world.connect()
     with ExitStack() as stack:
-        kind: type[Engine] = DDPEngine
-        if config.zero:
-            kind = _zero_engine(world, config)
-        elif config.dims.fsdp:
-            world.connect()
-            kind = FSDPEngine
         if config.sharding.offload_optimizer and world.device.type == "cuda":
             stack.enter_context(host_threads_for_offload(world))
         if config.zero or world.launch.launcher:
             stack.enter_context(patch_environment(**world.launch.variables(world.local_size, world.device.index)))
         if accelerator is None:
-            accelerator = stack.enter_context(_own_accelerator(world, config))
-        elif config.zero:
-            accelerator.deepspeed_plugin.deepspeed_config.clear()
-            accelerator.deepspeed_plugin.deepspeed_config.update(config.zero.tree)
-        elif accelerator.deepspeed_plugin:
-            raise UserError("Your Accelerator's DeepSpeed plugin has ZeRO stage 0. Leave the plugin out.")
-        if (seen := accelerator.num_processes) != world.size and not config.zero:
-            raise UserError(f"Your Accelerator sees {seen} of the {world.size} ranks. On CPU, give it cpu=True.")
+            accelerator = stack.enter_context(_new_accelerator(world, config))
+        else:
+            _fit_accelerator(accelerator, world, config)
         engine = kind(world, config, accelerator)
-        stack.enter_context(engine.resources)
-        yield engine
+        with engine.resources:
+            yield engine
 
 
 def _zero_engine(world: World, config: EngineConfig) -> type[Engine]:
@@ -67,20 +61,29 @@ def _zero_engine(world: World, config: EngineConfig) -> type[Engine]:
 
     if config.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
         raise UserError("train.precision is fp16, which DeepSpeed does not support on this device. Use bf16.")
-    # This op takes over a minute to build, needs a compiler, and can crash across hosts.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    compat.disable_shared_memory_op()
     logging.getLogger("DeepSpeed").setLevel(logging.WARNING if world.is_rank0 else logging.ERROR)
     suppress_log("DeepSpeed", "ZeRO with an untested optimizer")  # Muon, which our own tests run at each stage.
     # DeepSpeed's own calls cause these warnings.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
-    world.connect()
     return Zero3Engine if config.sharding.stage == 3 else ZeroEngine
 
 
+def _fit_accelerator(accelerator: Any, world: World, config: EngineConfig) -> None:
+    """Give a user's Accelerator the filled DeepSpeed JSON, or check that it agrees with a job without ZeRO."""
+    if config.zero:
+        accelerator.deepspeed_plugin.deepspeed_config.clear()
+        accelerator.deepspeed_plugin.deepspeed_config.update(config.zero.tree)
+    elif accelerator.deepspeed_plugin:
+        raise UserError("Your Accelerator's DeepSpeed plugin has ZeRO stage 0. Leave the plugin out.")
+    elif (seen := accelerator.num_processes) != world.size:
+        raise UserError(f"Your Accelerator sees {seen} of the {world.size} ranks. On CPU, give it cpu=True.")
+
+
 @contextmanager
-def _own_accelerator(world: World, config: EngineConfig) -> Iterator[Any]:
-    """The engine config has taken in the launcher's settings, so Accelerate must not read them again."""
+def _new_accelerator(world: World, config: EngineConfig) -> Iterator[Any]:
+    """The job's Accelerator. `config` has taken in the launcher's settings, so it must not read them again."""
     zero, on_cpu = config.zero is not None, world.device.type == "cpu"
     AcceleratorState._reset_state(reset_partial_state=True)
     with patch_environment(

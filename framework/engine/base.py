@@ -1,11 +1,12 @@
-"""What the rest of the trainer knows of an engine."""
+"""`Engine`, which is all that the rest of the trainer knows of DDP, ZeRO and FSDP2."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,38 +17,61 @@ from framework.distributed.region import Region
 from framework.distributed.world import World
 from framework.engine.config import EngineConfig
 from framework.engine.hardware import Stopwatch
-from framework.engine.own_time import OwnTime
 from framework.engine.shards import TensorShard, WeightShards
 from framework.model.building.placement import Placement
 from framework.model.loss.micro_batch import MicroBatch, to_device
 from framework.model.loss.model_with_loss import Loss, ModelWithLoss
-from framework.model.structure import persistent_buffers
+from framework.model.structure import blocks_of, persistent_buffers
 from framework.optim.muon import Muon
-from framework.optim.state import FlatSlice, moment_names, set_update_count
+from framework.optim.state import FlatSlice, moments, set_update_count
 from framework.optim.user_optimizer import UserOptimizer
+
+Sums = dict[str, Tensor]
+"""A step's statistics by name, on the device, of which each rank has its own share."""
+Totals = dict[str, list[float]]
+
+
+@dataclass(frozen=True)
+class Passes:
+    """What a step's forward and backward passes leave for its update. The sums are this rank's, on the device."""
+
+    losses: dict[str, Tensor]
+    """The loss, under that name, and its terms."""
+    by_source: Tensor
+    """(2, sources): the cross-entropy of each source, and its number of targets."""
+    loss_scale: float
+    stopwatch: Stopwatch
+
+
+class BySource(NamedTuple):
+    losses: list[float]
+    """The summed cross-entropy of each source."""
+    targets: list[float]
 
 
 @dataclass(frozen=True)
 class StepResult:
     losses: dict[str, float]
     """The loss, under that name, and its terms. Each is the sum over every rank's targets."""
-    by_source: tuple[list[float], list[float]]
-    """The summed cross-entropy of each source, and its number of targets."""
+    by_source: BySource
     counts: list[float]
-    """The sums over the ranks of what the caller sent along."""
+    """The sums over the ranks of the caller's `counts`."""
     grad_norm: float
     """The norm before clipping. If it is not finite, the weights are as they were."""
     backward_seconds: float
     optimizer_seconds: float
-    """A GPU is still updating when the step returns, so there this is of the step before."""
+    """The time of the update. A GPU is still updating when the step returns, so there it is the previous step's."""
     own_seconds: float
     """The part of the passes in which this rank did not wait for weights or gradients from others."""
 
 
 class Engine(ABC):
+    """A model and its optimizer on this job's ranks. A step is `forward_backward` and then `update`."""
+
     module: ModelWithLoss
     optimizer: torch.optim.Optimizer
     placement: Placement
+    """Where the model's weights go while it is built."""
     slices: dict[str, FlatSlice]
     """Where the optimizer has this rank's share of each trained parameter."""
     forward_is_collective = False
@@ -56,39 +80,37 @@ class Engine(ABC):
     def __init__(self, world: World, config: EngineConfig, accelerator: Any) -> None:
         self.world, self.config, self.accelerator = world, config, accelerator
         self.resources = ExitStack()
-        """Closing these leaves the model free for another use."""
+        """The engine's hooks and buffers. Closing them leaves the model free for another use."""
+        self._autocasts = False
         self._last_update: Stopwatch | None = None
-        self._own_time = OwnTime(world.device)
+        self._compute_time = ComputeTime(world.device)
 
     @property
     def model(self) -> nn.Module:
         return self.module.model
 
-    @abstractmethod
     def prepare(self, module: ModelWithLoss, optimizer: Callable[[], torch.optim.Optimizer]) -> None:
-        """Take over a model that was built with `placement`."""
-
-    def _use_slices(self, slices: dict[str, FlatSlice]) -> None:
-        """Call this once the optimizer has flat tensors in place of the parameters."""
-        self.slices = slices
+        """Take over a model that was built with `placement`, and make its optimizer."""
+        self.module, self.optimizer = module, optimizer()
+        groups = {parameter: group for group in self.optimizer.param_groups for parameter in group["params"]}
+        self._group_of = {name: groups[each] for name, each in self.model.named_parameters() if each in groups}
+        self.slices = self._flatten()
         if isinstance(self.optimizer, Muon):
-            matrices = {name: part for name, part in slices.items() if self._group_of[name]["orthogonalize"]}
+            matrices = {name: part for name, part in self.slices.items() if self._group_of[name]["orthogonalize"]}
             self.optimizer.use_slices(matrices, partitioned=self.config.sharding.is_partitioned)
         if isinstance(self.optimizer, UserOptimizer):
-            self.optimizer.use_slices(slices, {name: self._group_of[name] for name in slices})
+            self.optimizer.use_slices(self.slices, self._group_of)
 
-    def _take_optimizer(self, module: ModelWithLoss, optimizer: torch.optim.Optimizer) -> None:
-        """Call this while the optimizer still has the model's own parameters."""
-        self.module, self.optimizer, self._moments = module, optimizer, moment_names(optimizer)
-        groups = {parameter: group for group in optimizer.param_groups for parameter in group["params"]}
-        self._group_of = {name: groups[each] for name, each in self.model.named_parameters() if each in groups}
+    @abstractmethod
+    def _flatten(self) -> dict[str, FlatSlice]:
+        """Give the optimizer flat fp32 master weights in place of the model's parameters, and return the `slices`."""
 
     def reconfigure(self, config: EngineConfig) -> None:
         """Take the micro-batch and the accumulation of another stage."""
         self.config = config
 
     def use_fp32_weights(self) -> bool:
-        """Compute with the master weights, under autocast. It returns whether that changes anything."""
+        """Compute with the master weights, under autocast, and return whether that changes anything."""
         return False
 
     def use_graphs(self, *, required: bool) -> None:
@@ -103,52 +125,67 @@ class Engine(ABC):
         scale: float,
         counts: Callable[[], Sequence[float]] = tuple,
     ) -> StepResult:
-        """One update on the summed loss of every rank's micro-batches, divided by `num_targets`. `scale` is fp16's.
+        """`forward_backward` and `update` in one call."""
+        return self.update(self.forward_backward(micro_batches, num_targets, scale), lr, counts())
 
-        `counts` is called once the device has its work, and its numbers join the all-reduce of the losses.
+    def forward_backward(self, micro_batches: Iterable[MicroBatch], num_targets: float, loss_scale: float) -> Passes:
+        """Compute the gradient of the summed loss of every rank's micro-batches, divided by `num_targets`.
+
+        Nothing is read from the device, so the caller can prepare the next step before it calls `update`.
         """
+        device, losses = self.world.device, dict[str, Tensor]()
+        by_source = torch.zeros(2, self.module.loss_config.sources, dtype=torch.float64, device=device)
+        weight = self.config.dims.gradient_ranks / num_targets  # Every engine averages the gradients over the ranks.
+        with Stopwatch(device) as stopwatch, self.module.splitting_rows():
+            for loss in self._run_passes(micro_batches, weight, loss_scale):
+                for name, value in {**loss.terms, "loss": loss.total}.items():
+                    losses[name] = losses.get(name, 0) + value.detach().double()
+                if loss.by_source is not None:
+                    by_source += loss.by_source
+        return Passes(losses, by_source, loss_scale, stopwatch)
+
+    @abstractmethod
+    def _run_passes(self, micro_batches: Iterable[MicroBatch], weight: float, loss_scale: float) -> Iterator[Loss]:
+        """Run a step's passes, in any order, on the losses times `weight`, and reduce the gradient over the ranks.
+
+        It yields each micro-batch's loss, which need only last until the next one is asked for.
+        """
+
+    def update(self, passes: Passes, lr: float, counts: Sequence[float] = ()) -> StepResult:
+        """Clip the gradient, and step if it is finite. `counts` are summed over the ranks together with the losses."""
         for group in self.optimizer.param_groups:
             group["lr"], group["schedule_lr"] = lr * group["lr_ratio"], lr
-        device, dims, sums = self.world.device, self.config.dims, dict[str, Tensor]()
-        by_source = torch.zeros(2 * self.module.loss_config.sources, dtype=torch.float64, device=device)
-        weight = dims.gradient_ranks / num_targets  # Every engine averages the gradients over the ranks.
-        with Stopwatch(device) as backward, self.module.splitting_rows():
-            for count, micro in enumerate(micro_batches, 1):
-                loss = self._accumulate(micro, weight, scale, first=count == 1, last=count == self.config.accumulation)
-                for name, value in {**loss.terms, "loss": loss.total}.items():
-                    sums[name] = sums.get(name, 0) + value.detach().double()
-                if loss.by_source is not None:
-                    by_source += loss.by_source.flatten()
-            self._finish_backward()
-        own_counts = to_device(np.array(counts(), np.float64) * dims.counts_rows, device)
-        statistics = torch.cat([torch.cat([torch.stack([*sums.values()]), by_source]) * dims.counts_loss, own_counts])
-        if dims.ranks > 1:
-            dist.all_reduce(statistics)
-        with Stopwatch(device) as update:
-            totals, norm = self._update(statistics, scale)
-        finished, self._last_update = self._last_update if device.type == "cuda" else update, update
-        losses, seconds = dict(zip(sums, totals, strict=False)), finished.seconds if finished else 0.0
-        rest, count = totals[len(sums) :], len(by_source) // 2
+        device, dims = self.world.device, self.config.dims
+        sums = {"losses": torch.stack([*passes.losses.values()])}
+        sums["source_losses"], sums["source_targets"] = passes.by_source
+        if not dims.counts_loss:
+            sums = {name: torch.zeros_like(part) for name, part in sums.items()}
+        sums["counts"] = to_device(np.array(counts, np.float64) * dims.counts_rows, device)
+        with Stopwatch(device) as stopwatch:
+            totals, norm = self._update(sums, passes.loss_scale)
+        finished, self._last_update = self._last_update if device.type == "cuda" else stopwatch, stopwatch
         return StepResult(
-            losses,
-            (rest[:count], rest[count : 2 * count]),
-            rest[2 * count :],
-            norm,
-            backward.seconds,
-            seconds,
-            self._own_time.take(),
+            losses=dict(zip(passes.losses, totals["losses"], strict=True)),
+            by_source=BySource(totals["source_losses"], totals["source_targets"]),
+            counts=totals["counts"],
+            grad_norm=norm,
+            backward_seconds=passes.stopwatch.seconds,
+            optimizer_seconds=finished.seconds if finished else 0.0,
+            own_seconds=self._compute_time.take(),
         )
 
     @abstractmethod
-    def _accumulate(self, micro: MicroBatch, weight: float, loss_scale: float, *, first: bool, last: bool) -> Loss:
-        """Add the gradient of the micro-batch's loss, times `weight`."""
+    def _update(self, sums: Sums, loss_scale: float) -> tuple[Totals, float]:
+        """Clip and step, and return what `_read` gives for `sums`, and the gradient's norm."""
 
-    def _finish_backward(self) -> None:  # noqa: B027 - An engine may have done it in the last backward pass.
-        """Complete the ranks' reduction of the gradient."""
-
-    @abstractmethod
-    def _update(self, statistics: Tensor, loss_scale: float) -> tuple[list[float], float]:
-        """Clip and step if the gradient is finite. It returns `statistics` and the norm, which one wait may read."""
+    def _read(self, sums: Sums, **local: Tensor) -> Totals:
+        """The ranks' totals of `sums` and this rank's `local` values, by one all-reduce and one wait for the device."""
+        parts = {name: part.double().view(-1) for name, part in (sums | local).items()}
+        values = torch.cat([*parts.values()])
+        if self.config.dims.ranks > 1:
+            dist.all_reduce(values[: sum(part.numel() for part in sums.values())])
+        numbers = iter(values.tolist())
+        return {name: list(islice(numbers, len(part))) for name, part in parts.items()}
 
     def _clip_and_step(self, gradients: list[Tensor], norm: float, scale: float) -> bool:
         """Step if the norm is finite, and say whether it is. `gradients` are `scale` times the true ones."""
@@ -164,56 +201,14 @@ class Engine(ABC):
         self.optimizer.step()
         return True
 
-    def shards(self, *, include_frozen: bool) -> Iterator[TensorShard]:
-        """All that a checkpoint holds. Frozen are the buffers and the weights that do not train."""
-        for name, parameter in self.model.named_parameters():
-            if parameter.requires_grad:
-                yield from self._trained_shards(name, parameter)
-            elif include_frozen:
-                yield from self._frozen_shards(name, parameter)
-        if isinstance(self.optimizer, Muon):
-            yield from (self._replicated("second_moment", *each) for each in self.optimizer.second_moments.items())
-        if include_frozen:
-            for name, buffer in persistent_buffers(self.model).items():
-                yield self._replicated("weight", name, buffer)
-
-    def weights(self) -> WeightShards:
-        """Views of the fp32 master weights."""
-        return WeightShards((each for each in self.shards(include_frozen=False) if each.kind == "weight"), self.world)
-
-    @abstractmethod
-    def _trained_shards(self, name: str, parameter: nn.Parameter) -> Iterator[TensorShard]: ...
-
-    def _frozen_shards(self, name: str, parameter: nn.Parameter) -> Iterator[TensorShard]:
-        yield self._replicated("weight", name, parameter)
-
-    def _replicated(self, kind: str, name: str, tensor: Tensor) -> TensorShard:
-        """A tensor that every rank holds in full."""
-        values, world = tensor.detach().view(-1), self.world
-        return TensorShard(kind, name, tuple(tensor.shape), values, Region.flat(0, len(values)), world.size, world.rank)
-
-    def writes_to_masters(self) -> int:
-        """A number that grows whenever something writes to the master weights."""
-        return sum(flat._version for group in self.optimizer.param_groups for flat in group["params"])
-
-    def adopt_edits(self) -> None:  # noqa: B027 - Under FSDP2 the model's parameters are the masters.
-        """Give the masters the values of any working weights that were written to."""
-
-    def after_loading(self, updates: int) -> None:
-        """Call this after writing to the shards. `updates` is how many steps the optimizer has taken."""
-        set_update_count(self.optimizer, updates)
-
-    def as_release_1_saw_it(self) -> AbstractContextManager[None]:
-        """Within this, `shards` are where release 1 took them to be. It was wrong under `round_robin_gradients`."""
-        return nullcontext()
-
-    @abstractmethod
-    def hand_back(self) -> None:
-        """Put the fp32 master weights into the model, for the user who passed it. The engine is of no use after it."""
+    def evaluate(self, micro_batches: Iterable[MicroBatch]) -> list[Tensor]:
+        """The summed cross-entropy of each micro-batch, on the device. Every rank must pass equally many."""
+        with self.inference(long_rows=True), self.module.splitting_rows():
+            return [self.module(micro, cross_entropy_only=True).total for micro in micro_batches]
 
     @contextmanager
     def inference(self, *, long_rows: bool = False) -> Iterator[None]:
-        """Use this to call the model outside a step. Nothing is compiled for that, as the shapes vary.
+        """Let the model be called outside a step. Nothing is compiled for that, as the shapes vary.
 
         With `long_rows`, flex attention still compiles itself. It would otherwise hold all of its scores.
         """
@@ -228,4 +223,103 @@ class Engine(ABC):
                 module.training = training
 
     def _autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.world.device.type, self.config.dtype) if self._autocasts else nullcontext()
+
+    def shards(self, *, include_frozen: bool) -> Iterator[TensorShard]:
+        """This rank's part of all that a checkpoint holds. Frozen are the buffers and the weights that do not train."""
+        for name, parameter in self.model.named_parameters():
+            if parameter.requires_grad:
+                part = self.slices[name]
+                state = {"weight": part.flat, **moments(self.optimizer, part.flat, self._group_of[name])}
+                for kind, flat in state.items():
+                    yield self._shard(kind, name, part.of(flat.detach()))
+            elif include_frozen:
+                yield self._frozen_shard(name, parameter)
+        if isinstance(self.optimizer, Muon):
+            yield from (self._replicated("second_moment", *each) for each in self.optimizer.second_moments.items())
+        if include_frozen:
+            for name, buffer in persistent_buffers(self.model).items():
+                yield self._replicated("weight", name, buffer)
+
+    @abstractmethod
+    def _shard(self, kind: str, name: str, values: Tensor) -> TensorShard:
+        """Say where `values`, this rank's slice of a trained weight or of its state, lie in the whole tensor."""
+
+    def _frozen_shard(self, name: str, parameter: nn.Parameter) -> TensorShard:
+        return self._replicated("weight", name, parameter)
+
+    def _replicated(self, kind: str, name: str, tensor: Tensor) -> TensorShard:
+        """A tensor that every rank holds in full."""
+        values, world = tensor.detach().view(-1), self.world
+        return TensorShard(kind, name, tuple(tensor.shape), values, Region.flat(0, len(values)), world.size, world.rank)
+
+    def weights(self) -> WeightShards:
+        """Views of the fp32 master weights."""
+        return WeightShards((each for each in self.shards(include_frozen=False) if each.kind == "weight"), self.world)
+
+    def in_deepspeeds_order(self) -> AbstractContextManager[None]:
+        """Within this, `shards` lie where DeepSpeed's own mapping says, which is wrong under `round_robin_gradients`.
+
+        A checkpoint that was written by that mapping is scrambled, and loading it by the same one puts it right.
+        """
         return nullcontext()
+
+    def as_release_1_saw_it(self) -> AbstractContextManager[None]:
+        return self.in_deepspeeds_order()
+
+    def writes_to_masters(self) -> int:
+        """A number that grows whenever something writes to the master weights."""
+        return sum(flat._version for group in self.optimizer.param_groups for flat in group["params"])
+
+    def adopt_edits(self) -> None:  # noqa: B027 - Under FSDP2 the model's parameters are the masters.
+        """Give the masters the values of any working weights that were written to."""
+
+    def after_loading(self, updates: int) -> None:
+        """Take up what was written to the shards. `updates` is how many steps the optimizer has taken."""
+        set_update_count(self.optimizer, updates)
+
+    @abstractmethod
+    def hand_back(self) -> None:
+        """Put the fp32 master weights into the model, for the user who passed it. The engine is of no use after it."""
+
+
+class ComputeTime:
+    """The time for which a rank computes without waiting for others. A step's whole time is the same on every rank."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._watches = device, list[Stopwatch]()
+        self._is_counting = False
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        self._is_counting = True
+        self._resume()
+        try:
+            yield
+        finally:
+            self._pause()
+            self._is_counting = False
+
+    def leave_out_gathering(self, model: nn.Module) -> ExitStack:
+        """Until the result is closed, the hooks in which an engine gathers weights do not count."""
+        blocks = [block for _, block in blocks_of(model)]
+        inner = {module for block in blocks for child in block.children() for module in child.modules()}
+        hooks = ExitStack()
+        for module in model.modules():
+            if module._forward_pre_hooks and module not in inner:
+                hooks.enter_context(module.register_forward_pre_hook(lambda *_: self._pause(), prepend=True))
+                hooks.enter_context(module.register_forward_pre_hook(lambda *_: self._resume()))
+        return hooks
+
+    def take(self) -> float:
+        """The seconds counted since the last call. Reading them waits for the device to finish that work."""
+        watches, self._watches = self._watches, []
+        return sum(watch.seconds for watch in watches)
+
+    def _pause(self) -> None:
+        if self._is_counting:
+            self._watches[-1].__exit__()
+
+    def _resume(self) -> None:
+        if self._is_counting:
+            self._watches.append(Stopwatch(self._device).__enter__())

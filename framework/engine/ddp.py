@@ -1,8 +1,7 @@
 """Data parallelism without ZeRO, for one process or for several that each hold the whole model."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,34 +9,86 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from framework.distributed.world import World
-from framework.engine.base import Engine
+from framework.engine.base import Engine, Sums, Totals
 from framework.engine.config import EngineConfig
 from framework.engine.flat import FlatWeights
 from framework.engine.graphs import GraphRunner
-from framework.engine.reducer import Reducer
 from framework.engine.shards import TensorShard
 from framework.model.building.lora import adapter_settings
 from framework.model.building.placement import Placement, WeightSource
 from framework.model.loss.micro_batch import MicroBatch
-from framework.model.loss.model_with_loss import Loss, ModelWithLoss
+from framework.model.loss.model_with_loss import Loss
 from framework.model.structure import head_of, is_stock, stays_in_fp32
-from framework.optim.state import moments
+from framework.optim.state import FlatSlice
+from framework.system.errors import UserError
 
 log = logging.getLogger(__name__)
 
+BUCKET_VALUES = 2**24
+
+
+class Reducer:
+    """Sums the flat fp32 gradient over the ranks, in buckets, while the last backward pass still runs.
+
+    Every rank sends the same buckets in the same order, whichever weights its rows have reached. torch has no equal:
+    DistributedDataParallel sums the gradients of bf16 weights in bf16, or else needs every fp32 weight cast in each
+    pass, and FSDP2's replication silently adds up different blocks when ranks skip different ones.
+    """
+
+    def __init__(self, weights: FlatWeights, order: Sequence[nn.Parameter]) -> None:
+        """`order` is that of the model's parameters. Their gradients come in about the reverse."""
+        spans, place = weights.spans, {parameter: index for index, parameter in enumerate(order)}
+        buckets: list[list[nn.Parameter]] = []
+        for parameter, span in spans.items():
+            is_full = buckets and span.stop - spans[buckets[-1][0]].start > BUCKET_VALUES
+            if not buckets or is_full or place[parameter] < place[buckets[-1][-1]]:
+                buckets.append([])
+            buckets[-1].append(parameter)
+        buckets.sort(key=lambda bucket: -place[bucket[0]])
+        self._buckets = [(set(b), weights.gradients[spans[b[0]].start : spans[b[-1]].stop]) for b in buckets]
+        self._ready: set[nn.Parameter] | None = None
+        self._sent: list[Any] = []
+
+    def overlap(self) -> None:
+        """In the coming backward pass, a step's last, send each bucket as soon as it is complete."""
+        self._ready = set()
+
+    def on_gradient(self, parameter: nn.Parameter) -> None:
+        if self._ready is None:
+            return
+        if parameter in self._ready:
+            raise UserError(
+                "A weight got two gradients in one backward pass, which several ranks cannot reduce. "
+                "If your module calls torch's checkpoint, give it use_reentrant=False."
+            )
+        self._ready.add(parameter)
+        while len(self._sent) < len(self._buckets) and self._buckets[len(self._sent)][0] <= self._ready:
+            self._send(self._buckets[len(self._sent)][1])
+
+    def finish(self) -> None:
+        """Send the remaining buckets. On a GPU later kernels wait for the sums, and the host does not."""
+        for _, gradients in self._buckets[len(self._sent) :]:
+            self._send(gradients)
+        for work in self._sent:
+            work.wait()
+        self._ready, self._sent = None, []
+
+    def _send(self, gradients: Tensor) -> None:
+        self._sent.append(dist.all_reduce(gradients, async_op=True))
+
 
 class DDPEngine(Engine):
+    """Every rank has all weights and all of the optimizer's state, in flat tensors."""
+
     def __init__(self, world: World, config: EngineConfig, accelerator: Any) -> None:
         super().__init__(world, config, accelerator)
         self.placement = _Replicating(world, config.working_dtype)
 
-    def prepare(self, module: ModelWithLoss, optimizer: Callable[[], torch.optim.Optimizer]) -> None:
-        device, model = self.world.device, module.model
+    def _flatten(self) -> dict[str, FlatSlice]:
+        device, module, model = self.world.device, self.module, self.model
         for tensor in (*module.parameters(), *module.buffers()):
             tensor.data = tensor.data.contiguous()
-        self._take_optimizer(module, optimizer())
         self._weights = FlatWeights(self.optimizer, device)
-        self._use_slices({name: self._weights.slices[p] for name, p in model.named_parameters() if p.requires_grad})
         self._reducer = self._join_ranks() if self.config.dims.ranks > 1 else None
         self._rounded = _frozen_to_round(model)
         rounds = self.config.working_dtype != torch.float32
@@ -48,9 +99,10 @@ class DDPEngine(Engine):
         module.to(device)
         on_gradient = self._reducer.on_gradient if self._reducer else lambda _: None
         self.resources.enter_context(self._weights.collect_gradients(on_gradient))
+        return {name: self._weights.slices[p] for name, p in model.named_parameters() if p.requires_grad}
 
     def _join_ranks(self) -> Reducer:
-        """All ranks start from the first one's weights, since a user may have drawn others on each."""
+        """Give all ranks the first one's weights, since a user may have drawn others on each."""
         parameters = list(self.model.parameters())
         if self.accelerator.ddp_handler:
             log.warning("Your Accelerator's DistributedDataParallelKwargs have no effect: gradients are summed in fp32")
@@ -76,7 +128,7 @@ class DDPEngine(Engine):
 
     def use_graphs(self, *, required: bool) -> None:
         self._graphs = GraphRunner(
-            self._forward_backward, self._weights.gradient_norm, self.model, self.world.device, required=required
+            self._one_pass, self._weights.gradient_norm, self.model, self.world.device, required=required
         )
         self.resources.callback(self._graphs.release)
 
@@ -85,21 +137,23 @@ class DDPEngine(Engine):
         if self._graphs:
             self._graphs.release()
 
-    def _autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.world.device.type, self.config.dtype) if self._autocasts else nullcontext()
+    def _run_passes(self, micro_batches: Iterable[MicroBatch], weight: float, loss_scale: float) -> Iterator[Loss]:
+        self._weights.reclaim()
+        for count, micro in enumerate(micro_batches, 1):
+            yield self._accumulate(micro, weight * loss_scale, first=count == 1, last=count == self.config.accumulation)
+        if self._reducer:
+            self._reducer.finish()
 
-    def _accumulate(self, micro: MicroBatch, weight: float, loss_scale: float, *, first: bool, last: bool) -> Loss:
-        if first:
-            self._weights.reclaim()
-        with self._own_time.counting():
+    def _accumulate(self, micro: MicroBatch, weight: float, *, first: bool, last: bool) -> Loss:
+        with self._compute_time.counting():
             if self._graphs and not self._graphs.has_given_up:
-                return self._graphs(micro, weight * loss_scale, first)
+                return self._graphs(micro, weight, first)
             # A first pass clears unused weights' gradients only at its end, so their buckets wait until `finish`.
             if last and self._reducer:
                 self._reducer.overlap()
-            return self._forward_backward(micro, weight * loss_scale, first)
+            return self._one_pass(micro, weight, first)
 
-    def _forward_backward(self, micro: MicroBatch, weight: float | Tensor, first: bool) -> Loss:
+    def _one_pass(self, micro: MicroBatch, weight: float | Tensor, first: bool) -> Loss:
         with self._weights.accumulating(first=first):
             if self.module.loss_config.chunked:
                 self.module.context.room = self._weights.spare_room(getattr(head_of(self.model), "weight", None))
@@ -108,19 +162,15 @@ class DDPEngine(Engine):
             (loss.total * weight).backward()
         return loss._replace(total=loss.total.detach())
 
-    def _finish_backward(self) -> None:
-        if self._reducer:
-            self._reducer.finish()
-
-    def _update(self, statistics: Tensor, loss_scale: float) -> tuple[list[float], float]:
+    def _update(self, sums: Sums, loss_scale: float) -> tuple[Totals, float]:
         weights, scale = self._weights, loss_scale * self.config.dims.ranks
-        own = torch.stack([weights.gradient_norm() / scale, weights.were_edited()])
-        *sums, norm, edited = torch.cat([statistics, own]).tolist()
-        if edited:
+        totals = self._read(sums, norm=weights.gradient_norm(), edited=weights.were_edited())
+        if totals["edited"][0]:
             weights.adopt_edits()
+        norm = totals["norm"][0] / scale
         if self._clip_and_step([weights.gradients], norm, scale):
             weights.refresh()
-        return sums, norm
+        return totals, norm
 
     def adopt_edits(self) -> None:
         self._weights.reclaim()
@@ -133,14 +183,11 @@ class DDPEngine(Engine):
             self._weights.adopt_edits()
         return super().shards(include_frozen=include_frozen)
 
-    def _trained_shards(self, name: str, parameter: nn.Parameter) -> Iterator[TensorShard]:
-        part = self._weights.slices[parameter]
-        state = moments(self.optimizer, part.flat, self._moments[parameter])
-        for kind, flat in {"weight": part.flat, **state}.items():
-            yield self._replicated(kind, name, part.of(flat.detach()).view(part.shape))
+    def _shard(self, kind: str, name: str, values: Tensor) -> TensorShard:
+        return self._replicated(kind, name, values.view(self.slices[name].shape))
 
-    def _frozen_shards(self, name: str, parameter: nn.Parameter) -> Iterator[TensorShard]:
-        yield self._replicated("weight", name, self._unrounded(parameter))
+    def _frozen_shard(self, name: str, parameter: nn.Parameter) -> TensorShard:
+        return self._replicated("weight", name, self._unrounded(parameter))
 
     def _unrounded(self, frozen: nn.Parameter) -> Tensor:
         """A frozen weight's values in fp32, with whatever has been written to it since it was rounded."""
@@ -150,7 +197,7 @@ class DDPEngine(Engine):
         return exact.copy_(exact.where(exact.to(working.dtype) == working, working))
 
     def hand_back(self) -> None:
-        """Each weight gets storage of its own, so that the flat tensors can go."""
+        """Give each weight storage of its own, so that the flat tensors can go."""
         self._weights.reclaim()
         self._weights.adopt_edits()
         self._weights.compute_in(torch.float32)
@@ -166,7 +213,7 @@ class DDPEngine(Engine):
 
 
 class _Replicating(Placement):
-    """Frozen weights wait on the host to be rounded. Not so a base model that rounding leaves as it is."""
+    """Keeps frozen weights on the host until they are rounded, except those of a LoRA base that are exact already."""
 
     def __init__(self, world: World, working_dtype: torch.dtype) -> None:
         super().__init__(torch.float32, world)

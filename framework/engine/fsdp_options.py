@@ -16,6 +16,7 @@ _REFUSED = {
 
 
 def with_launchers_layout(config: Config) -> Config:
+    """The config, with the `parallel` section that an Accelerate YAML for FSDP asks for through its variables."""
     for variable, reason in _REFUSED.items():
         if _is_on(variable):
             raise UserError(f"Accelerate's config sets {variable.lower()}, but {reason}.")
@@ -47,7 +48,7 @@ def fsdp_notes() -> tuple[str, ...]:
 
 
 def _strategy() -> str:
-    """FSDP1's strategy may stand under either name. FSDP2 has true or false under the second."""
+    """The sharding strategy. FSDP1's may stand under either name, and FSDP2 has true or false under the first."""
     names = (os.environ.get(f"FSDP_{key}", "").upper() for key in ("RESHARD_AFTER_FORWARD", "SHARDING_STRATEGY"))
     known = (_STRATEGIES.get(name, name) for name in names if name in (*_STRATEGIES, *_STRATEGIES.values()))
     return next(known, "FULL_SHARD")

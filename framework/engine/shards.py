@@ -23,7 +23,7 @@ class TensorShard:
     """A flat view: writing to it changes the engine's state."""
     region: Region
     copies: int = 1
-    """How many ranks hold these same values."""
+    """How many ranks hold this same part."""
     copy: int = 0
     """This rank's place among them."""
 
@@ -57,7 +57,7 @@ class WeightShards(dict[str, Tensor]):
         return ((shard.name, shard.gathered(self._world).cpu()) for shard in self.as_shards())
 
     def like(self, values: Mapping[str, Tensor]) -> "WeightShards":
-        """Other values for these same parts."""
+        """Shards with the same names and regions, and other values."""
         for name, tensor in values.items():
             if name not in self._shards or tensor.shape != self._shards[name].values.shape:
                 raise UserError(f"What run.weights() gave must keep its names and sizes, and {name} has not")

@@ -18,8 +18,8 @@ from framework.data.batch import IGNORE, Batch
 from framework.distributed.parallel_dims import ParallelDims
 from framework.distributed.region import Region
 from framework.distributed.world import World
+from framework.engine.fsdp import ShardedModel
 from framework.engine.hardware import exact_matmuls
-from framework.engine.sharded_model import ShardedModel
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import LossConfig, ModelWithLoss
@@ -41,7 +41,7 @@ class _Reference(NamedTuple):
 
 
 def check_split(meta_model: Any, lora: Lora | None, dims: ParallelDims, world: World) -> None:
-    """This is a collective call."""
+    """Refuse a layout under which a miniature gives another loss or gradient. This is a collective call."""
     if not (isinstance(meta_model, PreTrainedModel) and (dims.fsdp or dims.splits)):
         return
     layout = " and ".join(f"parallel.{key}={size}" for key, size in dims.splits.items()) or "parallel.fsdp=true"
@@ -49,8 +49,8 @@ def check_split(meta_model: Any, lora: Lora | None, dims: ParallelDims, world: W
     for seed in range(2):  # Rounding may send a token to another expert, but hardly in two trials.
         with exact_matmuls():
             reference = _reference(meta_model, lora, dims, world.device, seed)
-            if obstacle := world.first_of(reference if isinstance(reference, str) else None):
-                problem = f"a small {family} cannot be built to check {layout} with ({obstacle})"
+            if reason := world.first_of(reference if isinstance(reference, str) else None):
+                problem = f"a small {family} cannot be built to check {layout} with ({reason})"
                 if dims.splits.keys() - {"replicate"}:
                     raise UserError(f"parallel: {problem}. Use parallel.fsdp or ZeRO alone, which split no layer.")
                 log.warning("The layout is not checked, because %s", problem)
@@ -113,7 +113,10 @@ def _take_gradients(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _fault(reference: _Reference, dims: ParallelDims, world: World) -> str | None:
-    """Every part of the batch gets the same rows, so the sums over the ranks are that many times the reference's."""
+    """How the split miniature differs from the whole one, if it does.
+
+    Every data-parallel group gets the same rows, so the sums over the ranks are that many times the reference's.
+    """
     try:
         loss, found = _split_results(reference, dims, world.device)
     except Exception as error:  # noqa: BLE001 - It becomes the refusal's cause.

@@ -2,28 +2,29 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
-from unittest.mock import patch
 
 import deepspeed
 import torch
-from deepspeed.utils import groups, set_z3_leaf_module
+from deepspeed.utils import set_z3_leaf_module
 from torch import Tensor, nn
 
 from framework.distributed.region import Region
 from framework.distributed.world import World
-from framework.engine.base import Engine
+from framework.engine import compat
+from framework.engine.base import Engine, Sums, Totals
 from framework.engine.config import EngineConfig
 from framework.engine.shards import TensorShard
 from framework.model.building.placement import Placement
 from framework.model.loss.micro_batch import MicroBatch
-from framework.model.loss.model_with_loss import Loss, ModelWithLoss
+from framework.model.loss.model_with_loss import Loss
 from framework.model.structure import blocks_of, shape_of
-from framework.optim.state import FlatSlice, moments
+from framework.optim.state import FlatSlice
 from framework.system.errors import RunError
+from framework.system.patching import replaced
 
 
 class ZeroEngine(Engine):
@@ -33,16 +34,15 @@ class ZeroEngine(Engine):
         super().__init__(world, config, accelerator)
         self.placement = Placement(config.dtype, world)
 
-    def prepare(self, module: ModelWithLoss, optimizer: Callable[[], torch.optim.Optimizer]) -> None:
-        self._take_optimizer(module, optimizer())
+    def _flatten(self) -> dict[str, FlatSlice]:
         # Stage 1 in bf16 copies a small group together with the next one to reduce them, however large that is.
         self.optimizer.param_groups.sort(key=lambda group: -sum(shape_of(p).numel() for p in group["params"]))
-        self._engine, _ = self.accelerator.prepare(module, self.optimizer)
+        self._engine, _ = self.accelerator.prepare(self.module, self.optimizer)
         self.resources.callback(self._engine.destroy)
         self._zero = self._engine.optimizer
         self._slices = dict(self._locate())
         self._check_slices()
-        self._use_slices({name: self._slices[p] for name, p in self.model.named_parameters() if p.requires_grad})
+        return {name: self._slices[p] for name, p in self.model.named_parameters() if p.requires_grad}
 
     def _locate(self) -> Iterator[tuple[nn.Parameter, FlatSlice]]:
         """Where this rank's share of each trained parameter lies in the optimizer's flat tensors."""
@@ -58,17 +58,17 @@ class ZeroEngine(Engine):
                 place = (start, Region.flat(start - at, stop - start)) if start < stop else (0, Region.flat(0, 0))
                 yield parameter, FlatSlice(parameter.shape, group["params"][0], *place)
 
-    def as_release_1_saw_it(self) -> AbstractContextManager[Any]:
-        def mapped(parameter: Any, part: FlatSlice) -> FlatSlice:
-            if not (mapping := parameter._hp_mapping):
+    def in_deepspeeds_order(self) -> AbstractContextManager[None]:
+        def mapped(name: str, part: FlatSlice) -> FlatSlice:
+            if not (mapping := self.model.get_parameter(name)._hp_mapping):  # type: ignore[attr-defined]
                 return replace(part, start=0, region=Region.flat(0, 0))
             inside, offset = mapping.hp_fragment_address, mapping.lp_fragment_address.start
             return replace(part, start=inside.start, region=Region.flat(offset, inside.numel))
 
-        return patch.dict(self._slices, {weight: mapped(weight, part) for weight, part in self._slices.items()})
+        return replaced(self, "slices", {name: mapped(name, part) for name, part in self.slices.items()})
 
     def _check_slices(self) -> None:
-        """What a checkpoint will hold must be what the model computes with, in fp32, and the ranks must have it all."""
+        """Check that the slices are the model's weights in fp32, and that the ranks' slices cover each weight."""
         trained = {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
         lengths = (self._slices[p].region.numel if p in self._slices else 0 for p in trained.values())
         held = self.world.all_reduce_sum(*lengths)
@@ -77,7 +77,7 @@ class ZeroEngine(Engine):
             for (name, parameter), total in zip(trained.items(), held, strict=True):
                 if total != shape_of(parameter).numel() or not self._is_in_place(parameter):
                     raise RunError(
-                        f"DeepSpeed does not keep {name} where this release expects, so checkpoints would be wrong. "
+                        f"DeepSpeed does not keep {name} where the trainer expects, so checkpoints would be wrong. "
                         f"Use a preset such as train.deepspeed=zero{self.config.sharding.stage} with the DeepSpeed "
                         "version in constraints.txt, and please report your DeepSpeed config."
                     )
@@ -100,25 +100,26 @@ class ZeroEngine(Engine):
     def _working_slice(self, parameter: Any, part: FlatSlice) -> Tensor:
         return part.region.of(parameter.detach().reshape(-1))
 
-    def _accumulate(self, micro: MicroBatch, weight: float, loss_scale: float, *, first: bool, last: bool) -> Loss:
+    def _run_passes(self, micro_batches: Iterable[MicroBatch], weight: float, loss_scale: float) -> Iterator[Loss]:
         if self.config.loss_scale:
             self._zero.loss_scale = loss_scale
+        for count, micro in enumerate(micro_batches, 1):
+            yield self._accumulate(micro, weight, first=count == 1, last=count == self.config.accumulation)
+
+    def _accumulate(self, micro: MicroBatch, weight: float, *, first: bool, last: bool) -> Loss:
         self._engine.set_gradient_accumulation_boundary(last)
-        with self._own_time.counting():
+        with self._compute_time.counting():
             loss = self._engine(micro)
         self._engine.backward(loss.total * weight, scale_wrt_gas=False)
         return loss
 
-    def _update(self, statistics: Tensor, loss_scale: float) -> tuple[list[float], float]:
+    def _update(self, sums: Sums, loss_scale: float) -> tuple[Totals, float]:
         self._engine.step()
         # After an overflow, stage 3 still reports the norm of the step before.
-        return statistics.tolist(), math.inf if self._zero.overflow else float(self._engine.get_global_grad_norm())
+        return self._read(sums), math.inf if self._zero.overflow else float(self._engine.get_global_grad_norm())
 
-    def _trained_shards(self, name: str, parameter: nn.Parameter) -> Iterator[TensorShard]:
-        part = self._slices[parameter]
-        state = moments(self.optimizer, part.flat, self._moments[parameter])
-        for kind, flat in {"weight": part.flat, **state}.items():
-            yield TensorShard(kind, name, tuple(part.shape), part.of(flat.detach()), part.region)
+    def _shard(self, kind: str, name: str, values: Tensor) -> TensorShard:
+        return TensorShard(kind, name, tuple(self.slices[name].shape), values, self.slices[name].region)
 
     def hand_back(self) -> None:
         home = torch.device("cpu") if self.forward_is_collective else self.world.device
@@ -134,7 +135,7 @@ class ZeroEngine(Engine):
     def after_loading(self, updates: int) -> None:
         super().after_loading(updates)
         self._refresh_working_weights()
-        self._check_slices()  # Until now the weights may have been zeros, which lie anywhere.
+        self._check_slices()  # Until now the weights were placeholders, which may hide a wrong slice.
 
     def _refresh_working_weights(self) -> None:
         self._zero.update_lp_params()
@@ -149,28 +150,25 @@ class Zero3Engine(ZeroEngine):
         super().__init__(world, config, accelerator)
         self.placement = _Partitioning(config, world)
 
-    def prepare(self, module: ModelWithLoss, optimizer: Callable[[], torch.optim.Optimizer]) -> None:
+    def _flatten(self) -> dict[str, FlatSlice]:
         # A block is gathered in one piece. Gathering its parts would hang when ranks route to different experts,
         # and would miss the weights that a layer reads without calling their module, as Mamba does.
-        for _, block in blocks_of(module.model):
+        for _, block in blocks_of(self.model):
             set_z3_leaf_module(block, True)
             block.register_forward_pre_hook(_input_with_gradient, with_kwargs=True)
-        for buffer in module.buffers():  # DeepSpeed moves nothing of a model that comes partitioned.
+        for buffer in self.module.buffers():  # DeepSpeed moves nothing of a model that comes partitioned.
             buffer.data = buffer.data.to(self.world.device)
-        super().prepare(module, optimizer)
-        self.resources.enter_context(self._own_time.leave_out_gathering(module.model))
-        self.resources.callback(module.model.register_forward_pre_hook(self._before_model_call, prepend=True).remove)
+        slices = super()._flatten()
+        self.resources.enter_context(self._compute_time.leave_out_gathering(self.model))
+        self.resources.enter_context(self.model.register_forward_pre_hook(self._before_model_call, prepend=True))
+        return slices
 
     def hand_back(self) -> None:
         super().hand_back()
-        for module in self.model.modules():  # DeepSpeed's own table would gather a weight whenever it is read.
-            module._parameters = dict(dict.items(module._parameters))
-        for parameter in self.model.parameters():
-            for name in [name for name in vars(parameter) if name.startswith("ds_")]:
-                delattr(parameter, name)
+        compat.release_from_zero3(self.model)
 
     def _before_model_call(self, *_: object) -> None:
-        """DeepSpeed restarts its prefetching when `module` is called. Generation and callbacks call only the model."""
+        """Restart the prefetching, as a call of `module` does. Generation and callbacks call only the model."""
         if self.module.context.micro is None:
             self._zero.parameter_offload.get_param_coordinator().reset_step()
 
@@ -189,9 +187,9 @@ class Zero3Engine(ZeroEngine):
     def _working_slice(self, parameter: Any, part: FlatSlice) -> Tensor:
         return parameter.ds_tensor.detach()[: part.region.numel]
 
-    def _frozen_shards(self, name: str, parameter: Any) -> Iterator[TensorShard]:
+    def _frozen_shard(self, name: str, parameter: Any) -> TensorShard:
         region, values = self._share(parameter), parameter.ds_tensor.detach()
-        yield TensorShard("weight", name, tuple(shape_of(parameter)), values[: region.numel], region)
+        return TensorShard("weight", name, tuple(shape_of(parameter)), values[: region.numel], region)
 
     def _refresh_working_weights(self) -> None:
         for index in range(len(self._zero.fp16_groups)):
@@ -216,7 +214,7 @@ class _Partitioning(Placement):
             return
         super()._keep(model, name, values)
         if self._partitioned is None:
-            _forget_secondary_group()
+            compat.forget_secondary_group()
             deepspeed.zero.Init(module=nn.ParameterList([parameter]), config_dict_or_path=self._settings)
             self._partitioned = parameter
         else:
@@ -224,7 +222,9 @@ class _Partitioning(Placement):
 
 
 def _input_with_gradient(block: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
-    """DeepSpeed reduces a block's gradients when that of its positional input is ready. If none needs one, as after a
+    """Make a block's first input positional, and have it require a gradient.
+
+    DeepSpeed reduces a block's gradients when that of its positional input is ready. If none needs one, as after a
     frozen embedding under LoRA, it does so before they exist.
     """
     if not arguments and (name := next(iter(inspect.signature(block.forward).parameters), "")) in named:
@@ -233,8 +233,3 @@ def _input_with_gradient(block: nn.Module, arguments: tuple[Any, ...], named: di
     if isinstance(first, Tensor) and first.is_floating_point() and torch.is_grad_enabled() and not first.requires_grad:
         arguments = (first.detach().requires_grad_(), *arguments[1:])
     return arguments, named
-
-
-def _forget_secondary_group() -> None:
-    """Under hierarchical partitioning, `zero.Init` fails an assertion if an earlier one has made the group."""
-    groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None

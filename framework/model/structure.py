@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from framework.optim.groups import Role
+from framework.optim.build import Role
 
 # The authors of the state-space models exempt these from decay; transformers' ports drop the mark.
 _STATE_SPACE_PARAMETERS = {"A_log", "D", "dt_bias"}

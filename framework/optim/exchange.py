@@ -16,13 +16,14 @@ _MOST_DIMENSIONS = 4
 
 
 class Exchange:
-    """Rank r of the group gets stack r. Each direction is one all-to-all, in which only the parts themselves move.
+    """Brings each stack of partitioned matrices together on one rank, and sends every rank its part of the result.
 
+    Rank r of the group gets stack r. Each direction is one all-to-all, in which only the parts themselves move.
     Values are copied and never summed, so it does not matter if several ranks hold the same ones.
     """
 
     def __init__(self, stacks: Sequence[Stack], group: dist.ProcessGroup | None, device: torch.device) -> None:
-        """This is a collective call, which tells each owner the regions that the others hold."""
+        """Tell each owner which regions the others hold. This is a collective call."""
         self._group, self._device, self._parts = group, device, [part for stack in stacks for part in stack]
         rank, ranks = dist.get_rank(group), dist.get_world_size(group)
         stacks = [*stacks, *[[]] * (ranks - len(stacks))]
@@ -30,7 +31,7 @@ class Exchange:
         described = torch.tensor([_encoded(part.region) for part in self._parts], device=device)
         found = self._all_to_all(described, [len(self._own)] * ranks, [len(stack) for stack in stacks])
         self._regions = [_decoded(numbers) for numbers in found.tolist()]
-        """By rank, and then by the place in this rank's stack."""
+        """The regions of this rank's stack that the ranks hold, by rank and then by matrix."""
         self._held = [sum(part.region.numel for part in stack) for stack in stacks]
         sizes, height = [region.numel for region in self._regions], len(self._own)
         self._owned = [sum(sizes[source * height : (source + 1) * height]) for source in range(ranks)]

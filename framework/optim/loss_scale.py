@@ -6,14 +6,14 @@ from typing import Self
 
 @dataclass(frozen=True)
 class LossScale:
-    """The trainer keeps it for every engine, so that a checkpoint carries it from one to another."""
+    """fp16's loss scale. The trainer keeps it for every engine, so that a checkpoint carries it between them."""
 
     value: float = 2.0**16
     window: int | None = 1000
     """The scale doubles after this many finite steps in a row. None keeps it fixed."""
     floor: float = 1.0
     hysteresis: int = 1
-    """It halves from this overflow on, counted since it last doubled."""
+    """The scale halves from this overflow on, counted since it last doubled."""
     finite_steps: int = 0
     overflows: int = 0
 

@@ -14,7 +14,7 @@ from framework.system.errors import UserError
 
 @dataclass(frozen=True)
 class LRSchedule:
-    """Rises to `peak` at step `warmup`, holds until step `hold`, then falls to `floor` at step `total`."""
+    """A learning rate that reaches `peak` at step `warmup`, holds until `hold`, and falls to `floor` at `total`."""
 
     name: str
     peak: float
@@ -29,7 +29,7 @@ class LRSchedule:
 
     @classmethod
     def of(cls, config: ScheduleConfig, peak: float, timeline: Timeline, total: int, branch: tuple[int, float]) -> Self:
-        """`branch` is the step and the learning rate at which this run left its parent."""
+        """The schedule of a run of `total` steps. `branch` is the step and the rate at which it left its parent."""
         floor = peak * config.min_lr_ratio
         if config.name == "cooldown":
             step, lr = branch

@@ -2,10 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -14,8 +13,55 @@ from torch import Tensor
 from framework.config.optimizer import OptimizerConfig
 from framework.distributed.parallel_dims import ParallelDims
 from framework.optim.exchange import Exchange, Stack
-from framework.optim.normuon import ParameterRows, SecondMoments
 from framework.optim.state import FlatSlice, moments
+from framework.system.patching import replaced
+
+_BETA = 0.95
+_EPSILON = 1e-10
+
+ParameterRows = tuple[str, range]
+"""A parameter's name, and a range of its first dimension."""
+
+
+class SecondMoments:
+    """NorMuon's running mean square of each neuron's update. Dividing by its root has all neurons learn equally fast.
+
+    The neurons lie along a matrix's longer side. The moments are small, so every rank holds all of them, and a
+    checkpoint need not know who orthogonalised what.
+    """
+
+    def __init__(self, shapes: Mapping[str, torch.Size], dims: ParallelDims, device: torch.device) -> None:
+        self.values = {name: torch.zeros(*shape[:-2], max(shape[-2:]), device=device) for name, shape in shapes.items()}
+        self._dims, self._device = dims, device
+        self._new: dict[str, Tensor] = {}
+
+    @contextmanager
+    def step(self, names: Sequence[str]) -> Iterator[None]:
+        """Within this, each piece of these parameters is normalised by one rank. Leaving it is a collective call."""
+        old = [self.values[name] for name in names]
+        flat = torch.zeros(sum(sizes := [each.numel() for each in old]), device=self._device)
+        new = [part.view_as(each) for part, each in zip(flat.split(sizes), old, strict=True)]
+        self._new = dict(zip(names, new, strict=True))
+        yield
+        if self._dims.ranks > self._dims.replicate:
+            dist.all_reduce(flat, group=self._dims.replica_group(self._device.type))
+        torch._foreach_copy_(old, new)
+
+    def normalize(self, updates: Tensor, pieces: Sequence[ParameterRows]) -> None:
+        """Scale a stack of updates in place. Each matrix keeps its norm, so the moments need no bias correction."""
+        across = -1 if updates.shape[-2] >= updates.shape[-1] else -2
+        squares = updates.square().mean(across)
+        moments = torch.stack(_rows(self.values, pieces)).lerp_(squares, 1 - _BETA)
+        torch._foreach_copy_(_rows(self._new, pieces), moments.unbind())
+        scales = (moments.sqrt() + _EPSILON).reciprocal()
+        before, after = squares.sum(-1, keepdim=True), (squares * scales.square()).sum(-1, keepdim=True)
+        updates.mul_((scales * (before / after.clamp(min=_EPSILON)).sqrt()).unsqueeze(across))
+
+
+def _rows(moments: Mapping[str, Tensor], pieces: Sequence[ParameterRows]) -> list[Tensor]:
+    """Each piece's moments. Only a stack of matrices, such as a mixture's experts, is ever cut into pieces."""
+    return [each[rows.start : rows.stop] if (each := moments[name]).ndim > 1 else each for name, rows in pieces]
+
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
@@ -23,6 +69,8 @@ _STACK_ELEMENTS = {"cpu": 2**24, "cuda": 2**27}
 
 
 class Muon(torch.optim.AdamW):
+    """Orthogonalises the updates of the groups that are marked `orthogonalize`, and leaves the others to AdamW."""
+
     def __init__(
         self,
         groups: list[dict[str, Any]],
@@ -40,7 +88,7 @@ class Muon(torch.optim.AdamW):
         self._orthogonalize = orthogonalize
 
     def use_slices(self, matrices: dict[str, FlatSlice], *, partitioned: bool) -> None:
-        """An engine calls this before the first step. If the matrices are `partitioned`, a rank has only its parts."""
+        """Learn where the matrices lie in the flat tensors. If they are `partitioned`, a rank has only its parts."""
         self._slices, self._partitioned = matrices, partitioned
         shapes = {name: part.shape for name, part in matrices.items()}
         self._second_moments = SecondMoments(shapes, self._dims, self._device) if self._normuon else None
@@ -55,7 +103,7 @@ class Muon(torch.optim.AdamW):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        with patch.object(self, "param_groups", [group for group in self.param_groups if not group["orthogonalize"]]):
+        with replaced(self, "param_groups", [group for group in self.param_groups if not group["orthogonalize"]]):
             super().step()
         for group in self.param_groups:
             if group["orthogonalize"] and group["params"]:
@@ -65,7 +113,7 @@ class Muon(torch.optim.AdamW):
         weights, gradients = group["params"], [weight.grad for weight in group["params"]]
         if (divisor := getattr(self, "grad_scale", None)) is not None:
             torch._foreach_div_(gradients, divisor)
-        momenta = [moments(self, weight, ("momentum",))["momentum"] for weight in weights]
+        momenta = [moments(self, weight, group)["momentum"] for weight in weights]
         torch._foreach_lerp_(momenta, gradients, 1 - self._momentum)
         torch._foreach_lerp_(gradients, momenta, self._momentum)  # Nesterov's direction takes the gradient's place.
         torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
@@ -79,31 +127,34 @@ class Muon(torch.optim.AdamW):
                 part.of(part.flat).add_(update.to(part.flat.device), alpha=-group["lr"] * size)
 
     def _updates(self, shapes: Mapping[str, torch.Size]) -> Iterator[tuple[FlatSlice, Tensor]]:
-        """In each turn, rank r orthogonalises stack r."""
+        """This rank's part of each matrix, with its update. In each round, rank r orthogonalises stack r."""
         ranks = self._dims.ranks // self._dims.replicate
         rank, plan = self._dims.rank % ranks, _stacks(shapes, _STACK_ELEMENTS[self._device.type], ranks)
         for first in range(0, len(plan), ranks):
-            turn = plan[first : first + ranks]
-            stacks = [[self._slices[name].rows(rows) for name, rows in pieces] for pieces in turn]
-            own = turn[rank] if rank < len(turn) else []
-            yield from (self._of_parts(stacks, own, turn[0][0]) if self._partitioned else self._of_wholes(stacks, own))
+            of_round = plan[first : first + ranks]
+            stacks = [[self._slices[name].rows(rows) for name, rows in pieces] for pieces in of_round]
+            local = of_round[rank] if rank < len(of_round) else []
+            if self._partitioned:
+                yield from self._of_parts(stacks, local, of_round[0][0])
+            else:
+                yield from self._of_wholes(stacks, local)
 
     def _of_parts(
-        self, stacks: list[Stack], own: list[ParameterRows], first: ParameterRows
+        self, stacks: list[Stack], local: list[ParameterRows], first: ParameterRows
     ) -> list[tuple[FlatSlice, Tensor]]:
-        """A turn is known by its `first` rows, since DeepSpeed steps one group at a time, and each as the only one."""
+        """A round on partitioned matrices. Its `first` rows name it, as DeepSpeed steps each group as the only one."""
         if first not in self._exchanges:
             self._exchanges[first] = Exchange(stacks, self._dims.replica_group(self._device.type), self._device)
         exchange = self._exchanges[first]
         directions = exchange.gather()
-        return exchange.scatter(None if directions is None else self._update_for(directions, own))
+        return exchange.scatter(None if directions is None else self._update_for(directions, local))
 
-    def _of_wholes(self, stacks: list[Stack], own: list[ParameterRows]) -> Iterator[tuple[FlatSlice, Tensor]]:
-        """Every rank has all directions, and gets the results from their owners."""
+    def _of_wholes(self, stacks: list[Stack], local: list[ParameterRows]) -> Iterator[tuple[FlatSlice, Tensor]]:
+        """A round in which every rank has all directions, and gets the results from their owners."""
         rank = self._dims.rank
-        if own:
+        if local:
             directions = [part.of(part.flat.grad).view(part.shape) for part in stacks[rank]]  # type: ignore[arg-type]
-            result = self._update_for(torch.stack(directions), own)
+            result = self._update_for(torch.stack(directions), local)
         for owner, stack in enumerate(stacks):
             update = result if owner == rank else torch.empty(len(stack), *stack[0].shape, device=self._device)
             if self._dims.ranks > 1:

@@ -1,6 +1,7 @@
 """Reaching an optimizer's state, on full parameters and on ZeRO's flat partitions."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,24 +27,15 @@ class FlatSlice:
         return FlatSlice(torch.Size([len(rows), *self.shape[1:]]), self.flat, self.start + skipped, region)
 
 
-def moments(optimizer: torch.optim.Optimizer, weight: Tensor, names: tuple[str, ...]) -> dict[str, Tensor]:
-    """The state that has `weight`'s shape. Optimizers create it in their first step; a resume needs it before."""
+def moments(optimizer: torch.optim.Optimizer, weight: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
+    """The optimizer's state that has `weight`'s shape. It is created here if need be, since a resume loads into it."""
+    names = ("momentum",) if group["orthogonalize"] else getattr(optimizer, "moment_names", ("exp_avg", "exp_avg_sq"))
     state = optimizer.state[weight]
     if names and not state:
         # torch's fused kernel counts in a tensor, DeepSpeed's in an int.
         state["step"] = torch.zeros((), device=weight.device) if isinstance(optimizer, torch.optim.AdamW) else 0
         state.update({name: torch.zeros_like(weight) for name in names})
     return {name: state[name] for name in names}
-
-
-def moment_names(optimizer: torch.optim.Optimizer) -> dict[Tensor, tuple[str, ...]]:
-    """What the optimizer keeps for each parameter. Ask before ZeRO puts flat tensors in their place."""
-    adams = getattr(optimizer, "moment_names", ("exp_avg", "exp_avg_sq"))
-    return {
-        parameter: ("momentum",) if group["orthogonalize"] else adams
-        for group in optimizer.param_groups
-        for parameter in group["params"]
-    }
 
 
 def set_update_count(optimizer: torch.optim.Optimizer, updates: int) -> None:

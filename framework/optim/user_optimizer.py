@@ -18,7 +18,7 @@ from framework.system.seeds import seed_everything
 class OptimizerFactory:
     make: Callable[[list[dict[str, Any]]], Any]
     lr: float
-    """The peak, which the groups have when they are made."""
+    """The peak learning rate, which the groups have when they are made."""
     seed: int
     moments: tuple[str, ...] | None = None
     """If the update is elementwise, the keys of the state that has a value for each of a weight's."""
@@ -29,27 +29,27 @@ class OptimizerFactory:
 
 
 class UserOptimizer(torch.optim.Optimizer):
-    """The engines replace the parameters with flat tensors, so the user's optimizer is made only after that.
+    """Takes the place of the user's optimizer, which is made once the engine has put in its flat tensors.
 
     An elementwise one is made once for each flat tensor, since ZeRO steps those one at a time. Any other is made
     once, for views that have the parameters' shapes.
     """
 
     moment_names = ()
-    """The engine saves none. `saved_state` has them."""
+    """The moments that the engine saves: none, since `saved_state` has them."""
 
     def __init__(self, groups: list[dict[str, Any]], factory: OptimizerFactory) -> None:
         super().__init__(groups, {"lr": factory.lr})
         self._factory = factory
 
     def use_slices(self, slices: Mapping[str, FlatSlice], groups: Mapping[str, dict[str, Any]]) -> None:
-        """`groups` has the settings of each parameter's group."""
+        """Make the user's optimizer on the flat tensors. `groups` has the settings of each parameter's group."""
         self._slices, self._settings = slices, groups
         self._make()
 
     def _make(self) -> None:
         self._instances: dict[str, _Instance] = {}
-        """By the name of each parameter that it updates."""
+        """The instance that updates each parameter, by the parameter's name."""
         if not self._factory.is_elementwise:
             whole = _Instance(self._factory, [(part, self._settings[name]) for name, part in self._slices.items()])
             self._instances = dict.fromkeys(self._slices, whole)
@@ -70,7 +70,7 @@ class UserOptimizer(torch.optim.Optimizer):
             instance.step(self.param_groups[0]["schedule_lr"])
 
     def saved_state(self) -> dict[str, Any]:
-        """All is by parameter name. `moments` has this rank's slices, and the rest is the same on every rank."""
+        """The state by parameter name. `moments` has this rank's slices, and the rest is the same on every rank."""
         moments: dict[str, dict[str, torch.Tensor]] = {}
         others, groups = {}, {}
         for name, instance in self._instances.items():
@@ -132,7 +132,7 @@ class _Instance:
             weight.grad = None
 
     def changed_settings(self, weight: nn.Parameter) -> dict[str, Any]:
-        """Some optimizers keep counts and sums in their groups. The other settings follow the config."""
+        """The counts and sums that the optimizer keeps in a weight's group. Its other settings follow the config."""
         group, first = self.group_of[weight], self._first[weight]
         counted = {key for key, value in group.items() if key not in first or value is not first[key]}
         return {

@@ -26,11 +26,11 @@ Shape = tuple[int, ...]
 _LARGE_MATRIX = (160, 128)
 """Some optimizers treat only large matrices in their own way."""
 _GRADIENT_SIZES = (1e-3, 1.0, 1e-2, 1e2, 1.0, 1e-4)
-"""These change so much that any clipping comes into play."""
+"""The gradient's size at each step. It changes so much that any clipping comes into play."""
 
 
 def find_factory(config: OptimizerConfig, seed: int) -> OptimizerFactory:
-    """The factory gets `lr`, `weight_decay`, `betas` and `eps` if it has such parameters."""
+    """Import `optimizer.factory`. It gets `lr`, `weight_decay`, `betas` and `eps` if it has such parameters."""
     function = user_code.find(str(config.factory), "optimizer.factory")
     parameters, offered = inspect.signature(function).parameters, {"lr": config.lr, "weight_decay": config.weight_decay}
     for key in ("betas", "eps"):
@@ -77,7 +77,10 @@ def probe_optimizer(
 def _moments_if_elementwise(
     factory: OptimizerFactory, real: Collection[Shape], expected: Tensor, device: torch.device
 ) -> tuple[str, ...] | None:
-    """The same values are updated in two flat tensors. `real` are the shapes of the model's parameters."""
+    """The keys of the moments, if the same values in two flat tensors get the `expected` updates.
+
+    `real` are the shapes of the model's parameters.
+    """
     partitions = (len(expected) // 3,), (len(expected) - len(expected) // 3,)
     try:
         found, saved = _updates(replace(factory, moments=()), partitions, device)

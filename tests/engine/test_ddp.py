@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from framework import Trainer
-from framework.engine import reducer
+from framework.engine import ddp
 from framework.system.errors import UserError
 
 
@@ -21,7 +21,7 @@ def test_buckets_leave_in_fp32_while_the_last_backward_pass_runs(tiny):
     config = tiny("run", "train.duration=3", "train.precision=bf16", "train.micro_batch_size=1")
 
     def work():
-        sent, original, reducer.BUCKET_VALUES = [], dist.all_reduce, 1000
+        sent, original, ddp.BUCKET_VALUES = [], dist.all_reduce, 1000
 
         def all_reduce(tensor, *others, **named):
             if named.get("group") in (None, dist.group.WORLD):  # The watchdog has a group of its own.
@@ -61,7 +61,7 @@ def test_ranks_that_reach_different_weights_follow_one_process(tiny):
     config = tiny("two", *SMALL_BATCHES)
 
     def work():
-        reducer.BUCKET_VALUES = 1
+        ddp.BUCKET_VALUES = 1
         Trainer(config, model=Branches(), train_data=ROWS).train()
 
     on_ranks(2, work)

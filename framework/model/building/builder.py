@@ -41,7 +41,7 @@ from framework.model.structure import (
     shape_of,
 )
 from framework.model.tokenizer import vocabulary_size
-from framework.optim.groups import matching, parameter_groups
+from framework.optim.build import matching, parameter_groups
 from framework.system import limits
 from framework.system.errors import UserError, first_line
 from framework.system.logs import counted

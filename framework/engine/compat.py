@@ -1,0 +1,74 @@
+"""Changes to DeepSpeed and to FSDP2 for which they have no public hook."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp._fully_shard import _fsdp_param
+
+from framework.system.patching import replaced
+
+
+def disable_shared_memory_op() -> None:
+    """DeepSpeed's op for CPU ranks takes over a minute to build, needs a compiler, and can crash across hosts."""
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def forget_secondary_group() -> None:
+    """Under hierarchical partitioning, `zero.Init` fails an assertion if an earlier one has made the group."""
+    from deepspeed.utils import groups
+
+    groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None
+
+
+def release_from_zero3(model: nn.Module) -> None:
+    """Remove what DeepSpeed's `destroy` leaves in a model, which would gather a weight whenever it is read."""
+    for module in model.modules():
+        module._parameters = dict(dict.items(module._parameters))
+    for parameter in model.parameters():
+        for name in [name for name in vars(parameter) if name.startswith("ds_")]:
+            delattr(parameter, name)
+
+
+def lazy_chunks() -> AbstractContextManager[None]:
+    """FSDP2 cuts each weight into a chunk for every rank, and looks at two. At 512 ranks that takes seconds."""
+    return replaced(_fsdp_param, "_chunk_with_empty", _Chunks)
+
+
+@dataclass(frozen=True)
+class _Chunks:
+    tensor: Tensor
+    num_chunks: int
+    dim: int
+
+    def __getitem__(self, rank: int) -> Tensor:
+        return self.tensor.narrow(self.dim, *chunk_bounds(self.tensor.shape[self.dim], self.num_chunks, rank))
+
+
+def chunk_bounds(size: int, ranks: int, rank: int) -> tuple[int, int]:
+    """The start and the length of the chunk that FSDP2 gives a rank. The last ranks may get nothing."""
+    length = -(-size // ranks)
+    first = min(length * rank, size)
+    return first, min(length, size - first)
+
+
+def reduce_unused_weights(unit: Any) -> None:
+    """An FSDP2 unit must send zeros for a weight that it did not use, or ranks add up different weights."""
+    if hasattr(unit, "set_reduce_scatter_unused_params"):
+        unit.set_reduce_scatter_unused_params(True, recurse=False)
+    elif group := unit._get_fsdp_state()._fsdp_param_group:  # Before torch 2.13 there is no such switch.
+        group.post_backward = partial(_fill_in_gradients, group.fsdp_params, group.post_backward)
+
+
+def _fill_in_gradients(parameters: list[Any], reduce: Callable[[], None]) -> None:
+    for parameter in parameters:
+        gathered = getattr(parameter, "_unsharded_param", None)
+        if gathered is not None and gathered.requires_grad and gathered.grad is None:
+            gathered.grad = torch.zeros_like(gathered)
+    reduce()
