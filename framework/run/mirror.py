@@ -261,7 +261,7 @@ def quarantine_mirrored(path: RemotePath) -> str:
         record = json.loads((file := path.parent.parent / OWNER).read_bytes())
         if record.get("kept", {}).pop(str(step_of(path)), None):
             file.write_bytes(json.dumps(record).encode())
-        if (path / MANIFEST).exists():
+        if exists(path / MANIFEST):
             (path / MANIFEST).rename(path / DAMAGED_MANIFEST)
 
     retry(set_aside, f"rename {path / MANIFEST}")

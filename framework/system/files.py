@@ -1,6 +1,8 @@
-"""Atomic writes of files and folders, so that a crash leaves the old version or the new one, and retried reads."""
+"""Atomic writes of files and folders, so that a crash leaves the old version or the new one.
 
-import errno
+The reads that take a `Location` serve checkpoints and mirrors, and are retried. None takes a failure for a missing file.
+"""
+
 import json
 import logging
 import os
@@ -13,7 +15,7 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from framework.system.errors import OutageError, UserError
+from framework.system.errors import UserError
 from framework.system.retry import retry
 
 if TYPE_CHECKING:
@@ -68,7 +70,7 @@ def read_bytes(path: "Location") -> bytes:
 
 
 def is_valid_json(path: Path) -> bool:
-    """For a file that is written again if a crash has cut it short."""
+    """Whether the file parses. The caller writes it again if a crash has cut it short."""
     try:
         json.loads(read_bytes(path))
     except ValueError:
@@ -78,7 +80,11 @@ def is_valid_json(path: Path) -> bool:
 
 
 def exists(path: "Location") -> bool:
-    return retry(path.exists, f"look for {path}")
+    try:
+        retry(path.stat, f"look for {path}")
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
 
 
 def entries(folder: L) -> list[L]:
@@ -106,19 +112,15 @@ def sync(path: Path) -> None:
 
 def changed_at(path: Path) -> float:
     """The modification time, or 0 if there is no such file."""
-
-    def read_mtime() -> float:
+    try:
         with path.open() as file:  # Opening the file makes NFS refresh its cached attributes.
             return os.fstat(file.fileno()).st_mtime
-
-    try:
-        return retry(read_mtime, f"read {path}")
     except FileNotFoundError:
         return 0
 
 
 def is_draft(path: Path) -> bool:
-    """Whether it is named as our unfinished files are. A user's own `.notes.tmp` is not."""
+    """Whether the path is named as our unfinished files are. A user's own `.notes.tmp` is not."""
     return bool(
         re.fullmatch(r"\..+\.[0-9a-f]{8}\.tmp|\.(history|export|push)\.\w{8}\.tmp|\.meeting-\d+\.tmp", path.name)
     )
@@ -134,49 +136,29 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_chunks(path: Path, content: Callable[[], Iterable[bytes]]) -> None:
-    def write() -> None:
-        draft = temp_path(path)
-        try:
-            fence()
-            with draft.open("wb") as file:
-                file.writelines(content())
-            sync(draft)
-            fence()
-            draft.replace(path)
-        except BaseException:
-            with suppress(OSError):
-                draft.unlink()
-            raise
-        sync(path.parent)
-
-    retry(write, f"write {path}")
+    draft = temp_path(path)
+    try:
+        fence()
+        with draft.open("wb") as file:
+            file.writelines(content())
+        sync(draft)
+        rename(draft, path)
+    except BaseException:
+        with suppress(OSError):
+            draft.unlink()
+        raise
+    sync(path.parent)
 
 
 def rename(path: Path, target: Path) -> Path:
-    """A network file system may report a failure for a rename that has succeeded."""
-
-    def move() -> None:
-        fence()
-        if path.is_symlink() or path.exists() or not target.exists():
-            path.rename(target)
-
-    retry(move, f"rename {path}")
-    return target
+    fence()
+    return path.replace(target)
 
 
 def remove(path: Path) -> None:
     """Remove a file, a link or a folder, if it is there."""
-
-    def delete() -> None:
-        fence()
-        try:
-            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
-        except OSError as error:
-            if error.errno == errno.ENOTEMPTY:  # NFS keeps a deleted file as .nfsXXXX while a process has it open.
-                raise OSError(errno.EBUSY, os.strerror(errno.EBUSY), error.filename) from None
-            raise
-
-    retry(delete, f"remove {path}")
+    fence()
+    shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
 
 
 def remove_folder(path: Path) -> None:
@@ -185,11 +167,11 @@ def remove_folder(path: Path) -> None:
 
 
 def remove_draft(path: Path) -> None:
-    """A draft that cannot be removed costs only room, so that ends no job."""
+    """A draft that cannot be removed, as while NFS holds a file of it open, costs only room and ends no job."""
     try:
         remove(path)
-    except OutageError as error:
-        log.warning("%s is left for a later start to remove. %s", path, error)
+    except OSError as error:
+        log.warning("%s is left for a later start to remove: %s", path, error)
 
 
 def write_folder(path: Path, fill: Callable[[Path], T], *, replace: bool = False, task: str = "") -> T:
@@ -222,12 +204,12 @@ def publish(draft: Path, path: Path, *, replace: bool) -> None:
         rename(path, old)
     try:
         rename(draft, path)
-    except (OSError, OutageError):
+    except OSError:
         if is_replacing:
             rename(old, path)
         if replace or not path.is_dir():
             raise
-    retry(lambda: sync(path.parent), f"write {path}")
+    sync(path.parent)
     if is_replacing:
         remove_folder(old)
 
@@ -243,3 +225,12 @@ def unused_name(path: Path) -> Path:
     """`path`, or else the first of `path-2`, `path-3` and so on that is free."""
     names = (path.with_name(path.name + (f"-{number}" if number > 1 else "")) for number in count(1))
     return next(name for name in names if not (exists(name) or name.is_symlink()))
+
+
+def spare_others(folder: Path, is_ours: Callable[[str], bool]) -> None:
+    """Move what we did not write out of a folder that is about to be deleted or replaced."""
+    if others := [path for path in entries(folder) if not is_ours(path.name)]:
+        (place := unused_name(folder.with_name(f"files-from-{folder.name}"))).mkdir()
+        for path in others:
+            rename(path, place / path.name)
+        log.warning("%s held files that may be yours, such as %s. They are now in %s", folder, others[0].name, place)

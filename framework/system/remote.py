@@ -1,27 +1,28 @@
 """Paths on any file system that fsspec knows, with the few methods of `Path` that reading a checkpoint needs.
 
-universal_pathlib cannot serve. Its `exists` is fsspec's, which takes an outage for a missing file.
+universal_pathlib's `exists`, `is_dir` and `iterdir` take a disk's error for a missing file, its `mkdir` creates a
+mistyped bucket, and it imports fsspec into every command.
 """
 
 import atexit
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from framework.system.errors import Failure, UserError, first_line
-from framework.system.files import entries, is_url, local_path
+from framework.system.files import entries, exists, is_url, local_path
 from framework.system.redaction import holds_credential, split_query
 from framework.system.retry import is_transient, retry
 
 
 @dataclass(frozen=True, order=True)
 class RemotePath:
-    """A transient error and a missing file are raised as they are. Any other error is taken for the user's mistake."""
+    """A URL. Its methods raise a transient error or a missing file as it is, and any other as the user's mistake."""
 
     url: str
 
@@ -44,11 +45,14 @@ class RemotePath:
         """The path, if it is on a disk of this machine."""
         return Path(self.url.removeprefix("file://")) if self.url.startswith("file://") else None
 
-    def exists(self) -> bool:
-        return self._kind() is not None
+    def stat(self) -> dict[str, Any]:
+        with self._opened("look for") as (system, path):
+            return system.info(path)
 
     def is_dir(self) -> bool:
-        return self._kind() == "directory"
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return self.stat()["type"] == "directory"
+        return False
 
     def iterdir(self) -> list[Self]:
         with self._opened("list") as (system, path):
@@ -60,7 +64,7 @@ class RemotePath:
             return system.cat_file(path)
 
     def open(self, mode: str) -> BinaryIO:
-        """Each read asks for its own bytes, and no more."""
+        """Open the file without read-ahead, so that each read asks for its own bytes and no more."""
         with self._opened("read") as (system, path):
             return system.open(path, mode, cache_type="none")
 
@@ -106,7 +110,7 @@ class RemotePath:
             self.replace_with(file)
 
     def files(self) -> Iterator[Self]:
-        """All that lie in this folder, or below it."""
+        """The files in this folder and below it."""
         for entry in self.iterdir():
             yield from entry.files() if entry.is_dir() else [entry]
 
@@ -118,13 +122,8 @@ class RemotePath:
         """Remove a file or a folder, if it is there."""
         with suppress(FileNotFoundError), self._opened("remove") as (system, path):
             system.rm(path, recursive=True)
-        if self.exists():  # S3 answers a bulk delete with a list of the refused keys, which s3fs does not read.
+        if exists(self):  # S3 answers a bulk delete with a list of the refused keys, which s3fs does not read.
             raise UserError(f"Cannot remove {self}: it is still there. Check that the credentials may delete objects.")
-
-    def _kind(self) -> str | None:
-        with suppress(FileNotFoundError, NotADirectoryError), self._opened("look for") as (system, path):
-            return system.info(path)["type"]
-        return None
 
     @contextmanager
     def _opened(self, verb: str) -> Iterator[tuple[Any, str]]:
@@ -171,7 +170,7 @@ def locate(text: str | Path) -> Location:
     return remote_path(str(text), "RUN_DIR") if is_url(text) else local_path(text, "RUN_DIR")
 
 
-def local_copy(folder: RemotePath, names: Iterable[str]) -> Path:
+def local_copy(folder: RemotePath, names: Container[str]) -> Path:
     """A temporary folder with those of the named entries that exist. It lasts as long as the process."""
     copy = Path(tempfile.mkdtemp(prefix="pretrain-"))
     atexit.register(shutil.rmtree, copy, ignore_errors=True)

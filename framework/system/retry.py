@@ -1,4 +1,4 @@
-"""Recognizes the transient errors of disks and servers, and retries them."""
+"""Transient errors of disks and servers: recognizing them, describing them, and the one policy that retries them."""
 
 import errno
 import logging
@@ -8,7 +8,6 @@ import re
 import site
 import socket
 import sysconfig
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -58,29 +57,49 @@ _PERMANENT_ERRORS = {"OfflineModeIsEnabled", "BrokenPipeError", "UnsupportedProt
 
 
 def retry(work: Callable[[], T], what: str) -> T:
-    """Call `work`, which must be safe to repeat, and retry transient errors. `what` follows "Cannot" in messages."""
-    for windows_left in range(_WINDOWS, -1, -1):
-        try:
-            return work()  # Every read of a row comes through here, so tenacity is set up only after a failure.
-        except Exception as error:
-            if not is_transient(error):
-                raise
-            if not (limit := retry_seconds()):
-                raise outage(what, error) from None
-            if not (windows_left and (wait := _wait_asked_for(error))):
-                log.warning("Cannot %s: %s. Trying again for up to %g s.", what, cause_of(error), limit)
-                break
-            log.warning("Cannot %s: %s. Waiting %d s, as it asks.", what, cause_of(error), wait)
-        time.sleep(wait)
-    time.sleep(first_wait := min(_FIRST_WAIT, limit / 100))
+    """Call `work`, which must be safe to repeat, and retry transient errors. `what` follows "Cannot" in messages.
+
+    This is for checkpoints, tokens, the parts of a source, the hub and the mirror. Elsewhere a fault ends the job.
+    """
     try:
-        return tenacity.Retrying(
-            retry=tenacity.retry_if_exception(is_transient),
-            wait=tenacity.wait_exponential(2 * first_wait, max=_LONGEST_WAIT),
-            stop=lambda state: first_wait + state.idle_for + state.upcoming_sleep >= limit,
-        )(work)
-    except tenacity.RetryError as error:
-        raise outage(what, error.last_attempt.exception() or error) from None
+        return work()  # Every read of a row comes through here, so tenacity is set up only after a failure.
+    except Exception as error:
+        if not is_transient(error):
+            raise
+        first_failure = [error]
+
+    def attempt() -> T:
+        if first_failure:
+            raise first_failure.pop()
+        return work()
+
+    return _policy(what)(attempt)
+
+
+def _policy(what: str) -> tenacity.Retrying:
+    """Exponential backoff for PRETRAIN_RETRY_SECONDS, not counting the waits that a server asks for."""
+    limit, windows = retry_seconds(), list[int]()
+    backoff = tenacity.wait_exponential(min(_FIRST_WAIT, limit / 100), max=_LONGEST_WAIT)
+
+    def wait(state: Any) -> float:
+        error = state.outcome.exception()
+        if limit and len(windows) < _WINDOWS and (asked := _wait_asked_for(error)):
+            log.warning("Cannot %s: %s. Waiting %d s, as it asks.", what, cause_of(error), asked)
+            windows.append(asked)
+            return asked
+        if limit and state.attempt_number == 1:
+            log.warning("Cannot %s: %s. Trying again for up to %g s.", what, cause_of(error), limit)
+        return backoff(state)
+
+    def give_up(state: Any) -> None:
+        raise outage(what, state.outcome.exception()) from None
+
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(is_transient),
+        wait=wait,
+        stop=lambda state: state.idle_for + state.upcoming_sleep >= limit + sum(windows),
+        retry_error_callback=give_up,
+    )
 
 
 def retry_loading(load: Callable[[], T], name: str) -> T:
@@ -146,7 +165,7 @@ def io_failure(error: BaseException) -> RunError | None:
 
 
 def advice_on_writing(error: BaseException) -> str:
-    """What to do about a disk that takes no more writes. It is empty for any other error."""
+    """The advice for a disk that takes no more writes, or "" for any other error."""
     return next(filter(None, (_UNWRITABLE_ADVICE.get(_errno(cause) or 0) for cause in _causes(error))), "")
 
 
@@ -180,7 +199,7 @@ def _may_wrap(error: BaseException) -> bool:
 
 
 def _errno(error: BaseException) -> int | None:
-    """Libraries that are written in Rust, and `shutil`, keep the number only in their message."""
+    """The system's error number. Libraries that are written in Rust, and `shutil`, keep it only in their message."""
     if isinstance(error, OSError) and isinstance(error.errno, int):
         return error.errno
     found = re.search(r"\(os error (\d+)\)|\[Errno (\d+)\]|Os \{ code: (\d+)", str(error))
