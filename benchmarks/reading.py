@@ -20,10 +20,16 @@ import torch
 import xxhash
 
 from framework import Trainer, cli, load_config
-from framework.checkpoint.index import in_file_order, index_of_rank, merge_indexes
 from framework.checkpoint.manifest import Checkpoint, write_manifest
 from framework.checkpoint.reader import CheckpointReader
-from framework.checkpoint.tensors import bytes_of, write_slices, write_tensors
+from framework.checkpoint.tensors import (
+    bytes_of,
+    in_file_order,
+    index_of_rank,
+    merge_indexes,
+    write_slices,
+    write_tensors,
+)
 from framework.distributed.region import Region
 from framework.engine import TensorShard
 

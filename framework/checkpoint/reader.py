@@ -3,7 +3,6 @@
 The safetensors library maps a file, so that a failed read kills the process, and it hides the system's error codes.
 """
 
-import json
 import math
 import os
 from bisect import bisect_left, bisect_right
@@ -17,16 +16,13 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 import numpy as np
 import torch
 import xxhash
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from framework.checkpoint.index import Overlap, SliceIndex
 from framework.checkpoint.manifest import Checkpoint, damage
-from framework.checkpoint.tensors import BLOCK_BYTES, CHECKSUM_BYTES, DTYPES_BY_NAME, bytes_of
+from framework.checkpoint.tensors import BLOCK_BYTES, CHECKSUM_BYTES, DTYPES_BY_NAME, Overlap, SliceIndex, bytes_of
 from framework.distributed.region import Region
 from framework.engine import TensorShard
-from framework.model.structure import persistent_buffers
-from framework.run.parent import misfits
+from framework.migration.slices import locate_slices, migrate_index
 from framework.system.errors import UserError
 from framework.system.remote import Location
 from framework.system.retry import retry
@@ -38,16 +34,20 @@ READ_BYTES = 2**23
 
 
 class RankFile:
-    """Places are counted in bytes from the end of the header."""
+    """One rank's file. Places in it are counted in bytes from the end of the header."""
 
     edges: Sequence[int]
     """The bounds of the stretches that each have a checksum."""
-    _checksums: bytes
-    _header_bytes: int
+    starts: Sequence[int] | Mapping[int, int]
+    """Where each tensor's slice starts, by the tensor's number."""
 
-    def __init__(self, path: Location) -> None:
-        self._path = path
+    def __init__(self, folder: Location, entry: dict[str, Any], starts: Sequence[int]) -> None:
+        self._path = folder / entry["name"]
         self._file: BinaryIO | None = None
+        self._header_bytes = len(header := self._attempt(read_header))
+        self.edges, self._checksums, self.starts = self._attempt(
+            lambda file: locate_slices(entry, header) or (*_read_checksums(file, header, entry), starts)
+        )
 
     def read(self, start: int, stop: int, room: Callable[[int], memoryview]) -> int:
         """Read the stretches that hold these bytes into `room(size)`, and return where the first one starts."""
@@ -98,58 +98,19 @@ class RankFile:
                 file.close()
 
 
-class BlockFile(RankFile):
-    """Version 2. The file ends in the checksums of its blocks, and the manifest has that of those and the header."""
-
-    def __init__(self, folder: Location, entry: Mapping[str, Any]) -> None:
-        super().__init__(folder / entry["name"])
-        self._entry, self.edges = entry, np.append(np.arange(0, entry["bytes"], BLOCK_BYTES), entry["bytes"]).data
-        self._attempt(self._read_checksums)
-
-    def _read_checksums(self, file: BinaryIO) -> None:
-        header = read_header(file)
-        file.seek(len(header) + self._entry["bytes"])
-        self._header_bytes, self._checksums = len(header), file.read(CHECKSUM_BYTES * (len(self.edges) - 1))
-        if len(self._checksums) < CHECKSUM_BYTES * (len(self.edges) - 1):
-            raise ValueError("it is cut short")
-        if xxhash.xxh3_64_hexdigest(header + self._checksums) != self._entry["checksum"]:
-            raise ValueError("its index does not match its checksum")
-
-
-class SliceFile(RankFile):
-    """Version 1. The manifest has a checksum for each slice, and none for the header."""
-
-    def __init__(self, path: Location, slices: Sequence[tuple[str, str, int, str]]) -> None:
-        """Each slice has its key, type, length and checksum."""
-        super().__init__(path)
-        self._slices = slices
-        self._attempt(self._locate)
-
-    def _locate(self, file: BinaryIO) -> None:
-        header = read_header(file)
-        try:
-            entries = json.loads(header[8:])
-            found = [(entries[key]["dtype"], *entries[key]["data_offsets"]) for key, *_ in self._slices]
-            sizes = [(dtype, stop - start) for dtype, start, stop in found]
-        except (ValueError, KeyError, TypeError):
-            raise ValueError("its header does not list the manifest's tensors") from None
-        spans = sorted((*place[1:], each[3]) for place, each in zip(found, self._slices, strict=True) if each[2])
-        self.edges = np.array([0, *(stop for _, stop, _ in spans)]).data
-        expected = [(dtype, length * DTYPES_BY_NAME[dtype].itemsize) for _, dtype, length, _ in self._slices]
-        if sizes != expected or [start for start, *_ in spans] != self.edges.tolist()[:-1]:
-            raise ValueError("its header does not agree with the manifest")
-        self._header_bytes, self._starts = len(header), np.array([start for _, start, _ in found])
-        self._checksums = bytes.fromhex("".join(checksum for *_, checksum in spans))
-
-    def places(self, numbers: Mapping[str, int]) -> NDArray[np.int64]:
-        """Where the slice of each tensor starts, by the tensor's number."""
-        places = np.full(len(numbers), -1)
-        places[[numbers[key] for key, *_ in self._slices]] = self._starts
-        return places
+def _read_checksums(file: BinaryIO, header: bytes, entry: Mapping[str, Any]) -> tuple[Sequence[int], bytes]:
+    """The bounds and the checksums of a file's blocks. The manifest has the checksum of those and the header."""
+    edges = np.append(np.arange(0, entry["bytes"], BLOCK_BYTES), entry["bytes"]).data
+    file.seek(len(header) + entry["bytes"])
+    if len(checksums := file.read(size := CHECKSUM_BYTES * (len(edges) - 1))) < size:
+        raise ValueError("it is cut short")
+    if xxhash.xxh3_64_hexdigest(header + checksums) != entry["checksum"]:
+        raise ValueError("its index does not match its checksum")
+    return edges, checksums
 
 
 def read_header(file: BinaryIO) -> bytes:
-    """The header's length, in 8 bytes, and its JSON."""
+    """A safetensors file's header: its length, in 8 bytes, and its JSON."""
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
     length = int.from_bytes(prefix := file.read(8), "little")
@@ -164,21 +125,24 @@ _SMALL_BYTES = 2**16
 class _Target(NamedTuple):
     number: int
     dtype: torch.dtype
-    """The type in which it was saved."""
+    """The type in which the tensor was saved."""
     values: Tensor
     content: memoryview | None
     """The bytes of values that are on the host."""
 
 
 _Copy = tuple[int, int, _Target, Overlap]
-"""It begins with the range of a file's bytes that it needs."""
+"""The start and the stop of the bytes of a file that an overlap needs, and where they go."""
 
 
 class CheckpointReader:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint, self._tensors = checkpoint, checkpoint.manifest.tensors
-        self._index, self._numbers = SliceIndex(checkpoint.manifest), {key: n for n, key in enumerate(self._tensors)}
-        self._files: dict[int, tuple[RankFile, NDArray[np.int64]]] = {}
+        self.checkpoint, manifest = checkpoint, checkpoint.manifest
+        self._entries, self._tensors, layouts = migrate_index(
+            checkpoint.files, manifest.files, manifest.tensors, manifest.layouts
+        )
+        self._index, self._numbers = SliceIndex(self._tensors, layouts), {key: n for n, key in enumerate(self._tensors)}
+        self._files: dict[int, RankFile] = {}
         self._buffer = torch.empty(0, dtype=torch.uint8)
 
     @property
@@ -227,20 +191,13 @@ class CheckpointReader:
             file.verify(self._room)
 
     def _open(self, number: int) -> RankFile:
-        manifest, folder = self.checkpoint.manifest, self.checkpoint.path
-        if manifest.format_version == 1:
-            return SliceFile(folder / manifest.files[number], self._index.slices_by_file[number])
-        return BlockFile(folder, manifest.files[number])
+        return RankFile(self.checkpoint.path, self._entries[number], self._index.starts_in(number))
 
     def _load_from(self, number: int, wanted: Iterable[tuple[_Target, Overlap]]) -> None:
-        if number not in self._files:
-            file = self._open(number)
-            places = file.places(self._numbers) if isinstance(file, SliceFile) else self._index.places_in(number)
-            self._files[number] = file, places
-        file, places = self._files[number]
+        file = self._files[number] = self._files.get(number) or self._open(number)
         copies: list[_Copy] = []
         for target, overlap in wanted:
-            place, size = places.item(target.number), target.dtype.itemsize
+            place, size = file.starts[target.number], target.dtype.itemsize
             copies.append((place + size * overlap.saved.offset, place + size * overlap.stop, target, overlap))
         with closing(file):
             for start, stop, neighbours in _joined(copies):
@@ -255,14 +212,17 @@ class CheckpointReader:
 
 
 def restore_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
-    """Into a whole model. Under LoRA a checkpoint holds only what trains."""
-    if misfit := next(misfits(checkpoint, checkpoint.config, model, set()), None):
-        raise UserError(f"{checkpoint.path} is of another model than the one that was built: {misfit}")
-    reader, tensors = CheckpointReader(checkpoint), dict(model.named_parameters()) | persistent_buffers(model)
-    for name in reader.weights:
-        tensors[name].data = tensors[name].data.contiguous()
+    """Load a checkpoint's weights into a whole model. Under LoRA it holds only those that train."""
+    reader, state = CheckpointReader(checkpoint), model.state_dict(keep_vars=True)
+    tensors = dict(model.named_parameters()) | {name: each for name, each in model.named_buffers() if name in state}
+    if checkpoint.config.model.lora:
+        tensors = {name: each for name, each in tensors.items() if each.requires_grad}
+    if extra := sorted(reader.weights.keys() - tensors.keys()):
+        raise UserError(f"{checkpoint.path} is of another model: the one that was built has no {extra[0]}")
+    for tensor in tensors.values():
+        tensor.data = tensor.data.contiguous()
     with torch.no_grad():
-        reader.load_weights({name: tensors[name] for name in reader.weights})
+        reader.load_weights(tensors)
 
 
 def _copy_out(read: Tensor, first: int, copies: list[_Copy]) -> None:

@@ -1,28 +1,35 @@
-"""Saving: each rank writes its slices into a hidden folder, and rank 0 indexes them and gives the folder its name."""
+"""Saving and deleting checkpoints.
+
+Each rank writes its slices into a hidden folder, and rank 0 indexes them and gives the folder its name.
+"""
 
 import heapq
+import logging
 import mmap
+import re
 import shutil
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from framework.checkpoint.index import RankIndex, in_file_order, index_of_rank, merge_indexes
-from framework.checkpoint.manifest import Manifest, name_of, rank_file_name, write_manifest
-from framework.checkpoint.tensors import write_slices
+from framework.checkpoint.manifest import MANIFEST, Manifest, name_of, rank_file_name, write_manifest
+from framework.checkpoint.tensors import RankIndex, in_file_order, index_of_rank, merge_indexes, write_slices
 from framework.distributed.world import World
 from framework.engine import TensorShard
-from framework.export.deletion import publish_checkpoint
 from framework.system.errors import RunError
-from framework.system.files import fence
+from framework.system.files import exists, fence, publish, remove_folder, spare_others, sync
 from framework.system.retry import advice_on_writing, retry
 from framework.system.threads import in_background
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 Written = tuple[dict[str, Any], int, RankIndex]
 """A rank's file: its entry in the manifest, its size, and what it holds."""
@@ -69,7 +76,7 @@ class CheckpointWriter:
         return self._buffers[shard.key]
 
     def snapshot(self, step: int, shards: Iterable[TensorShard]) -> None:
-        """After this the shards may change."""
+        """Copy this rank's shards to the host, or else write them at once. After this they may change."""
         self._step, self._start = step, time.perf_counter()
         self._draft = self._folder / f".{name_of(step)}.{self._lease_id}.tmp"
         self._shards = in_file_order(shards)
@@ -93,44 +100,48 @@ class CheckpointWriter:
     def _write(self, tensors: dict[str, Tensor]) -> Written:
         path = self._draft / rank_file_name(self._world.rank)
 
-        def attempt() -> Written:
+        def write() -> Written:
             fence()
             self._draft.mkdir(parents=True, exist_ok=True)
             return write_slices(path, tensors), path.stat().st_size, index_of_rank(self._shards, tensors)
 
-        def write() -> Written:
-            try:
-                return retry(attempt, self._task)
-            except OSError as error:
-                raise self._failure(error) from None
-
-        try:
-            return self._world.run_on_all(write)
-        except RunError:
-            shutil.rmtree(self._draft, ignore_errors=True)
-            raise
+        with self._discarding_on_failure():
+            return self._world.run_on_all(lambda: self._retry(write))
 
     def _publish(self, header: Manifest, written: list[Written]) -> SavedCheckpoint:
         files, sizes, indexes = zip(*written, strict=True)
         content = replace(header, files=list(files), **merge_indexes(self._shards, indexes))
         path = self._folder / name_of(self._step)
-        try:
-            write_manifest(self._draft, content)
-            publish_checkpoint(self._draft, path)
-        except OSError as error:
-            shutil.rmtree(self._draft, ignore_errors=True)
-            raise self._failure(error) from None
+
+        def finish() -> None:
+            if exists(self._draft):
+                write_manifest(self._draft, content)
+                publish_checkpoint(self._draft, path)
+            else:  # The attempt before this one failed after its rename.
+                sync(path / MANIFEST)
+                sync(self._folder)
+
+        with self._discarding_on_failure():
+            self._retry(finish)
         return SavedCheckpoint(path, self._step, sum(sizes), time.perf_counter() - self._start)
 
-    @property
-    def _task(self) -> str:
-        return f"write rank {self._world.rank}'s part of the checkpoint of step {self._step} in {self._folder}"
+    def _retry(self, write: Callable[[], T]) -> T:
+        task = f"write rank {self._world.rank}'s part of the checkpoint of step {self._step} in {self._folder}"
+        try:
+            return retry(write, task)
+        except OSError as error:
+            raise RunError(
+                f"Rank {self._world.rank} cannot write the checkpoint of step {self._step} in {self._folder}: "
+                f"{error.strerror or error}. The older checkpoints are intact. {advice_on_writing(error)}".rstrip()
+            ) from None
 
-    def _failure(self, error: OSError) -> RunError:
-        return RunError(
-            f"Rank {self._world.rank} cannot write the checkpoint of step {self._step} in {self._folder}: "
-            f"{error.strerror or error}. The older checkpoints are intact. {advice_on_writing(error)}".rstrip()
-        )
+    @contextmanager
+    def _discarding_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except RunError:
+            shutil.rmtree(self._draft, ignore_errors=True)
+            raise
 
 
 def _share(shards: Iterable[TensorShard]) -> list[TensorShard]:
@@ -144,3 +155,21 @@ def _share(shards: Iterable[TensorShard]) -> list[TensorShard]:
         if writer == shard.copy and len(shard.values):
             mine.append(shard)
     return mine
+
+
+def is_of_checkpoint(name: str) -> bool:
+    """Whether a checkpoint's folder has such a file, on a disk or in a mirror."""
+    return bool(re.fullmatch(r"rank-\d+\.safetensors|\.?(damaged-)?manifest\.json(\.tmp)?", name))
+
+
+def publish_checkpoint(draft: Path, path: Path) -> None:
+    spare_others(path, is_of_checkpoint)
+    publish(draft, path, replace=True)
+
+
+def delete_checkpoint(path: Path, reason: str) -> None:
+    """A folder without a manifest may be the user's, and stays."""
+    if exists(path / MANIFEST):
+        spare_others(path, is_of_checkpoint)
+        log.info("Deleting %s, because %s", path, reason)
+        remove_folder(path)

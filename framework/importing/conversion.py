@@ -10,13 +10,11 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from framework.checkpoint.index import in_file_order, index_of_rank, merge_indexes
 from framework.checkpoint.manifest import Manifest, rank_file_name, write_manifest
-from framework.checkpoint.tensors import write_slices
+from framework.checkpoint.tensors import in_file_order, index_of_rank, merge_indexes, write_slices
 from framework.distributed.region import Region
 from framework.engine import TensorShard
-from framework.importing.foreign import MOMENTS, SAME_MODEL, ForeignCheckpoint, ForeignTensor
-from framework.importing.stored import CHUNK_VALUES
+from framework.importing.foreign import CHUNK_VALUES, MOMENTS, SAME_MODEL, ForeignCheckpoint, ForeignTensor
 from framework.model.building.source_tensors import is_derived
 from framework.model.structure import parameter_names, persistent_buffers
 from framework.system.errors import UserError
@@ -48,12 +46,8 @@ def tensors_for(model: nn.Module, foreign: ForeignCheckpoint) -> dict[str, Forei
     known = {alias for _, names in aliases.values() for alias in names}
     if trained := sorted(foreign.tensors[MOMENTS[0]].keys() - known):
         raise UserError(f"The checkpoint trained {trained[0]}, which the model does not have. {SAME_MODEL}")
-    buffers = dict(model.named_buffers())
-    if left := [
-        name
-        for name in sorted(foreign.tensors["weight"].keys() - known)
-        if name not in buffers and not is_derived(name)
-    ]:
+    unknown = foreign.tensors["weight"].keys() - known - dict(model.named_buffers()).keys()
+    if left := [name for name in sorted(unknown) if not is_derived(name)]:
         raise UserError(
             f"The checkpoint has {counted(len(left), 'tensor')} that the model lacks, such as {left[0]}. {SAME_MODEL}"
         )

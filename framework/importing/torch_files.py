@@ -1,7 +1,11 @@
-"""The checkpoints of the Trainer and of Accelerate's `save_state` without DeepSpeed: two whole state dicts."""
+"""The checkpoints of the Trainer and of Accelerate's `save_state` without DeepSpeed: two whole state dicts.
+
+torch saves the numbers of an optimizer's parameters, and rarely their names. A group lists its parameters in the
+model's order, so the shapes of the moments usually tell which is which.
+"""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -12,9 +16,16 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from framework.config.schema import ModelConfig
-from framework.importing.foreign import MOMENTS, SAME_MODEL, ForeignCheckpoint, ForeignTensor, adams_updates, plain_name
-from framework.importing.parameter_order import name_parameters
-from framework.importing.stored import open_pickle, open_tensors
+from framework.importing.foreign import (
+    MOMENTS,
+    SAME_MODEL,
+    ForeignCheckpoint,
+    ForeignTensor,
+    adams_updates,
+    open_pickle,
+    open_tensors,
+    plain_name,
+)
 from framework.model.building.pretrained import load_pretrained
 from framework.model.structure import block_of, blocks_of
 from framework.system.errors import UserError
@@ -23,12 +34,13 @@ from framework.system.run_folder import read_optional_json
 
 log = logging.getLogger(__name__)
 
+
 OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin")
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "pytorch_model_fsdp.bin")
 
 
 def open_torch_checkpoint(file: Path, model: nn.Module, settings: ModelConfig) -> ForeignCheckpoint:
-    """`file` is the optimizer's, and `model` is the config's, on the meta device."""
+    """Open the checkpoint whose optimizer is in `file`. `model` is the config's, on the meta device."""
     optimizer = open_pickle(file)
     if not {"state", "param_groups"} <= optimizer.keys():
         raise UserError(f"{file} is not the state dict of a torch optimizer")
@@ -66,7 +78,7 @@ def _names(optimizer: Mapping[str, Any], model: nn.Module) -> dict[Any, str]:
         raise UserError(f"No parameter has the shape {list(min(foreign))}, as a moment does. {SAME_MODEL}")
     if len(shapes) < len(everything):
         log.warning("The optimizer names no parameters, so check that model.freeze matches what the old run froze")
-    found = name_parameters(saved, shapes, model)
+    found = _name_by_shape(saved, shapes, model)
     return {key: name for keys, names in zip(groups, found, strict=True) for key, name in zip(keys, names, strict=True)}
 
 
@@ -107,3 +119,62 @@ def _weight_files(folder: Path) -> list[Path]:
         if exists(folder / name):
             return [folder / name]
     raise UserError(f"{folder} has an optimizer but no weights, such as {_WEIGHT_FILES[0]}")
+
+
+Shape = tuple[int, ...]
+Groups = Sequence[Sequence[Shape | None]]
+"""The shapes in each group. A parameter that never had a gradient has no moments, and so None."""
+Names = tuple[tuple[str, ...], ...]
+
+_MOST_STATES = 10_000
+_ADVICE = (
+    "Build the optimizer from (name, parameter) pairs, as in AdamW(model.named_parameters()), load its state, and "
+    "save it again. It then holds the names."
+)
+
+
+def _name_by_shape(groups: Groups, shapes: Mapping[str, Shape], model: nn.Module) -> Names:
+    """The names in each group, or a refusal. `shapes` are of the optimizer's parameters, in the model's order."""
+    ways = _assignments(groups, shapes)
+    if not ways:
+        raise UserError(f"The optimizer's moments do not follow the order of the model's parameters. {_ADVICE}")
+    if len(ways) > 1:
+        ways = list({split for split in _usual_splits(shapes, model) if _fits(split, groups, shapes)})
+    if len(ways) != 1:
+        raise UserError(f"The shapes do not tell which parameters are in which of the optimizer's groups. {_ADVICE}")
+    return ways[0]
+
+
+def _assignments(groups: Groups, shapes: Mapping[str, Shape]) -> list[Names]:
+    """The ways to assign the parameters to the groups, in order. If there are more than two, it gives only some."""
+    ways: dict[tuple[int, ...], list[Names]] = {(0,) * len(groups): [((),) * len(groups)]}
+    for name, shape in shapes.items():
+        before, ways = ways, {}
+        for counts, begun in before.items():
+            for index, (group, count) in enumerate(zip(groups, counts, strict=True)):
+                if count < len(group) and group[count] in (shape, None):
+                    found = ways.setdefault((*counts[:index], count + 1, *counts[index + 1 :]), [])
+                    found += [(*way[:index], (*way[index], name), *way[index + 1 :]) for way in begun[: 2 - len(found)]]
+        if len(ways) > _MOST_STATES:
+            break
+    return [way for found in ways.values() for way in found]
+
+
+def _usual_splits(shapes: Mapping[str, Shape], model: nn.Module) -> Iterator[Names]:
+    """The Trainer's two groups, nanoGPT's, and those of transformers' example scripts, in either order."""
+    from transformers import Trainer
+
+    decaying = [set(Trainer.get_decay_parameter_names(None, model)), {n for n in shapes if len(shapes[n]) > 1}]
+    for norm in ("LayerNorm.weight", "layer_norm.weight"):
+        decaying.append({name for name in shapes if "bias" not in name and norm not in name})
+    for names in decaying:
+        split = tuple(name for name in shapes if name in names), tuple(name for name in shapes if name not in names)
+        yield from (split, split[::-1])
+
+
+def _fits(split: Names, groups: Groups, shapes: Mapping[str, Shape]) -> bool:
+    return list(map(len, split)) == list(map(len, groups)) and all(
+        shape in (shapes[name], None)
+        for names, group in zip(split, groups, strict=True)
+        for name, shape in zip(names, group, strict=True)
+    )

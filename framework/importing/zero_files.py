@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from itertools import repeat
 from pathlib import Path
@@ -10,8 +10,16 @@ from typing import Any
 
 from torch import Tensor
 
-from framework.importing.foreign import MOMENTS, ForeignCheckpoint, ForeignTensor, adams_updates, plain_name
-from framework.importing.stored import StoredTensor, joined, open_pickle
+from framework.importing.foreign import (
+    MOMENTS,
+    ForeignCheckpoint,
+    ForeignTensor,
+    StoredTensor,
+    adams_updates,
+    joined,
+    open_pickle,
+    plain_name,
+)
 from framework.system.errors import UserError
 from framework.system.files import entries, read_bytes
 from framework.system.logs import counted
@@ -19,17 +27,16 @@ from framework.system.logs import counted
 _OPTIMIZER_FILE = re.compile(r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_(\d+)_optim_states\.pt")
 _SETTINGS = {"train_batch_size": "train.global_batch_size", "gradient_clipping": "optimizer.max_grad_norm"}
 
-Partitions = dict[str, list[StoredTensor]]
-"""One rank's flat tensors, of the weights and of each moment. Stage 3 may split a group into several."""
+Partitions = list[list[StoredTensor]]
+"""Each rank's flat tensors, of the weights or of one moment. Stage 3 may split a group into several."""
+Groups = list[dict[str, tuple[int, ...]]]
+Named = tuple[str, ForeignTensor]
 
 
 def zero_folder(folder: Path) -> Path | None:
     """Where the ranks' files are. DeepSpeed names that folder in `latest`, unless it was told not to."""
-    tagged = (
-        [folder / read_bytes(folder / "latest").decode(errors="replace").strip()]
-        if (folder / "latest").is_file()
-        else []
-    )
+    latest = folder / "latest"
+    tagged = [folder / read_bytes(latest).decode(errors="replace").strip()] if latest.is_file() else []
     places = (folder, *tagged, folder / "pytorch_model")
     return next((at for at in places if any(path.name.endswith("_states.pt") for path in entries(at))), None)
 
@@ -48,12 +55,13 @@ def open_zero_checkpoint(folder: Path) -> ForeignCheckpoint:
         for state, optimizer in zip(states, optimizers, strict=True)
     ]
     groups = [{plain_name(name): tuple(shape) for name, shape in group.items()} for group in model["param_shapes"]]
-    tensors = (
-        _stage3(ranks, groups) if is_stage3 else _stage12(ranks, groups, states[0].get("param_alignment_paddings"))
-    )
+    tensors: dict[str, dict[str, ForeignTensor]] = {}
+    for kind in ranks[0]:
+        flats, paddings = [rank[kind] for rank in ranks], states[0].get("param_alignment_paddings")
+        tensors[kind] = dict(_stage3(flats, groups) if is_stage3 else _stage12(flats, groups, paddings))
     whole = {plain_name(name): each for name, each in model["module"].items() if isinstance(each, StoredTensor)}
     untrained = {name: ForeignTensor.of(each) for name, each in whole.items() if each.numel}
-    untrained |= _frozen_fragments(folder, model, len(files)) if is_stage3 else {}
+    untrained.update(_frozen_fragments(folder, model, len(files)) if is_stage3 else ())
     for alias in model.get("shared_params") or ():  # The 16-bit copy of a tied weight.
         untrained.pop(plain_name(alias), None)
     tensors["weight"] = untrained | tensors["weight"]
@@ -80,7 +88,7 @@ def _optimizer_files(folder: Path) -> list[Path]:
 
 
 def _model_file(folder: Path, rank: int | None) -> Path:
-    """Only at stage 3 does each rank write one."""
+    """The file of the model's states. Only at stage 3 does each rank write one."""
     return folder / f"{'' if rank is None else f'zero_pp_rank_{rank}_'}mp_rank_00_model_states.pt"
 
 
@@ -97,49 +105,34 @@ def _check_layout(folder: Path, state: dict[str, Any], files: int) -> None:
         raise UserError(f"{folder} was saved with elastic_checkpoint. Load it, and save it again without that option.")
 
 
-def _stage12(
-    ranks: list[Partitions], groups: list[dict[str, tuple[int, ...]]], paddings: list[list[int]] | None
-) -> dict[str, dict[str, ForeignTensor]]:
-    """A group's parameters lie end to end, and each rank has one stretch of that."""
-    tensors: dict[str, dict[str, ForeignTensor]] = {kind: {} for kind in ranks[0]}
+def _stage12(ranks: Partitions, groups: Groups, paddings: list[list[int]] | None) -> Iterator[Named]:
+    """At stages 1 and 2 a group's parameters lie end to end, and each rank has one stretch of that."""
     for index, group in enumerate(groups):
-        for kind, found in tensors.items():
-            parts, start = [rank[kind][index] for rank in ranks], 0
-            for (name, shape), padding in zip(group.items(), paddings[index] if paddings else repeat(0), strict=False):
-                found[name] = ForeignTensor(
-                    shape, parts[0].dtype, partial(joined, parts, start, start + math.prod(shape))
-                )
-                start += math.prod(shape) + padding
-    return tensors
+        parts, start = [flats[index] for flats in ranks], 0
+        for (name, shape), padding in zip(group.items(), paddings[index] if paddings else repeat(0), strict=False):
+            yield name, ForeignTensor(shape, parts[0].dtype, partial(joined, parts, start, start + math.prod(shape)))
+            start += math.prod(shape) + padding
 
 
-def _stage3(ranks: list[Partitions], groups: list[dict[str, tuple[int, ...]]]) -> dict[str, dict[str, ForeignTensor]]:
-    """Each rank has an equal share of each parameter, and its shares lie end to end."""
-    tensors: dict[str, dict[str, ForeignTensor]] = {kind: {} for kind in ranks[0]}
-    for kind, found in tensors.items():
-        parts, start = [rank[kind] for rank in ranks], 0
-        for name, shape in (item for group in groups for item in group.items()):
-            found[name] = ForeignTensor(shape, parts[0][0].dtype, partial(_shares, parts, start, math.prod(shape)))
-            start += -(-math.prod(shape) // len(ranks))
-    return tensors
+def _stage3(ranks: Partitions, groups: Groups) -> Iterator[Named]:
+    """At stage 3 each rank has an equal share of each parameter, and its shares lie end to end."""
+    start = 0
+    for name, shape in (item for group in groups for item in group.items()):
+        yield name, ForeignTensor(shape, ranks[0][0].dtype, partial(_shares, ranks, start, math.prod(shape)))
+        start += -(-math.prod(shape) // len(ranks))
 
 
-def _shares(ranks: Sequence[Sequence[StoredTensor]], start: int, numel: int) -> Iterator[Tensor]:
-    """The last ranks' shares end in padding."""
+def _shares(ranks: Partitions, start: int, numel: int) -> Iterator[Tensor]:
+    """One parameter's values, from each rank's share. The last ranks' shares end in padding."""
     share = -(-numel // len(ranks))
     for rank, parts in enumerate(ranks):
         yield from joined(parts, start, start + max(0, min(share, numel - rank * share)))
 
 
-def _frozen_fragments(folder: Path, model: dict[str, Any], ranks: int) -> dict[str, ForeignTensor]:
-    if not (shapes := model.get("frozen_param_shapes")):
-        return {}
-    fragments = [open_pickle(_model_file(folder, rank))["frozen_param_fragments"] for rank in range(ranks)]
-    return {
-        plain_name(name): ForeignTensor(
-            tuple(shape),
-            fragments[0][name].dtype,
-            partial(joined, [each[name] for each in fragments], 0, math.prod(shape)),
-        )
-        for name, shape in shapes.items()
-    }
+def _frozen_fragments(folder: Path, model: dict[str, Any], ranks: int) -> Iterator[Named]:
+    if shapes := model.get("frozen_param_shapes"):
+        fragments = [open_pickle(_model_file(folder, rank))["frozen_param_fragments"] for rank in range(ranks)]
+        for name, shape in shapes.items():
+            parts = [each[name] for each in fragments]
+            read = partial(joined, parts, 0, math.prod(shape))
+            yield plain_name(name), ForeignTensor(tuple(shape), parts[0].dtype, read)

@@ -25,8 +25,9 @@ from framework.checkpoint.manifest import (
 )
 from framework.checkpoint.reader import CheckpointReader
 from framework.checkpoint.state import History
+from framework.checkpoint.writer import is_of_checkpoint
 from framework.data.encoder import digest
-from framework.export.deletion import is_of_checkpoint, is_of_export, protected_steps
+from framework.export.deletion import is_of_export, protected_steps
 from framework.export.provenance import (
     PROVENANCE,
     CorruptExportError,

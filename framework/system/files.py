@@ -1,6 +1,6 @@
 """Atomic writes of files and folders, so that a crash leaves the old version or the new one.
 
-The reads that take a `Location` serve checkpoints and mirrors, and are retried. None takes a failure for a missing file.
+The reads that take a `Location` serve checkpoints and mirrors, so they are retried. None takes a failure for absence.
 """
 
 import json
@@ -142,7 +142,8 @@ def write_chunks(path: Path, content: Callable[[], Iterable[bytes]]) -> None:
         with draft.open("wb") as file:
             file.writelines(content())
         sync(draft)
-        rename(draft, path)
+        fence()
+        draft.replace(path)
     except BaseException:
         with suppress(OSError):
             draft.unlink()
@@ -152,7 +153,7 @@ def write_chunks(path: Path, content: Callable[[], Iterable[bytes]]) -> None:
 
 def rename(path: Path, target: Path) -> Path:
     fence()
-    return path.replace(target)
+    return path.rename(target)
 
 
 def remove(path: Path) -> None:

@@ -26,7 +26,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from framework import load_config
 from framework.checkpoint.manifest import Checkpoint
 from framework.export.provenance import provenance_of
-from framework.importing import conversion, stored
+from framework.importing import conversion, foreign
 from framework.inference.model_card import model_card
 from framework.system.run_folder import RunFolder
 
@@ -226,7 +226,7 @@ def test_each_difference_from_the_old_run_is_named(switch, of_trainer):
 
 def test_an_imported_run_serves_every_command_before_it_trains(switch, of_trainer, monkeypatch):
     monkeypatch.setattr(conversion, "_FILE_BYTES", 9000)
-    monkeypatch.setattr(stored, "CHUNK_VALUES", 100)
+    monkeypatch.setattr(foreign, "CHUNK_VALUES", 100)
     pretrain("import", of_trainer, *switch.arguments, "parallel.tensor=3", "train.precision=bf16")
     folder = switch.folder / "run"
     assert len(list(folder.glob("checkpoints/*/*.safetensors"))) > 5
