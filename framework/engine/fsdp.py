@@ -23,7 +23,7 @@ from framework.engine import compat
 from framework.engine.base import Engine, Sums, Totals
 from framework.engine.config import EngineConfig
 from framework.engine.shards import TensorShard
-from framework.model.building.placement import Placement, WeightSource, fill_with_stand_in, taken_from
+from framework.model.building.placement import Placement, WeightSource, fill_with_placeholder, taken_from
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_with_loss import Loss
 from framework.model.parallel_plans import split_by_plans
@@ -254,7 +254,7 @@ class _Sharding(Placement):
         self.sharded = ShardedModel(model, self._config.dims, self._config.dtype, self.world.device)
         if source is None:
             for name, shard in self.sharded.shards.items():
-                fill_with_stand_in(shard.values, name, shard.parameter.shape)
+                fill_with_placeholder(shard.values, name, shard.parameter.shape)
             return model
         for name, values in self._weights(model, source):
             self.sharded.shards[name].take_from(values)

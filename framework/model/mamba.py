@@ -10,19 +10,19 @@ import logging
 from functools import partial
 from inspect import getmodule
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from framework.model import compat
 from framework.system.errors import first_line
 from framework.system.logs import suppress_log
 
 log = logging.getLogger(__name__)
 
 _CHUNK = 16
-"""Tokens between kept states. With Mamba's 16 values a channel, those take as much memory as the scan's input."""
+"""The tokens between kept states. With Mamba's 16 values a channel, those take as much memory as the scan's input."""
 
 
 def speed_up_scans(model: nn.Module) -> None:
@@ -31,10 +31,10 @@ def speed_up_scans(model: nn.Module) -> None:
     mixers = [mixer for mixer in mixers if hasattr(getmodule(mixer), "mamba_selective_scan")]  # Not Mamba-2.
     if not mixers:
         return
-    if not (obstacle := _missing_kernels()):
+    if not (reason := _missing_kernels()):
         log.info("The Mamba layers use the CUDA kernels of mamba-ssm")
         return
-    log.info("The Mamba layers use our chunked scan, because %s", obstacle)
+    log.info("The Mamba layers use our chunked scan, because %s", reason)
     kernels = "causal_conv1d_.*|mamba_inner_fn|selective_state_update"
     suppress_log("transformers.integrations.hub_kernels", f"`({kernels})` is fall")
     for mixer in mixers:
@@ -42,6 +42,7 @@ def speed_up_scans(model: nn.Module) -> None:
 
 
 def _missing_kernels() -> str | None:
+    """Why the kernels of mamba-ssm cannot run, if they cannot."""
     if not torch.cuda.is_available():
         return "the kernels of mamba-ssm need a GPU"
     try:
@@ -53,8 +54,7 @@ def _missing_kernels() -> str | None:
 
 @torch.compiler.disable  # Compiling would unroll the scan.
 def _forward(mixer: nn.Module, *arguments: Any, **settings: Any) -> Any:
-    """transformers finds its scan by a global name. Other models in this process must still find the stock one."""
-    with patch.object(getmodule(mixer), "mamba_selective_scan", selective_scan):
+    with compat.using_scan(mixer, selective_scan):
         return type(mixer).forward(mixer, *arguments, **settings)
 
 
@@ -72,7 +72,7 @@ def selective_scan(
     use_mambapy: bool = False,
     use_associative_scan: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Called as transformers calls its own, with time as the last dimension. The last two choose among its scans."""
+    """The scan, with the arguments of transformers' own: time is the last dimension. The last two are ignored."""
     with torch.autocast(dt.device.type, enabled=False):
         x, dt, B, C = (part.permute(2, 0, 1).float().contiguous() for part in (hidden_states, dt, B, C))
         dt = dt if delta_bias is None else dt + delta_bias

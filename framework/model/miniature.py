@@ -13,7 +13,7 @@ from torch import nn
 from framework.config.schema import Lora
 from framework.model.building.lora import add_adapters
 from framework.model.building.overrides import override
-from framework.model.building.placement import stand_in_spread
+from framework.model.building.placement import placeholder_spread
 from framework.model.structure import attention_of, fill, layer_sizes
 from framework.system.errors import first_line
 from framework.system.seeds import seed_torch
@@ -23,16 +23,17 @@ T = TypeVar("T")
 VOCABULARY = 128
 _INNER_WIDTH = re.compile(r"\w*intermediate_size\w*|\w*ffn_(dim|hidden_size)|n_inner")
 _LENGTHS = {"sliding_window": 5, "attention_chunk_size": 6, "floor_scale": 7}
-"""These take effect only far into a row, unless they shrink too."""
+"""Lengths that take effect only far into a row, unless they shrink too."""
 _WIDTH_OF_A_HEAD = 16
 
 
 def miniature(
     meta_model: Any, lora: Lora | None, *, seq_len: int, tensor: int, narrow: bool, seed: int, loadable: bool = False
 ) -> nn.Module:
-    """It has random weights, the same on every rank. Not every family allows a `narrow` one, of another hidden size.
+    """A small model of the same architecture, with random weights that are the same on every rank.
 
-    The config of a `loadable` one says how few blocks it has, which not every family allows either.
+    A `narrow` one has another hidden size, and the config of a `loadable` one says how few blocks it has. Not every
+    family allows those.
     """
     config = copy.deepcopy(meta_model.config)
     if loadable:
@@ -55,10 +56,10 @@ def miniature(
 
 
 def draw_stand_ins(model: nn.Module, *, trained_only: bool = False) -> None:
-    """The model's own initialisation has zeros and small values, which would hide differences."""
+    """Draw weights that all have an effect. A model's own zeros and small values would hide differences."""
     for name, parameter in model.named_parameters():
         if parameter.requires_grad or not trained_only:
-            nn.init.normal_(parameter, *stand_in_spread(name, parameter.shape))
+            nn.init.normal_(parameter, *placeholder_spread(name, parameter.shape))
 
 
 def try_in_miniature(
@@ -75,8 +76,8 @@ def try_in_miniature(
         try:
             return work(miniature(meta_model, lora, seq_len=seq_len, tensor=tensor, narrow=narrow, seed=seed))
         except Exception as error:  # noqa: BLE001 - A family's sizes may depend on each other in any way.
-            obstacle = first_line(error)
-    return obstacle
+            reason = first_line(error)
+    return reason
 
 
 def _shrink(config: Any, seq_len: int, tensor: int, narrow: bool) -> None:

@@ -17,7 +17,7 @@ from framework.system.errors import UserError
 _PARTIAL_GRADIENT = "replicated_with_grad_allreduce"
 _EXPERT_STYLES = ("grouped_gemm", "ep_dispatch_experts")
 _UNSUPPORTED_STYLES = ("packed_colwise", "packed_rowwise", "moe_tp_experts", "unit_colwise", "unit_rowwise")
-"""These give a rank several boxes of a weight, or put it on a mesh that FSDP2 cannot shard further."""
+"""Styles that give a rank several boxes of a weight, or put it on a mesh that FSDP2 cannot shard further."""
 
 
 def tensor_plan(model: Any) -> dict[str, str]:
@@ -42,7 +42,7 @@ def expert_plan(model: Any) -> dict[str, str]:
 def split_by_plans(model: Any, dims: ParallelDims, device: str) -> tuple[list[str], list[nn.Module]]:
     """Make DTensors of a meta model's weights, and have its layers communicate.
 
-    It returns the parameters whose gradients the caller must sum over the tensor-parallel ranks, and the modules that
+    Return the parameters whose gradients the caller must sum over the tensor-parallel ranks, and the modules that
     hold the split experts. transformers' own sum counts a step's earlier micro-batches again.
     """
     tensors = tensor_plan(model) if dims.tensor > 1 else {}
@@ -57,7 +57,7 @@ def split_by_plans(model: Any, dims: ParallelDims, device: str) -> tuple[list[st
 
 
 def check_layout(meta_model: Any, dims: ParallelDims) -> None:
-    """Refuse what can be told without running the model."""
+    """Refuse a layout that the model's shapes or plans rule out. `check_split` tries the others."""
     family = type(meta_model).__name__
 
     def refuse(key: str, cause: str) -> NoReturn:
@@ -101,5 +101,5 @@ def check_layout(meta_model: Any, dims: ParallelDims) -> None:
 
 
 def splits_heads(plan: dict[str, str]) -> bool:
-    """Some plans split the attention's matrices and gather their results, so that every rank has all heads."""
+    """Whether a rank has only some heads. Some plans gather the results of attention's split matrices instead."""
     return any(style == "colwise" and ("attn" in name or "attention" in name) for name, style in plan.items())

@@ -1,16 +1,22 @@
-"""What can be read from any model without running it: its blocks, its head, its settings and its parameters' roles."""
+"""What can be read from any model without its weights: its blocks, its head, its settings and its parameters' roles."""
 
 import copy
 import inspect
+import logging
+import re
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from framework.optim.build import Role
+from framework.system.errors import first_line
+
+log = logging.getLogger(__name__)
 
 # The authors of the state-space models exempt these from decay; transformers' ports drop the mark.
 _STATE_SPACE_PARAMETERS = {"A_log", "D", "dt_bias"}
@@ -94,7 +100,7 @@ def layer_sizes(config: Any, name: str) -> list[int]:
 
 
 def context_of(model: object) -> int | None:
-    """The most positions that the model takes, if it says."""
+    """The most positions that the model takes, if its config says."""
     config = getattr(model, "config", None)
     if isinstance(config, PreTrainedConfig):
         config = config.get_text_config()
@@ -116,7 +122,7 @@ def has_experts(model: nn.Module) -> bool:
 
 
 def accepts_keyword(model: nn.Module, name: str) -> bool:
-    """Whether the model's `forward` can be called with it. It may still ignore it."""
+    """Whether the model's `forward` can be called with this keyword, which it may still ignore."""
     return any(p.name == name or p.kind == p.VAR_KEYWORD for p in inspect.signature(model.forward).parameters.values())
 
 
@@ -156,7 +162,7 @@ def parameter_roles(model: nn.Module) -> dict[nn.Parameter, Role]:
 
 
 def parameter_names(model: nn.Module) -> dict[nn.Parameter, list[str]]:
-    """A tied parameter has several names. Checkpoints use the first."""
+    """The names of each parameter. A tied one has several, and checkpoints use the first."""
     names: dict[nn.Parameter, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(parameter, []).append(name)
@@ -201,3 +207,44 @@ def without_weights() -> Iterator[None]:
 def fill(parameter: nn.Parameter, values: torch.Tensor) -> None:
     """Give a parameter other storage, on any device, so that the modules that share it still do."""
     torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
+
+
+# Towers and their projectors, attention to an encoder, a classifier's pooler, and the indexer of sparse attention.
+_SUSPECT = re.compile(
+    r"vision|visual|image|img|video|audio|speech|tower|modal|projector|adapt[oe]r|vqmodel"
+    r"|encoder_attn|cross_?att|pooler|indexer|mtp"
+)
+_TOKENS = 8
+
+
+def unused_parameters(meta_model: PreTrainedModel) -> list[str]:
+    """The weights that text never reaches, which would do nothing but decay if they trained.
+
+    Freezing a weight that is used would be far worse, so both its name and a trace must say that it is not.
+    """
+    suspects = [name for name, _ in meta_model.named_parameters() if _SUSPECT.search(name)]
+    if not suspects:
+        return []
+    model = meta_copy(meta_model).to("meta", torch.bfloat16)  # Experts' grouped matmul is traced in bf16 only.
+    model.requires_grad_(True)  # So does `from_pretrained`, whatever the model's class has frozen.
+    for training in (True, False):  # LayerDrop branches on a random value, which a trace does not have.
+        try:
+            reached = _reached(model.train(training))
+            return [name for name in suspects if id(model.get_parameter(name)) not in reached]
+        except Exception as error:  # noqa: BLE001 - Tracing is not what the model was written for.
+            cause = first_line(error)
+    log.warning("Cannot tell whether text reaches %s and its like. If not, they only decay. (%s)", suspects[0], cause)
+    return []
+
+
+def _reached(model: torch.nn.Module) -> set[int]:
+    """The ids of the parameters in the autograd graph of the loss."""
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
+        ids = torch.zeros(1, _TOKENS, dtype=torch.long, device="meta")
+        output = model(input_ids=ids, labels=ids, use_cache=False)
+    nodes, seen = [output.loss.grad_fn], set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen.add(node)
+            nodes += [following for following, _ in node.next_functions]
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}

@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 
 def read_architecture(config: ModelConfig) -> PreTrainedConfig:
+    """The transformers config that the model section names, with its overrides and at its width."""
     key = "model.pretrained" if config.pretrained else "model.config"
     source = config.pretrained or config.config
     if not source:
@@ -59,7 +60,7 @@ def read_architecture(config: ModelConfig) -> PreTrainedConfig:
 
 
 def _without_credentials(settings: dict[str, Any], key: str) -> dict[str, Any]:
-    """Every key of a transformers config ends up in the exports."""
+    """Drop what looks like a credential, since every key of a transformers config ends up in the exports."""
     kept = without_secrets(settings)
     for name in settings.keys() - kept.keys():
         log.warning("%s.%s looks like a credential, and is left out. Give the hub's token as HF_TOKEN.", key, name)
@@ -81,7 +82,7 @@ def _from_mapping(settings: dict[str, Any]) -> PreTrainedConfig:
 
 
 def _published(source: str, key: str, trust_remote_code: bool) -> tuple[PreTrainedConfig, dict[str, Any]]:
-    """The config, and the keys that its file states."""
+    """The config in a folder, a file or a hub repository, and the keys that its file states."""
     if Path(source, "adapter_config.json").exists():
         raise UserError(f"{key}: '{source}' holds an adapter. Name its base model, or an export with merged weights.")
     check_source(source, key)
@@ -137,7 +138,7 @@ def check_source(source: str, key: str) -> None:
 
 
 def check_heads(architecture: PreTrainedConfig, config: ModelConfig) -> None:
-    """transformers builds such a model, and fails in its first forward pass. Latent attention shares no heads."""
+    """Refuse key-value heads that do not divide the heads, unless the attention is latent and shares none."""
     sizes = vars(architecture.get_text_config())
     heads, shared = sizes.get("num_attention_heads"), _stated(config).get("num_key_value_heads")
     shared = None if config.width else shared  # `at_width` has chosen a number that divides.
@@ -161,7 +162,7 @@ def states_vocabulary(config: ModelConfig) -> bool:
 
 
 def rows_needed(architecture: PreTrainedConfig, config: ModelConfig, tokens: int) -> int:
-    """The vocabulary follows the tokenizer, but a stated or pretrained size never shrinks."""
+    """The size of the vocabulary. It follows the tokenizer, but a stated or pretrained size never shrinks."""
     unstated = not states_vocabulary(config)
     if unstated and not tokens:
         raise UserError("Without a tokenizer, model.config needs a vocab_size")
@@ -173,7 +174,7 @@ def rows_needed(architecture: PreTrainedConfig, config: ModelConfig, tokens: int
 
 
 def set_rows(architecture: PreTrainedConfig, rows: int, tokens: int) -> None:
-    """Some families have a second key for the number of tokens, as Gemma 4 has for its layers' inputs."""
+    """Set the size of the vocabulary, also under a second key, such as Gemma 4's for its layers' inputs."""
     text = architecture.get_text_config()
     text.vocab_size = rows
     for key in ("vocab_size_per_layer_input", "decoder_vocab_size", "unpadded_vocab_size"):
@@ -186,7 +187,7 @@ def padded(rows: int, config: ModelConfig) -> int:
 
 
 def adopt_special_ids(architecture: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, config: ModelConfig) -> None:
-    """All but those that `model.overrides` sets."""
+    """Give the config the tokenizer's special ids, except for those that `model.overrides` sets."""
     text = architecture.get_text_config()
     overrides = config.overrides | (config.overrides.get("text_config") or {})
     kept = {name: overrides[name] for name in ("eos_token_id", "bos_token_id", "pad_token_id") if name in overrides}

@@ -1,7 +1,10 @@
 """A run's model before it has weights: enough to check, size and describe it, and then to build it."""
 
+import inspect
 import json
 import logging
+import re
+import sys
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -15,19 +18,18 @@ from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.utils import is_flash_attn_2_available
 
+from framework import user_code
 from framework.config import Config
+from framework.config.schema import ModelConfig
 from framework.data.encoder import HFTokenizer
 from framework.distributed.downloads import load_in_turns
 from framework.model.building import architecture
-from framework.model.building.factory import call_factory
-from framework.model.building.init import drawn
 from framework.model.building.lora import adapter_settings, add_adapters, base_fingerprint
 from framework.model.building.mup import WidthScaling
-from framework.model.building.placement import Placement, WeightSource, taken_from
+from framework.model.building.placement import Placement, WeightSource, drawn, taken_from
 from framework.model.building.pretrained import generation_config_of, load_pretrained
 from framework.model.building.source_tensors import SourceTensors, quantization_of, unquantized
 from framework.model.building.stages import ModelStages
-from framework.model.building.unused import unused_parameters
 from framework.model.building.vocabulary import grow_vocabulary, resize, trained_rows
 from framework.model.mamba import speed_up_scans
 from framework.model.structure import (
@@ -39,6 +41,7 @@ from framework.model.structure import (
     parameter_roles,
     persistent_buffers,
     shape_of,
+    unused_parameters,
 )
 from framework.model.tokenizer import vocabulary_size
 from framework.optim.build import matching, parameter_groups
@@ -51,13 +54,14 @@ from framework.system.seeds import seed_everything
 
 log = logging.getLogger(__name__)
 
+
 # Keys of a transformers config that say nothing of what the model computes.
 INCIDENTAL_KEYS = {"_name_or_path", "architectures", "auto_map", "dtype", "transformers_version", "use_cache"}
 _FLASH = "flash_attention_2"
 
 
 class ModelBuilder:
-    """`meta_model` is the model that `build` returns, with its parameters on the meta device."""
+    """Describes a run's model, and builds it. `meta_model` is that model, with its parameters on the meta device."""
 
     def __init__(
         self,
@@ -87,7 +91,7 @@ class ModelBuilder:
         self._frozen += _named_by(config.model.freeze, "model.freeze", self.meta_model)
         _freeze(self.meta_model, self._frozen)
         self.zeroed = _named_by(config.model.zero_init, "model.zero_init", self.meta_model)
-        """`build` leaves these as they are drawn, since zeros would pass every probe."""
+        """The weights of `model.zero_init`. `build` leaves them as drawn, since zeros would pass every probe."""
         if stuck := next((name for name in self.zeroed if not self.meta_model.get_parameter(name).requires_grad), ""):
             raise UserError(f"model.zero_init matches {stuck}, which is frozen and would stay zero")
         self._scaling = self._width_scaling()
@@ -179,7 +183,7 @@ class ModelBuilder:
         return self._on_meta(architecture.read_architecture(self._config.model.model_copy(update={"overrides": {}})))
 
     def source_tensors(self) -> SourceTensors | None:
-        """Call this once the pretrained model, if there is one, has been built and so downloaded."""
+        """What a pretrained model's files hold beside its weights. `build` must have downloaded them."""
         if not (name := self._config.model.pretrained) or self._given is not None:
             return None
         is_unwrapped = type(architecture.causal_part(self._architecture)) is not type(self._architecture)
@@ -252,7 +256,7 @@ class ModelBuilder:
         return _FLASH if fits and is_flash_attn_2_available() and torch.cuda.get_device_capability() >= (8, 0) else None
 
     def build(self, placement: Placement, attention: str | None = None, will_be_overwritten: bool = False) -> nn.Module:
-        """The model with its first weights, or with stand-ins if a checkpoint will overwrite them all.
+        """The model with its first weights, or with placeholders if a checkpoint will overwrite them all.
 
         This is a collective call.
         """
@@ -271,13 +275,9 @@ class ModelBuilder:
                 model = self._on_meta(self._architecture, attention)
         except ImportError as error:
             raise UserError(f"model: {first_line(error)}") from None
-        if self.new_rows:
-            grow_vocabulary(model, self.new_rows.start, self.new_rows.stop, seed)
-            log.info(
-                "The embedding keeps its first %d rows, and is drawn anew up to %d",
-                self.new_rows.start,
-                self.new_rows.stop,
-            )
+        if rows := self.new_rows:
+            grow_vocabulary(model, rows.start, rows.stop, seed)
+            log.info("The embedding keeps its first %d rows, and is drawn anew up to %d", rows.start, rows.stop)
         if settings.lora:
             seed_everything(seed, "adapters")
             add_adapters(model, settings.lora, train_embeddings=bool(self.new_rows))
@@ -298,7 +298,7 @@ class ModelBuilder:
         return self._scaling.rescaled(source) if self._scaling else source
 
     def _pretrained(self, placement: Placement, attention: str | None, is_blank: bool) -> PreTrainedModel:
-        """It has the weights of this rank's own parts."""
+        """The pretrained model, with the weights of only those parts that this rank owns."""
         settings, world, owners = self._config.model, placement.world, placement.owners(self.meta_model)
         seed = self._config.run.seed
         unread = [
@@ -358,3 +358,56 @@ def _named_by(globs: Sequence[str], key: str, model: nn.Module) -> list[str]:
 def _freeze(model: nn.Module, names: list[str]) -> None:
     for name in names:
         model.get_parameter(name).requires_grad_(False)
+
+
+_CONFIG = re.compile(r"(?i)(config|cfg|conf|args|params|settings)$")
+
+
+def call_factory(config: ModelConfig, seed: int, contexts: Sequence[int], **offered: int) -> nn.Module:
+    """Call the factory with its own arguments, and with `seq_len` and those of `offered` if it has such parameters.
+
+    A transformers model is built for the first context, since stages can grow it. Any other is built for the longest.
+    """
+    factory = user_code.find(str(config.factory), "model.factory")
+    if isinstance(factory, nn.Module):
+        raise UserError(
+            f"model.factory: '{config.factory}' is not a function or a class. Name one that builds the module."
+        )
+    for seq_len in dict.fromkeys([contexts[0], max(contexts)]):
+        try:
+            make = user_code.bind(
+                factory, "model.factory_args", config.factory_args, offered=offered | {"seq_len": seq_len}
+            )
+            seed_everything(seed, "factory")
+            module = make()
+        except (UserError, AttributeError, TypeError) as error:
+            if advice := _builder_advice(factory, config):
+                raise UserError(f"model.factory: {first_line(error).rstrip('.')}. {advice}") from None
+            raise
+        if isinstance(module, PreTrainedModel) or make.keywords.get("seq_len") != seq_len:
+            break
+    if not isinstance(module, nn.Module):
+        raise UserError(f"model.factory: {config.factory} returned {type(module).__name__}, not a torch module")
+    return module
+
+
+def _builder_advice(factory: Any, config: ModelConfig) -> str | None:
+    """The function to write for a class that takes one config object, as nanoGPT's does. YAML cannot make one."""
+    parameters = inspect.signature(factory).parameters.values()
+    required = [each for each in parameters if each.default is each.empty and each.kind == each.POSITIONAL_OR_KEYWORD]
+    if not (inspect.isclass(factory) and len(required) == 1):
+        return None
+    name, stated = factory.__name__, getattr(required[0].annotation, "__name__", str(required[0].annotation))
+    if not (_CONFIG.search(required[0].name) or _CONFIG.search(stated)):
+        return None
+    classes = [key for key, each in vars(sys.modules[factory.__module__]).items() if inspect.isclass(each)]
+    kinds = (kind for kind in (stated, f"{name}Config", *classes) if kind in classes and _CONFIG.search(kind))
+    where = str(config.factory).rpartition(":")[0]
+    return (
+        f"{name} takes a config object, so add a function that makes one to {where}:\n\n"
+        "  def build(vocab_size, seq_len, **settings):\n"
+        f"      config = {next(kinds, 'YourConfig')}(vocab_size=vocab_size, block_size=seq_len, **settings)\n"
+        f"      return {name}(config)\n\n"
+        f"Use your config's own name for block_size. Then set model.factory={where}:build, with the other settings in "
+        "model.factory_args."
+    )

@@ -15,12 +15,11 @@ from framework.model.structure import CONTEXT_KEYS, token_tables
 from framework.system import hub
 from framework.system.errors import UserError, first_line
 from framework.system.files import entries
-from framework.system.retry import retry
 
 ADAPTER = "default"
 _FUSED = "gate_up_proj"
-_OLDER_NAMES = {_FUSED: ("w1", "w3"), "down_proj": ("w2",)}
-"""peft also takes the names that Mixtral's files have."""
+_STORED_NAMES = {_FUSED: ("w1", "w3"), "down_proj": ("w2",)}
+"""The names of the experts' weights in Mixtral's files, which peft takes as targets too."""
 _ONLY_FOR_TRAINING = re.compile(
     r".*(drop\w*|jitter\w*|_token_id|loss_coef\w*|loss_weight)|output_router_logits|initializer_range|use_cache|text_config"
 )
@@ -70,7 +69,7 @@ def add_adapters(model: PreTrainedModel, config: Lora, train_embeddings: bool, *
 
 
 def check_mergeable(model: PreTrainedModel) -> None:
-    """Zamba's layers share weights, and each has an adapter of its own. A tied head is untied for a merge."""
+    """Refuse a weight that has several adapters, as in Zamba's shared layers. A tied head is untied for a merge."""
     owners, tables = dict[nn.Parameter, str](), token_tables(model)
     for name, module in model.named_modules():
         weight = getattr(getattr(module, "base_layer", None), "weight", None)
@@ -117,23 +116,23 @@ def beyond_an_adapter(config: Config, described: Any) -> str | None:
 
 
 def _never_called(model: PreTrainedModel) -> list[str]:
-    """Mamba's layers, or their kernels, read these modules' weights directly, and would pass by an adapter."""
+    """The modules whose weights Mamba's layers or their kernels read directly, which would pass by an adapter."""
     mixers = [(name, m) for name, m in model.named_modules() if hasattr(m, "A_log") and hasattr(m, "in_proj")]
     return [f"{name}.{child}" for name, m in mixers for child, _ in m.named_children() if child != "in_proj"]
 
 
 def _routers(model: PreTrainedModel) -> list[str]:
-    """Some are linear layers that return their choice of experts too, which peft cannot wrap."""
+    """The routers that are linear layers. They return their choice of experts too, so peft cannot wrap them."""
     return [name for name, m in model.named_modules() if isinstance(m, nn.Linear) and "Router" in type(m).__name__]
 
 
 def _check_targets(model: PreTrainedModel, config: Lora) -> None:
-    """peft is content if any one target matches."""
+    """Refuse each target that has no effect. peft is content if any one matches."""
     adapted = []
     for name, module in ((name, module) for name, module in model.named_modules() if hasattr(module, "lora_A")):
         name, leaf = name.replace(".base_layer", ""), getattr(module, "parameter_name", "weight")
         adapted += [name] if leaf == "weight" else [f"{name}.{leaf}", *_projections(f"{name}.{leaf}")]
-        adapted += [f"{name}.{older}" for older in _OLDER_NAMES.get(leaf, ())]
+        adapted += [f"{name}.{stored}" for stored in _STORED_NAMES.get(leaf, ())]
     for target in () if isinstance(config.targets, str) else config.targets:
         if not any(f".{name}".endswith(f".{target}") for name in adapted):
             raise UserError(f"model.lora.targets: the model has no layer named '{target}'")
@@ -152,13 +151,11 @@ def adapter_key(name: str) -> str:
 
 
 def base_fingerprint(base: str) -> str:
-    """Stands for the frozen weights, which no checkpoint holds: a hub id, or a hash of samples of a folder's."""
-    return retry(lambda: _sampled(Path(base)), f"read {base}") if Path(base).is_dir() else base
-
-
-def _sampled(folder: Path) -> str:
+    """What identifies frozen weights that no checkpoint holds: a hub id, or a hash of samples of a folder's files."""
+    if not Path(base).is_dir():
+        return base
     digest = xxhash.xxh3_64()
-    for path in (path for path in entries(folder) if path.name.endswith(".safetensors")):
+    for path in (path for path in entries(Path(base)) if path.name.endswith(".safetensors")):
         with path.open("rb") as file:
             size = path.stat().st_size
             for sample in range(_SAMPLES):

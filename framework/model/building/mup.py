@@ -17,31 +17,32 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from framework.model.building.init import drawn
-from framework.model.building.placement import WeightSource
+from framework.model.building.placement import WeightSource, drawn
 from framework.model.building.width import at_width, width_of, width_step
 from framework.model.structure import blocks_of, fill, meta_copy, parameter_roles
 from framework.system.errors import UserError, first_line
 
 _NARROWEST, _WIDENING = 64, 4
-"""The first of the two widths is at least this, and the second is that many times the first."""
+"""The least width that is compared, and the factor between two compared widths."""
 
 
 @dataclass(frozen=True)
 class _Rule:
-    """Powers of the ratio of the widths."""
+    """The powers of the ratio of the widths by which a weight's first values and Adam's learning rate scale."""
 
     init: float
     adam: float
     grows: tuple[bool, bool] = (False, False)
     """Whether the outputs and the inputs of a matrix grow with the width."""
     axes: tuple[int, int] = (-2, -1)
-    """The dimensions that count those."""
+    """The dimensions of the outputs and of the inputs."""
     offset: float = 0.0
     """What the model adds to the weight before it multiplies by it, as Gemma's norms add 1."""
 
 
 class WidthScaling:
+    """How each weight of an architecture scales from `base_width` to the width that it has."""
+
     def __init__(
         self,
         architecture: PreTrainedConfig,
@@ -73,7 +74,7 @@ class WidthScaling:
         return math.sqrt(outputs / inputs * longer / max(shape[-2:]))
 
     def rescaled(self, source: WeightSource) -> WeightSource:
-        """A family's own initialisation may follow the width already, and that much is left out."""
+        """The source's weights, scaled for the width as far as the family's own initialisation has not done so."""
         if self.ratio == 1:
             return source
         narrow, wide = (drawn(twin, 0) for twin in self._twins)
@@ -121,8 +122,8 @@ class _Trace(NamedTuple):
 
 
 def _vocabulary_rules(narrow: PreTrainedModel, wide: PreTrainedModel) -> dict[str, _Rule]:
-    """Some families multiply the embeddings or the logits by a power of the width themselves."""
-    narrow, wide = _with_stand_ins(narrow), _with_stand_ins(wide)
+    """The rules of the embedding and the head. Some families multiply them by a power of the width themselves."""
+    narrow, wide = _with_unit_weights(narrow), _with_unit_weights(wide)
     first, second = _trace(narrow), _trace(wide)
     embedded, logits = _power(first.embedded, second.embedded), _power(first.logit, second.logit) - 0.5
     names = {parameter: name for name, parameter in narrow.named_parameters()}
@@ -139,7 +140,7 @@ def _vocabulary_rules(narrow: PreTrainedModel, wide: PreTrainedModel) -> dict[st
     raise UserError("the head is tied, and no norm's weight scales the logits, so set tie_word_embeddings to false")
 
 
-def _with_stand_ins(meta_model: PreTrainedModel) -> PreTrainedModel:
+def _with_unit_weights(meta_model: PreTrainedModel) -> PreTrainedModel:
     """A copy in which embeddings and the head have values of size 1, and every other layer keeps sizes as they are."""
 
     @cache

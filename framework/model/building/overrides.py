@@ -51,7 +51,7 @@ _SCALING_PROBE = {"rope_type": "linear", "factor": 1.5}
 
 
 def override(config: PreTrainedConfig, stated: Tree, overrides: Tree) -> PreTrainedConfig:
-    """`config` was made from the keys `stated`. It is made anew from them, so that derived sizes follow."""
+    """Make `config` anew from the keys `stated` that gave it, and the overrides, so that derived sizes follow."""
     refuse_quoted_numbers(overrides, "model.overrides")
     overrides = _placed(config, overrides, "model.overrides")
     result = type(config).from_dict(_changed(config, stated, overrides))
@@ -61,7 +61,7 @@ def override(config: PreTrainedConfig, stated: Tree, overrides: Tree) -> PreTrai
 
 
 def check_keys(kind: type[PreTrainedConfig], settings: Tree, key: str) -> None:
-    """For a whole config, which may come with keys of its authors' own. A misspelt size would train a 7B model."""
+    """Refuse a misspelt key, for which a default would train a 7B model. Other unknown keys get a warning."""
     for name, value in settings.items():
         if isinstance(value, dict) and issubclass(inner := kind.sub_configs.get(name, type(None)), PreTrainedConfig):
             check_keys(inner, value, f"{key}.{name}")
@@ -71,7 +71,7 @@ def check_keys(kind: type[PreTrainedConfig], settings: Tree, key: str) -> None:
 
 
 def refuse_quoted_numbers(settings: Tree, key: str) -> None:
-    """transformers checks the type of a key that its config declares, but not RoPE's, nor those of a model's own."""
+    """Refuse a number in quotes. transformers checks neither RoPE's keys nor those that a config does not declare."""
     for name, value in settings.items():
         if isinstance(value, dict) and not re.search("label|map", name):
             refuse_quoted_numbers(value, f"{key}.{name}")
@@ -127,7 +127,7 @@ def _merged(old: Tree, new: Tree) -> Tree:
 
 
 def _layer_lists(config: PreTrainedConfig, stated: Tree, tree: Tree, overrides: Tree) -> Tree:
-    """A list with an item for each layer follows the overrides if the config derives it. Else it is only shortened."""
+    """The lists with an item for each layer: None for one that the config derives, and any other one shortened."""
     depth, count = getattr(config, "num_hidden_layers", None), config.attribute_map.get("num_hidden_layers")
     lists: Tree = {}
     for name, value in stated.items():
@@ -152,7 +152,7 @@ def _without_rope(config: PreTrainedConfig, tree: Tree) -> Tree:
 
 
 def _changed_rope(config: PreTrainedConfig, stated: Tree, overrides: Tree) -> Tree:
-    """Some families have a set of parameters for each type of layer. Where a key lands is found by trying it."""
+    """RoPE's new parameters. Some families have a set for each type of layer, so a trial shows where a key lands."""
     rope = copy.deepcopy(config.rope_parameters)
     is_nested = any(isinstance(value, dict) for value in rope.values())
 
@@ -201,7 +201,7 @@ def _sets(rope: Tree) -> dict[str, Tree]:
 
 
 def _rescale(parameters: Tree, changes: Tree | None) -> None:
-    """Another type of scaling takes the place of the old one's numbers. The base frequency stays."""
+    """Change RoPE's scaling. Another type of it drops the old one's numbers, but keeps the base frequency."""
     changes = dict(changes or {"rope_type": "default"})
     kind = changes.pop("rope_type", None) or changes.pop("type", None) or parameters.get("rope_type")
     if kind != parameters.get("rope_type"):
@@ -254,7 +254,7 @@ def _declared(kind: type[PreTrainedConfig]) -> set[str]:
 
 @cache
 def _model_source(config_module: str) -> str:
-    """A model may read a key that its config does not declare, as Qwen2 does `head_dim`."""
+    """A family's modeling code, which may read a key that its config does not declare, as Qwen2 does `head_dim`."""
     spec = importlib.util.find_spec(config_module)
     files = Path(spec.origin).parent.glob("modeling*.py") if spec and spec.origin else ()
     return "".join(file.read_text(encoding="utf-8", errors="replace") for file in files)
@@ -268,7 +268,7 @@ def _refuse_misspelling(kind: type[PreTrainedConfig], name: str, key: str) -> No
 
 
 def try_building(kind: type[PreTrainedConfig], tree: Tree) -> PreTrainedConfig | None:
-    """A trial. None if transformers refuses it."""
+    """The config with these keys, or None if transformers refuses them."""
     try:
         with quietly():
             return kind.from_dict(copy.deepcopy(tree))
@@ -278,6 +278,7 @@ def try_building(kind: type[PreTrainedConfig], tree: Tree) -> PreTrainedConfig |
 
 @contextmanager
 def quietly() -> Iterator[None]:
+    """Silence transformers' warnings, for a trial whose faults are not the user's."""
     logger = logging.getLogger("transformers")
     level = logger.level
     logger.setLevel(logging.ERROR)

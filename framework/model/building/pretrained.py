@@ -4,18 +4,18 @@ import logging
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from framework.config.schema import ModelConfig
+from framework.model import compat
 from framework.model.building.architecture import causal_part
 from framework.model.building.source_tensors import IN_A_WRAPPER, quantization_of
 from framework.system import hub
 from framework.system.errors import UserError, first_line
-from framework.system.retry import io_failure, retried_lookups, retry_loading
+from framework.system.retry import io_failure, retry_loading
 from framework.system.seeds import seed_everything
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def load_pretrained(
     seed: int,
     may_lack: Callable[[str], bool] = lambda name: False,
 ) -> PreTrainedModel:
-    """The parameters that `unread` names stay on the meta device, and their bytes are not read."""
+    """Load `model.pretrained`. The `unread` parameters stay on the meta device, and their bytes are not read."""
     name, devices = str(settings.pretrained), dict.fromkeys(unread, "meta")
     is_unwrapped = type(causal_part(architecture)) is not type(architecture)
 
@@ -54,8 +54,7 @@ def load_pretrained(
         )
 
     try:
-        # Accelerate would add hooks that move each layer's inputs to its device.
-        with retried_lookups(name), patch("transformers.modeling_utils.accelerate_dispatch"):
+        with compat.without_dispatch():
             model, report = retry_loading(load, name)
             # A missing weight is drawn, and one that is stored under two names is tied only if the two are equal.
             needed = {*report["missing_keys"], *_untied(model)} & devices.keys()
@@ -87,7 +86,7 @@ def load_pretrained(
 
 
 def _starts_as_embedding(model: Any, name: str) -> bool:
-    """A head that an override unties begins with the values that it had."""
+    """Whether the weight is a head that an override has untied. It is then given the embedding's values."""
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
     if head is None or head.weight is not model.get_parameter_or_buffer(name):
         return False
@@ -102,7 +101,7 @@ def _untied(model: PreTrainedModel) -> list[str]:
 
 
 def generation_config_of(model: PreTrainedModel, name: str) -> GenerationConfig:
-    """transformers makes up a default one if it fails to read the file, for whatever reason."""
+    """A pretrained model's generation config. transformers makes up a default if it fails to read the file."""
     found = model.generation_config
     if getattr(found, "_from_model_config", False):
         with suppress(OSError):  # There is no such file.

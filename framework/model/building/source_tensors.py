@@ -32,7 +32,7 @@ _SCALES = "_scale_inv"
 
 
 def is_derived(name: str) -> bool:
-    """Whether it is a buffer that older files hold, and that today's models compute."""
+    """Whether the tensor is a buffer that some files hold, but that the model computes."""
     return bool(re.fullmatch(r".*(inv_freq|position_ids|causal_mask|(attn|attention)\.(masked_)?bias)", name))
 
 
@@ -62,6 +62,8 @@ def _parts(architecture: PreTrainedConfig) -> tuple[PreTrainedConfig, ...]:
 
 @dataclass(frozen=True)
 class SourceTensors:
+    """What a pretrained model's files hold beyond the weights that train, for the exports to carry on."""
+
     files: dict[str, str]
     """The file of each tensor."""
     carried: list[str]
@@ -75,24 +77,23 @@ class SourceTensors:
 
     @classmethod
     def of(cls, name: str, model: PreTrainedModel, quantization: dict[str, Any], *, is_unwrapped: bool) -> Self:
-        """`model` is built from the published config. Only the files' headers are read."""
+        """Sort the tensors that the files' headers list. `model` is built from the published config."""
         files, types, sizes = dict[str, str](), dict[str, str](), Counter[str]()
         for file in retry_loading(lambda: _weight_files(name), name):
-            with _opened(file) as opened:
+            with safe_open(file, "pt") as opened:
                 for key in opened.keys():  # noqa: SIM118 - It is not a dict.
                     files[key], types[key] = file, opened.get_slice(key).get_dtype()
                     sizes[types[key]] += torch.Size(opened.get_slice(key).get_shape()).numel()
         rules = get_model_conversion_mapping(model, IN_A_WRAPPER if is_unwrapped else None)
-        by_kind: list[Any] = [
-            [each for each in rules if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)
-        ]
+        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         places, left, wide = model.state_dict(), [], set()
         is_mostly_narrow = 2 * sizes["F32"] < sizes.total()
         for key in files:
             weight = (
                 _OF_QUANTIZATION.sub("", re.sub(r"(input|activation)_scale$", "weight", key)) if quantization else key
             )
-            own = rename_source_key(weight, by_kind[0], by_kind[1], model.base_model_prefix, places)[0]
+            own = rename_source_key(weight, renamings, converters, model.base_model_prefix, places)[0]
             if own not in places and key not in places and not is_derived(key):
                 left.append(key)
             elif is_mostly_narrow and types[key] == "F32" and weight == key:
@@ -110,7 +111,7 @@ class SourceTensors:
 
     def read(self, key: str) -> Tensor:
         """The tensor as it is stored, or in bf16 if it is quantized."""
-        with _opened(self.files[key]) as opened:
+        with safe_open(self.files[key], "pt") as opened:
             values = opened.get_tensor(key)
         if key + _SCALES not in self.files:
             return values
@@ -118,10 +119,6 @@ class SourceTensors:
             self.read(key + _SCALES).float().repeat_interleave(self.block[0], -2).repeat_interleave(self.block[1], -1)
         )
         return (values.float() * scales[..., : values.shape[-2], : values.shape[-1]]).bfloat16()
-
-
-def _opened(file: str) -> Any:
-    return retry_loading(lambda: safe_open(file, "pt"), file)
 
 
 def _weight_files(name: str) -> list[str]:

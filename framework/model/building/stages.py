@@ -27,7 +27,7 @@ _ABSENT = object()
 
 
 class ModelStages:
-    """Stage 0 is the model as it is built, and stage 1 is the first of `train.stages`."""
+    """What each stage changes in the model. Stage 0 is the model as built, and 1 the first of `train.stages`."""
 
     def __init__(self, meta_model: nn.Module, stages: Sequence[TrainStage]) -> None:
         model = without_adapters(meta_model)
@@ -91,7 +91,7 @@ def _check_own_module(model: nn.Module, stages: Sequence[TrainStage]) -> None:
 
 
 def _config_after(config: PreTrainedConfig, stage: TrainStage, key: str) -> PreTrainedConfig:
-    """The context grows last, since a scaling of RoPE takes the context that it finds for the original one."""
+    """The config in a stage. The context grows last, since RoPE's scaling takes the one it finds as the original."""
 
     def changed(config: PreTrainedConfig, overrides: Tree) -> PreTrainedConfig:
         try:

@@ -1,13 +1,12 @@
 """Growing a trained model's vocabulary."""
 
 import logging
-from typing import NamedTuple
-from unittest.mock import patch
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from framework.config import Config
+from framework.model import compat
 from framework.model.structure import token_tables
 from framework.model.tokenizer import added_tokens, is_placeholder, load_tokenizer, vocabulary_size
 from framework.system.errors import first_line
@@ -16,20 +15,14 @@ from framework.system.seeds import derive_seed
 log = logging.getLogger(__name__)
 
 COVARIANCE_SHARE = 1e-5
-"""transformers draws new rows with 1e-9 of the covariance, and they then coincide in bf16."""
+"""The share of the trained rows' covariance that new rows get. With transformers' 1e-9 they coincide in bf16."""
 _ROWS_AT_ONCE = 256
-
-
-class TrainedRows(NamedTuple):
-    known: int
-    """How many rows of the embedding stand for tokens that the model knows. The others are new, or padding."""
-    moved: int = 0
-    """How many tokens of the model's own tokenizer the run's lacks, or gives other ids."""
 
 
 def trained_rows(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, config: Config, *, given: bool
-) -> TrainedRows:
+) -> tuple[int, int]:
+    """How many rows stand for tokens that the model knows, and how many of those tokens `tokenizer` has moved."""
     rows, vocabulary = model.config.get_text_config().vocab_size, tokenizer.get_vocab()
     # Only at the end: a tokenizer that has sentinels of its own may keep them anywhere.
     added, known = {vocabulary.get(token) for token in added_tokens(config)}, vocabulary_size(tokenizer)
@@ -37,12 +30,13 @@ def trained_rows(
         known -= 1
     own = _own_tokenizer(model.name_or_path, config.model.trust_remote_code)
     if own is None:
-        return TrainedRows(min(rows, known))
+        return min(rows, known), 0
     # A model that is passed in may have been resized and trained since it was loaded.
-    return TrainedRows(min(rows, max(vocabulary_size(own), known if given else 0)), moved_tokens(own, tokenizer))
+    return min(rows, max(vocabulary_size(own), known if given else 0)), moved_tokens(own, tokenizer)
 
 
 def moved_tokens(old: PreTrainedTokenizerBase, new: PreTrainedTokenizerBase) -> int:
+    """How many tokens of the `old` tokenizer the `new` one lacks, or gives other ids."""
     vocabulary = new.get_vocab()
     return sum(vocabulary.get(token) != index for token, index in old.get_vocab().items())
 
@@ -57,8 +51,8 @@ def _own_tokenizer(name: str, trust_remote_code: bool) -> PreTrainedTokenizerBas
 
 
 def resize(model: PreTrainedModel, rows: int) -> None:
-    """The caller fills the new rows. xLSTM's own initialisation fails on them."""
-    with patch.object(model, "_init_weights"):
+    """Give the embedding and the head `rows` rows, of which the caller fills the new ones."""
+    with compat.without_initialisation(model):
         model.resize_token_embeddings(rows, mean_resizing=False)
 
 
@@ -81,7 +75,7 @@ def grow_vocabulary(model: PreTrainedModel, trained: int, rows: int, seed: int) 
 
 
 def _forget_old_shape(parameter: torch.Tensor) -> None:
-    """While a user holds an earlier output, autograd expects gradients of the old shape. A change of type resets it."""
+    """Reset the shape that autograd expects while a user holds an earlier output. A change of type does that."""
     values = parameter.data
     parameter.data = values.new_empty(0, dtype=torch.complex64)
     parameter.data = values

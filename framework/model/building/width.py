@@ -29,12 +29,13 @@ def width_of(architecture: PreTrainedConfig) -> int:
 
 
 def width_step(architecture: PreTrainedConfig) -> int:
-    """The widths at which the numbers of heads are whole are the multiples of this."""
+    """The smallest width at which the numbers of heads are whole. The others are its multiples."""
     width = width_of(architecture)
     return width // math.gcd(width, *_values(architecture.get_text_config(), _HEADS))
 
 
 def at_width(architecture: PreTrainedConfig, width: int) -> PreTrainedConfig:
+    """The architecture at another width: more heads of the same size, and an MLP in proportion."""
     if width % (step := width_step(architecture)):
         raise UserError(f"the heads keep their size, so the width must be a multiple of {step}, and {width} is not")
     sizes = _scaled(architecture.get_text_config(), width / width_of(architecture), width // step)
@@ -48,7 +49,7 @@ def _values(config: PreTrainedConfig, pattern: str) -> Iterator[int]:
 
 
 def _scaled(config: PreTrainedConfig, ratio: float, heads: int) -> dict[str, Any]:
-    """`heads` divides every number of query heads in the result."""
+    """The config's sizes, times `ratio`. `heads` divides every number of query heads in the result."""
     heads = math.gcd(*(round(count * ratio) for count in _values(config, r"\w*attention_heads\w*|n_heads?"))) or heads
 
     def scale(name: str, value: Any) -> Any:

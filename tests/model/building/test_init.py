@@ -41,16 +41,19 @@ def test_under_zero3_the_ranks_share_the_drawing_and_no_more_than_a_block_is_eve
     config = tiny("run", ZERO3, "model.config.num_hidden_layers=12", "train.duration=1")
 
     def work():
-        from framework.model.building import init
+        from framework.model.building import placement
 
-        draw, seen, whole = init._draw, [], []
+        draw, seen, whole = placement._draw, [], []
 
         def watched(*arguments):
             whole.append(sum(p.numel() for p in seen if not p.is_meta))
             return draw(*arguments)
 
-        materialize = init.meta_copy
-        init._draw, init.meta_copy = watched, lambda model: (seen.extend(model.parameters()), materialize(model))[1]
+        materialize = placement.meta_copy
+        placement._draw, placement.meta_copy = (
+            watched,
+            lambda model: (seen.extend(model.parameters()), materialize(model))[1],
+        )
         Trainer(config).train()
         return whole
 
