@@ -58,7 +58,7 @@ def test_updates_too_small_for_bf16_add_up_in_the_masters(tiny):
     assert (weights(config)["model.norm.weight"] != 1).all()
 
 
-@pytest.mark.parametrize("engine", ["null", "zero1", "zero2", "zero3"])
+@pytest.mark.parametrize("engine", ["null", pytest.param("zero1", marks=pytest.mark.matrix), "zero2", "zero3"])
 def test_a_model_that_is_passed_in_fp32_ends_in_fp32_as_the_checkpoint_has_it(tiny, engine):
     config = tiny("run", *GIVEN, f"train.deepspeed={engine}")
 

@@ -17,7 +17,11 @@ def whole_batch(tiny):
     return lambda *overrides, name="run": tiny(name, "tokenizer.train=null", *WHOLE_BATCH, *overrides)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+def in_matrix(engine):
+    return pytest.param(engine, marks=pytest.mark.matrix)
+
+
+@pytest.mark.parametrize("engine", [in_matrix(name) if name == "zero1_offload" else name for name in ENGINES])
 def test_every_engine_matches_a_plain_loop_with_uneven_masks(whole_batch, engine):
     ranks, overrides = ENGINES[engine]
     reference = llama()
@@ -29,7 +33,9 @@ def test_every_engine_matches_a_plain_loop_with_uneven_masks(whole_batch, engine
     torch.testing.assert_close(weights(config), dict(reference.named_parameters()), atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("engine", ["ddp, accumulating", "zero1", "zero2", "zero3", "zero2_offload", "fsdp", "tensor"])
+@pytest.mark.parametrize(
+    "engine", ["ddp, accumulating", "zero1", "zero2", "zero3", in_matrix("zero2_offload"), "fsdp", in_matrix("tensor")]
+)
 def test_bf16_stays_close_to_fp32(whole_batch, engine):
     ranks, overrides = ENGINES[engine]
     rows = train(whole_batch("train.precision=bf16", *overrides), ranks, model=llama(), train_data=uneven_rows())
@@ -48,7 +54,7 @@ def test_bf16_gradients_accumulate_in_fp32(whole_batch, engine):
     assert norms[1] == pytest.approx(norms[0], rel=1e-5)
 
 
-@pytest.mark.parametrize("engine", ["one process", "zero1", "zero2", "zero3", "fsdp"])
+@pytest.mark.parametrize("engine", ["one process", in_matrix("zero1"), "zero2", "zero3", "fsdp"])
 def test_fp16_scales_its_loss_and_skips_the_steps_that_overflow(whole_batch, engine):
     ranks, overrides = ENGINES[engine]
     config = whole_batch("train.precision=fp16", "train.duration=12", "schedule.name=constant", *overrides)
@@ -71,7 +77,7 @@ def test_fp16_scales_its_loss_and_skips_the_steps_that_overflow(whole_batch, eng
     assert rows[-1]["train/loss"] < first["train/loss"] - 0.1
 
 
-@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3, nothing kept", "fsdp", "tensor"])
+@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3, nothing kept", "fsdp", in_matrix("tensor")])
 def test_a_rank_without_targets_leaves_the_mean_right(whole_batch, engine):
     ranks, overrides = ENGINES[engine]
     items = uneven_rows((0, 0, 0, 9))

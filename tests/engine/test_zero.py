@@ -18,7 +18,9 @@ from framework.distributed.world import World
 from framework.engine.hardware import host_threads_for_offload
 
 
-@pytest.mark.parametrize("name", ["mixtral", "mamba", "gemma2", "opt"])
+@pytest.mark.parametrize(
+    "name", ["mixtral", "mamba", *(pytest.param(name, marks=pytest.mark.matrix) for name in ("gemma2", "opt"))]
+)
 def test_zero3_matches_one_process_on_other_families(tiny, name):
     """With one short row each, the ranks route to different experts."""
     overrides = [family(name), "train.micro_batch_size=1", "data.seq_len=4", "train.duration=3", "eval.max_tokens=12"]

@@ -6,11 +6,12 @@ import pytest
 import torch
 from bases import load_strictly, logits_of, pretrained, save_base, small_tokenizer
 from runs import ZERO3, assert_close, assert_same_run, train
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import AutoConfig, AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
 from framework import UserError
 from framework.model.building.builder import ModelBuilder
 from framework.model.building.placement import Placement
+from framework.model.building.vocabulary import resize
 from framework.model.tokenizer import build_tokenizer
 
 FIM = "data.fim={rate: 0.9}"
@@ -103,3 +104,12 @@ def test_a_trial_of_a_model_before_it_is_passed_changes_nothing(tiny):
     for config, model in zip(configs, (untouched, tried), strict=True):
         train(config, model=model)
     assert_same_run(*configs)
+
+
+def test_a_family_whose_initialisation_fails_on_new_embeddings_is_resized():
+    sizes = {"vocab_size": 20, "hidden_size": 64, "num_heads": 2, "num_hidden_layers": 1}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("xlstm", **sizes))
+    expected = [matrix.clone() for matrix in matrices(model)]
+    resize(model, 24)
+    assert [len(matrix) for matrix in matrices(model)] == [24, 24]
+    torch.testing.assert_close([matrix[:20] for matrix in matrices(model)], expected, rtol=0, atol=0)
