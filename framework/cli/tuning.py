@@ -70,10 +70,8 @@ def ladder(
     """Train over widths and token budgets, and fit a scaling law."""
     from framework.config.values import Count, Positive
 
-    sizes, budgets = (
-        _numbers("--widths", widths, Count),
-        _numbers("--tokens-per-parameter", tokens_per_parameter, Positive),
-    )
+    sizes = _numbers("--widths", widths, Count)
+    budgets = _numbers("--tokens-per-parameter", tokens_per_parameter, Positive)
     computes = [] if flops is None else _numbers("--flops", flops, Positive)
 
     def work(base: "BaseConfig", launch: "Launcher") -> "Ladder":
@@ -110,9 +108,8 @@ def _tune(
 
         source, overrides = split(arguments)
         local = Local(nproc or 1)
-        outcome = work(
-            BaseConfig(source, tuple(overrides)), local if submit is None else Submitting(_submitter(submit))
-        )
+        launcher = local if submit is None else Submitting(_submitter(submit))
+        outcome = work(BaseConfig(source, tuple(overrides)), launcher)
         (comparison := outcome.comparison()).write()
     if as_json:
         print(json.dumps(outcome.to_json()))

@@ -1,4 +1,4 @@
-"""A run's metrics, events and config, read from its folder. Nothing is written, so the run may still be training."""
+"""A run's metrics, events, config and loss spikes. Nothing is written in its folder, so it may still be training."""
 
 import json
 import math
@@ -8,10 +8,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import yaml
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from framework.cluster.status import RunStatus, status_of
@@ -25,6 +26,10 @@ _NOT_PLOTTED = re.compile(
     r"step|checkpoint/.*|perf/(?!tokens_per_second$).*|train/(tokens|words|skipped_steps|epoch_loss)"
     r"|(train|eval)/(.*/)?(epoch|(epoch_)?perplexity)|eval/.+/bits_per_byte|tasks/.*_stderr.*"
 )
+_WINDOW = 7
+"""A row is compared with the median of this many rows before it."""
+_SIGMAS, _MOST = 5, 5
+"""A spike rises by this many standard deviations of the noise, and this many spikes of each kind are listed."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,7 @@ class History:
         for event in folder.events:
             events[event["event"]].append(event)
         text, tree = folder.config.read_text(encoding="utf-8"), read_mapping(folder.config)
-        if (stored := without_secrets(tree)) != tree:  # Release 1 stored secrets in config.yaml.
+        if (stored := without_secrets(tree)) != tree:  # A report is made to be passed on.
             text = yaml.safe_dump(json.loads(json.dumps(stored)), sort_keys=False, allow_unicode=True)
         config = _flat(stored)
         status_json = folder.read_status()
@@ -89,3 +94,43 @@ def _flat(node: Any, prefix: str = "") -> dict[str, Any]:
     if not (isinstance(node, dict) and node):
         return {prefix[:-1]: node}
     return {key: value for name, item in node.items() for key, value in _flat(item, f"{prefix}{name}.").items()}
+
+
+class Spike(NamedTuple):
+    step: int
+    loss: float
+    usual: float | None
+    """The loss of the rows before it. It is None for a step that was rolled back or was not finite."""
+
+
+def spikes_of(run: History) -> list[Spike]:
+    """The worst few spikes of the loss, in the order of their steps."""
+    undone = [Spike(event["spike"], event.get("loss", math.nan), None) for event in run.events["rollback"]]
+    diverged = [
+        Spike(event["step"], math.nan, None)
+        for event in run.events["skip"]
+        if event["reason"].startswith("the loss is")
+    ]
+    return sorted({spike.step: spike for spike in [*diverged[:1], *undone[-_MOST:], *_jumps(run)]}.values())
+
+
+def _jumps(run: History) -> list[Spike]:
+    """The spikes in the logged loss. A row that covers several steps stands for the worst of them."""
+    if not (rows := run.series.get("train/loss")):
+        return []
+    steps, losses = rows.steps.copy(), rows.values.copy()
+    if worst := run.series.get("train/max_loss"):
+        at = np.searchsorted(rows.steps, worst.steps)
+        steps[at], losses[at] = run.series["train/max_loss_step"].values, worst.values
+    steps, losses = steps[np.isfinite(losses)], losses[np.isfinite(losses)]
+    if len(losses) < 4:
+        return []
+    # The first rows have fewer before them, and are compared with the row before.
+    usual = np.concatenate([losses[:1], losses[:-1]])
+    if len(losses) > _WINDOW:
+        usual[_WINDOW:] = np.median(sliding_window_view(losses[:-1], _WINDOW), axis=1)
+    changes = np.diff(losses)
+    noise = 1.48 * np.median(abs(changes - np.median(changes))) / math.sqrt(2)
+    rises = np.minimum(losses - usual, np.append(0, changes))  # The rows of a slow recovery are no spikes of their own.
+    found = [at for at in np.argsort(-rises)[:_MOST] if rises[at] > _SIGMAS * noise]
+    return [Spike(int(steps[at]), float(losses[at]), float(usual[at])) for at in found]

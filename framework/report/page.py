@@ -1,9 +1,10 @@
-"""Renders the report's HTML page, and writes it."""
+"""The HTML page of `pretrain report`, and that of a sweep or a ladder."""
 
 import json
 import os
 import shlex
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,13 +12,10 @@ from typing import Any, TypeVar
 import jinja2
 import numpy as np
 
-from framework.report import heat_map
-from framework.report.charts import color_of
-from framework.report.figures import sections_of
-from framework.report.history import History
-from framework.report.spikes import spikes_of
+from framework.report.charts import COLORS, NOT_FINITE, RATIOS, SHADES, Figure, color_of, heat_maps, sections_of
+from framework.report.history import History, spikes_of
 from framework.system.errors import UserError
-from framework.system.files import write_text
+from framework.system.files import exists, write_text
 from framework.system.formatting import count, duration, size
 from framework.system.jsonl import Row
 from framework.system.logs import counted
@@ -33,17 +31,17 @@ _SAMPLES_IN_VIEW, _SAMPLES, _EVENTS = 4, 40, 100
 
 
 def write_report(paths: Sequence[Location], out: Path | None) -> Path:
-    """The report on a mirror goes to the working directory."""
+    """Write the report on some runs, and return its path. That on a mirror goes to the working directory."""
     distinct = {Path("/", path.url) if isinstance(path, RemotePath) else path.resolve(): path for path in paths}
     named = list(zip(distinct.values(), _names(list(distinct)), strict=True))
     for path in paths:
         RunFolder.check(path)
     out = out or (paths[0] if isinstance(paths[0], Path) else Path()) / "report.html"
-    write_page(out, lambda: render([History.read(*each) for each in named]), "Name another file with --out.")
+    _write_page(out, lambda: _render([History.read(*each) for each in named]), "Name another file with --out.")
     return out
 
 
-def write_page(out: Path, make: Callable[[], str], advice: str = "Move it away.") -> None:
+def _write_page(out: Path, make: Callable[[], str], advice: str = "Move it away.") -> None:
     try:
         if out.exists() and not _is_a_report(out):
             raise UserError(f"{out} exists and is not a report, so it is left as it is. {advice}")
@@ -54,17 +52,17 @@ def write_page(out: Path, make: Callable[[], str], advice: str = "Move it away."
         raise io_failure(error) or UserError(f"Cannot write {out}: {error}. {advice}") from None
 
 
-def render(runs: Sequence[History], template: str = "page.html", **context: Any) -> str:
+def _render(runs: Sequence[History], comparison: "ComparisonReport | None" = None) -> str:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    page = environment.get_template(template).render(
-        **context,
+    page = environment.get_template("page.html").render(
+        comparison=comparison,
         signature=_SIGNATURE,
         written=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
         runs=[_view(run, color_of(index)) for index, run in enumerate(runs)],
         sections=sections_of(runs),
-        shades=list(zip(heat_map.SHADES, heat_map.RATIOS, strict=True)),
-        not_finite=heat_map.NOT_FINITE,
+        shades=list(zip(SHADES, RATIOS, strict=True)),
+        not_finite=NOT_FINITE,
         differences=_differences(runs),
     )
     return page.encode(errors="backslashreplace").decode()  # JSON may hold half of a surrogate pair.
@@ -98,7 +96,7 @@ def _view(run: History, color: str) -> dict[str, Any]:
         "spikes": [
             (spike, f"pretrain replay {shlex.quote(str(run.path))} --step {spike.step}") for spike in spikes_of(run)
         ],
-        "heat_maps": heat_map.heat_maps(run),
+        "heat_maps": heat_maps(run),
         "samples": [(_spread(rows, _SAMPLES_IN_VIEW), _spread(rows, _SAMPLES), len(rows)) for rows in prompts.values()],
         "events": [(row["step"], row["event"], _details(row)) for row in notable[-_EVENTS:]],
         "event_count": len(events),
@@ -125,7 +123,7 @@ def _figures(run: History) -> dict[str, str]:
 
 
 def _event_order(event: Row) -> tuple[int, bool, bool]:
-    """At one step a job saves, then stops, and the next resumes."""
+    """A key to sort events by. At one step a job saves, then stops, and the next job resumes."""
     return event["step"], event["event"] in ("resume", "rollback"), event["event"] == "stop"
 
 
@@ -159,3 +157,29 @@ def _as_text(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_as_text, value))}]"
     return value if isinstance(value, str) else json.dumps(value)
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    left: set[int] = field(default_factory=set)
+    """The columns that hold words."""
+
+
+@dataclass(frozen=True)
+class ComparisonReport:
+    """The report of a sweep or a ladder: its tables and plots, above the report of its first runs."""
+
+    path: Path
+    tables: list[Table]
+    warnings: list[str]
+    figures: list[Figure]
+    runs: list[RunFolder]
+    """The first of these are overlaid, as many as there are colors."""
+
+    def write(self) -> None:
+        begun = [run for run in self.runs if exists(run.config)][: len(COLORS)]
+        histories = [History.read(run.path, run.path.name) for run in begun]
+        _write_page(self.path, lambda: _render(histories, self))

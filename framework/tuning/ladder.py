@@ -1,32 +1,38 @@
-"""`pretrain ladder`: training runs over widths and budgets, and the scaling law that they give."""
+"""`pretrain ladder`: for each width a trunk with a cooldown for each budget, and the scaling law that they give."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from operator import attrgetter, methodcaller
+from functools import cached_property, partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from framework.report.charts import color_of
-from framework.report.comparison import ComparisonReport, Curve, Table, plot
-from framework.report.figures import Figure
+from framework.checkpoint.manifest import checkpoints_in, name_of, step_of
+from framework.config import Config, load_config
+from framework.config.values import Span
+from framework.model.building.builder import ModelBuilder
+from framework.model.building.width import width_step
+from framework.model.tokenizer import build_tokenizer
+from framework.optim.lr_schedule import LRSchedule
+from framework.progress import StepRates, Timeline
+from framework.report.charts import Curve, Figure, color_of, plot
+from framework.report.page import ComparisonReport, Table
+from framework.system import limits
+from framework.system.errors import UserError
 from framework.system.formatting import count
+from framework.system.logs import counted
 from framework.system.run_folder import RunFolder
 from framework.tuning.launchers import Launcher
-from framework.tuning.rungs import LadderPlan, Rung
-from framework.tuning.scaling_law import (
-    CONFIDENCE,
-    EXPONENTS,
-    FLOPS_PER_PARAMETER_AND_TOKEN,
-    Fit,
-    IntervalEstimate,
-    Law,
-    fit_law,
-)
-from framework.tuning.trials import BaseConfig, TrialResult, choose_metric, troubles
+from framework.tuning.scaling_law import CONFIDENCE, EXPONENTS, Fit, IntervalEstimate, Law, fit_law, training_flops
+from framework.tuning.trials import BaseConfig, Trial, TrialResult, as_override, choose_metric, troubles
 
+log = logging.getLogger(__name__)
+
+
+_WITHOUT_CYCLES = ("schedule.first_period=null", "schedule.period_multiplier=null")
 _LEAST_WIDTHS, _LEAST_RUNS = 3, 7
 """A law has five constants. One more run gives the noise, and one is held out."""
 _COMPUTE_MULTIPLES = (1, 10, 100)
@@ -43,6 +49,146 @@ def run_ladder(
     return Ladder.of(plan, flops)
 
 
+@dataclass(frozen=True)
+class Rung:
+    """One width at one budget. Its run has the schedule `wsd`, and so equals a separate run with that schedule."""
+
+    width: int
+    parameters: int
+    tokens_per_parameter: float
+    steps: int
+    last_constant_step: int
+    base: BaseConfig
+    """The ladder's config, with this width and its warmup."""
+    trunk: Trial
+
+    def branch_step(self) -> int | None:
+        """The step at which it leaves the trunk, or None while the trunk has not come that far.
+
+        A budget that was added after the trunk had passed it takes an earlier checkpoint, or starts at step 0.
+        """
+        saved = [0, *(step_of(path) for path in checkpoints_in(self.trunk.folder.checkpoints))]
+        kept = {0, *self.trunk.config.checkpoint.keep_steps}.intersection(saved)
+        last = self.last_constant_step
+        return max(step for step in kept if step <= last) if saved[-1] >= last else None
+
+    def trial(self) -> Trial:
+        config = self.base.load()
+        overrides = ["schedule.name=wsd", *_ending_at(self.steps, config)]
+        if step := self.branch_step():
+            if kept := config.checkpoint.keep_steps:  # The earlier ones are the trunk's.
+                overrides.append(as_override("checkpoint.keep_steps", [at for at in kept if step < at <= self.steps]))
+            overrides.append(as_override("run.init_from", str(self.trunk.folder.checkpoints / name_of(step))))
+        return self.base.trial(f"width-{self.width}_tokens-per-parameter-{self.tokens_per_parameter:g}", overrides)
+
+
+@dataclass(frozen=True)
+class LadderPlan:
+    config: Config
+    rungs: list[Rung]
+    """By width, and then by budget."""
+    width_step: int
+
+    @classmethod
+    def of(cls, base: BaseConfig, widths: Sequence[int], budgets: Sequence[float]) -> Self:
+        widths, budgets, config = sorted(set(widths)), sorted(set(budgets)), base.load()
+        if len(widths) * len(budgets) > limits.TRIALS:
+            raise UserError(f"The ladder is past the limit of {limits.TRIALS:,} runs")
+        _check(config)
+        if config.schedule.name != "wsd":
+            log.info("A ladder uses the schedule wsd, in place of %s", config.schedule.name)
+        configs = [base.load(f"model.width={width}") for width in widths]
+        tokenizer = build_tokenizer(config)
+        models = [ModelBuilder(each, tokenizer).meta_model for each in configs]
+        rungs = [
+            rung
+            for width, model in zip(widths, models, strict=True)
+            for rung in _rungs_of(base, config, width, model.num_parameters(), budgets)
+        ]
+        return cls(config, rungs, width_step(models[0].config))
+
+    @property
+    def trunks(self) -> list[Trial]:
+        """One trunk for each width, unless all of that width's runs decay from their first step."""
+        return list({rung.width: rung.trunk for rung in self.rungs if rung.last_constant_step}.values())
+
+    def refuse_changes(self) -> None:
+        """Refuse settings that differ within the steps that a run has trained. A longer trunk may add later ones."""
+        for trial in (*self.trunks, *(rung.trial() for rung in self.rungs)):
+            if stored := trial.stored_config():
+                steps = int(stored.train.duration.amount) if trial in self.trunks else None
+                trial.refuse_changes("run.init_from", as_compared=partial(_cut, steps))
+
+
+def _check(config: Config) -> None:
+    if not config.model.config:
+        raise UserError("A ladder resizes a fresh transformers model, so it needs model.config")
+    if config.run.init_from:
+        raise UserError("A ladder's trunks start from fresh weights: set run.init_from to null")
+    if config.train.stages:
+        raise UserError("A ladder's runs keep one batch and one context: set train.stages to []")
+    if any(stage.start.unit == "%" for stage in config.data.stages):
+        raise UserError("A ladder's runs share a trunk, so data.stages cannot start in %. Give the starts in tokens.")
+
+
+def _timeline_of(config: Config) -> Timeline:
+    return Timeline((StepRates(config.train.global_batch_size * config.data.seq_len, None, None),))
+
+
+def _ending_at(steps: int, config: Config) -> list[str]:
+    """The overrides for a run of this length. They leave out what the config asks of later steps."""
+
+    def step_of_span(span: Span) -> int:
+        return _timeline_of(config).steps(span, "") if span.unit in ("steps", "tokens") else 0
+
+    saving, tree = config.checkpoint, config.model_dump(mode="json")
+    milestones = () if saving.milestones == "babylm" else saving.milestones or ()
+    last_steps = {
+        "data.stages": [step_of_span(stage.start) + 1 for stage in config.data.stages],
+        "train.skip_steps": [first for first, _ in config.train.skip_steps],
+        "checkpoint.milestones": list(map(step_of_span, milestones)),
+        "checkpoint.keep_steps": saving.keep_steps,
+        "log.profile": config.log.profile,
+    }
+    overrides = [f"train.duration={steps}"]
+    for key, lasts in last_steps.items():
+        if max(lasts, default=0) > steps:
+            items = zip(tree[key.partition(".")[0]][key.partition(".")[2]], lasts, strict=True)
+            overrides.append(as_override(key, [item for item, last in items if last <= steps]))
+    return overrides
+
+
+def _cut(steps: int | None, config: Config) -> Config:
+    """The config without what it asks of the steps after these, or else after its own last."""
+    return load_config(config.model_dump(mode="json"), _ending_at(steps or int(config.train.duration.amount), config))
+
+
+def _rungs_of(base: BaseConfig, config: Config, width: int, parameters: int, budgets: Sequence[float]) -> list[Rung]:
+    timeline = _timeline_of(config)
+    lengths = [timeline.steps(Span(budget * parameters, "tokens"), "--tokens-per-parameter") for budget in budgets]
+    name = f"width-{width}_trunk"
+    stored = base.trial(name, ()).stored_config()
+    # The runs share their warmup. One in % is of the shortest budget that the trunk began with.
+    warmups = [timeline.steps(config.schedule.warmup, "schedule.warmup", length) for length in lengths]
+    warmup = next((each for each in warmups if stored and each == stored.schedule.warmup.amount), warmups[0])
+    if warmup >= lengths[0]:
+        raise UserError(
+            f"At width {width}, {budgets[0]:g} tokens per parameter are {counted(lengths[0], 'step')}, which leaves "
+            f"none after the {warmup:,} of schedule.warmup. Shorten that, or raise --tokens-per-parameter."
+        )
+    shared = (f"model.width={width}", f"schedule.warmup={warmup}", *_WITHOUT_CYCLES)
+    base = BaseConfig(base.source, (*base.overrides, *shared))
+    schedule = base.load("schedule.name=wsd").schedule
+    holds = [LRSchedule.of(schedule, 1, timeline, steps, (0, 0)).hold for steps in lengths]
+    length = int(max(1, *holds, stored.train.duration.amount if stored else 0))
+    saved = [0, *map(step_of, checkpoints_in(base.trial(name, ()).folder.checkpoints))]
+    wanted = {*holds, *config.checkpoint.keep_steps, *(stored or config).checkpoint.keep_steps} - {0}
+    kept = sorted(step for step in wanted if saved[-1] < step <= length or step in saved)
+    constant = ["schedule.name=constant", "schedule.decay=null", *_ending_at(length, config)]
+    trunk = base.trial(name, [*constant, as_override("checkpoint.keep_steps", kept)])
+    return [Rung(width, parameters, *each, base, trunk) for each in zip(budgets, lengths, holds, strict=True)]
+
+
 class Point(NamedTuple):
     """A run that has finished."""
 
@@ -53,7 +199,7 @@ class Point(NamedTuple):
 
     @property
     def flops(self) -> int:
-        return FLOPS_PER_PARAMETER_AND_TOKEN * self.rung.parameters * self.tokens
+        return training_flops(self.rung.parameters, self.tokens)
 
 
 class BestSize(NamedTuple):
@@ -62,6 +208,13 @@ class BestSize(NamedTuple):
     parameters: IntervalEstimate
     tokens: IntervalEstimate
     loss: IntervalEstimate
+
+    def row(self) -> list[str]:
+        size, loss = _shown(self.parameters, count), _shown(self.loss, "{:.3f}".format)
+        return [f"{self.flops:.2g}", str(self.width), *size, count(self.tokens.value), *loss]
+
+    def to_json(self) -> dict[str, Any]:
+        return self._asdict() | {key: getattr(self, key)._asdict() for key in ("parameters", "tokens", "loss")}
 
 
 @dataclass(frozen=True)
@@ -89,7 +242,7 @@ class Ladder:
 
     @cached_property
     def points(self) -> list[Point]:
-        """The largest is last."""
+        """The finished runs, in the order of their compute."""
         losses = ((rung, run, run.loss(self.metric)) for rung, run in zip(self.plan.rungs, self.runs, strict=True))
         found = [Point(rung, run, run.metrics["train/tokens"], loss) for rung, run, loss in losses if loss]
         return sorted(found, key=attrgetter("flops"))
@@ -110,9 +263,9 @@ class Ladder:
 
     def best_sizes(self, fit: Fit) -> Iterator[BestSize]:
         for flops in self.flops or [float(times * self.points[-1].flops) for times in _COMPUTE_MULTIPLES]:
-            size, tokens, loss = (
-                fit.estimate(methodcaller(f"best_{n}", flops)) for n in ("parameters", "tokens", "loss")
-            )
+            size = fit.estimate(partial(Law.best_parameters, flops=flops))
+            tokens = fit.estimate(partial(Law.best_tokens, flops=flops))
+            loss = fit.estimate(partial(Law.best_loss, flops=flops))
             yield BestSize(flops, self._width_for(size.value), size, tokens, loss)
 
     def _width_for(self, parameters: float) -> int:
@@ -142,10 +295,8 @@ class Ladder:
         if any(result.is_active for result in self.results):
             found.append("Some runs are not over. Run the command again when they are, to start those that follow.")
         if not self.fit:
-            return [
-                *found,
-                f"A fit needs {_LEAST_RUNS} finished runs, of {_LEAST_WIDTHS} widths and 2 budgets or more.",
-            ]
+            found.append(f"A fit needs {_LEAST_RUNS} finished runs, of {_LEAST_WIDTHS} widths and 2 budgets or more.")
+            return found
         for name in ("alpha", "beta"):
             if np.isclose(getattr(self.fit.law, name), EXPONENTS, atol=0.005).any():
                 found.append(f"{name} is at its bound, so the runs do not follow the law. Do not trust the best sizes.")
@@ -160,7 +311,7 @@ class Ladder:
             "metric": self.metric,
             "fit": fit and {name: fit.estimate(attrgetter(name))._asdict() for name in Law._fields},
             "held_out": fit and self.held_out(),
-            "best_sizes": [_as_json(best) for best in self.best_sizes(fit)] if fit else [],
+            "best_sizes": [best.to_json() for best in self.best_sizes(fit)] if fit else [],
             "compute_share": self.compute_share,
             "warnings": self.warnings,
             "report": str(self.report),
@@ -175,22 +326,12 @@ class Ladder:
         held, interval = self.held_out(), f"{CONFIDENCE:.0%} interval"
         constants = [[name, *_shown(fit.estimate(attrgetter(name)), "{:.4g}".format)] for name in Law._fields]
         prediction = [[f"{held['loss']:.4f}", f"{held['predicted']:.4f}", f"{held['error']:+.2%}"]]
-        sizes = [
-            [
-                *(f"{best.flops:.2g}", str(best.width), *_shown(best.parameters, count)),
-                *(count(best.tokens.value), *_shown(best.loss, "{:.3f}".format)),
-            ]
-            for best in self.best_sizes(fit)
-        ]
+        header = ["FLOPs", "width", "parameters", interval, "tokens", "loss", interval]
         return [
             runs,
             Table("loss = E + A / parameters^alpha + B / tokens^beta", ["", "fit", interval], constants, left={0}),
             Table("The largest run, predicted from the others", [self.metric, "predicted", "error"], prediction),
-            Table(
-                "The best size for a compute",
-                ["FLOPs", "width", "parameters", interval, "tokens", "loss", interval],
-                sizes,
-            ),
+            Table("The best size for a compute", header, [best.row() for best in self.best_sizes(fit)]),
         ]
 
     def _row(self, rung: Rung, run: TrialResult) -> list[str]:
@@ -225,9 +366,3 @@ def _columns(points: Sequence[Point]) -> Any:
 
 def _shown(estimate: IntervalEstimate, form: Callable[[float], str]) -> list[str]:
     return [form(estimate.value), f"{form(estimate.low)} to {form(estimate.high)}"]
-
-
-def _as_json(best: BestSize) -> dict[str, Any]:
-    return {
-        key: value._asdict() if isinstance(value, IntervalEstimate) else value for key, value in best._asdict().items()
-    }

@@ -29,7 +29,7 @@ class Launcher(Protocol):
 
 @dataclass
 class Local:
-    """Each trial gets new processes, so that neither a crash nor a compiler's cache carries over to the next."""
+    """Trains each trial here, in new processes, so that neither a crash nor a compiler's cache carries over."""
 
     ranks: int
     crashed: list[str] = field(default_factory=list)
@@ -53,7 +53,7 @@ class Local:
                 waiting.remove(result.trial)
 
     def _train(self, trial: Trial, left: int) -> bool:
-        """It returns False if another process took the trial first."""
+        """Train a trial, and return False if another process took it first."""
         log.info("Training %s, with %s after it", trial.name, counted(left - 1, "run"))
         signals: set[int] = set()
         command = [sys.executable, "-m", "framework", "run", *trial.arguments]
@@ -68,21 +68,21 @@ class Local:
 
 
 def _make_mirrors_folder(trials: Sequence[Trial]) -> None:
-    """The trials' mirrors lie in the config's, whose own parent must exist."""
+    """Make the config's mirror, which holds those of the trials, if it is a folder whose parent exists."""
     for mirror in filter(None, (trial.config.checkpoint.mirror for trial in trials[:1])):
         if (path := remote_path(mirror, "checkpoint.mirror").local) and path.parent.parent.is_dir():
             path.parent.mkdir(exist_ok=True)
 
 
 def _is_ours(result: TrialResult) -> bool:
-    """Whether it is left to train, and no scheduler has it."""
+    """Whether the trial is left to train, and no scheduler has it."""
     return not (result.is_over or (result.is_active and result.job))
 
 
 @dataclass(frozen=True)
 class Submitting:
     submit: Callable[[Sequence[str]], None]
-    """It takes the arguments of `pretrain submit`."""
+    """Queues one job, given the arguments of `pretrain submit`."""
 
     def __call__(self, trials: Sequence[Trial], create: Callable[[], None] = lambda: None) -> None:
         create()

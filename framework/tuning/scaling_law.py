@@ -14,11 +14,15 @@ Vector = NDArray[np.float64]
 CONFIDENCE = 0.95
 EXPONENTS = (0.01, 2.0)
 """The bounds of alpha and beta."""
-FLOPS_PER_PARAMETER_AND_TOKEN = 6
+_FLOPS_PER_PARAMETER_AND_TOKEN = 6
 _FIRST_EXPONENTS = (0.1, 0.35, 1.0)
 _OUTLIER = 0.02
 """The Huber loss gives less weight to a run that is further from the law than this share of its loss."""
 _RESAMPLES = 200
+
+
+def training_flops(parameters: int, tokens: int) -> int:
+    return _FLOPS_PER_PARAMETER_AND_TOKEN * parameters * tokens
 
 
 class Law(NamedTuple):
@@ -35,12 +39,12 @@ class Law(NamedTuple):
 
     def best_parameters(self, flops: float) -> float:
         """The size with the least loss for this compute. It is sought from one parameter to one token."""
-        work = np.log(flops / FLOPS_PER_PARAMETER_AND_TOKEN)
+        work = np.log(flops / _FLOPS_PER_PARAMETER_AND_TOKEN)
         balance = np.log(self.alpha * self.A) - np.log(self.beta * self.B)
         return float(np.exp(np.clip((balance + self.beta * work) / (self.alpha + self.beta), 0, work)))
 
     def best_tokens(self, flops: float) -> float:
-        return flops / FLOPS_PER_PARAMETER_AND_TOKEN / self.best_parameters(flops)
+        return flops / _FLOPS_PER_PARAMETER_AND_TOKEN / self.best_parameters(flops)
 
     def best_loss(self, flops: float) -> float:
         return self.loss(self.best_parameters(flops), self.best_tokens(flops))
@@ -60,7 +64,7 @@ class Fit:
 
     @classmethod
     def of(cls, parameters: Vector, tokens: Vector, losses: Vector) -> Self:
-        """There must be more runs than a law has constants."""
+        """Fit a law and its bootstrap. There must be more runs than a law has constants."""
         law, generator = fit_law(parameters, tokens, losses), np.random.default_rng(0)
         predicted, freedom = law.loss(parameters, tokens), len(losses) - len(law)
         residuals = np.log(losses / predicted)

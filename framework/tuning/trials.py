@@ -42,9 +42,8 @@ class BaseConfig:
         if wandb := config.log.wandb:
             if "WANDB_RUN_ID" in os.environ:
                 raise UserError("WANDB_RUN_ID would make all trials one wandb run. Unset it.")
-            places["log.wandb.group"] = (
-                wandb.group or os.environ.get("WANDB_RUN_GROUP") or config.run.dir.resolve().name
-            )
+            group = wandb.group or os.environ.get("WANDB_RUN_GROUP")
+            places["log.wandb.group"] = group or config.run.dir.resolve().name
             places["log.wandb.name"] = f"{wandb.name} {name}" if wandb.name else name
         own = [*overrides, *(as_override(key, str(value)) for key, value in places.items())]
         return Trial((self.source, *self.overrides, *own), self.load(*own))
@@ -77,7 +76,7 @@ class Trial:
         return load_config(self.folder.config) if self.has_begun else None
 
     def refuse_changes(self, *free_keys: str, as_compared: Callable[[Config], Config] = lambda config: config) -> None:
-        """A trial that trained with other settings cannot be compared with the rest."""
+        """Refuse a trial that trained with other settings, since it cannot be compared with the rest."""
         stored = self.stored_config()
         if stored and (changes := result_changes(as_compared(stored), as_compared(self.config), free_keys)):
             raise UserError(
@@ -101,11 +100,8 @@ class TrialResult:
     def of(cls, trial: Trial) -> Self:
         status, cause = status_of(trial.folder), trial.folder.read_status().get("cause")
         state, reason = status.state or NOT_STARTED, status.reason
-        if (
-            state == "finished"
-            and (stored := trial.stored_config())
-            and stored.train.duration != trial.config.train.duration
-        ):
+        stored = trial.stored_config() if state == "finished" else None
+        if stored and stored.train.duration != trial.config.train.duration:
             state, reason = "stopped", "its budget has grown"  # As a ladder's trunk does.
         return cls(trial, state, reason, cause, status.job, trial.folder.metrics.last(lambda _: True)[1])
 

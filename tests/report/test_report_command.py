@@ -11,7 +11,7 @@ from commands import pretrain, refusal
 from pages import MARKUP, Page
 from runs import At, metrics, train, write_corpus
 
-from framework.report.heat_map import SHADES, heat_maps
+from framework.report.charts import SHADES, heat_maps
 from framework.report.history import History, Series
 from framework.system.run_folder import RunFolder
 
