@@ -18,7 +18,7 @@ Days = Annotated[float, typer.Option(min=0, metavar="DAYS", help="What has not b
 def cache(folder: Folder = None, prune: Prune = False, older_than: Days = 30) -> None:
     """List the cached tokens and compiled code, or prune them."""
     from framework.config.data import DataConfig
-    from framework.data.store import pruning
+    from framework.data.store import usage
     from framework.data.store.catalog import cache_root
 
     tokens = local_path(folder, "DIR").absolute() if folder else cache_root(DataConfig())
@@ -26,7 +26,7 @@ def cache(folder: Folder = None, prune: Prune = False, older_than: Days = 30) ->
     if folder and not (tokens / "shards").is_dir():
         raise UserError(f"{folder} is not a token cache: it has no shards/. Name what data.cache_dir names.")
     seconds = older_than * 86400
-    found = pruning.list_entries(tokens, None if folder else compilation_caches())
+    found = usage.list_entries(tokens, None if folder else compilation_caches())
     if not found:
         say(f"Nothing is cached in {tokens if folder else tokens.parent}")
         return
@@ -41,8 +41,8 @@ def cache(folder: Folder = None, prune: Prune = False, older_than: Days = 30) ->
         ]
         for each in found
     ]
-    total = sum(map(pruning.size_of, {path for each in found for path in each.paths}))
+    total = sum(map(usage.size_of, {path for each in found for path in each.paths}))
     say(table(["kind", "size", "last use", "source", ""], rows, left={0, 2, 3, 4}))
     say(f"{size(total)} in {tokens if folder else tokens.parent}")
     if prune:
-        say(f"Freed {size(pruning.prune(found, seconds, say))}")
+        say(f"Freed {size(usage.prune(found, seconds, say))}")

@@ -19,7 +19,7 @@ from framework.config.schema import Config, ModelConfig
 from framework.config.values import NUMBER, Numeral, Section
 from framework.system import limits
 from framework.system.errors import UserError
-from framework.system.retry import retry
+from framework.system.retry import io_failure
 
 log = logging.getLogger(__name__)
 
@@ -48,12 +48,12 @@ def read_config(path: Path) -> dict[str, Any]:
 def self_contained(path: Path) -> tuple[bytes, str]:
     """The content and the suffix of a copy of the file that needs none of the files that it extends."""
     if "extends" not in read_mapping(path):
-        return retry(path.read_bytes, f"read {path}"), ".json" if path.suffix.lower() == ".json" else ".yaml"
+        return path.read_bytes(), ".json" if path.suffix.lower() == ".json" else ".yaml"
     return yaml.dump(read_config(path), Dumper=_Dumper, sort_keys=False, allow_unicode=True).encode(), ".yaml"
 
 
 def _extended(tree: dict[str, Any], chain: tuple[Path, ...]) -> dict[str, Any]:
-    """`chain` has the files that led here. The last one holds `tree`."""
+    """Lay `tree` over what it extends. `chain` has the files that led here, of which the last holds `tree`."""
     if (name := tree.pop("extends", None)) is None:
         return tree
     place = f"{chain[-1]}: extends" if chain else "extends"
@@ -107,7 +107,8 @@ def dump_config(config: Config) -> str:
 
 def read_mapping(path: Path) -> dict[str, Any]:
     try:
-        content = retry(lambda: _read_start(path), f"read {path}")
+        with path.open("rb") as file:
+            content = file.read(limits.CONFIG_BYTES + 1)
         if len(content) > limits.CONFIG_BYTES:
             raise UserError(f"{path} is larger than the limit of {limits.CONFIG_BYTES:,} bytes for a config")
         if path.suffix.lower() == ".json":
@@ -125,7 +126,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
     except RecursionError:
         raise UserError(f"{path} {_TOO_DEEP}") from None
     except (OSError, ValueError) as error:
-        raise UserError(f"{path}: {error}") from None
+        raise io_failure(error) or UserError(f"{path}: {error}") from None
     if not isinstance(tree, dict):
         raise UserError(f"{path} must hold a mapping of keys to values{_lookalike(content)}")
     _check_limits(tree, str(path))
@@ -137,11 +138,6 @@ def read_mapping(path: Path) -> dict[str, Any]:
 def _lookalike(content: bytes) -> str:
     found = lookalike_in(content.decode(json.detect_encoding(content), "replace"))
     return found and f".{found}"
-
-
-def _read_start(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(limits.CONFIG_BYTES + 1)
 
 
 def _check_limits(root: Any, name: str) -> None:

@@ -1,21 +1,27 @@
-"""Arrays that stay on disk and are read one slice at a time."""
+"""Arrays that stay in a local file, at a URL or in a Lance dataset, and are read one slice at a time."""
 
 import errno
 import os
+import time
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any, TypeVar
 
 import fsspec
 import numpy as np
 
-from framework.system.errors import Failure, RunError
+from framework.system.errors import Failure, RunError, UserError, first_line
 from framework.system.retry import cause_of, is_transient, retry
+
+T = TypeVar("T")
 
 MAX_OPEN_FILES = 256
 _SEARCH_PAGE = 4096
+_THREADS, _SLOW_SECONDS = 64, 0.0005
 
 
 class Array(ABC):
@@ -62,7 +68,7 @@ class FileArray(Array):
 
     def is_hole(self, start: int, stop: int) -> bool:
         at, end = (self.offset + index * self.dtype.itemsize for index in (start, stop))
-        return "://" not in self.url and retry(lambda: _LocalFile(self.url).is_hole(at, end), self._task)
+        return "://" not in self.url and _LocalFile(self.url).is_hole(at, end)
 
     def _read(self, at: int, size: int) -> bytes:
         try:
@@ -71,6 +77,14 @@ class FileArray(Array):
             if is_transient(error):
                 _open.cache_clear()  # A stale handle never recovers, so the retry must reopen the file.
             raise
+
+
+class MemoryArray(Array):
+    def __init__(self, values: np.ndarray) -> None:
+        self._values, self.length, self.dtype = values, len(values), values.dtype
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self._values[start:stop]
 
 
 class _LocalFile:
@@ -113,6 +127,70 @@ def _open(array: FileArray) -> _LocalFile | _RemoteFile:
     return _RemoteFile(array.url) if "://" in array.url else _LocalFile(array.url)
 
 
+def open_lance(url: str, version: int | None = None) -> Any:
+    try:
+        import lance
+    except ImportError:
+        raise UserError(f"{url} is a Lance dataset: run `pip install pylance`.") from None
+    try:
+        return lance.dataset(url, version=version)
+    except (OSError, ValueError) as error:
+        if is_transient(error):
+            raise
+        raise UserError(f"Cannot open the Lance dataset {url}: {first_line(error)}") from None
+
+
+class LanceTokens(Array):
+    """A column with one token per row or, if the rows' `ends` are given, a list of tokens per row."""
+
+    def __init__(self, url: str, column: str, version: int | None, ends: Array | None, length: int) -> None:
+        self.length, self.dtype = length, np.dtype("<i8")
+        self._url, self._column, self._version, self._ends = url, column, version, ends
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        if self._ends is None:
+            ids = self._rows(start, stop)
+        else:
+            first, last = self._ends.search(start), self._ends.search(stop - 1)
+            before = self._ends.item(first - 1) if first else 0
+            ids = self._rows(first, last + 1).flatten()[start - before : stop - before]
+        if ids.null_count:
+            raise UserError(f"{self._url} has nulls among its tokens. Write it again without them.")
+        return ids.to_numpy()
+
+    def _rows(self, start: int, stop: int) -> Any:
+        def take() -> Any:
+            return _open_for_process(self, os.getpid()).take(np.arange(start, stop), [self._column])
+
+        try:
+            return retry(take, f"read {self._url}").column(0).combine_chunks()
+        except (OSError, ValueError) as error:
+            raise RunError(f"Cannot read {self._url}: {first_line(error)}") from None
+
+
+@lru_cache(MAX_OPEN_FILES)
+def _open_for_process(tokens: LanceTokens, pid: int) -> Any:
+    """Each process needs its own handle: with its parent's, a forked child would wait for threads that it lacks."""
+    return open_lance(tokens._url, tokens._version)
+
+
+@dataclass(frozen=True)
+class InPlace:
+    """The location of tokens that another tool wrote."""
+
+    url: str
+    offset: int = 0
+    column: str | None = None
+    """This field and the next two apply only to Lance."""
+    version: int | None = None
+    nested: bool = False
+
+    def array(self, dtype: str, length: int, ends: Array | None = None) -> Array:
+        if self.column is None:
+            return FileArray(self.url, dtype, length, self.offset)
+        return LanceTokens(self.url, self.column, self.version, ends if self.nested else None, length)
+
+
 def overlaps(starts: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, int, int]]:
     """For consecutive parts that begin at `starts`, yield each part that a range overlaps, and the range within it."""
     part = bisect_right(starts, start) - 1
@@ -129,3 +207,35 @@ def chunks(length: int, size: int = 1 << 20) -> Iterator[tuple[int, int]]:
 
 def join(parts: Sequence[np.ndarray]) -> np.ndarray:
     return parts[0] if len(parts) == 1 else np.concatenate(parts or [np.empty(0, np.int64)])
+
+
+@cache
+def _pool(pid: int) -> ThreadPoolExecutor:
+    """Each process needs its own pool, since threads do not survive a fork."""
+    return ThreadPoolExecutor(_THREADS, "read")
+
+
+class Fetcher:
+    """Runs reads in threads while they are slow, and serially while they hit the page cache, where that is faster."""
+
+    def __init__(self) -> None:
+        self._slow = False
+
+    def __call__(self, reads: Sequence[Callable[[], T]]) -> list[T]:
+        results: list[T] = []
+        waits = 0
+        while len(results) < len(reads) and not self._slow:
+            result, waited = _timed(reads[len(results)])
+            results.append(result)
+            waits += waited
+            self._slow = waits > 1
+        if rest := reads[len(results) :]:
+            timed = list(_pool(os.getpid()).map(_timed, rest))
+            results += [result for result, _ in timed]
+            self._slow = 2 * sum(waited for _, waited in timed) > len(timed)
+        return results
+
+
+def _timed(read: Callable[[], T]) -> tuple[T, bool]:
+    start = time.perf_counter()
+    return read(), time.perf_counter() - start > _SLOW_SECONDS

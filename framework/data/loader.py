@@ -72,7 +72,7 @@ def open_corpora(config: Config, data: DataConfig, tokenizer: HFTokenizer, isola
 
 
 class CorpusLoader(BatchLoader):
-    """It has a stream of samples for each context, and reads the next step's rows while this step computes."""
+    """Loads the config's sources, from one stream for each context. It reads the next step's rows ahead."""
 
     def __init__(
         self, config: Config, corpora: Mapping[int, Corpus], past: Past | None = None, dims: ParallelDims | None = None

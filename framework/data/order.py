@@ -1,10 +1,21 @@
-"""Shuffles that are computed one index at a time, and never stored."""
+"""The order of samples: the source and the row of each. It is computed from the index, and never stored."""
 
+import logging
 import math
 import struct
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from fractions import Fraction
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
 
 from xxhash import xxh3_64_intdigest
+
+log = logging.getLogger(__name__)
+
+Weights = Mapping[str, float]
 
 ORDER_VERSION = 1
 """Increment this whenever the same seed and tokens would give different samples."""
@@ -63,3 +74,128 @@ def share_seen_twice(epochs: Sequence[float]) -> float:
         unread, read_once = max(0, 1 - count), max(0, 1 - abs(1 - count))
         never, once = never * unread, once * unread + never * read_once
     return max(0.0, 1 - never - once)
+
+
+@dataclass(frozen=True)
+class Share:
+    name: str
+    identity: str
+    weight: int
+    consumed: int
+    """The number of samples drawn from the source before the phase began."""
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A range of samples with one set of weights.
+
+    The sources are split in half recursively, and the two halves alternate in proportion to their weights. Every
+    block of `sum(weights)` samples therefore matches the weights exactly, and any shorter run matches them closely.
+    """
+
+    start: int
+    shares: list[Share]
+
+    @cached_property
+    def _sums(self) -> list[int]:
+        return [0, *accumulate(share.weight for share in self.shares)]
+
+    def locate(self, sample: int) -> tuple[Share, int]:
+        """The source of `sample`, and the number of samples drawn from that source before it."""
+        count, low, high = sample - self.start, 0, len(self.shares)
+        while high - low > 1:
+            middle = (low + high) // 2
+            left = self._left(count, low, middle, high)
+            if self._left(count + 1, low, middle, high) > left:
+                count, high = left, middle
+            else:
+                count, low = count - left, middle
+        return self.shares[low], self.shares[low].consumed + count
+
+    def consumed(self, position: int) -> list[int]:
+        """The number of samples drawn from each source before `position`."""
+        counts = self._divide(position - self.start, 0, len(self.shares))
+        return [share.consumed + count for share, count in zip(self.shares, counts, strict=True)]
+
+    def _divide(self, count: int, low: int, high: int) -> list[int]:
+        if high - low == 1:
+            return [count]
+        middle = (low + high) // 2
+        left = self._left(count, low, middle, high)
+        return self._divide(left, low, middle) + self._divide(count - left, middle, high)
+
+    def _left(self, count: int, low: int, middle: int, high: int) -> int:
+        """How many of the first `count` samples of sources `low` to `high` come from those before `middle`."""
+        part, total = self._sums[middle] - self._sums[low], self._sums[high] - self._sums[low]
+        return (2 * count * part + total) // (2 * total)
+
+    @property
+    def key(self) -> set[tuple[str, str, int]]:
+        return {(share.name, share.identity, share.weight) for share in self.shares}
+
+    def __str__(self) -> str:
+        return ", ".join(f"{share.name} {100 * share.weight / self._sums[-1]:.4g}%" for share in self.shares)
+
+
+class Mixture:
+    """A sequence of phases: those of `history` before `position`, and those that `stages` define from there on."""
+
+    def __init__(
+        self,
+        identity: Mapping[str, str],
+        stages: Sequence[tuple[int, Weights]],
+        history: Sequence[Mapping[str, Any]] = (),
+        position: int = 0,
+    ) -> None:
+        self._identity = identity
+        past = [Phase(phase["start"], [Share(**share) for share in phase["shares"]]) for phase in history]
+        position = position if past else 0
+        self._phases = [phase for phase in past if phase.start < position]
+        current = [weights for start, weights in stages if start <= position][-1]
+        for start, weights in {position: current, **{start: w for start, w in stages if start > position}}.items():
+            self._begin(start, weights)
+        if position and (old := _phase_at(past, position)).key != (new := _phase_at(self._phases, position)).key:
+            log.info(f"The mixture changes at sample {position:,}, from {old} to {new}.")
+            identities = {share.name: share.identity for phase in past for share in phase.shares}
+            for share in new.shares:
+                if identities.get(share.name, share.identity) != share.identity and not share.consumed:
+                    log.info(f"Source {share.name} holds different data than before, and starts from its beginning.")
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        return [asdict(phase) for phase in self._phases]
+
+    def locate(self, sample: int) -> tuple[Share, int]:
+        return _phase_at(self._phases, sample).locate(sample)
+
+    def consumed(self, position: int) -> dict[str, int]:
+        """The samples drawn from each current source before `position`, including under an earlier name."""
+        drawn: dict[tuple[str, str], int] = {}
+        for index, phase in enumerate(self._phases):
+            end = self._phases[index + 1].start if index + 1 < len(self._phases) else position
+            if phase.start <= position:
+                for share, count in zip(phase.shares, phase.consumed(min(end, position)), strict=True):
+                    drawn.pop((share.name, share.identity), None)
+                    drawn[share.name, share.identity] = count
+        renamed = {data: count for (name, data), count in drawn.items() if self._identity.get(name) != data}
+        return {name: drawn.get((name, data), renamed.get(data, 0)) for name, data in self._identity.items()}
+
+    def _begin(self, start: int, weights: Weights) -> None:
+        consumed, ratio = self.consumed(start), _integer_ratio(weights)
+        phase = Phase(start, [Share(name, self._identity[name], ratio[name], consumed[name]) for name in ratio])
+        if not self._phases or self._phases[-1].key != phase.key:
+            self._phases.append(phase)
+
+
+def _phase_at(phases: Sequence[Phase], sample: int) -> Phase:
+    return phases[bisect_right(phases, sample, key=lambda phase: phase.start) - 1]
+
+
+def _integer_ratio(weights: Weights) -> dict[str, int]:
+    """The smallest integers in the ratio of the weights as written: 0.7 and 0.3 become 7 and 3."""
+    exact = {name: Fraction(str(weight)) for name, weight in weights.items() if weight}
+    unit = Fraction(
+        math.gcd(*(weight.numerator for weight in exact.values())),
+        math.lcm(*(weight.denominator for weight in exact.values())),
+    )
+    return {name: int(weight / unit) for name, weight in exact.items()}

@@ -16,7 +16,7 @@ from framework.system import limits
 from framework.system.errors import UserError
 
 RatesOf = Callable[[int, int, Mapping[str, float] | None], StepRates]
-"""It takes a global batch size, a context, and the weights of a stage or None for the sources' own."""
+"""Gives a step's rates from a global batch size, a context, and a stage's weights or None for the sources' own."""
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,13 @@ class Past:
     """What the steps up to a checkpoint have fixed, although the duration or the data may since have changed."""
 
     starts: Mapping[str, int] = field(default_factory=dict)
-    """As `BatchSchedule.starts`."""
+    """The number of steps before each stage that has begun, by `start_key`."""
     step: int = 0
     rates: Sequence[tuple[int, StepRates]] = ()
-    """Each comes after the number of steps before it. It is empty if `step` is 0."""
+    """Pairs of a step and the rates that held after it. There are none if `step` is 0."""
 
     def then(self, rates: StepRates) -> Timeline:
-        """Where the earlier data had no count of a unit, its steps are taken to have had as much as the later ones."""
+        """The past, continued at `rates`. A unit that the earlier data did not count takes its rate from the later."""
         timeline = Timeline((rates,))
         for start, old in self.rates:
             timeline = timeline.then(start, StepRates(old.tokens, old.words or rates.words, old.epochs or rates.epochs))
@@ -39,10 +39,10 @@ class Past:
 
 @dataclass(frozen=True)
 class BatchSchedule:
-    """Steps are counted from 1. Samples are counted from 0, and apart for each context."""
+    """The stage and the samples of each step. Steps count from 1, and samples from 0, apart for each context."""
 
     stages: tuple[Config, ...]
-    """As `Config.by_stage` gives them."""
+    """The config of each stage."""
     timeline: Timeline
     total_steps: int
     starts: dict[str, int]
@@ -116,7 +116,7 @@ class BatchSchedule:
 
 
 def start_key(section: str, start: Span) -> str:
-    """It names a stage in checkpoints, wherever the stage stands in its list."""
+    """A stage's name in checkpoints, which does not depend on its place in the list."""
     return f"{section} {start}"
 
 

@@ -79,7 +79,7 @@ class Items:
         return [self.at(index * size // min(size, 8), "probe").ids for index in range(min(size, 8))]
 
     def at(self, index: int, *place: int | str) -> Item:
-        """`place` seeds whatever the dataset or the collator draws."""
+        """The item at `index`. `place` seeds whatever the dataset or the collator draws."""
         seed_everything(*place)
         return self.of(self.dataset[index])
 

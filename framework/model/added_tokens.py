@@ -17,9 +17,7 @@ _BYTE_LETTERS = set(pre_tokenizers.ByteLevel.alphabet())
 
 
 def with_tokens(tokenizer: Any, names: Sequence[str], had: Sequence[dict[str, Any]]) -> Any:
-    """The tokenizer, which is changed in place where its class allows. `had` are the added tokens of a run that has
-    begun, which stay as they were added.
-    """
+    """Add tokens, in place where the tokenizer's class allows. `had` are those of a begun run, whose flags stay."""
     earlier = {each["content"]: each for each in had}
     new = [name for name in names if name not in earlier]
     vocabulary = tokenizer.get_vocab()
@@ -40,11 +38,8 @@ def with_tokens(tokenizer: Any, names: Sequence[str], had: Sequence[dict[str, An
 
     # A tokenizer that puts a space before each stretch of text does so after a token too, unless that is normalized.
     for normalized in (False, True):
-        tokens, trial = (
-            [token(name, normalized=normalized) for name in names],
-            copy.deepcopy(tokenizer) if new else None,
-        )
-        if trial:
+        tokens = [token(name, normalized=normalized) for name in names]
+        if trial := copy.deepcopy(tokenizer) if new else None:
             trial.add_tokens(tokens)
         if not (broken := [name for name in new if not before[name] <= _survivors(trial, name)]):
             tokenizer.add_tokens(tokens)
@@ -60,7 +55,7 @@ def _decoder_of(tokenizer: Any) -> str:
 
 
 def _decoding_as_text(tokenizer: Any, names: Sequence[str]) -> Any:
-    """The decoder first spells these tokens in bytes. A family's own class would drop that step at the next load."""
+    """Have the decoder spell these tokens in bytes first. A family's class would drop that step at the next load."""
     if type(tokenizer) is not PreTrainedTokenizerFast:
         with TemporaryDirectory() as folder:
             tokenizer.save_pretrained(folder)
@@ -81,12 +76,12 @@ def _inside_words(names: Sequence[str], vocabulary: dict[str, int]) -> set[str]:
 
 
 def _is_unspaced(name: str) -> bool:
-    """Whether it is in a script such as Thai or Chinese, where a word has no spaces around it."""
+    """Whether the token is in a script such as Thai or Chinese, where a word has no spaces around it."""
     return max(name) >= "\u0e00" and not "\u1e00" <= max(name) <= "\u1fff"
 
 
 def _survivors(tokenizer: Any, name: str) -> set[str]:
-    """Those of some texts with the name that decode to themselves."""
+    """Which of a few texts that hold the token decode to themselves."""
     texts = (f"{name}e", f"a {name} e", f"a{name}e", f"a {name}.")
     options = {"clean_up_tokenization_spaces": False}
     return {

@@ -26,7 +26,7 @@ from framework.model.added_tokens import with_tokens
 from framework.model.building.architecture import check_source, has_tokenizer, stated_value
 from framework.system import files, hub, limits
 from framework.system.errors import HUB_ADVICE, Failure, RunError, UserError, first_line
-from framework.system.retry import cause_of, retry, retry_loading
+from framework.system.retry import cause_of, io_failure, retry, retry_loading
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ _ADDED_END = "<|end_of_document|>"
 
 
 def build_tokenizer(config: Config, saved: Path | None = None, *, may_train: bool = True) -> PreTrainedTokenizerBase:
-    """`saved` holds the tokenizer of the run's first start. A trained one stays that, though the sources change."""
+    """The run's tokenizer. `saved` holds that of its first start, which a trained one remains if the sources change."""
     if config.tokenizer.train is None:
         tokenizer = _pretrained(config, saved)
     elif saved and _is_intact(saved / "tokenizer.json", saved / "tokenizer_config.json"):
@@ -53,7 +53,7 @@ def build_tokenizer(config: Config, saved: Path | None = None, *, may_train: boo
 def complete_tokenizer(
     tokenizer: PreTrainedTokenizerBase, config: Config, saved: Path | None = None
 ) -> PreTrainedTokenizerBase:
-    """Give it an end-of-text token and what the config adds. A second call changes nothing."""
+    """Give the tokenizer an end-of-text token and what the config adds. A second call changes nothing."""
     vocabulary = tokenizer.get_vocab()
     if tokenizer.eos_token_id is None:
         end = next((name for name in _USUAL_ENDS if name in vocabulary), _ADDED_END)
@@ -75,7 +75,7 @@ def complete_tokenizer(
 
 
 def stand_in_tokenizer(config: Config) -> PreTrainedTokenizerBase | None:
-    """As large as the one that the run will train, if it trains one. For sizing a model before that."""
+    """A placeholder as large as the tokenizer that the run will train, if it trains one, to size the model by."""
     if config.tokenizer.train is None:
         return None
     vocabulary = {END_OF_TEXT: 0} | {f"<{id}>": id for id in range(1, config.tokenizer.train.vocab_size)}
@@ -119,7 +119,7 @@ def _pretrained(config: Config, saved: Path | None) -> PreTrainedTokenizerBase:
 
 
 def _of_bare_ids(config: Config) -> PreTrainedTokenizerBase:
-    """For token files that come without a tokenizer. Its text is the ids, as numbers with spaces between."""
+    """A tokenizer for token files that come without one. Its text is the ids, as numbers with spaces between."""
     sources = [source for name, source in config.data.training_sources.items() if not config.data.is_retired(name)]
     if not (sources and holds_tokens(source_files(sources[0]))):
         raise UserError("The model brings no tokenizer. Set tokenizer.pretrained, or tokenizer.train={} to train one.")
@@ -145,12 +145,14 @@ def open_tokenizer(
         path = next(filter(files.exists, (path / "tokenizer.json", path / _SENTENCEPIECE)), path)
     advice = "" if not key.startswith("model") else f" If it has no tokenizer, set {_KEYS}."
     try:
-        if retry(path.is_file, f"look for {path}"):
+        if path.is_file():
             return _from_sentencepiece(path) if path.suffix == ".model" else _from_file(path)
         tokenizer = load_tokenizer(name, trust_remote_code, saved)
     except Failure:
         raise
     except Exception as error:  # noqa: BLE001  The tokenizers library raises nothing more specific.
+        if failure := io_failure(error):
+            raise failure from None
         if path.is_dir() and not has_tokenizer(path):
             raise UserError(f"{key}: '{name}' holds no tokenizer files. Set {_KEYS}.") from None
         problem = f"{key}: cannot load a tokenizer from '{name}'."
@@ -166,7 +168,7 @@ def _from_file(path: Path, **tokens: str) -> PreTrainedTokenizerBase:
 
 
 def _from_sentencepiece(path: Path) -> PreTrainedTokenizerBase:
-    """It gives the ids that SentencePiece does. transformers converts such a file only from a folder."""
+    """Convert a SentencePiece model, with the same ids. transformers does that only from a folder."""
     content = files.read_bytes(path)
     try:
         SentencePieceProcessor(model_proto=content)
@@ -178,7 +180,7 @@ def _from_sentencepiece(path: Path) -> PreTrainedTokenizerBase:
 
 
 def load_tokenizer(name: str, trust_remote_code: bool = False, saved: Path | None = None) -> PreTrainedTokenizerBase:
-    """From a folder, or from the hub at the run's commit. `saved` has the tokenizer of a run that has begun.
+    """Load a tokenizer from a folder, or from the hub at the run's commit. `saved` has that of a run that has begun.
 
     A family's class in transformers builds rules of its own. Where those differ, the file's count.
     """
@@ -228,7 +230,7 @@ def trial_text(tokenizer: PreTrainedTokenizerBase) -> str:
 
 
 def is_placeholder(tokenizer: PreTrainedTokenizerBase, name: str) -> bool:
-    """For a model with no tokenizer files, transformers makes up a tokenizer of a few special tokens."""
+    """Whether transformers made the tokenizer up, from a few special tokens, for a model without tokenizer files."""
     ordinary = len(tokenizer) - len(tokenizer.added_tokens_decoder)
     names = ("tokenizer.json", *tokenizer.vocab_files_names.values())
     has_files = any(files.exists(Path(name, file)) for file in names)

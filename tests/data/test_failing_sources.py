@@ -145,6 +145,26 @@ def test_each_request_may_fail_while_preparing_and_training(tmp_path, kind, rang
         ), first
 
 
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_large_file_on_a_server_is_read_in_parts_only_if_that_serves_ranges(tmp_path, monkeypatch, ranges):
+    monkeypatch.setattr(parts, "PART_BYTES", 1500)
+    files, path = served(tmp_path, "jsonl")
+    with serving(files, ranges=ranges) as server:
+        corpus = corpus_of(tmp_path, server.url + path)
+    assert stored(corpus) == encoded(TEXTS)
+    assert (len(corpus.training["source0"].store.shards) > 1) == ranges
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_a_read_that_the_server_forbids_is_not_skipped_as_a_broken_file(tmp_path, kind):
+    files, path = served(tmp_path, kind)
+    with (
+        serving(files, lambda _, request: 403 if request.command == "GET" else None) as server,
+        pytest.raises(UserError, match=r"^Cannot read .*status 403"),
+    ):
+        corpus_of(tmp_path, {"path": server.url + path, "on_error": "skip"})
+
+
 def test_a_server_that_stays_down_is_an_outage_unless_the_run_has_read_the_source_before(tmp_path, caplog):
     files, path = served(tmp_path, "jsonl")
     down = [True]

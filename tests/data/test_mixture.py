@@ -6,7 +6,7 @@ from corpora import corpus_of, documents, stream_of, targets, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from framework.data.sampling.mixture import Mixture
+from framework.data.order import Mixture
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 NAMES = {name: f"tokens of {name}" for name in "abcde"}

@@ -26,10 +26,11 @@ from runs import ROOT
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
-from framework.data.prepare import parts, pipeline, sample, tokenizing
+from framework.data import tokenizing
+from framework.data.prepare import parts, pipeline, sample
 from framework.data.prepare.pipeline import prepare
 from framework.data.sampling.corpus import open_corpus
-from framework.data.sources.readers import text
+from framework.data.sources import readers
 from framework.system.errors import UserError
 
 TEXTS = documents(60)
@@ -143,7 +144,7 @@ def test_the_report_counts_documents_tokens_words_and_what_was_left_out(tmp_path
 @pytest.mark.parametrize("separator", [" ", "\n", ""])
 def test_a_long_document_has_the_tokens_and_words_that_it_has_in_one_piece(tmp_path, kind, separator, monkeypatch):
     monkeypatch.setattr(tokenizing, "PIECE", 200)
-    monkeypatch.setattr(text, "_BLOCK", 777)
+    monkeypatch.setattr(readers, "_BLOCK", 777)
     content = prose(1, 3000) if separator == " " else separator.join(prose(1, 3000).split())
     (tmp_path / "a.txt").write_text(content, encoding="utf-8")
     corpus = corpus_of(tmp_path, tmp_path / "a.txt", tok=tokenizer(kind))

@@ -17,12 +17,11 @@ import pytest
 from corpora import TEXT_FORMATS, corpus_of, documents, encoded, read, stored, write_jsonl, write_text_format
 
 from framework.config.data import Source, TextFormat, TokenFormat
+from framework.data import reading
 from framework.data.prepare import parts
+from framework.data.reading import zstd
 from framework.data.sources import readers
-from framework.data.sources.formats import FORMATS
-from framework.data.sources.listing import list_files
-from framework.data.sources.readers import json_records, source_file, text
-from framework.data.sources.readers.streams import zstd
+from framework.data.sources.listing import FORMATS, list_files
 from framework.system import limits
 from framework.system.errors import RunError, UserError
 
@@ -65,7 +64,7 @@ def test_a_source_cut_into_parts_loses_and_repeats_nothing(tmp_path, kind, monke
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "json", "csv", "tsv"])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize("line_end", ["\r\n", "\r"])
 def test_boms_line_ends_and_blank_lines_give_the_documents_of_the_clean_file(tmp_path, kind, encoding, line_end):
     path = Path(write_text_format(kind, tmp_path, TEXTS)["path"])
@@ -95,13 +94,14 @@ def test_tables_as_people_save_them_give_the_same_documents(tmp_path, content):
     [
         '{"text": "a"}\n{"Text": "b"}',
         '[{"text": "a"}, {"text": "b"}]',
+        '[{"text": "a", "score": NaN}, {"text": "b", "id": 18446744073709551615},]',
         '{\n "text": "a"\n}\n{\n "text": "b"\n}\n',
         '{"version": 1, "data": [{"text": "a"}, {"text": "b"}]}',
         '\ufeff{"text": "a"}\n\ufeff{"text": "b"}\n',
     ],
 )
 def test_json_is_read_in_whichever_shape_it_has(tmp_path, content, monkeypatch):
-    monkeypatch.setattr(json_records, "_BLOCK", 3)
+    monkeypatch.setattr(readers, "_BLOCK", 3)
     assert read(tmp_path, written(tmp_path, "a.json", content)) == ["a", "b"]
 
 
@@ -113,6 +113,8 @@ def test_a_text_file_splits_as_the_source_says(tmp_path):
 
 
 def test_a_stated_encoding_format_or_quoting_is_used(tmp_path):
+    assert read(tmp_path, written(tmp_path, "b.txt", b"\x80\xe9"), encoding="latin-1") == ["\x80é"]
+    assert read(tmp_path, written(tmp_path, "c.txt", "é".encode("utf-8-sig")), encoding="latin-1") == ["é"]
     assert read(tmp_path, written(tmp_path, "a.txt", "café €".encode("cp1252")), encoding="cp1252") == ["café €"]
     assert read(tmp_path, written(tmp_path, "a.json", '{"a": 1}'), format="text") == ['{"a": 1}']
     assert read(tmp_path, written(tmp_path, "a.tsv", 'id\ttext\n1\t"Hi" she said\n'), quoted=False) == ['"Hi" she said']
@@ -122,6 +124,11 @@ def test_a_stated_encoding_format_or_quoting_is_used(tmp_path):
 def test_every_member_of_a_compressed_file_is_read(tmp_path, suffix):
     content = COMPRESSORS[suffix](jsonl(TEXTS[:3])) + COMPRESSORS[suffix](jsonl(TEXTS[3:]))
     assert read(tmp_path, written(tmp_path, f"a.jsonl.{suffix}", content)) == TEXTS
+
+
+@pytest.mark.parametrize(("name", "kind"), [("A.JSONL.GZ", "gz"), ("a.jsonl.gzip", "gz"), ("a.jsonl.zstd", "zst")])
+def test_other_spellings_of_a_compressed_suffix_are_known(tmp_path, name, kind):
+    assert read(tmp_path, written(tmp_path, name, COMPRESSORS[kind](jsonl(TEXTS)))) == TEXTS
 
 
 def test_zstd_with_a_long_window_is_read(tmp_path):
@@ -212,7 +219,11 @@ def test_a_line_number_counts_from_the_start_of_a_file_that_is_read_in_parts(tmp
         ("a.json", '[{"text": "' + "a" * 20_000 + '"}]', "limit of 10,000 characters"),
         ("a.txt", b"one\ntwo\ncaf\xe9\n", "line 3: .*not valid UTF-8.*encoding"),
         ("a.txt", "no mark".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
-        ("a.zip", b"PK\x03\x04abc", "Unpack it"),
+        ("a.txt", "marked".encode("utf-32"), "UTF-32"),
+        ("a.zip", b"PK\x03\x04\x14\0\0\0\x08\0abc", "Unpack an archive"),
+        ("a.txt", gzip.compress(jsonl(documents(50))), "give a compressed file its suffix"),
+        ("a.txt.gz", "plain text", "not compressed as its suffix says"),
+        ("a.json", '[{"text": "a\\ud83d b"}]', "surrogate"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -240,7 +251,7 @@ def test_a_bad_cell_in_a_table_is_named_by_row(tmp_path):
 
 
 def test_skipping_leaves_out_all_of_a_long_file_with_a_late_fault(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(text, "_BLOCK", 16)
+    monkeypatch.setattr(readers, "_BLOCK", 16)
     written(tmp_path, "a.txt", b"fine words " * 20 + b"\xff")
     written(tmp_path, "b.txt", "all of it good " * 20)
     assert read(tmp_path, tmp_path / "*.txt", on_error="skip") == ["all of it good " * 20]
@@ -248,11 +259,11 @@ def test_skipping_leaves_out_all_of_a_long_file_with_a_late_fault(tmp_path, monk
 
 
 def test_a_failing_disk_is_never_skipped_as_a_broken_file(tmp_path, monkeypatch):
-    def failing(url, mode, buffering):
+    def failing(url, mode):
         raise OSError(errno.EIO, "Input/output error")
 
-    monkeypatch.setattr(source_file, "open", failing, raising=False)
-    with pytest.raises(RunError, match=r"Cannot read .*a\.jsonl: Input/output error"):
+    monkeypatch.setattr(reading, "open", failing, raising=False)
+    with pytest.raises(RunError, match=r"a\.jsonl.*: Input/output error"):
         read(tmp_path, write_jsonl(tmp_path / "a.jsonl", TEXTS), on_error="skip")
 
 

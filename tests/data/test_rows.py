@@ -10,11 +10,10 @@ from corpora import corpus_of, documents, encoded, epoch, flat, stream_of, targe
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from framework.data import order
+from framework.data import arrays, order
 from framework.data.batch import IGNORE
 from framework.data.order import ORDER_VERSION
-from framework.data.sampling import fetching
-from framework.data.sampling.packing import best_fit
+from framework.data.rows import best_fit
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 
@@ -161,7 +160,7 @@ def test_packing_places_each_example_once_and_leaves_no_two_rows_that_fit_in_one
 
 
 def test_reads_that_wait_are_made_together_and_come_back_in_order(monkeypatch):
-    monkeypatch.setattr(fetching, "_SLOW_SECONDS", -1)
+    monkeypatch.setattr(arrays, "_SLOW_SECONDS", -1)
     together = threading.Barrier(14, timeout=30)
 
     def read(index):
@@ -169,4 +168,4 @@ def test_reads_that_wait_are_made_together_and_come_back_in_order(monkeypatch):
             together.wait()
         return index
 
-    assert fetching.Fetcher()([lambda index=index: read(index) for index in range(16)]) == list(range(16))
+    assert arrays.Fetcher()([lambda index=index: read(index) for index in range(16)]) == list(range(16))

@@ -27,7 +27,7 @@ from corpora import (
 )
 
 from framework.data import arrays
-from framework.data.store import checksums, fingerprints
+from framework.data.store import checksums
 from framework.system.errors import RunError, UserError
 
 DOCS = encoded(documents(25))
@@ -140,7 +140,7 @@ def test_an_id_outside_the_vocabulary_names_the_file(tmp_path, kind):
 
 def test_a_bad_id_that_the_spot_check_misses_is_found_when_it_is_read(tmp_path, monkeypatch):
     for name, value in {"SCANNED_TOKENS": 10, "SAMPLES": 2, "_SAMPLE_TOKENS": 4}.items():
-        monkeypatch.setattr(fingerprints, name, value)
+        monkeypatch.setattr(checksums, name, value)
     corpus = corpus_of(tmp_path, write_token_format("nanogpt", tmp_path, [IDS, [60000], IDS]))
     with pytest.raises(UserError, match=r"train\.bin: token [\d,]+ is 60000"):
         epoch(corpus)
@@ -226,7 +226,7 @@ def test_open_files_are_bounded(tmp_path):
 
 FORKING = """
 import multiprocessing, sys
-from framework.data.sources.lance import LanceTokens
+from framework.data.arrays import LanceTokens
 
 tokens = LanceTokens(sys.argv[1], "value", None, None, 90)
 first = tokens.read(3, 90).tolist()
@@ -242,4 +242,4 @@ sys.exit(worker.exitcode != 0)
 
 def test_a_lance_dataset_opened_before_a_fork_is_read_in_the_child(tmp_path):
     path = write_lance(tmp_path / "a.lance", value=IDS)
-    subprocess.run([sys.executable, "-c", FORKING, path], check=True, cwd=Path(__file__).parents[3])
+    subprocess.run([sys.executable, "-c", FORKING, path], check=True, cwd=Path(__file__).parents[2])

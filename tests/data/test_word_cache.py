@@ -8,7 +8,7 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, tr
 from transformers import PreTrainedTokenizerFast
 
 from framework.data.encoder import Encoder
-from framework.data.sampling import word_cache
+from framework.data.sampling import fim
 
 LLAMA_3 = r"(?i:'s|'t|'re)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 PIECES = [*" \n\t\r\x1c\xa0.,_'(:7é日\u0301\u2581", "  ", "it", "'s", "the", "The", "river", "007", "</s>", "<think>"]
@@ -49,9 +49,9 @@ TOKENIZERS = {
 
 @pytest.mark.parametrize("name", TOKENIZERS)
 def test_any_text_gets_the_tokenizers_own_ids(name, monkeypatch):
-    monkeypatch.setattr(word_cache, "_REMEMBERED_CHARACTERS", 500)
+    monkeypatch.setattr(fim, "_REMEMBERED_CHARACTERS", 500)
     build, is_served = TOKENIZERS[name]
-    cache = word_cache.WordCache(encoder := Encoder(build()))
+    cache = fim.WordCache(encoder := Encoder(build()))
     assert (cache._word is not None) == is_served
 
     @settings(max_examples=150, derandomize=True, deadline=None)
@@ -65,7 +65,7 @@ def test_any_text_gets_the_tokenizers_own_ids(name, monkeypatch):
 
 def test_any_ids_get_the_tokenizers_own_text():
     (given_tokenizer := tokenizer()).add_tokens(["né 日", "é"])
-    cache = word_cache.WordCache(encoder := Encoder(given_tokenizer))
+    cache = fim.WordCache(encoder := Encoder(given_tokenizer))
     assert cache._bytes
 
     @settings(max_examples=300, derandomize=True, deadline=None)

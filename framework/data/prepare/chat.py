@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from framework.config.data import Source
 from framework.data.encoder import Encoder, any_of
-from framework.data.sources.readers.json_records import TOO_DEEP, is_too_deep
-from framework.data.sources.readers.reading import BadRecordError, Record, as_text
+from framework.data.reading import BadRecordError, Record, as_text
+from framework.data.sources.readers import TOO_DEEP, is_too_deep
 from framework.system.errors import UserError, first_line
 
 # Some chat templates print the date, which would make the tokens depend on the day of the run.
@@ -40,12 +40,12 @@ Render = Callable[..., str]
 class _Answer(NamedTuple):
     span: tuple[int, int] | None
     omissions: list[str]
-    """What the template leaves out of it, as the report counts that."""
+    """What the template leaves out of the answer, under the names that the report counts."""
 
 
 class ChatTemplate:
     def __init__(self, source: Source, encoder: Encoder) -> None:
-        self._tokenizer, self._legacy = encoder.tokenizer, source.legacy
+        self._tokenizer = encoder.tokenizer
         if not self._tokenizer.chat_template:
             raise UserError(
                 f"{source.path} holds chats, and the tokenizer has no template: set tokenizer.chat_template."
@@ -58,37 +58,35 @@ class ChatTemplate:
     def render(self, turns: list[Record], tools: list[Any] | None, notes: Counter[str]) -> tuple[str, list[int]]:
         """The text, and the start and stop offset of each answer. An answer includes its terminator."""
         render = partial(self._render, tools=tools)
-        turns = turns if self._legacy else [turn | {"role": self._meant_by(turn["role"])} for turn in turns]
+        turns = [turn | {"role": self._meant_by(turn["role"])} for turn in turns]
         text, edges = render(turns), list[int]()
         if tools and text == self._render(turns):
             notes["chats whose tools the template leaves out"] += 1
-        if not self._legacy:
-            _check_context(text, turns, render, notes)
-        answers = (len(turns) > 2 * _WINDOW and not self._legacy and self._answers_by_window(text, turns, render)) or (
-            self._answers(text, turns, range(len(turns)), render)
-        )
+        _check_context(text, turns, render, notes)
+        by_window = self._answers_by_window(text, turns, render) if len(turns) > 2 * _WINDOW else None
+        answers = by_window or self._answers(text, turns, range(len(turns)), render)
         for index, answer in answers.items():
             notes.update(answer.omissions)
             if answer.span is None:
                 continue
             start, stop, earliest = *answer.span, max(edges, default=0)
-            if not start or (start if self._legacy else stop) < earliest:
+            if not start or stop < earliest:
                 raise BadRecordError(_ANSWER_NOT_FOUND)
-            if self._legacy or _is_target(turns[index]):
+            if _is_target(turns[index]):
                 edges += [max(start, earliest), stop]
         return text, edges
 
     def _meant_by(self, role: Any) -> Any:
-        """Roles have many spellings. One that the template itself tests for stays, unless it is the assistant's."""
+        """The usual spelling of a role. One that the template itself tests for stays, unless it is the assistant's."""
         usual = _SHAREGPT_ROLES.get(str(role).strip().lower(), role)
         return role if usual not in (role, "assistant") and role in self._quoted else usual
 
     def _answers(self, text: str, turns: list[Record], among: range, render: Render) -> dict[int, _Answer]:
-        """Each answer costs a rendering of the chat up to it."""
+        """Locate the answers among these turns. Each costs a rendering of the chat up to it."""
         answers = {}
         for index in (index for index in among if index and turns[index]["role"] == "assistant"):
             turn, omissions = turns[index], []
-            if turn.get("tool_calls") and not self._legacy and text == render(_without_calls(turns, index)):
+            if turn.get("tool_calls") and text == render(_without_calls(turns, index)):
                 omissions.append("tool calls that the template leaves out")
             if omissions and not turn["content"].strip():  # The model would learn to say nothing.
                 answers[index] = _Answer(None, omissions)
@@ -134,8 +132,6 @@ class ChatTemplate:
 
     def _answer_span(self, text: str, turns: list[Record], index: int, render: Render) -> tuple[int, int] | None:
         prompt, so_far = render(turns[:index], add_generation_prompt=True), render(turns[: index + 1])
-        if self._legacy:
-            return self._legacy_span(text, prompt, so_far)
         content = turns[index]["content"].strip()
         unterminated = so_far == prompt or (content and so_far.rstrip().endswith(content))  # The next turn ends it.
         if text.startswith(so_far) and so_far.startswith(prompt) and not unterminated:
@@ -195,14 +191,6 @@ class ChatTemplate:
         end = len(text.rstrip())
         return end if any(token.end() == end for token in self._special.finditer(text, start)) else len(text)
 
-    def _legacy_span(self, text: str, prompt: str, so_far: str) -> tuple[int, int]:
-        start = _common_prefix(text, prompt)
-        if text.startswith(so_far):
-            return start, self._trimmed_end(so_far, start)
-        if terminator := self._special.search(text, start):
-            return start, terminator.end()
-        raise BadRecordError(_ANSWER_NOT_FOUND)
-
     def _render(self, turns: list[Record], tools: list[Any] | None = None, **options: Any) -> str:
         from jinja2 import TemplateError
 
@@ -224,7 +212,7 @@ def _is_target(turn: Record) -> bool:
 
 
 def _check_context(text: str, turns: list[Record], render: Render, notes: Counter[str]) -> None:
-    """An answer must not be learnt without its question. A template that does not know a role may pass over it."""
+    """Refuse a chat of which the template drops a question, as it may for an unknown role. Count other omissions."""
     at, omitted = 0, dict[str, bool]()
     for index, turn in enumerate(turns):
         role, content = turn["role"], turn["content"].strip()
@@ -260,17 +248,16 @@ def _without_calls(turns: list[Record], index: int) -> list[Record]:
     return [*turns[:index], bare, *turns[index + 1 :]]
 
 
-def parse_messages(value: Any, column: str, *, legacy: bool = False) -> list[Record]:
+def parse_messages(record: Record, column: str) -> list[Record]:
     """Parse and validate a chat's turns."""
-    turns = _parse_json(value)
-    if isinstance(turns, list) and not legacy:
-        turns = [_in_todays_form(turn) if isinstance(turn, dict) else turn for turn in _without_nulls(turns)]
+    turns = _parse_json(value := record[column])
+    if isinstance(turns, list):
+        turns = [_with_role_and_text(turn) if isinstance(turn, dict) else turn for turn in _without_nulls(turns)]
     if not (isinstance(turns, list) and turns and all(isinstance(turn, dict) and "role" in turn for turn in turns)):
         expected = "a list of turns with a role and a content"
         raise BadRecordError(f"'{column}' is {value!r:.60}, where {expected} is expected")
-    turns = [{key: item for key, item in turn.items() if item is not None} for turn in turns]
-    if not legacy:  # Some templates take an empty `tool_calls` list for a call.
-        turns = [dict(pair for pair in turn.items() if pair != ("tool_calls", [])) for turn in turns]
+    # Some templates take an empty `tool_calls` list for a call.
+    turns = [dict(pair for pair in turn.items() if pair != ("tool_calls", [])) for turn in turns]
     # A turn that only calls a tool has no content.
     return [
         {**turn, "content": as_text(turn.get("content", "" if "tool_calls" in turn else None), "content")}
@@ -278,13 +265,13 @@ def parse_messages(value: Any, column: str, *, legacy: bool = False) -> list[Rec
     ]
 
 
-def _in_todays_form(turn: Record) -> Record:
-    """ShareGPT has `from` and `value`, and OpenAI's API has the content in parts."""
+def _with_role_and_text(turn: Record) -> Record:
+    """Convert a turn of ShareGPT, which has `from` and `value`, or of OpenAI's API, whose content is in parts."""
     if "role" not in turn and "from" in turn:
         if not (role := _SHAREGPT_ROLES.get(str(turn["from"]).lower())):
             raise BadRecordError(f"a turn is from {turn['from']!r:.40}, and not from {', '.join(_SHAREGPT_ROLES)}")
         others = {key: item for key, item in turn.items() if key not in ("from", "value")}
-        turn = others | {"role": role, "content": turn.get("value")}
+        turn = others | {"role": role} | ({"content": turn["value"]} if "value" in turn else {})
     if not isinstance(parts := turn.get("content"), list):
         return turn
     return turn | {"content": "".join(map(_text_of_part, parts))}

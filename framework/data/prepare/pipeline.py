@@ -1,43 +1,49 @@
-"""Turn each source into a token store, reusing whatever is already cached."""
+"""Turn each source into a token store, reusing whatever is already cached, and report what it holds."""
 
 import logging
 import math
 import os
 import shutil
 import time
-from collections.abc import Container, Iterator, Sequence
+from collections import Counter
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import combinations, islice, product
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
+
+from rich import progress
 
 from framework.config.data import DataConfig, Source
-from framework.data.encoder import Encoder, HFTokenizer, digest
+from framework.data.encoder import DROPPED_CHARACTERS, UNKNOWN_TOKENS, Encoder, HFTokenizer, digest
 from framework.data.isolation import choose_isolation
-from framework.data.prepare.parts import Part, holds_tokens, source_files, split_into_parts
-from framework.data.prepare.pretokenized import index_tokens
-from framework.data.prepare.report import ProgressMeter, check_shards, report
-from framework.data.prepare.sft import ExampleEncoder
-from framework.data.prepare.tokenizing import encode_texts
-from framework.data.sampling.corpus import Corpus
+from framework.data.prepare.parts import Part, ShardOrigins, holds_tokens, source_files, split_into_parts
+from framework.data.rows import WholeDocuments
+from framework.data.sampling.corpus import Corpus, RowLayout
+from framework.data.sft import LONG_PROMPTS, ExampleEncoder
 from framework.data.sources.listing import File, UnreachableError, is_remote
-from framework.data.sources.readers import Reading, records, texts
+from framework.data.sources.readers import EMPTY_DOCUMENTS, Reading
 from framework.data.store import usage
 from framework.data.store.catalog import CatalogEntry, cache_root, hash_inputs, rules_of
 from framework.data.store.checksums import CorruptTokensError, write_checksums
-from framework.data.store.origins import ShardOrigins
-from framework.data.store.token_store import Shard, read_json, shard_folder, write_json, write_shard
+from framework.data.token_files import index_tokens
+from framework.data.token_store import Shard, read_json, shard_folder, write_json, write_shard
+from framework.data.tokenizing import encode_texts
 from framework.system import files, hub
 from framework.system.errors import OutageError, RunError, UserError
+from framework.system.logs import console, counted, printable
 from framework.system.redaction import redact
 from framework.system.retry import cause_of
 
 log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
-_ABANDONED_SECONDS = 24 * 3600
+_ABANDONED_SECONDS, _LINE_SECONDS = 24 * 3600, 30
+_MOST_LOST = 0.05
+"""The share of a source's text for which the tokenizer may have no tokens."""
 
 
 def prepare(
@@ -68,12 +74,12 @@ def prepare(
         with usage.reading(cache_root(data)):
             done = [each.run((shard[0] + turn) % shard[1], shard[1], verify) for turn, each in enumerate(everything)]
             if all(done) or all(source.finish() for source in everything):
-                report(corpus := Corpus(data, encoder, 0, choose_isolation(data)), known)
+                _report(corpus := Corpus(data, encoder, 0, choose_isolation(data)), known)
                 usage.note_use(corpus.cache_entries)
             else:
                 log.info(f"Job {shard[0]}/{shard[1]} is done. The last job to finish completes the token store.")
     except OSError as error:
-        message = f"Cannot write the token store in {cache_root(data)} (data.cache_dir): {cause_of(error)}"
+        message = f"Cannot use the token store in {cache_root(data)} (data.cache_dir): {cause_of(error)}"
         raise RunError(message) from None
 
 
@@ -117,17 +123,39 @@ def _refuse_overlap(training: list["_Preparation"], validation: list["_Preparati
             )
 
 
+class _ProgressMeter(progress.Progress):
+    """Shows the bytes of input read, as a progress bar on a terminal and as periodic log lines elsewhere."""
+
+    def __init__(self, label: str, total: int) -> None:
+        log.info(f"{label} ({total / 1e6:,.1f} MB)" if total else label)
+        bar = (progress.TextColumn("{task.description}", markup=False), progress.BarColumn(), progress.DownloadColumn())
+        rates = (progress.TransferSpeedColumn(), progress.TimeRemainingColumn())
+        super().__init__(*bar, *rates, console=console, transient=True, disable=not console.is_terminal)
+        self._label, self._total = label, total
+        self._task = self.add_task(printable(label), total=total or None)
+        self._finished = self._read = self._parts = 0
+        self._logged_at = time.monotonic()
+
+    def add_bytes(self, size: int) -> None:
+        self._read += size
+        self.update(self._task, completed=self._read)
+        if self.disable and time.monotonic() - self._logged_at > _LINE_SECONDS:
+            self._logged_at = time.monotonic()
+            share = f"{self._read / self._total:.0%}, " if self._total else ""
+            log.info(f"{self._label}: {share}{self._parts:,} shards done")
+
+    def finish_part(self, size: int) -> None:
+        self._read = self._finished = self._finished + size
+        self._parts += 1
+        self.add_bytes(0)
+
+
 class _Preparation:
     """Builds the token store of one source."""
 
     def __init__(self, name: str, source: Source, data: DataConfig, encoder: Encoder, known: Container[str]) -> None:
         self.name, self.source, self._entry = name, source, CatalogEntry(source, data, encoder)
-        self._examples = ExampleEncoder(source, encoder, data.seq_len) if source.has_examples else None
-        if source.messages and source.legacy:
-            log.warning(
-                f"{name}: Chats keep the targets that they had in release 1, which began this run. Some templates "
-                "lose earlier answers there, and no tools column is read. A new run trains on every answer."
-            )
+        self._examples = ExampleEncoder.of(source, encoder, data.seq_len)
         self._parts: list[Part] = []
         if source.end_token is not None and source.end_token >= encoder.size:
             raise UserError(f"{source.path}: end_token is {source.end_token}, but the ids end at {encoder.size - 1}.")
@@ -201,7 +229,7 @@ class _Preparation:
         self._parts = split_into_parts(self._files, self.source)
         _remove_abandoned_shards(self._entry.root)
         parts = self._for_job(self._parts, job, jobs)
-        with ProgressMeter(f"Preparing {self.name}", sum(part.size for part in parts)) as meter:
+        with _ProgressMeter(f"Preparing {self.name}", sum(part.size for part in parts)) as meter:
             self._shards(parts, meter)
         return self.finish()
 
@@ -215,16 +243,16 @@ class _Preparation:
             return True
         if (shards := self._shards(self._parts)) is None:
             return False
-        check_shards(shards, self.source, self._entry.data.seq_len)
+        _check_shards(shards, self.source, self._entry.data.seq_len)
         commit = self._files[0].stamp if self._files[0].format == "hub" and is_remote(self.source) else None
         self._entry.write_manifest(shards, self._inputs, commit)
         return True
 
     def _is_prepared(self, inputs: str | None) -> bool:
         store = self._entry.find_store(inputs)
-        return store is not None and all(shard.is_intact(store.root) for shard in store.shards)
+        return store is not None and store.is_intact
 
-    def _shards(self, parts: Sequence[Part], meter: ProgressMeter | None = None) -> list[Shard] | None:
+    def _shards(self, parts: Sequence[Part], meter: _ProgressMeter | None = None) -> list[Shard] | None:
         """The parts' shards, up to the limit. With a meter, build the missing ones. Without, return None."""
         shards, left = [], self.source.limit
         for part in parts:
@@ -243,7 +271,7 @@ class _Preparation:
         fields = read_json(shard_folder(self._entry.root, key) / "shard.json")
         return shard if fields and (shard := Shard.parse(fields)).is_intact(self._entry.root) else None
 
-    def _build(self, part: Part, key: str, limit: int | None, meter: ProgressMeter) -> Shard:
+    def _build(self, part: Part, key: str, limit: int | None, meter: _ProgressMeter) -> Shard:
         folder = shard_folder(self._entry.root, key)
         if files.exists(folder) and not self._intact_shard(key):  # Another job may have just finished it.
             log.warning(f"{folder} is damaged, and is rebuilt.")
@@ -260,28 +288,19 @@ class _Preparation:
             write_json(temp / "shard.json", **asdict(shard))
             return shard
 
+        # After a transient error of the source or the cache, the part is read again from its start.
         return files.write_folder(folder, fill, task=f"prepare {part.files[0].url} in {self._entry.root}")
 
     def _tokenize(self, folder: Path, key: str, part: Part, limit: int | None, reading: Reading) -> Shard:
-        origins = ShardOrigins(continues=part.continues_lines)
-        documents = islice(origins.noting(documents_of(part, reading, self._examples), reading), limit)
+        origins = ShardOrigins()
+        documents = islice(origins.read_part(part, reading, self._examples), limit)
         if self._examples:
             batches = self._examples.encode(documents)
         else:
-            special, bounded = self.source.special_tokens, not self.source.legacy
-            batches = encode_texts(documents, self._entry.encoder, special=special, bounded=bounded)
+            batches = encode_texts(documents, self._entry.encoder, special=self.source.special_tokens)
         shard = write_shard(folder, key, batches, self._entry.encoder.size)
         origins.write(folder)
         return replace(shard, notes={**shard.notes, **reading.notes}, first_problem=reading.first_problem)
-
-
-def documents_of(part: Part, reading: Reading, examples: ExampleEncoder | None) -> Iterator[Any]:
-    """The texts or examples that become a shard's documents."""
-    for file in part.files:
-        if examples:
-            yield from filter(None, records(file, part.span, reading, partial(examples.parse, notes=reading.notes)))
-        else:
-            yield from texts(file, part.span, reading)
 
 
 def _remove_abandoned_shards(root: Path) -> None:
@@ -290,3 +309,71 @@ def _remove_abandoned_shards(root: Path) -> None:
         with suppress(OSError):  # Its job has just finished it, or another job has removed it.
             if time.time() - max(path.stat().st_mtime for path in [temp, *temp.iterdir()]) > _ABANDONED_SECONDS:
                 shutil.rmtree(temp)
+
+
+def _check_shards(shards: Sequence[Shard], source: Source, seq_len: int) -> None:
+    """Refuse a source that gives nothing to train on."""
+    notes = _notes(shards)
+    if not any(shard.tokens for shard in shards):
+        raise UserError(f"{source.path} holds no documents. {_left_out(shards)}".strip())
+    if notes[LONG_PROMPTS] == sum(shard.documents for shard in shards) > 0:
+        raise UserError(
+            f"{source.path}: all {notes[LONG_PROMPTS]:,} prompts are longer than the context of {seq_len:,} tokens. "
+            "Raise data.seq_len."
+        )
+
+
+def _report(corpus: Corpus, known: Container[str]) -> None:
+    """Log each source's content. Refuse one of which the tokenizer loses much, unless it is `known` to the run."""
+    total, data = sum(corpus.weights.values()), corpus.data
+    layouts = {name: rows.layout for name, rows in corpus.validation.items()} | corpus.training
+    for name, source in (data.training_sources | data.validation_sources).items():
+        if name in layouts and redact(source.path) not in known and source.on_error == "fail":
+            _refuse_losses(layouts[name].store.shards, source)
+    for name in corpus.lost:
+        log.warning(f"{name} has weight 0, and its tokens are gone. Its held-out text is no longer scored.")
+    for name, layout in corpus.training.items():
+        held_out = corpus.validation.get(name) if not corpus.data.validation_sources else None
+        use = f"{counted(len(layout), 'row')} to train on"
+        use += f", {len(held_out):,} to validate on" if held_out else ""
+        use += f"; {corpus.weights[name] / total:.1%} of the mixture" if len(corpus.training) > 1 else ""
+        _report_source(name, layout, use)
+    for name in corpus.data.validation_sources:
+        _report_source(
+            name, corpus.validation[name].layout, f"{counted(len(corpus.validation[name]), 'row')} to validate on"
+        )
+
+
+def _refuse_losses(shards: Sequence[Shard], source: Source) -> None:
+    notes, size = _notes(shards), sum(shard.bytes or 0 for shard in shards)
+    share = notes[UNKNOWN_TOKENS] / sum(shard.tokens for shard in shards) + notes[DROPPED_CHARACTERS] / max(1, size)
+    if share > _MOST_LOST:
+        raise UserError(
+            f"{source.path}: the tokenizer has no tokens for {share:.0%} of the text. Choose another, or train one "
+            "with tokenizer.train. To go on without that text, set the source's on_error: skip."
+        )
+
+
+def _report_source(name: str, layout: RowLayout, use: str) -> None:
+    store = layout.store
+    counts = {"document": store.documents, "token": store.tokens, "word": round(store.words(0, store.tokens))}
+    contents = ", ".join(counted(count, unit) for unit, count in counts.items() if count)
+    log.info(f"{name}: {contents}{', read in place' if store.in_place else ''}; {use}")
+    if left_out := _left_out(store.shards):
+        only_empty = _notes(store.shards).keys() == {EMPTY_DOCUMENTS}
+        log.log(logging.INFO if only_empty else logging.WARNING, f"{name}: {left_out}")
+    if isinstance(layout, WholeDocuments) and layout.truncated:
+        log.warning(
+            f"{name}: Documents longer than data.seq_len: {layout.truncated:,}. Truncating them leaves out "
+            f"{1 - layout.kept:.1%} of the tokens, which data.packing: true would keep."
+        )
+
+
+def _notes(shards: Sequence[Shard]) -> Counter[str]:
+    return sum((Counter(shard.notes) for shard in shards), Counter())
+
+
+def _left_out(shards: Sequence[Shard]) -> str:
+    counts = "; ".join(f"{what}: {count:,}" for what, count in sorted(_notes(shards).items()))
+    first = next((f" The first fault: {shard.first_problem}" for shard in shards if shard.first_problem), "")
+    return counts and f"{counts[0].upper()}{counts[1:]}.{first}"

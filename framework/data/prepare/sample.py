@@ -10,15 +10,23 @@ from framework.config.data import DataConfig, Source
 from framework.data.encoder import Encoder, HFTokenizer, digest
 from framework.data.prepare.chat import parse_messages
 from framework.data.prepare.parts import holds_tokens, source_files
-from framework.data.prepare.sft import template_values
+from framework.data.reading import BadRecordError, Reading, Record
+from framework.data.sft import template_values
 from framework.data.sources.listing import File
-from framework.data.sources.readers import BadRecordError, Reading, Record, Text, hub, records, texts
-from framework.data.sources.token_files import read_layout
+from framework.data.sources.readers import Text, records, texts
+from framework.data.sources.readers.hub import open_stream
 from framework.data.store.catalog import CatalogEntry, hash_inputs
+from framework.data.token_files import read_layout
 from framework.system.errors import UserError
+from framework.system.retry import retry
 
 _BLOCK = 1 << 16
 _MIN_PER_FILE = 1 << 12
+BYTES_PER_TOKEN = 4.0
+"""The ratio that is assumed when there is no tokenizer."""
+_READ_BYTES = 16 << 20
+_TOKENIZED = 256
+"""The estimate tokenizes about this many texts, and about this many characters of each."""
 
 
 class Sample:
@@ -69,7 +77,7 @@ def plain_texts(file: File, reading: Reading) -> Iterator[Text]:
 
     def example_text(record: Record) -> str:
         if source.messages:
-            turns = parse_messages(record[source.messages], source.messages, legacy=source.legacy)
+            turns = parse_messages(record, source.messages)
             return "\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)
         values = template_values(record, source)
         return "".join(literal + values[column] for literal, column in source.template_parts)
@@ -85,30 +93,27 @@ def _blocks(documents: Iterator[Text], size: int) -> Iterator[str]:
                 return
 
 
-BYTES_PER_TOKEN = 4.0
-"""The ratio that is assumed when there is no tokenizer."""
-_READ_BYTES = 16 << 20
-_TOKENIZED = 256
-"""The estimate tokenizes about this many texts, and about this many characters of each."""
-
-
 class Estimate(NamedTuple):
     tokens: int
     exact: bool
 
 
 def estimate_tokens(source: Source, data: DataConfig, tokenizer: "HFTokenizer | None" = None) -> Estimate:
-    """The estimate includes the held-out part. With a tokenizer, a prepared store is used."""
+    """A source's tokens, with those that are held out. Given a tokenizer, a prepared store has the exact count."""
     encoder = None if tokenizer is None else Encoder(tokenizer)
     files = source_files(source)
     if encoder and (store := CatalogEntry(source, data, encoder).find_store(hash_inputs(files, source))):
         return Estimate(store.tokens, True)
     try:
-        if not holds_tokens(files):
-            return Estimate(round(_estimate_text(files, source, encoder)), False)
-        layouts = [read_layout(file, source, encoder.size if encoder else 0) for file in files]
+        return retry(lambda: _estimate(files, source, encoder), f"read {source.path}")
     except BadRecordError as cause:
         raise UserError(f"{source.path}: {cause}.") from None
+
+
+def _estimate(files: list[File], source: Source, encoder: Encoder | None) -> Estimate:
+    if not holds_tokens(files):
+        return Estimate(round(_estimate_text(files, source, encoder)), False)
+    layouts = [read_layout(file, source, encoder.size if encoder else 0) for file in files]
     is_exact = not source.limit and not any(layout.location.nested for layout in layouts)
     return Estimate(sum(layout.tokens for layout in layouts), is_exact)
 
@@ -149,7 +154,7 @@ def _scale(files: list[File], reading: Reading, consumed: int, text: int) -> flo
     """The ratio of the source's size to the part that has been read."""
     file, source = reading.file, reading.source
     if file.format == "hub":
-        split = (hub.open_stream(file, source).info.splits or {}).get(source.split or "train")
+        split = (open_stream(file, source).info.splits or {}).get(source.split or "train")
         if not (split and split.num_examples) and not source.limit:
             raise UserError(f"{source.path} does not state its size. Run `pretrain prepare` to count its tokens.")
         return ((split and split.num_examples) or source.limit or 0) / reading.position

@@ -10,19 +10,15 @@ import numpy as np
 
 from framework.config.data import DataConfig, Source
 from framework.config.values import Span
-from framework.data.arrays import chunks
+from framework.data.arrays import Fetcher, chunks
 from framework.data.batch import IGNORE, Batch
 from framework.data.encoder import Encoder, HFTokenizer, digest
-from framework.data.order import derive_key, permute, shuffled
-from framework.data.sampling.fetching import Fetcher
+from framework.data.order import Mixture, Weights, derive_key, permute, shuffled
+from framework.data.rows import Ranges, Row, WholeDocuments, Windows, collate, held_out_documents, held_out_tokens
 from framework.data.sampling.fim import Infiller
-from framework.data.sampling.holdout import Ranges, held_out_documents, held_out_tokens
-from framework.data.sampling.mixture import Mixture, Weights
-from framework.data.sampling.packing import WholeDocuments
-from framework.data.sampling.rows import Row, Windows, collate
 from framework.data.sources.listing import file_at
 from framework.data.store.catalog import CatalogEntry, cache_root
-from framework.data.store.token_store import TokenStore, shard_folder
+from framework.data.token_store import TokenStore, shard_folder
 from framework.progress import StepRates
 from framework.system.errors import UserError
 
@@ -97,7 +93,7 @@ class Corpus:
 
     def _has_tokens(self, source: Source) -> bool:
         store = CatalogEntry(source, self.data, self.encoder).find_store()
-        if store is None or not all(shard.is_intact(store.root) for shard in store.shards):
+        if store is None or not store.is_intact:
             return False
         return not (place := store.shards[0].in_place) or file_at(place.url) is not None
 

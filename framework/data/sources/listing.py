@@ -1,4 +1,8 @@
-"""List the files that a source's path names, and decide the format of each."""
+"""List the files that a source's path names, and decide the format and the compression of each.
+
+Unless the source sets `format`, a file's suffix decides, and any other suffix means plain text. The content only tells
+apart the formats that share a suffix: JSON and JSON Lines, the kinds of `.bin`, and Lance's text and tokens.
+"""
 
 import logging
 import os
@@ -8,7 +12,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from urllib.parse import unquote
 
 import fsspec
@@ -16,13 +20,13 @@ from fsspec.implementations.local import LocalFileSystem
 
 from framework.config.data import Source
 from framework.data.encoder import digest
-from framework.data.sources.formats import format_by_suffix
 from framework.system.errors import UserError, first_line
 from framework.system.files import exists
 from framework.system.redaction import is_redacted, split_query
 from framework.system.retry import is_transient, retry
 
 log = logging.getLogger(__name__)
+
 
 STDLIB = "stdlib://"
 
@@ -31,6 +35,53 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _NOT_LIBRARY = re.compile(r"(site|dist)-packages|tests?|idle_test|__pycache__|config-.*")
 _SIDECAR = re.compile(r".*\.(idx|ds\.index|ds\.metadata|ds\.loss)|meta\.pkl")
 _NOT_DATA = re.compile(r"(?i)(readme|licen[cs]e)(\.(md|txt|rst))?|dataset_infos?\.json|_SUCCESS|thumbs\.db")
+
+
+class Format(NamedTuple):
+    suffixes: tuple[str, ...]
+    keys: set[str]
+
+    @property
+    def holds_tokens(self) -> bool:
+        return "end_token" in self.keys
+
+    @property
+    def has_text_columns(self) -> bool:
+        return self.keys >= _TABLE
+
+
+_COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd-long", ".zstd": "zstd-long", ".bz2": "bz2", ".xz": "xz"}
+"""By suffix, as fsspec names them."""
+_TEXT = {"special_tokens", "on_error"}
+_TABLE = {*_TEXT, "column"}
+
+FORMATS = {
+    "text": Format((), {*_TEXT, "encoding", "document"}),
+    "jsonl": Format((".jsonl", ".ndjson"), {*_TABLE, "encoding"}),
+    "json": Format((".json",), {*_TABLE, "encoding"}),
+    "csv": Format((".csv",), {*_TABLE, "encoding", "delimiter", "quoted"}),
+    "tsv": Format((".tsv",), {*_TABLE, "encoding", "delimiter", "quoted"}),
+    "parquet": Format((".parquet", ".pq"), _TABLE),
+    "arrow": Format((".arrow", ".feather"), {*_TABLE, "split"}),
+    "lance": Format((), _TABLE),
+    "hub": Format((), {*_TABLE, "config", "revision", "split"}),
+    "bin": Format((".bin",), {"end_token", "dtype"}),
+    "nanogpt": Format((".npy",), {"end_token", "dtype"}),
+    "megatron": Format((), {"end_token"}),
+    "llmc": Format((), {"end_token"}),
+    "datatrove": Format((".ds",), {"end_token"}),
+    "lance tokens": Format((), {"end_token", "column"}),
+}
+
+
+def compression_of(url: str) -> str | None:
+    return _COMPRESSIONS.get(os.path.splitext(split_query(url)[0].lower())[1])
+
+
+def format_by_suffix(url: str) -> str:
+    stem, suffix = os.path.splitext(split_query(url)[0].lower())
+    suffix = os.path.splitext(stem)[1] if suffix in _COMPRESSIONS else suffix
+    return next((name for name, known in FORMATS.items() if suffix in known.suffixes), "text")
 
 
 class UnreachableError(UserError):
@@ -86,7 +137,11 @@ def list_files(source: Source) -> list[File]:
     return files
 
 
-def file_info(system: Any, path: str) -> dict[str, Any] | None:
+def file_at(url: str) -> dict[str, Any] | None:
+    return _info(*fsspec.url_to_fs(url))
+
+
+def _info(system: Any, path: str) -> dict[str, Any] | None:
     """Return None only if the file is missing. fsspec's `exists`, and `info` over HTTP, say so after any error."""
     try:
         return system.info(path)
@@ -94,10 +149,6 @@ def file_info(system: Any, path: str) -> dict[str, Any] | None:
         if is_transient(error):
             raise
         return None
-
-
-def file_at(url: str) -> dict[str, Any] | None:
-    return retry(lambda: file_info(*fsspec.url_to_fs(url)), f"look for {url}")
 
 
 def file_stamp(info: dict[str, Any]) -> str:
@@ -125,7 +176,7 @@ def _find(source: Source) -> list[File]:
     system, path = fsspec.url_to_fs(absolute(source.path))
     path = path.removesuffix(".idx") + ".bin" if path.endswith(".idx") else path
     # Megatron names a pair of files by the prefix that they share.
-    named = next((name for name in (path, f"{path}.bin") if file_info(system, name)), None)
+    named = next((name for name in (path, f"{path}.bin") if _info(system, name)), None)
     if named:
         return _files_at(_Listed.of(system, named), named, source, top_level=True)
     if not (wildcard := re.search(r"/[^/]*[*?[]", path)):
@@ -158,7 +209,7 @@ def _raise_if_transient(error: OSError) -> None:
 
 @dataclass(frozen=True)
 class _Listed:
-    """What lies at a path and below it. A bucket tells all of that in one listing, where each `info` is a request."""
+    """The entries at and below a path. A bucket gives them all in one listing, where each `info` is a request."""
 
     system: Any
     infos: dict[str, dict[str, Any]]
@@ -186,7 +237,7 @@ class _Listed:
 
 
 def is_bucket(system: Any) -> bool:
-    """Whether its listings say as much of each file as `info` does."""
+    """Whether the file system's listings say as much of each file as `info` does."""
     protocols = [system.protocol] if isinstance(system.protocol, str) else system.protocol
     return not {"s3", "gs", "abfs", "hf"}.isdisjoint(protocols)
 
@@ -196,8 +247,7 @@ def _files_at(listed: _Listed, path: str, source: Source, *, top_level: bool = F
     system, info = listed.system, listed.info(path)
     url = path if isinstance(system, LocalFileSystem) else system.unstrip_protocol(path)
     if info["type"] != "directory":
-        file_format = source.format or format_by_suffix(path if source.legacy else split_query(path)[0])
-        return [File(url, file_format, info["size"] or 0, file_stamp(info))]
+        return [File(url, source.format or format_by_suffix(path), info["size"] or 0, file_stamp(info))]
     names = listed.names_in(path)
     if "_versions" in names:
         system = _with_strict_globs(system)

@@ -7,7 +7,7 @@ from typing import Any
 from framework.config.data import DataConfig, Source
 from framework.data.encoder import Encoder, digest
 from framework.data.sources.listing import File, absolute, is_hub
-from framework.data.store.token_store import Shard, TokenStore, read_json, write_json
+from framework.data.token_store import Shard, TokenStore, read_json, write_json
 from framework.system import files, hub
 from framework.system.redaction import redact
 
@@ -22,8 +22,8 @@ def hash_inputs(found: list[File], source: Source) -> str:
 
 
 def rules_of(source: Source) -> dict[str, int]:
-    """A new number here has the source tokenized again if it is within reach. Its old store is still found if not."""
-    return {"turn rules": 1} if source.messages and not source.legacy else {}
+    """The version of the rules for reading. A new one has the source tokenized again, unless it is out of reach."""
+    return {"turn rules": 1} if source.messages else {}
 
 
 class CatalogEntry:
@@ -42,8 +42,7 @@ class CatalogEntry:
             self.settings["seq_len"] = data.seq_len
         if source.messages:
             self.settings["chat"] = [encoder.tokenizer.chat_template, encoder.tokenizer.special_tokens_map]
-        if source.messages and not source.legacy:
-            self.settings["chat rules"] = 3
+            self.settings["chat rules"] = 3  # Another number here, unlike in `rules_of`, hides the stores that exist.
         location = source.path if is_hub(source) else redact(absolute(source.path))
         self._key = digest(location, source.limit, data.packing, self.settings)
 

@@ -1,23 +1,25 @@
-"""Per-block checksums of the store's arrays, so that every read is verified without a full scan at start-up."""
+"""The store's two kinds of checksum.
 
-import logging
-import os
+Each block of an array has one, so that every read is verified without a full scan at start-up. Each shard has one, by
+which checkpoints identify their data, so its definition must never change.
+"""
+
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from framework.data.arrays import Array, FileArray, chunks
+from framework.data.arrays import Array, FileArray, MemoryArray, chunks
+from framework.migration import stores
 from framework.system import files
 from framework.system.errors import RunError
-from framework.system.retry import cause_of, retry
-
-log = logging.getLogger(__name__)
+from framework.system.retry import retry
 
 BLOCK_BYTES = 1 << 14
 DAMAGED = "damaged"
@@ -27,6 +29,12 @@ _PAGE_BLOCKS, _PAGES = 1024, 1024
 """The cached checksums cover 16 GB of data, which is far more than the shuffle reads from at a time."""
 _HASH_ITEMS = 2
 """A file of checksums ends with a 64-bit hash of them all."""
+SCANNED_TOKENS = 1 << 24
+"""The checksum of a larger token file covers only evenly spaced samples of it."""
+SAMPLES = 64
+_SAMPLE_TOKENS = 4096
+# Document hashes are the digits of one number in this base, so the total does not depend on the shard boundaries.
+_BASE, _MODULUS = 0x9E3779B97F4A7C15, 2**127 - 1
 
 
 class CorruptTokensError(RunError):
@@ -42,8 +50,7 @@ def write_checksums(folder: Path, arrays: Mapping[str, Array]) -> None:
 class CheckedFolder:
     """The arrays in one folder of the store, verified as they are read.
 
-    Release 1 wrote no block checksums. They are added when such a folder is first read, if `is_valid` confirms its
-    content.
+    If the checksums of its blocks are missing, they are made anew, provided that `is_valid` confirms the content.
     """
 
     def __init__(self, folder: Path, arrays: Mapping[str, Array], is_valid: Callable[[], bool], url: str = "") -> None:
@@ -86,14 +93,14 @@ class CheckedFolder:
 
     def _checksums(self) -> Mapping[str, Array]:
         with self._lock:
-            self._sums = self._sums or self._stored() or self._add_checksums()
+            self._sums = self._sums or retry(self._stored, f"read {self._folder}") or self._add_checksums()
         return self._sums
 
     def _stored(self) -> dict[str, Array] | None:
         found: dict[str, Array] = {}
         for name, array in self._unchecked.items():
             path, length = self._folder / f"{name}.sums", -(-array.length // _block_items(array)) + _HASH_ITEMS
-            if not files.exists(path) or retry(path.stat, f"read {path}").st_size != 4 * length:
+            if not files.exists(path) or path.stat().st_size != 4 * length:
                 return None
             found[name] = FileArray(path, "<u4", length)
         return found
@@ -101,16 +108,11 @@ class CheckedFolder:
     def _add_checksums(self) -> Mapping[str, Array]:
         if not self._is_valid():
             raise self.damage("its checksum does not match")
-        try:
-            if os.access(self._folder, os.W_OK):
-                write_checksums(self._folder, self._unchecked)
-        except OSError as error:
-            log.warning("Cannot write in %s: %s", self._folder, cause_of(error))
-        if stored := self._stored():
-            return stored
-        advice = "Prepare it where it can be written."
-        log.warning("%s has no checksums, so each start reads all of it. %s", self._label, advice)
-        return {name: _InMemory(b"".join(_checksum_file(array))) for name, array in self._unchecked.items()}
+        stores.add_checksums(self._folder, str(self._label), lambda: write_checksums(self._folder, self._unchecked))
+        return self._stored() or {
+            name: MemoryArray(np.frombuffer(b"".join(_checksum_file(array)), "<u4"))
+            for name, array in self._unchecked.items()
+        }
 
 
 class _CheckedArray(Array):
@@ -127,15 +129,6 @@ class _CheckedArray(Array):
             if _checksum(values[at : at + size]) != self._folder.expected(self._name, block):
                 raise self._folder.damage(f"block {block:,} of its {self._name} differs")
         return values[start - first * size : stop - first * size]
-
-
-class _InMemory(Array):
-    def __init__(self, content: bytes) -> None:
-        self._values = np.frombuffer(content, "<u4")
-        self.length, self.dtype = len(self._values), self._values.dtype
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        return self._values[start:stop]
 
 
 @lru_cache(_PAGES)
@@ -168,3 +161,49 @@ def _checksum_file(array: Array) -> Iterator[bytes]:
         overall.update(sums.data)
         yield sums.tobytes()
     yield overall.digest()
+
+
+def stored_checksum(arrays: Mapping[str, Array]) -> str:
+    tokens, ends, targets = arrays["tokens"], arrays["ends"], arrays.get("targets")
+    total, document = 0, xxhash.xxh3_64()
+    for start, stop in chunks(tokens.length):
+        ids, first = tokens.read(start, stop), ends.search(start)
+        if targets:
+            ids = (2 * ids.astype(np.int64) + targets.read(start, stop)).astype("<u4")
+        edges = [0, *(ends.read(first, max(first, ends.search(stop))) - start).tolist()]
+        for low, high in pairwise(edges):
+            document.update(ids[low:high].data)
+            total = (total * _BASE + document.intdigest()) % _MODULUS
+            document.reset()
+        document.update(ids[edges[-1] :].data)
+    return f"{total:x}"
+
+
+def combine_checksums(checksums: Iterable[tuple[str, int]]) -> int:
+    """Combine the checksums of consecutive shards, each given with its number of digits."""
+    total = 0
+    for checksum, digits in checksums:
+        total = (total * pow(_BASE, digits, _MODULUS) + int(checksum, 16)) % _MODULUS
+    return total
+
+
+def is_sampled(tokens: int) -> bool:
+    return tokens > SCANNED_TOKENS
+
+
+def sampled_checksum(
+    tokens: Array, ends: Array | None, check: Callable[[np.ndarray, int], None] = lambda ids, start: None
+) -> str:
+    """Checksum a token file, and `ends` too if no end tokens mark them. `check` is called on all ids that are read."""
+    checksum = xxhash.xxh3_64()
+    for start, stop in _sample_ranges(tokens.length) if is_sampled(tokens.length) else chunks(tokens.length, 1 << 16):
+        check(ids := tokens.read(start, stop), start)
+        checksum.update(ids.astype("<u4").data)
+    for span in chunks(ends.length) if ends else ():
+        checksum.update(ends.read(*span).data)  # type: ignore[union-attr]
+    return checksum.hexdigest()
+
+
+def _sample_ranges(tokens: int) -> Iterator[tuple[int, int]]:
+    starts = ((tokens - _SAMPLE_TOKENS) * n // (SAMPLES - 1) for n in range(SAMPLES))
+    return ((start, start + _SAMPLE_TOKENS) for start in starts)

@@ -1,31 +1,51 @@
-"""Read documents and records from a source's files, in any supported format."""
+"""Read documents and records from a source's files: plain text, JSON, tables and hub datasets."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+import io
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import IO, Any, TypeVar
 
-from framework.data.sources.listing import File
-from framework.data.sources.readers.delimited import read_delimited
-from framework.data.sources.readers.hub import read_hub
-from framework.data.sources.readers.json_records import read_json_records
-from framework.data.sources.readers.reading import BadRecordError, FileSpan, Reading, Record, as_text, find_columns
-from framework.data.sources.readers.tables import read_arrow, read_lance, read_parquet
-from framework.data.sources.readers.text import Text, read_text
-
-__all__ = ["EMPTY_DOCUMENTS", "BadRecordError", "FileSpan", "Reading", "Record", "Text", "records", "texts"]
+from framework.data.arrays import open_lance
+from framework.data.delimited import read_delimited
+from framework.data.reading import (
+    UNDECODABLE,
+    BadRecordError,
+    FileSpan,
+    Reading,
+    Record,
+    as_text,
+    decode_error,
+    find_columns,
+    is_unicode,
+    lines,
+    normalize_name,
+    open_bytes,
+    open_raw,
+    open_text,
+    read_head,
+    too_long_error,
+)
+from framework.data.sources.listing import File, compression_of
+from framework.data.sources.readers.hub import open_stream
+from framework.system import limits
+from framework.system.errors import UserError, first_line
+from framework.system.retry import io_failure, outage
 
 T = TypeVar("T")
+Text = str | Iterator[str]
+"""A document. A long one is an iterator of blocks, which must be exhausted before the next document is read."""
 
 EMPTY_DOCUMENTS = "empty documents left out"
-
-_READERS: dict[str, Callable[[Reading], Iterator[Any]]] = {
-    "text": read_text,
-    **dict.fromkeys(("jsonl", "json"), read_json_records),
-    **dict.fromkeys(("csv", "tsv"), read_delimited),
-    "parquet": read_parquet,
-    "arrow": read_arrow,
-    "lance": read_lance,
-    "hub": read_hub,
-}
+TOO_DEEP = f"a record is nested deeper than the limit of {limits.RECORD_DEPTH} levels"
+_BLOCK, _ROWS = 1 << 20, 256
+"""How many characters of a text, and how many rows of a table, are read at a time."""
+_SEPARATORS = re.compile(r"[\s\ufeff,]*")
+_ARRAY_OR_OPEN_OBJECT = re.compile(r"[\s\ufeff]*(\[|\{[ \t]*[\r\n])")
 
 
 def records(file: File, span: FileSpan, reading: Reading, parse: Callable[[Record], T]) -> Iterator[T]:
@@ -65,3 +85,286 @@ def _read(file: File, span: FileSpan, reading: Reading) -> Iterator[Any]:
             if not span:  # A failed export often leaves an empty file.
                 reading.notes["files with no documents"] += 1
         yield from items
+
+
+def _read_text(reading: Reading) -> Iterator[Text]:
+    if reading.source.document == "file":
+        yield _read_as_one_document(reading)
+        return
+    with open_text(reading) as (stream, _):
+        if reading.source.document == "line":
+            yield from (line.removesuffix("\n") for line in lines(stream, reading) if not line.isspace())
+        else:
+            yield from _paragraphs(lines(stream, reading), reading)
+
+
+def _paragraphs(text: Iterable[str], reading: Reading) -> Iterator[str]:
+    paragraph: list[str] = []
+    size = 0
+    for line in chain(text, "\n"):
+        if line.isspace():
+            if 0 < size <= limits.RECORD_CHARACTERS:
+                yield "".join(paragraph).removesuffix("\n")
+            paragraph, size = [], 0
+        elif size <= limits.RECORD_CHARACTERS:
+            reading.first_line = reading.first_line if paragraph else reading.position
+            paragraph.append(line)
+            if (size := size + len(line)) > limits.RECORD_CHARACTERS:
+                reading.fail_or_skip(too_long_error())
+
+
+def _read_as_one_document(reading: Reading) -> Text:
+    blocks = _blocks(reading)
+    first = next(blocks, "")
+    if (second := next(blocks, None)) is None:
+        return first
+    if reading.skip_errors:  # Blocks cannot be withdrawn once tokenized, so check the entire file first.
+        for _ in blocks:
+            pass
+        return _up_to_a_fault(_blocks(Reading(reading.source).start_file(reading.file)), reading)
+    return _up_to_a_fault(chain([first, second], blocks), reading)
+
+
+def _blocks(reading: Reading) -> Iterator[str]:
+    line = 1
+    with open_text(reading) as (stream, _):
+        while block := stream.read(_BLOCK):
+            if not is_unicode(block):
+                reading.position = line + block.partition(UNDECODABLE)[0].count("\n")
+                raise decode_error(stream)
+            line += block.count("\n")
+            yield block
+
+
+def _up_to_a_fault(blocks: Iterator[str], reading: Reading) -> Iterator[str]:
+    with reading.broken_file():
+        yield from blocks
+
+
+class _DuplicateKey:
+    """Replaces the value of a key that an object has twice, so that it is an error only if the key is used."""
+
+    def __repr__(self) -> str:
+        return "given twice"
+
+
+def _build_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record: dict[str, Any] = {}
+    for key, value in pairs:
+        record[key] = _DuplicateKey() if key in record and record[key] != value else value
+    return record
+
+
+_decoder = json.JSONDecoder(object_pairs_hook=_build_object, strict=False)
+
+
+def is_json_lines(head: str) -> bool:
+    return not _ARRAY_OR_OPEN_OBJECT.match(head)
+
+
+def _read_json(reading: Reading) -> Iterator[Any]:
+    """The content decides between JSON and JSON Lines, since both occur under either suffix."""
+    column = reading.source.columns[0]
+    with open_text(reading) as (stream, head):
+        parse = _parse_lines if reading.span or is_json_lines(head) else _parse_values
+        for value in parse(stream, reading):
+            if is_too_deep(value):
+                reading.fail_or_skip(TOO_DEEP)
+                continue
+            for record in _unwrap(value, column):
+                if isinstance(record, dict):
+                    yield record
+                else:
+                    reading.fail_or_skip(f"expected an object with a key '{column}', not {record!r:.40}")
+
+
+def _parse_lines(stream: io.TextIOWrapper, reading: Reading) -> Iterator[Any]:
+    for line in lines(stream, reading):
+        if line := line.strip().removeprefix("\ufeff"):
+            try:
+                yield _decoder.decode(line)
+            except (ValueError, RecursionError) as error:
+                reading.fail_or_skip(_error_message(error))
+
+
+def _error_message(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return TOO_DEEP
+    detail = error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else error
+    return f"it is not valid JSON ({detail})"
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(limits.RECORD_DEPTH):
+        inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
+        if not (level := [item for item in inner if isinstance(item, dict | list)]):
+            return False
+    return True
+
+
+def _unwrap(value: Any, column: str) -> list[Any]:
+    """The records in a wrapper such as `{"data": [...]}` if only one list has the column, or else `[value]`."""
+    if isinstance(value, dict) and column not in value and normalize_name(column) not in map(normalize_name, value):
+        lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
+        candidates = [items for items in lists if normalize_name(column) in map(normalize_name, items[0])]
+        if len(candidates) == 1:
+            return candidates[0]
+    return [value]
+
+
+# ijson is not used. It turns half of a surrogate pair into `?` or another character without an error, and it refuses
+# the NaN that Python writes, trailing commas and integers past 63 bits.
+def _parse_values(stream: io.TextIOWrapper, reading: Reading) -> Iterator[Any]:
+    """Yield the items of top-level arrays, and any other top-level values, with only one in memory at a time."""
+    text, at, end, is_in_array, reading.position = "", 0, 0, False, 1
+    while True:
+        end = _SEPARATORS.match(text, end).end()  # type: ignore[union-attr]
+        reading.position, at = reading.position + text.count("\n", at, end), end
+        if text.startswith("]" if is_in_array else "[", at):
+            end, is_in_array = at + 1, not is_in_array
+            continue
+        try:
+            value, end = _decoder.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            may_continue = error.msg.startswith("Unterminated") or error.pos > len(text) - 16
+            if may_continue and (more := _read_more(stream, len(text) - at)):
+                text, at, end = text[at:] + more, 0, 0
+                continue
+            if at < len(text):
+                reading.position += text.count("\n", at, error.pos)
+                raise BadRecordError(_error_message(error)) from None
+            if is_in_array:
+                raise BadRecordError("the JSON ends before its closing bracket: the file is cut short") from None
+            return
+        except (ValueError, RecursionError) as error:
+            raise BadRecordError(_error_message(error)) from None
+        if is_unicode(text[at:end]):
+            yield value
+        else:
+            reading.fail_or_skip(decode_error(stream))
+
+
+def _read_more(stream: io.TextIOWrapper, buffered: int) -> str:
+    """Doubling the buffer keeps the time to parse a long value linear."""
+    if buffered > limits.RECORD_CHARACTERS:
+        raise too_long_error()
+    return stream.read(min(max(_BLOCK, buffered), limits.RECORD_CHARACTERS + 1 - buffered))
+
+
+@contextmanager
+def _seekable(kind: str, reading: Reading) -> Iterator[IO[bytes]]:
+    """These formats keep their index at the end, so a compressed file is first unpacked to a temporary one."""
+    import pyarrow
+
+    is_compressed = compression_of(url := reading.file.url)
+    with tempfile.TemporaryFile() if is_compressed else open_raw(url) as file:
+        if is_compressed:
+            with open_bytes(reading) as content:
+                shutil.copyfileobj(content, file)
+            file.seek(0)
+        try:
+            yield file
+        except (pyarrow.ArrowException, OSError) as error:
+            read_head(url)  # It names a Git LFS pointer as one.
+            raise BadRecordError(f"it is cut short, damaged or not {kind} ({first_line(error)})") from None
+
+
+def row_group_sizes(reading: Reading) -> list[int]:
+    from pyarrow import parquet
+
+    with _seekable("Parquet", reading) as file:
+        metadata = parquet.read_metadata(file)
+        return [metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups)]
+
+
+def _read_parquet(reading: Reading) -> Iterator[Record]:
+    from pyarrow import parquet
+
+    with _seekable("Parquet", reading) as file:
+        table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        first, last = reading.span or (0, table.num_row_groups)
+        columns = _columns(table.schema_arrow, reading)
+        reading.rows = table.metadata.num_rows
+        reading.position = sum(table.metadata.row_group(index).num_rows for index in range(first))
+        for group in range(first, last):
+            yield from _rows(table.iter_batches(_ROWS, [group], columns, use_threads=False), columns, reading)
+
+
+def _read_arrow(reading: Reading) -> Iterator[Record]:
+    from pyarrow import ipc
+
+    with _seekable("Arrow", reading) as file:
+        has_index = file.read(6) == b"ARROW1"
+        file.seek(0)
+        table = ipc.open_file(file) if has_index else ipc.open_stream(file)
+        batches = map(table.get_batch, range(table.num_record_batches)) if has_index else table
+        yield from _rows(batches, _columns(table.schema, reading), reading)
+
+
+def _read_lance(reading: Reading) -> Iterator[Record]:
+    dataset = open_lance(url := reading.file.url)
+    columns = _columns(dataset.schema, reading)
+    reading.rows = dataset.count_rows()
+    reading.position, last = reading.span or (0, reading.rows)
+    try:
+        batches = dataset.to_batches(columns, offset=reading.position, limit=last - reading.position, batch_size=_ROWS)
+        yield from _rows(batches, columns, reading)
+    except (OSError, ValueError) as error:
+        if "://" in url:  # Lance has already retried, and its errors do not distinguish an outage from corruption.
+            raise outage(f"read {url}", error) from None
+        raise BadRecordError(f"the Lance dataset is damaged ({first_line(error)})") from None
+
+
+def _columns(schema: Any, reading: Reading) -> list[str]:
+    return list(dict.fromkeys(find_columns(reading.source, schema.names).values()))
+
+
+def _rows(batches: Iterable[Any], columns: list[str], reading: Reading, size: int = _ROWS) -> Iterator[Record]:
+    reading.unit = "row"
+    for batch in batches:
+        for start in range(0, len(batch), size):
+            rows = batch.select(columns).slice(start, size)
+            try:
+                for record in rows.to_pylist():
+                    reading.position += 1
+                    yield record
+            except UnicodeDecodeError:
+                if size > 1:  # Convert one row at a time, to find the bad ones.
+                    yield from _rows([rows], columns, reading, 1)
+                else:
+                    reading.position += 1
+                    reading.fail_or_skip("the bytes are not valid UTF-8")
+
+
+def _read_hub(reading: Reading) -> Iterator[Record]:
+    """Yield the dataset's records. The span selects one of its files, as (index, number of files)."""
+    import datasets
+    from huggingface_hub.utils import httpx
+
+    stream = open_stream(reading.file, reading.source)
+    reading.unit = "row"
+    if span := reading.span:
+        stream, reading.unit = stream.shard(span[1], span[0]), f"file {span[0] + 1}, row"
+    if names := stream.column_names:
+        stream = stream.select_columns(sorted(set(find_columns(reading.source, names).values())))
+    try:
+        for record in stream:
+            reading.position += 1
+            yield record
+    except (OSError, ValueError, httpx.HTTPError, datasets.exceptions.DatasetsError) as error:
+        if io_failure(error):  # The caller retries this file from its start.
+            raise
+        location = f"{reading.file.url} after {reading.unit} {reading.position}"
+        raise UserError(f"Cannot read {location}: {first_line(error)}") from None
+
+
+_READERS: dict[str, Callable[[Reading], Iterator[Any]]] = {
+    "text": _read_text,
+    **dict.fromkeys(("jsonl", "json"), _read_json),
+    **dict.fromkeys(("csv", "tsv"), read_delimited),
+    "parquet": _read_parquet,
+    "arrow": _read_arrow,
+    "lance": _read_lance,
+    "hub": _read_hub,
+}

@@ -1,7 +1,6 @@
-"""Datasets on the Hugging Face hub, or in a folder with the same layout. They are streamed, not downloaded."""
+"""Locate datasets on the Hugging Face hub, or in a folder with the same layout. They are streamed, not downloaded."""
 
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
@@ -9,13 +8,12 @@ from typing import Any
 from framework.config.data import Source
 from framework.data.encoder import digest
 from framework.data.sources.listing import File, UnreachableError, absolute, is_hub, is_remote, list_files
-from framework.data.sources.readers.reading import Reading, Record, find_columns
 from framework.system import hub
 from framework.system.errors import OutageError, UserError, first_line
-from framework.system.retry import io_failure, retry
+from framework.system.retry import retry
 
 
-def locate(source: Source) -> File:
+def locate_dataset(source: Source) -> File:
     """The dataset as one `File`, whose stamp is its commit."""
     if not is_remote(source):
         stamps = [(file.url, file.stamp) for file in list_files(source)]
@@ -33,7 +31,7 @@ def pin_dataset(source: Source, *, as_prepared: bool) -> None:
         hub.pin({key: hub.AS_PREPARED})
         if not as_prepared:
             with suppress(UnreachableError, OutageError):
-                locate(source)
+                locate_dataset(source)
 
 
 def _latest_commit(source: Source) -> str:
@@ -61,25 +59,3 @@ def open_stream(file: File, source: Source) -> Any:
         return retry(lambda: datasets.load_dataset(file.url, source.config, **options), f"load {source.path}")
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         raise UserError(f"Cannot load the dataset {source.path}: {' '.join(str(error).split())}") from None
-
-
-def read_hub(reading: Reading) -> Iterator[Record]:
-    """Yield the dataset's records. The span selects one of its files, as (index, number of files)."""
-    import datasets
-    from huggingface_hub.utils import httpx
-
-    stream = open_stream(reading.file, reading.source)
-    reading.unit = "row"
-    if span := reading.span:
-        stream, reading.unit = stream.shard(span[1], span[0]), f"file {span[0] + 1}, row"
-    if names := stream.column_names:
-        stream = stream.select_columns(sorted(set(find_columns(reading.source, names).values())))
-    try:
-        for record in stream:
-            reading.position += 1
-            yield record
-    except (OSError, ValueError, httpx.HTTPError, datasets.exceptions.DatasetsError) as error:
-        if io_failure(error):  # The caller retries this file from its start.
-            raise
-        location = f"{reading.file.url} after {reading.unit} {reading.position}"
-        raise UserError(f"Cannot read {location}: {first_line(error)}") from None

@@ -1,46 +1,33 @@
-"""The layouts of other tools' token files: Megatron, llm.c, nanoGPT, datatrove and Lance."""
+"""Other tools' token files (Megatron, llm.c, nanoGPT, datatrove and Lance), indexed as shards without being copied."""
 
 import io
 import struct
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import fsspec
 import numpy as np
 
 from framework.config.data import Source
-from framework.data.arrays import Array, FileArray, chunks
-from framework.data.sources.lance import LanceTokens, open_dataset, token_column
-from framework.data.sources.listing import File, file_at, file_stamp, is_bucket
-from framework.data.sources.readers.reading import BadRecordError
-from framework.data.sources.readers.streams import is_compressed, read_head, refuse_lfs_pointer
+from framework.data.arrays import Array, FileArray, InPlace, chunks, open_lance
+from framework.data.reading import BadRecordError, read_head
+from framework.data.sources.listing import File, compression_of, file_at, file_stamp, is_bucket
+from framework.data.store.catalog import CatalogEntry
+from framework.data.store.checksums import SAMPLES, sampled_checksum
+from framework.data.token_store import Shard, check_ids
+from framework.system.errors import UserError, first_line
 from framework.system.redaction import split_query
-from framework.system.retry import retry
+from framework.system.retry import io_failure
 
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _LLMC_HEADER = 1024
 _LLMC_KINDS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}
 _DAMAGED = "a file is cut short or damaged"
-
-
-@dataclass(frozen=True)
-class InPlace:
-    """The location of tokens that another tool wrote."""
-
-    url: str
-    offset: int = 0
-    column: str | None = None
-    """This field and the next two apply only to Lance."""
-    version: int | None = None
-    nested: bool = False
-
-    def array(self, dtype: str, length: int, ends: Array | None = None) -> Array:
-        if self.column is None:
-            return FileArray(self.url, dtype, length, self.offset)
-        return LanceTokens(self.url, self.column, self.version, ends if self.nested else None, length)
 
 
 @dataclass(frozen=True)
@@ -59,7 +46,7 @@ def sidecar_stamps(files: list[File]) -> Iterator[list[str | None]]:
     @cache
     def listing(folder: str) -> dict[str, Any]:
         system, path = fsspec.url_to_fs(folder)
-        infos = retry(lambda: system.ls(path, detail=True, refresh=True), f"list {folder}")
+        infos = system.ls(path, detail=True, refresh=True)
         return {f"{folder}/{info['name'].rpartition('/')[2]}": info for info in infos}
 
     def in_listing(url: str) -> dict[str, Any] | None:
@@ -75,11 +62,11 @@ def read_layout(file: File, source: Source, vocabulary: int) -> TokenFile:
     """Detect and validate a token file's layout."""
     if file.format == "lance tokens":
         return _lance(file, source)
-    refuse_lfs_pointer(head := read_head(file.url))
+    head = read_head(file.url)
+    if compression_of(file.url):
+        raise BadRecordError("tokens are read in place, so the file cannot be compressed. Unpack it")
     if head.startswith(b"\x93NUMPY"):
         return _numpy(file, head, source)
-    if is_compressed(head) and not file.url.endswith((".bin", ".ds", ".npy")):
-        raise BadRecordError("tokens are read in place, so the file cannot be compressed. Unpack it")
     if file.format == "datatrove":
         return _datatrove(file, vocabulary)
     magic, _, count = struct.unpack_from("<3i", head.ljust(12, b"\0"))
@@ -161,7 +148,7 @@ def _megatron(file: File) -> TokenFile:
     url = _megatron_index(file.url)
     if not (info := file_at(url)):
         raise BadRecordError(f"its Megatron index, {url}, is missing")
-    refuse_lfs_pointer(head := read_head(url))
+    head = read_head(url)
     if len(head) < _MEGATRON_HEADER.size or not head.startswith(b"MMIDIDX\0\0"):
         raise BadRecordError(f"{url} is damaged, or not a Megatron index: it does not start with an MMIDIDX header")
     _, version, code, count, bounds = _MEGATRON_HEADER.unpack_from(head)
@@ -215,8 +202,22 @@ def _datatrove(file: File, vocabulary: int) -> TokenFile:
     return _headerless(file, f"<u{file.size // tokens}", (index.read(*span) for span in chunks(count)))
 
 
+def token_column(schema: Any, source: Source) -> tuple[str, bool] | None:
+    """The name of the token column and whether it holds lists, or None if the source reads text."""
+    from pyarrow import types
+
+    names = {name.casefold(): name for name in schema.names} | {name: name for name in schema.names}
+    wanted = [source.column, source.column.casefold()] if source.column else ["input_ids", "value"]
+    for name in (names[name] for name in wanted if name in names and not source.has_examples):
+        kind = schema.field(name).type
+        nested = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+        if types.is_integer(kind.value_type if nested else kind):
+            return name, nested
+    return None
+
+
 def _lance(file: File, source: Source) -> TokenFile:
-    dataset = open_dataset(file.url)
+    dataset = open_lance(file.url)
     column, nested = token_column(dataset.schema, source) or ("", False)
     location, rows = InPlace(file.url, column=column, version=dataset.version, nested=nested), dataset.count_rows()
     if not nested:
@@ -231,3 +232,58 @@ def _lance(file: File, source: Source) -> TokenFile:
 
     head = dataset.head(1024, columns=[column]).column(0).combine_chunks()
     return TokenFile(location, "<i8", len(head.flatten()) * rows // max(len(head), 1), ends())
+
+
+def index_tokens(folder: Path, key: str, file: File, entry: CatalogEntry, limit: int | None) -> Shard:
+    """Index a token file as a shard. Without an index, a scan finds its documents, unless packing needs none."""
+    try:
+        layout = read_layout(file, entry.source, entry.encoder.size)
+        ends, location = layout.ends, layout.location
+        if ends is None and (limit or not entry.data.packing):
+            ends = _scan_for_ends(location.array(layout.dtype, layout.tokens), entry.separator)
+        documents, tokens = _write_ends(folder, ends, layout.tokens, limit, keep_empty=location.nested)
+    except BadRecordError as cause:
+        raise UserError(f"{file.url}: {cause}.") from None
+    except OSError as error:
+        if io_failure(error):
+            raise
+        raise UserError(f"Cannot index {file.url}: {first_line(error)}") from None
+    shard = Shard(key, layout.dtype, tokens, documents, "", in_place=location)
+    arrays = shard.arrays(folder)
+    marked = layout.ends is None or _has_end_tokens(arrays["tokens"], arrays["ends"], entry.separator)
+    check = partial(check_ids, vocabulary=entry.encoder.size, url=file.url)
+    checksum = sampled_checksum(arrays["tokens"], None if marked else arrays["ends"], check)
+    return replace(shard, checksum=checksum, marked=marked)
+
+
+def _scan_for_ends(array: Array, end: int) -> Iterator[np.ndarray]:
+    """Yield the offset after each end token. One at the very start of the file, as in llm.c, ends no document."""
+    for start, stop in chunks(array.length):
+        found = start + 1 + np.flatnonzero(array.read(start, stop) == end)
+        yield found[found > 1]
+
+
+def _write_ends(
+    folder: Path, ends: Iterable[np.ndarray] | None, tokens: int, limit: int | None, *, keep_empty: bool
+) -> tuple[int, int]:
+    """The numbers of documents and tokens kept. Lance needs `keep_empty`, as its rows are read by index."""
+    documents = last = 0
+    with open(folder / "ends.bin", "wb") as out:
+        if ends is None:
+            return 0, tokens
+        for found in chain(ends, [] if keep_empty else [np.array([tokens])]):
+            steps = np.diff(found := found.astype("<i8"), prepend=last)
+            if (steps < 0).any():
+                raise BadRecordError("its index is damaged: the documents' ends do not ascend")
+            found = (found if keep_empty else found[steps > 0])[: limit and limit - documents]
+            out.write(found.data)
+            documents, last = documents + len(found), int(found[-1]) if len(found) else last
+            if documents == limit:
+                break
+    return documents, last
+
+
+def _has_end_tokens(array: Array, bounds: Array, end: int) -> bool:
+    """Whether the documents finish with the end token, judged by a sample of them."""
+    sample = sorted({(bounds.length - 1) * n // (SAMPLES - 1) for n in range(SAMPLES)}) if bounds.length else []
+    return all(array.item(stop - 1) == end for stop in map(bounds.item, sample) if stop)

@@ -15,14 +15,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from framework.data.arrays import Array, FileArray, chunks, join, overlaps
+from framework.data.arrays import Array, FileArray, InPlace, chunks, join, overlaps
 from framework.data.encoder import digest
-from framework.data.sources.token_files import InPlace
-from framework.data.store.checksums import DAMAGED, CheckedFolder
-from framework.data.store.fingerprints import combine_checksums, is_sampled, sampled_checksum, stored_checksum
+from framework.data.store.checksums import (
+    DAMAGED,
+    CheckedFolder,
+    combine_checksums,
+    is_sampled,
+    sampled_checksum,
+    stored_checksum,
+)
+from framework.migration import stores
 from framework.system import files
 from framework.system.errors import UserError
-from framework.system.retry import retry
 
 log = logging.getLogger(__name__)
 
@@ -68,15 +73,11 @@ class Shard:
     def is_intact(self, root: Path) -> bool:
         """Check the file sizes and the `DAMAGED` marker, without reading the content."""
         folder = shard_folder(root, self.key)
-
-        def check() -> bool:
-            sizes_match = all(os.path.getsize(file.url) == file.nbytes for file in self._files(folder).values())
-            return sizes_match and not (folder / DAMAGED).exists()
-
         try:
-            return retry(check, f"read {folder}")
+            sizes_match = all(os.path.getsize(file.url) == file.nbytes for file in self._files(folder).values())
         except FileNotFoundError:
             return False
+        return sizes_match and not files.exists(folder / DAMAGED)
 
     def arrays(self, folder: Path) -> Mapping[str, Array]:
         """The shard's arrays by name. Their reads are not verified."""
@@ -101,16 +102,12 @@ class Shard:
         if self.in_place:
             return sampled_checksum(arrays["tokens"], None if self.marked else arrays["ends"]) == self.checksum
         words = arrays["words"]
-        steps = (np.diff(words.read(max(start - 1, 0), stop)) for start, stop in chunks(words.length))
-        return (
-            stored_checksum(arrays) == self.checksum
-            and words.item(words.length - 1) == self.words
-            and all((step > -1e-3).all() for step in steps)
-        )
+        counts = (words.read(max(start - 1, 0), stop) for start, stop in chunks(words.length))
+        return stored_checksum(arrays) == self.checksum and stores.counts_up_to(counts, self.words)
 
 
 def write_json(path: Path, /, **fields: Any) -> None:
-    retry(lambda: path.parent.mkdir(parents=True, exist_ok=True), f"write {path}")
+    path.parent.mkdir(parents=True, exist_ok=True)
     files.write_text(path, json.dumps({"format_version": FORMAT_VERSION, **fields}, indent=1, default=asdict))
 
 
@@ -195,6 +192,10 @@ class TokenStore:
         """A full hash of the token files that `checksum` only samples, or None if there are none."""
         sampled = [index for index, shard in enumerate(self.shards) if shard.in_place and is_sampled(shard.tokens)]
         return digest([self._folder(index).content_hash("tokens") for index in sampled]) if sampled else None
+
+    @property
+    def is_intact(self) -> bool:
+        return all(shard.is_intact(self.root) for shard in self.shards)
 
     def verify(self) -> None:
         for index, shard in enumerate(self.shards):

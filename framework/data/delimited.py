@@ -8,17 +8,18 @@ from itertools import chain, islice, product
 from typing import Any
 
 from framework.config.data import Source
-from framework.data.sources.readers.reading import (
+from framework.data.reading import (
     BadRecordError,
     Reading,
     Record,
+    decode_error,
     find_columns,
     is_unicode,
     no_column_error,
     normalize_name,
+    open_text,
     too_long_error,
 )
-from framework.data.sources.readers.streams import decode_error, open_text
 from framework.system import limits
 
 HEADER_LINES = 100
@@ -31,7 +32,7 @@ _QUOTES_ADVICE = "If double quotes are part of the text, set the source's quoted
 def read_delimited(reading: Reading) -> Iterator[Record]:
     source = reading.source
     csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD_CHARACTERS))
-    with open_text(reading) as stream:
+    with open_text(reading) as (stream, _):
         lines = _lines(stream)
         if not (head := list(islice(lines, HEADER_LINES))):
             return

@@ -18,7 +18,7 @@ import numpy as np
 
 from framework.data.encoder import Encoder
 from framework.data.sources.readers import Text
-from framework.data.store.token_store import EncodedBatch
+from framework.data.token_store import EncodedBatch
 from framework.system import limits
 
 T = TypeVar("T")
@@ -44,10 +44,8 @@ class _TextSpan:
     """Whether the text was split at a point where that may change a token or two."""
 
 
-def encode_texts(
-    texts: Iterable[Text], encoder: Encoder, *, special: bool, bounded: bool = True
-) -> Iterator[EncodedBatch]:
-    pieces = chain.from_iterable(_pieces(text, encoder, special, bounded) for text in texts)
+def encode_texts(texts: Iterable[Text], encoder: Encoder, *, special: bool) -> Iterator[EncodedBatch]:
+    pieces = chain.from_iterable(_pieces(text, encoder, special) for text in texts)
     return encode_in_threads(partial(_encode, encoder, special), pieces, lambda piece: len(piece.text))
 
 
@@ -94,14 +92,14 @@ def _encode(encoder: Encoder, special: bool, pieces: list[_TextSpan]) -> Encoded
     return EncodedBatch(flat, lengths, end_mask, words, size, notes=notes)
 
 
-def _pieces(text: Text, encoder: Encoder, special: bool, bounded: bool) -> Iterator[_TextSpan]:
-    """Split a document at points that change no token. If `bounded`, split a long stretch even without one."""
+def _pieces(text: Text, encoder: Encoder, special: bool) -> Iterator[_TextSpan]:
+    """Split a document at points that change no token. A stretch past the limit is split even without one."""
     buffer, is_first, inside_word, search = "", True, False, PIECE
     for block in [text] if isinstance(text, str) else text:
         buffer, start = buffer + block, 0
         while len(buffer) - search > PIECE:
             cut = _find_cut(buffer, search, encoder, special)
-            if cut or (bounded and search - start >= limits.PIECE_CHARACTERS):
+            if cut or search - start >= limits.PIECE_CHARACTERS:
                 end, resume = cut or (search, search)
                 words = max(0, len(buffer[start:end].split()) - inside_word)
                 yield _TextSpan(buffer[start:end], is_first, False, words, resume - end, forced=not cut)

@@ -4,15 +4,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise
+from typing import Self
 
 import numpy as np
 
 from framework.config.data import Source
 from framework.data.encoder import SPLIT_MARK, Encoder
 from framework.data.prepare.chat import ChatTemplate, map_texts, parse_messages, parse_tools
-from framework.data.prepare.tokenizing import encode_in_threads
-from framework.data.sources.readers.reading import BadRecordError, Record, as_text
-from framework.data.store.token_store import EncodedBatch
+from framework.data.reading import BadRecordError, Record, as_text
+from framework.data.token_store import EncodedBatch
+from framework.data.tokenizing import encode_in_threads
 from framework.system import limits
 
 LONG_PROMPTS = "prompts longer than the context"
@@ -29,6 +30,11 @@ class ExampleEncoder:
     def __init__(self, source: Source, encoder: Encoder, seq_len: int) -> None:
         self._source, self._encoder, self._length = source, encoder, seq_len + 1
         self._template = ChatTemplate(source, encoder) if source.messages else None
+
+    @classmethod
+    def of(cls, source: Source, encoder: Encoder, seq_len: int) -> Self | None:
+        """None for a source of plain documents."""
+        return cls(source, encoder, seq_len) if source.has_examples else None
 
     def parse(self, record: Record, notes: Counter[str]) -> Example | None:
         """Return None if the record has no targets. Examples have a lower limit, as each is tokenized in one piece."""
@@ -55,12 +61,8 @@ class ExampleEncoder:
         return Example(parts, sum(len(text.split()) for text in texts.values())) if completion.strip() else None
 
     def _chat(self, record: Record, template: ChatTemplate, notes: Counter[str]) -> Example | None:
-        column, legacy = str(self._source.messages), self._source.legacy
-        messages = parse_messages(record[column], column, legacy=legacy)
-        if legacy:
-            messages = [{**turn, "content": self._escape(turn["content"])} for turn in messages]
-        else:
-            messages = [{key: map_texts(self._escape, item) for key, item in turn.items()} for turn in messages]
+        parsed = parse_messages(record, str(self._source.messages))
+        messages = [{key: map_texts(self._escape, item) for key, item in turn.items()} for turn in parsed]
         tools = parse_tools(record.get("tools"), notes) if self._source.optional_columns else None
         text, edges = template.render(messages, map_texts(self._escape, tools), notes)
         if not edges:
