@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from framework.callbacks.base import Callback, Run
-from framework.distributed.spawn import RANK_LAUNCHERS, STOP_SIGNALS
+from framework.distributed.environment import RANK_LAUNCHERS, STOP_SIGNALS
 from framework.system.files import entries, exists
 from framework.system.run_folder import StopCause
 

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from framework.cli.arguments import config_from
-from framework.distributed.environment import rank_of_process, read_launch
-from framework.distributed.spawn import spawn
+from framework.distributed.environment import rank_of_process, read_launch, spawn
 from framework.system.errors import UserError
 
 if TYPE_CHECKING:

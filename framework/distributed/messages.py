@@ -74,7 +74,7 @@ def _as_json(value: Any) -> Any:
 
 
 def _is_record(kind: Any) -> bool:
-    """Whether it is one of this package's classes that only hold values."""
+    """Whether `kind` is one of this package's classes that only hold values."""
     if not (isinstance(kind, type) and kind.__module__.startswith("framework.")):
         return False
     return dataclasses.is_dataclass(kind) or issubclass(kind, tuple | Enum | Failure)
@@ -92,7 +92,7 @@ def _from_json(mapping: dict[str, Any]) -> Any:
     module, _, name = mapping[_TYPE].rpartition(":")
     kind = getattr(sys.modules.get(module), name, None) if module else _BUILT_IN.get(name)
     if kind is None or (module and not _is_record(kind)):
-        raise TypeError(f"Another rank has sent a {mapping[_TYPE]}, which no rank of this release would")
+        raise TypeError(f"Another rank has sent a {mapping[_TYPE]}, which is not a kind of message")
     return kind(*mapping["arguments"])
 
 
@@ -122,5 +122,5 @@ def _padded_alike(message: bytes, group: Any) -> Tensor:
 
 
 def _padded(message: bytes, size: int) -> Tensor:
-    """JSON may end in spaces."""
+    """The message as a tensor of `size` bytes. The padding is spaces, which JSON ignores."""
     return torch.frombuffer(bytearray(message.ljust(size)), dtype=torch.uint8)

@@ -79,16 +79,16 @@ class ParallelDims:
 
     @property
     def counts_rows(self) -> bool:
-        """Of the ranks that have the same rows, one counts them in a sum over all ranks."""
+        """Whether this rank reports its rows' counts. Ranks that share rows do so once, so no sum has them twice."""
         return self.sequence_rank == self.tensor_rank == 0
 
     @property
     def counts_loss(self) -> bool:
-        """Of the ranks that compute the same loss, one counts it in a sum over all ranks."""
+        """Whether this rank reports its loss. Ranks that compute the same loss do so once, so no sum has it twice."""
         return self.tensor_rank == 0
 
     def row_mesh(self, device: str) -> DeviceMesh:
-        """The first call for each mesh is a collective one."""
+        """The grid of the rows. The first call for each mesh is a collective one."""
         return _mesh(device, data=self.dp_size, sequence=self.sequence, tensor=self.tensor)
 
     def weight_mesh(self, device: str) -> DeviceMesh:
@@ -112,7 +112,7 @@ class ParallelDims:
 
 @cache
 def _mesh(device: str, **sizes: int) -> DeviceMesh:
-    """Its groups last as long as the process."""
+    """A device mesh, whose process groups last as long as the process."""
     return init_device_mesh(device, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 

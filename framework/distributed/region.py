@@ -34,7 +34,7 @@ class Region(NamedTuple):
 
     @classmethod
     def box(cls, shape: Sequence[int], start: Sequence[int], size: Sequence[int]) -> Self:
-        """A box of whole rows is a range."""
+        """The region of a box in a tensor of `shape`. A box of whole rows becomes a range."""
         if not math.prod(size):
             return cls.flat(0, 0)
         if tuple(size[1:]) == tuple(shape[1:]):
@@ -46,12 +46,12 @@ class Region(NamedTuple):
         return math.prod(self.size)
 
     def of(self, tensor: Tensor) -> Tensor:
-        """A view of the whole tensor."""
+        """This region of the whole tensor, as a view."""
         spans = tuple(slice(start, start + size) for start, size in zip(self.start, self.size, strict=True))
         return tensor.view(-1)[spans] if len(spans) == 1 else tensor[spans]
 
     def in_rows(self, shape: Sequence[int], rows: range) -> tuple[int, Self]:
-        """Its part in `tensor[rows]`: how many of its values come before that part, and the part's region there."""
+        """The part of this region in `tensor[rows]`: how many values come before that part, and its region there."""
         unit = math.prod(shape[1:]) if len(self.start) == 1 else 1
         first, last = max(self.start[0], rows.start * unit), min(self.start[0] + self.size[0], rows.stop * unit)
         if first >= last:

@@ -1,4 +1,4 @@
-"""Ends a process that hangs. Each kind of work has its own time limit."""
+"""Ends a process that hangs, and has NCCL's flight recorder write which rank a hung job was waiting for."""
 
 import faulthandler
 import logging
@@ -7,15 +7,21 @@ import os
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
 from typing import IO, Self, cast
 
+import torch.distributed as dist
+
 from framework.config.schema import RunConfig
-from framework.distributed import flight_recorder, sentinel
-from framework.distributed.world import World
+from framework.distributed import sentinel
+from framework.distributed.environment import Launch
+from framework.distributed.world import DUMP_KEY, World
 from framework.system.threads import in_background
 
 log = logging.getLogger(__name__)
@@ -26,6 +32,14 @@ _GRACE_SECONDS = 60
 _HEAD_START_SECONDS = 2
 """The watchdog's thread ends a job before the sentinel does, since it can also write to the log."""
 _WORKING, _DONE, _FAILED = range(3)
+_DUMP_SECONDS = 10
+"""Every rank gets this long to write its records, before the first exit makes the launcher end them all."""
+
+
+def write_records_in(folder: Path) -> None:
+    """Name the folder for the flight recorder's files. Call this before the ranks join."""
+    os.environ.setdefault("TORCH_FR_DUMP_TEMP_FILE", str(folder.absolute() / "nccl-trace-"))
+    os.environ.setdefault("TORCH_INCLUDE_STACK_TRACE", "0")  # Python's frames cannot be read without the GIL.
 
 
 @dataclass
@@ -36,14 +50,12 @@ class _Timer:
 
 
 class Watchdog:
-    """Making one is a collective call. A thread with a group of its own checks that the other ranks are alive."""
+    """Puts time limits on this rank's work, and checks that the other ranks are alive. Making one is collective."""
 
     def __init__(self, config: RunConfig, world: World) -> None:
         self._config, self._rank = config, world.rank
         self._all_reduce_max = world.for_thread("watchdog").all_reduce_max if world.size > 1 else None
-        self._dump = (
-            flight_recorder.dump_command(world.launch) if world.size > 1 and world.device.type == "cuda" else []
-        )
+        self._dump = _dump_command(world.launch) if world.size > 1 and world.device.type == "cuda" else []
         self._work: _Timer | None = None
         self._waiting: _Timer | None = None
         self._closing, self._closed, self._telling = threading.Event(), threading.Event(), threading.Lock()
@@ -82,7 +94,7 @@ class Watchdog:
             self._tell_sentinel()
 
     def _tell_sentinel(self) -> None:
-        """Say after how long a silence it is to end this process. If it is gone, the thread watches alone."""
+        """Tell the sentinel how long a silence ends this process. If the sentinel is gone, the thread watches alone."""
         with self._telling, suppress(OSError, ValueError):
             seconds = min((timer.seconds_left for timer in (self._work, self._waiting) if timer), default=math.inf)
             self._to_sentinel.write(f"{seconds + _HEAD_START_SECONDS}\n".encode())
@@ -119,3 +131,23 @@ class Watchdog:
                 self._sentinel.kill()
                 subprocess.run(self._dump, check=False)
         os._exit(1)
+
+
+def _dump_command(launch: Launch) -> list[str]:
+    """The command that has all ranks write their records. It has a time limit, since the store's host may be frozen.
+
+    A collective's own timeout has them written too, but only after it has waited for the GIL, which a stuck rank holds.
+    """
+    store = [str(each) for each in (launch.store_address, launch.port, launch.rank)]
+    return ["timeout", "--signal=KILL", "40", sys.executable, "-m", __name__, *store] if launch.port else []
+
+
+def _dump_records(address: str, port: str, rank: str) -> None:
+    with suppress(dist.DistError):
+        store = dist.TCPStore(address, int(port), timeout=timedelta(seconds=_DUMP_SECONDS))
+        store.set(DUMP_KEY, int(rank).to_bytes(4, sys.byteorder))  # type: ignore[arg-type]
+        time.sleep(_DUMP_SECONDS)
+
+
+if __name__ == "__main__":
+    _dump_records(*sys.argv[1:])

@@ -14,7 +14,7 @@ from torch.distributed import distributed_c10d
 
 from framework import Trainer
 from framework.distributed.environment import Launch
-from framework.distributed.rendezvous import RankInfo, missing_ranks, rendezvous
+from framework.distributed.world import RankInfo, missing_ranks, rendezvous
 from framework.system.errors import UserError
 
 
@@ -64,5 +64,5 @@ def test_a_message_names_no_class_but_a_record_of_ours(kind):
 
     value = {"a": (1, {2}), 3: [b"\xff", Path("x"), RankInfo(0, 2, "a", True), None, float("inf")], "\0type": "set"}
     assert messages.decode(messages.encode(value)) == value
-    with pytest.raises(TypeError, match="no rank of this release"):
+    with pytest.raises(TypeError, match="not a kind of message"):
         messages.decode(json.dumps({"\0type": kind, "arguments": ["true"]}).encode())

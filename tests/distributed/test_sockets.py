@@ -4,7 +4,7 @@ import pytest
 from ranks import on_ranks
 
 from framework import Trainer, UserError
-from framework.distributed.sockets import allow_sockets, open_files_needed
+from framework.distributed.world import allow_sockets
 
 
 def test_a_job_raises_its_soft_limit_on_open_files(tiny):
@@ -15,7 +15,7 @@ def test_a_job_raises_its_soft_limit_on_open_files(tiny):
         Trainer(config).train()
         return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
-    assert on_ranks(2, work) == [4096, 4096] and open_files_needed(512) < 4096
+    assert on_ranks(2, work) == [4096, 4096]
 
 
 def test_a_hard_limit_that_is_too_low_is_named():
