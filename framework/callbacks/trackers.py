@@ -1,7 +1,4 @@
-"""Weights & Biases and TensorBoard, as copies of `metrics.jsonl` that stay one history across resumes.
-
-Each works in a thread of its own, so that one that fails or hangs neither ends nor delays the job.
-"""
+"""wandb and TensorBoard through Accelerate, as copies of `metrics.jsonl` that stay one history across resumes."""
 
 import logging
 import os
@@ -17,59 +14,254 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
+from accelerate import PartialState
 from accelerate.tracking import TensorBoardTracker, WandBTracker
 from accelerate.utils import patch_environment
 from dotenv import dotenv_values
 
 from framework.config.schema import Config, Wandb
 from framework.system.errors import UserError, first_line
-from framework.system.files import exists, fence, read_bytes, write_text
+from framework.system.files import exists, fence, write_text
 from framework.system.jsonl import Row, finite_values
 from framework.system.redaction import is_secret, redact
-from framework.system.retry import cause_of, retry
+from framework.system.retry import cause_of
 from framework.system.run_folder import RunFolder
 from framework.system.threads import in_background
 
 log = logging.getLogger(__name__)
 
+Samples = list[tuple[str, str]]
 
-class TensorBoardLog:
+_CONNECT_SECONDS = 5
+"""How long a start waits to hear of a mistake in wandb's settings."""
+_SERVER_SECONDS = 15
+"""How long wandb waits for its server, at the start and at the end."""
+_CLOSE_SECONDS = 45
+_LAST_STEP = "last-step"
+
+
+class Trackers:
+    """The trackers that the config asks for, on rank 0. On other ranks this does nothing."""
+
     def __init__(self, config: Config) -> None:
-        self._folder = config.log_dir
-        self._tracker: Any = None
+        self._config, self._resources = config, ExitStack()
+        self._trackers: list[_Tracker] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type | None, *_: object) -> None:
+        with self._resources:
+            for tracker in self._trackers:
+                tracker.close(failed=failure is not None)
+
+    def connect(self, *, resuming: bool = False) -> None:
+        """Open the trackers. Call this before the model is built, so that a new run's missing key is found early."""
+        if self._config.log.tensorboard:
+            self._trackers.append(_TensorBoard(self._config.log_dir))
+        if (settings := self._config.log.wandb) is not None:
+            self._resources.enter_context(patch_environment(**_variables_in(settings.env_file)))
+            self._trackers.append(tracker := _Wandb(self._config, settings, resuming))
+            if wait([tracker.refusal], _CONNECT_SECONDS).done and (refusal := tracker.refusal.result()):
+                raise refusal
+
+    def start(self, step: int, first_unlogged: int, model: Any) -> None:
+        self.rewind(first_unlogged)
+        for tracker in self._trackers:
+            tracker.start(step, model)
 
     def rewind(self, first: int) -> None:
-        """Make it drop the steps from `first` on."""
-        self.close()
-        self._tracker = TensorBoardTracker("tensorboard", self._folder, purge_step=first)
-        self._tracker.start()
+        for tracker in self._trackers:
+            tracker.call(partial(tracker.rewind, first))
+
+    def log(self, row: Row) -> None:
+        for tracker in self._trackers:
+            tracker.call(partial(tracker.log, row))
+
+    def log_samples(self, step: int, samples: Samples) -> None:
+        for tracker in self._trackers:
+            tracker.call(partial(tracker.log_samples, step, samples))
+
+
+class _Tracker:
+    """One of Accelerate's trackers, in a thread of its own, so that it can neither end nor delay the job."""
+
+    def __init__(self, name: str) -> None:
+        PartialState()  # Accelerate's trackers log through it. A process without a process group has none yet.
+        self._name, self._calls = name, queue.SimpleQueue[Callable[[], object] | None]()
+        self._tracker: Any = None
+        self._job_has_failed = False
+        self.call = self._calls.put
+        self._done = in_background(self._work)
+
+    def start(self, step: int, model: Any) -> None:
+        """Begin to track the training after `step`. Unlike the next four methods, this runs in the training thread."""
+
+    def rewind(self, first: int) -> None:
+        """Drop the steps from `first` on, if the tracker can."""
 
     def log(self, row: Row) -> None:
         self._tracker.log(finite_values(row), step=row["step"])
 
-    def log_samples(self, step: int, samples: list[tuple[str, str]]) -> None:
+    def log_samples(self, step: int, samples: Samples) -> None:
         # Indented, since TensorBoard renders text as Markdown.
         texts = {f"samples/{n}": "    " + "".join(sample).replace("\n", "\n    ") for n, sample in enumerate(samples)}
         self._tracker.log(texts, step=step)
 
-    def close(self, *, failed: bool = False) -> None:
-        tracker, self._tracker = self._tracker, None
-        if writer := getattr(tracker, "writer", None):
-            writer.close()
+    def finish(self) -> None:
+        if self._tracker:
+            self._tracker.finish()
+
+    def close(self, *, failed: bool) -> None:
+        self._job_has_failed = failed
+        self._calls.put(None)
+        if wait([self._done], _CLOSE_SECONDS).not_done:
+            log.warning("%s has not finished after %d s, and may lack the last rows", self._name, _CLOSE_SECONDS)
+
+    def _work(self) -> None:
+        """Make the calls in order. After one has failed, the tracker is only finished."""
+        works = True
+        for work in iter(self._calls.get, None):
+            works = works and self._attempt(work)
+        self._attempt(self.finish)
+
+    def _attempt(self, work: Callable[[], object]) -> bool:
+        try:
+            fence()
+            work()
+        except Exception as error:  # noqa: BLE001 - Whatever it is, it is no reason to stop training.
+            log.warning("%s has failed (%s), but metrics.jsonl still gets every row", self._name, cause_of(error))
+            return False
+        return True
+
+
+class _TensorBoard(_Tracker):
+    def __init__(self, folder: Path) -> None:
+        super().__init__("TensorBoard")
+        self._folder = folder
+
+    def rewind(self, first: int) -> None:
+        self.finish()
+        tracker = TensorBoardTracker("tensorboard", self._folder, purge_step=first)
+        tracker.start()
+        self._tracker = tracker
+
+
+class _Wandb(_Tracker):
+    """One wandb run for all jobs. wandb cannot drop rows, so it is sent only the steps after those that it has."""
+
+    def __init__(self, config: Config, settings: Wandb, resuming: bool) -> None:
+        import wandb
+
+        super().__init__("wandb")
+        self._wandb, self._config, self._settings, self._resuming = wandb, config, settings, resuming
+        self._folder = RunFolder(config.run.dir)
+        self._last_sent = -1
+        self.refusal: Future[UserError | None] = Future()
+        """The mistake in a new run's settings, or None once wandb has connected or failed otherwise."""
+        self.call(self._connect)
+
+    def _connect(self) -> None:
+        refusal, id_file = None, self._folder.wandb_id
+        try:
+            if not (run_id := id_file.read_text().strip("\0 \n") if exists(id_file) else ""):
+                write_text(id_file, run_id := os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12])
+            self._open(run_id, self._settings.mode or os.environ.get("WANDB_MODE"))
+        except self._wandb.errors.Error as error:
+            if isinstance(error, self._wandb.errors.UsageError) and not self._resuming:
+                refusal = UserError(f"log.wandb: {first_line(error)} Set WANDB_API_KEY, or log.wandb.mode=offline.")
+                return
+            log.warning("wandb cannot connect (%s). It logs offline: upload that with `wandb sync`.", first_line(error))
+            self._wandb.teardown()
+            self._open(run_id, "offline")
+        finally:
+            self.refusal.set_result(refusal)
+
+    def _open(self, run_id: str, mode: str | None) -> None:
+        limits = {"init_timeout": _SERVER_SECONDS, "finish_timeout": _SERVER_SECONDS}
+        tracker = WandBTracker(
+            self._settings.project,
+            **self._settings.model_dump(include={"entity", "group", "job_type", "name", "tags"}),
+            mode=mode,
+            id=run_id,
+            resume="allow",  # Also offline, where `wandb sync` would otherwise replace the earlier jobs' rows.
+            dir=self._config.log_dir,
+            config=self._config.model_dump(mode="json"),
+            allow_val_change=True,
+            settings=self._wandb.Settings(console="off", quiet=True, x_disable_meta=_argv_has_secret(), **limits),
+        )
+        tracker.start()
+        self._tracker = tracker
+
+    def start(self, step: int, model: Any) -> None:
+        self.call(partial(self._catch_up, step))
+        if self._settings.watch and self._tracker:
+            self._tracker.run.watch(model, log="gradients", log_freq=self._settings.watch)
+        elif self._settings.watch:
+            log.warning("wandb has not connected yet, so this job logs no histograms of the gradients")
+
+    def _catch_up(self, step: int) -> None:
+        """Send the rows up to `step` that neither the server nor an earlier job's offline folder has."""
+        self._last_sent = max([self._tracker.run.step - 1, *self._last_offline_steps(step)])
+        for row in takewhile(lambda row: row["step"] <= step, self._folder.metrics.after(self._last_sent)):
+            self.log(row)
+
+    def _last_offline_steps(self, step: int) -> Iterator[int]:
+        """The last step in each earlier offline folder, which a job notes there as it ends.
+
+        A killed job's folder lacks some unknown rows, and `wandb sync` would renumber any that are sent twice. So it is
+        set aside, and its rows are sent again. If it has been uploaded already, it counts as complete up to `step`.
+        """
+        own = Path(self._tracker.run.dir).parent
+        files = own.parent.glob(f"offline-run-*/run-{self._tracker.run.id}.wandb")
+        for folder in {file.parent for file in files} - {own}:
+            if not exists(note := folder / _LAST_STEP) and any(folder.glob("*.synced")):
+                write_text(note, str(step))
+            if exists(note):
+                yield int(note.read_text())
+            else:
+                log.info("Sending the rows in %s to wandb again, since its job was killed", folder.name)
+                os.renames(folder, own.parent / "superseded" / folder.name)
+
+    def log(self, row: Row) -> None:
+        if (step := row["step"]) > self._last_sent:
+            self._tracker.log(finite_values(row), step=step, commit=True)
+            self._last_sent = step
+
+    def log_samples(self, step: int, samples: Samples) -> None:
+        if step > self._last_sent:
+            rows = [[step, *sample] for sample in samples]
+            self._tracker.log_table("samples", ["step", "prompt", "text"], rows, step=step)
+
+    def finish(self) -> None:
+        if run := self._tracker and self._tracker.run:
+            note, is_offline = Path(run.dir).with_name(_LAST_STEP), run.offline
+            if self._settings.watch:
+                run.unwatch()
+            run.finish(exit_code=int(self._job_has_failed))
+            if is_offline:
+                write_text(note, str(self._last_sent))
+        self._wandb.teardown()  # It would keep this run's settings for the next.
+
+
+def _variables_in(env_file: Path | None) -> dict[str, str | None]:
+    """The `WANDB_` variables of `log.wandb.env_file` that the environment lacks."""
+    if env_file and not exists(env_file):
+        raise UserError(f"log.wandb.env_file: {env_file} does not exist")
+    variables = dotenv_values(env_file) if env_file else {}
+    return {name: value for name, value in variables.items() if name.startswith("WANDB_") and name not in os.environ}
+
+
+def _argv_has_secret() -> bool:
+    """Whether the command line, which wandb stores among a run's metadata, holds a credential."""
+    for word in sys.argv:
+        key, _, value = word.partition("=")
+        if redact(word) != word or is_secret(key.rpartition(".")[2], value):
+            return True
+    return False
 
 
 _BLOCK_BYTES = 32768
-
-
-def last_offline_step(file: Path) -> int:
-    """The last logged step, or -1. The file may be large, so a growing part of its end is read."""
-    blocks, count = file.stat().st_size // _BLOCK_BYTES + 1, 1
-    while True:
-        records = offline_records(file, max(0, blocks - count))
-        step = max((record.history.step.num for record in records if record.HasField("history")), default=-1)
-        if step >= 0 or count >= blocks:
-            return step
-        count *= 4
 
 
 def offline_records(file: Path, first_block: int = 0) -> Iterator[Any]:
@@ -93,193 +285,3 @@ def offline_records(file: Path, first_block: int = 0) -> Iterator[Any]:
                     if kind in (full, last):
                         yield Record.FromString(parts)
             at = 0
-
-
-_SERVER_SECONDS = 15
-"""How long wandb waits for its server, at the start and at the end."""
-
-
-class WandbLog:
-    def __init__(self, config: Config, settings: Wandb, resuming: bool) -> None:
-        import wandb
-
-        self._wandb, self._config, self._settings, self._resuming = wandb, config, settings, resuming
-        self._folder = RunFolder(config.run.dir)
-        self._tracker: Any = None
-        self._last_sent = -1
-        """The last step that wandb was sent. It keeps the rows of steps that are taken again."""
-        self.connected: Future[None] = Future()
-        """Its result raises any mistake in the settings."""
-
-    def connect(self) -> None:
-        try:
-            self._connect()
-        finally:
-            if not self.connected.done():
-                self.connected.set_result(None)
-
-    def _connect(self) -> None:
-        id_file = self._folder.wandb_id
-        if not (run_id := read_bytes(id_file).decode().strip("\0 \n") if exists(id_file) else ""):
-            write_text(id_file, run_id := os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12])
-        earlier = self._config.log_dir.glob(f"wandb/offline-run-*-{run_id}/*.wandb")
-        self._last_sent = max(map(last_offline_step, earlier), default=-1)
-        mode = self._settings.mode or os.environ.get("WANDB_MODE")
-        try:
-            self._open(run_id, mode)
-        except self._wandb.errors.Error as error:
-            if isinstance(error, self._wandb.errors.UsageError) and not self._resuming:
-                advice = "Set WANDB_API_KEY, or log.wandb.mode=offline."
-                self.connected.set_exception(UserError(f"log.wandb: {first_line(error)} {advice}"))
-                return
-            log.warning("wandb cannot connect (%s). It logs offline: upload that with `wandb sync`.", first_line(error))
-            self._wandb.teardown()
-            self._open(run_id, "offline")
-
-    def _open(self, run_id: str, mode: str | None) -> None:
-        limits = {"init_timeout": _SERVER_SECONDS, "finish_timeout": _SERVER_SECONDS}
-        tracker = WandBTracker(
-            self._settings.project,
-            **self._settings.model_dump(include={"entity", "group", "job_type", "name", "tags"}),
-            mode=mode,
-            id=run_id,
-            resume="allow",  # Also offline, where `wandb sync` would otherwise replace the earlier jobs' rows.
-            dir=self._config.log_dir,
-            config=self._config.model_dump(mode="json"),
-            allow_val_change=True,
-            settings=self._wandb.Settings(console="off", quiet=True, x_disable_meta=self._argv_is_secret, **limits),
-        )
-        tracker.start()
-        self._tracker, self._last_sent = tracker, max(self._last_sent, tracker.run.step - 1)
-
-    @property
-    def _argv_is_secret(self) -> bool:
-        """wandb stores the command line among a run's metadata."""
-        return any(
-            redact(word) != word or is_secret(word.partition("=")[0].rpartition(".")[2], word.partition("=")[2])
-            for word in sys.argv
-        )
-
-    def catch_up(self, step: int) -> None:
-        """Send the rows up to `step` that a killed job had not yet sent."""
-        for row in takewhile(lambda row: row["step"] <= step, self._folder.metrics.after(self._last_sent)):
-            self.log(row)
-
-    def watch(self, model: Any) -> None:
-        """Call this in the training thread, since it puts hooks on the model."""
-        if self._settings.watch and self._tracker:
-            self._tracker.run.watch(model, log="gradients", log_freq=self._settings.watch)
-        elif self._settings.watch:
-            log.warning("wandb has not connected yet, so this job logs no histograms of the gradients")
-
-    def rewind(self, first: int) -> None:
-        """wandb cannot drop the steps that it has been sent."""
-
-    def log(self, row: Row) -> None:
-        if (step := row["step"]) > self._last_sent:
-            self._tracker.log(finite_values(row), step=step, commit=True)
-            self._last_sent = step
-
-    def log_samples(self, step: int, samples: list[tuple[str, str]]) -> None:
-        if step > self._last_sent:
-            rows = [[step, *sample] for sample in samples]
-            self._tracker.log_table("samples", ["step", "prompt", "text"], rows, step=step)
-
-    def close(self, *, failed: bool) -> None:
-        if self._tracker:
-            if self._settings.watch:
-                self._tracker.run.unwatch()
-            self._tracker.run.finish(exit_code=int(failed))
-        self._wandb.teardown()  # It would keep this run's settings for the next.
-
-
-Tracker = TensorBoardLog | WandbLog
-"""Each has `rewind`, `log`, `log_samples` and `close`."""
-_CONNECT_SECONDS = 5
-"""How long a start waits to hear of a mistake in wandb's settings."""
-_CLOSE_SECONDS = 45
-
-
-class _Worker:
-    """It makes a tracker's calls in order. After one has failed, only the last is still made."""
-
-    def __init__(self, name: str) -> None:
-        self._name, self._calls = name, queue.SimpleQueue[Callable[[], object] | None]()
-        self._last: Callable[[], object] = lambda: None
-        self.call = self._calls.put
-        self._done = in_background(self._work)
-
-    def close(self, last: Callable[[], object]) -> None:
-        self._last = last
-        self._calls.put(None)
-        if wait([self._done], _CLOSE_SECONDS).not_done:
-            log.warning("%s has not finished after %d s, and may lack the last rows", self._name, _CLOSE_SECONDS)
-
-    def _work(self) -> None:
-        works = True
-        for work in iter(self._calls.get, None):
-            works = works and self._attempt(work)
-        self._attempt(self._last)
-
-    def _attempt(self, work: Callable[[], object]) -> bool:
-        try:
-            retry(fence, "check the lease")
-            work()
-        except Exception as error:  # noqa: BLE001 - Whatever it is, it is no reason to stop training.
-            log.warning("%s has failed (%s), but metrics.jsonl still gets every row", self._name, cause_of(error))
-            return False
-        return True
-
-
-class Trackers:
-    """The trackers that the config asks for, on rank 0. On other ranks this does nothing."""
-
-    def __init__(self, config: Config) -> None:
-        self._config, self._environment = config, ExitStack()
-        self._trackers: list[tuple[Tracker, _Worker]] = []
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, failure: type | None, *_: object) -> None:
-        with self._environment:
-            for tracker, worker in self._trackers:
-                worker.close(partial(tracker.close, failed=failure is not None))
-
-    def connect(self, *, resuming: bool = False) -> None:
-        """Call this before the model is built, so that a new run's missing key is found early."""
-        if self._config.log.tensorboard:
-            self._trackers.append((TensorBoardLog(self._config), _Worker("TensorBoard")))
-        if (settings := self._config.log.wandb) is None:
-            return
-        if settings.env_file:
-            if not exists(settings.env_file):
-                raise UserError(f"log.wandb.env_file: {settings.env_file} does not exist")
-            variables = retry(lambda: dotenv_values(settings.env_file), f"read {settings.env_file}").items()
-            missing = {name: value for name, value in variables if name.startswith("WANDB_") and name not in os.environ}
-            self._environment.enter_context(patch_environment(**missing))
-        tracker, worker = WandbLog(self._config, settings, resuming), _Worker("wandb")
-        self._trackers.append((tracker, worker))
-        worker.call(tracker.connect)
-        if wait([tracker.connected], _CONNECT_SECONDS).done:
-            tracker.connected.result()
-
-    def start(self, step: int, first_unlogged: int, model: Any) -> None:
-        self.rewind(first_unlogged)
-        for tracker, worker in self._trackers:
-            if isinstance(tracker, WandbLog):
-                worker.call(partial(tracker.catch_up, step))
-                tracker.watch(model)
-
-    def rewind(self, first: int) -> None:
-        self._each(lambda tracker: tracker.rewind(first))
-
-    def log(self, row: Row) -> None:
-        self._each(lambda tracker: tracker.log(row))
-
-    def log_samples(self, step: int, samples: list[tuple[str, str]]) -> None:
-        self._each(lambda tracker: tracker.log_samples(step, samples))
-
-    def _each(self, call: Callable[[Tracker], object]) -> None:
-        for tracker, worker in self._trackers:
-            worker.call(partial(call, tracker))

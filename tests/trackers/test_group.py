@@ -1,7 +1,6 @@
 """The trackers keep one history across resumes."""
 
 import json
-import time
 
 import pytest
 from ranks import Exited, die, on_ranks
@@ -11,17 +10,23 @@ from framework import Trainer
 from framework.callbacks.trackers import offline_records
 
 
-def test_a_run_that_died_after_its_checkpoint_has_one_history(tiny):
+@pytest.fixture(autouse=True)
+def wandb_folders(tmp_path, monkeypatch):
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb"))
+
+
+def test_a_run_that_was_stopped_and_then_died_after_a_checkpoint_has_one_history(tiny):
     overrides = ["train.duration=10", "checkpoint={every: 5, background: false}", "eval.prompts=[the]", "eval.every=7"]
     config = tiny(
         "run", *overrides, "log.tensorboard=true", "log.wandb={project: p, group: g, job_type: j, mode: offline}"
     )
+    Trainer(config, callbacks=[At(2, lambda run: run.request_stop())]).train()
     with pytest.raises(Exited):
         on_ranks(1, lambda: Trainer(config, callbacks=[At(9, die)]).train())
     with (config.run.dir / "metrics.jsonl").open("a") as file:
         file.write('{"step": 9, "train/lo')
-    time.sleep(3)  # wandb's own process writes down what it has, and leaves.
-    on_ranks(1, lambda: Trainer(config).train())
+    Trainer(config).train()
 
     rows = metrics(config)
     assert [row["step"] for row in rows] == list(range(1, 11))
@@ -30,6 +35,7 @@ def test_a_run_that_died_after_its_checkpoint_has_one_history(tiny):
         for file in sorted(config.run.dir.glob("wandb/offline-run-*/*.wandb"))
         for record in offline_records(file)
     ]
+    assert len(list(config.run.dir.glob("wandb/superseded/offline-run-*"))) == 1
     runs = {(r.run.run_id, r.run.project, r.run.run_group, r.run.job_type) for r in records if r.HasField("run")}
     assert runs == {((config.run.dir / "wandb-id").read_text(), "p", "g", "j")}
     assert {r.run.resume for r in records if r.HasField("run")} == {True}, "a sync would replace the first job's"
@@ -45,3 +51,15 @@ def test_a_run_that_died_after_its_checkpoint_has_one_history(tiny):
 
     scalars = EventAccumulator(str(config.run.dir / "tensorboard")).Reload().Scalars("train/loss")
     assert [(s.step, s.value) for s in scalars] == [(row["step"], pytest.approx(row["train/loss"])) for row in rows]
+
+
+def test_rows_that_a_killed_job_has_uploaded_are_not_sent_again(tiny):
+    Trainer(tiny("run", "log.wandb={mode: offline}", "run.stop_after_step=3")).train()
+    config = tiny("run", "log.wandb={mode: offline}")
+    (first,) = config.run.dir.glob("wandb/offline-run-*/*.wandb")
+    first.with_name("last-step").unlink()
+    first.with_suffix(".wandb.synced").touch()
+    Trainer(config).train()
+    files = sorted(config.run.dir.glob("wandb/offline-run-*/*.wandb"))
+    records = [record for file in files for record in offline_records(file) if record.HasField("history")]
+    assert [record.history.step.num for record in records] == list(range(1, 9))
