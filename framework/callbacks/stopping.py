@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 
 class Stopping(Callback):
+    """Stops the run on a signal, a stop file, a limit of steps or time, or the death of the launcher."""
+
     def __init__(self, stop_file: Path, started: float) -> None:
         self._stop_file, self._started = stop_file, started
         self._signal: str | None = None
@@ -79,7 +81,7 @@ class Stopping(Callback):
             run.stop_for(StopCause.LAUNCHER_GONE, "the launcher has gone")
 
     def _reason_in_file(self) -> str:
-        """The stop file may say why it is there, as that of a Slurm job's warning does."""
+        """The reason for the stop, with the stop file's first line. A Slurm job writes its warning there."""
         text = ""
         with suppress(OSError):  # That it exists is enough.
             text = self._stop_file.read_text(encoding="utf-8", errors="replace").strip().partition("\n")[0][:200]

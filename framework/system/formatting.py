@@ -32,7 +32,7 @@ def _scaled(number: float, base: int, units: list[str]) -> str:
 
 
 def table(header: list[str], rows: list[list[str]], left: set[int]) -> str:
-    """The columns in `left` are aligned to the left."""
+    """A table as plain text. The columns in `left` are aligned to the left, and the others to the right."""
     columns = (Column(name, justify="left" if index in left else "right") for index, name in enumerate(header))
     laid_out = Table(*columns, box=None, pad_edge=False)
     for row in rows:

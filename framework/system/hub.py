@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
-from unittest.mock import patch
+
+from framework.system.patching import replaced
 
 T = TypeVar("T")
 
@@ -47,7 +48,7 @@ def model_key(name: str) -> str:
 
 
 def model_commit(name: str) -> str | None:
-    """The `revision` at which to load a model or a tokenizer. It is None for a folder or an unknown name."""
+    """The `revision` at which to load a model or a tokenizer. A folder or an unknown name has none."""
     if not name or os.path.exists(name):
         return None
     if commit := pins().get(model_key(name)):
@@ -75,9 +76,9 @@ def cached_model_files() -> list[Path]:
 
 
 def offline_if_cached(files: Sequence[Path], load: Callable[[], T]) -> T:
-    """Even at a pinned commit, transformers makes several requests for a model that it has in its cache."""
+    """Call `load`, offline if the cache has `files`. transformers makes requests even for a cached, pinned model."""
     from huggingface_hub import constants
 
     is_cached = bool(files) and all(Path(constants.HF_HUB_CACHE, file).exists() for file in files)
-    with patch.object(constants, "HF_HUB_OFFLINE", constants.HF_HUB_OFFLINE or is_cached):
+    with replaced(constants, "HF_HUB_OFFLINE", constants.HF_HUB_OFFLINE or is_cached):
         return load()

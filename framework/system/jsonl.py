@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from framework.system.files import exists, fence, sync
-from framework.system.retry import retry
 
 Row = dict[str, Any]
 
@@ -17,7 +16,7 @@ _BLOCK_BYTES = 1 << 16
 
 @dataclass(frozen=True)
 class JsonlFile:
-    """A killed process or a write in progress may leave a partial row, which every reader skips."""
+    """Rows that each have a `step`. Readers skip the partial row that a kill or a write in progress may leave."""
 
     path: Path
 
@@ -26,7 +25,7 @@ class JsonlFile:
 
     def last(self, found: Callable[[Row], bool]) -> tuple[int, Row]:
         """The offset after the last row for which `found` is true, and that row. They are 0 and {} if there is none."""
-        return self._retry(lambda: next(((end, row) for end, row in self._backwards() if found(row)), (0, {})))
+        return next(((end, row) for end, row in self._backwards() if found(row)), (0, {}))
 
     def after(self, step: int) -> Iterator[Row]:
         """The rows of later steps, if the steps ascend."""
@@ -34,33 +33,29 @@ class JsonlFile:
         return self._rows_from(start)
 
     def append(self, row: Row) -> None:
-        self._replace_from(self._retry(self._size), [row])
+        self._replace_from(self._size(), [row])
 
     def cut_back(self, is_old: Callable[[Row], bool], keep: Callable[[Row], bool] = lambda row: False) -> None:
         """Drop the rows after the last one for which `is_old` is true, except those for which `keep` is true."""
         if exists(self.path):
             start, _ = self.last(is_old)
-            self._replace_from(start, self._retry(lambda: list(filter(keep, self._rows_from(start)))))
+            self._replace_from(start, list(filter(keep, self._rows_from(start))))
 
     def sync(self) -> None:
         if exists(self.path):
-            retry(lambda: sync(self.path), f"write {self.path}")
+            sync(self.path)
 
     def _replace_from(self, offset: int, rows: list[Row]) -> None:
         content = "".join(json.dumps(row) + "\n" for row in rows).encode()
-
-        def write() -> None:
-            fence()
-            with open(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-                file.seek(offset)
-                file.write(content)
-                if os.fstat(file.fileno()).st_size > offset + len(content):
-                    file.truncate()
-
-        retry(write, f"write {self.path}")
+        fence()
+        with open(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            file.seek(offset)
+            file.write(content)
+            if os.fstat(file.fileno()).st_size > offset + len(content):
+                file.truncate()
 
     def _rows_from(self, offset: int) -> Iterator[Row]:
-        if self.path.exists():
+        if exists(self.path):
             with self.path.open("rb") as lines:
                 lines.seek(offset)
                 yield from filter(None, map(_parse, lines))
@@ -82,10 +77,7 @@ class JsonlFile:
                     end -= len(line)
 
     def _size(self) -> int:
-        return self.path.stat().st_size if self.path.exists() else 0
-
-    def _retry(self, read: Callable[[], Any]) -> Any:
-        return retry(read, f"read {self.path}")
+        return self.path.stat().st_size if exists(self.path) else 0
 
 
 def finite_values(row: Row) -> Row:

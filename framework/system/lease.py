@@ -1,7 +1,7 @@
-"""The lease that allows one live job per run folder. It is a folder with a heartbeat, since locks may be node-local.
+"""Heartbeats in files: the lease that allows one live job per run folder, and announcements, which exclude nobody.
 
-filelock's SoftFileLease cannot serve. It has a file format of its own, so it would not exclude a job of release 1, and
-it lets a former owner run on after a takeover.
+The lease is filelock's `SoftFileLease`, since the kernel's locks may be local to a node. That lets a former owner run
+on after a takeover, so a `Fence` checks the token before each write.
 """
 
 import json
@@ -17,68 +17,68 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from filelock import SoftFileLease, Timeout
 
 from framework.system.errors import RunError, UserError
-from framework.system.files import changed_at, is_copy, remove_folder, write_folder
+from framework.system.files import changed_at, remove, remove_folder, write_folder
 from framework.system.logs import printable
-from framework.system.retry import retry
 from framework.system.threads import in_background
 
 log = logging.getLogger(__name__)
 
 BEAT_SECONDS = 2.0
 SILENCE_SECONDS = 20.0
-"""A job on another host counts as dead once its heartbeat has not changed for this long."""
+"""An owner whose process cannot be looked up counts as dead once its heartbeat has not changed for this long."""
+_TOKEN_LENGTH = 8
+"""The start of the lease's token identifies a job, also in the names of its drafts."""
 
 
 @contextmanager
 def hold(path: Path) -> Iterator[str]:
     """Take the lease, and yield the token that identifies this owner."""
-    me = _owner_record(path)
-    retry(lambda: _take(path, me), f"write {path}")
     released = threading.Event()
-    heartbeat = in_background(lambda: _beat(path, Fence(path, me["token"]), released))
+
+    def keep_beating(_loss: object) -> None:
+        # filelock gives up on a disk that fails for the lease's duration, which a job may outlast.
+        _beat(path, Fence(path, token), released)
+
+    lease = SoftFileLease(
+        path, lease_duration=SILENCE_SECONDS, heartbeat_interval=BEAT_SECONDS, on_compromise=keep_beating
+    )
+    _take(lease, path)
+    token = str(lease.token)[:_TOKEN_LENGTH]
     try:
-        yield me["token"]
+        yield token
     finally:
         released.set()
-        heartbeat.result()
-        with suppress(OSError, RunError):  # If the lease stays, the next job finds that its owner is dead.
-            if owner_of(path) == me:
-                remove_folder(path)
+        with suppress(OSError):  # If the lease stays, the next job finds that its owner is dead.
+            lease.release()
 
 
-@contextmanager
-def announce(folder: Path, **facts: Any) -> Iterator[None]:
-    """Show in a new entry of `folder` that this process is alive. Unlike a lease, it excludes nobody."""
-    path, released = folder / uuid.uuid4().hex, threading.Event()
-    write_folder(path, lambda draft: (draft / "owner.json").write_text(json.dumps(_owner_record(path) | facts)))
-    in_background(lambda: _beat(path, lambda: None, released))
-    try:
-        yield
-    finally:
-        released.set()
-        with suppress(OSError, RunError):  # If it stays, others find that its owner is dead.
-            remove_folder(path)
+def _take(lease: SoftFileLease, path: Path) -> None:
+    """Acquire the lease, or refuse the folder as soon as its owner shows a sign of life.
 
-
-def _owner_record(path: Path) -> dict[str, Any]:
-    me: dict[str, Any] = {"token": uuid.uuid4().hex[:8], "host": socket.gethostname(), "pid": os.getpid()}
-    return me | {"started": psutil.Process().create_time(), "processes": _process_table(), "path": str(path.absolute())}
-
-
-def _take(path: Path, me: dict[str, Any]) -> None:
-    while (owner := owner_of(path)) != me:
-        if owner and is_alive(path, owner):
+    filelock takes over from a dead process of this host. Whatever else has no heartbeat is removed here, since filelock
+    would wait for ever on what is not a lease, such as the empty file that a power cut can leave.
+    """
+    while True:
+        with suppress(Timeout, IsADirectoryError):
+            lease.acquire(blocking=False)
+            return
+        beat, is_alive = last_beat(path), _is_held_open(path)
+        if is_alive is None:
+            log.info("Waiting up to %.0f s for the heartbeat of %s", SILENCE_SECONDS, _owner_name(path))
+            is_alive = _beats_within(path, SILENCE_SECONDS)
+        if is_alive:
             raise UserError(
-                f"run.dir: {path.parent} is in use by process {owner['pid']} on {owner['host']}. "
-                "Stop that job, or choose another folder."
+                f"run.dir: {path.parent} is in use by {_owner_name(path)}. Stop that job, or choose another folder."
             )
-        if path.exists() and owner_of(path) == owner:
-            log.info("Taking over from a job that was killed")
-            with suppress(FileNotFoundError):
-                remove_folder(path)
-        write_folder(path, lambda draft: (draft / "owner.json").write_text(json.dumps(me)))
+        if last_beat(path) == beat:
+            remove(path)
+
+
+def _owner_name(path: Path) -> str:
+    return f"process {owner['pid']} on {owner['host']}" if (owner := owner_of(path)) else "another job"
 
 
 class Fence:
@@ -91,53 +91,81 @@ class Fence:
         self._path, self._token = path.absolute(), token
 
     def __call__(self) -> None:
-        if (_read_owner(self._path) or {}).get("token") != self._token:
+        if not _has_token(self._path, self._token):
             message = f"error: {self._path.parent} was removed or taken over by another job, so this job ends here\n"
             os.write(2, printable(message).encode())
             os._exit(1)
 
 
-def owner_of(path: Path) -> dict[str, Any] | None:
-    return retry(lambda: _read_owner(path), f"read {path}")
-
-
-def _read_owner(path: Path) -> dict[str, Any] | None:
+def _has_token(record: Path, token: str) -> bool:
+    """`SoftFileLease.owner` would take a failed read for a missing lease."""
     try:
-        return json.loads((path / "owner.json").read_text())
-    except (FileNotFoundError, ValueError):
-        return None
+        return token.encode() in record.read_bytes()
+    except FileNotFoundError:
+        return False
+
+
+@contextmanager
+def announce(folder: Path, **facts: Any) -> Iterator[None]:
+    """Show in a new entry of `folder` that this process is alive, with `facts` for `owner_of`."""
+    path, released = folder / (token := uuid.uuid4().hex), threading.Event()
+    owner = {"token": token, "host": socket.gethostname(), "pid": os.getpid(), **facts}
+    write_folder(path, lambda draft: _record_of(draft).write_text(json.dumps(owner)))
+    in_background(lambda: _beat(path, lambda: None, released))
+    try:
+        with _record_of(path).open():  # For `_is_held_open`.
+            yield
+    finally:
+        released.set()
+        with suppress(OSError, RunError):  # If it stays, others find that its owner is dead.
+            remove_folder(path)
+
+
+def _record_of(path: Path) -> Path:
+    """The file that names an owner, and whose time is the heartbeat. A lease is that file, an announcement has it."""
+    return path / "owner.json" if path.is_dir() else path
+
+
+def owner_of(path: Path) -> dict[str, Any] | None:
+    """The `token`, `host` and `pid` in a lease or an announcement, or None if it is missing or damaged."""
+    if path.is_dir():
+        with suppress(FileNotFoundError, ValueError):
+            return json.loads(_record_of(path).read_bytes())
+    elif owner := SoftFileLease(path).owner:
+        host = owner.hostname.partition("?")[0]  # In a container, filelock appends the namespace of its pids.
+        return {"token": str(owner.token)[:_TOKEN_LENGTH], "host": host, "pid": owner.pid}
+    return None
 
 
 def last_beat(path: Path) -> float:
     """The time of the last heartbeat by the owner's clock, or 0 if there is no owner."""
-    return changed_at(path / "owner.json")
-
-
-def is_alive(path: Path, owner: dict[str, Any]) -> bool:
-    if is_copy(path, owner.get("path")):  # The folder of a live run was copied.
-        return False
-    if owner["processes"] == _process_table():
-        try:
-            process = psutil.Process(owner["pid"])
-            return abs(process.create_time() - owner["started"]) < 5 and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-    log.info("Waiting up to %.0f s for the heartbeat of the job on %s", SILENCE_SECONDS, owner["host"])
-    return beats_within(path, SILENCE_SECONDS)
+    return changed_at(_record_of(path))
 
 
 def has_heartbeat(path: Path, since: float = 0) -> bool:
-    """It waits less than `is_alive`, for callers that take nothing over. A beat before `since` does not count."""
-    if not (owner := owner_of(path)):
+    """Whether the owner is alive, as far as a short wait tells. A beat before `since` does not count."""
+    if not (beat := last_beat(path)):
         return False
-    if owner["host"] == socket.gethostname():
-        return is_alive(path, owner)
-    beat = last_beat(path)
-    is_recent = beat > since and abs(time.time() - beat) < SILENCE_SECONDS
-    return is_recent or beats_within(path, 1.5 * BEAT_SECONDS)
+    if (is_alive := _is_held_open(path)) is not None:
+        return is_alive
+    age = time.time() - beat
+    if (owner_of(path) or {}).get("host") == socket.gethostname():  # By the same clock, the next beat is due.
+        return _beats_within(path, 2 * BEAT_SECONDS - age)
+    return (beat > since and abs(age) < SILENCE_SECONDS) or _beats_within(path, 1.5 * BEAT_SECONDS)
 
 
-def beats_within(path: Path, seconds: float) -> bool:
+def _is_held_open(path: Path) -> bool | None:
+    """True if the owner runs here and has its record open, False if `path` is only a copy of that, and else None."""
+    record = _record_of(path)
+    with suppress(psutil.Error, OSError):
+        if owner := owner_of(path):
+            for file in (Path(each.path) for each in psutil.Process(owner["pid"]).open_files()):
+                if file.name == record.name and _has_token(file, owner["token"]):
+                    return file.samefile(record)
+    return None
+
+
+def _beats_within(path: Path, seconds: float) -> bool:
     """Wait for the heartbeat to change. Its age cannot be trusted, since hosts' clocks differ."""
     first, deadline = last_beat(path), time.monotonic() + seconds
     while last_beat(path) == first and time.monotonic() < deadline:
@@ -145,20 +173,12 @@ def beats_within(path: Path, seconds: float) -> bool:
     return last_beat(path) not in (first, 0)
 
 
-def _process_table() -> str:
-    """A name that two processes share only if each can look the other up by its pid."""
-    table = socket.gethostname()
-    with suppress(OSError):
-        table += Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
-    return table
-
-
 def _beat(path: Path, fence: Callable[[], None], released: threading.Event) -> None:
     is_failing = False
     while not released.wait(BEAT_SECONDS):
         try:
             fence()
-            os.utime(path / "owner.json")
+            os.utime(_record_of(path))
             is_failing = False
         except OSError as error:
             if not (is_failing or released.is_set()):

@@ -11,10 +11,10 @@ from rich.console import Console
 
 from framework.system.files import fence
 from framework.system.redaction import redact
-from framework.system.retry import cause_of, retry
+from framework.system.retry import cause_of
 
 console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
-"""Progress bars draw on this too, so that log lines scroll above them."""
+"""The console of the log. Progress bars draw on it too, so that log lines scroll above them."""
 
 _logger = logging.getLogger("framework")
 # Terminal control characters, bidirectional overrides, and the surrogates for a file name's undecodable bytes.
@@ -61,7 +61,7 @@ _console_handler = _ConsoleHandler()
 
 
 def log_to_console(rank: int = 0) -> None:
-    """Rank 0 logs everything, and the other ranks log only errors."""
+    """Send the log to stderr: all of it on rank 0, and only errors on the other ranks."""
     _console_handler.setLevel(logging.INFO if rank == 0 else logging.ERROR)
     _logger.addHandler(_console_handler)
     _logger.setLevel(logging.INFO)
@@ -79,7 +79,7 @@ def suppress_log(logger: str, pattern: str) -> None:
 
 @contextmanager
 def log_to_file(path: Path) -> Iterator[None]:
-    retry(lambda: path.parent.mkdir(parents=True, exist_ok=True), f"write in {path.parent}")
+    path.parent.mkdir(parents=True, exist_ok=True)
     handler = _FileHandler(path)
     _logger.addHandler(handler)
     try:

@@ -93,7 +93,7 @@ def is_secret(name: str, value: Any) -> bool:
 
 
 def _is_class_name(value: str) -> bool:
-    """Such as `Qwen2ForSequenceClassification`. Random letters hardly ever fall into so few and so long words."""
+    """Whether it reads like `Qwen2ForSequenceClassification`. Random letters hardly ever form such long words."""
     name = value.rpartition(".")[2]
     in_words = sum(map(len, _CAMEL_CASE_WORD.findall(name)))
     return name[:1].isupper() and len(re.findall(r"[\d_]+", name)) <= 2 and in_words >= 0.6 * len(name)

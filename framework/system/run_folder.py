@@ -4,6 +4,7 @@ import errno
 import json
 import logging
 import os
+from dataclasses import dataclass, fields
 from datetime import UTC, datetime
 from enum import StrEnum
 from pathlib import Path
@@ -13,13 +14,12 @@ from framework.system.errors import UserError
 from framework.system.files import entries, exists, read_bytes, remove, temp_path, write_text
 from framework.system.jsonl import JsonlFile, Row
 from framework.system.remote import Location, RemotePath, local_copy
-from framework.system.retry import retry
 
 log = logging.getLogger(__name__)
 
 
 class StopCause(StrEnum):
-    """The value is stored as `cause` in status.json. Code decides by it, and never by the `reason` beside it."""
+    """Why a job stopped early. Code decides by this, and never by the `reason` that is stored beside it."""
 
     SIGNAL = "signal"
     STEP = "step"
@@ -28,7 +28,23 @@ class StopCause(StrEnum):
     LAUNCHER_GONE = "launcher gone"
     CALLBACK = "callback"
     DIVERGENCE = "divergence"
-    """The only one with which a job fails, and does not save."""
+    """The only cause with which a job fails, and does not save."""
+
+
+@dataclass(frozen=True)
+class Status:
+    """The content of status.json, as the latest job last wrote it. What no job has written is None."""
+
+    state: str | None = None
+    """One of running, stopped, failed and finished."""
+    cause: str | None = None
+    """The value of a `StopCause`."""
+    reason: str | None = None
+    step: int | None = None
+    total_steps: int | None = None
+    loss: float | None = None
+    seconds_left: float | None = None
+    hosts: list[str] | None = None
 
 
 _STATES = ("running", "stopped", "failed", "finished")
@@ -36,6 +52,8 @@ _BAD_PATH = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.ENOTDIR
 
 
 class RunFolder:
+    """The names in a run's folder."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.yaml"
@@ -82,16 +100,16 @@ class RunFolder:
 
     @property
     def description(self) -> tuple[Path, ...]:
-        """What is read together with a checkpoint."""
+        """The files that are read together with a checkpoint."""
         return self.model, self.config, self.status_file
 
     def refuse_others_files(self) -> None:
         """Refuse a folder in which a run would replace a file that no run has written."""
-        status = read_optional_json(self.status_file)
-        has_had_job = status.get("state") in _STATES and "hosts" in status
+        status = self.status()
+        has_had_job = status.state in _STATES and status.hosts is not None
         signs = self.mirror_id, self.mirror_owner, self.final / "training.json"
         if (
-            (has_had_job and "total_steps" in status)
+            (has_had_job and status.total_steps is not None)
             or any(map(exists, signs))
             or any(exists(path / "manifest.json") for path in entries(self.checkpoints) if path.match("step-*"))
             or self.events.last(lambda row: row.keys() >= {"event", "time"})[1]
@@ -109,29 +127,34 @@ class RunFolder:
         make_writable(self.path, "run.dir")
 
     def remove_stop_file(self) -> None:
-        """A folder of that name stops the run too, but the files in it are the user's, and are not deleted."""
+        """Remove STOP. A folder of that name stops the run too, but the files in it are the user's to delete."""
         if entries(self.stop_file):
             raise UserError(f"{self.stop_file} is a folder with files in it, and its name stops the run. Rename it.")
         remove(self.stop_file)
 
+    def status(self) -> Status:
+        stored = self.read_status()
+        return Status(**{field.name: stored.get(field.name) for field in fields(Status)})
+
     def read_status(self) -> Row:
-        """The status that the latest job last wrote. Its `state` is running, stopped, failed or finished."""
         return read_optional_json(self.status_file)
 
     def record(self, event: str, step: int, **facts: Any) -> None:
+        """Append a row to events.jsonl."""
         now = datetime.now(UTC).isoformat(timespec="seconds")
         self.events.append({"step": step, "event": event, "time": now, **facts})
 
-    def update_status(self, **fields: Any) -> None:
-        write_text(self.status_file, json.dumps(self.read_status() | fields, indent=1) + "\n")
+    def update_status(self, **changes: Any) -> None:
+        """Change some fields of the stored `Status`."""
+        write_text(self.status_file, json.dumps(self.read_status() | changes, indent=1) + "\n")
 
     def record_failure(self, cause: str | None, reason: str) -> None:
-        """A full disk has no room for a new file, but still takes what fits into the old one's block."""
-        fields = {"state": "failed", "cause": cause, "reason": reason, "seconds_left": None}
+        """Store the status `failed`. A full disk takes no new file, but still what fits into the old one's block."""
+        changes = {"state": "failed", "cause": cause, "reason": reason, "seconds_left": None}
         try:
-            self.update_status(**fields)
+            self.update_status(**changes)
         except OSError:
-            text = json.dumps(self.read_status() | fields | {"reason": reason[:1000]})
+            text = json.dumps(self.read_status() | changes | {"reason": reason[:1000]})
             with self.status_file.open("r+b", buffering=0) as file:
                 old = file.read()
                 if os.pwrite(file.fileno(), text.encode().ljust(len(old)), 0) < max(len(text), len(old)):
@@ -141,18 +164,14 @@ class RunFolder:
 
 def make_writable(folder: Path, key: str) -> None:
     """Make the folder that `key` names, and fail now if it is not writable."""
-
-    def attempt() -> None:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            (probe := temp_path(folder / "probe")).touch()
-            probe.unlink()
-        except OSError as error:
-            if error.errno in _BAD_PATH:
-                raise UserError(f"{key}: cannot write in {folder}: {error.strerror}") from None
-            raise
-
-    retry(attempt, f"write in {folder}")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (probe := temp_path(folder / "probe")).touch()
+        probe.unlink()
+    except OSError as error:
+        if error.errno in _BAD_PATH:
+            raise UserError(f"{key}: cannot write in {folder}: {error.strerror}") from None
+        raise
 
 
 def read_optional_json(path: Location) -> Row:

@@ -36,7 +36,7 @@ def host_generator_states(device: torch.device) -> object:
 
 @contextmanager
 def restoring_generators(device: torch.device) -> Iterator[None]:
-    """After this, the global generators give the numbers that they would have given before it."""
+    """Put the global generators back into their present states when the context ends."""
     of_python, of_numpy = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):

@@ -1,7 +1,10 @@
 """Signals, stop files, time limits, dead ranks, and two jobs in one folder."""
 
+import errno
+import json
 import os
 import signal
+import socket
 import time
 
 import pytest
@@ -34,7 +37,7 @@ def test_a_signal_to_one_rank_makes_all_save_the_same_step_and_leave(tiny, name,
         os.kill(ranks.processes[rank].pid, signal.Signals[name])
         assert ranks.outcomes() == saved_steps(config) * 2
     assert f"because rank {rank} got {name}" in log_of(config)
-    assert RunFolder(config.run.dir).read_status()["state"] == "stopped"
+    assert RunFolder(config.run.dir).status().state == "stopped"
 
 
 def test_a_signal_during_evaluation_saves_that_step(tiny):
@@ -88,7 +91,7 @@ def test_train_says_whether_the_run_has_finished_and_else_why_it_stopped(tiny):
 def test_status_json_has_the_cause_of_a_stop_until_the_run_is_resumed(tiny):
     def cause_after(*overrides, callbacks=()):
         Trainer(config := tiny("run", *overrides), callbacks=callbacks).train()
-        return RunFolder(config.run.dir).read_status()["cause"]
+        return RunFolder(config.run.dir).status().cause
 
     assert cause_after("run.stop_after_step=2") == StopCause.STEP
     assert cause_after(callbacks=[At(3, lambda run: run.request_stop("run.time_limit is 1 h"))]) == StopCause.CALLBACK
@@ -146,24 +149,63 @@ def test_two_live_jobs_cannot_share_a_folder_but_a_killed_one_blocks_nobody(tiny
     assert len(metrics(config)) == 8
 
 
-def test_a_job_on_another_host_is_judged_by_its_heartbeat(tmp_path, monkeypatch):
+@pytest.fixture
+def quick_lease(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(lease, "SILENCE_SECONDS", 1.0)
+    return tmp_path / "lease"
+
+
+def test_a_job_on_another_host_is_judged_by_its_heartbeat(quick_lease):
     def hold_as_another_host():
-        lease._process_table, lease.BEAT_SECONDS = lambda: "elsewhere", 0.05
-        with lease.hold(tmp_path / "lease"):
+        socket.gethostname, os.getpid = (lambda: "elsewhere"), (lambda: 2**30)
+        lease.BEAT_SECONDS, lease.SILENCE_SECONDS = 0.05, 1.0
+        with lease.hold(quick_lease):
             time.sleep(600)
 
     with Ranks(1, hold_as_another_host):
-        wait_for((tmp_path / "lease").exists)
-        with pytest.raises(UserError, match="in use"), lease.hold(tmp_path / "lease"):
+        wait_for(lambda: lease.owner_of(quick_lease))
+        with pytest.raises(UserError, match=r"in use by process \d+ on elsewhere"), lease.hold(quick_lease):
             pass
-    monkeypatch.setattr(lease, "SILENCE_SECONDS", 0.5)
-    with lease.hold(tmp_path / "lease") as token:
-        assert lease.owner_of(tmp_path / "lease")["token"] == token
+    with lease.hold(quick_lease) as token:
+        assert lease.owner_of(quick_lease)["token"] == token
+    assert not quick_lease.exists()
+
+
+@pytest.mark.parametrize("left", ["an empty file", "a folder"])
+def test_whatever_a_crash_has_left_in_the_place_of_the_lease_is_taken_over(quick_lease, left):
+    """Releases 1 and 2 made the folder."""
+    if left == "a folder":
+        quick_lease.mkdir()
+        (quick_lease / "owner.json").write_text(json.dumps({"token": "0a1b2c3d", "host": "node1", "pid": 2**30}))
+    else:
+        quick_lease.touch()
+    with lease.hold(quick_lease) as token:
+        assert lease.owner_of(quick_lease)["token"] == token
+
+
+def test_a_lease_that_is_a_folder_with_a_live_owner_is_respected(quick_lease):
+    with lease.announce(quick_lease.parent):
+        (folder,) = quick_lease.parent.iterdir()
+        with pytest.raises(UserError, match="in use"), lease.hold(folder):
+            pass
+
+
+def test_the_heartbeat_returns_after_an_outage_that_is_longer_than_the_lease(quick_lease, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(errno.EIO, "I/O error")
+
+    with lease.hold(quick_lease):
+        with monkeypatch.context() as outage:
+            outage.setattr(os, "utime", fail)
+            time.sleep(1.5)
+            last = lease.last_beat(quick_lease)
+        wait_for(lambda: lease.last_beat(quick_lease) > last, timeout=10)
 
 
 def test_a_job_that_lost_its_lease_ends(tiny):
     config = tiny("run", *ENDLESS)
     with Ranks(1, lambda: last_step(config)) as ranks:
         wait_for(is_training(config))
-        (config.run.dir / ".lease/owner.json").write_text('{"token": "another job"}')
+        (config.run.dir / ".lease").write_text("another job's")
         assert ranks.outcome(0, timeout=60).status == 1

@@ -1,9 +1,9 @@
 """What `pretrain status` reports about a run."""
 
 import errno
-import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -47,9 +47,12 @@ def test_a_job_on_another_host_is_judged_by_its_heartbeat(tmp_path, monkeypatch,
     monkeypatch.setattr(lease, "BEAT_SECONDS", 0.1)
     folder = RunFolder(tmp_path)
     folder.update_status(state="running")
-    folder.lease.mkdir()
-    (owner := folder.lease / "owner.json").write_text(json.dumps({"host": "elsewhere"}))
-    os.utime(owner, (time.time() - age,) * 2)
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(socket, "gethostname", lambda: "elsewhere")
+        with lease.hold(folder.lease):
+            record = folder.lease.read_bytes()
+    folder.lease.write_bytes(record)
+    os.utime(folder.lease, (time.time() - age,) * 2)
     assert figures("status", tmp_path)["state"] == state
 
 
