@@ -22,8 +22,8 @@ import fsspec
 import torch
 
 from framework import Callback, Run, Trainer, load_config
+from framework.run.upload import Mirroring
 from framework.system.run_folder import RunFolder
-from framework.training.mirroring import Mirroring
 
 MODEL = {"model_type": "llama", "vocab_size": 8192, "hidden_size": 384, "intermediate_size": 1024}
 MODEL |= {"num_hidden_layers": 8, "num_attention_heads": 6}

@@ -2,33 +2,30 @@
 
     python benchmarks/reading.py [--width 512] [--files 1,32,128,512]
 
-The same tensors are split as ZeRO-3 and FSDP2 split them, in the current format and in version 1. The files are in the
-page cache, and the commands run in this process, so the figures leave out the disk and the imports.
+The same tensors are split as ZeRO-3 and FSDP2 split them. The files are in the page cache, and the commands run in this
+process, so the figures leave out the disk and the imports.
 """
 
 import argparse
 import io
-import json
 import logging
 import shutil
 import tempfile
 import time
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-import xxhash
 
 from framework import Trainer, cli, load_config
-from framework.checkpoint.manifest import Checkpoint, write_manifest
+from framework.checkpoint.manifest import Checkpoint, rank_file_name, write_manifest
 from framework.checkpoint.reader import CheckpointReader
 from framework.checkpoint.tensors import (
-    bytes_of,
     in_file_order,
     index_of_rank,
     merge_indexes,
     write_slices,
-    write_tensors,
 )
 from framework.distributed.region import Region
 from framework.engine import TensorShard
@@ -53,26 +50,16 @@ def shards_of(checkpoint: Checkpoint, rank: int, ranks: int) -> list[TensorShard
     return in_file_order(shards)
 
 
-def rewrite(checkpoint: Checkpoint, run: Path, ranks: int, version: int) -> None:
+def rewrite(checkpoint: Checkpoint, run: Path, ranks: int) -> None:
     shutil.copytree(checkpoint.run.model, run / "model")
     (folder := run / "checkpoints" / checkpoint.path.name).mkdir(parents=True)
     reader, files, indexes = CheckpointReader(checkpoint), [], []
-    listed = {key: {**entry, "slices": []} for key, entry in checkpoint.manifest.tensors.items()}
     for rank in range(ranks):
         reader.load(shards := shards_of(checkpoint, rank, ranks))
-        path, values = folder / f"rank-{rank:05d}.safetensors", {shard.key: shard.values for shard in shards}
-        if version == 2:
-            files.append(write_slices(path, values))
-            indexes.append(index_of_rank(shards, values))
-            continue
-        write_tensors(path, values)
-        files.append(path.name)
-        for shard in shards:
-            checksum = xxhash.xxh3_64_hexdigest(bytes_of(shard.values))
-            listed[shard.key].pop("layouts", None)
-            listed[shard.key]["slices"].append([rank, *shard.region.start, *shard.region.size, checksum])
-    index = merge_indexes(shards, indexes) if version == 2 else {"tensors": listed, "format_version": 1}
-    write_manifest(folder, json.loads(json.dumps(checkpoint.manifest)) | {"files": files} | index)
+        values = {shard.key: shard.values for shard in shards}
+        files.append(write_slices(folder / rank_file_name(rank), values))
+        indexes.append(index_of_rank(shards, values))
+    write_manifest(folder, replace(checkpoint.manifest, files=files, **merge_indexes(shards, indexes)))
 
 
 def seconds_for(*arguments: object) -> float:
@@ -97,24 +84,20 @@ def main() -> None:
         checkpoint, out = train(Path(name, "run"), arguments.width), Path(name, "out")
         expected = (checkpoint.run.final / "model.safetensors").read_bytes()
         print(f"{checkpoint.manifest.files[0]['bytes'] / 1e6:,.0f} MB")
-        for version in (2, 1):
-            times: dict[str, dict[int, list[float]]] = {"verify": {}, "export": {}}
-            for count in counts:
-                rewrite(checkpoint, Path(name, str(count)), count, version)
-            for count in counts * REPEATS:
-                times["verify"].setdefault(count, []).append(seconds_for("verify", Path(name, str(count))))
-                times["export"].setdefault(count, []).append(
-                    seconds_for("export", Path(name, str(count)), "--out", out)
-                )
-                if (out / "model.safetensors").read_bytes() != expected:
-                    raise SystemExit(f"The export from {count} files differs")
-                shutil.rmtree(out)
-            for command, by_count in times.items():
-                first, *_ = best = [min(by_count[count]) for count in counts]
-                parts = (f"{t:.2f} s ({t / first:.2f}) for {count}" for count, t in zip(counts, best, strict=True))
-                print(f"version {version}, {command}: {', '.join(parts)}", flush=True)
-            for count in counts:
-                shutil.rmtree(Path(name, str(count)))
+        times: dict[str, dict[int, list[float]]] = {"verify": {}, "export": {}}
+        for count in counts:
+            rewrite(checkpoint, Path(name, str(count)), count)
+        for count in counts * REPEATS:
+            run = Path(name, str(count))
+            times["verify"].setdefault(count, []).append(seconds_for("verify", run))
+            times["export"].setdefault(count, []).append(seconds_for("export", run, "--out", out))
+            if (out / "model.safetensors").read_bytes() != expected:
+                raise SystemExit(f"The export from {count} files differs")
+            shutil.rmtree(out)
+    for command, by_count in times.items():
+        first, *_ = best = [min(by_count[count]) for count in counts]
+        parts = (f"{t:.2f} s ({t / first:.2f}) for {count}" for count, t in zip(counts, best, strict=True))
+        print(f"{command}: {', '.join(parts)}")
 
 
 if __name__ == "__main__":

@@ -17,8 +17,7 @@ from transformers.utils.logging import disable_progress_bar, enable_progress_bar
 
 from framework.config import Config
 from framework.export.description import make_portable, write_description
-from framework.export.folder import write_weights
-from framework.export.weights import ExportWeights
+from framework.export.folder import ExportWeights, write_weights
 from framework.model.building.builder import ModelBuilder
 from framework.model.building.lora import add_adapters
 from framework.model.building.overrides import quietly
@@ -75,7 +74,7 @@ def _tokenizer_fault(folder: Path, meta_model: nn.Module, tokenizer: Any, config
 
 
 def _model_fault(scratch: Path, builder: ModelBuilder, config: Config) -> str | None:
-    """A family that does not run at a small size is not checked."""
+    """What goes wrong in exporting and loading a miniature. A family that does not run at that size is not checked."""
     lora, family = config.model.lora, type(builder.meta_model).__name__
     for narrow in (True, False):
         try:
@@ -83,9 +82,9 @@ def _model_fault(scratch: Path, builder: ModelBuilder, config: Config) -> str | 
             model(input_ids=_IDS, use_cache=False)
             break
         except Exception as error:  # noqa: BLE001 - A family's sizes may depend on each other in any way.
-            obstacle = first_line(error)
+            reason = first_line(error)
     else:
-        log.info("The exports are not tried out, since a small %s cannot be built (%s)", family, obstacle)
+        log.info("The exports are not tried out, since a small %s cannot be built (%s)", family, reason)
         return None
     try:
         if lora:
@@ -129,7 +128,7 @@ def _reloaded(scratch: Path, model: Any, config: Config) -> nn.Module:
 
 
 class _InMemory:
-    """Stands in for the reader of a checkpoint."""
+    """Tensors in memory, with the methods of a checkpoint's reader that an export calls."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self.weights = {name: {"shape": list(tensor.shape)} for name, tensor in tensors.items()}

@@ -1,25 +1,18 @@
-"""The only place where a run's checkpoints and exports are deleted. It takes only our own files, and logs it."""
+"""The checkpoints that a run never deletes."""
 
 import json
-import logging
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, step_of
 from framework.checkpoint.writer import delete_checkpoint as delete_checkpoint
 from framework.checkpoint.writer import publish_checkpoint as publish_checkpoint
 from framework.config import Config
-from framework.export.provenance import PROVENANCE, provenance_of
 from framework.system.files import (
-    remove_folder,
-    spare_others,
     write_text,
 )
 from framework.system.run_folder import RunFolder, read_optional_json
-
-log = logging.getLogger(__name__)
 
 
 def protected_steps(folder: RunFolder) -> set[int]:
@@ -44,20 +37,3 @@ def is_protected(folder: RunFolder, path: Path) -> bool:
         if Checkpoint.open(path).is_kept:
             protect(folder, [step_of(path)])
     return step_of(path) in protected_steps(folder)
-
-
-def is_of_export(provenance: Mapping[str, Any], name: str) -> bool:
-    """Whether an export with this training.json has a file or a folder of that name."""
-    return name == PROVENANCE or any(name == each.partition("/")[0] for each in provenance.get("files", ()))
-
-
-def delete_export(path: Path, reason: str) -> None:
-    spare_users_files(path)
-    log.info("Deleting %s, because %s", path, reason)
-    remove_folder(path)
-
-
-def spare_users_files(export: Path) -> None:
-    """Call this before an export is replaced. Where no list says which files are ours, all are spared."""
-    provenance = provenance_of(export)
-    spare_others(export, lambda name: "files" in provenance and is_of_export(provenance, name))

@@ -16,98 +16,13 @@ from transformers.models.auto.tokenization_auto import (
 from transformers.utils import cached_file
 
 from framework.checkpoint.tensors import write_tensors
+from framework.migration.exports import migrate_model_config
 from framework.model.building.lora import adapter_settings
 from framework.model.building.overrides import Tree, try_building
 from framework.model.building.source_tensors import SourceTensors
 from framework.system import hub
 from framework.system.files import entries, exists, is_valid_json, write_folder
-from framework.system.redaction import is_secret
 from framework.system.run_folder import read_optional_json
-
-_FROM_FILE = "PreTrainedTokenizerFast"
-"""The class that takes all its rules from tokenizer.json, under the name that both versions know."""
-_CODE = "tokenization_as_saved"
-
-
-def make_portable(folder: Path, dtype: str) -> None:
-    config = read_optional_json(folder / "config.json")
-    if config.get("model_type"):
-        config = json.loads(json.dumps(config), object_hook=_as_float)
-        config = _with_older_keys(_true_to_weights(config)) | {"dtype": dtype, "torch_dtype": dtype}
-        _write(folder / "config.json", config)
-    if settings := read_optional_json(folder / "tokenizer_config.json"):
-        _write(folder / "tokenizer_config.json", _tokenizer_settings(settings, config.get("model_type"), folder))
-
-
-def _write(path: Path, tree: Tree) -> None:
-    path.write_text(json.dumps(tree, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-
-
-def _as_float(tree: Tree) -> Any:
-    """Version 5 writes infinity as a mapping, and reads it either way."""
-    return float(tree["__float__"]) if tree.keys() == {"__float__"} else tree
-
-
-def _true_to_weights(config: Tree) -> Tree:
-    """An earlier release described a model with its source's quantization, and with any hub token in its config."""
-    return {
-        key: _true_to_weights(value) if key == "text_config" and value else value
-        for key, value in config.items()
-        if key not in ("quantization_config", "adapter_vocab_size") and not is_secret(key, value)
-    }
-
-
-def _with_older_keys(config: Tree) -> Tree:
-    """Version 4 ignores `rope_parameters`, and Qwen3's new name for its experts. Version 5 reads the same."""
-    inner = {key: value for key, value in config.items() if isinstance(value, dict) and "model_type" in value}
-    config = config | {key: _with_older_keys(value) for key, value in inner.items()}
-    if config["model_type"] not in CONFIG_MAPPING:
-        return config
-    kind = CONFIG_MAPPING[config["model_type"]]
-    if "num_experts" in inspect.signature(kind).parameters and (stored := kind.attribute_map.get("num_experts")):
-        config = {"num_experts" if key == stored else key: value for key, value in config.items()}
-    if not config.get("rope_parameters"):
-        return config
-    expected = getattr(try_building(kind, config), "rope_parameters", None)
-    older = _older_rope_keys(config["rope_parameters"], inspect.getsource(inspect.getmodule(kind)))  # type: ignore[arg-type]
-    for added in (older, {key: value for key, value in older.items() if key != "rope_scaling"}):
-        if expected and _holds(getattr(try_building(kind, config | added), "rope_parameters", None), expected):
-            return config | added
-    return config
-
-
-def _holds(found: Any, expected: Any) -> bool:
-    if not (isinstance(found, dict) and isinstance(expected, dict)):
-        return found == expected
-    return all(_holds(found.get(key), expected.get(key)) for key in {*found, *expected} - {"type"})
-
-
-def _older_rope_keys(rope: Tree, source: str) -> Tree:
-    """A family that had a name of its own for a key still reads that name, so its `source` has it."""
-    whole, local = rope.get("full_attention") or rope, rope.get("sliding_attention") or {}
-    theta, share = whole.get("rope_theta"), whole.get("partial_rotary_factor")
-    own_names = {"rotary_emb_base": theta, "global_rope_theta": theta, "rotary_pct": share}
-    own_names |= dict.fromkeys(("rope_local_base_freq", "local_rope_theta"), local.get("rope_theta"))
-    keys = {"rope_theta": theta, "partial_rotary_factor": share} | {k: v for k, v in own_names.items() if k in source}
-    if (kind := whole.get("rope_type", "default")) != "default":
-        keys["rope_scaling"] = {key: value for key, value in whole.items() if key not in keys} | {"type": kind}
-    return {key: value for key, value in keys.items() if value is not None}
-
-
-def _tokenizer_settings(settings: Tree, model_type: str | None, folder: Path) -> Tree:
-    if isinstance(settings.get("extra_special_tokens"), list):  # In version 4 that key holds a mapping.
-        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
-    if settings.get("tokenizer_class") == "TokenizersBackend":
-        settings["tokenizer_class"] = _FROM_FILE
-    own, usual = settings.get("tokenizer_class"), TOKENIZER_MAPPING_NAMES.get(model_type or "")
-    is_overruled = model_type in MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS and usual not in (own, "TokenizersBackend")
-    if is_overruled and own and "auto_map" not in settings:
-        # For these families AutoTokenizer takes the usual class and its splitting rules, unless there is an auto_map.
-        # It runs this code only under trust_remote_code, and otherwise takes `tokenizer_class`, which is the same.
-        (folder / f"{_CODE}.py").write_text(f"from transformers import {own}\n\n\nclass AsSaved({own}):\n    pass\n")
-        settings["auto_map"] = {"AutoTokenizer": [None, f"{_CODE}.AsSaved"]}
-    return settings
-
 
 GENERATION_CONFIG = "generation_config.json"
 SOURCE = "source"
@@ -117,10 +32,13 @@ PROCESSOR_FILES = (
     *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
     *("audio_tokenizer_config.json", "chat_template.json"),
 )
+_FROM_FILE = "PreTrainedTokenizerFast"
+"""The class that takes all its rules from tokenizer.json, under the name that both versions know."""
+_CODE = "tokenization_as_saved"
 
 
 def describe_model(folder: Path, meta_model: Any, tokenizer: PreTrainedTokenizerBase | None) -> None:
-    """After this and `describe_source`, exports need nothing from outside the run."""
+    """Write the run's `model/`. With that and `describe_source`, exports need nothing from outside the run."""
     write_folder(folder, lambda draft: write_description(draft, meta_model, tokenizer), replace=True)
 
 
@@ -161,7 +79,7 @@ def is_described(folder: Path) -> bool:
 
 
 def _copy_processor(source: str, folder: Path) -> None:
-    """The export of a multimodal model needs these files to take images and sound."""
+    """Copy the processor's files, which the export of a multimodal model needs to take images and sound."""
     if not source or Path(source).is_file():
         return
     if Path(source).is_dir():
@@ -171,3 +89,77 @@ def _copy_processor(source: str, folder: Path) -> None:
         found = [Path(path) for name in PROCESSOR_FILES if (path := cached_file(source, name, **options))]
     for path in found:
         shutil.copyfile(path, folder / path.name)
+
+
+def make_portable(folder: Path, dtype: str) -> None:
+    """Rewrite an export's configs so that transformers 4 reads the same model and tokenizer from them."""
+    config = read_optional_json(folder / "config.json")
+    if config.get("model_type"):
+        config = json.loads(json.dumps(config), object_hook=_as_float)
+        for part in (config, config.get("text_config") or {}):
+            part.pop("adapter_vocab_size", None)
+        config = _with_older_keys(migrate_model_config(config)) | {"dtype": dtype, "torch_dtype": dtype}
+        _write(folder / "config.json", config)
+    if settings := read_optional_json(folder / "tokenizer_config.json"):
+        _write(folder / "tokenizer_config.json", _tokenizer_settings(settings, config.get("model_type"), folder))
+
+
+def _write(path: Path, tree: Tree) -> None:
+    path.write_text(json.dumps(tree, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _as_float(tree: Tree) -> Any:
+    """transformers 5 writes infinity as a mapping, and reads it either way."""
+    return float(tree["__float__"]) if tree.keys() == {"__float__"} else tree
+
+
+def _with_older_keys(config: Tree) -> Tree:
+    """Add the keys that transformers 4 reads in place of `rope_parameters` and Qwen3's new name for its experts."""
+    inner = {key: value for key, value in config.items() if isinstance(value, dict) and "model_type" in value}
+    config = config | {key: _with_older_keys(value) for key, value in inner.items()}
+    if config["model_type"] not in CONFIG_MAPPING:
+        return config
+    kind = CONFIG_MAPPING[config["model_type"]]
+    if "num_experts" in inspect.signature(kind).parameters and (stored := kind.attribute_map.get("num_experts")):
+        config = {"num_experts" if key == stored else key: value for key, value in config.items()}
+    if not config.get("rope_parameters"):
+        return config
+    expected = getattr(try_building(kind, config), "rope_parameters", None)
+    older = _older_rope_keys(config["rope_parameters"], inspect.getsource(inspect.getmodule(kind)))  # type: ignore[arg-type]
+    for added in (older, {key: value for key, value in older.items() if key != "rope_scaling"}):
+        if expected and _holds(getattr(try_building(kind, config | added), "rope_parameters", None), expected):
+            return config | added
+    return config
+
+
+def _holds(found: Any, expected: Any) -> bool:
+    if not (isinstance(found, dict) and isinstance(expected, dict)):
+        return found == expected
+    return all(_holds(found.get(key), expected.get(key)) for key in {*found, *expected} - {"type"})
+
+
+def _older_rope_keys(rope: Tree, source: str) -> Tree:
+    """transformers 4's keys for RoPE. A family with a name of its own for one still has that name in its `source`."""
+    whole, local = rope.get("full_attention") or rope, rope.get("sliding_attention") or {}
+    theta, share = whole.get("rope_theta"), whole.get("partial_rotary_factor")
+    own_names = {"rotary_emb_base": theta, "global_rope_theta": theta, "rotary_pct": share}
+    own_names |= dict.fromkeys(("rope_local_base_freq", "local_rope_theta"), local.get("rope_theta"))
+    keys = {"rope_theta": theta, "partial_rotary_factor": share} | {k: v for k, v in own_names.items() if k in source}
+    if (kind := whole.get("rope_type", "default")) != "default":
+        keys["rope_scaling"] = {key: value for key, value in whole.items() if key not in keys} | {"type": kind}
+    return {key: value for key, value in keys.items() if value is not None}
+
+
+def _tokenizer_settings(settings: Tree, model_type: str | None, folder: Path) -> Tree:
+    if isinstance(settings.get("extra_special_tokens"), list):  # In transformers 4 it holds a mapping.
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = _FROM_FILE
+    own, usual = settings.get("tokenizer_class"), TOKENIZER_MAPPING_NAMES.get(model_type or "")
+    is_overruled = model_type in MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS and usual not in (own, "TokenizersBackend")
+    if is_overruled and own and "auto_map" not in settings:
+        # For these families AutoTokenizer takes the usual class and its splitting rules, unless there is an auto_map.
+        # It runs this code only under trust_remote_code, and otherwise takes `tokenizer_class`, which is the same.
+        (folder / f"{_CODE}.py").write_text(f"from transformers import {own}\n\n\nclass AsSaved({own}):\n    pass\n")
+        settings["auto_map"] = {"AutoTokenizer": [None, f"{_CODE}.AsSaved"]}
+    return settings

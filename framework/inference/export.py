@@ -10,8 +10,7 @@ from transformers import AutoConfig
 
 from framework.checkpoint.manifest import Checkpoint, checkpoints_in, name_of
 from framework.engine.hardware import DTYPES
-from framework.export.adapters import ADAPTER_CONFIG
-from framework.export.folder import export
+from framework.export.folder import ADAPTER_CONFIG, export
 from framework.inference.load import builder_of, tokenizer_of
 from framework.inference.model_source import BUILDING_KEYS, ModelSource
 from framework.model.building.lora import beyond_an_adapter
@@ -25,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def choose_checkpoints(paths: Sequence[Location], newest: int | None) -> list[Checkpoint]:
-    """Those at `paths`, or the `newest` of the one run there. Oldest first."""
+    """The checkpoints at `paths`, or the `newest` of the one run there, oldest first."""
     if newest:
         found = checkpoints_in(paths[0] / "checkpoints")
         if len(paths) > 1 or not found:

@@ -1,34 +1,48 @@
-"""Uploading an export to the Hugging Face Hub, with a run's milestones as branches."""
+"""Uploading an export to the Hugging Face Hub, with a model card, and with a run's milestones as branches.
+
+Of a path or a URL, the card and the configs show only the last part.
+"""
 
 import json
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
-from huggingface_hub import HfApi
+import yaml
+from huggingface_hub import HfApi, ModelCardData
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalTokenNotFoundError, OfflineModeIsEnabled
 from huggingface_hub.utils import validate_repo_id
 
 from framework.checkpoint.manifest import Checkpoint
-from framework.export.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from framework.config import Config
 from framework.export.description import GENERATION_CONFIG, PROCESSOR_FILES
-from framework.export.folder import REST_OF_SOURCE
-from framework.export.provenance import PROVENANCE, last_part, provenance_of, verify_export, write_provenance
-from framework.inference.model_card import model_card
+from framework.export.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, REST_OF_SOURCE
+from framework.export.provenance import (
+    PROVENANCE,
+    last_part,
+    provenance_of,
+    public_config,
+    verify_export,
+    write_provenance,
+)
+from framework.migration.exports import with_settings
 from framework.run.mirror import ForeignMirrorError, Mirror
 from framework.run.retention import milestones_in
 from framework.system.errors import Failure, UserError
 from framework.system.files import entries, write_text
-from framework.system.jsonl import Row
+from framework.system.jsonl import JsonlFile, Row
+from framework.system.logs import escape_control_chars
 from framework.system.remote import Location, RemotePath
 from framework.system.retry import retry
 from framework.system.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
+
+
 T = TypeVar("T")
 
 _MAIN = "main"
@@ -39,11 +53,12 @@ _REPLACED = [
     *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "additional_chat_templates/*", *PROCESSOR_FILES),
 ]
 """Files of an earlier push that would otherwise be loaded beside this one's, or in their place."""
+_RESULT = re.compile(r"train/loss|eval/.*(loss|perplexity|bits_per_byte)|tasks/(?!.*_stderr).*")
 
 
 class Repository:
     def __init__(self, name: str, *, public: bool) -> None:
-        """It is made if it does not exist. That comes before the export, so that a wrong token shows at once."""
+        """Make the repository if it does not exist. That precedes the export, so that a wrong token shows at once."""
         self._api, self._name = HfApi(), name
         try:
             validate_repo_id(name)
@@ -68,7 +83,7 @@ class Repository:
         return name, bool(self._api.repo_info(name).private)
 
     def push(self, export: Path, checkpoint: Checkpoint, revision: str | None, *, with_milestones: bool) -> str:
-        """It returns the model's URL."""
+        """Upload an export, and the milestones as branches. It returns the model's URL."""
         remote = checkpoint.path.parent.parent if isinstance(checkpoint.path, RemotePath) else None
         run = RunFolder.copy_of(remote, with_history=True) if remote else checkpoint.run
         milestones = _milestones(checkpoint, remote) if with_milestones else {}
@@ -90,7 +105,7 @@ class Repository:
         return f"{self._api.endpoint}/{self._name}" + (f"/tree/{revision}" if revision else "")
 
     def _publish(self, folder: Path, branch: str, message: str) -> None:
-        """A new branch starts as a copy of another. So it is made last, from one that has its own files by then."""
+        """Upload to a branch. A new one starts as a copy of another, so it is made last, from a staging branch."""
         if branch == _MAIN or self._ask(lambda: self._has_branch(branch)):
             self._upload(folder, branch, message)
             return
@@ -122,12 +137,10 @@ class Repository:
             raise UserError(f"Cannot push to {self._name}: {error}") from None
         except HfHubHTTPError as error:
             status = error.response.status_code
-            advice = (
-                " Set HF_TOKEN to a token that may write there, or run `hf auth login`." if status in (401, 403) else ""
-            )
-            raise UserError(
-                f"Cannot push to {self._name}: {error.server_message or 'refused'} (status {status}).{advice}"
-            ) from None
+            problem = f"Cannot push to {self._name}: {error.server_message or 'refused'} (status {status})."
+            if status in (401, 403):
+                problem += " Set HF_TOKEN to a token that may write there, or run `hf auth login`."
+            raise UserError(problem) from None
 
 
 def push_export(
@@ -139,7 +152,7 @@ def push_export(
     *,
     is_run: bool,
 ) -> str:
-    """Without `out` the export is removed afterwards. It lies beside the run meanwhile, since /tmp may be too small."""
+    """Export and push. Without `out` the export is temporary, and lies beside the run since /tmp may be too small."""
     beside = last.run.path if isinstance(last.path, Path) else Path()
     with TemporaryDirectory(prefix=".export.", suffix=".tmp", dir=None if out else beside) as scratch:
         export = write(out or Path(scratch, "export"))
@@ -147,12 +160,10 @@ def push_export(
 
 
 def _milestones(checkpoint: Checkpoint, remote: RemotePath | None) -> dict[str, Location]:
-    """Those up to the checkpoint, in order. A run that has lost a disk has its earlier ones only in its mirror."""
+    """The milestones up to the checkpoint, in order. Those of a disk that the run has lost are only in its mirror."""
     remote = remote or _own_mirror(checkpoint)
-    folders: list[Location] = [
-        *(milestones_in(remote / "exports") if remote else ()),
-        *milestones_in(checkpoint.run.exports),
-    ]
+    mirrored = milestones_in(remote / "exports") if remote else []
+    folders: list[Location] = [*mirrored, *milestones_in(checkpoint.run.exports)]
     steps = {folder: step for folder in folders if (step := provenance_of(folder).get("step")) is not None}
     return {folder.name: folder for folder in sorted(steps, key=steps.__getitem__) if steps[folder] <= checkpoint.step}
 
@@ -176,11 +187,8 @@ def _without_local_paths(folder: Path) -> Row:
     def public(value: Any, key: str = "") -> Any:
         if isinstance(value, dict):
             return {name: public(item, name) for name, item in value.items() if name.lstrip("_") != "name_or_path"}
-        return (
-            last_part(value)
-            if isinstance(value, str) and value[:1] == "/" and re.search("path|file|dir", key)
-            else value
-        )
+        is_path = isinstance(value, str) and value[:1] == "/" and re.search("path|file|dir", key)
+        return last_part(value) if is_path else value
 
     provenance = provenance_of(folder)
     checksums = dict(provenance.get("files", {}))
@@ -195,7 +203,7 @@ def _without_local_paths(folder: Path) -> Row:
 
 
 def _gather(export: Location, folder: Path) -> None:
-    """The card goes beside links to the export's files, so that the export stays as it is."""
+    """Link or download an export's files into a folder, where the card can join them while the export stays as is."""
     for entry in entries(export):
         if entry.name == "README.md":
             continue
@@ -206,3 +214,92 @@ def _gather(export: Location, folder: Path) -> None:
             _gather(entry, folder / entry.name)
         else:
             (folder / entry.name).symlink_to(entry.absolute())
+
+
+def model_card(
+    repository: str,
+    checkpoint: Checkpoint,
+    provenance: Row,
+    run: RunFolder,
+    branches: Mapping[str, Row],
+    *,
+    is_adapter: bool,
+) -> str:
+    """A model's README.md. `provenance` is its training.json, and `branches` has that of each milestone."""
+    config, latest = checkpoint.config, public_config(checkpoint)
+    own = with_settings(provenance, latest, run.events)
+    base = latest["settings"]["model"].get("pretrained")
+    metadata = ModelCardData(
+        library_name="peft" if is_adapter else "transformers",
+        pipeline_tag="text-generation",
+        tags=["pretrain-framework"],
+        base_model=base if base and "/" in base else None,
+        datasets=[each["path"] for each in own["sources"] if each["on_hub"]] or None,
+    )
+    step, averaged = provenance["step"], len(provenance["checkpoints"])
+    words = f" ({round(provenance['words']):,} words)" if provenance["words"] else ""
+    summary = (
+        f"This causal language model was trained with pretrain-framework, for {step:,} steps on "
+        f"{provenance['tokens']:,} tokens{words}. {_beginning(config, base, run)}"
+    )
+    if averaged > 1:
+        summary += f" It is the mean of {averaged} checkpoints, and the results are of the last alone."
+    sources = [
+        [_code(each["name"]), _code(each["path"]), "By its size" if each["weight"] is None else f"{each['weight']:g}"]
+        for each in own["sources"]
+    ]
+    milestones = [[_code(name), f"{each['step']:,}", f"{each['tokens']:,}"] for name, each in branches.items()]
+    sections = {
+        "Data": own["settings"] and (_table(["Source", "Path", "Weight"], sources) or "The data was passed in Python."),
+        "Results": _table(["Metric", "Value", "At step"], _results(run.metrics, step)),
+        "Settings": own["settings"] and _settings(own["settings"]),
+        "Branches with earlier steps": _table(["Revision", "Step", "Tokens"], milestones),
+    }
+    body = [f"## {title}\n\n{text}" for title, text in sections.items() if text]
+    return "\n\n".join([f"---\n{metadata.to_yaml()}\n---", f"# {repository.rpartition('/')[2]}", summary, *body]) + "\n"
+
+
+def _beginning(config: Config, base: str | None, run: RunFolder) -> str:
+    if imported := next((event["step"] for event in run.events if event["event"] == "import"), None):
+        return (
+            f"Another trainer took the first {imported:,} of those steps. The data and the settings below are of the "
+            "later ones, and the counts assume them for all."
+        )
+    if config.run.init_from and config.run.init_weights_only:
+        return "It began with the weights of another run, whose training is not counted here."
+    if config.run.init_from:
+        return (
+            "The first of those steps are of a run that it branched from, which may have had other data and settings."
+        )
+    return f"It began as {_code(base)}." if base else "" if config.model.factory else "It began with fresh weights."
+
+
+def _results(metrics: JsonlFile, step: int) -> list[list[str]]:
+    latest = {
+        name: [_code(name), f"{value:.4f}", f"{row['step']:,}"]
+        for row in metrics
+        if row["step"] <= step
+        for name, value in row.items()
+        if value is not None and _RESULT.fullmatch(name)
+    }
+    return list(latest.values())
+
+
+def _settings(tree: Row) -> str:
+    text = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+    fence = "``" + _longer_backticks(text)
+    return f"{fence}yaml\n{text}{fence}"
+
+
+def _code(text: str) -> str:
+    """The user's text as inline code that a table can hold, in which no markup has an effect."""
+    ticks, text = _longer_backticks(text), " ".join(escape_control_chars(text).split()).replace("|", "\\|")
+    return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
+
+
+def _longer_backticks(text: str) -> str:
+    return "`" + max(re.findall("`+", text), default="")
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]) if rows else ""

@@ -26,6 +26,7 @@ from framework.config import Config
 from framework.config.changes import result_changes
 from framework.config.loading import parse_config
 from framework.export.deletion import protect, protected_steps
+from framework.migration.exports import migrate_mirror_record
 from framework.system.errors import OutageError, RunError, UserError
 from framework.system.files import entries, exists, is_copy, read_bytes, rename, sync, temp_path, write_text
 from framework.system.remote import Location, RemotePath, remote_path
@@ -59,7 +60,7 @@ class CheckpointInfo(NamedTuple):
 
     @classmethod
     def read(cls, path: Location) -> Self | None:
-        """It is None if the checkpoint is incomplete, or its manifest is damaged."""
+        """The info of the checkpoint at `path`, or None if that is incomplete or its manifest is damaged."""
         try:
             return cls.of(Checkpoint.open(path)) if exists(path / MANIFEST) else None
         except CorruptCheckpointError:
@@ -93,14 +94,14 @@ class Mirror:
         self.checkpoints = self.url / self.folder.checkpoints.name
 
     def owner(self) -> Owner | None:
-        """It is None if the mirror is unused, and another run's mirror is refused. Callers do their own retrying."""
+        """The mirror's record, or None if it is unused. Another run's mirror is refused. This does not retry."""
         try:
             record = json.loads((self.url / OWNER).read_bytes())
             if record["format_version"] != FORMAT_VERSION:
                 raise UserError(
                     f"{self.url} has format version {record['format_version']}. Upgrade pretrain-framework."
                 )
-            owner = Owner.model_validate(record)
+            owner = Owner.model_validate(migrate_mirror_record(record))
         except (FileNotFoundError, NotADirectoryError):
             self._check_unused()
             return None
@@ -109,6 +110,9 @@ class Mirror:
         if reason := self._why_foreign(owner):
             raise ForeignMirrorError(f"checkpoint.mirror: {self.url} belongs to another run, {reason}")
         return owner
+
+    def _reach(self) -> Owner | None:
+        return retry(self.owner, f"reach {self.url}")
 
     def outage(self) -> str | None:
         """Why the mirror does not answer within a few seconds, or None if it does."""
@@ -133,15 +137,14 @@ class Mirror:
                 )
 
     def _why_foreign(self, owner: Owner) -> str | None:
-        """A folder that the mirror knows may change the run's settings. Any other must have the run's own."""
+        """Why the mirror is another run's. Only a folder that it knows may differ from the run's settings."""
         theirs, here, advice = parse_config(owner.config), self.folder.path, "Give this run a mirror of its own."
-        folders = owner.folders or ([str(theirs.run.dir.resolve())] if theirs.run.dir.is_absolute() else [])
         if _run_id(self.folder) != owner.run:
             if checkpoints_in(self.folder.checkpoints) or exists(self.folder.final):
                 return f"which trained in {theirs.run.dir}. {advice}"
-        elif str(here.resolve()) in folders:
+        elif str(here.resolve()) in owner.folders:
             return None
-        elif exists(self.folder.mirror_id) and (originals := [each for each in folders if self._is_copy_of(each)]):
+        elif exists(self.folder.mirror_id) and (originals := list(filter(self._is_copy_of, owner.folders))):
             return f"of whose folder, {originals[-1]}, this one is a copy. {advice}"
         if not owner.has_saved and theirs.run.dir == self.config.run.dir:
             return None
@@ -181,15 +184,15 @@ class Mirror:
         if cause := self.outage():
             log.warning("%s does not answer (%s), so the job starts from its own disk", self.url, cause)
             return [*local]
-        mirrored = self.complete(retry(self.owner, f"reach {self.url}"))
+        mirrored = self.complete(self._reach())
         ours, theirs = newest_history(local), newest_history([*mirrored])
         if (undone := first_undone(ours, theirs)) < math.inf:  # The run has rolled back on another disk.
             local = [path for path in local if step_of(path) < min(undone, theirs.step)]
         return _in_order(mirrored, local, ours)
 
     def candidates(self, local: Sequence[Path], history: History) -> list[Location]:
-        """Those that lead to `history` or follow it."""
-        return _in_order(self.complete(retry(self.owner, f"reach {self.url}")), local, history)
+        """The checkpoints of the disk and the mirror that lead to `history` or follow it."""
+        return _in_order(self.complete(self._reach()), local, history)
 
     def complete(self, owner: Owner | None) -> dict[RemotePath, CheckpointInfo | None]:
         """The mirror's checkpoints, oldest first, each with what mirror.json says of it."""
@@ -198,8 +201,9 @@ class Mirror:
         return {path: info for path, info in found.items() if info or exists(path / MANIFEST)}
 
     def _only_copies(self) -> list[RemotePath]:
+        """The mirror's checkpoints, for a disk that has none."""
         try:
-            owner = retry(self.owner, f"reach {self.url}")
+            owner = self._reach()
         except OutageError as error:
             raise OutageError(f"{self.folder.path} has no checkpoint, and its mirror may have one. {error}") from None
         found = [*self.complete(owner)]
@@ -224,7 +228,7 @@ class Mirror:
 
 
 def _run_id(folder: RunFolder) -> str | None:
-    """A folder that is a download of the mirror has the mirror's own record."""
+    """The id of the run in a folder. A download of the mirror has it in the mirror's own record."""
     if exists(folder.mirror_id):
         return read_bytes(folder.mirror_id).decode(errors="replace").strip("\0 \n")
     return read_optional_json(folder.mirror_owner).get("run")
@@ -233,7 +237,7 @@ def _run_id(folder: RunFolder) -> str | None:
 def _in_order(
     mirrored: Mapping[RemotePath, CheckpointInfo | None], local: Sequence[Path], history: History
 ) -> list[Location]:
-    """Without those that a rollback has undone. One on the disk comes after its copy, and so is tried first."""
+    """The checkpoints that no rollback has undone, by step. One on the disk follows its copy, so is tried first."""
 
     def is_undone(path: RemotePath, info: CheckpointInfo | None) -> bool:
         if not (history.rollbacks and any(first <= step_of(path) for first, _ in history.skips)):
@@ -255,7 +259,7 @@ def first_undone(old: History, new: History) -> float:
 
 
 def quarantine_mirrored(path: RemotePath) -> str:
-    """A damaged checkpoint stops counting once mirror.json has forgotten it, and its manifest has another name."""
+    """Make a damaged checkpoint stop counting: mirror.json forgets it, and its manifest gets another name."""
 
     def set_aside() -> None:
         record = json.loads((file := path.parent.parent / OWNER).read_bytes())

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from framework.checkpoint.manifest import MANIFEST, Checkpoint, CorruptCheckpointError, checkpoints_in, name_of, step_of
+from framework.checkpoint.writer import delete_checkpoint
 from framework.config import Config
 from framework.distributed.world import World
-from framework.export.deletion import delete_checkpoint, delete_export, is_protected, protect_by
-from framework.export.folder import export, saves_itself
-from framework.export.provenance import provenance_of
-from framework.export.weights import SHARD_BYTES, ExportWeights, WrittenShard
+from framework.export.deletion import is_protected, protect_by
+from framework.export.folder import SHARD_BYTES, ExportWeights, WrittenShard, export, saves_itself
+from framework.export.provenance import delete_export, provenance_of
 from framework.model.building.lora import beyond_an_adapter
 from framework.system.errors import RunError
 from framework.system.files import L, entries, exists, fence, is_draft, recover, remove_draft, rename, unused_name
@@ -41,7 +41,7 @@ class Retention:
         """A user's `save_pretrained` may draw from the generator that dropout uses."""
 
     def export_and_rotate(self, changed_at: int, in_use: Callable[[], Container[Location]] = tuple) -> None:
-        """A kill loses no export, because each manifest lists those that are due, and deleting comes last."""
+        """Export the milestones that manifests list as due, and only then delete old checkpoints."""
         paths = checkpoints_in(self._folder.checkpoints)
         protected, claimed, done = protect_by(self._config, paths), set[str](), self.exported_through
         for path in reversed(paths):
@@ -53,7 +53,7 @@ class Retention:
                 delete_checkpoint(path, f"checkpoint.keep is {self._config.checkpoint.keep}")
 
     def _export_milestones(self, path: Path, claimed: set[str]) -> int:
-        """It returns the manifest's `exported_through`, so that a start need not read the manifests before that.
+        """Export a checkpoint's milestones. It returns `exported_through`, before which no manifest need be read.
 
         A run that is extended may reach a milestone that its last step had stood in for. The newer one counts.
         """
@@ -82,7 +82,7 @@ class Retention:
         self.exported_through = -1
 
     def export_final(self, path: Location, world: World, lease_id: str) -> None:
-        """This is a collective call. All GPUs wait for this export, so each node writes some of its shards."""
+        """Write `final/`, in a collective call. All GPUs wait for it, so each node writes some of its shards."""
         checkpoint = world.run_on_rank0(lambda: Checkpoint.open(path))
         nodes, staging = len(set(world.hosts)), self._folder.path / f".shards.{lease_id}.tmp"
 
@@ -94,21 +94,12 @@ class Retention:
             return [weights.write_shard(staging / file, names) for file, names in shards[world.node :: nodes]]
 
         takes_part = nodes > 1 and world.is_first_on_host and self._is_in_shards
-        shares = world.gather_to_rank0(
-            world.run_on_all(lambda: retry(write_share, f"write in {staging}") if takes_part else [])
-        )
+        own = world.run_on_all(lambda: retry(write_share, f"write in {staging}") if takes_part else [])
+        ready = [shard for share in world.gather_to_rank0(own) for shard in share]
 
         def finish() -> None:
-            final, ready = self._folder.final, [shard for share in shares for shard in share]
-            export(
-                [checkpoint],
-                final,
-                self._meta_model,
-                self._dtype,
-                merge=self._merge,
-                shard_bytes=SHARD_BYTES,
-                ready=ready,
-            )
+            final, model = self._folder.final, self._meta_model
+            export([checkpoint], final, model, self._dtype, merge=self._merge, shard_bytes=SHARD_BYTES, ready=ready)
             shutil.rmtree(staging, ignore_errors=True)
 
         world.run_on_rank0(finish)
@@ -174,7 +165,7 @@ def clear_drafts(folder: RunFolder) -> None:
 
 
 def keep_earlier_final(folder: RunFolder) -> None:
-    """A run that is extended is no longer finished, but what it had finished as is kept."""
+    """Move `final/` into `exports/`, for a run that is extended and so no longer finished."""
     if exists(folder.final):
         name = earlier_final_name(name_of(provenance_of(folder.final).get("step", 0)))
         folder.exports.mkdir(exist_ok=True)

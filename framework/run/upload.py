@@ -1,4 +1,4 @@
-"""Bringing a mirror up to date with a run's folder, in an order that leaves it usable after a kill at any point."""
+"""Keeping a mirror up to date with a run's folder, in an order that leaves it usable after a kill at any point."""
 
 import hashlib
 import json
@@ -6,19 +6,23 @@ import logging
 import math
 import re
 import shutil
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import wait
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from framework.checkpoint.manifest import (
     MANIFEST,
     Checkpoint,
     CorruptCheckpointError,
+    checkpoints_in,
     name_of,
     step_folders,
     step_of,
@@ -26,15 +30,19 @@ from framework.checkpoint.manifest import (
 from framework.checkpoint.reader import CheckpointReader
 from framework.checkpoint.state import History
 from framework.checkpoint.writer import is_of_checkpoint
+from framework.config import Config
 from framework.data.encoder import digest
-from framework.export.deletion import is_of_export, protected_steps
+from framework.distributed.world import World
+from framework.export.deletion import protected_steps
 from framework.export.provenance import (
     PROVENANCE,
     CorruptExportError,
+    is_of_export,
     provenance_of,
     verify_export,
     verify_exported_file,
 )
+from framework.migration.exports import predates_file_lists
 from framework.run.mirror import (
     DAMAGED_MANIFEST,
     CheckpointInfo,
@@ -42,13 +50,21 @@ from framework.run.mirror import (
     Mirror,
     Owner,
     first_undone,
+    newest_history,
 )
-from framework.run.retention import earlier_final_name, expendable, milestones_in, undone_name
-from framework.system.errors import OutageError
+from framework.run.resume_point import ResumePoint
+from framework.run.retention import delete_after, earlier_final_name, expendable, milestones_in, undone_name
+from framework.system.errors import Failure, OutageError, RunError
 from framework.system.files import changed_at, entries, exists, fence, read_bytes
 from framework.system.remote import Location, RemotePath
+from framework.system.retry import cause_of, retry, retry_seconds
+from framework.system.threads import in_background
 
 log = logging.getLogger(__name__)
+
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0
+_CLOSING_SECONDS = _POLL_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -59,18 +75,28 @@ class Transfer:
     target: RemotePath
     names: list[str]
 
-    def run(self) -> Iterator[str]:
-        """Yield each name once its file is there. A damaged checkpoint must not push a good one out of the mirror."""
-        reader = CheckpointReader(Checkpoint.open(self.source)) if exists(self.source / MANIFEST) else None
-        checksums = provenance_of(self.source).get("files", {})
-        for name in self.names:
-            if reader:
-                reader.verify_file(name)
-            elif name in checksums:
-                verify_exported_file(self.source, name, checksums[name])
-            fence()
-            (self.target / name).upload(self.source / name)
-            yield name
+    def send(self, share: slice, is_cancelled: Callable[[], bool]) -> tuple[list[str], Exception | None]:
+        """Upload a share of the files. It returns the names of those that went up, and why the rest did not.
+
+        Each is verified first, since a damaged checkpoint must not push a good one out of the mirror.
+        """
+        sent: list[str] = []
+        try:
+            reader = CheckpointReader(Checkpoint.open(self.source)) if exists(self.source / MANIFEST) else None
+            checksums = provenance_of(self.source).get("files", {})
+            for name in self.names[share]:
+                if reader:
+                    reader.verify_file(name)
+                elif name in checksums:
+                    verify_exported_file(self.source, name, checksums[name])
+                fence()
+                (self.target / name).upload(self.source / name)
+                sent.append(name)
+                if is_cancelled():
+                    raise RunError("the job is ending")
+        except Exception as error:  # noqa: BLE001 - It goes to rank 0, and a library's own kind cannot be sent.
+            return sent, error if isinstance(error, Failure | FileNotFoundError) else RunError(cause_of(error))
+        return sent, None
 
 
 class Uploaded(NamedTuple):
@@ -79,9 +105,10 @@ class Uploaded(NamedTuple):
 
 
 class MirrorUpdater:
-    """Only rank 0 has one. `send` carries out a transfer, and removes from its `names` those that have arrived.
+    """What rank 0 uploads and deletes, and in which order.
 
-    Its methods take the checkpoint that the job last saved or loaded, once that one's milestones are exported.
+    `send` carries out a transfer, and removes from its `names` those that have arrived. The methods take the
+    checkpoint that the job last saved or loaded, once that one's milestones are exported.
     """
 
     def __init__(self, mirror: Mirror, job: str, parent: dict[str, Any], send: Callable[[Transfer], None]) -> None:
@@ -90,22 +117,20 @@ class MirrorUpdater:
         self._mirrored: dict[RemotePath, CheckpointInfo] = {}
         """The mirror's complete checkpoints. Each manifest is read once."""
         self._transfers: dict[RemotePath, tuple[object, Transfer]] = {}
-        """Each comes after what identifies its content, so that a second attempt sends only the files that are left."""
+        """Each upload in progress, with a fingerprint of its content. A second attempt sends only what is left."""
         self._sent: dict[RemotePath, object] = {}
         """A digest of what each export and each file of the history held when it went up."""
-        self._damaged: dict[Path, tuple[object, str]] = {}
-        """The disk's folders that could not go up, each with its version and the damage."""
-        self._examined: set[tuple[Path, float]] = set()
-        """The disk's checkpoints that need no upload, each with the time of its manifest."""
+        self._examined: dict[Path, tuple[float, str | None]] = {}
+        """The disk's folders that are not to go up, each with its marker's modification time, and any damage."""
         self.in_use: tuple[Location, ...] = ()
-        """Rotation spares these. If it took a checkpoint that is going up, a slow link would never complete one."""
+        """The checkpoints that are going up. If rotation took them, a slow link would never complete one."""
         self.latest: Uploaded | None = None
 
     def claim(self) -> Owner:
-        """A mirror that somebody has emptied is filled anew."""
+        """Take the mirror, or check that it is still this job's. One that somebody has emptied is filled anew."""
         if not (self._owner and (owner := self._mirror.owner())):
             owner, exports = self._mirror.claim(self._job, self._parent), self._mirror.url / self._folder.exports.name
-            self._mirrored, self._transfers, self._examined = {}, {}, set()
+            self._mirrored, self._transfers, self._examined = {}, {}, {}
             self._sent = {path: owner.exports[path.name] for path in entries(exports) if path.name in owner.exports}
         elif owner.job != self._job:
             raise ForeignMirrorError(f"another job has taken over {self._mirror.url}")
@@ -165,10 +190,11 @@ class MirrorUpdater:
     def damage(self, newest: Location) -> str | None:
         """Why the mirror lacks an export, the newest checkpoint or a protected one, although all uploads are over."""
         needed = {step_of(newest), *protected_steps(self._folder)} - set(map(step_of, self._mirrored))
-        for path, (version, damage) in list(self._damaged.items()):
+        for path, (version, damage) in list(self._examined.items()):
             is_checkpoint = path.parent == self._folder.checkpoints
-            is_same = exists(path) and version == changed_at(path / (MANIFEST if is_checkpoint else PROVENANCE))
-            if is_same and (not is_checkpoint or step_of(path) in needed):
+            if not damage or (is_checkpoint and step_of(path) not in needed):
+                continue
+            if exists(path) and version == changed_at(path / (MANIFEST if is_checkpoint else PROVENANCE)):
                 return damage
         return None
 
@@ -201,29 +227,27 @@ class MirrorUpdater:
             self.in_use = before
 
     def _upload_checkpoint(self, path: Path, newest: Location, newest_info: CheckpointInfo) -> bool:
-        """It returns whether the mirror has gained the checkpoint."""
+        """Upload a checkpoint unless it is there or damaged, and return whether the mirror has gained it."""
         target, began = self._mirror.checkpoints / path.name, time.perf_counter()
-        if (version := (path, changed_at(path / MANIFEST))) in self._examined:
+        if self._is_examined(path, version := changed_at(path / MANIFEST)):
             return False
         try:
             with self._sparing(path):
                 manifest, checkpoint = read_bytes(path / MANIFEST), Checkpoint.open(path)
                 info = CheckpointInfo.of(checkpoint)
                 if self._mirrored.get(target) == info:
-                    self._examined.add(version)
+                    self._examined[path] = version, None
                     return False
                 if target in self._mirrored:  # Its copy in the mirror is about to go.
                     CheckpointReader(checkpoint).verify()
                     self._set_aside_undone(newest_info)
                 self._transfer(info.checksum, Transfer(path, target, list(checkpoint.files)), MANIFEST)
         except (CorruptCheckpointError, FileNotFoundError) as error:
-            if changed_at(path / MANIFEST) != version[1]:  # A rollback or rotation has taken it.
+            if changed_at(path / MANIFEST) != version:  # A rollback or rotation has taken it.
                 return False
-            if isinstance(error, FileNotFoundError) and version[1]:
+            if isinstance(error, FileNotFoundError) and version:
                 raise
-            log.warning("%s. It is not mirrored.", error)
-            self._examined.add(version)
-            self._damaged[path] = version[1], str(error)
+            self._pass_over(path, version, error)
             return False
         if not self._upload_history(newest, newest_info):
             return False
@@ -236,7 +260,7 @@ class MirrorUpdater:
 
     def _upload_export(self, folder: Path, target: RemotePath, through: int) -> None:
         provenance, version = provenance_of(folder), changed_at(folder / PROVENANCE)
-        is_known = self._sent.get(target) == digest(provenance) or self._damaged.get(folder, [None])[0] == version
+        is_known = self._sent.get(target) == digest(provenance) or self._is_examined(folder, version)
         if provenance.get("step", math.inf) > through or is_known:
             return
         if (theirs := provenance_of(target)) != provenance:
@@ -247,13 +271,19 @@ class MirrorUpdater:
                     verify_export(folder)
                 self._transfer(provenance, Transfer(folder, target, names), PROVENANCE)
             except CorruptExportError as error:
-                log.warning("%s. It is not mirrored.", error)
-                self._damaged[folder] = version, str(error)
+                self._pass_over(folder, version, error)
                 return
             if provenance_of(folder) != provenance:  # A rollback has undone it meanwhile.
                 return
             (target / PROVENANCE).write_bytes(f"{json.dumps(provenance, indent=2)}\n".encode())
         self._sent[target] = digest(provenance)
+
+    def _is_examined(self, folder: Path, version: float) -> bool:
+        return folder in self._examined and self._examined[folder][0] == version
+
+    def _pass_over(self, folder: Path, version: float, damage: Exception) -> None:
+        log.warning("%s. It is not mirrored.", damage)
+        self._examined[folder] = version, str(damage)
 
     def _transfer(self, content: object, transfer: Transfer, marker: str) -> None:
         if (target := transfer.target) not in self._transfers or self._transfers[target][0] != content:
@@ -262,7 +292,7 @@ class MirrorUpdater:
         self._send(self._transfers[target][1])
 
     def _upload_history(self, newest: Location, info: CheckpointInfo) -> bool:
-        """The history must cover every checkpoint that counts, so it goes up before each manifest.
+        """Upload the history, before each manifest so that it covers every checkpoint that counts.
 
         A rollback deletes checkpoints before it cuts the history. So if `newest` outlasts a copy, that has its steps.
         """
@@ -291,7 +321,7 @@ class MirrorUpdater:
         return True
 
     def _set_aside_undone(self, newest: CheckpointInfo) -> None:
-        """A protected checkpoint stays under another name, as it does on the disk."""
+        """Delete the checkpoints that a rollback has undone. A protected one stays under another name."""
         for path in self._mirrored.keys() - self._valid(newest.history):
             if step_of(path) in self._protected([path]):
                 _copy(path, path.parent / f"{undone_name(path)}-{self._mirrored[path].checksum[:8]}", MANIFEST)
@@ -299,7 +329,7 @@ class MirrorUpdater:
             self._remove(path, MANIFEST)
 
     def _keep_earlier_final(self, step: int) -> None:
-        """A run that is extended does in the mirror what it does on its disk, which may since have lost `final/`."""
+        """Move the mirror's `final/` into `exports/` if the run is extended. The disk may have lost its own."""
         final = self._mirror.url / self._folder.final.name
         if (earlier := provenance_of(final).get("step", step)) < step:
             kept = self._mirror.url / self._folder.exports.name / earlier_final_name(name_of(earlier))
@@ -307,7 +337,7 @@ class MirrorUpdater:
             self._remove(final, PROVENANCE)
 
     def _rotate(self, newest: History) -> None:
-        """Only complete checkpoints count towards `checkpoint.keep`. Damaged ones stay, as they do on the disk."""
+        """Delete old and half-sent checkpoints. Damaged ones stay, and do not count towards `checkpoint.keep`."""
         protected, exports = self._protected(self._mirrored), self._mirror.url / self._folder.exports.name
         self._amend(
             has_saved=True,
@@ -323,7 +353,7 @@ class MirrorUpdater:
             self._remove(path, MANIFEST)
 
     def _remove(self, folder: RemotePath, marker: str) -> None:
-        """The folder stops counting before it loses a file. Files of the user's stay."""
+        """Delete a checkpoint or an export, its marker first so that it stops counting. The user's files stay."""
         assert self._owner is not None
         fence()
         is_ours = is_of_checkpoint if marker == MANIFEST else partial(_is_exported, provenance_of(folder))
@@ -341,9 +371,9 @@ class MirrorUpdater:
 
 
 def _is_exported(provenance: dict[str, Any], name: str) -> bool:
-    """An earlier release's export lists no files, and a half-sent one has no training.json yet."""
-    is_unlisted = bool(provenance) and "files" not in provenance
-    return is_unlisted or is_of_export(provenance, name) or bool(re.match(r"adapter_|model.*\.safetensors", name))
+    """Whether a file in a mirror is of an export. One that is half sent has no training.json yet."""
+    is_weights = bool(re.match(r"adapter_|model.*\.safetensors", name))
+    return is_weights or is_of_export(provenance, name) or predates_file_lists(provenance)
 
 
 def _copy(folder: RemotePath, target: RemotePath, marker: str) -> None:
@@ -352,6 +382,144 @@ def _copy(folder: RemotePath, target: RemotePath, marker: str) -> None:
 
 
 def _log_name(train_log: Path) -> str:
-    """Each disk that a run has had holds another part of its log, which is named for the time of its first line."""
+    """The log's name in the mirror, from the time of its first line. Each disk of a run has a log of its own."""
     with train_log.open(encoding="utf-8", errors="replace") as file:
         return f"logs/train-{'-'.join(re.findall(r'[0-9]+', file.read(19)))}.log"
+
+
+class MirroredJob(Protocol):
+    @property
+    def config(self) -> Config: ...
+    @property
+    def world(self) -> World: ...
+    @property
+    def lease_id(self) -> str: ...
+
+
+class Mirroring:
+    """The threads that upload. Training never waits for them until the job ends.
+
+    Rank 0 decides what goes up. The first rank of each node sends a share of it, since one link would be slow.
+    """
+
+    def __init__(self, job: MirroredJob, point: ResumePoint) -> None:
+        """This is a collective call. If the job resumes from the mirror, it fetches the run's history."""
+        self.mirror, self._world, self._nodes = Mirror(job.config), job.world, len(set(job.world.hosts))
+        self._uploaders = job.world.for_thread("mirror") if self._nodes > 1 else None
+        self.updater = MirrorUpdater(self.mirror, job.lease_id, point.parent_record(job.config), self._send)
+        self._changed = threading.Condition()
+        self._newest: Location | None = None
+        self._requests = self._served = 0
+        self._failure: tuple[float, Exception] | None = None
+        """The time and the error of the latest attempt, if it failed."""
+        self._in_a_hurry = self._is_closing = False
+        job.world.run_on_rank0(lambda: self._open(point))
+        self._working = in_background(self._lead if job.world.is_rank0 else self._follow)
+
+    def _open(self, point: ResumePoint) -> None:
+        """A job that has its checkpoint on its disk claims the mirror in the background, which may be unreachable."""
+        local = checkpoints_in(self.mirror.folder.checkpoints)
+        if point.is_mirrored or not local:
+            retry(self.updater.claim, f"write to {self.mirror.url}")
+        if point.is_mirrored:
+            if (undone := first_undone(newest_history(local), point.state.history)) < math.inf:
+                delete_after(self.mirror.folder, int(min(undone, point.state.progress.step)) - 1)
+            self.mirror.restore_history()
+
+    def request(self, newest: Location) -> None:
+        """Ask for an upload, from any thread of rank 0, once the checkpoint's milestones are exported."""
+        with self._changed:
+            self._newest, self._requests = newest, self._requests + 1
+            self._changed.notify_all()
+
+    def catch_up(self, newest: Location, *, in_a_hurry: bool = False) -> None:
+        """Wait until the mirror is up to date, or else fail. This is a collective call.
+
+        A job that is `in_a_hurry` leaves out the older checkpoints that rotation would soon delete.
+        """
+
+        def wait_for_mirror() -> None:
+            self._in_a_hurry = in_a_hurry
+            self.request(newest)
+            behind = f"{self.mirror.url} is not up to date, so keep {self.mirror.folder.path}"
+            if isinstance(error := self._wait(), ForeignMirrorError):
+                raise ForeignMirrorError(f"{behind}: {error}")
+            if error:
+                raise OutageError(f"{behind}: {cause_of(error)}. The same command uploads what is missing.")
+            if damage := self.updater.damage(newest):
+                raise RunError(f"{behind}: {damage}. Restore or remove that, and give the same command again.")
+
+        self._world.run_on_rank0(wait_for_mirror)
+
+    def _wait(self) -> Exception | None:
+        """Wait for the uploads, or return why not. They may take any time while the mirror answers other requests."""
+        began = answered = time.monotonic()
+
+        def is_over() -> bool:
+            failed_at, error = self._failure or (-math.inf, None)
+            patience = 0 if isinstance(error, ForeignMirrorError) else retry_seconds()
+            return self._served == self._requests or failed_at > began + patience
+
+        for poll in count():
+            with self._changed:
+                if self._changed.wait_for(is_over, _POLL_SECONDS):
+                    break
+            if not poll:
+                log.info("Waiting for the upload to %s", self.mirror.url)
+            with suppress(Failure):  # The upload meets the same error.
+                if (outage := self.mirror.outage()) and time.monotonic() - answered > retry_seconds():
+                    return OutageError(f"it does not answer ({outage})")
+                answered = answered if outage else time.monotonic()
+        return self._failure[1] if self._failure and self._served != self._requests else None
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closing = True
+            self._changed.notify_all()
+        wait([self._working], _CLOSING_SECONDS)
+
+    def _lead(self) -> None:
+        pause, tried = math.inf, 0
+
+        def has_news() -> bool:
+            return self._is_closing or self._requests > tried
+
+        while True:
+            with self._changed:
+                is_new = self._changed.wait_for(has_news, None if math.isinf(pause) else pause)
+                newest, tried = self._newest, self._requests
+            if self._is_closing:
+                break
+            assert newest is not None
+            try:
+                self.updater.update(newest)
+                while not has_news() and self.updater.backfill(newest, only_protected=self._in_a_hurry):
+                    pass
+                failure, pause = None, math.inf
+            except Exception as error:  # noqa: BLE001 - No fault of the mirror may end the training.
+                failure, pause = (time.monotonic(), error), _FIRST_PAUSE if is_new else min(2 * pause, _LONGEST_PAUSE)
+                if is_new and not self._is_closing:
+                    log.warning("The mirror is behind %s, and training continues: %s", newest.name, cause_of(error))
+            with self._changed:
+                self._failure, self._served = failure, self._served if failure else tried
+                self._changed.notify_all()
+        if self._uploaders:
+            self._uploaders.run_on_rank0(lambda: None)
+
+    def _follow(self) -> None:
+        while self._uploaders and (transfer := self._uploaders.run_on_rank0(lambda: None)):
+            self._uploaders.gather_to_rank0(self._send_share(transfer))
+
+    def _send(self, transfer: Transfer) -> None:
+        if self._uploaders:
+            self._uploaders.run_on_rank0(lambda: transfer)
+        own = self._send_share(transfer)
+        outcomes = self._uploaders.gather_to_rank0(own) if self._uploaders else [own]
+        sent = {name for names, _ in outcomes for name in names}
+        transfer.names[:] = [name for name in transfer.names if name not in sent]
+        if error := next((error for _, error in outcomes if error), None):
+            raise error
+
+    def _send_share(self, transfer: Transfer) -> tuple[list[str], Exception | None]:
+        share = slice(self._world.node, None, self._nodes)
+        return transfer.send(share, lambda: self._is_closing) if self._world.is_first_on_host else ([], None)

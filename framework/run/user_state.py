@@ -43,7 +43,7 @@ class _Described:
 
 
 class UserState:
-    """`collect` and `load` are collective calls."""
+    """The states of a job's callbacks and optimizer. `collect` and `load` are collective calls."""
 
     def __init__(self, owners: Mapping[str, Stateful], engine: Engine) -> None:
         self._owners, self._world, self._weights = owners, engine.world, engine.weights
@@ -69,7 +69,7 @@ class UserState:
         return saved, shards
 
     def refuse_dropping(self, checkpoint: Checkpoint) -> None:
-        """For a resume, whose checkpoints would replace the last ones that have the state."""
+        """Refuse a resume that lacks an owner, since its checkpoints would replace the last that have that state."""
         for owner in sorted(checkpoint.manifest.user_state.keys() - self._owners.keys()):
             raise UserError(
                 f"The run has a state of the callback {owner}, which this job lacks. Pass it to the Trainer again. To "
@@ -100,10 +100,8 @@ class UserState:
         stored, weights = list[Tensor | WeightShards](), self._weights()
         for each in entry["stored"]:
             if "weights" in each:
-                dtypes = each["weights"].items()
-                stored.append(
-                    weights.like({n: torch.empty_like(weights[n], dtype=DTYPES_BY_NAME[d]) for n, d in dtypes})
-                )
+                dtypes = {name: DTYPES_BY_NAME[dtype] for name, dtype in each["weights"].items()}
+                stored.append(weights.like({n: torch.empty_like(weights[n], dtype=dtypes[n]) for n in dtypes}))
             else:
                 device = "cpu" if each["on_host"] else self._world.device
                 stored.append(torch.empty(each["shape"], dtype=DTYPES_BY_NAME[each["dtype"]], device=device))

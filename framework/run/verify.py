@@ -21,7 +21,7 @@ from framework.system.remote import Location
 
 
 def verify_run(path: Location, say: Callable[[object], None]) -> None:
-    """`path` is a run, a checkpoint or an export. Each finding goes to `say`, and any damage is raised at the end."""
+    """Check a run, a checkpoint or an export. Each finding goes to `say`, and any damage is raised at the end."""
     exports = [path] if exists(path / PROVENANCE) else _exports_of(path)
     paths = checkpoints_in(path / "checkpoints") if exports else checkpoints_at(path)
     damaged, newest = 0, None
@@ -45,7 +45,7 @@ def verify_run(path: Location, say: Callable[[object], None]) -> None:
 
 
 def _exports_of(run: Location) -> list[Location]:
-    """A mirror's export counts once its training.json is there. On a disk, one without it is damaged."""
+    """A run's exports. In a mirror one counts once its training.json is there. On a disk it is damaged without."""
     folders = [*entries(run / "exports"), *filter(exists, [run / "final"])]
     expected = {*milestones_in(run / "exports"), run / "final"} if isinstance(run, Path) else set()
     return [
@@ -63,7 +63,7 @@ def _is_intact(export: Location, say: Callable[[object], None]) -> bool:
 
 
 def _damaged_sources(checkpoint: Checkpoint, say: Callable[[object], None]) -> Iterator[str]:
-    """Stores are found as the run's next start would find them, so relative paths start at the working directory."""
+    """The sources whose stores are damaged. As at a start, relative paths begin at the working directory."""
     data, folder = ResumePoint(checkpoint, is_own=True).as_begun(checkpoint.config).data, checkpoint.run.model
     if not (data.sources or data.validation_sources) or not has_tokenizer(folder):
         return

@@ -64,13 +64,13 @@ def test_each_node_writes_some_shards_of_the_final_export(tiny, tmp_path):
 
     def work():
         from framework.distributed.world import World
-        from framework.export import weights
+        from framework.export import folder
         from framework.run import retention
 
-        join, write, written = World.join, weights.write_tensors, []
+        join, write, written = World.join, folder.write_tensors, []
         World.join = lambda *arguments: replace(join(*arguments), hosts=("first", "first", "second"))
         retention.SHARD_BYTES = 1000
-        weights.write_tensors = lambda path, tensors: written.append(path.name) or write(path, tensors)
+        folder.write_tensors = lambda path, tensors: written.append(path.name) or write(path, tensors)
         Trainer(config, callbacks=[Logits(tmp_path)]).train()
         return [name for name in written if "-of-" in name]
 

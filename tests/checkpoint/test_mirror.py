@@ -30,10 +30,9 @@ from safetensors.torch import load_file
 from framework import Callback, RunError, Trainer, UserError
 from framework.config import dump_config
 from framework.distributed.world import World
-from framework.run import mirror
+from framework.run import mirror, upload
 from framework.run.mirror import Mirror
 from framework.system.run_folder import StopCause
-from framework.training import mirroring
 
 STEPS = ("train.duration=12", "checkpoint={every: 2, keep: 2, milestones: [3, 9]}", DROPOUT)
 ROLLBACK = "stability.rollback={window: 4, sigma: 1000, skip_before: 3}"
@@ -511,7 +510,7 @@ def test_a_slow_milestone_does_not_cost_its_checkpoint_and_a_hurried_job_sends_o
 
 
 def test_a_server_that_hangs_does_not_hold_the_end_of_a_job(mirrored, s3, monkeypatch):
-    for module, name in ((mirror, "_PROBE_SECONDS"), (mirroring, "_POLL_SECONDS"), (mirroring, "_CLOSING_SECONDS")):
+    for module, name in ((mirror, "_PROBE_SECONDS"), (upload, "_POLL_SECONDS"), (upload, "_CLOSING_SECONDS")):
         monkeypatch.setattr(module, name, 0.2)
     released = threading.Event()
     hang = At(1, lambda run: setattr(s3, "fault", lambda request: released.wait(60) and 503))

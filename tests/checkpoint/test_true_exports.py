@@ -313,7 +313,7 @@ def test_a_layout_that_cannot_split_adapted_experts_says_so(tiny, tmp_path, key)
 
 
 def test_a_family_that_transformers_would_save_wrongly_is_refused_before_it_trains(tiny, monkeypatch):
-    from framework.export import weights
+    from framework.export import folder
 
     def swapping(model, tensors):
         return {
@@ -321,7 +321,7 @@ def test_a_family_that_transformers_would_save_wrongly_is_refused_before_it_trai
             for name, each in tensors.items()
         }
 
-    monkeypatch.setattr(weights, "revert_weight_conversion", swapping)
+    monkeypatch.setattr(folder, "revert_weight_conversion", swapping)
     with pytest.raises(UserError, match="gives other logits once it is exported"):
         train(config := tiny())
     assert not (config.run.dir / "metrics.jsonl").exists()

@@ -37,7 +37,7 @@ def test_one_step_crosses_two_and_rotation_takes_neither(tiny):
     ("function", "calls"),
     [
         ("framework.checkpoint.writer.CheckpointWriter.commit", 1),  # Before the crossing is saved.
-        ("framework.export.weights.write_tensors", 0),  # Within its first export.
+        ("framework.export.folder.write_tensors", 0),  # Within its first export.
         ("framework.run.retention.export", 1),  # Between the two.
     ],
 )
