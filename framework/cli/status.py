@@ -24,9 +24,9 @@ def status(path: RunDir, as_json: AsJson = False) -> None:
     folder = RunFolder(path)
     if not path.is_dir() or not (current := status_of(folder)).state:
         raise UserError(f"{path} is not a run's folder: no job has started in it, or been submitted for it")
-    stored = folder.read_status()
+    stored = folder.status()
     keys = ("step", "total_steps", "loss", "seconds_left", "hosts")
-    result = asdict(current) | {key: stored.get(key) for key in keys}
+    result = asdict(current) | {key: getattr(stored, key) for key in keys}
     _, row = folder.metrics.last(lambda row: "train/loss" in row)
     if row and (row["step"] >= (result["step"] or 0) or result["loss"] is None):  # status.json lags by some seconds.
         result |= {"step": max(row["step"], result["step"] or 0), "loss": row["train/loss"]}

@@ -10,7 +10,6 @@ from framework.cli.arguments import ConfigArguments, config_from, split
 from framework.cli.output import say
 from framework.cluster.schedulers import SCHEDULERS
 from framework.system.errors import UserError
-from framework.system.run_folder import RunFolder
 
 Lines = list[str] | None
 SchedulerName = Literal[*SCHEDULERS]  # type: ignore[valid-type]
@@ -38,8 +37,7 @@ def submit(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the job script, and queue nothing.")] = False,
 ) -> None:
     """Check the config, and queue a job that trains it."""
-    from framework.cluster import submit as jobs
-    from framework.cluster.scripts import Request, parse_time, render
+    from framework.cluster.submit import Request, Submission, parse_time
     from framework.config.presets import find_preset
 
     if retries is not None and not SCHEDULERS[scheduler].requeues:
@@ -48,11 +46,9 @@ def submit(
         raise UserError("--prepare-directive needs --prepare")
     config = config_from(arguments)
     name, overrides = split(arguments)
-    source = find_preset(name, "recipes", ".yaml").absolute()
-    folder = RunFolder(config.run.dir.absolute())
     training = Request(
-        name=re.sub(r"^[^A-Za-z]*|[^\w.-]", "", folder.path.name, flags=re.ASCII)[:64] or "pretrain",
-        arguments=(str(source if dry_run else jobs.config_copy(folder, source, doctor=doctor)), *overrides),
+        name=re.sub(r"^[^A-Za-z]*|[^\w.-]", "", config.run.dir.absolute().name, flags=re.ASCII)[:64] or "pretrain",
+        arguments=tuple(overrides),
         nodes=nodes,
         gpus=gpus_per_node,
         cpus=cpus_per_node,
@@ -63,12 +59,9 @@ def submit(
         setup=tuple(setup or ()),
         retries=Request.retries if retries is None else retries,
     )
-    preparation = training.preparation(tuple(prepare_directive or ())) if prepare else None
-    requests = jobs.job_requests(config, scheduler, training.doctor_job() if doctor else training, preparation)
-    jobs.refuse_secret_config(config, source)
-    jobs.refuse_others_files(folder, requests, jobs.config_copy(folder, source, doctor=doctor))
-    if not (dry_run or doctor):
-        jobs.refuse_second_job(folder)
+    requests = [training.preparation(tuple(prepare_directive or ()))] if prepare else []
+    requests.append(training.doctor_job() if doctor else training)
+    jobs = Submission(config, find_preset(name, "recipes", ".yaml").absolute(), scheduler, requests, dry_run)
 
     from framework.planning.host_memory import node_bytes
     from framework.planning.preflight import check
@@ -76,15 +69,14 @@ def submit(
 
     spec = check(config, nodes, training.ranks_per_node)
     memory = node_bytes(spec, training.ranks_per_node, "cuda" if gpus_per_node else "cpu")
-    requests = {name: request.with_memory(memory) for name, request in requests.items()}
     if dry_run:
-        print(*(render(scheduler, request) for request in requests.values()), sep="\n", end="")
+        print(*jobs.scripts(memory), sep="\n", end="")
         return
-    folder.create()
+    jobs.folder.create()
     if prepare or not doctor:
-        record_hub_commits(folder)  # The training job must use the same hub commits as the tokenizing job.
-    for job, script in zip(jobs.submit_jobs(folder, scheduler, requests, source), requests, strict=True):
-        say(f"Queued job {job}: {folder.path / script}")
+        record_hub_commits(jobs.folder)  # The training job must use the same hub commits as the tokenizing job.
+    for script, job in jobs.queue(memory).items():
+        say(f"Queued job {job}: {script}")
     if doctor:
         say("The diagnosis will be in that job's output.")
     else:

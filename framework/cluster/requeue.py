@@ -12,11 +12,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from framework.cluster.schedulers import SCHEDULERS, JobRecord, SchedulerState, run_command
+from framework.cluster.schedulers import SCHEDULERS, SchedulerState, run_command
+from framework.cluster.status import JobRecord
 from framework.system.errors import Failure, RunError, UserError
 from framework.system.files import changed_at
-from framework.system.jsonl import Row
-from framework.system.run_folder import RunFolder, StopCause
+from framework.system.run_folder import RunFolder, Status, StopCause
 from framework.system.threads import in_background
 
 log = logging.getLogger(__name__)
@@ -36,8 +36,8 @@ class JobExit:
 
     failures: tuple[str, ...]
     """The tasks that failed, in order and in srun's words, such as `n2: task 1: Killed`."""
-    status: Row
-    """The content of status.json, or nothing if the ranks did not write it during this start."""
+    status: Status
+    """The content of status.json, or an empty one if the ranks did not write it during this start."""
     warned: bool
     progressed: bool
     slurm: SchedulerState
@@ -45,7 +45,7 @@ class JobExit:
 
 def decide_requeue(record: JobRecord, ending: JobExit, retries: int) -> JobRecord:
     """Return the job's record after this start. The job is requeued if, and only if, its state is `queued`."""
-    failures, state, reason = ending.failures, ending.status.get("state"), ending.status.get("reason") or ""
+    failures, state, reason = ending.failures, ending.status.state, ending.status.reason or ""
     if state == "finished":
         return replace(record, state="finished", reason=None)
     if ending.slurm.state != "RUNNING" and ending.slurm.reason != "TimeLimit":
@@ -70,7 +70,7 @@ def decide_requeue(record: JobRecord, ending: JobExit, retries: int) -> JobRecor
 
 def _interruption(ending: JobExit) -> str | None:
     """What interrupted the job from outside, if anything did. An interruption uses up no retry."""
-    cause = ending.status.get("cause") if ending.status.get("state") == "stopped" else None
+    cause = ending.status.cause if ending.status.state == "stopped" else None
     if ending.slurm.preempted:
         return "it was preempted"
     if ending.warned or cause == StopCause.TIME_LIMIT:
@@ -99,8 +99,8 @@ def keep_alive(command: Sequence[str], folder: RunFolder, retries: int, saved_st
         time.sleep(0.5)
     if received:
         _try_io(folder.remove_stop_file, None)
-    unreadable = {"state": "failed", "reason": "its folder cannot be read"}
-    status = _try_io(lambda: folder.read_status() if changed_at(folder.status_file) != status_time else {}, unreadable)
+    unreadable = Status(state="failed", reason="its folder cannot be read")
+    status = _try_io(lambda: folder.status() if changed_at(folder.status_file) != status_time else Status(), unreadable)
     ending = JobExit(tuple(failures), status, bool(received), _try_io(saved_step, step) > step, _query_slurm(record))
     record = decide_requeue(record, ending, retries)
     _try_io(lambda: record.write(folder), None)
@@ -119,7 +119,7 @@ def _write_stop_file(folder: RunFolder, number: int) -> None:
 
 
 def _try_io(work: Callable[[], T], default: T) -> T:
-    """A disk fault that ended the ranks must not also end the only process that can requeue them."""
+    """Call `work`, or return `default`. A disk fault must not end the only process that can requeue the ranks."""
     try:
         return work()
     except (OSError, Failure) as error:
@@ -128,7 +128,7 @@ def _try_io(work: Callable[[], T], default: T) -> T:
 
 
 def _run_srun(command: Sequence[str], failures: list[str]) -> None:
-    """srun's exit status is often that of a task that it killed itself, so the failures are read from its messages."""
+    """Run srun, and add the failures that it reports. Its exit status is often that of a task that it killed."""
     try:
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, errors="replace") as srun:
             for line in srun.stderr or ():
@@ -141,7 +141,7 @@ def _run_srun(command: Sequence[str], failures: list[str]) -> None:
 
 
 def _record_start(folder: RunFolder) -> JobRecord:
-    """A requeued job has the same id as before, and keeps its counts."""
+    """Mark the job as running in job.json. A requeued job has the same id as before, and keeps its counts."""
     if not (job := os.environ.get("SLURM_JOB_ID")):
         raise UserError("This script runs as a Slurm job. Give it to sbatch.")
     earlier = JobRecord.read(folder)
@@ -156,7 +156,7 @@ def _query_slurm(record: JobRecord) -> SchedulerState:
 
 
 def _retry_slurm(request: Callable[[], T]) -> T:
-    """A busy controller drops requests, which must not end the run."""
+    """Repeat a request that Slurm's busy controller drops. No later start could make up for a lost requeue."""
     for pause in (1, 5, 20, 60):
         try:
             return request()

@@ -1,17 +1,13 @@
-"""What differs between Slurm, PBS and LSF, and the record that a run keeps of its batch job."""
+"""What differs between Slurm, PBS and LSF: the commands that submit, cancel and query a job."""
 
-import json
 import os
 import re
 import shutil
 import subprocess
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 from framework.system.errors import RunError, UserError
-from framework.system.files import exists, is_copy, read_bytes, write_text
-from framework.system.run_folder import RunFolder
 
 _TIMEOUT_SECONDS = 60
 _INHERITED = re.compile(r"SLURM_(?!CONF|CLUSTERS$|JWT$)|SQUEUE_|SCANCEL_")
@@ -40,6 +36,8 @@ class SchedulerState:
 
 @dataclass(frozen=True, kw_only=True)
 class Scheduler:
+    """A scheduler's commands, and the patterns that read their output."""
+
     submit_command: str
     dependency_options: str
     """The options with which a job waits until the job `{job}` has succeeded."""
@@ -54,7 +52,7 @@ class Scheduler:
     cancelled_state: str | None = None
     failed_dependency_reason: str | None = None
     memory_refusal: str | None = None
-    """What it says of a request that no node can meet. A request for 0 then stands for all of a node's memory."""
+    """The answer to a request that no node can meet. A request for 0 then stands for all of a node's memory."""
     requeues: bool = False
     """Whether the job script catches a warning before the time limit, and requeues the job."""
 
@@ -127,34 +125,8 @@ SCHEDULERS = {
 }
 
 
-@dataclass(frozen=True)
-class JobRecord:
-    """A run's latest batch job, as stored in job.json."""
-
-    scheduler: str
-    id: str
-    state: str = "queued"
-    """Only a job that requeues itself updates this after it was submitted."""
-    reason: str | None = None
-    crashes: int = 0
-    fruitless: int = 0
-    """How many starts in a row have added no checkpoint."""
-    folder: str | None = field(default=None, compare=False)
-    """Where the record was written. A copy of the run's folder does not belong to the job."""
-
-    @classmethod
-    def read(cls, run: RunFolder) -> Self | None:
-        try:
-            record = cls(**json.loads(read_bytes(run.job_file))) if exists(run.job_file) else None
-        except (ValueError, TypeError) as error:
-            raise RunError(f"{run.job_file} is damaged ({error}). Remove it.") from None
-        return None if record and is_copy(run.path, record.folder) else record
-
-    def write(self, run: RunFolder) -> None:
-        write_text(run.job_file, json.dumps(asdict(self) | {"folder": str(run.path.absolute())}, indent=1) + "\n")
-
-
 def run_command(*command: str, stdin: str = "", cwd: Path | None = None) -> str:
+    """The output of a scheduler's command, run without the variables that would redirect it."""
     outranked = {f"SBATCH_{name}" for name, option in _SBATCH_OPTIONS.items() if f"\n#SBATCH --{option}=" in stdin}
     environment = {name: text for name, text in os.environ.items() if not (_INHERITED.match(name) or name in outranked)}
     try:

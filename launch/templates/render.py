@@ -4,7 +4,7 @@ from pathlib import Path
 
 import jinja2
 
-from framework.cluster.scripts import TEMPLATES, Request
+from framework.cluster.submit import TEMPLATES, Request
 
 _HERE = Path(__file__).parent
 _USAGE = {

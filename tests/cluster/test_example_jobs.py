@@ -11,7 +11,7 @@ from runs import ROOT, TINY, assert_close, metrics, train
 from transformers import AutoModelForCausalLM
 
 from framework import load_config
-from framework.cluster.schedulers import JobRecord
+from framework.cluster.status import JobRecord
 from framework.system.run_folder import RunFolder
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("cluster"), pytest.mark.timeout(1200)]

@@ -13,14 +13,15 @@ from runs import TINY, At
 
 from framework import Trainer
 from framework.cluster.requeue import JobExit, decide_requeue
-from framework.cluster.schedulers import JobRecord, SchedulerState
-from framework.system.run_folder import RunFolder, StopCause
+from framework.cluster.schedulers import SchedulerState
+from framework.cluster.status import JobRecord
+from framework.system.run_folder import RunFolder, Status, StopCause
 
 RECORD = JobRecord("slurm", "7")
 RUNNING = SchedulerState("RUNNING")
 CRASHED = JobExit(
     failures=("n2: task 1: Exited with exit code 1", "n1: task 0: Terminated"),
-    status={"state": "failed", "reason": "a disk broke"},
+    status=Status(state="failed", reason="a disk broke"),
     warned=False,
     progressed=True,
     slurm=RUNNING,
@@ -28,7 +29,7 @@ CRASHED = JobExit(
 
 
 def stopped(cause, reason):
-    return replace(CRASHED, failures=(), status={"state": "stopped", "cause": cause, "reason": reason})
+    return replace(CRASHED, failures=(), status=Status(state="stopped", cause=cause, reason=reason))
 
 
 STOPPED = stopped(StopCause.STOP_FILE, "STOP was found in the run's folder")
@@ -38,7 +39,7 @@ ENDINGS = [
     (stopped(StopCause.TIME_LIMIT, "run.time_limit is 2 h"), "queued"),
     (replace(CRASHED, warned=True, slurm=SchedulerState("COMPLETING", "TimeLimit")), "queued"),
     (CRASHED, "queued"),
-    (replace(CRASHED, status={"state": "failed", "cause": StopCause.DIVERGENCE}), "queued"),  # A bad GPU does that too.
+    (replace(CRASHED, status=Status(state="failed", cause=StopCause.DIVERGENCE)), "queued"),  # A bad GPU does that too.
     (STOPPED, "stopped"),
     (stopped(StopCause.STOP_FILE, "STOP says: rank 3 got SIGBUS, so look at its node"), "stopped"),
     (stopped(StopCause.STEP, "run.stop_after_step is 5"), "stopped"),
@@ -46,8 +47,8 @@ ENDINGS = [
     (stopped(StopCause.LAUNCHER_GONE, "the launcher has gone"), "stopped"),
     (replace(STOPPED, warned=True, slurm=SchedulerState("COMPLETING")), "stopped"),
     (replace(CRASHED, slurm=SchedulerState("COMPLETING", preempted=True)), "stopped"),
-    (replace(STOPPED, warned=True, status={"state": "finished"}), "finished"),
-    (replace(STOPPED, status={}, progressed=False), "finished"),
+    (replace(STOPPED, warned=True, status=Status(state="finished")), "finished"),
+    (replace(STOPPED, status=Status(), progressed=False), "finished"),
     (replace(CRASHED, failures=("n1: task 0: Killed", "n2: task 1: Exited with exit code 2"), warned=True), "failed"),
 ]
 
@@ -60,15 +61,15 @@ def test_only_interruptions_and_crashes_are_requeued(ending, state):
 @pytest.mark.parametrize("ending", [ending for ending, _ in ENDINGS])
 def test_rewording_a_reason_changes_no_decision(ending):
     def decision(reason):
-        record = decide_requeue(RECORD, replace(ending, status=ending.status | {"reason": reason}), retries=1)
+        record = decide_requeue(RECORD, replace(ending, status=replace(ending.status, reason=reason)), retries=1)
         return record.state, record.crashes, record.fruitless
 
-    reasons = {other.status.get("reason") for other, _ in ENDINGS} | {"", "some other words", "exit code 2"}
+    reasons = {other.status.reason for other, _ in ENDINGS} | {"", "some other words", "exit code 2"}
     assert len({decision(reason) for reason in reasons}) == 1
 
 
 def test_every_stop_cause_has_a_tested_decision():
-    assert {ending.status.get("cause") for ending, _ in ENDINGS} >= set(StopCause)
+    assert {ending.status.cause for ending, _ in ENDINGS} >= set(StopCause)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +83,7 @@ def test_every_stop_cause_has_a_tested_decision():
 )
 def test_the_status_that_a_real_run_writes_decides_the_requeue(tiny, overrides, action, state):
     Trainer(config := tiny("run", *overrides), callbacks=[At(1, action)]).train()
-    ending = replace(STOPPED, status=RunFolder(config.run.dir).read_status())
+    ending = replace(STOPPED, status=RunFolder(config.run.dir).status())
     assert decide_requeue(RECORD, ending, retries=0).state == state
 
 
@@ -114,7 +115,7 @@ def states_after(endings, retries):
 
 
 def test_time_limits_and_preemptions_use_up_no_retries():
-    preempted = JobExit(("n1: task 0: Terminated",), {}, False, False, replace(RUNNING, preempted=True))
+    preempted = JobExit(("n1: task 0: Terminated",), Status(), False, False, replace(RUNNING, preempted=True))
     signalled = replace(CRASHED, failures=("n1: task 0: Exited with exit code 138", *CRASHED.failures))
     endings = [replace(STOPPED, warned=True), preempted, preempted, signalled] * 10 + [CRASHED] * 2
     assert states_after(endings, retries=1) == ["queued"] * 41 + ["failed"]

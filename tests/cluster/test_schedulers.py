@@ -4,7 +4,7 @@ import pytest
 from lab import script
 
 from framework.cluster.schedulers import SCHEDULERS, SchedulerState
-from framework.cluster.scripts import Request, render
+from framework.cluster.submit import Request, render
 
 
 @pytest.mark.parametrize("name", SCHEDULERS)

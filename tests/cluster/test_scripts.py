@@ -10,7 +10,7 @@ from commands import pretrain
 from lab import script
 from runs import ROOT, TINY
 
-from framework.cluster.scripts import parse_time
+from framework.cluster.submit import parse_time
 
 
 def test_the_examples_are_what_the_templates_give():

@@ -10,7 +10,7 @@ from lab import script, until
 from layouts import assert_follows, config_of, save_family
 from runs import ROOT, TINY, log_of, saved_steps, train
 
-from framework.cluster.schedulers import JobRecord
+from framework.cluster.status import JobRecord
 from framework.config import dump_config
 from framework.system.run_folder import RunFolder, StopCause
 

@@ -15,7 +15,7 @@ from lab import script
 from runs import At, train
 
 from framework import RunError
-from framework.cluster.schedulers import JobRecord
+from framework.cluster.status import JobRecord
 from framework.system import lease
 from framework.system.run_folder import RunFolder
 
