@@ -123,7 +123,7 @@ def served(folder, kind, texts=TEXTS):
 
 
 @pytest.mark.parametrize(("kind", "ranges"), [("jsonl", True), ("jsonl", False), ("parquet", True), ("megatron", True)])
-@pytest.mark.parametrize("trouble", [503, "cut", "close"])
+@pytest.mark.parametrize("trouble", [503, pytest.param("cut", marks=pytest.mark.matrix), "close"])
 def test_each_request_may_fail_while_preparing_and_training(tmp_path, kind, ranges, trouble):
     # Each document of a token file takes a request, so there are few, which are long.
     texts = ["".join(TEXTS[:30]), "".join(TEXTS[30:])] if kind == "megatron" else TEXTS

@@ -23,7 +23,7 @@ from framework.data.encoder import digest
 from framework.system.errors import UserError, first_line
 from framework.system.files import exists
 from framework.system.redaction import is_redacted, split_query
-from framework.system.retry import is_transient, retry
+from framework.system.retry import is_transient
 
 log = logging.getLogger(__name__)
 
@@ -128,8 +128,10 @@ def list_files(source: Source) -> list[File]:
         raise UnreachableError(f"The query of {source.path} was not stored. Give the whole URL again, as an override.")
     find = _standard_library if source.path.startswith(STDLIB) else _find
     try:
-        files = retry(lambda: find(source), f"list {source.path}")
+        files = find(source)
     except (OSError, ImportError, ValueError) as error:
+        if is_transient(error):
+            raise
         raise UserError(f"Cannot list {source.path}: {first_line(error)}") from None
     if not files:
         where = "" if "://" in source.path or os.path.isabs(source.path) else f" in {os.getcwd()}"
@@ -194,7 +196,10 @@ def _find(source: Source) -> list[File]:
 
 
 def _with_strict_globs(system: Any) -> Any:
-    """Copy a file system so that its globs raise when listing a folder fails. By default they omit its files."""
+    """Copy a file system so that its globs raise when listing a folder fails. By default they omit its files.
+
+    Passing `on_error` to a glob is not enough, since fsspec drops it below the first folder.
+    """
     system = type(system)(*system.storage_args, **system.storage_options, skip_instance_cache=True)
     for name in ("walk", "_walk"):
         if hasattr(system, name):
