@@ -34,16 +34,21 @@ def status(on_login_node):
 
 
 @pytest.mark.parametrize("trial", [AWKWARD], indirect=True, ids=["awkward"])
-def test_a_job_is_warned_saves_requeues_and_finishes(lab, trial, submit, status, monkeypatch):
+@pytest.mark.parametrize("in_full", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["quick", "full"])
+def test_a_job_is_warned_saves_requeues_and_finishes(lab, trial, submit, status, monkeypatch, in_full):
+    """In full, a job of its own tokenizes first, ZeRO trains, and the warning waits for Slurm's clock."""
     monkeypatch.setenv("HF_TOKEN", "made-up-for-this-test")
     trial.hold_after(2)
-    job = submit("train.deepspeed=zero2", "--nodes=2", "--time=10h", "--prepare")
+    job = submit("--nodes=2", "--time=10h", *["train.deepspeed=zero2", "--prepare"] * in_full)
     assert status(trial.folder).items() >= {"state": "queued", "job": job}.items()
     assert "is queued already" in refusal("submit", *trial.arguments)
     trial.wait_until_held()
     assert status(trial.folder).items() >= {"state": "running", "step": 2, "hosts": ["n1", "n2"]}.items()
 
-    lab.run("head", "scontrol", "update", f"JobId={job}", "TimeLimit=10")  # The warning is now due, and Slurm sends it.
+    if in_full:
+        lab.run("head", "scontrol", "update", f"JobId={job}", "TimeLimit=10")  # The warning is now due.
+    else:
+        lab.run("head", "scancel", "--batch", "--signal=USR1", job)
     until(lambda: lab.slurm_state(job) == ("PENDING", 1), "the requeue")
     lab.run("head", "scontrol", "update", f"JobId={job}", "TimeLimit=600")
     assert saved_steps(trial.config) == [3]
@@ -53,7 +58,7 @@ def test_a_job_is_warned_saves_requeues_and_finishes(lab, trial, submit, status,
     trial.assert_finished_like_one_process()
     assert status(trial.folder).items() >= {"state": "finished", "step": 8, "total_steps": 8}.items()
     assert (trial.folder / f"slurm-{job}.out").read_text().count("n1: rank 0 on CPU\n  n2: rank 1 on CPU") == 2
-    assert "Training a char tokenizer" not in trial.log
+    assert ("Training a char tokenizer" in trial.log) != in_full
     assert "#SBATCH --mem=0G" in (trial.folder / "job.sh").read_text(), "this cluster does not know its nodes' memory"
     assert not [path for path in trial.folder.rglob("*") if path.is_file() and b"made-up-for" in path.read_bytes()]
 
@@ -133,6 +138,7 @@ def test_the_doctor_names_the_node_that_has_another_folder_at_that_path(lab, on_
     assert {path.name for path in trial.folder.iterdir()} == {"doctor.sh", "doctor-config.yaml", f"slurm-{job}.out"}
 
 
+@pytest.mark.slow
 def test_the_error_of_the_rank_that_failed_first_is_in_the_jobs_output(lab, trial, submit, status):
     trial.folder.mkdir()
     (trial.folder / "fail-1").touch()

@@ -15,8 +15,15 @@ from framework.system.errors import RunError
 from framework.training import data_plan
 
 
-@pytest.mark.parametrize("engine", ["null", "zero2"])
-@pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP"])
+@pytest.mark.parametrize(
+    ("fault", "engine"),
+    [
+        ("SIGKILL", "null"),
+        ("SIGKILL", "zero2"),
+        ("SIGSTOP", "zero2"),
+        pytest.param("SIGSTOP", "null", marks=pytest.mark.matrix),
+    ],
+)
 def test_a_dead_or_frozen_rank_ends_the_job(tiny, engine, fault):
     config = tiny("run", *ENDLESS, f"train.deepspeed={engine}", "run.step_timeout=5 s")
     with Ranks(2, lambda: last_step(config)) as ranks:
@@ -42,7 +49,7 @@ def test_a_process_that_hangs_with_the_gil_ends(tiny):
         assert ranks.outcome(0, timeout=60).status == -signal.SIGVTALRM
 
 
-@pytest.mark.parametrize("whole_job", [False, True])
+@pytest.mark.parametrize("whole_job", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_time_in_which_a_job_is_suspended_does_not_count(tiny, whole_job):
     config = tiny("run", *ENDLESS, "run.step_timeout=2 s")
     with Ranks(1, lambda: last_step(config)) as ranks:
