@@ -10,15 +10,10 @@ from pathlib import Path
 
 from accelerate import Accelerator
 from speed import RACES
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from framework import Callback
-from framework.callbacks.base import Run
-from framework.config.loading import parse_config
+from framework import Callback, Run, Trainer, load_config
 from framework.system.run_folder import RunFolder
-from framework.training.inputs import UserInputs
-from framework.training.job import open_job
-from framework.training.preparation import agree_on_resume_point, prepare_job
-from framework.training.setup import build_loop
 
 FIRST_SAVE = 10
 
@@ -63,12 +58,8 @@ def main() -> None:
             "checkpoint": {"keep": 1},
         }
         turns = TakeTurns(Path(folder, "theirs"), arguments.rounds)
-        with open_job(parse_config(tree), None) as job:
-            inputs = UserInputs(train_data=[{"input_ids": list(range(65))}])
-            point = agree_on_resume_point(job.config, job.world)
-            loop = build_loop(job, prepare_job(job.config, job.world, point, inputs), [turns])
-            turns.optimizer = loop.train_step.engine.optimizer
-            loop.train()
+        register_optimizer_step_post_hook(lambda optimizer, *_: setattr(turns, "optimizer", optimizer))
+        Trainer(load_config(tree), train_data=[{"input_ids": list(range(65))}], callbacks=[turns]).train()
         saves = [event for event in RunFolder(Path(folder, "run")).events if event["event"] == "checkpoint"]
     print("round   our stall   our write   save_state   ratio")
     ratios = [save["stall_seconds"] / theirs for save, theirs in zip(saves, turns.theirs, strict=True)]

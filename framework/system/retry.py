@@ -10,12 +10,13 @@ import socket
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import tenacity
 
 from framework.system.errors import Failure, OutageError, RunError, UserError, first_line
+from framework.system.patching import replaced
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -103,19 +104,11 @@ def _policy(what: str) -> tenacity.Retrying:
 
 
 def retry_loading(load: Callable[[], T], name: str) -> T:
-    """`retry` for transformers' loaders, some of which report a file that failed to open as missing."""
-    with retried_lookups(name):
-        try:
-            return retry(load, f"load {name}")
-        except Exception as error:
-            if isinstance(error, Failure) or not os.path.exists(name):
-                raise
-        return retry(load, f"load {name}")
+    """`retry` for transformers' loaders, which take a file that they fail to look up or to open for a missing one.
 
-
-@contextmanager
-def retried_lookups(name: str) -> Iterator[None]:
-    """Retry `os.stat`. On a disk error `os.path.isfile` is false, and transformers would load without that file."""
+    They look with `os.path.isfile`, and have no hook for that. After a disk's error a tokenizer would load without its
+    special tokens or its template, and the run would keep it. So `os.stat` is retried while they load.
+    """
     original = os.stat
 
     def stat(path: Any, **options: Any) -> os.stat_result:
@@ -127,11 +120,13 @@ def retried_lookups(name: str) -> Iterator[None]:
                 raise
         return retry(lambda: original(path, **options), f"look for {path}")
 
-    os.stat = stat
-    try:
-        yield
-    finally:
-        os.stat = original
+    with replaced(os, "stat", stat):
+        try:
+            return retry(load, f"load {name}")
+        except Exception as error:
+            if isinstance(error, Failure) or not os.path.exists(name):
+                raise
+        return retry(load, f"load {name}")
 
 
 def outage(what: str, error: BaseException) -> OutageError:
@@ -162,6 +157,13 @@ def io_failure(error: BaseException) -> RunError | None:
     if advice := advice_on_writing(error):
         return RunError(f"Cannot write{place}: {cause_of(error)}. What was saved is intact. {advice}")
     return outage(f"read or write{place}", error) if is_transient(error) else None
+
+
+def failure_of(error: Exception) -> Failure | None:
+    """The message with which an uncaught error ends a command, or None for a bug, which needs its traceback."""
+    if isinstance(error, Failure):
+        return error
+    return io_failure(error) or (RunError(first_line(error)) if isinstance(error, OSError) else None)
 
 
 def advice_on_writing(error: BaseException) -> str:

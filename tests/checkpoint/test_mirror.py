@@ -127,8 +127,8 @@ def test_a_run_that_loses_its_disk_again_and_again_ends_bit_equal(mirrored, s3, 
 @pytest.mark.parametrize(
     "last_request",
     [
-        "step-00000006/rank-00000.safetensors",
         "step-00000006/.manifest.json.tmp",
+        pytest.param("step-00000006/rank-00000.safetensors", marks=pytest.mark.slow),
         *(
             pytest.param(name, marks=pytest.mark.matrix)
             for name in ("step-00000009/model.safetensors", "final/.training.json.tmp", "step-00000012/manifest.json")

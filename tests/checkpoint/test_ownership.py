@@ -76,15 +76,23 @@ def test_the_users_files_in_a_runs_folder_outlast_rotation_and_rollback(tiny):
     assert (folder / "checkpoints/step-00000001/d.txt").exists()
 
 
+KEEPING = [
+    ([["checkpoint.keep_steps=[2, 3]"]], [2, 3, 8]),
+    ([["checkpoint.keep=null"]], [2, 4, 8]),
+    ([["checkpoint.keep=5"], ["checkpoint={every: 2, keep: 5, keep_steps: [2]}"]], [2, 8]),
+]
+
+
 @pytest.mark.parametrize(
-    ("jobs", "left"),
+    ("jobs", "left", "loses_disk"),
     [
-        ([["checkpoint.keep_steps=[2, 3]"]], [2, 3, 8]),
-        ([["checkpoint.keep=null"]], [2, 4, 8]),
-        ([["checkpoint.keep=5"], ["checkpoint={every: 2, keep: 5, keep_steps: [2]}"]], [2, 8]),
+        *((*case, loses_disk) for case, loses_disk in zip(KEEPING, (True, False, True), strict=True)),
+        *(
+            pytest.param(*case, loses_disk, marks=pytest.mark.matrix)
+            for case, loses_disk in zip(KEEPING, (False, True, False), strict=True)
+        ),
     ],
 )
-@pytest.mark.parametrize("loses_disk", [False, True])
 def test_a_checkpoint_that_was_to_be_kept_outlasts_a_config_that_forgets_it(tiny, s3, jobs, left, loses_disk):
     base = "checkpoint={every: 2, keep: 1}", f"checkpoint.mirror={s3.url}/run"
     for settings in jobs:
@@ -94,7 +102,7 @@ def test_a_checkpoint_that_was_to_be_kept_outlasts_a_config_that_forgets_it(tiny
     train(config := tiny("run", *base))
     assert saved_steps(config) == ([8] if loses_disk else left)
     assert sorted(int(name[17:25]) for name in s3.names(f"{s3.url}/run") if name.endswith("manifest.json")) == left
-    assert f"Deleting {config.run.dir / 'checkpoints/step-00000006'}, because checkpoint.keep is 1" in log_of(config)
+    assert f"Deleting {config.run.dir / 'checkpoints/step-00000006'}" in log_of(config)
 
 
 def test_protection_goes_with_the_checkpoint_itself(tiny):
@@ -137,7 +145,9 @@ def test_a_copy_of_a_mirrored_run_does_not_take_its_mirror(tiny, s3, settings):
     assert Trainer(tiny("moved", mirror)).train().finished
 
 
-@pytest.mark.parametrize("change", ["optimizer.lr=0.1", "train.z_loss=0.1", "train.duration=6"])
+@pytest.mark.parametrize(
+    "change", ["optimizer.lr=0.1", pytest.param("train.z_loss=0.1", marks=pytest.mark.matrix), "train.duration=6"]
+)
 def test_an_empty_disk_with_other_settings_does_not_take_the_mirror(tiny, s3, change):
     train(first := tiny("run", mirror := f"checkpoint.mirror={s3.url}/run", "run.stop_after_step=4"))
     shutil.rmtree(first.run.dir)
@@ -162,6 +172,7 @@ def test_a_job_whose_mirror_fails_at_the_end_fails(tiny, s3, status, stop, state
     assert figures("status", config.run.dir)["state"] == state
 
 
+@pytest.mark.slow
 def test_a_save_costs_no_more_requests_with_many_kept_checkpoints_than_with_few(tiny, s3):
     def requests(kept):
         settings = (

@@ -1,4 +1,8 @@
-"""Only wrong content is damage. A fault of a disk, a tracker or the hub never costs a checkpoint or a run."""
+"""Only wrong content is damage. A fault of a disk, a tracker or the hub never costs a checkpoint or a run.
+
+Checkpoints, tokens, sources, the hub and the mirror are retried. Any other fault may end the job, with one line and
+status 1, and the next start is bit-equal.
+"""
 
 import errno
 import hashlib
@@ -18,10 +22,12 @@ import pytest
 from bases import exports_of, pretrained, save_base
 from commands import call, figures, pretrain
 from ranks import Ranks, on_ranks, wait_for
-from runs import ROOT, TINY, At, assert_same_run, log_of, metrics, train, write_corpus
+from runs import ROOT, TINY, At, assert_same_run, log_of, metrics, saved_steps, tiny_config, train, write_corpus
 from servers import serving
 
 from framework import RunError, Trainer, UserError
+from framework.system.files import entries, exists
+from framework.system.remote import locate
 from framework.system.retry import is_transient
 
 
@@ -35,6 +41,66 @@ def test_a_sample_of_all_reads_and_writes_may_each_fail():
         [sys.executable, ROOT / "benchmarks/faults.py", "--sample=10"], capture_output=True, text=True, timeout=280
     )
     assert done.returncode == 0 and "80 points" in done.stdout, done.stdout + done.stderr
+
+
+def fail_once(monkeypatch, method, is_victim, number=errno.EIO, *, after=False):
+    """A method of `Path` fails once. A network file system may report that `after` the call has succeeded."""
+    real, failed = getattr(pathlib.Path, method), []
+
+    def failing(path, *arguments, **options):
+        if failed or not is_victim(str(path)):
+            return real(path, *arguments, **options)
+        failed.append(real(path, *arguments, **options) if after else path)
+        raise OSError(number, os.strerror(number), str(path))
+
+    monkeypatch.setattr(pathlib.Path, method, failing)
+    return failed
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, corpus):
+    train(config := tiny_config(tmp_path_factory.mktemp("unbroken"), corpus))
+    return config
+
+
+@pytest.mark.parametrize(
+    ("method", "name", "after"),
+    [("open", "rank-00000", False), ("replace", "manifest.json", False), ("rename", "", False), ("rename", "", True)],
+)
+def test_a_fault_in_saving_a_checkpoint_is_outlasted(tiny, unbroken, monkeypatch, method, name, after):
+    failed = fail_once(monkeypatch, method, lambda path: "/.step-00000004." in path and name in path, after=after)
+    train(config := tiny())
+    assert failed and saved_steps(config) == [4, 8] and "damaged" not in pretrain("verify", config.run.dir)
+    assert_same_run(config, unbroken)
+
+
+@pytest.mark.parametrize("number", [errno.EIO])
+def test_a_fault_in_another_write_ends_the_job_with_one_line_and_the_next_start_is_equal(
+    tiny, unbroken, corpus, monkeypatch, number
+):
+    config = tiny()
+    command = ["run", TINY, f"run.dir={config.run.dir}", f"data.sources.0.path={corpus}"]
+    fail_once(monkeypatch, "replace", lambda path: "/.config.yaml." in path, number)
+    status, _, printed = call(command)
+    assert status == 1 and "Traceback" not in printed
+    assert printed.splitlines()[-1].startswith("error: ") and os.strerror(number) in printed.splitlines()[-1]
+    pretrain(*command)
+    assert_same_run(config, unbroken)
+
+
+@pytest.mark.parametrize("place", [pathlib.Path, lambda path: locate(f"file://{path}")], ids=["disk", "mirror"])
+def test_a_look_up_that_keeps_failing_is_an_outage_and_no_missing_file(tmp_path, monkeypatch, place):
+    def fail(path, *_, **__):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    folder = place(tmp_path)
+    assert exists(folder) and not exists(folder / "absent") and entries(folder / "absent") == []
+    with monkeypatch.context() as failing:
+        for name in ("stat", "listdir", "scandir"):
+            failing.setattr(os, name, fail)
+        for look in (exists, entries):
+            with pytest.raises(RunError, match="Input/output error"):
+                look(folder)
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "generation_config.json"])
@@ -129,7 +195,7 @@ def test_a_job_that_wakes_after_another_took_over_writes_nothing(tiny):
         import psutil
 
         wait_for(lambda: psutil.Process(frozen.processes[0].pid).status() == psutil.STATUS_STOPPED)
-        shutil.rmtree(config.run.dir / ".lease")  # As a job on another host does after 20 s of silence.
+        (config.run.dir / ".lease").unlink()  # As a job on another host does once the lease has expired.
 
         def wake(run):
             before = listing(config.run.dir)
