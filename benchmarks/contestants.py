@@ -96,17 +96,15 @@ def _our_trainer(work: Work, *overrides: str) -> tuple[Any, Any]:
 @contextmanager
 def _our_loop(work: Work, overrides: Sequence[str], callbacks: Sequence[Any]) -> Iterator[Any]:
     """What `Trainer.train` builds. On a GPU the model is drawn there, as the peers' is, which saves time."""
-    from framework.training.inputs import UserInputs
+    from framework.run.resume_point import find_and_pin
+    from framework.training.extensions import UserInputs
     from framework.training.job import open_job
-    from framework.training.preparation import agree_on_resume_point, prepare_job
-    from framework.training.setup import build_loop
+    from framework.training.trainer import Setup, build_loop
 
     config, tokenizer = _our_trainer(work, *overrides)
     inputs = UserInputs(work.build() if work.device.type == "cuda" else None, tokenizer)
     with open_job(config, None) as job:
-        yield build_loop(
-            job, prepare_job(config, job.world, agree_on_resume_point(config, job.world), inputs), callbacks
-        )
+        yield build_loop(job, Setup(config, job.world, find_and_pin(config, job.world), inputs), callbacks)
 
 
 def ours(work: Work, turn: Turn, overrides: Sequence[str] = ()) -> None:
@@ -114,7 +112,7 @@ def ours(work: Work, turn: Turn, overrides: Sequence[str] = ()) -> None:
 
     class Turns(Callback):
         def on_step(self, run: object) -> None:
-            turn(loop.train_step.engine.config.memory.total)
+            turn(loop.run.plan.stages[0].memory)
 
     with _our_loop(work, overrides, [Turns()]) as loop:
         loop.train()
@@ -125,9 +123,10 @@ def our_step_in_a_bare_loop(work: Work, turn: Turn) -> None:
     from framework.model.loss.micro_batch import MicroBatch
 
     with _our_loop(work, [], []) as loop:
-        batches = [MicroBatch.of(loop.data.loader.batch(step), slice(None), work.device) for step in range(1, 50)]
+        engine, loader = loop.train_step.engine, loop.train_step.loader
+        batches = [MicroBatch.of(loader.batch(step), slice(None), work.device) for step in range(1, 50)]
         for step, micro in enumerate(itertools.cycle(batches), 1):
-            loop.train_step.engine.step([micro], micro.targets, 3e-4 * min(step / 100, 1), 1.0)
+            engine.update(engine.forward_backward([micro], micro.targets, 1.0), 3e-4 * min(step / 100, 1))
             turn()
 
 

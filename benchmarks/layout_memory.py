@@ -21,7 +21,7 @@ from framework import Callback, Trainer, load_config
 from framework.distributed.parallel_dims import ParallelDims
 from framework.distributed.spawn import spawn
 from framework.engine.hardware import Hardware
-from framework.planning.plan import make_plan
+from framework.planning.plan import forecast
 
 SIZES = {"hidden_size": 512, "num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 4}
 DENSE = {"model_type": "llama", "intermediate_size": 1408, "vocab_size": 8192, **SIZES}
@@ -109,9 +109,9 @@ def compare(ranks: int, model: dict, overrides: list[str]) -> tuple[int, int, in
         path = write_config(Path(folder), model, batch=2 * dims.dp_size)
         if status := spawn([sys.executable, __file__, "--as-rank", str(path), *overrides], ranks):
             sys.exit(status)
-        plan = make_plan(load_config(path, overrides), Hardware.of_this_machine(ranks), 0.4)
+        plan = forecast(load_config(path, overrides), Hardware.of_this_machine(ranks), 0.4)
         numbers = list(map(int, Path(folder, "tracked").read_text().split()))
-        return plan.configured.engine.memory.total, max(numbers[::2]), max(numbers[1::2])
+        return plan.configured.memory.total, max(numbers[::2]), max(numbers[1::2])
 
 
 def main() -> None:

@@ -30,13 +30,14 @@ def rehearse(source: str, overrides: list[str]) -> dict[str, Any]:
 
     from framework import Callback, Trainer, load_config
     from framework.engine.graphs import GraphRunner
-    from framework.training import setup
+    from framework.training.trainer import Setup
 
-    assemble, kept, figures = setup.assemble, {}, {}
+    build, kept, figures = Setup.build, {}, {}
 
-    def assemble_and_keep(prepared: Any, engine: Any, *arguments: Any, **named: Any) -> Any:
-        kept.update(engine=engine, assembled=assemble(prepared, engine, *arguments, **named))
-        return kept["assembled"]
+    def build_and_keep(setup: Any, engine: Any, *arguments: Any, **named: Any) -> Any:
+        run, reports = build(setup, engine, *arguments, **named)
+        kept.update(setup=setup, engine=engine, run=run, reports=reports)
+        return run, reports
 
     class Measuring(Callback):
         def on_start(self, run: Any) -> None:
@@ -47,9 +48,7 @@ def rehearse(source: str, overrides: list[str]) -> dict[str, Any]:
                 sys.exit(f"error: step {run.step} was skipped, so there is nothing to count")
             before, self._before = self._before, counts()
             if run.step == STEPS:
-                figures.update(
-                    _figures(kept["assembled"], {name: self._before[name] - before[name] for name in before})
-                )
+                figures.update(_figures({name: self._before[name] - before[name] for name in before}, **kept))
                 raise Measured
             # This drops any CUDA graphs. A replay allocates nothing, so only a new recording shows what it uses.
             kept["engine"].reconfigure(kept["engine"].config)
@@ -57,7 +56,7 @@ def rehearse(source: str, overrides: list[str]) -> dict[str, Any]:
 
     with (
         tempfile.TemporaryDirectory() as folder,
-        patch.object(setup, "assemble", assemble_and_keep),
+        patch.object(Setup, "build", build_and_keep),
         patch.object(GraphRunner, "_graph_for", not_counted()(GraphRunner._graph_for)),  # It records once for a shape.
         suppress(Measured),
     ):
@@ -66,25 +65,25 @@ def rehearse(source: str, overrides: list[str]) -> dict[str, Any]:
     return figures or sys.exit(f"error: the run ends before step {STEPS}")
 
 
-def _figures(assembled: Any, counts: dict[str, int]) -> dict[str, Any]:
+def _figures(counts: dict[str, int], setup: Any, engine: Any, run: Any, reports: list[Any]) -> dict[str, Any]:
     import torch
 
-    spec, data, run, speedups = assembled
-    stage = spec.stage(data.schedule.timeline.stage_of(run.step))
-    compiled, blocks = speedups.compilation.count(run.model) if speedups.compilation else (0, len(stage.cost.blocks))
-    tokens = stage.config.train.global_batch_size * stage.cost.seq_len
+    index = setup.data.schedule.timeline.stage_of(run.step)
+    stage, cost = run.plan.stages[index], setup.planner.costs[index]
+    compiled, blocks = reports[0].compilation.count(run.model) if reports else (0, len(cost.blocks))
+    tokens = stage.global_batch_size * cost.seq_len
     return {
         "torch": torch.__version__,
-        "layout": str(stage.engine),
-        "isolated": run.state.isolated,
+        "layout": str(engine.config),
+        "isolated": run.plan.isolated,
         "blocks": blocks,
         "compiled_blocks": compiled,
-        "not_compiled": speedups.not_compiled,
+        "not_compiled": run.plan.not_compiled,
         "peak_bytes": torch.cuda.max_memory_allocated(),
         "reserved_bytes": torch.cuda.max_memory_reserved(),
-        "estimate_bytes": stage.engine.memory.total,
+        "estimate_bytes": stage.memory,
         **counts,
-        "model_flops": stage.cost.flops_per_token * tokens // run.world_size,
+        "model_flops": stage.flops_per_token * tokens // run.world_size,
     }
 
 

@@ -8,7 +8,8 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from framework.config import Config
-from framework.config.values import Section, Span
+from framework.config.changes import meaning_of
+from framework.config.values import Change, Section, Span
 
 PAGE = Path(__file__).with_name("configuration.md")
 INTRODUCTION = """\
@@ -32,7 +33,15 @@ pretrain run demo optimizer.lr=1e-3 data.sources.0.path=corpus.txt 'eval.prompts
   accept `%` of the run, `s`, `min` and `h`. An epoch of a mixture is the total number of samples in its sources.
 - A step is an optimizer step, counted from 1. The last step is always logged, evaluated and saved.
 - Relative paths start at the working directory, and `~` is your home folder. An unknown or duplicate key is an error.
+- [At a resume](resuming.md#what-may-change-at-a-resume) a key is `free` to change, or its change is `logged`, or it is
+  `fixed`. One that is `compared` may change if the model, the parent, the tokenizer and the tokens stay the same.
 """
+AT_A_RESUME = {
+    **dict.fromkeys((Change.FREE, Change.EXPORT), "free"),
+    Change.COMPARED: "compared",
+    **dict.fromkeys((Change.NOTED, Change.LEARNT, Change.LOSS), "logged"),
+    **dict.fromkeys((Change.STAGE, Change.BRANCH, Change.WEIGHTS), "fixed"),
+}
 
 
 def nested_types(annotation: Any) -> Iterator[Any]:
@@ -53,26 +62,29 @@ def default_of(field: FieldInfo) -> str:
     return f"`{value if isinstance(value, str) else json.dumps(value).replace(chr(34), '')}`"
 
 
-def rows_of(fields: dict[str, FieldInfo], prefix: str, shown: set[type]) -> Iterator[str]:
+def rows_of(section: str, fields: dict[str, FieldInfo], prefix: str, shown: set[type]) -> Iterator[str]:
     for name, field in fields.items():
         parts = list(nested_types(field.annotation))
         choices = [f"`{choice}`" for part in parts if get_origin(part) is Literal for choice in get_args(part)]
         choices += ["`true`", "`false`"] if choices and bool in parts else []
         text = " ".join(str(field.description).split()).replace("|", "\\|")
         text += f" The choices are {', '.join(choices)}." if len(choices) > 1 else ""
-        yield f"| `{prefix}{name}` | {default_of(field)} | {text} |"
+        change = AT_A_RESUME[meaning_of(f"{section}{prefix}{name}".replace(".N.", ".0."))]
+        yield f"| `{prefix}{name}` | {default_of(field)} | {change} | {text} |"
         for part in parts:
             if isinstance(part, type) and get_origin(part) is None and issubclass(part, Section) and part not in shown:
                 shown.add(part)
                 index = "N." if any(get_origin(other) is tuple for other in parts) else ""
-                yield from rows_of(part.model_fields, f"{prefix}{name}.{index}", shown)
+                yield from rows_of(section, part.model_fields, f"{prefix}{name}.{index}", shown)
 
 
 def page() -> str:
     lines = [INTRODUCTION]
     for name, field in Config.model_fields.items():
-        rows = rows_of(getattr(type(field.default), "model_fields", {name: field}), "", set())
-        lines += [f"## {name}", "", "| Key | Default | Meaning |", "|---|---|---|", *rows, ""]
+        is_section = isinstance(field.default, Section)
+        fields = type(field.default).model_fields if is_section else {name: field}
+        rows = rows_of(f"{name}." if is_section else "", fields, "", set())
+        lines += [f"## {name}", "", "| Key | Default | At a resume | Meaning |", "|---|---|---|---|", *rows, ""]
     return "\n".join(lines)
 
 

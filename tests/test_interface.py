@@ -1,4 +1,4 @@
-"""What users' configs and scripts rely on. A line of fixtures/interface.txt, once released, never changes or goes."""
+"""What the manual shows, and users' scripts rely on. fixtures/interface.txt makes each change deliberate."""
 
 import inspect
 import io
@@ -116,9 +116,9 @@ def outputs(config):
     return [f"output of {place}: {key}" for place, tree in found.items() for key in tree]
 
 
-def test_the_interface_is_the_one_that_was_released(tiny, started_trials):
+def test_the_interface_is_the_one_on_record(tiny, started_trials):
     lines = (FIXTURES / "interface.txt").read_text().splitlines()
-    released = {line for line in lines if not line.startswith(ELSEWHERE)}
+    recorded = {line for line in lines if not line.startswith(ELSEWHERE)}
     present = {*keys(Config), *flags(), *python(), *presets(), *outputs(tiny("run", *EVENTFUL))}
-    assert not released - present, "These have changed or gone, which breaks users' scripts"
-    assert not present - released, "These are new. If they can stay for good, add them to fixtures/interface.txt"
+    assert not recorded - present, "These have changed or gone. If users gain, give the upgrade step in CHANGELOG.md"
+    assert not present - recorded, "These are new. Describe them in the manual, and add them to fixtures/interface.txt"

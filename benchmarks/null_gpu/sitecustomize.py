@@ -39,24 +39,14 @@ def _weights_are_not_drawn(_, builder, model):
     return lambda _, names: [torch.empty(shapes[name]) for name in names]
 
 
-@waives("framework.model.probes.loss", "_check_causal")
+@waives("framework.model.probes", "_check_causal")
 def _models_are_causal(*_):
     pass
 
 
-@waives("framework.model.probes.isolation", "_second_document_is_unmoved")
-def _isolation_is_tried_on_the_host(probe, _, call, trial):
-    import torch
-
-    from framework.model.miniature import VOCABULARY, try_in_miniature
-
-    if not call.is_transformers:
-        return probe(call, trial)
-    stock = next(kind for kind in type(call.model).__mro__ if not kind.__module__.startswith("torch.distributed"))
-    with torch.device("meta"):
-        whole = stock(call.model.config)
-    trial = replace(trial, tokens=VOCABULARY, device=torch.device("cpu"))
-    return try_in_miniature(lambda small: probe(replace(call, model=small), trial), whole, seq_len=trial.width) is True
+@waives("framework.model.probes", "_second_document_is_unmoved")
+def _only_the_miniature_can_leak(probe, _, call, inputs):
+    return inputs.device.type == "cuda" or probe(call, inputs)
 
 
 @waives("framework.engine.split_check", "_fault")
@@ -77,10 +67,10 @@ def _sums_are_repeated_on_the_host(all_reduce_sum, world, *values):
     return _summed_on_the_host(world, numbers)
 
 
-@waives("framework.engine.base", "Engine.step")
-def _counts_are_repeated_on_the_host(step, engine, micro_batches, targets, lr, scale, counts=tuple):
-    result = step(micro_batches, targets, lr, scale, counts)
-    own = [count * engine.config.dims.counts_rows for count in counts()]
+@waives("framework.engine.base", "Engine.update")
+def _counts_are_repeated_on_the_host(update, engine, passes, lr, counts=()):
+    result = update(passes, lr, counts)
+    own = [count * engine.config.dims.counts_rows for count in counts]
     return replace(result, counts=_summed_on_the_host(engine.world, own))
 
 

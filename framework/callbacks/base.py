@@ -11,6 +11,7 @@ from framework.config import Config
 from framework.config.values import Span
 from framework.distributed.world import World
 from framework.engine.shards import WeightShards
+from framework.plan import Plan
 from framework.progress import Progress, times_reached
 from framework.system.remote import Location
 from framework.system.run_folder import RunFolder, StopCause
@@ -69,14 +70,15 @@ class Run:
     model: nn.Module
     tokenizer: Any
     total_steps: int
+    plan: Plan
     world: World
     state: State
     weights: Callable[[], WeightShards]
-    """It gives views of this rank's parts of the fp32 master weights."""
+    """Gives views of this rank's parts of the fp32 master weights."""
     metrics: dict[str, float] = field(default_factory=dict)
     """This step's own values, under their names in `metrics.jsonl`."""
     checkpoint: Location | None = None
-    """The run's newest checkpoint. It is in the mirror from a resume on an empty disk until the next save."""
+    """The run's newest checkpoint. After a resume on an empty disk it is the mirror's, until the next save."""
     stopped: Stop | None = None
     """Why the job exits before the run's end."""
     before: Progress = field(default_factory=Progress)

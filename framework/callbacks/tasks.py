@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial, partialmethod
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from accelerate.utils import patch_environment
@@ -18,6 +17,7 @@ from framework.engine import Engine
 from framework.model.harness import Harness, scorer_of
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_call import ModelCall
+from framework.system.patching import replaced
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Tasks(Callback):
         scorer = scorer_of(ModelCall.of(run.model), run.tokenizer, run.world.device, window, batch_size)
         ranks = _Ranks(engine, scorer)
         # The harness would fork beside the threads of torch.distributed, and every rank would draw bars into the log.
-        without_bars = patch.object(tqdm, "__init__", partialmethod(tqdm.__init__, file=io.StringIO()))
+        without_bars = replaced(tqdm, "__init__", partialmethod(tqdm.__init__, file=io.StringIO()))
         with engine.inference(), patch_environment(DISABLE_MULTIPROC=1), without_bars:
             scores = ranks.lead(self._harness) if self._harness else ranks.serve()
         run.metrics |= scores

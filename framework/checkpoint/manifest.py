@@ -49,6 +49,8 @@ class Identity:
     """A hash of all of a source's large token files, by the source's hash in `corpus`."""
     validation: dict[str, str] = field(default_factory=dict)
     """A hash of each separate validation source, by name."""
+    outdated: list[str] = field(default_factory=list)
+    """The sources that may no longer give the tokens that they gave. Each may go on under another name."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,8 @@ class Manifest:
     """The step up to which the milestones of earlier checkpoints had been exported."""
     user_state: dict[str, Any] = field(default_factory=dict)
     imported: bool = False
+    may_be_scrambled: bool = False
+    """Whether the tensors may lie in DeepSpeed's round-robin order, as `migration/round_robin.py` explains."""
     files: SkipValidation[list[Any]] = field(default_factory=list)
     tensors: SkipValidation[dict[str, Any]] = field(default_factory=dict)
     layouts: SkipValidation[Any] = field(default_factory=list)
@@ -110,7 +114,7 @@ class Checkpoint:
             )
         if manifest.get("checksum") != _checksum(manifest):
             raise damage(path, f"{MANIFEST} does not match its checksum")
-        return cls(path, _SCHEMA.validate_python(migrate_manifest(manifest)))
+        return cls(path, _SCHEMA.validate_python(migrate_manifest(manifest, path)))
 
     @classmethod
     def find(cls, path: Location) -> Self:
@@ -142,7 +146,7 @@ class Checkpoint:
     @cached_property
     def files(self) -> list[str]:
         """The names of the files that hold its tensors."""
-        return [entry if isinstance(entry, str) else entry["name"] for entry in self.manifest.files]
+        return [entry["name"] for entry in self.manifest.files]
 
     @property
     def config(self) -> Config:

@@ -1,18 +1,11 @@
 """All that a run carries from step to step, beside its weights and moments. A checkpoint holds it as JSON."""
 
 import math
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from framework.optim.loss_scale import LossScale
-from framework.progress import Progress, StepRates
-
-BEHAVIOUR_VERSION = 2
-"""It goes up when a release corrects what some config computes. Release 1, the first, had 1 and did not record it."""
-_DECIDED_BY_EACH_JOB = (
-    *("isolated", "micro_batch", "compiled", "stage_micro_batches"),
-    *("total_steps", "stage_starts", "inherited_starts", "rates"),
-)
+from framework.progress import Progress
 
 
 @dataclass
@@ -77,24 +70,6 @@ class State:
     window_start: int = 0
     """The step after which a resume or a branch last changed the data or the loss, whose earlier values say nothing."""
     unfinished: UnfinishedStep | None = None
-    rules: int = 1
-    """The `BEHAVIOUR_VERSION` under which the run began."""
-
-    # What `auto` chose. A resume keeps it, where the new hardware and engine allow.
-    isolated: bool | None = None
-    micro_batch: int | None = None
-    compiled: bool | None = None
-    stage_micro_batches: dict[str, int] = field(default_factory=dict)
-    """`micro_batch` is that of the first stage. These are of the later ones, by their place and their shape."""
-
-    total_steps: int | None = None
-    stage_starts: dict[str, int] = field(default_factory=dict)
-    """`BatchSchedule.starts`."""
-    rates: list[tuple[int, StepRates]] = field(default_factory=list)
-    """The tokens, words and epochs that a step was taken to have, from each of these numbers of steps on."""
-    inherited_starts: list[str] = field(default_factory=list)
-    """The keys of those starts that stay where a parent had them."""
-
     skips: list[tuple[int, int]] = field(default_factory=list)
     """Ranges of steps that pass without training."""
     skipped_steps: int = 0
@@ -117,8 +92,3 @@ class State:
 
     def start_row(self) -> None:
         self.since_row, self.parts_since_row, self.worst_since_row, self.unlogged = LossMeter(), {}, None, {}
-
-    def with_choices_of(self, job: Self) -> Self:
-        """This state of a checkpoint, with what the job that loads it has decided for itself."""
-        loss_scale = job.loss_scale and job.loss_scale.resumed_from(self.loss_scale)
-        return replace(self, loss_scale=loss_scale, **{name: getattr(job, name) for name in _DECIDED_BY_EACH_JOB})

@@ -27,24 +27,22 @@ def inspect(arguments: ConfigArguments = None, *, step: Step, as_json: AsJson = 
     """Show the batch that a step trains on."""
     config = config_from(arguments)
 
-    from framework.data.isolation import choose_isolation
     from framework.data.loader import CorpusLoader, open_corpora
     from framework.data.prepare.pipeline import prepare_contexts
     from framework.data.provenance import Provenance, passages_of
     from framework.model.tokenizer import build_tokenizer
     from framework.run.resume_point import find_and_pin
-    from framework.run.stage_starts import PinnedStarts
+    from framework.training.planner import isolation_ahead_of_job
 
     resume_point = find_and_pin(config)
-    config = resume_point.as_begun(config)
     if any(each.train.global_batch_size * each.data.seq_len > limits.TOKENS_A_RANK for each in config.by_stage()):
         raise UserError(f"A step has more tokens than the limit of {limits.TOKENS_A_RANK:,} that one process may hold")
     tokenizer = build_tokenizer(config, resume_point.model_folder)
     prepare_contexts(config.data, config.contexts, tokenizer, known=resume_point.known_sources)
-    isolated = choose_isolation(config.data, resume_point.state.isolated)
+    isolated = isolation_ahead_of_job(config, tokenizer, resume_point)
     corpora = open_corpora(config, config.data, tokenizer, isolated)
-    loader = CorpusLoader(config, corpora, PinnedStarts.of(resume_point, config).past)
-    loader.seek(resume_point.state.progress.step, resume_point.state.data)
+    loader = CorpusLoader(config, corpora, resume_point.past(config))
+    loader.seek(resume_point.step, resume_point.state.data)
     if step > (total := loader.schedule.total_steps):
         log.warning("The run ends at step %d. This is what a longer one would train on.", total)
     batch = loader.read(step)

@@ -27,10 +27,10 @@ def plan(
     config = config_from(arguments)
 
     from framework.engine.hardware import Hardware
-    from framework.planning.plan import make_plan
+    from framework.planning.plan import forecast
     from framework.planning.render import as_json_text, as_text
 
     with library_output_to_stderr():
         hardware = Hardware.of_this_machine(gpus) if gpu_type is None else Hardware.of_gpu_type(gpu_type, gpus or 1)
-        made = make_plan(config, hardware, mfu)
+        made = forecast(config, hardware, mfu)
     say(as_json_text(made) if as_json else as_text(made, config))

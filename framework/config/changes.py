@@ -1,33 +1,45 @@
-"""The differences between two configs, each as a dotted key and a clause for a message."""
+"""The differences between two configs, and what each means for a run."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, get_args
 
-from framework.config import Config
+from framework.config.schema import Config
+from framework.config.values import Change, Section
 
-# These change how a run computes or what it writes. Its result stays the same, but for rounding.
-_INCIDENTAL = (
-    *("run.dir", "run.stop_after_step", "run.time_limit", "run.step_timeout", "run.io_timeout"),
-    *("model.attention", "model.compile", "model.cuda_graphs", "model.chunked_loss", "model.gradient_checkpointing"),
-    *("train.micro_batch_size", "train.deepspeed", "train.deterministic", "train.tf32", "optimizer.implementation"),
-    *("eval.every", "eval.at_start", "eval.prompts", "eval.generation"),
-    *("data.cache_dir", "parallel", "checkpoint", "log"),
-)
+LOGGED = Change.NOTED, Change.LEARNT, Change.LOSS, Change.BRANCH
+"""The changes that a job which may start records, since they alter what is learnt."""
+
+
+def meaning_of(key: str) -> Change:
+    """The annotation of the innermost field on the way to a dotted key. `COMPARED` covers all that lies within it."""
+    if key.endswith(".output_router_logits"):  # It turns the balancing of experts on and off.
+        return Change.LOSS
+    section: type[Section] | None = Config
+    meaning = None
+    for name in (part for part in key.split(".") if not part.isdigit()):
+        if section is None or meaning is Change.COMPARED or not (field := section.model_fields.get(name)):
+            break
+        meaning = next((each for each in field.metadata if isinstance(each, Change)), meaning)
+        section = _section_in(field.annotation)
+    return meaning or Change.COMPARED
+
+
+def _section_in(annotation: Any) -> type[Section] | None:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return next(filter(None, map(_section_in, get_args(annotation))), None)
+
+
+def config_changes(old: Config, new: Config, *meanings: Change) -> dict[str, str]:
+    """A clause for each dotted key that differs. With `meanings`, only for the keys that have one of those."""
+    changes = differences(old.model_dump(mode="json"), new.model_dump(mode="json"))
+    return {key: text for key, text in changes if not meanings or meaning_of(key) in meanings}
 
 
 def result_changes(old: Config, new: Config, free_keys: tuple[str, ...] = ()) -> list[str]:
-    """The differences between two configs that may change a run's final metrics."""
-    changes = config_changes(old, new)
-    harmless = changes_under(changes, _INCIDENTAL + free_keys)
-    return [text for text in changes.values() if text not in harmless]
-
-
-def config_changes(old: Config, new: Config) -> dict[str, str]:
-    return dict(differences(old.model_dump(mode="json"), new.model_dump(mode="json")))
-
-
-def changes_under(changes: dict[str, str], keys: tuple[str, ...]) -> list[str]:
-    return [text for key, text in changes.items() if f"{key}.".startswith(tuple(f"{k}." for k in keys))]
+    """The differences that may change a run's final metrics, apart from those at or under `free_keys`."""
+    changes = config_changes(old, new, *set(Change) - {Change.FREE, Change.EXPORT})
+    return [text for key, text in changes.items() if not f"{key}.".startswith(tuple(f"{k}." for k in free_keys))]
 
 
 def differences(old: Any, new: Any, prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -7,9 +7,9 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from framework.config.values import (
+    Change,
     Count,
     Fraction,
-    LegacyAwareSection,
     LocalPath,
     NameOrPath,
     NonNegative,
@@ -58,11 +58,11 @@ class TokenizerConfig(Section):
     """A Jinja chat template to use in place of the tokenizer's own."""
 
 
-class Source(LegacyAwareSection):
+class Source(Section):
     exclusive_keys = ("column", "prompt", "messages")
-    path: Annotated[Url, Field(min_length=1)]
+    path: Annotated[Url, Field(min_length=1), Change.NOTED]
     """A file, folder, glob, fsspec URL or hub dataset, or `stdlib://*.py` for Python's standard library."""
-    name: Annotated[Url, Field(min_length=1)] | None = None
+    name: Annotated[Annotated[Url, Field(min_length=1)] | None, Change.NOTED] = None
     """The source's name in stages, metrics and checkpoints. The default is `source0`, `source1` and so on."""
     weight: NonNegative | None = None
     """The sampling weight, relative to the other sources. Give it to all, or to none to weigh them by size."""
@@ -134,7 +134,7 @@ class Source(LegacyAwareSection):
     @property
     def optional_columns(self) -> list[str]:
         """Columns that are read if a file has them."""
-        return ["tools"] if self.messages and self.messages != "tools" and not self.legacy else []
+        return ["tools"] if self.messages and self.messages != "tools" else []
 
     @field_validator("path")
     @classmethod
@@ -214,21 +214,21 @@ class Infilling(Section):
 
 
 class DataConfig(Section):
-    seq_len: Annotated[Count, Field(le=limits.SEQ_LEN)] = 1024
+    seq_len: Annotated[Count, Field(le=limits.SEQ_LEN), Change.STAGE] = 1024
     """The sequence length: the number of tokens in each row of a batch."""
-    sources: tuple[Source, ...] = ()
+    sources: Annotated[tuple[Source, ...], Change.LOSS] = ()
     """The training data."""
-    stages: Annotated[tuple[Stage, ...], null_is_empty] = ()
+    stages: Annotated[tuple[Stage, ...], null_is_empty, Change.LOSS] = ()
     """Changes to the sources' weights during the run, in order."""
-    validation: Validation | None = Validation(fraction=0.01)
+    validation: Annotated[Validation | None, Change.COMPARED] = Validation(fraction=0.01)
     """The validation data."""
-    packing: bool = True
+    packing: Annotated[bool, Change.WEIGHTS] = True
     """Pack documents into full rows. If false, each row holds one document, padded or truncated."""
-    isolate_documents: Switch = "auto"
+    isolate_documents: Annotated[Switch, Change.LOSS] = "auto"
     """Prevent attention across the documents in a packed row. `auto` does so if the model supports it."""
-    fim: Infilling | None = None
+    fim: Annotated[Infilling | None, Change.BRANCH] = None
     """Train with fill-in-the-middle. `{}` takes the defaults."""
-    cache_dir: LocalPath | None = None
+    cache_dir: Annotated[LocalPath | None, Change.FREE] = None
     """The folder for tokenized data, which all nodes must share. The default is `tokens/` in `$PRETRAIN_CACHE`, or
     else in your user cache folder."""
 

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from framework.config.values import (
     Arguments,
     Beta,
+    Change,
     Count,
     Fraction,
     Glob,
@@ -33,9 +34,9 @@ class ParameterGroup(Section):
 
 
 class OptimizerConfig(Section):
-    name: Literal["adamw", "muon"] = "adamw"
+    name: Annotated[Literal["adamw", "muon"], Change.WEIGHTS] = "adamw"
     """The optimizer. `muon` orthogonalises the updates of the hidden matrices, and uses AdamW for other weights."""
-    implementation: Literal["auto", "torch", "fused_adam", "cpu_adam"] = "auto"
+    implementation: Annotated[Literal["auto", "torch", "fused_adam", "cpu_adam"], Change.FREE] = "auto"
     """The AdamW kernel. `auto` is DeepSpeed's FusedAdam under ZeRO on CUDA, its CPUAdam when offloading from a GPU,
     and torch's fused AdamW otherwise."""
     lr: NonNegative = 3e-4
@@ -54,7 +55,7 @@ class OptimizerConfig(Section):
     """Muon's Nesterov momentum."""
     muon_lr_ratio: Positive = 1.0
     """Muon's learning rate, as a multiple of `lr`. At 1 its updates are about as large as AdamW's."""
-    normuon: bool = False
+    normuon: Annotated[bool, Change.WEIGHTS] = False
     """Divide Muon's update by a running size for each neuron, as NorMuon does."""
     embedding_lr_ratio: Positive = 1.0
     """The learning rate of the embeddings, and of a head that is tied to them, as a multiple of `lr`."""

@@ -1,9 +1,9 @@
 """The config, and those of its sections that have no module of their own."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, PrivateAttr, model_validator
+from pydantic import Field, model_validator
 
 from framework.config.data import DataConfig, TokenizerConfig
 from framework.config.optimizer import OptimizerConfig, ScheduleConfig
@@ -11,13 +11,13 @@ from framework.config.train import Precision, TrainConfig
 from framework.config.values import (
     Arguments,
     Beta,
+    Change,
     Count,
     Duration,
     Fraction,
     FsspecUrl,
     Glob,
     Interval,
-    LegacyAwareSection,
     LocalPath,
     NameOrPath,
     NonNegativeInt,
@@ -38,22 +38,22 @@ Width = Annotated[Count, Field(le=limits.WIDTH)]
 
 
 class RunConfig(Section):
-    dir: LocalPath = Path("runs/default")
+    dir: Annotated[LocalPath, Change.FREE] = Path("runs/default")
     """The folder for everything that the run writes. Starting again with the same folder resumes the run."""
-    seed: NonNegativeInt = 0
+    seed: Annotated[NonNegativeInt, Change.BRANCH] = 0
     """The seed for weight initialization, data order and dropout."""
-    stop_after_step: Count | None = None
+    stop_after_step: Annotated[Count | None, Change.FREE] = None
     """Save after this step and exit with status 0. The learning-rate schedule is not affected."""
-    time_limit: Time | None = None
+    time_limit: Annotated[Time | None, Change.FREE] = None
     """A wall-clock limit, such as `23.5 h`. The run saves and exits early enough to stay within it."""
     init_from: PathOrUrl | None = None
     """A checkpoint or a run to branch from, as a path or a mirror's URL. It is used only until this run has its own
     checkpoint."""
     init_weights_only: bool = False
     """Load only the weights from `init_from`, and start at step 1 with a new optimizer."""
-    step_timeout: Time = Span(10, "min")
+    step_timeout: Annotated[Time, Change.FREE] = Span(10, "min")
     """A step that takes longer than this counts as hung, and ends the job."""
-    io_timeout: Time = Span(2, "h")
+    io_timeout: Annotated[Time, Change.FREE] = Span(2, "h")
     """The timeout for slow phases: building and loading the model, the compiling first step, evaluating and saving."""
 
 
@@ -66,23 +66,13 @@ class Lora(Section):
     """Dropout on the adapters' input."""
     targets: tuple[str, ...] | str = "all-linear"
     """The modules to adapt, as peft's `target_modules`."""
-    merge: bool = False
+    merge: Annotated[bool, Change.EXPORT] = False
     """Export the merged weights to `final/` instead of the adapter."""
 
-    _adapts_experts: bool = PrivateAttr(True)
-
-    @property
-    def adapts_experts(self) -> bool:
-        """It is false for a run whose checkpoints have no adapters on its experts."""
-        return self._adapts_experts
-
-    def without_experts(self) -> Self:
-        section = self.model_copy()
-        section._adapts_experts = False
-        return section
+    adapts_experts: ClassVar[bool] = True
 
 
-class ModelConfig(LegacyAwareSection):
+class ModelConfig(Section):
     exclusive_keys = ("pretrained", "config", "factory")
     pretrained: NameOrPath | None = None
     """A hub id or a folder to load the model and its weights from."""
@@ -96,33 +86,33 @@ class ModelConfig(LegacyAwareSection):
     """Changes to the config that `pretrained` or `config` names, such as `{attention_dropout: 0.1}`."""
     width: Width | None = None
     """Make a fresh model this wide. The heads keep their size, and their number and the MLP's size follow."""
-    base_width: Width | None = None
+    base_width: Annotated[Width | None, Change.WEIGHTS] = None
     """The width at which the learning rate, the weight decay and the initialisation were tuned. They
     [transfer](tuning.md#transfer-across-width) from it to the model's own width."""
-    zero_init: tuple[Glob, ...] = ()
+    zero_init: Annotated[tuple[Glob, ...], Change.WEIGHTS] = ()
     """Globs over the names of the weights that start at zero, such as `*.o_proj.weight` and `*.down_proj.weight`."""
     trust_remote_code: bool = False
     """Allow running the Python code that comes with a model or tokenizer."""
-    attention: str = "auto"
+    attention: Annotated[str, Change.FREE] = "auto"
     """A transformers attention implementation. `auto` is SDPA, and on a GPU keeps packed documents apart with torch's
     variable-length attention."""
-    compile: Switch = "auto"
+    compile: Annotated[Switch, Change.FREE] = "auto"
     """Apply `torch.compile` to each block. `auto` does so if the run is long enough to gain."""
-    cuda_graphs: Switch = "auto"
+    cuda_graphs: Annotated[Switch, Change.FREE] = "auto"
     """Replay each micro-batch's forward and backward pass as a CUDA graph. `auto` does so on a GPU without ZeRO, for
     packed rows and a model that can be recorded."""
-    fp8: bool = False
+    fp8: Annotated[bool, Change.LEARNT] = False
     """Compute the blocks' linear layers in fp8 while training. It needs the `fp8` extra, and is emulated on CPU."""
-    chunked_loss: Switch = "auto"
+    chunked_loss: Annotated[Switch, Change.FREE] = "auto"
     """Compute the loss in chunks, without the full logits in memory. `auto` does so if it matches the model's loss."""
-    gradient_checkpointing: bool | Literal["selective"] = False
+    gradient_checkpointing: Annotated[bool | Literal["selective"], Change.FREE] = False
     """Recompute each block's activations in the backward pass, to save memory. `selective` keeps the results of
     attention and of the narrow matmuls, and recomputes the rest."""
     pad_vocab_to: Annotated[Count, Field(le=limits.VOCABULARY)] = 1
     """Round the number of embedding rows up to a multiple of this."""
     lora: Lora | None = None
     """Train low-rank adapters (LoRA) on a pretrained model. `{}` takes the defaults."""
-    freeze: tuple[Glob, ...] = ()
+    freeze: Annotated[tuple[Glob, ...], Change.WEIGHTS] = ()
     """Globs over the names of the parameters that do not train, such as `model.embed_tokens.*`."""
 
     @model_validator(mode="after")
@@ -189,11 +179,11 @@ class CheckpointConfig(Section):
     """Also save at these steps, and never delete those checkpoints, even under a later config."""
     background: bool = True
     """Write checkpoints while training continues. This needs a copy of the state in host memory."""
-    milestones: Literal["babylm"] | tuple[Duration, ...] | None = None
+    milestones: Annotated[Literal["babylm"] | tuple[Duration, ...] | None, Change.EXPORT] = None
     """When to export a Hugging Face model to `exports/`: a list such as `[1M words, 500]`, or `babylm`."""
-    export_every: Period | None = None
+    export_every: Annotated[Period | None, Change.EXPORT] = None
     """Also export a model at this interval."""
-    export_precision: Precision | None = None
+    export_precision: Annotated[Precision | None, Change.EXPORT] = None
     """The precision of exports. The default is the training precision."""
     mirror: FsspecUrl | None = None
     """An fsspec URL, such as `s3://bucket/run`, to which the run is [copied](mirror.md) in the background. On an empty
@@ -231,15 +221,15 @@ class Generation(Section):
 
 
 class EvalConfig(Section):
-    every: Interval | None = Span(500)
+    every: Annotated[Interval | None, Change.FREE] = Span(500)
     """How often to evaluate. The last step is always evaluated."""
-    at_start: bool = False
+    at_start: Annotated[bool, Change.FREE] = False
     """Also evaluate before the first step, as step 0."""
     max_tokens: Count | None = 10_000_000
     """The maximum number of tokens per evaluation, divided among the validation sources."""
-    prompts: tuple[str, ...] = ()
+    prompts: Annotated[tuple[str, ...], Change.FREE] = ()
     """Prompts to generate from at each evaluation."""
-    generation: Generation = Generation()
+    generation: Annotated[Generation, Change.FREE] = Generation()
     """The generation settings for those prompts."""
     tasks: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     """Tasks of lm-evaluation-harness to score at each evaluation, by name or as YAML files."""
@@ -299,15 +289,15 @@ class Config(Section):
     model: ModelConfig = ModelConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
     data: DataConfig = DataConfig()
-    train: TrainConfig = TrainConfig()
-    parallel: ParallelConfig = ParallelConfig()
-    optimizer: OptimizerConfig = OptimizerConfig()
-    schedule: ScheduleConfig = ScheduleConfig()
-    stability: StabilityConfig = StabilityConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
+    train: Annotated[TrainConfig, Change.LEARNT] = TrainConfig()
+    parallel: Annotated[ParallelConfig, Change.FREE] = ParallelConfig()
+    optimizer: Annotated[OptimizerConfig, Change.LEARNT] = OptimizerConfig()
+    schedule: Annotated[ScheduleConfig, Change.LEARNT] = ScheduleConfig()
+    stability: Annotated[StabilityConfig, Change.NOTED] = StabilityConfig()
+    checkpoint: Annotated[CheckpointConfig, Change.FREE] = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
-    log: LogConfig = LogConfig()
-    callbacks: Annotated[tuple[CallbackConfig, ...], null_is_empty] = ()
+    log: Annotated[LogConfig, Change.FREE] = LogConfig()
+    callbacks: Annotated[tuple[CallbackConfig, ...], null_is_empty, Change.LEARNT] = ()
     """Your own [callbacks](extending.md#callbacks), in the order in which they are called."""
 
     @property

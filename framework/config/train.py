@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from framework.config.values import (
     Arguments,
+    Change,
     Count,
     Duration,
     NameOrPath,
@@ -44,29 +45,29 @@ class TrainStage(Section):
 class TrainConfig(Section):
     duration: Duration = Span(1000)
     """The run's length: steps, or `2.5B tokens`, `100M words` or `10 epochs`, rounded up to a whole step."""
-    global_batch_size: Annotated[Count, Field(le=limits.GLOBAL_BATCH)] = 32
+    global_batch_size: Annotated[Count, Field(le=limits.GLOBAL_BATCH), Change.STAGE] = 32
     """The number of sequences per step, summed over all ranks."""
-    micro_batch_size: Count | Literal["auto"] = "auto"
+    micro_batch_size: Annotated[Count | Literal["auto"], Change.FREE] = "auto"
     """The number of sequences per forward pass on one rank. `auto` follows DeepSpeed's JSON, or else keeps the
     checkpoint's size if that fits, or else is the largest that is estimated to fit."""
     precision: Precision | Literal["auto"] = "auto"
     """The training precision. `auto` follows the launcher if it sets one. Otherwise it is bf16 on GPUs that support
     it, fp16 on other GPUs and fp32 on CPU."""
-    tf32: bool = True
+    tf32: Annotated[bool, Change.FREE] = True
     """Allow TF32 for fp32 matmuls on a GPU."""
-    deterministic: bool = False
+    deterministic: Annotated[bool, Change.FREE] = False
     """Use only deterministic kernels. On CUDA, a resumed run is bit-identical only with this on."""
-    deepspeed: str | None = None
+    deepspeed: Annotated[str | None, Change.FREE] = None
     """A DeepSpeed JSON file, or the name of one in `ds_configs/`. The default is the launcher's, if it has one."""
-    z_loss: NonNegative = 0.0
+    z_loss: Annotated[NonNegative, Change.LOSS] = 0.0
     """The weight of the z-loss (the logits' squared log-sum-exp), which keeps logits small. `train/loss` has it too."""
-    skip_steps: tuple[tuple[Count, Count], ...] = ()
+    skip_steps: Annotated[tuple[tuple[Count, Count], ...], Change.NOTED] = ()
     """Ranges of steps, each as `[first, last]`, whose batches are skipped without training."""
     stages: Annotated[tuple[TrainStage, ...], Field(max_length=limits.STAGES), null_is_empty] = ()
     """Changes to the batch, the context and RoPE during the run, in order."""
-    loss: NameOrPath | None = None
+    loss: Annotated[NameOrPath | None, Change.LOSS] = None
     """Your own [loss](extending.md#your-own-loss), as `file.py:name` or `package.module:name`."""
-    loss_args: Arguments = Field(default={})
+    loss_args: Annotated[Arguments, Change.LOSS] = Field(default={})
     """Keyword arguments for that function."""
 
     @model_validator(mode="after")

@@ -5,6 +5,7 @@ import os
 import re
 from dataclasses import dataclass
 from decimal import Decimal
+from enum import Enum, auto
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
@@ -17,7 +18,6 @@ from pydantic import (
     Field,
     PlainSerializer,
     PlainValidator,
-    PrivateAttr,
     model_validator,
 )
 
@@ -167,6 +167,29 @@ Arguments = Annotated[
 """A mapping for the user's own code. Secrets are stored as a placeholder: a dropped key would silently default."""
 
 
+class Change(Enum):
+    """What it means for a run if a key changes at a resume. A field is annotated with one, or takes its section's."""
+
+    FREE = auto()
+    """The result stays the same, but for rounding."""
+    EXPORT = auto()
+    """Only the exports change."""
+    COMPARED = auto()
+    """The key is free as long as the model, the tokenizer and the tokens stay the same."""
+    NOTED = auto()
+    """The change is logged. A rollback may take the steps before it again."""
+    LEARNT = auto()
+    """The change is logged, and no rollback goes back past it."""
+    LOSS = auto()
+    """As `LEARNT`, and the loss has a new level, which is no spike."""
+    STAGE = auto()
+    """The key is fixed, but a stage can change it."""
+    BRANCH = auto()
+    """The key is fixed, but a branch can change it."""
+    WEIGHTS = auto()
+    """The key is fixed. Another run can take only the weights."""
+
+
 class UnknownKeyError(ValueError):
     """Its arguments are the unknown key and the keys that the section has."""
 
@@ -195,19 +218,3 @@ class Section(BaseModel):
         if len(given) > 1:
             raise ValueError(f"{' and '.join(given)} exclude each other: keep one")
         return self
-
-
-class LegacyAwareSection(Section):
-    """A section that release 1 misinterpreted in some cases, which run/legacy.py lists."""
-
-    _legacy: bool = PrivateAttr(False)
-
-    @property
-    def legacy(self) -> bool:
-        """Whether the section belongs to a run that release 1 began, and so keeps release 1's behaviour."""
-        return self._legacy
-
-    def as_legacy(self) -> Self:
-        section = self.model_copy()
-        section._legacy = True
-        return section

@@ -1,7 +1,6 @@
 """Deciding whether packed documents are isolated, that is, kept from attending to each other."""
 
 import logging
-from collections.abc import Callable
 
 from framework.config.data import DataConfig
 from framework.system.errors import UserError
@@ -9,24 +8,21 @@ from framework.system.errors import UserError
 log = logging.getLogger(__name__)
 
 
-def choose_isolation(
-    data: DataConfig, saved: bool | None = None, probe: Callable[[], str | None] | None = None
-) -> bool:
-    """`saved` is the checkpoint's choice, which `auto` keeps.
+def choose_isolation(data: DataConfig, saved: bool | None = None, leak: str | None = None) -> bool:
+    """`saved` is the checkpoint's choice, which `auto` keeps, and `leak` is why the model cannot isolate documents.
 
-    `probe` returns why the model cannot have isolation. A caller without a model gives none, and gets the answer for a
-    model that can.
+    Speed is no reason, since what a run learns must not depend on its GPU.
     """
     wanted = data.isolate_documents
     if wanted is False or not data.packing:
         return False
     if saved is not None and wanted in ("auto", saved):
         return saved
-    if not (obstacle := probe and probe()):
+    if not leak:
         return True
     if wanted is True:
-        raise UserError(f"data.isolate_documents is true, but {obstacle}. Set it to auto.")
-    log.info("Documents are not isolated, because %s", obstacle)
+        raise UserError(f"data.isolate_documents is true, but {leak}. Set it to auto.")
+    log.info("Documents are not isolated, because %s", leak)
     return False
 
 

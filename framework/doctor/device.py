@@ -24,7 +24,7 @@ from framework.model.miniature import VOCABULARY, miniature
 from framework.model.structure import context_of
 from framework.system.errors import first_line
 from framework.system.seeds import seed_everything
-from framework.training.spec import RunSpec
+from framework.training.planner import Planner
 
 log = logging.getLogger(__name__)
 
@@ -58,10 +58,10 @@ class Matmul:
 class SmallStep:
     """A forward and a backward pass in fp32, of a small model of the run's family or of a user's small module."""
 
-    def __init__(self, spec: RunSpec | None, device: torch.device) -> None:
-        if spec:
+    def __init__(self, planner: Planner | None, device: torch.device) -> None:
+        if planner:
             try:
-                self._set_up(*_small_model(spec), spec.config.data.seq_len, device)
+                self._set_up(*_small_model(planner), planner.config.data.seq_len, device)
                 return
             except Exception as error:  # noqa: BLE001 - A family's sizes may depend on each other in any way.
                 log.info("The small step is that of a Llama, since the run's model has none (%s)", first_line(error))
@@ -92,13 +92,13 @@ class SmallStep:
         return [self._loss.log().item(), gradient.norm().log().item(), *directions.tolist()]
 
 
-def _small_model(spec: RunSpec) -> tuple[nn.Module, int]:
+def _small_model(planner: Planner) -> tuple[nn.Module, int]:
     """A small model of the run's kind, and the size of its vocabulary."""
-    if spec.config.model.factory and spec.cost.parameters <= _SMALL_PARAMETERS:
-        return ModelBuilder(spec.config, spec.tokenizer).build(Placement()), spec.builder.tokens
-    if not isinstance(spec.builder.meta_model, PreTrainedModel):
+    if planner.config.model.factory and planner.cost.parameters <= _SMALL_PARAMETERS:
+        return ModelBuilder(planner.config, planner.tokenizer).build(Placement()), planner.builder.tokens
+    if not isinstance(planner.builder.meta_model, PreTrainedModel):
         raise ValueError("it is a large module of your own")
-    return _miniature(spec.builder.meta_model), VOCABULARY
+    return _miniature(planner.builder.meta_model), VOCABULARY
 
 
 def _miniature(meta_model: Any) -> nn.Module:

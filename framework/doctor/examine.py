@@ -20,16 +20,14 @@ from framework.doctor.findings import Finding, odd_ones_out, reported, slow_rank
 from framework.doctor.machine import check_run_folder, check_tokens
 from framework.engine.hardware import Hardware, compute_settings
 from framework.engine.split_check import check_split
-from framework.model.structure import without_weights
-from framework.model.tokenizer import build_tokenizer, stand_in_tokenizer
+from framework.model.tokenizer import build_tokenizer
 from framework.planning.host_memory import checkpoint_bytes, node_bytes
-from framework.planning.plan import foresee
+from framework.planning.plan import plan_without_tokens
 from framework.run.compatibility import check_config
 from framework.run.resume_point import ResumePoint, find_and_pin
-from framework.system import hub
 from framework.system.errors import Failure, UserError, first_line
 from framework.system.logs import log_to_console
-from framework.training.spec import RunSpec
+from framework.training.planner import Planner
 from framework.training.start_checks import check_settings
 
 _SLOW = {"matmul": {"cuda": 1.15, "cpu": 1.6}, "small step": {"cuda": 1.6, "cpu": 1.6}}
@@ -66,12 +64,11 @@ def examine(config: Config) -> Diagnosis:
             diagnosis.bandwidth, wrong = try_collectives(world)
             found += reported("collectives", world.all_gather(wrong))
         with timing("Reading the config, the tokenizer and the tokens"):
-            spec = _check_inputs(config, world, found)
+            planner = _check_inputs(config, world, diagnosis)
         with timing("Taking the small step"):
-            found += _check_devices(spec, world, diagnosis.ranks)
+            found += _check_devices(planner, world, diagnosis.ranks)
         with timing("Checking the layout"):
-            found += _check_layout(spec, world) if spec else []
-        diagnosis.layout = str(spec.engine) if spec else None
+            found += _check_layout(planner, world) if planner else []
     return diagnosis
 
 
@@ -81,12 +78,11 @@ def _facts(world: World) -> dict[str, Any]:
     return facts | machine.limits() | {"versions": machine.versions(world.device)}
 
 
-def _check_inputs(config: Config, world: World, found: list[Finding]) -> RunSpec | None:
-    """It returns the run's spec, if every rank has the same one."""
-    point, commits = world.run_on_rank0(lambda: (find_and_pin(config), hub.pins()))
-    hub.pin(commits)
+def _check_inputs(config: Config, world: World, diagnosis: Diagnosis) -> Planner | None:
+    """Add what is wrong to the diagnosis, and return the run's planner if every rank has the same one."""
+    point, found = find_and_pin(config, world), diagnosis.findings
     hardware = Hardware.of_job(world)
-    spec, tokenizer, failure = load_in_turns(world, lambda: _read(config, point, hardware, world.rank))
+    planner, tokenizer, failure = load_in_turns(world, lambda: _read(config, point, hardware, world.rank))
     failures = world.all_gather(failure)
     if failure and len(set(map(str, failures))) == 1:
         raise failure
@@ -94,42 +90,45 @@ def _check_inputs(config: Config, world: World, found: list[Finding]) -> RunSpec
     differences += odd_ones_out("config", "The config's digest", world.all_gather(digest(dump_config(config))[:12]))
     fingerprints = world.all_gather(tokenizer and tokenizer_fingerprint(tokenizer)[:12])
     differences += odd_ones_out("tokenizer", "The tokenizer's fingerprint", fingerprints)
-    models = world.all_gather(spec and digest(spec.builder.identity())[:12])
+    models = world.all_gather(planner and digest(planner.builder.identity())[:12])
     differences += [] if differences else odd_ones_out("config", "The model's digest", models)
-    spec = None if differences else spec
+    planner = None if differences else planner
     found += differences
-    found += check_run_folder(config, world, spec and checkpoint_bytes(config, spec.cost, spec.engine))
-    found += check_tokens(point.as_begun(config), tokenizer, world)
-    if spec and not any(finding.is_problem for finding in found):
-        spec = spec.as_it_runs(**world.run_on_rank0(lambda: foresee(spec, tokenizer, [])[1]))
-    found += machine.check_limits(world, spec and node_bytes(spec, world.local_size, world.device.type))
-    return spec
+    found += check_run_folder(config, world, planner and checkpoint_bytes(config, planner.cost, planner.engine))
+    found += check_tokens(config, tokenizer, world)
+    diagnosis.layout = str(planner.engine) if planner else None
+    if planner and not any(finding.is_problem for finding in found):
+        plan = world.run_on_rank0(lambda: plan_without_tokens(planner, tokenizer, [])[1])
+        if not all(stage.fits for stage in plan.stages[planner.first_stage :]):
+            advice = "By the estimate, a micro-batch does not fit. `pretrain plan` shows what would."
+            found.append(Finding("memory", tuple(range(world.size)), advice))
+        diagnosis.layout = str(planner.engine_at(planner.first_stage, plan.stages[planner.first_stage].micro_batch))
+    found += machine.check_limits(world, planner and node_bytes(planner, world.local_size, world.device.type))
+    return planner
 
 
 def _read(config: Config, point: ResumePoint, hardware: Hardware, rank: int) -> tuple[Any, Any, Failure | None]:
-    """The spec and the tokenizer, or why this rank has none. A tokenizer that is yet to be trained is None."""
+    """The planner and the tokenizer, or why this rank has none. A tokenizer that is yet to be trained is None."""
     try:
         check_config(point, config)
         try:
-            tokenizer = build_tokenizer(point.as_begun(config), point.model_folder, may_train=False)
+            tokenizer = build_tokenizer(config, point.model_folder, may_train=False)
         except UserError:
             if not config.tokenizer.train:
                 raise
             tokenizer = None
-        sized = stand_in_tokenizer(config) if tokenizer is None else tokenizer
-        with without_weights():
-            spec = RunSpec.of(config, point, hardware, lambda _: sized, rank=rank)
-        check_settings(spec.config, point, spec.builder)
-        return spec, tokenizer, None
+        planner = Planner.ahead_of_job(config, tokenizer, hardware, point, rank)
+        check_settings(config, point, planner.builder, planner.tokenizer)
+        return planner, tokenizer, None
     except Failure as failure:
         return None, None, failure
 
 
-def _check_devices(spec: RunSpec | None, world: World, ranks: list[dict[str, Any]]) -> Iterator[Finding]:
+def _check_devices(planner: Planner | None, world: World, ranks: list[dict[str, Any]]) -> Iterator[Finding]:
     """It adds the measurements to `ranks`."""
     device, works, result, failure = world.device, dict[str, Any](), None, None
     try:
-        matmul, step = Matmul(device, spec.engine.dtype if spec else torch.float32), SmallStep(spec, device)
+        matmul, step = Matmul(device, planner.engine.dtype if planner else torch.float32), SmallStep(planner, device)
         matmul()
         matmul.check()
         works, result = {"matmul": matmul, "small step": step}, step.result()
@@ -162,15 +161,10 @@ def _timed(work: Any, world: World, limit: float) -> list[float | None]:
     return best
 
 
-def _check_layout(spec: RunSpec, world: World) -> Iterator[Finding]:
-    everyone = tuple(range(world.size))
-    if not all(stage.engine.fits for stage in spec.stages_to_come):
-        yield Finding(
-            "memory", everyone, "By the estimate, a micro-batch does not fit. `pretrain plan` shows what would."
-        )
-    if spec.engine.dims.fsdp:
+def _check_layout(planner: Planner, world: World) -> Iterator[Finding]:
+    if planner.engine.dims.fsdp:
         world.connect()
     try:
-        check_split(spec.builder.meta_model, spec.config.model.lora, spec.engine.dims, world)
+        check_split(planner.builder.meta_model, planner.config.model.lora, planner.engine.dims, world)
     except UserError as error:
-        yield Finding("layout", everyone, str(error))
+        yield Finding("layout", tuple(range(world.size)), str(error))

@@ -1,7 +1,7 @@
-"""Choosing how a run computes on its hardware: the engine, the precision and the micro-batch."""
+"""Choosing a run's engine and precision, from its config, its launcher and its hardware."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -13,7 +13,6 @@ from framework.engine.fsdp_options import fsdp_notes
 from framework.engine.hardware import DTYPES, Hardware
 from framework.engine.zero_config import ZeroConfig
 from framework.model.cost import Cost
-from framework.model.memory import Memory, MemoryModel
 from framework.optim.loss_scale import LossScale
 from framework.system.errors import UserError
 
@@ -26,9 +25,6 @@ class EngineConfig:
     accumulation: int
     is_stated: bool
     """Whether the config or DeepSpeed's JSON gives the micro-batch."""
-    memory: Memory
-    """The estimate for one rank."""
-    fits: bool
     max_grad_norm: float | None
     loss_scale: LossScale | None
     zero: ZeroConfig | None
@@ -45,11 +41,11 @@ class EngineConfig:
         hardware: Hardware,
         dims: ParallelDims,
         cost: Cost,
-        saved: int | None,
         accelerator: Any = None,
-        had: str | None = None,
+        saved_precision: str | None = None,
+        micro_batch: int = 1,
     ) -> Self:
-        """`saved` is the checkpoint's micro-batch, and `had` its precision. `accelerator` is a user's own."""
+        """`accelerator` is a user's own. `micro_batch` is the plan's, and counts only if none is stated."""
         rows = rows_per_rank(config, dims)
         zero = ZeroConfig.find(config.train, getattr(accelerator, "deepspeed_plugin", None))
         if zero and dims.fsdp:
@@ -59,27 +55,25 @@ class EngineConfig:
             raise UserError(
                 "train.deepspeed is set, but your Accelerator has no DeepSpeed plugin. Pass no Accelerator."
             )
-        precision = choose_precision(config.train.precision, hardware, zero, accelerator, had)
-        stated, memory = _stated_micro_batch(config, zero, rows), _memory_model(config, cost, sharding, precision)
-        fit = _fit(memory, rows, hardware.capacity, stated, saved)
-        filled = zero.filled(config, precision, fit["micro_batch"], sharding, cost) if zero else None
+        precision = choose_precision(config.train.precision, hardware, zero, accelerator, saved_precision)
+        stated = _stated_micro_batch(config, zero, rows)
+        micro_batch = stated or micro_batch
+        filled = zero.filled(config, precision, micro_batch, sharding, cost) if zero else None
+        # Without partitioning, fp16 is left to autocast, which knows what overflows in it.
+        autocasts = precision == "fp16" and not sharding.is_partitioned
         return cls(
             sharding,
             precision,
-            **fit,
+            micro_batch,
+            accumulation=rows // micro_batch,
             is_stated=bool(stated),
             max_grad_norm=config.optimizer.max_grad_norm,
             loss_scale=(zero.loss_scale if zero else LossScale()) if precision == "fp16" else None,
             # DeepSpeed's stage 0 has no fp32 master weights in bf16, so Accelerate does that work alone.
             zero=filled if sharding.stage else None,
-            working_dtype=torch.float32 if memory.autocast else DTYPES[precision],
+            working_dtype=torch.float32 if autocasts else DTYPES[precision],
             notes=filled.notes if filled else fsdp_notes(),
         )
-
-    def fitted(self, config: Config, cost: Cost, capacity: float, saved: int | None) -> Self:
-        """With the micro-batch that suits another `cost`. `zero` stays, since the engines count micro-batches."""
-        memory, stated = _memory_model(config, cost, self.sharding, self.precision), self.is_stated * self.micro_batch
-        return replace(self, **_fit(memory, self.micro_batch * self.accumulation, capacity, stated, saved))
 
     @property
     def dims(self) -> ParallelDims:
@@ -100,9 +94,9 @@ class EngineConfig:
 
 
 def choose_precision(
-    wanted: str, hardware: Hardware, zero: ZeroConfig | None = None, accelerator: Any = None, had: str | None = None
+    wanted: str, hardware: Hardware, zero: ZeroConfig | None = None, accelerator: Any = None, saved: str | None = None
 ) -> str:
-    """What `train.precision` states, or else what the run `had`. For a new one, the launcher or the GPU decides."""
+    """The stated precision, or else the `saved` one of the steps so far, or else the launcher's or the GPU's best."""
     launchers = accelerator.mixed_precision if accelerator else os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     if launchers not in ("no", "bf16", "fp16"):
         raise UserError(f"Accelerate's mixed_precision is {launchers}, but only bf16 and fp16 are supported")
@@ -112,26 +106,12 @@ def choose_precision(
         return wanted
     chosen = (zero and zero.precision) or (launchers != "no" and launchers)
     best = "fp32" if hardware.device != "cuda" else "bf16" if hardware.bf16 else "fp16"
-    if had and ((chosen and chosen != had) or (had, best) == ("bf16", "fp16")):
-        obstacle = f"the launcher or DeepSpeed's file asks for {chosen}" if chosen else f"the {hardware.name} has none"
+    if saved and ((chosen and chosen != saved) or (saved, best) == ("bf16", "fp16")):
+        reason = f"the launcher or DeepSpeed's file asks for {chosen}" if chosen else f"the {hardware.name} has none"
         raise UserError(
-            f"The run trains in {had}, but {obstacle}. To change the run, set train.precision={chosen or best}."
+            f"The run trains in {saved}, but {reason}. To change the run, set train.precision={chosen or best}."
         )
-    return str(had or chosen or best)
-
-
-def _memory_model(config: Config, cost: Cost, sharding: Sharding, precision: str) -> MemoryModel:
-    half = precision != "fp32"
-    # Under DDP, fp16 is left to autocast, which knows what overflows in it. So was bf16 in release 1.
-    autocast = half and not sharding.is_partitioned and (precision == "fp16" or config.model.legacy)
-    return MemoryModel(cost, sharding, half, config.model.gradient_checkpointing, autocast)
-
-
-def _fit(memory: MemoryModel, rows: int, capacity: float, stated: int | None, saved: int | None) -> dict[str, Any]:
-    """The fields that follow from the micro-batch: the stated one, or else the saved one or the largest that fits."""
-    fitting = memory.micro_batches(rows, capacity)
-    size = stated or (saved if saved in fitting else max(fitting, default=1))
-    return {"micro_batch": size, "accumulation": rows // size, "memory": memory.of_step(size), "fits": size in fitting}
+    return str(saved or chosen or best)
 
 
 def _stated_micro_batch(config: Config, zero: ZeroConfig | None, rows: int) -> int | None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from framework.checkpoint.manifest import MANIFEST, Manifest, checkpoints_in, name_of
-from framework.checkpoint.state import BEHAVIOUR_VERSION, State
+from framework.checkpoint.state import State
 from framework.config import Config, dump_config
 from framework.config.loading import parse_config
 from framework.data.schedule import BatchSchedule
@@ -24,19 +24,21 @@ from framework.importing.conversion import tensors_for, write_checkpoint
 from framework.importing.foreign import ForeignCheckpoint
 from framework.importing.torch_files import OPTIMIZER_FILES, open_torch_checkpoint
 from framework.importing.zero_files import open_zero_checkpoint, zero_folder
+from framework.model.building.builder import ModelBuilder
+from framework.model.probes import probe_miniature
 from framework.model.structure import without_weights
 from framework.optim.lr_schedule import LRSchedule
+from framework.plan import Plan
 from framework.progress import StepRates
-from framework.run.resume_point import ResumePoint, record_hub_commits
+from framework.run.resume_point import ResumePoint, find_and_pin, record_hub_commits
 from framework.system.errors import UserError
 from framework.system.files import entries, exists, remove, temp_path, write_text
 from framework.system.run_folder import RunFolder, read_optional_json
-from framework.training.data_plan import DataPlan, isolates
-from framework.training.header import manifest_header
-from framework.training.inputs import UserInputs
+from framework.training.data import RunData, identity_of
+from framework.training.extensions import UserInputs
 from framework.training.job import Job, open_job
-from framework.training.preparation import agree_on_resume_point
-from framework.training.spec import RunSpec
+from framework.training.planner import Planner
+from framework.training.saver import manifest_of
 
 log = logging.getLogger(__name__)
 
@@ -52,9 +54,9 @@ def import_checkpoint(folder: Path, config: Config) -> Path:
     _check_config(config)
     source = _find_files(folder)
     with open_job(config, None) as job:
-        spec = _spec_of(job)
-        check_tokenizer(folder, spec)
-        model = spec.builder.meta_model
+        planner = _planner_of(job)
+        check_tokenizer(folder, planner)
+        model = planner.builder.meta_model
         foreign = (
             open_zero_checkpoint(source) if source.is_dir() else open_torch_checkpoint(source, model, config.model)
         )
@@ -62,11 +64,11 @@ def import_checkpoint(folder: Path, config: Config) -> Path:
         tensors = tensors_for(model, foreign)
         job.begin()
         log.info(f"Importing step {foreign.step:,} from {folder} ({foreign.kind})")
-        header = _header(job, spec, foreign, folder)
+        header = _header(job, planner, foreign, folder)
         path = job.folder.checkpoints / name_of(foreign.step)
         write_checkpoint(draft := temp_path(path), tensors, header)  # Until this has worked, an earlier import stays.
-        job.folder.update_status(total_steps=header.state.total_steps)
-        describe_model(job.folder.model, model, spec.tokenizer)
+        job.folder.update_status(total_steps=header.plan.total_steps)
+        describe_model(job.folder.model, model, planner.tokenizer)
         record_hub_commits(job.folder)
         write_text(job.folder.config, dump_config(config))
         publish_checkpoint(draft, path)
@@ -127,12 +129,12 @@ def _with_trainers_state(foreign: ForeignCheckpoint, folder: Path) -> ForeignChe
     return replace(foreign, kind=f"the Trainer, on {foreign.kind}", step=state["global_step"], settings=settings)
 
 
-def _spec_of(job: Job) -> RunSpec:
+def _planner_of(job: Job) -> Planner:
     """The layout is left out, since a checkpoint does not depend on it, and this one process could not take it."""
     config, world = job.config, job.world
     if world.size > 1:
         raise UserError(f"{world.launch.launcher} started this on several ranks. Start it once.")
-    point = agree_on_resume_point(config, world)
+    point = find_and_pin(config, world)
     if exists(job.folder.final) or (point.checkpoint and not point.checkpoint.is_imported):
         raise UserError(f"run.dir: {job.folder.path} has trained already, and is left as it is. Choose another folder.")
     if point.is_mirrored:
@@ -145,27 +147,30 @@ def _spec_of(job: Job) -> RunSpec:
     fitted = config.model_copy(update={"parallel": fitted.parallel, "train": fitted.train})
     tokenizer = UserInputs(train_data=None if config.data.sources else []).get_tokenizer(config, None)
     with without_weights():
-        return RunSpec.of(fitted, ResumePoint(), Hardware.of_job(world), lambda _: tokenizer)
+        builder = ModelBuilder(fitted, tokenizer)
+    facts = probe_miniature(builder.meta_model, fitted)
+    return Planner(fitted, tokenizer, builder, facts, Hardware.of_job(world), ResumePoint())
 
 
-def _header(job: Job, spec: RunSpec, foreign: ForeignCheckpoint, folder: Path) -> Manifest:
+def _header(job: Job, planner: Planner, foreign: ForeignCheckpoint, folder: Path) -> Manifest:
     """The manifest that the run would have written at that step. It logs how the config differs from the old run."""
-    config, step = spec.config, foreign.step
+    config, step = planner.config, foreign.step
+    identity, mixtures = identity_of(config, planner.tokenizer, planner.builder), None
     if config.data.sources:
-        data = DataPlan.prepare(spec, job.world, isolates(spec))
-        schedule, identity, mixtures = data.schedule, data.identity(), data.loader.state()
+        data = RunData.open(planner, job.world)
+        schedule, identity, mixtures = data.schedule, data.add_to(identity), data.loader.state()
     else:  # The user passes a dataset in Python.
         schedule = BatchSchedule.of(config, lambda rows, seq_len, _: StepRates(rows * seq_len, None, None))
-        identity, mixtures = {"corpus": {}, "token_files": {}}, None
     if step > (total := schedule.total_steps):
         raise UserError(f"The checkpoint is of step {step:,}, but train.duration ends at step {total:,}. Lengthen it.")
     lr = LRSchedule.of(config.schedule, config.optimizer.lr, schedule.timeline, total, (0, 0.0))
-    differences = [*model_differences(folder, spec), *optimizer_differences(foreign, spec, total)]
-    accept(job.config, [*differences, *rate_differences(foreign, spec, lr(step), lr(min(step + 1, total)))])
+    differences = [*model_differences(folder, planner), *optimizer_differences(foreign, planner, total)]
+    accept(job.config, [*differences, *rate_differences(foreign, planner, lr(step), lr(min(step + 1, total)))])
     shape = f"{schedule.at(step).train.global_batch_size:,} sequences of {schedule.at(step).data.seq_len:,} tokens"
     known = "context" if "train.global_batch_size" in foreign.settings else "global batch or the context"
     log.info(f"The checkpoint does not record the {known}. Check that a step had {shape}, or else import it again.")
-    state = State(schedule.timeline.planned(step), lr(step), foreign.updates, data=mixtures, rules=BEHAVIOUR_VERSION)
-    state = replace(state, total_steps=total, stage_starts=schedule.starts)
-    header = manifest_header(spec, schedule, spec.identity() | identity, state)
+    state = State(schedule.timeline.planned(step), lr(step), foreign.updates, data=mixtures)
+    # What `auto` chooses is left to the first job.
+    plan = Plan(precision=planner.engine.precision, total_steps=total, starts=schedule.starts)
+    header = manifest_of(planner, plan, schedule, identity, state)
     return replace(header, config=job.config.model_dump(mode="json"), imported=True)

@@ -18,7 +18,7 @@ from framework.model.tokenizer import open_tokenizer
 from framework.system.errors import UserError, first_line
 from framework.system.files import exists
 from framework.system.logs import counted
-from framework.training.spec import RunSpec
+from framework.training.planner import Planner
 
 log = logging.getLogger(__name__)
 
@@ -54,16 +54,16 @@ def _is_stated(config: Config, key: str) -> bool:
     return any(stated_value(config.model, each) is not None for each in (ROPE_KEYS if name in ROPE_KEYS else [name]))
 
 
-def check_tokenizer(folder: Path, spec: RunSpec) -> None:
-    if spec.tokenizer is None or not has_tokenizer(folder):
-        if spec.config.tokenizer.train and not spec.config.tokenizer.replace:
+def check_tokenizer(folder: Path, planner: Planner) -> None:
+    if planner.tokenizer is None or not has_tokenizer(folder):
+        if planner.config.tokenizer.train and not planner.config.tokenizer.replace:
             raise UserError(
                 "tokenizer.train makes new ids. Name the checkpoint's own tokenizer in tokenizer.pretrained."
             )
         return
     theirs, ours = (
-        open_tokenizer(str(folder), "CHECKPOINT_DIR", spec.config.model.trust_remote_code).get_vocab(),
-        spec.tokenizer.get_vocab(),
+        open_tokenizer(str(folder), "CHECKPOINT_DIR", planner.config.model.trust_remote_code).get_vocab(),
+        planner.tokenizer.get_vocab(),
     )
     if changed := sum(ours.get(token) != id for token, id in theirs.items()):
         raise UserError(
@@ -72,13 +72,13 @@ def check_tokenizer(folder: Path, spec: RunSpec) -> None:
         )
 
 
-def model_differences(folder: Path, spec: RunSpec) -> Iterator[Difference]:
+def model_differences(folder: Path, planner: Planner) -> Iterator[Difference]:
     """Settings such as RoPE's change what the weights compute, and no shape shows that."""
-    model = spec.builder.meta_model
+    model = planner.builder.meta_model
     if not (isinstance(model, PreTrainedModel) and exists(folder / "config.json")):
         return
     try:
-        theirs = AutoConfig.from_pretrained(folder, trust_remote_code=spec.config.model.trust_remote_code).to_dict()
+        theirs = AutoConfig.from_pretrained(folder, trust_remote_code=planner.config.model.trust_remote_code).to_dict()
     except (OSError, ValueError) as error:
         log.warning("%s is not compared with the config's model: %s", folder / "config.json", first_line(error))
         return
@@ -89,13 +89,15 @@ def model_differences(folder: Path, spec: RunSpec) -> Iterator[Difference]:
         stated = (
             alias
             for alias, own in model.config.attribute_map.items()
-            if own == name and stated_value(spec.config.model, alias)
+            if own == name and stated_value(planner.config.model, alias)
         )
         yield Difference(f"the model's {text}", (f"model.overrides.{next(stated, name)}",))
 
 
-def optimizer_differences(foreign: ForeignCheckpoint, spec: RunSpec, total_steps: int | None) -> Iterator[Difference]:
-    config = spec.config
+def optimizer_differences(
+    foreign: ForeignCheckpoint, planner: Planner, total_steps: int | None
+) -> Iterator[Difference]:
+    config = planner.config
     ours: dict[str, Any] = {
         "optimizer.betas": list(config.optimizer.betas),
         "optimizer.eps": config.optimizer.eps,
@@ -112,16 +114,16 @@ def optimizer_differences(foreign: ForeignCheckpoint, spec: RunSpec, total_steps
         if ours[key] not in (was, None)
     )
     decay = ("optimizer.weight_decay",)
-    for (was, now), names in _pairs(foreign, spec, "weight_decay", "weight_decay").items():
+    for (was, now), names in _pairs(foreign, planner, "weight_decay", "weight_decay").items():
         if not math.isclose(was, now):
             yield Difference(f"the weight decay of {_some(names)} was {was:g}, and is {now:g}", decay)
     if any(group.get("weight_decay") and group.get("decoupled_weight_decay") is False for _, group in foreign.groups):
         yield Difference("the weight decay was added to the gradient, as in Adam, and is decoupled, as in AdamW", decay)
 
 
-def rate_differences(foreign: ForeignCheckpoint, spec: RunSpec, before: float, lr: float) -> Iterator[Difference]:
+def rate_differences(foreign: ForeignCheckpoint, planner: Planner, before: float, lr: float) -> Iterator[Difference]:
     """Ours are `before` at the saved step and `lr` at the next, for which their scheduler has set theirs already."""
-    pairs = _pairs(foreign, spec, "lr", "lr_ratio")
+    pairs = _pairs(foreign, planner, "lr", "lr_ratio")
     for (was, ratio), names in pairs.items():
         whose = f" of {_some(names)}" if len(pairs) > 1 else ""
         rates = (
@@ -136,10 +138,12 @@ def rate_differences(foreign: ForeignCheckpoint, spec: RunSpec, before: float, l
             yield Difference(f"{rates}. {advice}", ("optimizer.lr", "schedule.name"))
 
 
-def _pairs(foreign: ForeignCheckpoint, spec: RunSpec, theirs: str, ours: str) -> dict[tuple[float, float], list[str]]:
+def _pairs(
+    foreign: ForeignCheckpoint, planner: Planner, theirs: str, ours: str
+) -> dict[tuple[float, float], list[str]]:
     """The parameters that have each pair of values, one in their group and one in ours."""
-    model = spec.builder.meta_model
-    own = {parameter: group[ours] for group in spec.builder.parameter_groups(model) for parameter in group["params"]}
+    model = planner.builder.meta_model
+    own = {parameter: group[ours] for group in planner.builder.parameter_groups(model) for parameter in group["params"]}
     parameters, pairs = dict(model.named_parameters(remove_duplicate=False)), dict[tuple[float, float], list[str]]()
     for names, group in foreign.groups:
         for name in names:

@@ -18,7 +18,6 @@ from framework.inference.load import LoadedModel, builder_of, load, tokenizer_of
 from framework.inference.model_source import RUNNING_KEYS, ModelSource
 from framework.model.building.builder import ModelBuilder
 from framework.model.harness import Harness, scorer_of
-from framework.model.probes.isolation import obstacle_to_isolation
 from framework.system.errors import UserError
 from framework.system.logs import console
 
@@ -99,7 +98,7 @@ def _why_not_held_out(trained: DataConfig, saved: dict[str, Any], data: DataConf
 def _score_text(loaded: LoadedModel, source: ModelSource, data: DataConfig) -> dict[str, float]:
     """The figures under the names that `metrics.jsonl` has, and `eval/tokens` for the number of targets."""
     config = source.config
-    isolated = choose_isolation(data, probe=partial(obstacle_to_isolation, loaded.call, loaded.trial))
+    isolated = choose_isolation(data, leak=loaded.facts.leak)
     sets = open_corpus(data, loaded.tokenizer, seed=config.run.seed, isolated=isolated).validation
     micro_batch = config.train.micro_batch_size
     if micro_batch == "auto":

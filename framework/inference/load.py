@@ -22,12 +22,13 @@ from framework.model.building.architecture import has_tokenizer
 from framework.model.building.builder import ModelBuilder
 from framework.model.building.lora import adapter_key
 from framework.model.building.placement import Placement
+from framework.model.facts import ModelFacts, ProbeInputs
 from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import ModelWithLoss
-from framework.model.probes.inputs import ProbeInputs
-from framework.model.probes.loss import find_cross_entropy
+from framework.model.probes import find_cross_entropy, install_kernels, probe
 from framework.model.structure import context_of
 from framework.model.tokenizer import build_tokenizer
+from framework.plan import Plan
 from framework.system.errors import UserError
 from framework.system.run_folder import read_optional_json
 
@@ -36,7 +37,7 @@ from framework.system.run_folder import read_optional_json
 class LoadedModel:
     module: ModelWithLoss
     tokenizer: Any
-    trial: ProbeInputs
+    facts: ModelFacts
     world: World
     window: int
     """The length of the rows that it is given."""
@@ -100,7 +101,7 @@ def load(source: ModelSource, tokenizer: Any, builder: ModelBuilder) -> Iterator
     """Within this, the model runs without gradients. Its precision is chosen anew, and is not that of its run."""
     _refuse_another_class(source, builder)
     config, world = source.config, World.join(Launch())
-    dtype = DTYPES[choose_precision(config.train.precision, Hardware.of_job(world))]
+    dtype = DTYPES[precision := choose_precision(config.train.precision, Hardware.of_job(world))]
     attention = builder.choose_attention(world.device.type, dtype)
     model = builder.build(Placement(dtype), attention, will_be_overwritten=source.checkpoint is not None)
     autocast = torch.autocast(world.device.type, dtype, enabled=dtype != torch.float32)
@@ -111,10 +112,12 @@ def load(source: ModelSource, tokenizer: Any, builder: ModelBuilder) -> Iterator
             model = _adapted(model, Path(source.files))
         builder.stages.apply(model.to(world.device).eval(), -1)
         window = window_of(source, model)
-        trial = ProbeInputs(builder.tokens, window, world.device, dtype)
+        inputs = ProbeInputs(builder.tokens, window, world.device, dtype)
         with closing(ModelWithLoss(model)) as module:
-            module.configure(find_cross_entropy(module, trial, config.model))
-            yield LoadedModel(module, tokenizer, trial, world, window)
+            facts = probe(module, loss := find_cross_entropy(module, inputs), inputs)
+            settings = config.model.model_copy(update={"chunked_loss": "auto"})
+            install_kernels(module, loss, facts, inputs, settings, Plan(world.device.type, precision=precision))
+            yield LoadedModel(module, tokenizer, facts, world, window)
 
 
 def window_of(source: ModelSource, model: nn.Module) -> int:

@@ -12,8 +12,7 @@ from framework.config import Config
 from framework.config.loading import parse_config, read_mapping
 from framework.export.adapters import ADAPTER_CONFIG, base_of_adapter
 from framework.export.provenance import data_of, provenance_of
-from framework.run.legacy import refuse_if_scrambled
-from framework.run.resume_point import ResumePoint
+from framework.migration.round_robin import refuse_if_scrambled
 from framework.system import hub
 from framework.system.errors import Failure, UserError
 from framework.system.files import is_url
@@ -71,7 +70,7 @@ class ModelSource:
         if data:
             tree["data"]["isolate_documents"] = data["isolated"]
         tree = _for_inference(tree or {"data": {"isolate_documents": False}}, path, checkpoint)
-        config = ResumePoint(checkpoint, is_own=True).as_begun(parse_config(tree, overrides))
+        config = parse_config(tree, overrides)
         if origin:
             refuse_if_scrambled(origin, config)
         return cls(str(path) if path.exists() else name, checkpoint, config, trained, data, keys)

@@ -1,4 +1,4 @@
-"""Whether to compile a model, compiling its parts, and counting what then really runs compiled."""
+"""Compiling a model's parts, and counting what then really runs compiled."""
 
 import logging
 import os
@@ -11,39 +11,20 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.utils.output_capturing import _active_collector
 
-from framework.config.schema import ModelConfig
 from framework.model.activation_checkpoint import is_recomputed, recomputing_with
 from framework.model.structure import blocks_of
-from framework.model.torch_compat import random_states_among_tensors
 from framework.system.errors import first_line
+from framework.system.patching import replaced
 
 log = logging.getLogger(__name__)
 
-# One rank's FLOPs from which compiling repays itself: some ten minutes of training on CPU, and two on a GPU.
-_PAYS_FROM_FLOPS = {"cpu": 6e13, "cuda": 3e16}
 _graphs_run = 0
-
-
-def reason_not_to_compile(
-    config: ModelConfig, saved: bool | None, device: str, *, flops: float, padded: bool
-) -> str | None:
-    """`saved` is the checkpoint's choice, and `flops` is one rank's work in the whole run."""
-    if config.compile != "auto":
-        return None if config.compile else "model.compile is false"
-    if saved or (config.fp8 and device == "cuda"):  # fp8 on a GPU is slow unless it is compiled.
-        return None
-    if padded:
-        return "padded rows are faster when trimmed"
-    if flops <= _PAYS_FROM_FLOPS[device]:
-        return "the run is too short to gain"
-    return None if saved is None else "the run began without it"
 
 
 def missing_compiler(device: str) -> str | None:
@@ -86,7 +67,7 @@ class Compilation:
     """How many compiled graphs each part ran in its latest call."""
     broken: set[tuple[type, ...]] = field(default_factory=set)
     """The kinds of part that do not trace as one graph, each as the classes of its modules."""
-    obstacle: str = "torch has passed them by"
+    reason: str = "torch has passed them by"
     """Why the last of those does not."""
 
     def count(self, model: nn.Module) -> tuple[int, int]:
@@ -113,11 +94,11 @@ def compiled_forwards(parts: list[nn.Module], cache: Path, *, one_width: bool = 
     with ExitStack() as stack:
         for part in parts:
             # Compiling the module's call would trace its hooks too, which are ZeRO-3's communication.
-            stack.enter_context(patch.object(part, "forward", _CompiledForward(part, parts, compilation)))
+            stack.enter_context(replaced(part, "forward", _CompiledForward(part, parts, compilation)))
         stack.enter_context(_compiler_settings(compilation.limit))
-        stack.enter_context(random_states_among_tensors())
+        stack.enter_context(_random_states_among_tensors())
         if F.linear is not torch._C._nn.linear:
-            stack.enter_context(patch.object(F, "linear", _plain_when_traced(F.linear)))
+            stack.enter_context(replaced(F, "linear", _plain_when_traced(F.linear)))
         yield compilation
 
 
@@ -177,7 +158,7 @@ class _CompiledForward:
                 if _graphs_run > before:
                     raise
                 self._compilation.broken.add(self._kind)
-                self._compilation.obstacle = f"torch cannot compile them whole ({first_line(error)})"
+                self._compilation.reason = f"torch cannot compile them whole ({first_line(error)})"
         if self._holds_parts:
             return self.__wrapped__(*arguments, **named)
         if not is_recomputed(self._part):
@@ -232,3 +213,30 @@ def _collecting_apart(outputs: dict[str, Any]) -> Iterator[None]:
         _active_collector.reset(None)
     for key, values in own.items():
         outputs[key] += values
+
+
+@contextmanager
+def _random_states_among_tensors() -> Iterator[None]:
+    """Let a compiled block that communicates also recompute attention or dropout.
+
+    Its forward graph hands the backward graph tensors, and then objects such as a device mesh. torch 2.13 and 2.14
+    add the generators' states after those objects, and then take each for the other.
+    """
+    from torch._functorch import partitioners
+
+    add_states = partitioners.functionalize_rng_ops
+
+    def add_states_in_order(joint: Any, forward: Any, backward: Any, symbols: int) -> tuple[Any, Any]:
+        outputs, inputs = list(forward.graph.output_node().args[0]), backward.graph.find_nodes(op="placeholder")
+        forward, backward = add_states(joint, forward, backward, symbols)
+        if objects := list(filter(getattr(partitioners, "is_opaque_node", lambda _: False), inputs)):
+            for state in backward.graph.find_nodes(op="placeholder"):
+                if state not in inputs:
+                    objects[0].prepend(state)
+            output, at = forward.graph.output_node(), len(outputs) - symbols - len(objects)
+            output.args = ((*outputs[:at], *(each for each in output.args[0] if each not in outputs), *outputs[at:]),)
+            forward.recompile(), backward.recompile()
+        return forward, backward
+
+    with replaced(partitioners, "functionalize_rng_ops", add_states_in_order):
+        yield

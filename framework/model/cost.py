@@ -9,10 +9,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from framework.config import Config
-from framework.config.schema import ModelConfig
 from framework.distributed.parallel_dims import ParallelDims
 from framework.model.parallel_plans import expert_plan, splits_heads, tensor_plan
-from framework.model.structure import blocks_of, head_of, is_stock, layer_sizes, parameter_roles, parts_of
+from framework.model.structure import blocks_of, head_of, layer_sizes, parameter_roles, parts_of
 
 _REUSE_DISTANCE = 10**9
 """DeepSpeed's default, in parameters."""
@@ -98,18 +97,11 @@ class Cost:
     """A token's attention scores in one block, or 0 if a fused kernel never stores them."""
     score_bytes: int
     """What a block that is not compiled keeps for each of them."""
-    has_mask: bool
-    """Whether packed documents need a mask."""
     head_flops: int
-    chunked: bool
-    """Whether the loss is chunked. This and `has_mask` are guesses until the model has been probed."""
-    compiled: bool = False
-    """Whether the blocks are compiled, after which they keep less."""
 
     @classmethod
     def of(cls, meta_model: nn.Module, seq_len: int, config: Config | None = None, device: str | None = None) -> Self:
         """`device` is a type, by default this machine's."""
-        isolates = config is not None and config.data.packing and config.data.isolate_documents is not False
         config, device = config or Config(), device or ("cuda" if torch.cuda.is_available() else "cpu")
         shape: Any = getattr(meta_model, "config", None)
         shape = shape.get_text_config() if hasattr(shape, "get_text_config") else shape
@@ -147,9 +139,7 @@ class Cost:
             experts_per_token=experts,
             scores=seq_len * heads if eager or (dropout and device == "cpu") else 0,  # The CPU's kernel has no dropout.
             score_bytes=12 if dropout else 8 if getattr(shape, "attn_logit_softcapping", None) else 6,
-            has_mask=isolates and device == "cpu" and heads > 0,
             head_flops=0 if head is None else _passes(head) * head.numel(),
-            chunked=not config.train.loss and _expects_chunked_loss(meta_model, config.model),
         )
 
     @property
@@ -189,12 +179,6 @@ class Cost:
         The last blocks stay for the backward pass. Beside them are one that runs, the next, and one on its way out.
         """
         return _REUSE_DISTANCE + 3 * self.largest_part
-
-
-def _expects_chunked_loss(meta_model: nn.Module, config: ModelConfig) -> bool:
-    if config.chunked_loss == "auto" and not config.legacy:
-        return is_stock(meta_model)
-    return config.chunked_loss is not False and isinstance(meta_model, PreTrainedModel)
 
 
 def _passes(weight: torch.Tensor) -> int:

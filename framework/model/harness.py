@@ -6,7 +6,6 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -16,6 +15,7 @@ from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_call import ModelCall
 from framework.system.errors import UserError, first_line
 from framework.system.logs import suppress_log
+from framework.system.patching import replaced
 
 
 class Harness:
@@ -68,7 +68,10 @@ class Harness:
         from lm_eval import evaluator
 
         # It would run git and pip, for seconds, to describe the machine in results that are not kept.
-        with patch.multiple(evaluator, get_git_commit_hash=lambda: None, add_env_info=lambda _: None):
+        with (
+            replaced(evaluator, "get_git_commit_hash", lambda: None),
+            replaced(evaluator, "add_env_info", lambda _: None),
+        ):
             results = evaluator.simple_evaluate(
                 scorer, tasks=self._roots(), task_manager=self._manager, log_samples=False, **options
             )

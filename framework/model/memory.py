@@ -6,7 +6,7 @@ import torch
 
 from framework.distributed.parallel_dims import Sharding
 from framework.model.cost import BlockCost, Cost
-from framework.model.loss.cross_entropy import chunk_rows
+from framework.model.kernels.cross_entropy import chunk_rows
 
 _SUB_GROUP = 10**9
 """DeepSpeed's default `sub_group_size`, in parameters."""
@@ -39,6 +39,12 @@ class MemoryModel:
     recompute: bool | str = False
     autocast: bool = False
     """Whether the weights are in fp32, and with them the sums that pass from block to block."""
+    chunked: bool = False
+    """Whether the loss is chunked."""
+    compiled: bool = False
+    """Whether the blocks are compiled, after which they keep less."""
+    has_mask: bool = False
+    """Whether packed documents need a mask."""
 
     def micro_batches(self, rows: int, capacity: float) -> list[int]:
         """The divisors of `rows` that fit in `capacity` bytes."""
@@ -80,7 +86,7 @@ class MemoryModel:
 
     @property
     def _is_fused(self) -> bool:
-        return self.cost.compiled and self.cost.device == "cuda"
+        return self.compiled and self.cost.device == "cuda"
 
     @property
     def _head_ranks(self) -> int:
@@ -122,7 +128,7 @@ class MemoryModel:
             values += block.other_values.expert // dims.tensor
         if dims.sequence > 1:  # Attention's result is kept before its exchange and after it.
             values += cost.width // self._head_ranks
-        elif cost.has_mask and not cost.scores:  # SDPA converts it anew in each block.
+        elif self.has_mask and not cost.scores:  # SDPA converts it anew in each block.
             values += cost.seq_len
         each_score = 2 * self._value if self._is_fused else cost.score_bytes
         return self._value * values + 4 * block.scan_values + each_score * cost.scores // self._head_ranks
@@ -134,12 +140,12 @@ class MemoryModel:
         return self._value * tokens * max(in_mlp, in_attention)
 
     def _shared_mask(self, micro_batch: int) -> int:
-        is_shared = self.cost.has_mask and self.sharding.dims.sequence > 1
+        is_shared = self.has_mask and self.sharding.dims.sequence > 1
         return self._value * micro_batch * self.cost.seq_len**2 if is_shared else 0
 
     def _logits(self, tokens: int) -> int:
         cost = self.cost
-        if not cost.chunked:
+        if not self.chunked:
             return 12 * tokens * cost.vocabulary
         each = self._value if self._is_fused else 6 if self.half else 4
         rows = chunk_rows(cost.vocabulary, torch.device(cost.device))

@@ -57,8 +57,10 @@ class DataBudget:
         return len({stage.seq_len for stage in self.stages}) > 1
 
 
-def plan_data_budget(config: Config, tokenizer: Any, isolated: bool, past: Past, notes: list[str]) -> DataBudget:
-    """What cannot be told goes into `notes`."""
+def plan_data_budget(
+    config: Config, tokenizer: Any, isolated: bool, past: Past, notes: list[str]
+) -> tuple[DataBudget, BatchSchedule | None]:
+    """The budget, and the schedule if the run's length can be told. What cannot be told goes into `notes`."""
     data = config.data
     estimates = {name: _estimate(name, config, tokenizer, notes) for name in data.training_sources}
     rows: dict[int, Rows]
@@ -91,9 +93,11 @@ def plan_data_budget(config: Config, tokenizer: Any, isolated: bool, past: Past,
         if corpora:
             raise
         notes.append("The number of steps depends on a count of words or epochs that `pretrain prepare` will give.")
-        return DataBudget(None, None, sources, counted=False)
+        return DataBudget(None, None, sources, counted=False), None
     steps, tokens = schedule.total_steps, schedule.timeline.planned(schedule.total_steps).tokens
-    return DataBudget(steps, tokens, _with_use(sources, schedule, rows), bool(corpora), list(_stages(schedule)))
+    return DataBudget(
+        steps, tokens, _with_use(sources, schedule, rows), bool(corpora), list(_stages(schedule))
+    ), schedule
 
 
 def _with_use(

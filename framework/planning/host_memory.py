@@ -7,7 +7,7 @@ from framework.engine.config import EngineConfig
 from framework.export.weights import SHARD_BYTES
 from framework.model.cost import Cost
 from framework.model.memory import MemoryModel
-from framework.training.spec import RunSpec
+from framework.training.planner import Planner
 
 _PROCESS_BYTES = {"cpu": 2**30, "cuda": 6 * 2**30}
 """Python and the libraries. On a GPU also CUDA, NCCL and the compiler's workers."""
@@ -28,15 +28,15 @@ def held_on_host(config: Config, cost: Cost, engine: EngineConfig) -> int:
     return MemoryModel(cost, engine.sharding, engine.precision != "fp32").offloaded() + copy
 
 
-def node_bytes(spec: RunSpec, ranks_on_host: int, device: str) -> int:
+def node_bytes(planner: Planner, ranks_on_host: int, device: str) -> int:
     """Enough for the fullest node at its fullest moment: while the model is built, or during an export."""
-    config, cost, engine = spec.config, replace(spec.cost, device=device), spec.engine
+    config, cost, engine = planner.config, replace(planner.cost, device=device), planner.engine
     model, ranks = config.model, engine.dims.ranks
     part = max(cost.largest_part, cost.outside_blocks)
     building = 4 * min(cost.parameters, ranks_on_host * max(part, cost.parameters // ranks if model.pretrained else 0))
     is_whole = bool(model.factory or (model.lora and not engine.sharding.is_partitioned))
     whole = 4 * cost.parameters * ranks_on_host if is_whole else 0
-    exported = cost.parameters * spec.export_dtype.itemsize
+    exported = cost.parameters * planner.export_dtype.itemsize
     exporting = 2 * (exported if model.lora and model.lora.merge else min(exported, max(SHARD_BYTES, 4 * part)))
     each = held_on_host(config, cost, engine)
     if device == "cuda" and config.checkpoint.background:  # torch rounds pinned memory up to a power of two.

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -10,7 +11,6 @@ import psutil
 
 from framework.config import Config
 from framework.config.schema import ParallelConfig
-from framework.data.isolation import choose_isolation, has_padded_rows
 from framework.data.schedule import rows_per_rank
 from framework.distributed.parallel_dims import ParallelDims
 from framework.engine.config import EngineConfig
@@ -18,9 +18,9 @@ from framework.engine.hardware import Hardware
 from framework.model.building.architecture import states_vocabulary
 from framework.model.compile import missing_compiler
 from framework.model.cost import Cost
-from framework.model.probes.loss import chunks_in_miniature
-from framework.model.structure import without_weights
-from framework.model.tokenizer import build_tokenizer, stand_in_tokenizer
+from framework.model.memory import Memory
+from framework.model.tokenizer import build_tokenizer
+from framework.plan import Plan
 from framework.planning.data_budget import DataBudget, plan_data_budget
 from framework.planning.host_memory import checkpoint_bytes, held_on_host, node_bytes
 from framework.planning.layouts import fsdp_layouts
@@ -30,7 +30,7 @@ from framework.run.resume_point import ResumePoint, find_resume_point
 from framework.system.errors import Failure, UserError
 from framework.system.run_folder import RunFolder
 from framework.training.milestones import saves_on_the_way
-from framework.training.spec import RunSpec, StageSpec
+from framework.training.planner import Planner
 from framework.training.start_checks import check_settings
 
 _PRESETS = (None, "zero1", "zero2", "zero3")
@@ -49,6 +49,8 @@ class Setting:
     gradient_checkpointing: bool | str
     parallel: ParallelConfig
     engine: EngineConfig
+    memory: Memory
+    fits: bool
     host: int
     """The process itself, offloaded state, and the copy from which a checkpoint is written."""
     total: int
@@ -67,9 +69,9 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Forecast:
+    plan: Plan
     hardware: Hardware
-    precision: str
     vocabulary_known: bool
     """If not, the counts of parameters are estimates too."""
     cost: Cost
@@ -87,30 +89,27 @@ class Plan:
     notes: list[str]
 
 
-def make_plan(config: Config, hardware: Hardware, mfu: float) -> Plan:
+def forecast(config: Config, hardware: Hardware, mfu: float) -> Forecast:
     notes: list[str] = []
-    resume_point = _resume_point(config, notes)
-    config = resume_point.as_begun(config)
-    tokenizer = _ready_tokenizer(config, resume_point, notes)
-    with without_weights():
-        sized = stand_in_tokenizer(config) if tokenizer is None else tokenizer
-        spec = RunSpec.of(config, resume_point, hardware, lambda _: sized)
+    point = _resume_point(config, notes)
+    tokenizer = _ready_tokenizer(config, point, notes)
+    planner = Planner.ahead_of_job(config, tokenizer, hardware, point)
     try:
-        check_settings(spec.config, resume_point, spec.builder)
+        check_settings(config, point, planner.builder, planner.tokenizer)
     except UserError as error:
         notes.append(f"A job would refuse this config. {error}")
-    budget, facts = foresee(spec, tokenizer, notes)
-    spec = spec.as_it_runs(**facts)
-    longest = max(spec.stages_to_come, key=lambda stage: (stage.cost.seq_len, stage.config.train.global_batch_size))
-    cost, precision = longest.cost, spec.engine.precision
+    budget, plan = plan_without_tokens(planner, tokenizer, notes)
+    to_come = range(planner.first_stage, len(plan.stages))
+    index = max(to_come, key=lambda at: (plan.stages[at].seq_len, plan.stages[at].global_batch_size))
+    cost, precision = planner.costs[index], plan.precision
     if config.train.stages:
-        shape = f"{longest.config.train.global_batch_size:,} x {cost.seq_len:,}"
+        shape = f"{plan.stages[index].global_batch_size:,} x {cost.seq_len:,}"
         notes.append(f"The memory is that of the stage with the longest rows, which has {shape} tokens.")
     if hardware.gpu and precision == "fp32":
         notes.append("The peak FLOP/s are those of half precision, so fp32 will take at least twice this time.")
-    costs = {stage.config.data.seq_len: stage.cost for stage in spec.stages if isinstance(stage, StageSpec)}
-    flops = sum(stage.tokens * costs.get(stage.seq_len, cost).flops_per_token for stage in budget.stages)
-    sizer = _Sizer(spec, longest, hardware, budget.steps, psutil.Process().memory_info().rss)
+    costs = {stage.seq_len: stage.flops_per_token for stage in plan.stages}
+    flops = sum(stage.tokens * costs[stage.seq_len] for stage in budget.stages)
+    sizer = _Sizer(planner, plan, index, psutil.Process().memory_info().rss)
     configured = sizer.setting(config.train.deepspeed, config.model.gradient_checkpointing, config.parallel)
     recomputing = False, config.model.gradient_checkpointing or True
     rows = ParallelConfig(sequence=config.parallel.sequence)
@@ -118,18 +117,18 @@ def make_plan(config: Config, hardware: Hardware, mfu: float) -> Plan:
     settings += _proposals(sizer, configured, recomputing)
     peak = hardware.peak_flops(precision)
     exported = cost.trainable if config.model.lora and not config.model.lora.merge else cost.parameters
-    return Plan(
+    return Forecast(
+        plan,
         hardware,
-        precision,
         tokenizer is not None or not config.tokenizer.train,
         cost,
         settings,
         configured,
         _fastest(settings, configured),
         budget,
-        checkpoint_bytes(config, cost, spec.engine),
-        exported * spec.export_dtype.itemsize,
-        node_bytes(spec, hardware.ranks_on_host, hardware.device),
+        checkpoint_bytes(config, cost, planner.engine),
+        exported * planner.export_dtype.itemsize,
+        node_bytes(planner, hardware.ranks_on_host, hardware.device),
         peak,
         mfu,
         flops / (mfu * peak) / 3600 or None,
@@ -137,22 +136,13 @@ def make_plan(config: Config, hardware: Hardware, mfu: float) -> Plan:
     )
 
 
-def foresee(spec: RunSpec, tokenizer: Any, notes: list[str]) -> tuple[DataBudget, dict[str, bool]]:
-    """What a job would read, and what it would find out for `RunSpec.as_it_runs`.
-
-    A run of unknown length counts as not compiled, which errs towards a micro-batch that fits.
-    """
-    config, hardware, cost = spec.config, spec.hardware, spec.cost
-    isolated = choose_isolation(config.data, spec.resume_point.state.isolated)
-    budget = plan_data_budget(config, tokenizer, isolated, spec.pinned.past, notes)
-    compiled = not spec.reason_not_to_compile(budget.tokens or 0, padded=has_padded_rows(config.data, isolated))
-    if compiled and hardware.device == "cuda" and not hardware.gpu and (lacking := missing_compiler("cuda")):
-        notes.append(f"The model would not be compiled, because this machine lacks {lacking}.")
-        compiled = False
-    chunked = cost.chunked and chunks_in_miniature(spec.builder.meta_model, config.model)
-    has_varlen = config.model.attention == "auto" and hardware.bf16 and spec.engine.precision != "fp32"
-    needs_mask = config.data.isolate_documents is True and config.model.attention in ("auto", "sdpa") and not has_varlen
-    return budget, {"chunked": chunked, "compiled": compiled, "has_mask": isolated and (cost.has_mask or needs_mask)}
+def plan_without_tokens(planner: Planner, tokenizer: Any, notes: list[str]) -> tuple[DataBudget, Plan]:
+    """The plan that a job would make, from an estimate of its data. `tokenizer` is None if it has yet to be trained."""
+    hardware = planner.hardware
+    budget, schedule = plan_data_budget(planner.config, tokenizer, planner.isolated, planner.past, notes)
+    is_this_gpu = hardware.device == "cuda" and not hardware.gpu
+    plan = planner.plan(schedule, lambda: missing_compiler("cuda") if is_this_gpu else None)
+    return budget, plan
 
 
 def _resume_point(config: Config, notes: list[str]) -> ResumePoint:
@@ -192,11 +182,13 @@ def _alternatives(configured: Setting, hardware: Hardware, sizer: "_Sizer") -> l
 def _proposals(sizer: "_Sizer", configured: Setting, recomputing: tuple[bool | str, ...]) -> list[Setting]:
     """The config's own layout if it is on FSDP2, and the best one with recomputation and without."""
     own = sizer.possible(product([None], recomputing, [configured.parallel] if configured.parallel.uses_fsdp else []))
-    if sizer.hardware.ranks == 1:
+    if sizer.planner.hardware.ranks == 1:
         return own
-    layouts = list(fsdp_layouts(sizer.spec.builder.meta_model, sizer.hardware, sizer.stage.config.data.seq_len))
+    layouts = list(
+        fsdp_layouts(sizer.planner.builder.meta_model, sizer.planner.hardware, sizer.plan.stages[sizer.stage].seq_len)
+    )
     for recompute in recomputing:
-        fitting = [each for each in sizer.possible(product([None], [recompute], layouts)) if each.engine.fits]
+        fitting = [each for each in sizer.possible(product([None], [recompute], layouts)) if each.fits]
         best = min(fitting, key=lambda setting: setting.step_flops, default=None)
         if best and not any(best.engine == each.engine for each in own):
             own.append(best)
@@ -205,7 +197,7 @@ def _proposals(sizer: "_Sizer", configured: Setting, recomputing: tuple[bool | s
 
 def _fastest(settings: list[Setting], configured: Setting) -> Setting | None:
     """The rules are rough, so a small gain is no reason to leave ZeRO, or the config's own layout on FSDP2."""
-    fitting = [setting for setting in settings if setting.engine.fits]
+    fitting = [setting for setting in settings if setting.fits]
     on_zero = sorted((s for s in fitting if not s.parallel.uses_fsdp), key=lambda setting: setting.slowness)[:1]
     favourite = configured if configured.parallel.uses_fsdp else next(iter(on_zero), None)
     return min(
@@ -217,10 +209,9 @@ def _fastest(settings: list[Setting], configured: Setting) -> Setting | None:
 
 @dataclass(frozen=True)
 class _Sizer:
-    spec: RunSpec
-    stage: StageSpec
-    hardware: Hardware
-    steps: int | None
+    planner: Planner
+    plan: Plan
+    stage: int
     process: int
     """What Python and the libraries take, here as in a rank."""
 
@@ -234,23 +225,35 @@ class _Sizer:
 
     def setting(self, deepspeed: str | None, recompute: bool | str, parallel: ParallelConfig) -> Setting:
         """What the trainer would choose with these keys changed, at the configured precision."""
-        spec, hardware, config = self.spec, self.hardware, self.stage.config
-        train = config.train.model_copy(update={"deepspeed": deepspeed, "precision": spec.engine.precision})
+        planner, hardware, config = self.planner, self.planner.hardware, self.planner.stages[self.stage]
+        train = config.train.model_copy(update={"deepspeed": deepspeed, "precision": planner.engine.precision})
         model = config.model.model_copy(update={"gradient_checkpointing": recompute})
         changed = config.model_copy(update={"train": train, "model": model, "parallel": parallel})
         if conflict := changed.layout_conflict():
             raise UserError(conflict)
-        dims, cost = ParallelDims.of(parallel, hardware.ranks), self.stage.cost
-        for other in spec.stages_to_come:
-            rows_per_rank(other.config, dims)
-        saved = None if config.train.stages else spec.resume_point.state.micro_batch
-        engine = EngineConfig.choose(changed, hardware, dims, cost, saved)
-        host, total = self.process + held_on_host(config, cost, engine), engine.memory.total
+        dims, cost = ParallelDims.of(parallel, hardware.ranks), planner.costs[self.stage]
+        for other in planner.stages[planner.first_stage :]:
+            rows_per_rank(other, dims)
+        choose = partial(EngineConfig.choose, changed, hardware, dims, cost)
+        micro_batch, step = planner.fit(self.stage, changed, choose(), self.plan)
+        engine, memory = choose(micro_batch=micro_batch), step.of_step(micro_batch)
+        host, total = self.process + held_on_host(config, cost, engine), memory.total
         if hardware.device == "cpu":
-            total += int(_FRAGMENTATION * engine.memory.activations)
-            between_steps = replace(engine.memory, gradients=0, activations=0, workspace=0).total
-            saves = saves_on_the_way(config, self.steps)
+            total += int(_FRAGMENTATION * memory.activations)
+            between_steps = replace(memory, gradients=0, activations=0, workspace=0).total
+            saves = saves_on_the_way(config, self.plan.total_steps)
             total = total + host if saves else max(total + self.process, between_steps + host)
-        traffic = traffic_of(cost, engine, recompute).total
-        flops = step_flops(cost, engine, recompute, hardware.ranks_on_host)
-        return Setting(deepspeed, recompute, parallel, engine, host, total, traffic, flops)
+        traffic = traffic_of(step, engine).total
+        flops = step_flops(step, engine, hardware.ranks_on_host)
+        return Setting(
+            deepspeed,
+            recompute,
+            parallel,
+            engine,
+            memory,
+            memory.total <= hardware.capacity,
+            host,
+            total,
+            traffic,
+            flops,
+        )

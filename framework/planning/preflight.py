@@ -1,7 +1,6 @@
 """The mistakes that a login node can find, so that no job waits in a queue only to fail."""
 
 import logging
-from typing import Any
 
 import torch
 
@@ -12,53 +11,48 @@ from framework.data.prepare.sample import plain_texts
 from framework.data.sources.listing import UnreachableError
 from framework.data.sources.readers import BadRecordError, Reading
 from framework.engine.hardware import Hardware
-from framework.model.loss.user_loss import UserLoss
-from framework.model.structure import without_weights
-from framework.model.tokenizer import build_tokenizer, stand_in_tokenizer
+from framework.model.loss.model_with_loss import UserLoss
+from framework.model.tokenizer import build_tokenizer
 from framework.optim.user_probe import find_factory, probe_optimizer
 from framework.run.compatibility import check_config
 from framework.run.resume_point import find_and_pin
 from framework.system.errors import OutageError, UserError, first_line
 from framework.training.extensions import callback_factories, load_tasks
-from framework.training.spec import RunSpec
+from framework.training.planner import Planner
 from framework.training.start_checks import check_settings
 
 log = logging.getLogger(__name__)
 
 
-def check(config: Config, nodes: int, ranks_per_node: int) -> RunSpec:
-    """It makes no weights, trains no tokenizer, and reads one document of each source."""
+def check(config: Config, nodes: int, ranks_per_node: int) -> Planner:
+    """This makes no weights, trains no tokenizer, and reads one document of each source."""
     resume_point = find_and_pin(config)
     check_config(resume_point, config)
-    data = resume_point.as_begun(config).data
+    data = config.data
     data.require_sources()
     for name, source in (*data.training_sources.items(), *data.validation_sources.items()):
         if source.weight is None or not data.is_retired(name):
             _check_source(source)
-    with without_weights():
-        spec = RunSpec.of(config, resume_point, Hardware.of_unknown_nodes(nodes, ranks_per_node), _tokenizer)
-    check_settings(spec.config, resume_point, spec.builder)
-    _check_extensions(spec)
-    return spec
+    tokenizer = None if config.tokenizer.train else build_tokenizer(config)
+    planner = Planner.ahead_of_job(config, tokenizer, Hardware.of_unknown_nodes(nodes, ranks_per_node), resume_point)
+    check_settings(config, resume_point, planner.builder, planner.tokenizer)
+    _check_extensions(planner)
+    return planner
 
 
-def _check_extensions(spec: RunSpec) -> None:
+def _check_extensions(planner: Planner) -> None:
     """No callback is made, since it may open files or load a model."""
-    config = spec.config
+    config = planner.config
     callback_factories(config)
-    load_tasks(config, spec.builder.meta_model)
+    load_tasks(config, planner.builder.meta_model)
     if config.train.loss:
         UserLoss(config.train)
     if config.optimizer.factory:
         factory = find_factory(config.optimizer, config.run.seed)
         try:
-            probe_optimizer(factory, spec.builder.meta_model, spec.engine.sharding, torch.device("cpu"))
+            probe_optimizer(factory, planner.builder.meta_model, planner.engine.sharding, torch.device("cpu"))
         except (RuntimeError, AssertionError) as error:
             log.warning("The optimizer was not checked, since it does not run on this CPU: %s", first_line(error))
-
-
-def _tokenizer(config: Config) -> Any:
-    return stand_in_tokenizer(config) if config.tokenizer.train else build_tokenizer(config)
 
 
 def _check_source(source: Source) -> None:
@@ -66,7 +60,7 @@ def _check_source(source: Source) -> None:
         files = source_files(source)
         if not holds_tokens(files):
             next(plain_texts(files[0], Reading(source)), None)
-    except (UnreachableError, OutageError) as error:
+    except (UnreachableError, OutageError, OSError) as error:
         log.warning("%s was not checked, since this machine cannot reach it. %s", source.path, error)
     except BadRecordError as cause:
         raise UserError(f"{source.path}: {cause}.") from None

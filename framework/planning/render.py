@@ -5,13 +5,13 @@ from dataclasses import asdict, astuple
 from typing import Any
 
 from framework.config import Config
-from framework.planning.plan import Plan, Setting
+from framework.planning.plan import Forecast, Setting
 from framework.system.formatting import count, duration, size, table, three_digits
 
 _UNKNOWN = "unknown"
 
 
-def as_json_text(plan: Plan) -> str:
+def as_json_text(forecast: Forecast) -> str:
     def described(setting: Setting) -> dict[str, Any]:
         return {
             "deepspeed": setting.deepspeed,
@@ -21,67 +21,75 @@ def as_json_text(plan: Plan) -> str:
             "host": setting.host,
             "total": setting.total,
             "traffic": setting.traffic,
-            "fits": setting.engine.fits,
-        } | asdict(setting.engine.memory)
+            "fits": setting.fits,
+        } | asdict(setting.memory)
 
-    keys = ("precision", "checkpoint_bytes", "export_bytes", "node_bytes", "peak_flops", "mfu", "hours", "notes")
-    figures = {key: getattr(plan, key) for key in keys}
-    figures |= {key: getattr(plan.cost, key) for key in ("parameters", "trainable", "flops_per_token")}
-    figures |= {"ranks": plan.hardware.ranks, "capacity": plan.hardware.capacity, **asdict(plan.budget)}
-    for source in () if plan.budget.has_several_contexts else figures["sources"].values():
+    keys = ("checkpoint_bytes", "export_bytes", "node_bytes", "peak_flops", "mfu", "hours", "notes")
+    figures = {key: getattr(forecast, key) for key in keys}
+    figures |= {key: getattr(forecast.cost, key) for key in ("parameters", "trainable", "flops_per_token")}
+    figures |= {
+        "precision": forecast.plan.precision,
+        "ranks": forecast.hardware.ranks,
+        "capacity": forecast.hardware.capacity,
+        **asdict(forecast.budget),
+    }
+    for source in () if forecast.budget.has_several_contexts else figures["sources"].values():
         del source["seen_twice"]
-    figures |= {"configured": described(plan.configured), "fastest": plan.fastest and described(plan.fastest)}
-    return json.dumps(figures | {"settings": list(map(described, plan.settings))}, indent=1)
+    figures |= {
+        "configured": described(forecast.configured),
+        "fastest": forecast.fastest and described(forecast.fastest),
+    }
+    return json.dumps(figures | {"settings": list(map(described, forecast.settings))}, indent=1)
 
 
-def as_text(plan: Plan, config: Config) -> str:
+def as_text(forecast: Forecast, config: Config) -> str:
     key = "A figure marked ~ is an estimate. The others are counted."
     parts = [
-        _overview(plan, config),
-        _memory(plan),
-        _verdict(plan),
-        _stages(plan),
-        _sources(plan),
-        "\n".join([key, *plan.notes]),
+        _overview(forecast, config),
+        _memory(forecast),
+        _verdict(forecast),
+        _stages(forecast),
+        _sources(forecast),
+        "\n".join([key, *forecast.notes]),
     ]
     return "\n\n".join(filter(None, parts))
 
 
-def _overview(plan: Plan, config: Config) -> str:
-    hardware, budget, cost, keep = plan.hardware, plan.budget, plan.cost, config.checkpoint.most_kept
+def _overview(forecast: Forecast, config: Config) -> str:
+    hardware, budget, cost, keep = forecast.hardware, forecast.budget, forecast.cost, config.checkpoint.most_kept
     about = "" if budget.counted or config.train.duration.unit != "epochs" else "~"
     steps = f"{about}{budget.steps:,}" if budget.steps else "unknown, each"
     tokens = time = _UNKNOWN
     if budget.tokens:
         tokens = f"{about}{count(budget.tokens)}, or {about}{three_digits(budget.tokens / cost.parameters)} a parameter"
-    if plan.hours:
-        peak = f"{three_digits(plan.peak_flops / 1e12)} TFLOP/s"
-        time = f"~{duration(plan.hours * 3600)} at {plan.mfu:.0%} MFU of {peak}"
-        time += f", or ~{three_digits(plan.hours * hardware.ranks)} GPU-hours" if hardware.device != "cpu" else ""
+    if forecast.hours:
+        peak = f"{three_digits(forecast.peak_flops / 1e12)} TFLOP/s"
+        time = f"~{duration(forecast.hours * 3600)} at {forecast.mfu:.0%} MFU of {peak}"
+        time += f", or ~{three_digits(forecast.hours * hardware.ranks)} GPU-hours" if hardware.device != "cpu" else ""
     trained = f", of which {cost.trainable:,} train" if cost.trainable < cost.parameters else ""
-    kept = f", {size(keep * plan.checkpoint_bytes)} for the {keep} that are kept" if keep and keep > 1 else ""
+    kept = f", {size(keep * forecast.checkpoint_bytes)} for the {keep} that are kept" if keep and keep > 1 else ""
     where = "" if hardware.gpu else ", as on this machine (--gpu-type plans for another)"
     only = budget.stages[0] if budget.stages else None
     shape = f"{(only or config.train).global_batch_size:,} x {(only or config.data).seq_len:,}"
     lines = {
-        "Hardware": f"{hardware.ranks} x {hardware.name} in {plan.precision}{where}",
-        "Parameters": f"{'' if plan.vocabulary_known else '~'}{cost.parameters:,}{trained}",
+        "Hardware": f"{hardware.ranks} x {hardware.name} in {forecast.plan.precision}{where}",
+        "Parameters": f"{'' if forecast.vocabulary_known else '~'}{cost.parameters:,}{trained}",
         "Steps": f"{steps} of {shape} tokens" if len(budget.stages) < 2 else f"{steps} in {len(budget.stages)} stages",
         "Tokens": tokens,
         "Time": time,
-        "Checkpoint": f"{size(plan.checkpoint_bytes)}{kept}; an export is {size(plan.export_bytes)}",
-        "Host memory": f"~{size(plan.node_bytes)} a node, which `pretrain submit` asks for",
+        "Checkpoint": f"{size(forecast.checkpoint_bytes)}{kept}; an export is {size(forecast.export_bytes)}",
+        "Host memory": f"~{size(forecast.node_bytes)} a node, which `pretrain submit` asks for",
     }
     return "\n".join(f"{name:<12}{text}" for name, text in lines.items())
 
 
-def _memory(plan: Plan) -> str:
-    hardware = plan.hardware
-    unit, scale = ("GiB", 2**30) if plan.settings[0].engine.memory.total >= 2**30 else ("MiB", 2**20)
+def _memory(forecast: Forecast) -> str:
+    hardware = forecast.hardware
+    unit, scale = ("GiB", 2**30) if forecast.settings[0].memory.total >= 2**30 else ("MiB", 2**20)
     rows = []
-    for setting in plan.settings:
-        sizes = (*astuple(setting.engine.memory), setting.total, setting.host)
-        marks = {"configured": setting == plan.configured, "fastest": setting == plan.fastest}
+    for setting in forecast.settings:
+        sizes = (*astuple(setting.memory), setting.total, setting.host)
+        marks = {"configured": setting == forecast.configured, "fastest": setting == forecast.fastest}
         rows.append(
             [
                 _layout(setting),
@@ -89,7 +97,7 @@ def _memory(plan: Plan) -> str:
                 str(setting.engine.micro_batch),
                 *(f"{value / scale:,.1f}" for value in sizes),
                 size(setting.traffic),
-                ", ".join(["yes" if setting.engine.fits else "no", *(mark for mark in marks if marks[mark])]),
+                ", ".join(["yes" if setting.fits else "no", *(mark for mark in marks if marks[mark])]),
             ]
         )
     header = ["layout", "recompute", "micro", "params", "grads", "optim", "~activ", "~work", "~total", "~host"]
@@ -105,32 +113,32 @@ def _layout(setting: Setting) -> str:
     return ", ".join([engine, *(f"{key} {size}" for key, size in dims.splits.items())])
 
 
-def _verdict(plan: Plan) -> str:
-    fastest, verdict = plan.fastest, f"The config {'fits' if plan.configured.engine.fits else 'does not fit'}"
+def _verdict(forecast: Forecast) -> str:
+    fastest, verdict = forecast.fastest, f"The config {'fits' if forecast.configured.fits else 'does not fit'}"
     if fastest is None:
         return f"{verdict}, nor does any other setting. Add GPUs, or lower data.seq_len or train.micro_batch_size."
-    if fastest == plan.configured:
+    if fastest == forecast.configured:
         return f"{verdict}, and is likely the fastest setting that does."
-    recompute, configured = str(fastest.gradient_checkpointing).lower(), dict(plan.configured.parallel)
+    recompute, configured = str(fastest.gradient_checkpointing).lower(), dict(forecast.configured.parallel)
     keys = [f"train.deepspeed={fastest.deepspeed or 'null'}", f"model.gradient_checkpointing={recompute}"]
     keys += [f"parallel.{key}={json.dumps(value)}" for key, value in fastest.parallel if value != configured[key]]
     return f"{verdict}. The fastest setting that does is likely:\n  {' '.join(keys)}"
 
 
-def _stages(plan: Plan) -> str:
+def _stages(forecast: Forecast) -> str:
     rows = [
         [
             *(f"{n:,}" for n in (stage.first_step, stage.steps, stage.global_batch_size, stage.seq_len)),
             count(stage.tokens),
         ]
-        for stage in plan.budget.stages
+        for stage in forecast.budget.stages
     ]
     return table(["from step", "steps", "batch", "context", "tokens"], rows, left=set()) if len(rows) > 1 else ""
 
 
-def _sources(plan: Plan) -> str:
-    about = "" if plan.budget.counted else "~"
-    header = ["source", "tokens", "share", "epochs", *(["seen twice"] if plan.budget.has_several_contexts else [])]
+def _sources(forecast: Forecast) -> str:
+    about = "" if forecast.budget.counted else "~"
+    header = ["source", "tokens", "share", "epochs", *(["seen twice"] if forecast.budget.has_several_contexts else [])]
     rows = [
         [
             name,
@@ -139,6 +147,6 @@ def _sources(plan: Plan) -> str:
             _UNKNOWN if source.epochs is None else about + three_digits(source.epochs),
             _UNKNOWN if source.seen_twice is None else f"~{source.seen_twice:.1%}",
         ][: len(header)]
-        for name, source in plan.budget.sources.items()
+        for name, source in forecast.budget.sources.items()
     ]
     return table(header, rows, left={0}) if rows else ""

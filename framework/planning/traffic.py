@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from framework.engine.config import EngineConfig
 from framework.model.cost import Cost
+from framework.model.memory import MemoryModel
 
 _FLOPS_PER_BYTE_IN_A_NODE = 2_000
 """A GPU does about this many FLOPs while NVLink moves a byte, as an H100 does at 40% MFU and 200 GB/s."""
@@ -44,15 +45,15 @@ class Traffic(NamedTuple):
         return int(sum(flow.bytes for flow in self.of_weights + self.of_activations))
 
 
-def traffic_of(cost: Cost, engine: EngineConfig, recompute: bool | str) -> Traffic:
-    return Traffic(_of_weights(cost, engine), _of_activations(cost, engine, recompute))
+def traffic_of(step: MemoryModel, engine: EngineConfig) -> Traffic:
+    return Traffic(_of_weights(step.cost, engine), _of_activations(step, engine))
 
 
-def step_flops(cost: Cost, engine: EngineConfig, recompute: bool | str, ranks_on_host: int) -> float:
+def step_flops(step: MemoryModel, engine: EngineConfig, ranks_on_host: int) -> float:
     """A step's time, as the FLOPs that a device could do in it. It serves only to compare layouts."""
-    dims, traffic = engine.dims, traffic_of(cost, engine, recompute)
-    per_token = _RECOMPUTED[recompute] * sum(block.flops.computed(dims) for block in cost.blocks)
-    computing = _tokens(cost, engine) * (per_token + cost.head_flops / (dims.tensor if cost.chunked else 1))
+    cost, dims, traffic = step.cost, engine.dims, traffic_of(step, engine)
+    per_token = _RECOMPUTED[step.recompute] * sum(block.flops.computed(dims) for block in cost.blocks)
+    computing = _tokens(cost, engine) * (per_token + cost.head_flops / (dims.tensor if step.chunked else 1))
     overlapping = sum(flow.flops(ranks_on_host, ring=True) for flow in traffic.of_weights)
     waiting = sum(flow.flops(ranks_on_host, ring=False) for flow in traffic.of_activations)
     return max(computing, overlapping) + 0.1 * min(computing, overlapping) + waiting  # No overlap is perfect.
@@ -83,12 +84,12 @@ def _of_weights(cost: Cost, engine: EngineConfig) -> list[Flow]:
     ]
 
 
-def _of_activations(cost: Cost, engine: EngineConfig, recompute: bool | str) -> list[Flow]:
-    dims, value, forwards = engine.dims, engine.dtype.itemsize, 2 if recompute else 1
+def _of_activations(step: MemoryModel, engine: EngineConfig) -> list[Flow]:
+    cost, dims, value, forwards = step.cost, engine.dims, engine.dtype.itemsize, 2 if step.recompute else 1
     each = value * _tokens(cost, engine)
     # Each layer that is split by its inputs sums its result, and each of the others its input's gradient.
     sums = sum(by_outputs + forwards * by_inputs for by_outputs, by_inputs in (b.split_layers for b in cost.blocks))
-    head = engine.accumulation * value * cost.vocabulary * cost.width if cost.chunked else 0
+    head = engine.accumulation * value * cost.vocabulary * cost.width if step.chunked else 0
     exchanged = len(cost.blocks) * cost.attention_values / (dims.tensor if cost.splits_heads else 1)
     routed = sum(block.parameters.expert > 0 for block in cost.blocks) * cost.experts_per_token * cost.width
     return [

@@ -20,7 +20,7 @@ from framework.config.loading import parse_config
 from framework.data.loader import CorpusLoader
 from framework.distributed.environment import read_launch
 from framework.distributed.world import World
-from framework.engine import Engine, adopt_accelerator, open_engine
+from framework.engine import Engine, adopt_accelerator
 from framework.engine.hardware import compute_settings
 from framework.replay.comparison import Comparison
 from framework.replay.record import StepRecord
@@ -33,13 +33,10 @@ from framework.system.errors import UserError
 from framework.system.files import cache_dir
 from framework.system.logs import counted, log_to_console
 from framework.system.remote import Location
-from framework.training.assembly import assemble
-from framework.training.extensions import user_state_of
-from framework.training.inputs import UserInputs
-from framework.training.loading import load_checkpoint
-from framework.training.preparation import prepare_job
-from framework.training.resume import begin_branch
+from framework.training.extensions import UserInputs, user_state_of
+from framework.training.restoring import begin_branch, load_checkpoint
 from framework.training.step import TrainStep
+from framework.training.trainer import Setup
 from framework.user_code import importing_once
 
 log = logging.getLogger(__name__)
@@ -104,25 +101,23 @@ def _config_for(record: StepRecord, ranks: int, overrides: Sequence[str]) -> Con
 
 def _recompute(record: StepRecord, config: Config, world: World, resources: ExitStack) -> Replay:
     point, step = record.resume_point, record.step
-    prepared = prepare_job(config, world, point, UserInputs(), after=step - 1)
-    engine = resources.enter_context(open_engine(world, prepared.spec.engine))
-    grown = grown_tables(record.parent, prepared.spec.builder.meta_model) if record.parent else set()
-    spec, data, run, _ = assemble(
-        prepared, engine, resources, will_load=bool(record.earlier or record.parent) and not grown
-    )
+    setup = Setup(config, world, point, UserInputs(), replay_after=step - 1)
+    data, engine = setup.data, resources.enter_context(setup.open_engine())
+    grown = grown_tables(record.parent, setup.planner.builder.meta_model) if record.parent else set()
+    run, _ = setup.build(engine, resources, will_load=bool(record.earlier or record.parent) and not grown)
     assert isinstance(data.loader, CorpusLoader)
-    checkpoint = _load_start(record, run, engine, user_state_of(prepared.extensions.callbacks, engine), grown)
-    callbacks = [*(UserCallback(each, engine) for each in prepared.extensions.callbacks), ModelGuard(engine.model)]
+    checkpoint = _load_start(record, run, engine, user_state_of(setup.extensions.callbacks, engine), grown)
+    callbacks = [*(UserCallback(each, engine) for each in setup.extensions.callbacks), ModelGuard(engine.model)]
     run.state.skips, changes = list(record.skips), record.changes_after(run.step)
-    data.loader.seek(point.state.progress.step, point.state.data)
-    last = min(max([step, *(row["step"] for row in record.rows)]), data.total_steps)
+    data.loader.seek(point.step, point.state.data)
+    last = min(max([step, *(row["step"] for row in record.rows)]), run.total_steps)
     log.info("Replaying %s after step %d, with: %s", counted(last - run.step, "step"), run.step, engine.config)
 
     has_fast_matmuls = config.model.fp8 or (world.device.type == "cuda" and config.train.tf32)
     is_fp32 = engine.config.precision == "fp32" and not has_fast_matmuls
     comparison = Comparison(record.rows, run.state.since_row, is_fp32=is_fp32)
     suspects, losses = Suspects(run, engine, data.loader, step), {}
-    train_step = TrainStep(run, spec, engine, data, suspects.observe, time.perf_counter())
+    train_step = TrainStep(run, setup.planner, engine, data.loader, suspects.observe, time.perf_counter())
     for loss in _take_steps(run, train_step, callbacks, last):
         losses[run.step] = loss
         comparison.add_step(run.step, run.metrics, run.targets)

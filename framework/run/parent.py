@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from framework.checkpoint.manifest import Checkpoint
+from framework.checkpoint.manifest import Checkpoint, Identity
 from framework.config import Config
 from framework.config.changes import differences
 from framework.data.encoder import tokenizer_fingerprint
@@ -65,12 +65,12 @@ def misfits(checkpoint: Checkpoint, config: Config, meta_model: nn.Module, grown
 
 
 def check_weights_alone(
-    parent: Checkpoint, config: Config, identity: dict[str, Any], meta_model: nn.Module, tokenizer: Any
+    parent: Checkpoint, config: Config, identity: Identity, meta_model: nn.Module, tokenizer: Any
 ) -> None:
-    """For `run.init_weights_only`."""
-    _check_tokenizer(parent, config, identity["tokenizer"], tokenizer)
+    """Refuse a parent whose weights would mean something else in this run, under `run.init_weights_only`."""
+    _check_tokenizer(parent, config, identity.tokenizer, tokenizer)
     grown = grown_tables(parent, meta_model) if adds_tokens(parent, config, tokenizer) else set()
-    was, now = parent.manifest.identity.model, identity["model"]
+    was, now = parent.manifest.identity.model, identity.model
     was, now = ({key: value for key, value in side.items() if key in was and key in now} for side in (was, now))
     changes = dict(differences(was, now))
     faults = [text for key, text in changes.items() if _MEANING_OF_WEIGHTS.fullmatch(key)]

@@ -1,18 +1,20 @@
 """The checkpoint that a job starts from: the run's newest, or else its parent's."""
 
 import json
-import re
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 from framework.checkpoint.manifest import MANIFEST, Checkpoint, CorruptCheckpointError, checkpoints_in, name_of
-from framework.checkpoint.state import BEHAVIOUR_VERSION, State
+from framework.checkpoint.state import State
 from framework.config import Config
+from framework.config.train import TrainStage
+from framework.data.schedule import Past, start_key
 from framework.data.sources.readers.hub import pin_dataset
-from framework.run.legacy import as_legacy
+from framework.distributed.world import World
+from framework.plan import Plan
 from framework.run.mirror import Mirror, quarantine_mirrored
 from framework.system import hub
 from framework.system.errors import RunError, UserError
@@ -26,7 +28,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class ResumePoint:
-    """What a job starts from, as far as a manifest tells. `Checkpointer.resume` falls back from damaged tensors."""
+    """What a job starts from, as far as a manifest tells. `Saver.restore` falls back from damaged tensors."""
 
     checkpoint: Checkpoint | None = None
     is_own: bool = False
@@ -50,9 +52,14 @@ class ResumePoint:
         return self.continued is not None and not self.is_own
 
     @property
+    def plan(self) -> Plan:
+        """The plan of the job that wrote the checkpoint. A resume keeps what `auto` chose there, where it can."""
+        return self.continued.manifest.plan if self.continued else Plan()
+
+    @property
     def precision(self) -> str | None:
-        """That of the steps so far. An import has taken none."""
-        return self.continued.manifest.plan.precision if self.continued and not self.continued.is_imported else None
+        """The precision of the steps so far. An import has taken none."""
+        return self.plan.precision if self.continued and not self.continued.is_imported else None
 
     @property
     def known_sources(self) -> set[str]:
@@ -70,21 +77,33 @@ class ResumePoint:
         """The folder that has the tokenizer that the weights were trained with."""
         return self.checkpoint.run.model if self.checkpoint else None
 
-    @cached_property
+    @property
     def state(self) -> State:
-        return self.continued.manifest.state if self.continued else State(rules=BEHAVIOUR_VERSION)
+        return self.continued.manifest.state if self.continued else State()
+
+    @property
+    def step(self) -> int:
+        return self.state.progress.step
+
+    @property
+    def inherited_starts(self) -> tuple[str, ...]:
+        """A start in % moves with a run's own duration, but a branch keeps it where its parent had it."""
+        in_percent = tuple(key for key in self.plan.starts if key.endswith("%"))
+        return in_percent if self.is_branch else self.plan.inherited_starts
+
+    def past(self, config: Config) -> Past:
+        """What the steps so far have fixed, although the duration or the data may have changed since."""
+        if not self.continued:
+            return Past()
+        old, new, plan = self.continued.config.train, config.train, self.plan
+        has_same_length = (old.duration, old.stages) == (new.duration, new.stages)
+        kept = {*self.inherited_starts, *(key for key in plan.starts if key.endswith("%") and has_same_length)}
+        starts = {key: step for key, step in plan.starts.items() if step < self.step or key in kept}
+        step = self.step if plan.rates else 0
+        return Past(starts, step, [(start, rates) for start, rates in plan.rates if start < step])
 
     def as_begun(self, config: Config) -> Config:
-        """The config, with the meaning that it had when the run began."""
-        if (lora := config.model.lora) and self.checkpoint and self.checkpoint.config.model.lora:
-            is_same = lora.targets == self.checkpoint.config.model.lora.targets
-            if is_same and not any(
-                re.search(r"\.experts\.(base_layer|lora_)", key) for key in self.checkpoint.manifest.tensors
-            ):
-                config = config.model_copy(
-                    update={"model": config.model.model_copy(update={"lora": lora.without_experts()})}
-                )
-        return as_legacy(config) if self.state.rules == 1 else config
+        return config
 
     def pin_hub_commits(self, config: Config) -> dict[str, str]:
         """Pin the commits that the run began with, and today's of the repositories that are new to it."""
@@ -93,23 +112,39 @@ class ResumePoint:
         for name in (config.model.pretrained, config.model.config, config.tokenizer.pretrained):
             if isinstance(name, str):
                 hub.model_commit(name)
-        unrecorded = self.continued is not None and self.continued.manifest.format_version == 1
         for source in (*config.data.sources, *config.data.validation_sources.values()):
-            pin_dataset(source, as_prepared=unrecorded)
+            pin_dataset(source, as_prepared=source.path in self.known_sources)
         return hub.pins()
 
 
+def known_start(stage: TrainStage, past: Past) -> float:
+    """The number of steps before a stage, or infinity if only the data can tell."""
+    stated = stage.start.amount if stage.start.unit == "steps" or not stage.start.amount else math.inf
+    return past.starts.get(start_key("train", stage.start), stated)
+
+
+def stages_begun(config: Config, past: Past, step: int) -> int:
+    """How many of `train.stages` are known to have taken a step, by the end of `step`."""
+    begun = (count for count, stage in enumerate(config.train.stages, 1) if known_start(stage, past) < step)
+    return max(begun, default=0)
+
+
 def record_hub_commits(folder: RunFolder) -> None:
-    """Checkpoints have them too. This file serves until the first one is there."""
+    """Checkpoints have the commits too. This file serves until the first one is there."""
     if commits := hub.pins():
         write_text(folder.hub_commits, json.dumps(commits, indent=1) + "\n")
 
 
-def find_and_pin(config: Config) -> ResumePoint:
-    """For a command in one process that must see the run as its next job would."""
-    resume_point = find_resume_point(config)
-    resume_point.pin_hub_commits(config)
-    return resume_point
+def find_and_pin(config: Config, world: World | None = None) -> ResumePoint:
+    """The resume point, with the hub's commits pinned to its run's. Rank 0 looks, and the others take its answers."""
+
+    def look() -> tuple[ResumePoint, dict[str, str]]:
+        point = find_resume_point(config)
+        return point, point.pin_hub_commits(config)
+
+    point, commits = world.run_on_rank0(look) if world else look()
+    hub.pin(commits)
+    return point
 
 
 def find_resume_point(config: Config) -> ResumePoint:
@@ -117,7 +152,7 @@ def find_resume_point(config: Config) -> ResumePoint:
     local = checkpoints_in(folder.checkpoints)
     paths: Sequence[Location] = Mirror(config).resume_candidates(local) if config.checkpoint.mirror else local
     if not (local or exists(folder.final)):
-        retry(lambda: _refuse_lost_checkpoints(folder, has_copy=bool(paths)), f"read {folder.path}")
+        _refuse_lost_checkpoints(folder, has_copy=bool(paths))
     if paths:
         return ResumePoint(newest_intact(paths, Checkpoint.open)[0], is_own=True, own=tuple(paths))
     if config.run.init_from is None:

@@ -1,8 +1,9 @@
-"""The user's code that a config names, apart from the model: a loss, an optimizer, callbacks and tasks."""
+"""The user's own objects: those passed to the Trainer, and the code and the tasks that a config names."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self, cast
 
 from torch import nn
@@ -11,16 +12,52 @@ from transformers import PreTrainedModel
 from framework import user_code
 from framework.callbacks.base import Callback
 from framework.config import Config
+from framework.distributed.parallel_dims import Sharding
 from framework.distributed.world import World
 from framework.engine import Engine
+from framework.model.building.architecture import has_tokenizer
 from framework.model.harness import Harness
-from framework.model.loss.user_loss import UserLoss
+from framework.model.loss.model_with_loss import UserLoss
+from framework.model.tokenizer import build_tokenizer, complete_tokenizer
 from framework.optim.user_optimizer import OptimizerFactory, UserOptimizer
 from framework.optim.user_probe import find_factory, probe_optimizer
 from framework.run.user_state import Stateful, UserState
 from framework.system.errors import UserError
 from framework.system.seeds import seed_everything
-from framework.training.spec import RunSpec
+
+
+@dataclass(frozen=True)
+class UserInputs:
+    model: nn.Module | None = None
+    tokenizer: Any = None
+    train_data: Any = None
+    eval_data: Any = None
+    accelerator: Any = None
+
+    def __post_init__(self) -> None:
+        model = self.model
+        if not (model is None or isinstance(model, nn.Module)):
+            raise TypeError(f"model is a {type(model).__name__}: pass a torch module, or name one in model.pretrained")
+        if isinstance(self.tokenizer, str):
+            raise TypeError("tokenizer is a str: pass a transformers tokenizer, or name one in tokenizer.pretrained")
+        if isinstance(self.train_data, str | Path) or isinstance(self.eval_data, str | Path):
+            raise TypeError("train_data and eval_data take datasets: name files in data.sources")
+
+    def get_tokenizer(self, config: Config, saved: Path | None) -> Any:
+        """The one that was passed, or else the config's, or else that of the model that was passed.
+
+        It is None if the user brings token ids and names no tokenizer. `saved` is as for `build_tokenizer`.
+        """
+        if self.tokenizer is not None:
+            return complete_tokenizer(self.tokenizer, config, saved)
+        if config.tokenizer.pretrained or config.tokenizer.train:
+            return build_tokenizer(config, saved)
+        name, brings_ids = getattr(self.model, "name_or_path", None), self.train_data is not None
+        if name and not (brings_ids and Path(name).is_dir() and not has_tokenizer(Path(name))):
+            config = config.model_copy(update={"tokenizer": config.tokenizer.model_copy(update={"pretrained": name})})
+        elif brings_ids and not (config.model.pretrained or isinstance(config.model.config, str)):
+            return None
+        return build_tokenizer(config, saved)
 
 
 @dataclass(frozen=True)
@@ -29,22 +66,21 @@ class Extensions:
     optimizer: OptimizerFactory | None
     callbacks: list[Callback]
     harness: Harness | None
-    """Only rank 0 has it."""
+    """The tasks of `eval.tasks`, on rank 0."""
 
     @classmethod
-    def load(cls, spec: RunSpec, world: World) -> Self:
+    def load(cls, config: Config, meta_model: nn.Module, sharding: Sharding, world: World) -> Self:
         """This is a collective call."""
-        config = spec.config
         loss = UserLoss(config.train) if config.train.loss else None
         factory = find_factory(config.optimizer, config.run.seed) if config.optimizer.factory else None
-        factory = factory and probe_optimizer(factory, spec.builder.meta_model, spec.engine.sharding, world.device)
+        factory = factory and probe_optimizer(factory, meta_model, sharding, world.device)
         callbacks = []
         for index, make in enumerate(callback_factories(config)):
             seed_everything(config.run.seed, "callback", index)
             callbacks.append(made := make())
             if not isinstance(made, Callback):
                 raise UserError(f"callbacks.{index}.factory returned {type(made).__name__}, not a framework.Callback")
-        harness = world.run_on_all(lambda: load_tasks(config, spec.builder.meta_model) if world.is_rank0 else None)
+        harness = world.run_on_all(lambda: load_tasks(config, meta_model) if world.is_rank0 else None)
         return cls(loss, factory, callbacks, harness)
 
 

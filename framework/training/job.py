@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
+import torch
+
 from framework.config import Config, dump_config
 from framework.distributed import flight_recorder
 from framework.distributed.environment import read_launch
@@ -23,13 +25,17 @@ from framework.system.files import entries, exists, fenced
 from framework.system.logs import log_to_console, log_to_file
 from framework.system.retry import io_failure
 from framework.system.run_folder import RunFolder, StopCause, make_writable
-from framework.training.out_of_memory import is_out_of_memory, out_of_memory
 from framework.user_code import importing_once
 
 log = logging.getLogger(__name__)
 
 SHARING_SECONDS = 10
 """How long a network file system may take to show a new file."""
+
+_REMEDIES = (
+    "set model.gradient_checkpointing=true, move train.deepspeed up (zero2, zero3, zero3_offload), raise "
+    "parallel.sequence. `pretrain plan` shows what fits."
+)
 
 
 @dataclass
@@ -148,3 +154,11 @@ def _explained(error: Exception, config: Config) -> Failure | None:
     if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer|Broken pipe", str(error)):
         return RunError(f"Another rank has died. Its log is in {config.log_dir}, as train.log or under logs/.")
     return io_failure(error)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+def out_of_memory(error: Exception, first_remedy: str = "") -> UserError:
+    return UserError(f"Out of memory. In this order: {first_remedy}{_REMEDIES} ({first_line(error)})")

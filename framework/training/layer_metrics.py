@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -20,6 +19,7 @@ from framework.engine import Engine
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.structure import block_of, blocks_of, expert_count, has_experts
 from framework.progress import Timeline, times_reached
+from framework.system.patching import replaced
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +105,7 @@ class UpdateNorms:
     def watching(self) -> Iterator[None]:
         """Wrap the engine's step in this. Only the optimizer's own step sees ZeRO's gradients."""
         optimizer = self._engine.optimizer
-        with patch.object(optimizer, "step", partial(self._step, optimizer.step)):
+        with replaced(optimizer, "step", partial(self._step, optimizer.step)):
             yield
 
     def _step(self, step: Callable[..., Any], *arguments: Any, **named: Any) -> Any:

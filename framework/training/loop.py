@@ -1,43 +1,53 @@
 """The training loop: a step, the callbacks, and then any evaluation, save or stop that was requested."""
 
 import logging
-from contextlib import suppress
-from dataclasses import dataclass
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any
 
-from framework.callbacks.base import Requests, Run
+from framework.callbacks.base import Callback, Requests, Run, defines
+from framework.callbacks.evaluation import Evaluation, Samples
 from framework.callbacks.stability import is_spike
-from framework.system.errors import Failure
+from framework.callbacks.tasks import Tasks
+from framework.callbacks.user import UserCallback
+from framework.checkpoint.state import UnfinishedStep
 from framework.system.run_folder import StopCause
-from framework.training.checkpointer import Checkpointer
-from framework.training.data_plan import DataPlan
-from framework.training.hooks import Hooks
 from framework.training.job import Job
 from framework.training.metrics import Metrics
-from framework.training.resume import roll_back
+from framework.training.saver import Saver
 from framework.training.step import TrainStep
 
 log = logging.getLogger(__name__)
 
+_FALLIBLE = UserCallback, Evaluation, Samples, Tasks
+_PATIENCE_SECONDS = 20
+"""How long a rank that has failed waits for the others, which may be stuck in a collective call without it."""
 
-@dataclass(frozen=True)
+
 class Loop:
-    job: Job
-    run: Run
-    data: DataPlan
-    train_step: TrainStep
-    checkpointer: Checkpointer
-    metrics: Metrics
-    hooks: Hooks
+    def __init__(
+        self, job: Job, run: Run, train_step: TrainStep, saver: Saver, metrics: Metrics, callbacks: Sequence[Callback]
+    ) -> None:
+        self._timing, self.run, self.train_step, self._saver, self._metrics = (
+            job.watchdog.timing,
+            run,
+            train_step,
+            saver,
+            metrics,
+        )
+        self._hooks = Hooks(run, callbacks, saver, metrics)
+        self._on_save = partial(self._hooks.call, "on_save")
 
     def train(self) -> None:
-        run, timing = self.run, self.job.watchdog.timing
+        run, timing = self.run, self._timing
         with timing("Starting"), self.train_step.paused():
-            self.metrics.start()
-            self.checkpointer.start()
-            self.hooks.call("on_start")
-            self.checkpointer.check_user_state()
-            self.hooks.take_up_unfinished()
+            self._metrics.start()
+            self._hooks.call("on_start")
+            self._saver.check_user_state()
+            self._hooks.take_up_unfinished()
             self._serve_requests()
         first = run.step + 1
         while not (run.at_end or run.stopped):
@@ -46,85 +56,126 @@ class Loop:
                 if is_spike(run):
                     self._roll_back()
                     continue
-                self.metrics.add_step()
-                saves = self.checkpointer.request_save_if_due() or run.step == run.config.run.stop_after_step
-                self.hooks.call("on_step", saves=saves, timing=self.train_step.stragglers.counting)
+                self._metrics.add_step()
+                saves = self._saver.is_due() or run.step == run.config.run.stop_after_step
+                self._hooks.call("on_step", saves=saves, timing=self.train_step.stragglers.counting)
                 self._serve_requests()
         with timing("Finishing"):
-            self._finish()
-            self.hooks.call("on_end")
+            self._saver.finish(self._on_save)
+            self._hooks.call("on_end")
 
     def _serve_requests(self) -> None:
         run = self.run
-        requests = self._gather_requests()
+        requests, any_writing = self._gather_requests()
         if requests.evaluate:
-            with self.job.watchdog.timing("Evaluating"), self.train_step.paused():
-                self.hooks.call("on_evaluate", saves=requests.save or bool(requests.stop))
-                self.metrics.add_evaluation()
-                later = self._gather_requests()
+            with self._timing("Evaluating"), self.train_step.paused():
+                self._hooks.call("on_evaluate", saves=requests.save or bool(requests.stop))
+                self._metrics.add_evaluation()
+                later, any_writing = self._gather_requests()
             requests = Requests(requests.save or later.save, stop=requests.stop or later.stop)
         run.stopped = None if run.at_end else requests.stop
-        if not (requests.save or (run.stopped and run.step > run.state.branch[0])):
-            self.metrics.write_row()
-            return
-        with self.job.watchdog.timing("Saving"):
-            self._finish_save()
-            self.checkpointer.snapshot()
-            self.metrics.write_row()  # The row has the stall, and is on disk before the checkpoint is.
-            self.checkpointer.commit()
-            if not run.config.checkpoint.background:
-                self._finish_save()
+        save = requests.save or bool(run.stopped and run.step > run.state.branch[0])
+        self._saver.after_step(
+            save=save, any_writing=any_writing, write_row=self._metrics.write_row, on_save=self._on_save
+        )
 
-    def _gather_requests(self) -> Requests:
-        """What any rank has requested. The same all-reduce tells how long each worked, and who is still saving."""
+    def _gather_requests(self) -> tuple[Requests, bool]:
+        """What any rank has requested, and whether any is still saving. The all-reduce also carries their times."""
         world, mine, self.run.requests = self.run.world, self.run.requests, Requests()
-        flags = mine.save, mine.evaluate, bool(mine.stop), self.checkpointer.is_writing
-        stragglers = self.train_step.stragglers
+        flags, stragglers = (
+            (mine.save, mine.evaluate, bool(mine.stop), self._saver.is_writing),
+            self.train_step.stragglers,
+        )
         save, evaluate, stop, writing, *seconds = world.all_reduce_sum(*flags, *stragglers.to_send())
         stragglers.receive(seconds)
-        if not writing:
-            self._finish_save()
-        return Requests(save > 0, evaluate > 0, world.first_of(mine.stop) if stop else None)
-
-    def _finish_save(self) -> None:
-        if self.checkpointer.finish_save():
-            with self.job.watchdog.timing("Saving"):
-                self.hooks.call("on_save")
-                self.checkpointer.rotate()
+        return Requests(save > 0, evaluate > 0, world.first_of(mine.stop) if stop else None), writing > 0
 
     def _roll_back(self) -> None:
-        with self.job.watchdog.timing("Rolling back"), self.train_step.paused():
-            self._finish_save()
-            self.checkpointer.finish_rotation()
-            roll_back(self.run, self.checkpointer, self.data.loader)
-            self.metrics.rewind()
+        with self._timing("Rolling back"), self.train_step.paused():
+            self._saver.roll_back(self._on_save)
+            self._metrics.rewind()
 
-    def _finish(self) -> None:
-        run, folder = self.run, self.job.folder
-        self._finish_save()
-        self.checkpointer.finish_rotation()
-        cause, reason = run.stopped or (None, None)
-        if run.stopped:
-            run.record("stop", reason=reason)
-            log.info("Stopped after step %d, because %s. The next start resumes from here.", run.step, reason)
-        else:
-            self.checkpointer.export_final()
-            log.info("Finished at step %d. The model is in %s", run.step, folder.final)
-        ending: dict[str, Any] = {
-            "state": "stopped" if run.stopped else "finished",
-            "cause": cause,
-            "reason": reason,
-            "step": run.step,
-        }
-        if run.stopped and run.state.since_row.targets:  # The step has no row of its own.
-            ending["loss"] = run.state.since_row.report("")["loss"]
 
-        def record_ending() -> None:
-            run.world.run_on_rank0(lambda: folder.update_status(**ending))
+class Hooks:
+    """Calls the callbacks' hooks, in such a way that one that fails does not cost the save that is due."""
 
-        if cause in (StopCause.STOP_FILE, StopCause.CALLBACK):  # A requeued job would train on.
-            record_ending()
-        self.checkpointer.finish_mirroring()  # A job that fails or is killed during this must be requeued.
-        record_ending()
-        with suppress(Failure):  # Only the status has yet to go up.
-            self.checkpointer.finish_mirroring()
+    def __init__(self, run: Run, callbacks: Sequence[Callback], saver: Saver, metrics: Metrics) -> None:
+        """This is a collective call."""
+        self._run, self._saver, self._metrics = run, saver, metrics
+        self._world = run.world.for_thread("hooks")
+        self._callbacks, seen = dict[str, Callback](), Counter[str]()
+        for callback in callbacks:
+            name = f"your {callback.name}" if isinstance(callback, UserCallback) else type(callback).__name__
+            seen[name] += 1
+            self._callbacks[f"{name} {seen[name]}"] = callback
+        fallible = {name for name, each in self._callbacks.items() if isinstance(each, _FALLIBLE)}
+        self._guarded = fallible.intersection(*self._world.all_gather(fallible))
+        """A callback that only some ranks have is not among them."""
+        self._done: dict[str, list[str]] = {}
+        """The callbacks that an earlier job has called at this step, by hook."""
+
+    def call(self, hook: str, *, saves: bool = False, timing: Callable[[], Any] = nullcontext) -> None:
+        """`saves` says, on every rank, that a save is to follow. Each callback is called within `timing()`."""
+        done = self._done.pop(hook, [])
+        for name, callback in self._callbacks.items():
+            if name not in done and defines(callback, hook):
+                work = partial(_timed, timing, getattr(callback, hook), self._run)
+                if saves and name in self._guarded:
+                    undo = callback.undoer() if isinstance(callback, UserCallback) else lambda: True
+                    self._saving_on_failure(work, partial(self._save, hook, done, undo))
+                else:
+                    work()
+                done.append(name)
+
+    def _saving_on_failure(self, work: Callable[[], None], save: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception:
+            with suppress(Exception):  # The first error is the one that explains.
+                self._world.has_failed(here=True, patience=_PATIENCE_SECONDS)
+                save()
+                self._world.run_on_all(_raise_again)
+            raise
+        if self._world.has_failed(here=False, patience=_PATIENCE_SECONDS):
+            save()
+            self._world.run_on_all(lambda: None)
+
+    def _save(self, hook: str, done: list[str], undo: Callable[[], bool]) -> None:
+        run, world = self._run, self._world
+        if not all(world.all_gather(undo())):
+            log.info("Step %d is not saved, since the hook had changed weights or its state's tensors", run.step)
+            return
+        metrics = {name: value if math.isfinite(value) else None for name, value in run.metrics.items()}
+        evaluates = hook == "on_evaluate" or any(world.all_gather(run.requests.evaluate))
+        stop = run.requests.stop or run.stopped
+        reason = world.first_of(stop.reason if stop and stop.cause == StopCause.CALLBACK else None)
+        run.state.unfinished = UnfinishedStep(
+            hook, done, evaluates, reason, run.before, metrics, run.targets, self._metrics.is_row_due
+        )
+        self._saver.save_unfinished()
+
+    def take_up_unfinished(self) -> None:
+        """Go on with a step at the callback that failed in an earlier job. Its evaluation and its save follow."""
+        run = self._run
+        if not (step := run.state.unfinished):
+            return
+        log.info("Step %d was saved although %s had failed, which is called again", run.step, step.hook)
+        run.state.unfinished, run.before, run.targets = None, step.before, step.targets
+        run.metrics = {name: math.nan if value is None else value for name, value in step.metrics.items()}
+        self._done, self._metrics.is_row_due = {step.hook: step.done}, step.gets_row
+        self._saver.is_due()
+        if step.evaluates:
+            run.request_evaluate()
+        if step.stop is not None:
+            run.request_stop(step.stop)
+        if step.hook == "on_step":
+            self.call("on_step", saves=True)
+
+
+def _timed(timing: Callable[[], Any], hook: Callable[[Run], None], run: Run) -> None:
+    with timing():
+        hook(run)
+
+
+def _raise_again() -> None:
+    raise

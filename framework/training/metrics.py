@@ -4,20 +4,56 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
+
+import numpy as np
 
 from framework.callbacks.base import Run
 from framework.callbacks.trackers import Trackers
 from framework.checkpoint.state import LossMeter
 from framework.config.values import Span
 from framework.data.loader import BatchLoader
+from framework.distributed.world import World
 from framework.system.jsonl import Row
-from framework.training.stragglers import Stragglers
 
 log = logging.getLogger(__name__)
 
 _STATUS_SECONDS = 5
+
+
+class Stragglers:
+    """Finds the rank that holds the others up. Each rank's working time rides on an all-reduce of the loop."""
+
+    def __init__(self, world: World) -> None:
+        self._world, self._own, self._seconds = world, 0.0, np.zeros(world.size)
+
+    def add(self, seconds: float) -> None:
+        self._own += seconds
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.add(time.perf_counter() - start)
+
+    def to_send(self) -> list[float]:
+        """This rank's seconds since the last call, at its own place among zeros."""
+        sent = [0.0] * self._world.size
+        sent[self._world.rank], self._own = self._own, 0.0
+        return sent
+
+    def receive(self, sums: Sequence[float]) -> None:
+        self._seconds += sums
+
+    def report(self, steps: int) -> dict[str, float]:
+        """The metrics of the steps since the last report."""
+        seconds, self._seconds = self._seconds, np.zeros_like(self._seconds)
+        if len(seconds) == 1:
+            return {}
+        lag = (seconds.max() - np.quantile(seconds, 0.5, method="lower")) / steps
+        return {"perf/slowest_rank": int(seconds.argmax()), "perf/slowest_rank_lag_seconds": float(lag)}
 
 
 class Metrics:
@@ -27,9 +63,9 @@ class Metrics:
         trackers: Trackers,
         loader: BatchLoader,
         stragglers: Stragglers,
-        peak_tokens_per_second: Callable[[int], float | None],
+        peak_flops: float,
     ) -> None:
-        self._run, self._trackers, self._loader, self._peak = run, trackers, loader, peak_tokens_per_second
+        self._run, self._trackers, self._loader, self._peak_flops = run, trackers, loader, peak_flops
         self._stragglers = stragglers
         self._resumed_at = run.step if run.checkpoint and not run.state.unfinished else None
         self._work: Counter[str] = Counter()
@@ -99,8 +135,8 @@ class Metrics:
             row |= {name: total / steps for name, total in self._work.items() if name.startswith("perf/")}
             row["perf/tokens_per_second"] = speed = self._work["tokens"] / self._work["perf/step_seconds"]
             row["perf/tokens_per_second_per_device"] = speed / run.world_size
-            if peak := self._peak(run.step):
-                row["perf/mfu"] = speed / peak
+            if flops := run.plan.stages[self._loader.schedule.timeline.stage_of(run.step)].flops_per_token:
+                row["perf/mfu"] = speed * flops / self._peak_flops
             row |= self._stragglers.report(steps)
         return state.unlogged | row
 

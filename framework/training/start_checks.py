@@ -7,24 +7,28 @@ from typing import Any
 
 from framework.checkpoint.manifest import step_of
 from framework.config import Config, load_config
-from framework.config.changes import changes_under, config_changes, result_changes
+from framework.config.changes import LOGGED, config_changes, result_changes
+from framework.config.values import Change
 from framework.data.schedule import BatchSchedule, start_key
 from framework.export.deletion import protected_steps
 from framework.model.building.builder import ModelBuilder
 from framework.model.building.lora import beyond_an_adapter
+from framework.model.generation import encode_prompt
+from framework.model.structure import context_of
 from framework.optim.lr_schedule import LRSchedule
-from framework.run.compatibility import check_weights, deliberate_changes
+from framework.run.compatibility import check_weights
 from framework.run.resume_point import ResumePoint
 from framework.system.errors import UserError
 from framework.system.files import exists
 from framework.system.run_folder import RunFolder
 from framework.training.milestones import unreached_milestones
 
-_OF_EXPORTS = (*(f"checkpoint.{key}" for key in ("export_precision", "export_every", "milestones")), "model.lora.merge")
 
-
-def check_settings(config: Config, point: ResumePoint, builder: ModelBuilder) -> None:
-    """What needs no data."""
+def check_settings(config: Config, point: ResumePoint, builder: ModelBuilder, tokenizer: Any) -> None:
+    """Refuse the settings that cannot take effect, as far as that shows without data."""
+    encoded_prompts(config, builder, tokenizer)
+    if config.eval.tasks and tokenizer is None:
+        raise UserError("eval.tasks needs a tokenizer. Pass one, or set tokenizer.pretrained.")
     old = point.continued and point.continued.config
     check_weights(config.data, point)
     if builder.moved_tokens and not (config.tokenizer.replace or point.checkpoint):
@@ -50,9 +54,15 @@ def check_settings(config: Config, point: ResumePoint, builder: ModelBuilder) ->
         )
 
 
+def encoded_prompts(config: Config, builder: ModelBuilder, tokenizer: Any) -> dict[str, list[int]]:
+    if config.eval.prompts and tokenizer is None:
+        raise UserError("eval.prompts needs a tokenizer. Pass one, or set tokenizer.pretrained.")
+    return {prompt: encode_prompt(prompt, tokenizer, context_of(builder.meta_model)) for prompt in config.eval.prompts}
+
+
 def check_steps(config: Config, point: ResumePoint, schedule: BatchSchedule) -> None:
     """Refuse what the config asks for at a step that this job will not take."""
-    total, done, old = schedule.total_steps, point.state.progress.step, point.continued and point.continued.config
+    total, done, old = schedule.total_steps, point.step, point.continued and point.continued.config
 
     def new(key: str) -> list[Any]:
         section, name = key.split(".")
@@ -99,17 +109,17 @@ def refuse_idle_changes(config: Config, point: ResumePoint) -> None:
     folder = RunFolder(config.run.dir)
     paths = tuple(f"data.sources.{at}.path" for at in range(len(config.data.sources)))
     if point.is_own and point.checkpoint:
-        old, changes = point.checkpoint.config, deliberate_changes(point.checkpoint.config, config)
+        old, changes = point.checkpoint.config, config_changes(point.checkpoint.config, config, *LOGGED)
         changes = {key: text for key, text in changes.items() if key not in (*paths, "train.duration")}
         texts = list(changes.values())
     elif exists(folder.config):
-        texts = result_changes(old := load_config(folder.config), config, (*paths, "model.lora.merge"))
+        texts = result_changes(old := load_config(folder.config), config, paths)
     else:
         raise UserError(f"{folder.final} has no checkpoint or config beside it to compare. Choose another run.dir.")
     if exists(folder.final):
-        texts += changes_under(
-            config_changes(load_config(folder.config) if exists(folder.config) else old, config), _OF_EXPORTS
-        )
+        texts += config_changes(
+            load_config(folder.config) if exists(folder.config) else old, config, Change.EXPORT
+        ).values()
     if texts:
         raise UserError(
             f"{folder.path} has finished already, and would not get these changes: {'; '.join(texts)}. To train with "

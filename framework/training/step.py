@@ -1,4 +1,4 @@
-"""One optimizer step, from the batch to the run's new state."""
+"""One optimizer step, from the batch to the run's new state, in the stage that it belongs to."""
 
 import logging
 import math
@@ -7,18 +7,21 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
+import torch
+
 from framework.callbacks.base import Run
 from framework.checkpoint.state import LossMeter
 from framework.data.batch import Batch
+from framework.data.loader import BatchLoader
+from framework.data.schedule import BatchSchedule, start_key
 from framework.engine import Engine
 from framework.model.loss.micro_batch import MicroBatch
 from framework.optim.lr_schedule import LRSchedule
 from framework.progress import Progress
 from framework.system.seeds import seed_everything
-from framework.training.data_plan import DataPlan
-from framework.training.spec import RunSpec
-from framework.training.stages import Stages
-from framework.training.stragglers import Stragglers
+from framework.training.job import is_out_of_memory, out_of_memory
+from framework.training.metrics import Stragglers
+from framework.training.planner import Planner
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +31,11 @@ StepObserver = Callable[[int, Callable[[], Iterator[MicroBatch]]], AbstractConte
 
 class TrainStep:
     def __init__(
-        self, run: Run, spec: RunSpec, engine: Engine, data: DataPlan, observer: StepObserver, started: float
+        self, run: Run, planner: Planner, engine: Engine, loader: BatchLoader, observer: StepObserver, started: float
     ) -> None:
-        self._run, self.engine, self._loader, self._observer = run, engine, data.loader, observer
-        config, self._timeline = run.config, data.schedule.timeline
-        self.stages = Stages(run, spec, engine, data.schedule)
+        self._run, self.engine, self.loader, self._observer = run, engine, loader, observer
+        config, self._timeline = run.config, loader.schedule.timeline
+        self.stages = Stages(run, planner, engine, loader.schedule)
         self._schedule = LRSchedule.of(
             config.schedule, config.optimizer.lr, self._timeline, run.total_steps, run.state.branch
         )
@@ -40,7 +43,7 @@ class TrainStep:
             log.info("A cooldown takes no %s, which belongs to the parent's schedule", " and no ".join(unused))
         if flaw := self._schedule.flaw:
             log.warning("%s", flaw)
-        self._trim = data.padded and not run.state.compiled  # Each new width would be compiled anew.
+        self._trim = planner.padded and not run.plan.compiled  # Each new width would be compiled anew.
         self._run_began = started - run.state.progress.seconds
         self._last_ended = time.perf_counter()
         self.stragglers = Stragglers(run.world)
@@ -52,7 +55,7 @@ class TrainStep:
         run.before, step, start = state.progress, run.step + 1, time.perf_counter()
         self.stages.enter(step)
         with self.stragglers.counting():
-            batch = self._loader.batch(step)
+            batch = self.loader.batch(step)
         state.lr = self._schedule(step)
         run.metrics = {"train/lr": state.lr, "perf/data_seconds": time.perf_counter() - start}
         run.loss_parts = {}
@@ -76,12 +79,10 @@ class TrainStep:
     def _train(self, step: int, batch: Batch) -> None:
         run, state = self._run, self._run.state
         scale = state.loss_scale.value if state.loss_scale else 1.0
-
-        def next_counts() -> tuple[float, float, float]:
-            with self.stragglers.counting():
-                return _counts(self._loader.peek(step + 1))
-
-        result = self.engine.step(self._micro_batches(step, batch), run.targets, state.lr, scale, next_counts)
+        passes = self.engine.forward_backward(self._micro_batches(step, batch), run.targets, scale)
+        with self.stragglers.counting():  # The device is still busy with the passes.
+            next_counts = _counts(self.loader.peek(step + 1))
+        result = self.engine.update(passes, state.lr, next_counts)
         self.stragglers.add(result.own_seconds)
         self._counted = {} if math.isnan(result.counts[0]) else {step + 1: result.counts}
         finite = math.isfinite(result.grad_norm)
@@ -90,7 +91,7 @@ class TrainStep:
         terms = {name: total for name, total in result.losses.items() if name.startswith("loss/")}
         run.loss_parts = {f"train/{name}": LossMeter(total, run.targets) for name, total in terms.items()}
         sums, targets = result.by_source
-        sources = zip(self._loader.identity, sums, targets, strict=False)
+        sources = zip(self.loader.identity, sums, targets, strict=False)
         run.loss_parts |= {f"train/{name}/loss": LossMeter(total, count) for name, total, count in sources if count}
         run.metrics |= {name: part.loss / part.targets for name, part in run.loss_parts.items()}
         run.metrics |= {
@@ -128,3 +129,73 @@ class TrainStep:
 def _counts(batch: Batch | None) -> tuple[float, float, float]:
     """A rank without the batch gives NaN, which the sum then shows to all."""
     return (batch.targets, batch.tokens, batch.words) if batch else (math.nan,) * 3
+
+
+class Stages:
+    """Takes a job from one stage to the next. The model and the engine stay in place, so that costs no save or load."""
+
+    def __init__(self, run: Run, planner: Planner, engine: Engine, schedule: BatchSchedule) -> None:
+        self._run, self._planner, self._engine, self._schedule = run, planner, engine, schedule
+        self._of_model, self._of_engine, self._events = 0, planner.first_stage, _events(schedule)
+        self._change_model(schedule.timeline.stage_of(run.step))
+
+    def enter(self, step: int) -> None:
+        """Call this before each step."""
+        if (index := self._schedule.timeline.stage_of(step)) != self._of_engine:
+            old, new = (self._run.plan.stages[at] for at in (self._of_engine, index))
+            self._engine.reconfigure(self._planner.engine_at(index, new.micro_batch))
+            if (old.micro_batch, old.seq_len) != (new.micro_batch, new.seq_len):
+                self._forget_compiled()
+            self._of_engine = index
+        self._change_model(index)
+        if step - 1 in self._events or step - 1 == self._run.state.window_start:  # A new level of the loss is no spike.
+            self._run.state.recent_losses.clear()
+        if changes := self._events.get(step - 1):
+            log.info("A stage begins with step %d: %s", step, changes)
+            self._run.record("stage", step=step, changes=changes)
+
+    @contextmanager
+    def explaining_memory(self) -> Iterator[None]:
+        """If the work within this runs out of memory, the error names a smaller micro-batch for the current stage."""
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise out_of_memory(error, self._smaller_micro_batch()) from error
+
+    def _smaller_micro_batch(self) -> str:
+        """The remedy that at least halves the stage's micro-batch, if any does. Later stages inherit the size."""
+        index, engine = self._of_engine, self._engine.config
+        rows = math.gcd(*(each.global_batch_size // engine.dims.dp_size for each in self._run.plan.stages[index:]))
+        if not (size := max((size for size in range(1, engine.micro_batch // 2 + 1) if rows % size == 0), default=0)):
+            return ""
+        key = f"train.stages.{index - 1}.micro_batch_size" if index else "train.micro_batch_size"
+        if engine.is_stated and self._planner.stages[index].train.micro_batch_size == "auto":
+            key = "DeepSpeed's train_micro_batch_size_per_gpu"
+        return f"set {key}={size} (it is {engine.micro_batch}{'' if engine.is_stated else ', as auto chose'}), "
+
+    def _change_model(self, index: int) -> None:
+        stages, module = self._planner.builder.stages, self._engine.module
+        if stages.differ(self._of_model, index):
+            stages.apply(module.model, index)
+            module.configure(module.loss_config)  # Split rows treat some kinds of RoPE in their own way.
+            self._forget_compiled()
+        self._of_model = index
+
+    def _forget_compiled(self) -> None:
+        """torch compiles only a few variants of a function, and a resumed job would have compiled other ones."""
+        if self._run.plan.compiled:
+            torch.compiler.reset()
+
+
+def _events(schedule: BatchSchedule) -> dict[int, str]:
+    """What changes after each step at which something does."""
+    config, changes = schedule.stages[0], dict[int, list[str]]()
+    for stage, start in zip(config.train.stages, schedule.timeline.stage_starts[1:], strict=True):
+        settings = stage.model_dump(mode="json", exclude={"start", "overrides"}, exclude_none=True) | stage.overrides
+        changes.setdefault(start, []).extend(f"{key} {value}" for key, value in settings.items())
+    for mixture in config.data.stages:
+        weights = " ".join(f"{name} {weight:g}" for name, weight in mixture.weights.items())
+        changes.setdefault(schedule.starts[start_key("data", mixture.start)], []).append(f"weights {weights}")
+    return {start: ", ".join(texts) for start, texts in changes.items()}

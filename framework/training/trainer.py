@@ -1,33 +1,60 @@
-"""The entry point of the Python API."""
+"""The start of a run, from top to bottom: find the checkpoint, probe, plan, build and train."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from framework.callbacks.base import Callback
+from framework.callbacks.base import Callback, Run
+from framework.callbacks.evaluation import Evaluation, Samples
+from framework.callbacks.model_guard import ModelGuard
+from framework.callbacks.profiling import Profiling
+from framework.callbacks.progress_bar import ProgressBar
+from framework.callbacks.stability import Stability
+from framework.callbacks.stopping import Stopping
+from framework.callbacks.tasks import Tasks
+from framework.callbacks.trackers import Trackers
+from framework.callbacks.user import UserCallback, refuse_idle_methods
 from framework.checkpoint.reader import restore_weights
+from framework.checkpoint.state import State
 from framework.config import Config
 from framework.config.loading import parse_config
 from framework.data.store import usage
 from framework.data.store.catalog import cache_root
+from framework.distributed.downloads import load_in_turns
+from framework.distributed.world import World
+from framework.engine import Engine, open_engine
 from framework.engine.fsdp_options import with_launchers_layout
+from framework.engine.hardware import Hardware, peak_flops
+from framework.export.check import check_exports
 from framework.export.provenance import CorruptExportError, provenance_of, verify_export
+from framework.migration.round_robin import refuse_if_scrambled
+from framework.model.building.builder import ModelBuilder
 from framework.model.building.placement import Placement
+from framework.model.compile import missing_compiler
+from framework.model.probes import probe_miniature
 from framework.model.structure import has_fp32_weights
-from framework.run.legacy import refuse_if_scrambled
+from framework.run.compatibility import check_config, check_data, check_model
+from framework.run.parent import grown_tables
+from framework.run.resume_point import ResumePoint, find_and_pin
 from framework.system.errors import Failure, RunError, UserError
-from framework.training.inputs import UserInputs
+from framework.training.building import CompilationReport, build_model, configure_loss, log_plan, speed_up, zero_weights
+from framework.training.data import RunData, identity_of
+from framework.training.extensions import Extensions, UserInputs, user_state_of
 from framework.training.job import Job, open_job
+from framework.training.layer_metrics import logging_layers
+from framework.training.loop import Loop
+from framework.training.metrics import Metrics
 from framework.training.mirroring import Mirroring
-from framework.training.preparation import agree_on_resume_point, prepare_job
-from framework.training.setup import build_loop
-from framework.training.spec import RunSpec
-from framework.training.start_checks import refuse_idle_changes
+from framework.training.planner import Planner
+from framework.training.saver import Saver
+from framework.training.start_checks import check_settings, check_steps, encoded_prompts, refuse_idle_changes
+from framework.training.step import TrainStep
 
 log = logging.getLogger(__name__)
 
@@ -75,37 +102,116 @@ class Trainer:
         """Resume from the newest checkpoint, if there is one, and train until the run has finished or is stopped."""
         with open_job(self.config, self._inputs.accelerator) as job, ExitStack() as starting:
             starting.enter_context(_guard_token_cache(job))
-            resume_point = agree_on_resume_point(self.config, job.world)
+            point = find_and_pin(self.config, job.world)
             final_step = job.world.run_on_rank0(lambda: provenance_of(job.folder.final).get("step"))
-            if final_step is None:
+            if final_step is None:  # The folder of a finished run is left alone, unless the config extends it.
                 job.begin()
-            spec, data, _ = prepared = prepare_job(self.config, job.world, resume_point, self._inputs)
-            state = resume_point.state
-            if (
-                max(final_step or 0, state.progress.step if resume_point.is_own and not state.unfinished else 0)
-                >= data.total_steps
-            ):
-                job.world.run_on_rank0(lambda: refuse_idle_changes(spec.config, resume_point))
-            if final_step is not None:  # The folder of a finished run is left alone, unless the config extends it.
-                if final_step >= data.total_steps:
-                    return _already_finished(job, spec, final_step)
-                if not resume_point.is_own:
-                    raise UserError(
-                        f"{job.folder.path} has a final model but no checkpoint to resume from. Choose a new run.dir."
-                    )
+            setup = Setup(self.config, job.world, point, self._inputs)
+            if _has_finished(job, setup, final_step) and final_step is not None:
+                return Outcome(final_step, job.folder.final, None)
+            if not job.has_begun:
                 job.begin()
             came_in_fp32 = self._inputs.model is not None and has_fp32_weights(self._inputs.model)
-            loop = build_loop(job, prepared, self._callbacks)
-            job.resources.enter_context(_guard_token_cache(job, loop.data.cache_entries))
+            loop = build_loop(job, setup, self._callbacks)
+            job.resources.enter_context(_guard_token_cache(job, setup.data.cache_entries))
             starting.close()
             with loop.train_step.stages.explaining_memory():
                 loop.train()
             # This needs every rank, and so cannot follow a failure. FSDP2 has trained a copy.
-            if (spec.engine.zero and came_in_fp32) or (spec.engine.dims.fsdp and self._inputs.model is not None):
-                loop.train_step.engine.hand_back()
+            engine = loop.train_step.engine
+            if (engine.config.zero and came_in_fp32) or (engine.config.dims.fsdp and self._inputs.model is not None):
+                engine.hand_back()
             if stop := loop.run.stopped:
                 return Outcome(loop.run.step, None, stop.reason)
             return Outcome(loop.run.step, job.folder.final, None)
+
+
+class Setup:
+    """A job's parts, each made from those before it. Each method is a collective call. A replay uses this too."""
+
+    def __init__(
+        self, config: Config, world: World, point: ResumePoint, inputs: UserInputs, replay_after: int | None = None
+    ) -> None:
+        """Probe and plan. Tokenizing may take hours, so every mistake that can be found before it is."""
+        is_job, self.world = replay_after is None, world
+        check_config(point, config)
+
+        load = partial(inputs.get_tokenizer, config, point.model_folder)
+        tokenizer = world.run_rank0_first(load) if config.tokenizer.train else load_in_turns(world, load)
+        describe = partial(ModelBuilder, config, tokenizer, inputs.model)
+        builder = describe() if config.model.factory else load_in_turns(world, describe)  # On the meta device.
+        identity = identity_of(config, tokenizer, builder)
+        check_model(point, config, identity, builder.meta_model, tokenizer)
+
+        facts, hardware = probe_miniature(builder.meta_model, config), Hardware.of_job(world)
+        self.planner = Planner(config, tokenizer, builder, facts, hardware, point, inputs, world.rank, replay_after)
+        if is_job:
+            check_settings(config, point, builder, tokenizer)
+        if is_job and not (point.is_own and point.checkpoint and not point.checkpoint.is_imported):
+            world.run_on_rank0(lambda: check_exports(config, builder, tokenizer))
+        self.extensions = Extensions.load(config, builder.meta_model, self.planner.engine.sharding, world)
+
+        self.data = RunData.open(self.planner, world)
+        self.identity = self.data.add_to(identity)
+        check_data(point, config, replace(self.identity, corpus=self.data.as_saved), self.data.schedule)
+        if is_job:
+            world.run_on_rank0(lambda: check_steps(config, point, self.data.schedule))
+        self.plan = self.planner.plan(self.data.schedule, lambda: world.first_of(missing_compiler(world.device.type)))
+
+    def open_engine(self) -> AbstractContextManager[Engine]:
+        planner, first = self.planner, self.planner.first_stage
+        return open_engine(
+            self.world, planner.engine_at(first, self.plan.stages[first].micro_batch), planner.inputs.accelerator
+        )
+
+    def build(self, engine: Engine, resources: ExitStack, *, will_load: bool) -> tuple[Run, list[Callback]]:
+        """The run before any checkpoint is loaded into it, and the callbacks that report on the build."""
+        planner, extensions = self.planner, self.extensions
+        build_model(engine, planner, extensions.optimizer, will_load=will_load)
+        plan = configure_loss(engine, planner, self.plan, extensions.loss, len(self.identity.corpus))
+        compilation = resources.enter_context(speed_up(engine, planner, plan))
+        if planner.builder.zeroed and not will_load:
+            zero_weights(engine, planner.builder.zeroed)
+        steps, state = self.data.schedule.total_steps, State(loss_scale=engine.config.loss_scale)
+        run = Run(planner.config, engine.model, planner.tokenizer, steps, plan, self.world, state, engine.weights)
+        return run, [CompilationReport(compilation)] if compilation else []
+
+
+def build_loop(job: Job, setup: Setup, given: Sequence[Callback]) -> Loop:
+    """Build the model, and restore its checkpoint. The config's callbacks come before those that are `given`."""
+    planner, data, world, enter = setup.planner, setup.data, job.world, job.resources.enter_context
+    config, point, builder = planner.config, planner.point, planner.builder
+    for callback in (callbacks := [*setup.extensions.callbacks, *given]):
+        refuse_idle_methods(callback)
+    mirroring = enter(closing(Mirroring(job, point))) if config.checkpoint.mirror else None
+    engine = enter(setup.open_engine())
+    trackers = enter(Trackers(config))  # They need the engine's Accelerator.
+    world.run_on_rank0(lambda: trackers.connect(resuming=point.is_own))
+    log.info(builder.summary())
+    with job.watchdog.timing("Building the model"):
+        has_all_weights = point.checkpoint and (point.is_own or not grown_tables(point.checkpoint, builder.meta_model))
+        run, reports = setup.build(engine, job.resources, will_load=bool(has_all_weights))
+    user_state = user_state_of(callbacks, engine)
+    saver = enter(closing(Saver(job, planner, setup.identity, data.loader, engine, run, user_state, mirroring)))
+    with job.watchdog.timing("Loading the checkpoint"):
+        saver.restore()
+    log_plan(run.plan, planner, engine, data.loader)
+    in_order = [
+        *reports,
+        Stability(),
+        Evaluation(engine, data.validation_at),
+        *([Tasks(engine, setup.extensions.harness, data.schedule)] if config.eval.tasks else []),
+        Samples(engine, encoded_prompts(config, builder, planner.tokenizer), trackers, data.schedule),
+        enter(closing(ProgressBar(world.is_rank0))),
+        Profiling(),
+        *(UserCallback(callback, engine) for callback in callbacks),
+        *([ModelGuard(engine.model)] if callbacks else []),
+        enter(Stopping(job.folder.stop_file, job.started)),
+    ]
+    observer = partial(logging_layers, run, engine, data.schedule.timeline)
+    train_step = TrainStep(run, planner, engine, data.loader, observer, job.started)
+    peak = world.size * peak_flops(world.device, engine.config.dtype)
+    return Loop(job, run, train_step, saver, Metrics(run, trackers, data.loader, train_step.stragglers, peak), in_order)
 
 
 def _guard_token_cache(job: Job, paths: list[Path] | None = None) -> AbstractContextManager[None]:
@@ -115,37 +221,50 @@ def _guard_token_cache(job: Job, paths: list[Path] | None = None) -> AbstractCon
     return usage.reading(cache_root(data), paths) if reads_cache and job.world.is_rank0 else nullcontext()
 
 
-def _already_finished(job: Job, spec: RunSpec, step: int) -> Outcome:
+def _has_finished(job: Job, setup: Setup, final_step: int | None) -> bool:
+    """Whether the run's final model is that of this config. If so, it is checked, and so is the mirror."""
+    point, total_steps = setup.planner.point, setup.data.schedule.total_steps
+    if max(final_step or 0, point.step if point.is_own and not point.state.unfinished else 0) >= total_steps:
+        job.world.run_on_rank0(lambda: refuse_idle_changes(job.config, point))
+    if final_step is None:
+        return False
+    if final_step >= total_steps:
+        _confirm_finished(job, setup.planner, final_step)
+    elif not point.is_own:
+        raise UserError(f"{job.folder.path} has a final model but no checkpoint to resume from. Choose a new run.dir.")
+    return final_step >= total_steps
+
+
+def _confirm_finished(job: Job, planner: Planner, step: int) -> None:
     """Status 0 says that the model is intact, here and in the mirror."""
-    folder, point = job.folder, spec.resume_point
+    folder, point = job.folder, planner.point
     checkpoint = point.checkpoint if point.is_own else None
     if checkpoint and checkpoint.step == step:
-        refuse_if_scrambled(checkpoint, spec.config)
+        refuse_if_scrambled(checkpoint, planner.config)
     try:
         job.world.run_on_rank0(lambda: verify_export(folder.final))
     except CorruptExportError as error:
         raise RunError(f"{error}. Move it away, and the same command exports it again from the checkpoint.") from None
     log.info("%s has finished already, at step %d. The model is in %s", folder.path, step, folder.final)
-    if spec.inputs.model is not None:
+    if planner.inputs.model is not None:
         if not checkpoint or checkpoint.step != step:
             raise UserError(
                 f"{folder.path} has no checkpoint to load into the model that you passed. Load {folder.final}."
             )
-        restore_weights(model := spec.builder.build(Placement()), checkpoint)
-        spec.builder.stages.apply(model, checkpoint.stage_index)
+        restore_weights(model := planner.builder.build(Placement()), checkpoint)
+        planner.builder.stages.apply(model, checkpoint.stage_index)
 
     def mark_finished() -> None:
         """The job that exported the model may have been killed before it could say so."""
         if folder.read_status().get("state") != "finished":
             folder.update_status(state="finished", cause=None, reason=None, step=step, total_steps=step)
 
-    if spec.config.checkpoint.mirror and checkpoint:
+    if planner.config.checkpoint.mirror and checkpoint:
         with closing(Mirroring(job, point)) as mirroring:
             mirroring.catch_up(checkpoint.path)
             job.world.run_on_rank0(mark_finished)
             with suppress(Failure):  # Only the status has yet to go up.
                 mirroring.catch_up(checkpoint.path)
-    elif spec.config.checkpoint.mirror:
+    elif planner.config.checkpoint.mirror:
         raise UserError(f"{folder.path} has no checkpoint left, and cannot be mirrored. Set checkpoint.mirror=null.")
     job.world.run_on_rank0(mark_finished)
-    return Outcome(step, folder.final, None)

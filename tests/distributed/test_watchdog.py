@@ -12,7 +12,7 @@ from runs import ENDLESS, At, is_training, last_step, log_of
 
 from framework import Callback
 from framework.system.errors import RunError
-from framework.training import data_plan
+from framework.training import data
 
 
 @pytest.mark.parametrize(
@@ -72,8 +72,8 @@ def test_tokenizing_and_saving_may_take_longer_than_a_step_may(tiny):
             time.sleep(6 * (run.rank == 0 and run.step == 4))
 
     def work():
-        prepare = data_plan.prepare_contexts
-        data_plan.prepare_contexts = lambda *given, **named: (time.sleep(15), prepare(*given, **named))[1]
+        prepare = data.prepare_contexts
+        data.prepare_contexts = lambda *given, **named: (time.sleep(15), prepare(*given, **named))[1]
         return last_step(config, SlowAfterSaving())
 
     assert on_ranks(2, work) == [8, 8]
@@ -83,7 +83,7 @@ def test_when_the_rank_that_tokenizes_dies_the_others_fail(tiny):
     config = tiny()
 
     def work():
-        data_plan.prepare_contexts = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+        data.prepare_contexts = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
         last_step(config)
 
     with Ranks(2, work) as ranks:

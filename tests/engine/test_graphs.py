@@ -93,7 +93,7 @@ def test_a_setting_that_a_callback_changes_is_recorded_anew(tiny, monkeypatch):
 
 
 def test_auto_gives_way_to_a_hook_and_trains_the_same(tiny, monkeypatch):
-    monkeypatch.setattr("framework.training.speedups._choose_graphs", lambda *_: True)
+    monkeypatch.setattr("framework.training.planner.Planner._records_graphs", lambda *_: True)
     calls = []
     hooking = At(2, lambda run: run.model.model.norm.register_forward_hook(lambda m, *_: calls.append(m.training)))
     train(hooked := tiny("hooked", DROPOUT), callbacks=[hooking])

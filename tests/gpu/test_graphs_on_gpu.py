@@ -10,7 +10,7 @@ from tiny_families import family
 
 from framework import Trainer
 from framework.model.compile import parts_to_compile
-from framework.training import speedups
+from framework.training import building
 
 pytestmark = MARKS
 EVENTFUL = [*ALIGNED, "data.seq_len=64", "train.micro_batch_size=2", "train.skip_steps=[[2, 2]]", "eval.prompts=[the]"]
@@ -18,7 +18,7 @@ EVENTFUL = [*ALIGNED, "data.seq_len=64", "train.micro_batch_size=2", "train.skip
 
 def compile_only_blocks():
     """Without graphs the whole decoder would be compiled, into kernels that round in another way."""
-    speedups.parts_to_compile = lambda model, whole, norms: parts_to_compile(model, whole=False, norms=norms)
+    building.parts_to_compile = lambda model, whole, norms: parts_to_compile(model, whole=False, norms=norms)
     return {}
 
 

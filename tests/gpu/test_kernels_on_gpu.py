@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from gpu import ALIGNED, MARKS, comparing_values, on_gpu, train_all
 from runs import assert_close, log_of
 
-from framework.model.loss import attention, cross_entropy
+from framework.model.kernels import attention, cross_entropy
 from framework.optim.muon import orthogonalize
 
 pytestmark = MARKS

@@ -10,19 +10,17 @@ import torch.nn.functional as F
 from as_on_gpu import skip_code_generation, train_as_on_gpu
 from bases import logits_of
 from layouts import assert_follows
+from probing import configured
 from ranks import on_ranks
 from runs import ZERO3, At, assert_close, assert_same_run, log_of, metrics, train
 from tiny_families import built, family
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from framework import Trainer
-from framework.config.schema import ModelConfig
 from framework.data.batch import Batch
 from framework.model.compile import compiled_forwards, parts_to_compile
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_with_loss import ModelWithLoss
-from framework.model.probes.inputs import ProbeInputs
-from framework.model.probes.loss import find_training_loss
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -37,7 +35,8 @@ def test_a_decoder_with_its_loss_traces_as_one_graph_with_a_mask_only_for_packed
 
     with closing(ModelWithLoss(model)) as module:
         with torch.no_grad():
-            module.configure(loss := find_training_loss(module, ProbeInputs(300, 13, cpu), ModelConfig(), model))
+            configured(module, 300, 13)
+            loss = module.loss_config
         torch.compiler.reset()
         losses = [
             call(micro).total for call in (module.train(), torch.compile(module, backend=backend, fullgraph=True))

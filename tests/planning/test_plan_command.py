@@ -125,7 +125,7 @@ def test_state_bytes_equal_those_of_a_real_run(tiny, file_of, overrides):
     else:
         assert [held["gradients"] for held in ranks] == [planned["gradients"]] * 2
     manifest = json.loads((config.run.dir / "checkpoints/step-00000002/manifest.json").read_text())
-    assert plan["checkpoint_bytes"] == sum(4 * torch.Size(t["shape"]).numel() for t in manifest.tensors.values())
+    assert plan["checkpoint_bytes"] == sum(4 * torch.Size(t["shape"]).numel() for t in manifest["tensors"].values())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -203,7 +203,7 @@ def test_only_adapters_have_gradients_and_reach_a_checkpoint(trained):
     config = trained("lora")
     plan = figures("plan", config.run.dir / "config.yaml")
     manifest = json.loads((config.run.dir / "checkpoints/step-00000008/manifest.json").read_text())
-    saved = sum(torch.Size(tensor["shape"]).numel() for tensor in manifest.tensors.values())
+    saved = sum(torch.Size(tensor["shape"]).numel() for tensor in manifest["tensors"].values())
     assert (plan["checkpoint_bytes"], plan["configured"]["gradients"]) == (4 * saved, 4 * saved // 3)
 
 

@@ -4,10 +4,8 @@ import torch
 import torch.nn.functional as F
 from ranks import on_ranks
 
-from framework import Trainer
-from framework.model.loss import attention
-from framework.model.probes import attention as probe
-from framework.training import speedups
+from framework import Trainer, plan
+from framework.model.kernels import attention
 
 PLAIN = ["model.compile=false", "model.chunked_loss=false", "model.gradient_checkpointing=false"]
 PLAIN += ["parallel={}", "train.deepspeed=null"]
@@ -30,7 +28,7 @@ def train_as_on_gpu(ranks, *configs, inductor=True):
     """
 
     def work():
-        attention.varlen_attn, probe.VARLEN_DEVICES, speedups.FUSING_DEVICES = varlen_attn, {"cpu"}, {"cpu"}
+        attention.varlen_attn, attention.VarlenAttention.devices, plan.FUSING_DEVICES = varlen_attn, {"cpu"}, {"cpu"}
         if not inductor:
             skip_code_generation()
         for config in configs:

@@ -57,22 +57,18 @@ def test_a_cooldown_takes_its_wsd_parents_config_as_it_is(tiny, tmp_path):
         (["train.global_batch_size=4", "data.seq_len=30"], ["global_batch_size was 6", "seq_len was 24"], "a stage", 1),
         (["train.stages=[{start: 1, global_batch_size: 4}]"], ["train.stages.0 was not set"], "a stage", 1),
         (["train.stages=[{start: 200 tokens, global_batch_size: 4}]"], ["would follow step 2"], "a stage", 1),
-        (["run.seed=1", "data.seq_len=30", "OTHER"], ["seed was 0", "seq_len", "has other content"], "branch", None),
+        (["run.seed=1", "data.seq_len=30", "OTHER"], ["seed was 0", "seq_len"], "branch", None),
         (
             ["optimizer.name=muon", "model.freeze=['*norm*']", "run.seed=1"],
             ["name was", "freeze was", "seed"],
             "only the weights",
             1,
         ),
-        (
-            ["model.config.intermediate_size=8", "train.global_batch_size=4", "OTHER"],
-            ["intermediate_size", "batch", "content"],
-            "new run",
-            1,
-        ),
+        (["OTHER"], ["has other content"], "branch", None),
+        (["model.config.intermediate_size=8", "OTHER"], ["intermediate_size"], "new run", 1),
     ],
 )
-def test_a_refusal_lists_every_cause_and_its_advice_works(tiny, tmp_path, first, changes, causes, purpose, first_step):
+def test_a_refusal_lists_its_causes_and_its_advice_works(tiny, tmp_path, first, changes, causes, purpose, first_step):
     stopped_at = train(tiny("run", first))[-1]["step"]
     other = f"data.sources.0.path={write_corpus(tmp_path / 'other.jsonl', seed=1)}"
     changes = [other if change == "OTHER" else change for change in changes]

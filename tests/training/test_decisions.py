@@ -129,22 +129,14 @@ def test_a_launcher_or_a_gpu_does_not_change_the_precision_but_the_config_does(t
     )
 
 
-def test_the_gpu_does_not_decide_isolation(tiny, tmp_path):
+def test_the_gpu_does_not_decide_isolation(tiny):
     """Without variable-length attention, as on a V100 or in fp32, the rows get a mask."""
-    from unittest.mock import Mock
+    from framework.engine.hardware import Hardware
+    from framework.planning.plan import forecast
 
-    from framework.model.building.builder import ModelBuilder
-    from framework.model.building.placement import Placement
-    from framework.model.loss.model_call import ModelCall
-    from framework.model.probes.inputs import ProbeInputs
-    from framework.model.probes.isolation import obstacle_to_isolation
-
-    model, trial = (
-        ModelBuilder(tiny("run", "model.config.vocab_size=99"), None).build(Placement()).eval(),
-        ProbeInputs(99, 17, torch.device("cpu")),
-    )
-    on_gpu = Mock(wraps=trial, device=torch.device("cuda"), width=trial.width)
-    assert obstacle_to_isolation(ModelCall.of(model), on_gpu) is None
+    for gpu, precision in [("V100", "fp16"), ("H100", "fp32"), ("H100", "bf16")]:
+        config = tiny("run", f"train.precision={precision}")
+        assert forecast(config, Hardware.of_gpu_type(gpu, 1), 0.4).plan.isolated
 
 
 @pytest.mark.parametrize("settings", [[], ["run.init_weights_only=true"]])

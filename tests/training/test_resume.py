@@ -262,8 +262,8 @@ def test_a_checkpoint_of_a_newer_format_is_refused_and_left_alone(tiny):
     config = tiny("run", "run.stop_after_step=5")
     train(config)
     path = config.run.dir / "checkpoints/step-00000005/manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
-    with pytest.raises(UserError, match=r"format version 3, and this release reads up to version 2\. Upgrade"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 4}))
+    with pytest.raises(UserError, match=r"format version 4, and this release reads up to version 3\. Upgrade"):
         train(tiny())
     assert saved_steps(config) == [4, 5]
 

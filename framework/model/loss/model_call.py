@@ -1,13 +1,15 @@
-"""One way to call any causal model: a transformers model, or a user's own module."""
+"""One way to call any causal model, a transformers model or a user's own module, and the losses of its logits."""
 
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from framework.data.batch import IGNORE
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.structure import attention_of, takes_positions, without_adapters
 from framework.system.errors import UserError
@@ -86,3 +88,12 @@ def _unpack(result: Any, *, may_lack_logits: bool = False) -> ModelOutput:
         raise UserError("The model's forward must return logits, (logits, loss) or a transformers output")
     loss, router_loss = (value if isinstance(value, Tensor) else None for value in (loss, router_loss))
     return ModelOutput(logits, loss, router_loss, result)  # type: ignore[arg-type]
+
+
+def loss_of_logits(logits: Tensor, micro: MicroBatch, z_loss: float, *, cross_entropy: bool = True) -> Tensor:
+    """The sum over the targets of the cross-entropy, plus `z_loss * logsumexp**2`."""
+    logits, labels = micro.at_targets(logits).float(), micro.at_targets(micro.labels)
+    terms = [F.cross_entropy(logits, labels, reduction="sum")] if cross_entropy else []
+    if z_loss:
+        terms.append(z_loss * logits.logsumexp(-1).square().where(labels != IGNORE, 0).sum())
+    return sum(terms[1:], terms[0])

@@ -1,53 +1,86 @@
 """A model and its training loss as one module, which is what an engine wraps and steps."""
 
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
-from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import masking_utils
 
+from framework import user_code
+from framework.config.train import TrainConfig
 from framework.data.batch import IGNORE
 from framework.distributed.parallel_dims import ParallelDims
-from framework.model.loss.attention import varlen_attention
-from framework.model.loss.cross_entropy import UNCHANGED, LogitTransform, loss_of_logits, losses_of_logits
-from framework.model.loss.forward_context import ForwardContext, chunked_head, packing_from_host
+from framework.model.kernels.base import ForwardContext, Kernel
+from framework.model.kernels.cross_entropy import ChunkedLoss, chunk_rows
 from framework.model.loss.micro_batch import MicroBatch
-from framework.model.loss.model_call import ModelCall, ModelOutput
+from framework.model.loss.model_call import ModelCall, ModelOutput, loss_of_logits
 from framework.model.loss.own_loss import OwnLoss
 from framework.model.loss.sequence import sequence_parallel
-from framework.model.loss.user_loss import UserLoss
-from framework.model.structure import head_of
+from framework.system.errors import UserError
+from framework.system.patching import replaced
+
+
+class UserLoss:
+    """The function that `train.loss` names."""
+
+    def __init__(self, config: TrainConfig) -> None:
+        function = user_code.find(str(config.loss), "train.loss")
+        self._function = user_code.bind(function, "train.loss_args", config.loss_args, positional=2)
+        self._names: list[str] = []
+
+    def __call__(self, output: ModelOutput, micro: MicroBatch) -> dict[str, Tensor]:
+        """The terms, in the order of their names, since the ranks sum them as one tensor."""
+        returned = output.returned
+        if isinstance(returned, MutableMapping):  # Flash attention has taken the rows as one.
+            returned["logits"] = output.logits.reshape(*micro.labels.shape, -1)
+        batch = {name: getattr(micro, name) for name in ("input_ids", "labels", "position_ids")}
+        terms = self._function(returned, batch | (micro.columns or {}))
+        if not (isinstance(terms, Mapping) and terms and all(isinstance(name, str) for name in terms)):
+            raise UserError(f'train.loss returned {terms!r:.40}. Return named terms, such as {{"ce": total}}.')
+        for name, term in terms.items():
+            if not (isinstance(term, Tensor) and term.numel() == 1):
+                found = f"has the shape {list(term.shape)}" if isinstance(term, Tensor) else "is not a tensor"
+                raise UserError(f"train.loss: the term '{name}' {found}. Each must be a sum over the micro-batch.")
+        self._names = self._names or sorted(terms)
+        if sorted(terms) != self._names:
+            raise UserError(
+                f"train.loss returned the terms {', '.join(self._names)}, and now {', '.join(sorted(terms))}. "
+                "Return the same terms every time, with a tensor of 0 for one that does not apply."
+            )
+        if torch.is_grad_enabled() and not any(term.requires_grad for term in terms.values()):
+            raise UserError("train.loss: none of its terms has a gradient. Compute them from the model's outputs.")
+        return {name: terms[name].float().reshape(()) for name in self._names}
 
 
 @dataclass(frozen=True)
 class LossConfig:
-    """How the loss is computed. `model/probes/loss.py` finds out what suits a model."""
+    """How the loss is computed. `model/probes.py` finds out what suits a model."""
 
     call: ModelCall
-    chunked: bool = False
-    """The head computes the loss itself, chunk by chunk."""
-    transform: LogitTransform = UNCHANGED
-    """What the model does to the head's results, and a chunked head must therefore do too."""
+    kernels: tuple[Kernel, ...] = ()
     router_weight: float = 0.0
     """The weight of the experts' balancing loss."""
     own_loss: OwnLoss | None = None
     """The model's own loss takes the place of ours, the balancing loss included."""
     user_loss: UserLoss | None = None
-    """Its terms take the place of the cross-entropy."""
+    """The terms of `train.loss` take the place of the cross-entropy."""
     z_loss: float = 0.0
     sources: int = 0
     """The number of sources whose losses are told apart."""
     seq_len: int = 0
     """Rows of this width are known to fit the model."""
-    compiled: bool = False
-    """The chunked loss makes one compiled pass over the logits."""
-    varlen: bool = False
-    """Packed documents are kept apart by variable-length attention, and not by a mask."""
+
+    @property
+    def chunked(self) -> bool:
+        """Whether the head computes the loss itself."""
+        return any(type(kernel) is ChunkedLoss for kernel in self.kernels)
 
     def cross_entropy_only(self) -> "LossConfig":
-        return LossConfig(ModelCall(self.call.model, self.call.style), self.chunked, self.transform)
+        return LossConfig(ModelCall(self.call.model, self.call.style), self.kernels)
 
 
 class Loss(NamedTuple):
@@ -63,7 +96,7 @@ class Loss(NamedTuple):
 
 
 class ModelWithLoss(nn.Module):
-    """It computes the plain cross-entropy until `configure` is called. `close` leaves the model as it was."""
+    """The loss is the plain cross-entropy until `configure` is called. `close` leaves the model as it was."""
 
     def __init__(self, model: nn.Module, dims: ParallelDims | None = None, device: str = "cpu") -> None:
         super().__init__()
@@ -77,32 +110,30 @@ class ModelWithLoss(nn.Module):
     def configure(self, config: LossConfig) -> None:
         self.close()
         self.loss_config = config
-        self._installed.enter_context(packing_from_host(self.context))
-        if config.varlen:
-            self._installed.enter_context(varlen_attention(self.context))
+        self._installed.enter_context(_packing_from_host(self.context))
+        for kernel in config.kernels:
+            self._installed.enter_context(kernel.install(self.model, self.context))
         if self.dims.sequence > 1:
             group = self.dims.row_mesh(self._device).get_group("sequence")
             self._installed.enter_context(sequence_parallel(self.model, self.context, group))
-        if config.chunked:
-            self._installed.enter_context(chunked_head(head_of(self.model), self.context, config.transform))
 
     def close(self) -> None:
         self._installed.close()
 
     def splitting_rows(self) -> AbstractContextManager[object]:
         """Wrap the forward and backward passes of micro-batches that were made for `dims` in this."""
-        return patch.object(self.context, "is_split", True) if self.dims.sequence > 1 else nullcontext()
+        return replaced(self.context, "is_split", True) if self.dims.sequence > 1 else nullcontext()
 
     def forward(self, micro: MicroBatch, *, cross_entropy_only: bool = False, by_token: bool = False) -> Loss:
         config = self.loss_config.cross_entropy_only() if cross_entropy_only else self.loss_config
-        self.context.z_loss, self.context.compiled = config.z_loss, config.compiled
+        self.context.z_loss = config.z_loss
         micro.mark_dynamic()
         with self.context.holding(micro):
             output, loss = _loss(config, micro, self.context)
             if not (by_token or config.sources) or output.logits is None:
                 return loss
             chunked = self.context.losses
-            losses = losses_of_logits(output.logits, micro) if chunked is None else micro.from_targets(chunked)
+            losses = _losses_of_logits(output.logits, micro) if chunked is None else micro.from_targets(chunked)
         if by_token:
             return loss._replace(by_token=losses)
         return loss if micro.sources is None else loss._replace(by_source=_by_source(losses, micro, config.sources))
@@ -138,3 +169,34 @@ def _loss(config: LossConfig, micro: MicroBatch, context: ForwardContext) -> tup
     if not config.own_loss:
         total = total + config.router_weight * summed
     return output, Loss(total, terms | {"router_loss": summed.detach()})
+
+
+@torch.no_grad()
+def _losses_of_logits(logits: Tensor, micro: MicroBatch) -> Tensor:
+    """The cross-entropy at each position, or 0. It takes a chunk at a time, so as not to copy all the logits."""
+    rows, width = micro.labels.shape
+    logits = logits.reshape(rows, -1, logits.shape[-1])[:, :width]
+    columns = max(1, chunk_rows(logits.shape[-1], logits.device) // rows)
+    chunks = zip(logits.split(columns, 1), micro.labels.split(columns, 1), strict=True)
+    losses = [F.cross_entropy(own.flatten(0, 1).float(), labels.flatten(), reduction="none") for own, labels in chunks]
+    return torch.cat([each.view(rows, -1) for each in losses], 1)
+
+
+@contextmanager
+def _packing_from_host(context: ForwardContext) -> Iterator[None]:
+    """transformers waits for the device in every forward pass to learn whether a row is packed. The host knows."""
+    original = masking_utils.find_packed_sequence_indices
+
+    def document_indices(position_ids: Tensor) -> Tensor | None:
+        if context.micro is None:
+            return original(position_ids)
+        if context.micro.document_bounds is None:
+            return None
+        return (position_ids.diff(prepend=position_ids[:, :1] - 1) != 1).cumsum(-1)
+
+    # torch 2.11 takes all tracing for an export, for which transformers builds a mask even for plain rows.
+    with (
+        replaced(masking_utils, "find_packed_sequence_indices", document_indices),
+        replaced(masking_utils, "is_torchdynamo_exporting", lambda: False),
+    ):
+        yield

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +18,8 @@ from transformers import masking_utils
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from framework.model.loss.forward_context import ForwardContext
+from framework.model.kernels.base import ForwardContext, registered
+from framework.system.patching import replaced
 
 
 @contextmanager
@@ -31,13 +31,13 @@ def sequence_parallel(model: Any, context: ForwardContext, group: ProcessGroup) 
         return partial(_attend_by_heads, attend, group, ranks, rank) if context.is_split else attend
 
     with ExitStack() as stack:
-        stack.enter_context(patch.object(ALL_ATTENTION_FUNCTIONS, "get_interface", find_exchanging_attention))
+        stack.enter_context(replaced(ALL_ATTENTION_FUNCTIONS, "get_interface", find_exchanging_attention))
         stack.enter_context(_masks_of_whole_rows(context))
         stack.enter_context(model.base_model.register_forward_hook(partial(_gather_router_logits, context, group)))
         for module in model.modules():
             if getattr(module, "rope_type", None) in ("longrope", "dynamic"):
                 rotate = partial(_rope_of_whole_rows, module.forward, context, group)
-                stack.enter_context(patch.object(module, "forward", rotate))
+                stack.enter_context(replaced(module, "forward", rotate))
         yield
 
 
@@ -59,7 +59,7 @@ def _attend_by_heads(
     attention_mask: Any,
     **named: Any,
 ) -> tuple[Tensor, None]:
-    """It takes (row, head, position, channel), and gives (row, position, head, channel)."""
+    """The inputs are (row, head, position, channel), and the result is (row, position, head, channel)."""
     if (copies := ranks // math.gcd(key.shape[1], ranks)) > 1:  # Several ranks' queries share a key head.
         key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
     parts = [_exchange(part, group, ranks, split=1, join=2) for part in (query, key, value)]
@@ -105,9 +105,9 @@ def _masks_of_whole_rows(context: ForwardContext) -> Iterator[None]:
         return torch.zeros_like(mask, dtype=named["dtype"]).masked_fill_(~mask, -math.inf)
 
     with (
-        patch.object(masking_utils, "_preprocess_mask_arguments", whole_arguments),
-        patch.object(masking_utils, "remap_positions_for_packed_sequence", whole_positions),
-        patch.dict(ALL_MASK_ATTENTION_FUNCTIONS._local_mapping, sdpa=additive_mask),
+        replaced(masking_utils, "_preprocess_mask_arguments", whole_arguments),
+        replaced(masking_utils, "remap_positions_for_packed_sequence", whole_positions),
+        registered(ALL_MASK_ATTENTION_FUNCTIONS, "sdpa", additive_mask),
     ):
         yield
 

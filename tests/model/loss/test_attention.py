@@ -11,8 +11,8 @@ from tiny_families import GROUPED, family
 from transformers import AttentionInterface
 
 from framework import Callback, Trainer
-from framework.model.loss import attention
-from framework.model.probes import attention as probe
+from framework.checkpoint.manifest import Checkpoint
+from framework.model.kernels import attention
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def windows(monkeypatch):
         return torch.cat(parts)
 
     monkeypatch.setattr(attention, "varlen_attn", varlen_attn)
-    monkeypatch.setattr(probe, "VARLEN_DEVICES", {"cpu"})
+    monkeypatch.setattr(attention.VarlenAttention, "devices", {"cpu"})
     return seen
 
 
@@ -76,11 +76,11 @@ def test_a_wrong_kernel_is_not_used(tiny, windows, monkeypatch, flaw):
 def test_a_model_whose_mask_has_more_to_it_keeps_the_mask(tiny, windows, monkeypatch):
     monkeypatch.setattr(attention, "Documents", type("Documents", (attention.Documents,), {"window": None}))
     train(config := tiny("run", family("mistral"), "model.config.sliding_window=2", "train.duration=1"))
-    assert "gives this model other logits" in log_of(config)
+    assert Checkpoint.find(config.run.dir).manifest.plan.kernels == ("chunked loss",)
 
 
 def test_a_device_without_the_kernel_keeps_the_mask(tiny, monkeypatch):
-    monkeypatch.setattr(probe, "VARLEN_DEVICES", {"cpu"})
+    monkeypatch.setattr(attention.VarlenAttention, "devices", {"cpu"})
     train(config := tiny("run", "train.duration=1"))
     assert "variable-length attention, which fails here" in log_of(config) and "documents isolated" in log_of(config)
 
@@ -94,7 +94,7 @@ def test_split_rows_use_it_on_the_whole_rows_bounds(tiny, windows):
     config, kernel = tiny("split", *common, "parallel.sequence=2"), attention.varlen_attn
 
     def work():
-        attention.varlen_attn, probe.VARLEN_DEVICES = kernel, {"cpu"}
+        attention.varlen_attn, attention.VarlenAttention.devices = kernel, {"cpu"}
         Trainer(config).train()
 
     on_ranks(2, work)

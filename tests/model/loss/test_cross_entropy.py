@@ -4,12 +4,13 @@ import itertools
 
 import pytest
 import torch
-from as_on_gpu import skip_code_generation
-from ranks import on_ranks
+from probing import configured
+from step_reference import llama
 
+from framework import plan
 from framework.engine import hardware
-from framework.model.loss import cross_entropy
-from framework.model.probes.kernels import compiled_loss_works
+from framework.model.kernels import cross_entropy
+from framework.model.loss.model_with_loss import ModelWithLoss
 
 
 @pytest.fixture(params=["MKL", "oneDNN"])
@@ -70,23 +71,14 @@ def test_the_chunked_loss_never_holds_the_full_logits(monkeypatch, tile):
 
 
 @pytest.mark.parametrize("flaw", [None, "gradient", "failure"])
-def test_the_compiled_loss_is_used_only_if_it_agrees_with_the_plain_one(monkeypatch, caplog, flaw):
+def test_the_compiled_loss_is_used_only_if_it_agrees_with_the_plain_one(monkeypatch, flaw):
     def kernel(logits, targets, *settings):
         if flaw == "failure":
             raise RuntimeError("no such kernel")
         return cross_entropy._logits_to_gradient(logits, targets.roll(1 if flaw else 0), *settings)
 
     monkeypatch.setattr(cross_entropy, "_compiled_logits_to_gradient", lambda: kernel)
-    assert compiled_loss_works(1000, 1e-3, torch.bfloat16, torch.device("cpu")) == (flaw is None)
-    assert ("The loss is not compiled" in caplog.text) == (flaw is not None)
-
-
-def test_the_compiled_loss_is_compiled_once_for_any_number_of_targets():
-    def work():
-        skip_code_generation()
-        for rows in (40, 33, 1, 2, 97):
-            hidden, weight = torch.randn(rows, 8, requires_grad=True), torch.randn(50, 8, requires_grad=True)
-            cross_entropy.linear_cross_entropy(hidden, weight, None, torch.randint(50, (rows,)), 0.0, compiled=True)
-        return torch._dynamo.utils.counters["stats"]["unique_graphs"]
-
-    assert on_ranks(1, work) == [1]
+    monkeypatch.setattr(plan, "FUSING_DEVICES", {"cpu"})
+    configured(module := ModelWithLoss(llama().eval()), 20, 17, plan=plan.Plan(compiled=True))
+    assert [kernel.name for kernel in module.loss_config.kernels] == ["chunked loss", *["compiled loss"] * (not flaw)]
+    module.close()

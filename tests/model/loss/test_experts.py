@@ -7,16 +7,12 @@ import pytest
 import torch
 from bases import IDS
 from loss_reference import WHOLE_BATCH, plain_loop
+from probing import configured
 from runs import ZERO3, assert_close, log_of, train
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 from framework import UserError
-from framework.config.schema import ModelConfig
-from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import ModelWithLoss
-from framework.model.probes.inputs import ProbeInputs
-from framework.model.probes.isolation import obstacle_to_isolation
-from framework.model.probes.loss import find_training_loss
 
 
 def experts(kind="mixtral", **keys):
@@ -77,7 +73,7 @@ def test_the_isolation_probe_passes_a_mixture_in_bf16(kind):
 
         model.model.layers[0].mlp.experts.register_forward_hook(round_by_count)
         with torch.no_grad():
-            assert obstacle_to_isolation(ModelCall.of(model), ProbeInputs(96, 17, torch.device("cpu"))) is None
+            assert configured(ModelWithLoss(model), 96, 17, chunked_loss=False).leak is None
 
 
 def mixtral(**keys):
@@ -104,5 +100,4 @@ def test_a_mixture_is_causal_even_if_later_tokens_send_one_to_another_expert(mov
 
     model.register_forward_hook(look_ahead, with_kwargs=True)
     with torch.no_grad(), pytest.raises(UserError, match="is not causal") if moved > 1 else nullcontext():
-        trial = ProbeInputs(100, 17, torch.device("cpu"))
-        find_training_loss(ModelWithLoss(model), trial, ModelConfig(chunked_loss=False), model)
+        configured(ModelWithLoss(model), 100, 17, chunked_loss=False)

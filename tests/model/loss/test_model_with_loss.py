@@ -1,28 +1,23 @@
 """In every family, the loss and its gradients are the model's own, or the chunked loss steps aside."""
 
 from contextlib import closing
-from unittest.mock import patch
 
 import pytest
 import torch
 from commands import figures
-from ranks import on_ranks
-from runs import At, assert_close, log_of, metrics, train
+from probing import configured
+from runs import At, log_of, train
 from tiny_families import FAMILIES, GROUPED, built, family
 from transformers import masking_utils
 
-from framework import Trainer
 from framework.checkpoint.manifest import Checkpoint
 from framework.config import dump_config
-from framework.config.schema import ModelConfig
 from framework.data.batch import Batch
 from framework.engine import hardware
-from framework.model.loss import cross_entropy
+from framework.model.facts import ProbeInputs
+from framework.model.kernels import cross_entropy
 from framework.model.loss.micro_batch import MicroBatch
 from framework.model.loss.model_with_loss import ModelWithLoss
-from framework.model.probes.inputs import ProbeInputs
-from framework.model.probes.isolation import obstacle_to_isolation
-from framework.model.probes.loss import find_training_loss
 from framework.system.errors import UserError
 
 
@@ -36,16 +31,13 @@ def test_the_loss_and_its_gradients_are_the_models_own(tiny, name, monkeypatch):
     monkeypatch.setattr(cross_entropy, "_CPU_TILE", 128)
     model, cpu = built(tiny, name), torch.device("cpu")
     model.get_output_embeddings().weight.data.mul_(30)  # Large logits, on which a soft cap acts.
-    trial = ProbeInputs(300, 13, cpu)
-    micro = trial.batch()
+    micro = ProbeInputs(300, 13, cpu).batch()
     labels = micro.input_ids.roll(-1, 1)
     labels[:, -1] = labels[0, 3] = -100
     batch = Batch(micro.input_ids.numpy(), labels.numpy(), micro.position_ids.numpy(), 24)
     with closing(ModelWithLoss(model)) as module:
-        with torch.no_grad():
-            loss = find_training_loss(module, trial, ModelConfig(), model)
-            assert (loss.chunked, not obstacle_to_isolation(loss.call, trial)) == FAMILIES[name][1:]
-        module.configure(loss)
+        facts, loss = configured(module, 300, 13), module.loss_config
+        assert (loss.chunked, not facts.leak) == FAMILIES[name][1:]
         ours = module(MicroBatch.of(batch, slice(None), cpu)).total / 21
     padding = {"attention_mask": (torch.arange(12) < 11).expand(2, -1).long()} if loss.router_weight else {}
     theirs = model(micro.input_ids, labels=labels.roll(1, 1), use_cache=False, **padding).loss
@@ -85,25 +77,8 @@ def test_the_micro_batch_is_chosen_for_the_loss_that_runs_and_the_plan_agrees(ti
         (file := tmp_path / "run.yaml").write_text(dump_config(config := tiny(name, *keys)))
         planned = figures("plan", file)["configured"]["micro_batch_size"]
         train(config)
-        sizes[name] = planned, Checkpoint.find(config.run.dir).manifest["state"]["micro_batch"]
+        sizes[name] = planned, Checkpoint.find(config.run.dir).manifest.plan.stages[0].micro_batch
     assert sizes == {"llama": (6, 6), "dory": (2, 2)}
-
-
-def test_zero_follows_one_process_when_the_probes_have_changed_its_micro_batch(tiny):
-    keys = [f"model.config={{model_type: dory, {GROUPED}, vocab_size: 65536}}", "train.duration=2"]
-    config = tiny("zero", *keys, "train.deepspeed=zero2")
-
-    def work():
-        from framework.engine.zero import ZeroEngine
-
-        hardware.usable_memory, cross_entropy.CHUNK_ELEMENTS["cpu"] = lambda *_: 100 * 2**20, 2**20
-        with patch.object(ZeroEngine, "reconfigure", autospec=True, side_effect=ZeroEngine.reconfigure) as spy:
-            Trainer(config).train()
-        chosen = spy.call_args.args[1]
-        return chosen.zero.tree["train_micro_batch_size_per_gpu"], chosen.micro_batch
-
-    assert on_ranks(1, work) == [(6, 1)]
-    assert_close(metrics(config), train(tiny("plain", *keys)))
 
 
 def test_outside_a_step_the_model_gives_logits_and_after_the_run_it_is_as_it_was(tiny):

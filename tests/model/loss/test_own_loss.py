@@ -16,10 +16,6 @@ from transformers import (
 )
 
 from framework import UserError
-from framework.config.schema import ModelConfig
-from framework.model.loss.model_with_loss import ModelWithLoss
-from framework.model.probes.inputs import ProbeInputs
-from framework.model.probes.loss import find_training_loss
 
 
 def with_loss(change):
@@ -211,20 +207,3 @@ def test_a_loss_without_a_gradient_is_refused(tiny):
     model = Bigrams(lambda self, x, y: F.cross_entropy(x, y).detach())
     with pytest.raises(UserError, match="has no gradient"):
         train(tiny("run", *WHOLE_BATCH), model=model, train_data=ITEMS)
-
-
-@pytest.mark.parametrize(
-    ("model", "is_used"),
-    [
-        (Bigrams(lambda self, x, y: F.cross_entropy(x, y) + 1), True),
-        (WithoutTargets(None), True),
-        (Bigrams(lambda self, x, y: F.cross_entropy(x, y, label_smoothing=0.3)), False),
-        (ByKeyword(None), False),
-        (OnlyInTraining(None), False),
-    ],
-)
-def test_a_run_of_release_1_trains_on_a_modules_loss_only_if_it_did(model, is_used, caplog):
-    trial, config = ProbeInputs(100, 17, torch.device("cpu")), ModelConfig(chunked_loss=False).as_legacy()
-    with torch.no_grad():
-        loss = find_training_loss(ModelWithLoss(model).eval(), trial, config, model)
-    assert (loss.own_loss is not None) == is_used and "which began this run" in caplog.text

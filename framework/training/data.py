@@ -1,104 +1,100 @@
-"""A job's data: tokenizing it, opening its loaders, and counting the steps that the run takes through it."""
+"""A job's data: tokenizing it and opening its loaders, and the identity by which a resume knows it again."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+from framework.checkpoint.manifest import Identity
 from framework.config import Config
 from framework.config.data import DataConfig
 from framework.config.values import Span
-from framework.data.isolation import choose_isolation, has_padded_rows
+from framework.data.encoder import tokenizer_fingerprint
 from framework.data.loader import BatchLoader, CorpusLoader, ValidationSet, open_corpora
+from framework.data.order import ORDER_VERSION
 from framework.data.prepare.pipeline import prepare_contexts
-from framework.data.sampling.corpus import Corpus
+from framework.data.sampling.corpus import Corpus, open_corpus
 from framework.data.schedule import BatchSchedule
 from framework.data.user_dataset import IterableDatasetLoader, MapDatasetLoader, ValidationRows
 from framework.distributed.world import World
+from framework.model.building.builder import ModelBuilder
 from framework.progress import Timeline
 from framework.system.errors import UserError
 from framework.training.milestones import milestones_of
-from framework.training.spec import RunSpec, items_of
+from framework.training.planner import Planner
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class DataPlan:
-    sources: DataConfig | None
-    """The part of the config's data that the user's own datasets do not replace. It has been tokenized."""
-    isolated: bool
-    """Isolation decides whether examples share rows, and so how many steps an epoch has."""
+class RunData:
     loader: BatchLoader
     validation: dict[int, dict[str, ValidationSet]]
     """The sets for each of the run's contexts."""
-    padded: bool
-    """Whether most rows end in padding."""
     token_files: dict[str, str]
     """A hash of all of the large token files of each source that has some, by the source's identity."""
     held_out: dict[str, str]
     """A hash of each separate validation source."""
     cache_entries: list[Path]
+    as_saved: dict[str, str]
+    """The sources' hashes under the checkpoint's isolation, which decides whether examples share rows."""
 
     @classmethod
-    def prepare(cls, spec: RunSpec, world: World, isolated: bool) -> Self:
-        if sources := _sources_in_use(spec):
-            known = spec.resume_point.known_sources
-            world.run_on_rank0(lambda: prepare_contexts(sources, spec.config.contexts, spec.tokenizer, known=known))
-        return cls.open(spec, world, sources, isolated)
-
-    @classmethod
-    def open(cls, spec: RunSpec, world: World, sources: DataConfig | None, isolated: bool) -> Self:
-        config, items, dims = spec.config, spec.train_items, spec.engine.dims
+    def open(cls, planner: Planner, world: World) -> Self:
+        """Tokenize what the cache lacks, which may take hours. This is a collective call."""
+        config, items, dims, tokenizer = planner.config, planner.items, planner.dims, planner.tokenizer
         validation: dict[int, dict[str, ValidationSet]] = {config.data.seq_len: {}}
         token_files: dict[str, str] = {}
         corpora: dict[int, Corpus] = {}
         loader: BatchLoader
-        if sources:
-            corpora = world.run_rank0_first(lambda: open_corpora(config, sources, spec.tokenizer, isolated))
+        if sources := _sources_in_use(planner):
+            known = planner.point.known_sources
+            world.run_on_rank0(lambda: prepare_contexts(sources, config.contexts, tokenizer, known=known))
+            corpora = world.run_rank0_first(lambda: open_corpora(config, sources, tokenizer, planner.isolated))
             validation = {seq_len: dict(corpus.validation) for seq_len, corpus in corpora.items()}
         if items is None:
-            loader = CorpusLoader(config, corpora, spec.pinned.past, dims)
+            loader = CorpusLoader(config, corpora, planner.past, dims)
             token_files = world.run_on_rank0(corpora[config.data.seq_len].token_file_hashes)
         else:
             kind = MapDatasetLoader if items.indexable else IterableDatasetLoader
-            loader = kind(items, config, lambda rates_of: BatchSchedule.of(config, rates_of, spec.pinned.past, dims))
-        if spec.inputs.eval_data is not None:
-            held_out = items_of(spec.inputs.eval_data, "eval_data", spec.builder, config)
+            loader = kind(items, config, lambda rates_of: BatchSchedule.of(config, rates_of, planner.past, dims))
+        if planner.inputs.eval_data is not None:
+            held_out = planner.items_of(planner.inputs.eval_data, "eval_data")
             rows = ValidationRows(held_out, config.eval.max_rows(loader.width))
             validation = {seq_len: {"eval_data": rows} for seq_len in config.contexts}
-        padded = items is not None or has_padded_rows(config.data, isolated)
         _check_units(config, loader.schedule.timeline)
         cached = [path for corpus in corpora.values() for path in corpus.cache_entries]
         hashes = corpora[config.data.seq_len].validation_identity if corpora else {}
-        return cls(sources, isolated, loader, validation, padded, token_files, hashes, cached)
+        as_saved = loader.identity
+        if sources and items is None and (saved := planner.point.plan.isolated) not in (None, planner.isolated):
+            as_saved = world.run_on_rank0(
+                lambda: open_corpus(sources, tokenizer, seed=0, isolated=bool(saved)).identity
+            )
+        return cls(loader, validation, token_files, hashes, cached, as_saved)
 
     @property
     def schedule(self) -> BatchSchedule:
         return self.loader.schedule
-
-    @property
-    def total_steps(self) -> int:
-        return self.schedule.total_steps
 
     def validation_at(self, step: int) -> tuple[dict[str, ValidationSet], int]:
         """The sets at the context of the step's stage, and about how long their rows are."""
         seq_len = self.schedule.at(step).data.seq_len
         return self.validation[seq_len], seq_len if isinstance(self.loader, CorpusLoader) else self.loader.width
 
-    def identity(self) -> dict[str, dict[str, str]]:
-        """What a checkpoint records of the data, for a resume to compare."""
-        return {"corpus": self.loader.identity, "token_files": self.token_files, "validation": self.held_out}
+    def add_to(self, identity: Identity) -> Identity:
+        return replace(identity, corpus=self.loader.identity, token_files=self.token_files, validation=self.held_out)
 
 
-def isolates(spec: RunSpec, probe: Callable[[], str | None] | None = None) -> bool:
-    """A user's own dataset is never packed."""
-    return spec.train_items is None and choose_isolation(spec.config.data, spec.resume_point.state.isolated, probe)
+def identity_of(config: Config, tokenizer: Any, builder: ModelBuilder) -> Identity:
+    """What a checkpoint records of the tokenizer and the model. `RunData.add_to` adds the data."""
+    of_tokenizer: dict[str, Any] = {"training": config.tokenizer.train and config.tokenizer.train.model_dump()}
+    if tokenizer is not None:
+        of_tokenizer |= {"size": len(tokenizer), "fingerprint": tokenizer_fingerprint(tokenizer)}
+    return Identity(of_tokenizer, builder.identity(), {"version": ORDER_VERSION})
 
 
-def _sources_in_use(spec: RunSpec) -> DataConfig | None:
-    data, inputs = spec.config.data, spec.inputs
+def _sources_in_use(planner: Planner) -> DataConfig | None:
+    data, inputs = planner.config.data, planner.inputs
     if inputs.train_data is None:
         return data if inputs.eval_data is None else data.model_copy(update={"validation": None})
     if data.fim or data.stages or data.isolate_documents is True:

@@ -1,16 +1,24 @@
-"""The summed cross-entropy: from full logits, or fused with the head so that the full logits never exist."""
+"""The cross-entropy fused with the head, and computed in chunks, so that the full logits never exist."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
+from framework.config.schema import ModelConfig
 from framework.data.batch import IGNORE
-from framework.model.loss.micro_batch import MicroBatch
+from framework.model.facts import UNCHANGED, LogitTransform, ProbeInputs
+from framework.model.kernels.base import Comparison, ForwardContext, Kernel
+from framework.model.structure import head_of, shape_of
+from framework.plan import Plan
+from framework.system.patching import replaced
 
 # Logits in one chunk. A GPU wants few, large matmuls.
 CHUNK_ELEMENTS = {"cpu": 2**24, "cuda": 2**28}
@@ -18,43 +26,107 @@ _CPU_TILE = 1024
 """A CPU takes a chunk this many tokens of the vocabulary at a time, so that each tile stays in its cache."""
 
 
-class LogitTransform(NamedTuple):
-    """What a model does to its head's results: it multiplies them by `scale`, and bends them to stay within `cap`."""
+class ChunkedLoss(Kernel):
+    name = "chunked loss"
+    compiled: ClassVar[bool] = False
 
-    scale: float = 1.0
-    cap: float | None = None
+    @property
+    def transform(self) -> LogitTransform:
+        assert isinstance(self.facts.logits, LogitTransform)
+        return self.facts.logits
 
-    def apply_(self, values: Tensor) -> Tensor:
-        if self.cap:
-            return values.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
-        return values if self.scale == 1 else values.mul_(self.scale)
+    def applies(self, config: ModelConfig, plan: Plan) -> bool:
+        return config.chunked_loss is not False and isinstance(self.facts.logits, LogitTransform)
 
-    def slope(self, logits: Tensor) -> Tensor | float:
-        """The derivative, at the values that have become these logits."""
-        return logits.div(self.cap).square_().sub_(1).mul_(-self.scale) if self.cap else self.scale
+    @contextmanager
+    def install(self, model: nn.Module, context: ForwardContext) -> Iterator[None]:
+        """Changing the head's class in place keeps the weight's ties and the engine's hooks."""
+        head: Any = head_of(model)
+        head.__class__, head.context, head.transform = ChunkedHead, context, self.transform
+        try:
+            yield
+        finally:
+            head.__class__ = nn.Linear
+            del head.context, head.transform
+
+    def comparison(self, model: nn.Module, inputs: ProbeInputs, z_loss: float) -> Comparison:
+        """A compiled kernel is built here, and so from the same shapes in every job."""
+        vocabulary, transform = shape_of(head_of(model).weight)[0], self.transform  # type: ignore[union-attr,arg-type]
+        rows = min(512 if self.compiled else 8, chunk_rows(vocabulary, inputs.device))
+        targets = torch.arange(rows, device=inputs.device) * 7919 % vocabulary
+        targets[:1] = IGNORE
+
+        def fast(hidden: Tensor, weight: Tensor) -> Tensor:
+            settings: dict[str, Any] = {"transform": transform, "compiled": self.compiled}
+            return linear_cross_entropy(hidden, weight, None, targets, z_loss, **settings)[0]
+
+        def reference(hidden: Tensor, weight: Tensor) -> Tensor:
+            logits = transform.scale * hidden @ weight.T
+            logits = transform.cap * (logits / transform.cap).tanh() if transform.cap else logits
+            return F.cross_entropy(logits, targets, reduction="sum") + z_loss * logits[1:].logsumexp(1).square().sum()
+
+        return Comparison(fast, reference, [(rows, 16), (vocabulary, 16)])
 
 
-UNCHANGED = LogitTransform()
+class CompiledLoss(ChunkedLoss):
+    """On top of `ChunkedLoss`, one kernel turns a chunk's logits into their gradient."""
+
+    name = "compiled loss"
+    compiled = True
+
+    def applies(self, config: ModelConfig, plan: Plan) -> bool:
+        return plan.fuses and super().applies(config, plan)
+
+    def install(self, model: nn.Module, context: ForwardContext) -> Any:
+        return replaced(context, "compiled", True)
 
 
-def loss_of_logits(logits: Tensor, micro: MicroBatch, z_loss: float, *, cross_entropy: bool = True) -> Tensor:
-    """The sum over the targets of the cross-entropy, plus `z_loss * logsumexp**2`."""
-    logits, labels = micro.at_targets(logits).float(), micro.at_targets(micro.labels)
-    terms = [F.cross_entropy(logits, labels, reduction="sum")] if cross_entropy else []
-    if z_loss:
-        terms.append(z_loss * logits.logsumexp(-1).square().where(labels != IGNORE, 0).sum())
-    return sum(terms[1:], terms[0])
+class ChunkedHead(nn.Linear):
+    """A head that computes the summed loss, and returns a zero that carries its gradient in place of the logits.
+
+    The loss is computed inside the head's own call, because that is when ZeRO-3 has gathered the head's weight. The
+    engines' hooks need the gradient to pass through the model's output, and a scale or a soft cap leaves a zero alone.
+    """
+
+    context: ForwardContext
+    transform: LogitTransform
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        context = self.context
+        if (micro := context.micro) is None:
+            return super().forward(hidden)
+        rows, targets = micro.at_targets(hidden), micro.at_targets(micro.labels)
+        loss_of = partial(
+            linear_cross_entropy,
+            z_loss=context.z_loss,
+            transform=self.transform,
+            compiled=context.compiled and torch.is_grad_enabled(),
+            room=context.room,
+        )
+        if context.tensor_mesh is None:
+            loss, context.losses = loss_of(rows, self.weight, self.bias, targets)
+        else:
+            loss, context.losses = _shared_out(loss_of, context.tensor_mesh, rows, self.weight, self.bias, targets)
+        context.total = loss.detach()
+        return (loss - context.total).view(1, 1, 1) / self.transform.scale
 
 
-@torch.no_grad()
-def losses_of_logits(logits: Tensor, micro: MicroBatch) -> Tensor:
-    """The cross-entropy at each position, or 0. It takes a chunk at a time, so as not to copy all the logits."""
-    rows, width = micro.labels.shape
-    logits = logits.reshape(rows, -1, logits.shape[-1])[:, :width]
-    columns = max(1, chunk_rows(logits.shape[-1], logits.device) // rows)
-    chunks = zip(logits.split(columns, 1), micro.labels.split(columns, 1), strict=True)
-    losses = [F.cross_entropy(own.flatten(0, 1).float(), labels.flatten(), reduction="none") for own, labels in chunks]
-    return torch.cat([each.view(rows, -1) for each in losses], 1)
+def _shared_out(
+    loss_of: Callable[..., Any], mesh: DeviceMesh, rows: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Every rank of the mesh has the whole head, so each takes a share of the rows."""
+
+    def replicated(tensor: Tensor) -> DTensor:
+        return DTensor.from_local(tensor, mesh, [Replicate()], run_check=False)
+
+    shape = targets.shape
+    rows, targets = (replicated(each).redistribute(placements=[Shard(0)]).to_local() for each in (rows, targets))
+    head = (None if each is None else replicated(each).to_local(grad_placements=[Partial()]) for each in (weight, bias))
+    total, losses = loss_of(rows, *head, targets)
+    return (
+        DTensor.from_local(total, mesh, [Partial()], run_check=False).full_tensor(),
+        DTensor.from_local(losses, mesh, [Shard(0)], run_check=False, shape=shape, stride=(1,)).full_tensor(),
+    )
 
 
 def linear_cross_entropy(
@@ -68,7 +140,7 @@ def linear_cross_entropy(
     compiled: bool = False,
     room: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`loss_of_logits` for the `transform` of `hidden @ weight.T + bias`, in chunks, and each row's cross-entropy.
+    """The summed loss for the `transform` of `hidden @ weight.T + bias`, and each row's cross-entropy.
 
     `compiled` takes a GPU's faster kernels. `room` is spare fp32 memory in which to form the weight's gradient.
     """

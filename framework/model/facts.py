@@ -1,8 +1,9 @@
-"""The small batches and the planted logits that the probes share."""
+"""What a probe has found out about a model, and the small batches that probes and checks run it on."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,10 +16,42 @@ from framework.model.structure import head_of
 from framework.system.seeds import seed_everything
 
 
+class LogitTransform(NamedTuple):
+    """What a model does to its head's results: it multiplies them by `scale`, and bends them to stay within `cap`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def apply_(self, values: Tensor) -> Tensor:
+        if self.cap:
+            return values.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return values if self.scale == 1 else values.mul_(self.scale)
+
+    def slope(self, logits: Tensor) -> Tensor | float:
+        """The derivative, at the values that have become these logits."""
+        return logits.div(self.cap).square_().sub_(1).mul_(-self.scale) if self.cap else self.scale
+
+
+UNCHANGED = LogitTransform()
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """The defaults are the cautious facts of a model that could not be probed."""
+
+    logits: LogitTransform | str = "the model could not be probed"
+    """What the model does to its head's results, or else why its loss needs the full logits."""
+    leak: str | None = "no small copy of the model could be made, to try that on"
+    """Why packed documents cannot be kept from attending to each other, or None if they can."""
+    takes_bounds: bool = False
+    """Whether its attention works with the documents' bounds in place of a mask."""
+    has_own_loss: bool = True
+
+
 @dataclass(frozen=True)
 class ProbeInputs:
     tokens: int
-    """The ids below this stand for something."""
+    """The number of ids that stand for a token."""
     seq_len: int
     device: torch.device
     dtype: torch.dtype = torch.float32

@@ -1,0 +1,248 @@
+"""Every choice about how a run computes: engine, precision, isolation, compilation, kernels and micro-batches.
+
+`run`, `replay`, `plan`, `submit`, `doctor` and `import` all make theirs here.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+
+from framework.config import Config
+from framework.data.isolation import choose_isolation, has_padded_rows
+from framework.data.schedule import BatchSchedule
+from framework.data.user_dataset import Items
+from framework.distributed.parallel_dims import ParallelDims
+from framework.engine.config import EngineConfig
+from framework.engine.hardware import DTYPES, Hardware
+from framework.model.building.builder import ModelBuilder
+from framework.model.cost import Cost
+from framework.model.facts import ModelFacts
+from framework.model.fp8 import check_fp8
+from framework.model.kernels import kernels_for
+from framework.model.kernels.attention import VarlenAttention
+from framework.model.kernels.cross_entropy import ChunkedLoss
+from framework.model.memory import MemoryModel
+from framework.model.parallel_plans import check_layout
+from framework.model.probes import probe_miniature
+from framework.model.structure import context_of, is_stock, takes_positions, without_weights
+from framework.model.tokenizer import stand_in_tokenizer
+from framework.plan import Plan, StagePlan
+from framework.run.resume_point import ResumePoint, stages_begun
+from framework.system.errors import UserError
+from framework.training.extensions import UserInputs
+
+log = logging.getLogger(__name__)
+
+_COMPILING_PAYS_FROM_FLOPS = {"cpu": 6e13, "cuda": 3e16}
+"""One rank's work in the whole run: some ten minutes of training on CPU, and two on a GPU."""
+_HOST_BOUND_FLOPS = 2e12
+"""A block with less work in a micro-batch takes longer to launch than to run."""
+
+
+class Planner:
+    """The constructor makes the choices that need no data, and so finds mistakes before anything is tokenized.
+
+    `plan` makes the others, once the run's length is known. Neither makes a collective call.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        tokenizer: Any,
+        builder: ModelBuilder,
+        facts: ModelFacts,
+        hardware: Hardware,
+        point: ResumePoint,
+        inputs: UserInputs | None = None,
+        rank: int = 0,
+        after: int | None = None,
+    ) -> None:
+        """`tokenizer` is None for a user's token ids. The job starts `after` a step, by default the checkpoint's."""
+        self.config, self.tokenizer, self.builder, self.facts = config, tokenizer, builder, facts
+        self.hardware, self.point, self.inputs = hardware, point, inputs or UserInputs()
+        self.dims = ParallelDims.of(config.parallel, hardware.ranks, rank)
+        check_layout(builder.meta_model, self.dims)
+        builder.parameter_groups(builder.meta_model)
+        if config.model.fp8:
+            check_fp8(builder.meta_model)
+
+        self.items = self._training_items()
+        """The user's own `train_data`, which is never packed."""
+        self.isolated = self.items is None and choose_isolation(config.data, point.plan.isolated, _leak(config, facts))
+        self.padded = self.items is not None or has_padded_rows(config.data, self.isolated)
+
+        self.past, self.stages = point.past(config), config.by_stage()
+        self.first_stage = stages_begun(config, self.past, (point.step if after is None else after) + 1)
+        """The earliest stage in which this job may take a step."""
+        by_context = {
+            seq_len: Cost.of(builder.meta_model, self._longest_row(seq_len), config, hardware.device)
+            for seq_len in config.contexts
+        }
+        self.costs = [by_context[stage.data.seq_len] for stage in self.stages]
+        self.engine, *_ = (self.engine_at(index) for index in range(self.first_stage, len(self.stages)))
+        """The first stage's engine. Its micro-batch is the plan's only if the config states one."""
+        if self.engine.zero:
+            self.engine.zero.validate()
+            if config.model.cuda_graphs is True:
+                raise UserError("model.cuda_graphs is true, but ZeRO's hooks cannot be recorded. Set it to auto.")
+
+    @classmethod
+    def ahead_of_job(
+        cls, config: Config, tokenizer: Any, hardware: Hardware, point: ResumePoint, rank: int = 0
+    ) -> Self:
+        """For a command that makes no weights. `tokenizer` is None if it has yet to be trained."""
+        tokenizer = stand_in_tokenizer(config) if tokenizer is None else tokenizer
+        with without_weights():
+            builder = ModelBuilder(config, tokenizer)
+        return cls(config, tokenizer, builder, probe_miniature(builder.meta_model, config), hardware, point, rank=rank)
+
+    def plan(self, schedule: BatchSchedule | None, missing_compiler: Callable[[], str | None]) -> Plan:
+        """Without a `schedule` the run counts as too short to compile, which errs towards a micro-batch that fits."""
+        engine, tokens = self.engine, schedule.timeline.planned(schedule.total_steps).tokens if schedule else 0
+        not_compiled = self._reason_not_to_compile(tokens)
+        if not not_compiled and (lacking := missing_compiler()):
+            log.warning("The model is not compiled, and trains more slowly, because this machine lacks %s", lacking)
+            not_compiled = "there is no compiler"
+        plan = Plan(
+            self.hardware.device,
+            self.hardware.ranks,
+            engine.sharding.stage,
+            engine.precision,
+            self.isolated,
+            compiled=not not_compiled,
+            not_compiled=not_compiled,
+        )
+        plan = replace(plan, kernels=tuple(kernel.name for kernel in kernels_for(self.facts, self.config.model, plan)))
+        plan = replace(plan, stages=tuple(self._plan_stage(index, plan) for index in range(len(self.stages))))
+        plan = replace(plan, cuda_graphs=self._records_graphs(plan.stages[self.first_stage]))
+        if not schedule:
+            return plan
+        return replace(
+            plan,
+            total_steps=schedule.total_steps,
+            starts=schedule.starts,
+            inherited_starts=self.point.inherited_starts,
+            rates=tuple(zip(schedule.timeline.starts, schedule.timeline.rates, strict=True)),
+        )
+
+    @property
+    def cost(self) -> Cost:
+        return self.costs[self.first_stage]
+
+    def engine_at(self, index: int, micro_batch: int | None = None) -> EngineConfig:
+        stage, accelerator = self.stages[index], self.inputs.accelerator
+        try:
+            return EngineConfig.choose(
+                stage, self.hardware, self.dims, self.costs[index], accelerator, self.point.precision, micro_batch or 1
+            )
+        except UserError as error:
+            raise UserError(f"In train.stages.{index - 1}, {error}" if index else str(error)) from None
+
+    def fit(self, index: int, config: Config, engine: EngineConfig, plan: Plan) -> tuple[int, MemoryModel]:
+        """A stage's micro-batch: the stated one, or else the checkpoint's if it fits, or else the largest that does."""
+        cost = self.costs[index]
+        has_varlen = VarlenAttention.name in plan.kernels and self.hardware.bf16  # It needs an Ampere GPU.
+        takes_mask = cost.attention_values > 0 and config.model.attention in ("auto", "sdpa", "eager")
+        memory = MemoryModel(
+            cost,
+            engine.sharding,
+            half=engine.precision != "fp32",
+            recompute=config.model.gradient_checkpointing,
+            autocast=engine.working_dtype != engine.dtype,
+            chunked=ChunkedLoss.name in plan.kernels,
+            compiled=bool(plan.compiled),
+            has_mask=self.isolated and takes_mask and not has_varlen,
+        )
+        if engine.is_stated:
+            return engine.micro_batch, memory
+        fitting = memory.micro_batches(engine.micro_batch * engine.accumulation, self.hardware.capacity)
+        saved = self._saved_micro_batch(index)
+        return saved if saved in fitting else max(fitting, default=1), memory
+
+    def _plan_stage(self, index: int, plan: Plan) -> StagePlan:
+        config, cost = self.stages[index], self.costs[index]
+        stage = StagePlan(config.train.global_batch_size, config.data.seq_len, flops_per_token=cost.flops_per_token)
+        try:
+            micro_batch, memory = self.fit(index, config, self.engine_at(index), plan)
+        except UserError as error:  # The stage is over, or else the constructor would have raised this.
+            return replace(stage, micro_batch=self._saved_micro_batch(index), refusal=str(error))
+        needed = memory.of_step(micro_batch).total
+        return replace(stage, micro_batch=micro_batch, memory=needed, fits=needed <= self.hardware.capacity)
+
+    def _saved_micro_batch(self, index: int) -> int | None:
+        """A stage that had not begun may have given its place to one of another shape."""
+        shape = self.stages[index].train.global_batch_size, self.stages[index].data.seq_len
+        saved = self.point.plan.stages[index : index + 1]
+        return next((each.micro_batch for each in saved if (each.global_batch_size, each.seq_len) == shape), None)
+
+    def _reason_not_to_compile(self, tokens: float) -> str | None:
+        model, device = self.config.model, self.hardware.device
+        saved = self.point.plan.compiled if self.point.is_own else None
+        if model.compile != "auto":
+            return None if model.compile else "model.compile is false"
+        if saved or (model.fp8 and device == "cuda"):  # fp8 on a GPU is slow unless it is compiled.
+            return None
+        if self.padded:
+            return "padded rows are faster when trimmed"
+        if self.cost.flops_per_token * tokens / self.hardware.ranks <= _COMPILING_PAYS_FROM_FLOPS[device]:
+            return "the run is too short to gain"
+        return None if saved is None else "the run began without it"
+
+    def _records_graphs(self, stage: StagePlan) -> bool:
+        if (wanted := self.config.model.cuda_graphs) != "auto":
+            return wanted
+        communicates = self.engine.sharding.is_partitioned or self.dims.sequence > 1
+        runs_own_code = self.facts.has_own_loss or self.config.train.loss or not is_stock(self.builder.meta_model)
+        if self.hardware.device != "cuda" or communicates or self.padded or runs_own_code:
+            return False
+        # Ranks reduce their gradients only after a replay, and so lose more than they gain unless the blocks are small.
+        tokens = (stage.micro_batch or 1) * self.cost.seq_len
+        return (
+            self.dims.ranks == 1 or stage.flops_per_token * tokens / max(1, len(self.cost.blocks)) < _HOST_BOUND_FLOPS
+        )
+
+    def _training_items(self) -> Items | None:
+        if self.inputs.train_data is None:
+            self.builder.check_context(self.config.data.seq_len)
+            return None
+        if len(self.config.contexts) > 1:
+            raise UserError("A seq_len in train.stages applies to data.sources, not to train_data")
+        return self.items_of(self.inputs.train_data, "train_data")
+
+    def items_of(self, dataset: Any, name: str) -> Items:
+        """A user's dataset, to be checked against what the model takes."""
+        model, keeps_columns = self.builder.meta_model, bool(self.config.train.loss) and name == "train_data"
+        no_positions = None if takes_positions(model) else "the model's forward takes none"
+        return Items(
+            dataset, name, self.builder.vocabulary, context_of(model), no_positions, keeps_columns=keeps_columns
+        )
+
+    def _longest_row(self, seq_len: int) -> int:
+        """A few of a dataset's items do not show the longest, but a `data.seq_len` that the user has written may."""
+        if self.items is None or not self.items.indexable:
+            return seq_len
+        is_stated = "seq_len" in self.config.data.model_fields_set
+        stated = min(seq_len, context_of(self.builder.meta_model) or seq_len) if is_stated else 0
+        return max(stated, *map(len, self.items.spread))
+
+    @property
+    def export_dtype(self) -> torch.dtype:
+        return DTYPES[self.config.checkpoint.export_precision or self.engine.precision]
+
+
+def isolation_ahead_of_job(config: Config, tokenizer: Any, point: ResumePoint) -> bool:
+    """What a `Planner` would choose, for a command that needs only the data. A config without a model isolates."""
+    model, leak = config.model, None
+    if point.plan.isolated is None and (model.pretrained or model.config or model.factory):
+        with without_weights():
+            meta_model = ModelBuilder(config, tokenizer).meta_model
+        leak = _leak(config, probe_miniature(meta_model, config))
+    return choose_isolation(config.data, point.plan.isolated, leak)
+
+
+def _leak(config: Config, facts: ModelFacts) -> str | None:
+    """Without a miniature, a config that insists on isolation is believed until the built model is probed."""
+    return None if facts == ModelFacts() and config.data.isolate_documents is True else facts.leak
