@@ -20,8 +20,8 @@ from transformers import AutoTokenizer
 
 from framework.config import Config
 from framework.config.data import DataConfig
-from framework.data.prepare.pipeline import prepare
-from framework.data.sampling.corpus import SampleStream, open_corpus
+from framework.data.corpus import SampleStream, open_corpus
+from framework.data.pipeline import prepare
 from framework.model.tokenizer import complete_tokenizer
 
 SEQ_LEN, BATCH = 1024, 32

@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 from transformers import AutoTokenizer
 
 from framework.config.data import DataConfig
-from framework.data.prepare.pipeline import prepare
+from framework.data.pipeline import prepare
 
 SEQ_LEN = 1024
 DOCUMENT_CHARACTERS = 3000

@@ -141,7 +141,7 @@ def test_a_record_with_no_break_takes_memory_in_line_with_its_text(tmp_path, fil
     def prepare():
         from bases import small_tokenizer
 
-        from framework.data.prepare import pipeline
+        from framework.data import pipeline
 
         config = load_config({"data": {"sources": [{"path": tmp_path / "a.jsonl.gz"}], "cache_dir": tmp_path}})
         pipeline.prepare(config.data, small_tokenizer())

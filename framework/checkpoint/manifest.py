@@ -86,7 +86,7 @@ class Manifest:
     files: SkipValidation[list[Any]] = field(default_factory=list)
     tensors: SkipValidation[dict[str, Any]] = field(default_factory=dict)
     layouts: SkipValidation[Any] = field(default_factory=list)
-    """This and the two fields before it are the index of the tensors, which `checkpoint/index.py` writes and reads."""
+    """This and the two fields before it are the tensors' index, which `checkpoint/tensors.py` writes and reads."""
     format_version: int = FORMAT_VERSION
     checksum: str = ""
 

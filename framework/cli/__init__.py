@@ -10,9 +10,8 @@ import typer
 
 from framework.distributed.environment import rank_of_process
 from framework.system import hub
-from framework.system.errors import Failure
 from framework.system.logs import log_to_console, printable
-from framework.system.retry import io_failure
+from framework.system.retry import failure_of
 
 from . import (
     cache,
@@ -81,7 +80,7 @@ def main(arguments: list[str] | None = None) -> None:
         with hub.pinning():
             app(arguments, prog_name="pretrain")
     except Exception as error:  # noqa: BLE001 - A traceback must be redacted and escaped too.
-        failure = error if isinstance(error, Failure) else io_failure(error)
+        failure = failure_of(error)
         if failure is None:
             sys.exit(printable(traceback.format_exc().rstrip()))
         if rank:  # Rank 0 most likely reports the same error, and the launcher then ends the others.

@@ -18,8 +18,8 @@ Days = Annotated[float, typer.Option(min=0, metavar="DAYS", help="What has not b
 def cache(folder: Folder = None, prune: Prune = False, older_than: Days = 30) -> None:
     """List the cached tokens and compiled code, or prune them."""
     from framework.config.data import DataConfig
-    from framework.data.store import usage
-    from framework.data.store.catalog import cache_root
+    from framework.data import usage
+    from framework.data.catalog import cache_root
 
     tokens = local_path(folder, "DIR").absolute() if folder else cache_root(DataConfig())
     tokens = tokens / "tokens" if folder and (tokens / "tokens/shards").is_dir() else tokens

@@ -15,8 +15,8 @@ from framework.system.logs import escape_control_chars
 
 if TYPE_CHECKING:
     from framework.data.batch import Batch
+    from framework.data.corpus import Corpus
     from framework.data.provenance import Origin
-    from framework.data.sampling.corpus import Corpus
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def inspect(arguments: ConfigArguments = None, *, step: Step, as_json: AsJson = 
     config = config_from(arguments)
 
     from framework.data.loader import CorpusLoader, open_corpora
-    from framework.data.prepare.pipeline import prepare_contexts
+    from framework.data.pipeline import prepare_contexts
     from framework.data.provenance import Provenance, passages_of
     from framework.model.tokenizer import build_tokenizer
     from framework.run.resume_point import find_and_pin

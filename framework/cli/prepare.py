@@ -18,13 +18,12 @@ def prepare(arguments: ConfigArguments = None, shard: Job = "0/1") -> None:
         raise UserError(f"--shard is '{shard}': write I/N with I from 0 to N - 1, such as 0/8")
     config = config_from(arguments)
 
-    from framework.data.prepare import pipeline
+    from framework.data import pipeline
     from framework.model.tokenizer import build_tokenizer
     from framework.run.compatibility import check_weights
     from framework.run.resume_point import find_and_pin
 
     resume_point = find_and_pin(config)
-    config = resume_point.as_begun(config)
     check_weights(config.data, resume_point)
     tokenizer = build_tokenizer(config, resume_point.model_folder)
     job, known = (int(match[1]), int(match[2])), resume_point.known_sources

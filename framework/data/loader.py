@@ -10,9 +10,9 @@ from framework.config import Config
 from framework.config.data import DataConfig
 from framework.config.values import Span
 from framework.data.batch import Batch
+from framework.data.corpus import Corpus, SampleStream, open_corpus
 from framework.data.encoder import HFTokenizer
 from framework.data.order import derive_key, share_seen_twice
-from framework.data.sampling.corpus import Corpus, SampleStream, open_corpus
 from framework.data.schedule import BatchSchedule, Past, start_key
 from framework.distributed.parallel_dims import ParallelDims
 from framework.system.errors import UserError

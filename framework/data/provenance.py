@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framework.data.arrays import chunks
-from framework.data.prepare.parts import Part, ShardOrigins, source_files, split_into_parts
+from framework.data.catalog import CatalogEntry, hash_inputs
+from framework.data.corpus import Corpus, SampleStream
+from framework.data.parts import Part, ShardOrigins, source_files, split_into_parts
 from framework.data.reading import Reading
 from framework.data.rows import documents_by_column
-from framework.data.sampling.corpus import Corpus, SampleStream
 from framework.data.sft import ExampleEncoder
-from framework.data.store.catalog import CatalogEntry, hash_inputs
 from framework.data.token_store import shard_folder
 from framework.migration.stores import LineFinder
 from framework.system.redaction import redact

@@ -17,7 +17,7 @@ from fsspec.compression import compr, register_compression
 from fsspec.utils import seek_delimiter
 
 from framework.config.data import Source
-from framework.data.sources.listing import STDLIB, File, compression_of
+from framework.data.listing import STDLIB, File, compression_of
 from framework.system import limits
 from framework.system.errors import UserError, first_line
 from framework.system.redaction import redact

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from framework.data.arrays import Array, FileArray, chunks, join, overlaps
 from framework.data.batch import IGNORE, Batch
+from framework.data.checksums import DAMAGED, CheckedFolder, write_checksums
 from framework.data.encoder import digest
 from framework.data.order import ORDER_VERSION
-from framework.data.store.checksums import DAMAGED, CheckedFolder, write_checksums
 from framework.data.token_store import TokenStore, read_json, write_json
 from framework.migration import stores
 from framework.system import files

@@ -9,8 +9,8 @@ from typing import Self
 import numpy as np
 
 from framework.config.data import Source
+from framework.data.chat import ChatTemplate, map_texts, parse_messages, parse_tools
 from framework.data.encoder import SPLIT_MARK, Encoder
-from framework.data.prepare.chat import ChatTemplate, map_texts, parse_messages, parse_tools
 from framework.data.reading import BadRecordError, Record, as_text
 from framework.data.token_store import EncodedBatch
 from framework.data.tokenizing import encode_in_threads

@@ -16,8 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framework.data.arrays import Array, FileArray, InPlace, chunks, join, overlaps
-from framework.data.encoder import digest
-from framework.data.store.checksums import (
+from framework.data.checksums import (
     DAMAGED,
     CheckedFolder,
     combine_checksums,
@@ -25,6 +24,7 @@ from framework.data.store.checksums import (
     sampled_checksum,
     stored_checksum,
 )
+from framework.data.encoder import digest
 from framework.migration import stores
 from framework.system import files
 from framework.system.errors import UserError

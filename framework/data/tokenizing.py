@@ -17,7 +17,7 @@ from typing import TypeVar
 import numpy as np
 
 from framework.data.encoder import Encoder
-from framework.data.sources.readers import Text
+from framework.data.readers import Text
 from framework.data.token_store import EncodedBatch
 from framework.system import limits
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from framework.config import Config
+from framework.data.catalog import CatalogEntry, cache_root
 from framework.data.encoder import Encoder, digest
-from framework.data.store.catalog import CatalogEntry, cache_root
 from framework.distributed.world import World
 from framework.doctor.findings import Finding, odd_ones_out, reported
 from framework.engine.hardware import host_memory

@@ -13,7 +13,7 @@ from typing import Any
 import xxhash
 
 from framework.checkpoint.manifest import Checkpoint
-from framework.data.prepare.chat import map_texts
+from framework.data.chat import map_texts
 from framework.system import hub
 from framework.system.errors import RunError
 from framework.system.files import exists, remove_folder, spare_others

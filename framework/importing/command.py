@@ -6,13 +6,13 @@ from pathlib import Path
 
 from framework.checkpoint.manifest import MANIFEST, Manifest, checkpoints_in, name_of
 from framework.checkpoint.state import State
+from framework.checkpoint.writer import delete_checkpoint, publish_checkpoint
 from framework.config import Config, dump_config
 from framework.config.loading import parse_config
 from framework.data.schedule import BatchSchedule
 from framework.engine.hardware import Hardware
-from framework.export.adapters import ADAPTER_CONFIG
-from framework.export.deletion import delete_checkpoint, publish_checkpoint
 from framework.export.description import describe_model
+from framework.export.folder import ADAPTER_CONFIG
 from framework.importing.comparison import (
     accept,
     check_tokenizer,

@@ -11,9 +11,9 @@ from transformers import PreTrainedModel
 
 from framework.callbacks.evaluation import measure, report, row_counts
 from framework.config.data import DataConfig
+from framework.data.corpus import open_corpus
 from framework.data.isolation import choose_isolation
-from framework.data.prepare.pipeline import prepare
-from framework.data.sampling.corpus import open_corpus
+from framework.data.pipeline import prepare
 from framework.inference.load import LoadedModel, builder_of, load, tokenizer_of, window_of
 from framework.inference.model_source import RUNNING_KEYS, ModelSource
 from framework.model.building.builder import ModelBuilder

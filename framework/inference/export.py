@@ -13,10 +13,10 @@ from framework.engine.hardware import DTYPES
 from framework.export.folder import ADAPTER_CONFIG, export
 from framework.inference.load import builder_of, tokenizer_of
 from framework.inference.model_source import BUILDING_KEYS, ModelSource
+from framework.migration.round_robin import refuse_if_scrambled
 from framework.model.building.lora import beyond_an_adapter
 from framework.model.structure import without_weights
 from framework.run.compatibility import identity_changes
-from framework.run.legacy import refuse_if_scrambled
 from framework.system.errors import RunError, UserError
 from framework.system.remote import Location
 

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from framework.config.data import Infilling
 from framework.config.schema import Generation
 from framework.data.encoder import Encoder
-from framework.data.sampling.fim import Infiller, sentinels
+from framework.data.fim import Infiller, sentinels
 from framework.inference.load import builder_of, load, tokenizer_of
 from framework.inference.model_source import RUNNING_KEYS, ModelSource
 from framework.model.generation import encode_prompt, generate

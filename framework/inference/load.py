@@ -16,7 +16,7 @@ from framework.distributed.environment import Launch
 from framework.distributed.world import World
 from framework.engine.config import choose_precision
 from framework.engine.hardware import DTYPES, Hardware, fast_matmuls
-from framework.export.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from framework.export.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from framework.inference.model_source import ModelSource
 from framework.model.building.architecture import has_tokenizer
 from framework.model.building.builder import ModelBuilder

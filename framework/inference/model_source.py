@@ -10,7 +10,7 @@ from typing import Any, Self
 from framework.checkpoint.manifest import Checkpoint, checkpoints_in, name_of
 from framework.config import Config
 from framework.config.loading import parse_config, read_mapping
-from framework.export.adapters import ADAPTER_CONFIG, base_of_adapter
+from framework.export.folder import ADAPTER_CONFIG, base_of_adapter
 from framework.export.provenance import data_of, provenance_of
 from framework.migration.round_robin import refuse_if_scrambled
 from framework.system import hub

@@ -17,11 +17,11 @@ from transformers.utils import cached_file
 
 from framework.config import Config
 from framework.config.data import DataConfig, TokenizerTraining
+from framework.data.catalog import cache_root
 from framework.data.encoder import BARE_IDS, digest
-from framework.data.prepare.parts import holds_tokens, source_files
-from framework.data.prepare.sample import Sample
-from framework.data.sampling.fim import sentinels
-from framework.data.store.catalog import cache_root
+from framework.data.fim import sentinels
+from framework.data.parts import holds_tokens, source_files
+from framework.data.sample import Sample
 from framework.model.added_tokens import with_tokens
 from framework.model.building.architecture import check_source, has_tokenizer, stated_value
 from framework.system import files, hub, limits

@@ -9,7 +9,7 @@ from typing import Any
 from framework.config import Config
 from framework.data.loader import open_corpora
 from framework.data.order import share_seen_twice
-from framework.data.prepare.sample import BYTES_PER_TOKEN, Estimate, estimate_tokens
+from framework.data.sample import BYTES_PER_TOKEN, Estimate, estimate_tokens
 from framework.data.schedule import BatchSchedule, Past, start_key
 from framework.progress import StepRates, UncountedUnitError
 from framework.system.errors import Failure, UserError

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from framework.config import Config
 from framework.engine.config import EngineConfig
-from framework.export.weights import SHARD_BYTES
+from framework.export.folder import SHARD_BYTES
 from framework.model.cost import Cost
 from framework.model.memory import MemoryModel
 from framework.training.planner import Planner

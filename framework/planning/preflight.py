@@ -6,10 +6,10 @@ import torch
 
 from framework.config import Config
 from framework.config.data import Source
-from framework.data.prepare.parts import holds_tokens, source_files
-from framework.data.prepare.sample import plain_texts
-from framework.data.sources.listing import UnreachableError
-from framework.data.sources.readers import BadRecordError, Reading
+from framework.data.listing import UnreachableError
+from framework.data.parts import holds_tokens, source_files
+from framework.data.readers import BadRecordError, Reading
+from framework.data.sample import plain_texts
 from framework.engine.hardware import Hardware
 from framework.model.loss.model_with_loss import UserLoss
 from framework.model.tokenizer import build_tokenizer

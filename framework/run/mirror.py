@@ -25,8 +25,8 @@ from framework.checkpoint.state import History
 from framework.config import Config
 from framework.config.changes import result_changes
 from framework.config.loading import parse_config
-from framework.export.deletion import protect, protected_steps
 from framework.migration.exports import migrate_mirror_record
+from framework.run.retention import protect, protected_steps
 from framework.system.errors import OutageError, RunError, UserError
 from framework.system.files import entries, exists, is_copy, read_bytes, rename, sync, temp_path, write_text
 from framework.system.remote import Location, RemotePath, remote_path

@@ -11,8 +11,8 @@ from framework.checkpoint.manifest import MANIFEST, Checkpoint, CorruptCheckpoin
 from framework.checkpoint.state import State
 from framework.config import Config
 from framework.config.train import TrainStage
+from framework.data.listing import pin_dataset
 from framework.data.schedule import Past, start_key
-from framework.data.sources.readers.hub import pin_dataset
 from framework.distributed.world import World
 from framework.plan import Plan
 from framework.run.mirror import Mirror, quarantine_mirrored
@@ -101,9 +101,6 @@ class ResumePoint:
         starts = {key: step for key, step in plan.starts.items() if step < self.step or key in kept}
         step = self.step if plan.rates else 0
         return Past(starts, step, [(start, rates) for start, rates in plan.rates if start < step])
-
-    def as_begun(self, config: Config) -> Config:
-        return config
 
     def pin_hub_commits(self, config: Config) -> dict[str, str]:
         """Pin the commits that the run began with, and today's of the repositories that are new to it."""

@@ -1,9 +1,11 @@
-"""What is done with saved checkpoints: exporting milestones, deleting old ones, and clearing up after a kill."""
+"""Saved checkpoints: exporting milestones, protecting or deleting old ones, and clearing up after a kill."""
 
+import json
 import logging
 import re
 import shutil
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection, Container, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -13,15 +15,25 @@ from framework.checkpoint.manifest import MANIFEST, Checkpoint, CorruptCheckpoin
 from framework.checkpoint.writer import delete_checkpoint
 from framework.config import Config
 from framework.distributed.world import World
-from framework.export.deletion import is_protected, protect_by
 from framework.export.folder import SHARD_BYTES, ExportWeights, WrittenShard, export, saves_itself
 from framework.export.provenance import delete_export, provenance_of
 from framework.model.building.lora import beyond_an_adapter
 from framework.system.errors import RunError
-from framework.system.files import L, entries, exists, fence, is_draft, recover, remove_draft, rename, unused_name
+from framework.system.files import (
+    L,
+    entries,
+    exists,
+    fence,
+    is_draft,
+    recover,
+    remove_draft,
+    rename,
+    unused_name,
+    write_text,
+)
 from framework.system.remote import Location
 from framework.system.retry import retry
-from framework.system.run_folder import RunFolder
+from framework.system.run_folder import RunFolder, read_optional_json
 
 log = logging.getLogger(__name__)
 
@@ -103,6 +115,30 @@ class Retention:
             shutil.rmtree(staging, ignore_errors=True)
 
         world.run_on_rank0(finish)
+
+
+def protected_steps(folder: RunFolder) -> set[int]:
+    """The steps whose checkpoints some job of the run was told to keep."""
+    return set(read_optional_json(folder.kept).get("steps", ()))
+
+
+def protect(folder: RunFolder, steps: Collection[int]) -> set[int]:
+    """Record that these checkpoints stay, whatever a later config says. It returns all such steps."""
+    if not (known := protected_steps(folder)).issuperset(steps):
+        write_text(folder.kept, json.dumps({"steps": sorted(known := known.union(steps))}) + "\n")
+    return known
+
+
+def protect_by(config: Config, paths: Iterable[Path]) -> set[int]:
+    return protect(RunFolder(config.run.dir), list(filter(config.checkpoint.protects, map(step_of, paths))))
+
+
+def is_protected(folder: RunFolder, path: Path) -> bool:
+    """A checkpoint's own manifest also tells, so protection outlasts a kill, and goes with a copy."""
+    with suppress(CorruptCheckpointError):
+        if Checkpoint.open(path).is_kept:
+            protect(folder, [step_of(path)])
+    return step_of(path) in protected_steps(folder)
 
 
 def delete_after(folder: RunFolder, step: int) -> None:

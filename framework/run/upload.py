@@ -33,7 +33,6 @@ from framework.checkpoint.writer import is_of_checkpoint
 from framework.config import Config
 from framework.data.encoder import digest
 from framework.distributed.world import World
-from framework.export.deletion import protected_steps
 from framework.export.provenance import (
     PROVENANCE,
     CorruptExportError,
@@ -53,7 +52,14 @@ from framework.run.mirror import (
     newest_history,
 )
 from framework.run.resume_point import ResumePoint
-from framework.run.retention import delete_after, earlier_final_name, expendable, milestones_in, undone_name
+from framework.run.retention import (
+    delete_after,
+    earlier_final_name,
+    expendable,
+    milestones_in,
+    protected_steps,
+    undone_name,
+)
 from framework.system.errors import Failure, OutageError, RunError
 from framework.system.files import changed_at, entries, exists, fence, read_bytes
 from framework.system.remote import Location, RemotePath

@@ -5,14 +5,13 @@ from pathlib import Path
 
 from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, checkpoints_at, checkpoints_in
 from framework.checkpoint.reader import CheckpointReader
+from framework.data.catalog import CatalogEntry, cache_root
+from framework.data.checksums import CorruptTokensError
 from framework.data.encoder import Encoder
-from framework.data.store.catalog import CatalogEntry, cache_root
-from framework.data.store.checksums import CorruptTokensError
 from framework.export.provenance import PROVENANCE, CorruptExportError, verify_export
+from framework.migration.round_robin import scrambling_of
 from framework.model.building.architecture import has_tokenizer
 from framework.model.tokenizer import open_tokenizer
-from framework.run.legacy import scrambling_of
-from framework.run.resume_point import ResumePoint
 from framework.run.retention import milestones_in
 from framework.system import hub
 from framework.system.errors import RunError
@@ -64,7 +63,7 @@ def _is_intact(export: Location, say: Callable[[object], None]) -> bool:
 
 def _damaged_sources(checkpoint: Checkpoint, say: Callable[[object], None]) -> Iterator[str]:
     """The sources whose stores are damaged. As at a start, relative paths begin at the working directory."""
-    data, folder = ResumePoint(checkpoint, is_own=True).as_begun(checkpoint.config).data, checkpoint.run.model
+    data, folder = checkpoint.config.data, checkpoint.run.model
     if not (data.sources or data.validation_sources) or not has_tokenizer(folder):
         return
     hub.pin(checkpoint.manifest.hub)

@@ -8,8 +8,8 @@ from dataclasses import replace
 import torch
 
 from framework.callbacks.base import Callback, Run
+from framework.data import usage
 from framework.data.loader import BatchLoader
-from framework.data.store import usage
 from framework.engine import Engine
 from framework.engine.split_check import check_split
 from framework.model.activation_checkpoint import checkpoint_activations

@@ -9,11 +9,11 @@ from framework.checkpoint.manifest import Identity
 from framework.config import Config
 from framework.config.data import DataConfig
 from framework.config.values import Span
+from framework.data.corpus import Corpus, open_corpus
 from framework.data.encoder import tokenizer_fingerprint
 from framework.data.loader import BatchLoader, CorpusLoader, ValidationSet, open_corpora
 from framework.data.order import ORDER_VERSION
-from framework.data.prepare.pipeline import prepare_contexts
-from framework.data.sampling.corpus import Corpus, open_corpus
+from framework.data.pipeline import prepare_contexts
 from framework.data.schedule import BatchSchedule
 from framework.data.user_dataset import IterableDatasetLoader, MapDatasetLoader, ValidationRows
 from framework.distributed.world import World

@@ -19,12 +19,12 @@ from framework.config import dump_config
 from framework.data.loader import BatchLoader
 from framework.data.schedule import BatchSchedule
 from framework.engine import Engine
-from framework.export.deletion import protect_by
 from framework.export.description import SOURCE, describe_model, describe_source, is_described
 from framework.plan import Plan
 from framework.run.parent import grown_tables
 from framework.run.resume_point import newest_intact, quarantine, record_hub_commits
-from framework.run.retention import Retention, keep_earlier_final, rollback_target
+from framework.run.retention import Retention, keep_earlier_final, protect_by, rollback_target
+from framework.run.upload import Mirroring
 from framework.run.user_state import UserState
 from framework.system import hub
 from framework.system.errors import DivergenceError, Failure, UserError
@@ -34,7 +34,6 @@ from framework.system.run_folder import StopCause
 from framework.system.threads import in_background
 from framework.training.job import Job
 from framework.training.milestones import exports_due, saves_on_the_way
-from framework.training.mirroring import Mirroring
 from framework.training.planner import Planner
 from framework.training.restoring import begin_branch, load_checkpoint, rewind, saved_shards, take_changes
 

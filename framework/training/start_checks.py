@@ -10,7 +10,6 @@ from framework.config import Config, load_config
 from framework.config.changes import LOGGED, config_changes, result_changes
 from framework.config.values import Change
 from framework.data.schedule import BatchSchedule, start_key
-from framework.export.deletion import protected_steps
 from framework.model.building.builder import ModelBuilder
 from framework.model.building.lora import beyond_an_adapter
 from framework.model.generation import encode_prompt
@@ -18,6 +17,7 @@ from framework.model.structure import context_of
 from framework.optim.lr_schedule import LRSchedule
 from framework.run.compatibility import check_weights
 from framework.run.resume_point import ResumePoint
+from framework.run.retention import protected_steps
 from framework.system.errors import UserError
 from framework.system.files import exists
 from framework.system.run_folder import RunFolder

@@ -24,8 +24,8 @@ from framework.checkpoint.reader import restore_weights
 from framework.checkpoint.state import State
 from framework.config import Config
 from framework.config.loading import parse_config
-from framework.data.store import usage
-from framework.data.store.catalog import cache_root
+from framework.data import usage
+from framework.data.catalog import cache_root
 from framework.distributed.downloads import load_in_turns
 from framework.distributed.world import World
 from framework.engine import Engine, open_engine
@@ -42,6 +42,7 @@ from framework.model.structure import has_fp32_weights
 from framework.run.compatibility import check_config, check_data, check_model
 from framework.run.parent import grown_tables
 from framework.run.resume_point import ResumePoint, find_and_pin
+from framework.run.upload import Mirroring
 from framework.system.errors import Failure, RunError, UserError
 from framework.training.building import CompilationReport, build_model, configure_loss, log_plan, speed_up, zero_weights
 from framework.training.data import RunData, identity_of
@@ -50,7 +51,6 @@ from framework.training.job import Job, open_job
 from framework.training.layer_metrics import logging_layers
 from framework.training.loop import Loop
 from framework.training.metrics import Metrics
-from framework.training.mirroring import Mirroring
 from framework.training.planner import Planner
 from framework.training.saver import Saver
 from framework.training.start_checks import check_settings, check_steps, encoded_prompts, refuse_idle_changes

@@ -24,9 +24,9 @@ from framework import load_config
 from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError
 from framework.checkpoint.reader import CheckpointReader
 from framework.cli import main
+from framework.data.corpus import open_corpus
 from framework.data.loader import CorpusLoader
 from framework.data.provenance import Passage, Provenance
-from framework.data.sampling.corpus import open_corpus
 from framework.run.compatibility import check_config
 from framework.run.resume_point import ResumePoint
 from framework.system.errors import UserError

@@ -17,7 +17,7 @@ from corpora import (
 
 from framework import load_config
 from framework.cli import main
-from framework.data.sampling.corpus import SampleStream
+from framework.data.corpus import SampleStream
 
 MODEL = {
     "model_type": "llama",

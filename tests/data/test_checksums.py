@@ -61,7 +61,7 @@ def v1(tmp_path, monkeypatch):
 def read_all():
     from transformers import AutoTokenizer
 
-    from framework.data.sampling.corpus import open_corpus
+    from framework.data.corpus import open_corpus
 
     config = load_config("run/config.yaml")
     corpus = open_corpus(config.data, AutoTokenizer.from_pretrained("run/model"), seed=0, isolated=True)

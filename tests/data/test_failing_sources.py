@@ -23,7 +23,7 @@ from corpora import (
 )
 from servers import serving
 
-from framework.data.prepare import parts, pipeline
+from framework.data import parts, pipeline
 from framework.system.errors import RunError, UserError
 
 TEXTS = documents(60)

@@ -26,11 +26,9 @@ from runs import ROOT
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
-from framework.data import tokenizing
-from framework.data.prepare import parts, pipeline, sample
-from framework.data.prepare.pipeline import prepare
-from framework.data.sampling.corpus import open_corpus
-from framework.data.sources import readers
+from framework.data import parts, pipeline, readers, sample, tokenizing
+from framework.data.corpus import open_corpus
+from framework.data.pipeline import prepare
 from framework.system.errors import UserError
 
 TEXTS = documents(60)

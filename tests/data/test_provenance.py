@@ -11,9 +11,9 @@ from commands import figures, pretrain
 from pyarrow import parquet
 
 from framework.config import dump_config
+from framework.data import parts
 from framework.data.loader import CorpusLoader, open_corpora
-from framework.data.prepare import parts
-from framework.data.prepare.pipeline import prepare
+from framework.data.pipeline import prepare
 from framework.data.provenance import Provenance, passages_of
 from framework.model.tokenizer import build_tokenizer
 

@@ -10,7 +10,7 @@ from ranks import Ranks, wait_for
 from runs import ENDLESS, TINY, is_training, write_corpus
 
 from framework import Trainer
-from framework.data.store import usage
+from framework.data import usage
 
 
 @pytest.fixture

@@ -17,11 +17,9 @@ import pytest
 from corpora import TEXT_FORMATS, corpus_of, documents, encoded, read, stored, write_jsonl, write_text_format
 
 from framework.config.data import Source, TextFormat, TokenFormat
-from framework.data import reading
-from framework.data.prepare import parts
+from framework.data import parts, readers, reading
+from framework.data.listing import FORMATS, list_files
 from framework.data.reading import zstd
-from framework.data.sources import readers
-from framework.data.sources.listing import FORMATS, list_files
 from framework.system import limits
 from framework.system.errors import RunError, UserError
 

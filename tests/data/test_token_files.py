@@ -26,8 +26,7 @@ from corpora import (
     write_token_format,
 )
 
-from framework.data import arrays
-from framework.data.store import checksums
+from framework.data import arrays, checksums
 from framework.system.errors import RunError, UserError
 
 DOCS = encoded(documents(25))

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
+from framework.data import fim
 from framework.data.encoder import Encoder
-from framework.data.sampling import fim
 
 LLAMA_3 = r"(?i:'s|'t|'re)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 PIECES = [*" \n\t\r\x1c\xa0.,_'(:7é日\u0301\u2581", "  ", "it", "'s", "the", "The", "river", "007", "</s>", "<think>"]

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, GPT2Config, LlamaConfig
 
 from framework.config import Config
 from framework.data.encoder import tokenizer_fingerprint
-from framework.data.prepare.sample import Sample
+from framework.data.sample import Sample
 from framework.model.tokenizer import added_tokens, build_tokenizer, complete_tokenizer
 from framework.system.errors import UserError
 

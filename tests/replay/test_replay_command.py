@@ -19,7 +19,7 @@ from runs import DROPOUT, FIXTURES, ZERO3, At, metrics, spike_after, train, writ
 
 from framework import load_config
 from framework.data.loader import CorpusLoader, open_corpora
-from framework.data.prepare.pipeline import prepare
+from framework.data.pipeline import prepare
 from framework.data.provenance import passages_of
 from framework.model.tokenizer import build_tokenizer
 

@@ -74,7 +74,7 @@ def test_a_fault_in_saving_a_checkpoint_is_outlasted(tiny, unbroken, monkeypatch
     assert_same_run(config, unbroken)
 
 
-@pytest.mark.parametrize("number", [errno.EIO])
+@pytest.mark.parametrize("number", [errno.EIO, errno.ENOTEMPTY])
 def test_a_fault_in_another_write_ends_the_job_with_one_line_and_the_next_start_is_equal(
     tiny, unbroken, corpus, monkeypatch, number
 ):

@@ -14,8 +14,8 @@ from transformers import PreTrainedTokenizerFast
 
 from framework.config.data import DataConfig
 from framework.data.batch import IGNORE
-from framework.data.prepare.pipeline import prepare
-from framework.data.sampling.corpus import open_corpus
+from framework.data.corpus import open_corpus
+from framework.data.pipeline import prepare
 
 WORDS = "the of a river stone light café naïve 日本語 🙂 007 3.50 walks under over, bright. (quiet) it's x=1;".split()  # noqa: SIM905
 CHAT_TEMPLATE = (

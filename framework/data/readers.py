@@ -12,6 +12,7 @@ from typing import IO, Any, TypeVar
 
 from framework.data.arrays import open_lance
 from framework.data.delimited import read_delimited
+from framework.data.listing import File, compression_of, open_stream
 from framework.data.reading import (
     UNDECODABLE,
     BadRecordError,
@@ -30,8 +31,6 @@ from framework.data.reading import (
     read_head,
     too_long_error,
 )
-from framework.data.sources.listing import File, compression_of
-from framework.data.sources.readers.hub import open_stream
 from framework.system import limits
 from framework.system.errors import UserError, first_line
 from framework.system.retry import io_failure, outage

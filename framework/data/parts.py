@@ -13,11 +13,19 @@ import numpy as np
 from framework.config.data import Source
 from framework.data.arrays import Array, FileArray, chunks, open_lance
 from framework.data.encoder import digest
+from framework.data.listing import (
+    FORMATS,
+    File,
+    compression_of,
+    file_at,
+    is_hub,
+    list_files,
+    locate_dataset,
+    open_stream,
+)
+from framework.data.readers import is_json_lines, records, row_group_sizes, texts
 from framework.data.reading import BadRecordError, FileSpan, Reading, decode_head, read_head
 from framework.data.sft import ExampleEncoder
-from framework.data.sources.listing import FORMATS, File, compression_of, file_at, is_hub, list_files
-from framework.data.sources.readers import is_json_lines, records, row_group_sizes, texts
-from framework.data.sources.readers.hub import locate_dataset, open_stream
 from framework.data.token_files import sidecar_stamps, token_column
 from framework.data.token_store import read_json, write_json
 from framework.system.errors import UserError

@@ -6,7 +6,7 @@ from typing import Any
 
 from framework.config.data import DataConfig, Source
 from framework.data.encoder import Encoder, digest
-from framework.data.sources.listing import File, absolute, is_hub
+from framework.data.listing import File, absolute, is_hub
 from framework.data.token_store import Shard, TokenStore, read_json, write_json
 from framework.system import files, hub
 from framework.system.redaction import redact

@@ -12,12 +12,12 @@ from framework.config.data import DataConfig, Source
 from framework.config.values import Span
 from framework.data.arrays import Fetcher, chunks
 from framework.data.batch import IGNORE, Batch
+from framework.data.catalog import CatalogEntry, cache_root
 from framework.data.encoder import Encoder, HFTokenizer, digest
+from framework.data.fim import Infiller
+from framework.data.listing import file_at
 from framework.data.order import Mixture, Weights, derive_key, permute, shuffled
 from framework.data.rows import Ranges, Row, WholeDocuments, Windows, collate, held_out_documents, held_out_tokens
-from framework.data.sampling.fim import Infiller
-from framework.data.sources.listing import file_at
-from framework.data.store.catalog import CatalogEntry, cache_root
 from framework.data.token_store import TokenStore, shard_folder
 from framework.progress import StepRates
 from framework.system.errors import UserError

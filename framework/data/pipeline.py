@@ -17,17 +17,17 @@ from typing import TypeVar
 from rich import progress
 
 from framework.config.data import DataConfig, Source
+from framework.data import usage
+from framework.data.catalog import CatalogEntry, cache_root, hash_inputs, rules_of
+from framework.data.checksums import CorruptTokensError, write_checksums
+from framework.data.corpus import Corpus, RowLayout
 from framework.data.encoder import DROPPED_CHARACTERS, UNKNOWN_TOKENS, Encoder, HFTokenizer, digest
 from framework.data.isolation import choose_isolation
-from framework.data.prepare.parts import Part, ShardOrigins, holds_tokens, source_files, split_into_parts
+from framework.data.listing import File, UnreachableError, is_remote
+from framework.data.parts import Part, ShardOrigins, holds_tokens, source_files, split_into_parts
+from framework.data.readers import EMPTY_DOCUMENTS, Reading
 from framework.data.rows import WholeDocuments
-from framework.data.sampling.corpus import Corpus, RowLayout
 from framework.data.sft import LONG_PROMPTS, ExampleEncoder
-from framework.data.sources.listing import File, UnreachableError, is_remote
-from framework.data.sources.readers import EMPTY_DOCUMENTS, Reading
-from framework.data.store import usage
-from framework.data.store.catalog import CatalogEntry, cache_root, hash_inputs, rules_of
-from framework.data.store.checksums import CorruptTokensError, write_checksums
 from framework.data.token_files import index_tokens
 from framework.data.token_store import Shard, read_json, shard_folder, write_json, write_shard
 from framework.data.tokenizing import encode_texts

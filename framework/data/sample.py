@@ -7,15 +7,14 @@ from itertools import islice
 from typing import NamedTuple
 
 from framework.config.data import DataConfig, Source
+from framework.data.catalog import CatalogEntry, hash_inputs
+from framework.data.chat import parse_messages
 from framework.data.encoder import Encoder, HFTokenizer, digest
-from framework.data.prepare.chat import parse_messages
-from framework.data.prepare.parts import holds_tokens, source_files
+from framework.data.listing import File, open_stream
+from framework.data.parts import holds_tokens, source_files
+from framework.data.readers import Text, records, texts
 from framework.data.reading import BadRecordError, Reading, Record
 from framework.data.sft import template_values
-from framework.data.sources.listing import File
-from framework.data.sources.readers import Text, records, texts
-from framework.data.sources.readers.hub import open_stream
-from framework.data.store.catalog import CatalogEntry, hash_inputs
 from framework.data.token_files import read_layout
 from framework.system.errors import UserError
 from framework.system.retry import retry

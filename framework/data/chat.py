@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from framework.config.data import Source
 from framework.data.encoder import Encoder, any_of
+from framework.data.readers import TOO_DEEP, is_too_deep
 from framework.data.reading import BadRecordError, Record, as_text
-from framework.data.sources.readers import TOO_DEEP, is_too_deep
 from framework.system.errors import UserError, first_line
 
 # Some chat templates print the date, which would make the tokens depend on the day of the run.

@@ -1,1 +1,0 @@
-"""Tokenize sources into the token store, once, before training."""

@@ -1,1 +1,0 @@
-"""Find a source's files, and read documents or tokens from them."""

@@ -1,1 +1,0 @@
-"""The token store: its format on disk, its catalog and its checksums."""
