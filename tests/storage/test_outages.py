@@ -22,7 +22,13 @@ def s3_error(status, code):
     return lambda request: (status, f"<Error><Code>{code}</Code><Message>Made up</Message></Error>")
 
 
-@pytest.mark.parametrize("code", ["ExpiredToken", "TokenRefreshRequired", "RequestTimeout"])
+@pytest.mark.parametrize(
+    "code",
+    [
+        "ExpiredToken",
+        *(pytest.param(code, marks=pytest.mark.matrix) for code in ("TokenRefreshRequired", "RequestTimeout")),
+    ],
+)
 def test_a_job_whose_token_has_expired_trains_from_its_disk_and_ends_to_be_requeued(tiny, s3, corpus, code):
     mirror = f"checkpoint.mirror={s3.url}/run"
     train(config := tiny("run", mirror, "run.stop_after_step=4"))
