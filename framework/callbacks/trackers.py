@@ -3,7 +3,6 @@
 import logging
 import os
 import queue
-import struct
 import sys
 import uuid
 from collections.abc import Callable, Iterator
@@ -259,29 +258,3 @@ def _argv_has_secret() -> bool:
         if redact(word) != word or is_secret(key.rpartition(".")[2], value):
             return True
     return False
-
-
-_BLOCK_BYTES = 32768
-
-
-def offline_records(file: Path, first_block: int = 0) -> Iterator[Any]:
-    """The complete records of an offline run. Its file is a LevelDB log after a header of 7 bytes."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    header = struct.Struct("<IHB")
-    full, first, last = 1, 2, 4
-    with file.open("rb") as log_file:
-        log_file.seek(first_block * _BLOCK_BYTES)
-        at, parts = 0 if first_block else 7, None
-        while block := log_file.read(_BLOCK_BYTES):
-            while at + header.size <= len(block):
-                _, length, kind = header.unpack_from(block, at)
-                at += header.size + length
-                if at > len(block):
-                    return
-                parts = b"" if kind in (full, first) else parts
-                if parts is not None:  # Otherwise the record began before the first block.
-                    parts += block[at - length : at]
-                    if kind in (full, last):
-                        yield Record.FromString(parts)
-            at = 0

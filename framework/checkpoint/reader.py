@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from framework.checkpoint.manifest import Checkpoint, damage
 from framework.checkpoint.tensors import BLOCK_BYTES, CHECKSUM_BYTES, DTYPES_BY_NAME, Overlap, SliceIndex, bytes_of
-from framework.distributed.region import Region
+from framework.distributed.parallel_dims import Region
 from framework.engine import TensorShard
 from framework.migration.slices import locate_slices, migrate_index
 from framework.system.errors import UserError

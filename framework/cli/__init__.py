@@ -13,47 +13,29 @@ from framework.system import hub
 from framework.system.logs import log_to_console, printable
 from framework.system.retry import failure_of
 
-from . import (
-    cache,
-    doctor,
-    evaluate,
-    export,
-    generate,
-    importing,
-    inspect,
-    keep_alive,
-    plan,
-    prepare,
-    replay,
-    report,
-    run,
-    status,
-    submit,
-    tuning,
-    verify,
-)
+from . import data, models, runs, training
 
 _RANK0_HEAD_START_SECONDS = 5
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(run.run)
-app.command()(submit.submit)
-app.command(hidden=True)(keep_alive.keep_alive)
-app.command()(tuning.sweep)
-app.command()(tuning.ladder)
-app.command()(status.status)
-app.command()(verify.verify)
-app.command()(prepare.prepare)
-app.command()(inspect.inspect)
-app.command()(cache.cache)
-app.command()(plan.plan)
-app.command()(doctor.doctor)
-app.command()(report.report)
-app.command()(replay.replay)
-app.command("eval")(evaluate.evaluate)
-app.command()(generate.generate)
-app.command()(export.export)
-app.command("import")(importing.import_checkpoint)
+app.command()(training.run)
+app.command()(training.submit)
+app.command(hidden=True)(training.keep_alive)
+app.command()(training.sweep)
+app.command()(training.ladder)
+app.command()(runs.status)
+app.command()(runs.verify)
+app.command()(data.prepare)
+app.command()(data.inspect)
+app.command()(data.cache)
+app.command()(training.plan)
+app.command()(training.doctor)
+app.command()(runs.report)
+app.command()(runs.replay)
+app.command("eval")(models.evaluate)
+app.command()(models.generate)
+app.command()(models.export)
+app.command("import")(models.import_checkpoint)
 
 
 def _print_version(asked: bool) -> None:

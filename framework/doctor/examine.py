@@ -10,10 +10,9 @@ import torch
 
 from framework.config import Config, dump_config
 from framework.data.encoder import digest, tokenizer_fingerprint
-from framework.distributed.downloads import load_in_turns
 from framework.distributed.environment import read_launch
 from framework.distributed.watchdog import Watchdog
-from framework.distributed.world import World
+from framework.distributed.world import World, load_in_turns
 from framework.doctor import machine
 from framework.doctor.device import Matmul, SmallStep, seconds_for, try_collectives
 from framework.doctor.findings import Finding, odd_ones_out, reported, slow_ranks, wrong_results

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from framework.distributed.region import Region
+from framework.distributed.parallel_dims import Region
 from framework.distributed.world import World
 from framework.engine.config import EngineConfig
 from framework.engine.hardware import Stopwatch

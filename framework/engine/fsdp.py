@@ -16,8 +16,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from transformers import PreTrainedModel
 
-from framework.distributed.parallel_dims import ParallelDims
-from framework.distributed.region import Region
+from framework.distributed.parallel_dims import ParallelDims, Region
 from framework.distributed.world import World
 from framework.engine import compat
 from framework.engine.base import Engine, Sums, Totals

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from framework.distributed.region import Region
+from framework.distributed.parallel_dims import Region
 from framework.distributed.world import World
 from framework.system.errors import UserError
 

@@ -15,8 +15,7 @@ from transformers import PreTrainedModel
 
 from framework.config.schema import Lora
 from framework.data.batch import IGNORE, Batch
-from framework.distributed.parallel_dims import ParallelDims
-from framework.distributed.region import Region
+from framework.distributed.parallel_dims import ParallelDims, Region
 from framework.distributed.world import World
 from framework.engine.fsdp import ShardedModel
 from framework.engine.hardware import exact_matmuls

@@ -12,7 +12,7 @@ import torch
 from deepspeed.utils import set_z3_leaf_module
 from torch import Tensor, nn
 
-from framework.distributed.region import Region
+from framework.distributed.parallel_dims import Region
 from framework.distributed.world import World
 from framework.engine import compat
 from framework.engine.base import Engine, Sums, Totals

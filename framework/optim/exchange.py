@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from framework.distributed.region import Region
+from framework.distributed.parallel_dims import Region
 from framework.optim.state import FlatSlice
 
 Stack = list[FlatSlice]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from framework.distributed.region import Region
+from framework.distributed.parallel_dims import Region
 from framework.optim.state import FlatSlice
 from framework.system.errors import UserError
 from framework.system.seeds import seed_everything

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from framework import user_code
 from framework.config.optimizer import OptimizerConfig
-from framework.distributed.parallel_dims import Sharding
-from framework.distributed.region import Region
+from framework.distributed.parallel_dims import Region, Sharding
 from framework.optim.state import FlatSlice
 from framework.optim.user_optimizer import OptimizerFactory, UserOptimizer
 from framework.system.errors import UserError, first_line

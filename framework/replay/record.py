@@ -129,13 +129,13 @@ def _through(rows: Iterable[Row], step: int) -> list[Row]:
 
 def _check_step(folder: RunFolder, step: int, events: dict[str, list[Row]]) -> None:
     """A job that has failed or was killed may have taken some steps after its last row."""
-    status, (_, last) = folder.read_status(), folder.metrics.last(lambda row: True)
+    status, (_, last) = folder.status(), folder.metrics.last(lambda row: True)
     _, before = folder.metrics.last(lambda row: row["step"] < last.get("step", 0))
     recorded = (event.get("spike") or event["step"] for kind in events.values() for event in kind)
-    reached = max(last.get("step", 0), status.get("step", 0), *recorded)
-    has_ended = status.get("state") in ("stopped", "finished")
+    reached = max(last.get("step", 0), status.step or 0, *recorded)
+    has_ended = status.state in ("stopped", "finished")
     unlogged = 0 if has_ended else max(_UNLOGGED_STEPS, last.get("step", 0) - before.get("step", 0))
-    if step > min(reached + unlogged, status.get("total_steps", step)):
+    if step > min(reached + unlogged, status.total_steps or step):
         raise UserError(f"--step is {step:,}, but the run has reached only step {reached:,}")
     if step <= (branch := max((job["step"] for job in events["job"] if job["event"] == "start"), default=0)):
         raise UserError(f"--step is {step:,}, but the run left its parent at step {branch:,}. Replay the parent.")

@@ -20,7 +20,7 @@ from framework.config.loading import read_mapping
 from framework.system.jsonl import Row
 from framework.system.redaction import without_secrets
 from framework.system.remote import Location
-from framework.system.run_folder import RunFolder
+from framework.system.run_folder import RunFolder, Status
 
 _NOT_PLOTTED = re.compile(
     r"step|checkpoint/.*|perf/(?!tokens_per_second$).*|train/(tokens|words|skipped_steps|epoch_loss)"
@@ -56,7 +56,7 @@ class History:
     latest: Row
     """The newest value of each metric."""
     events: dict[str, list[Row]]
-    status_json: Row
+    status_json: Status
     status: RunStatus
     config_text: str
     config: dict[str, Any]
@@ -81,10 +81,10 @@ class History:
         if (stored := without_secrets(tree)) != tree:  # A report is made to be passed on.
             text = yaml.safe_dump(json.loads(json.dumps(stored)), sort_keys=False, allow_unicode=True)
         config = _flat(stored)
-        status_json = folder.read_status()
+        status_json = folder.status()
         if isinstance(path, Path):
             return cls(name, path, series, latest, events, status_json, status_of(folder), text, config)
-        status = RunStatus(status_json.get("state"), status_json.get("reason") or "when it was last mirrored")
+        status = RunStatus(status_json.state, status_json.reason or "when it was last mirrored")
         return cls(name, Path(config["run.dir"]), series, latest, events, status_json, status, text, config)
 
 

@@ -108,8 +108,8 @@ def _figures(run: History) -> dict[str, str]:
     def shown(key: str, form: Any) -> str:
         return "" if key not in run.latest else "not finite" if run.latest[key] is None else form(run.latest[key])
 
-    step = max(run.latest.get("step", 0), run.status_json.get("step", 0))
-    total = run.status_json.get("total_steps")
+    step = max(run.latest.get("step", 0), run.status_json.step or 0)
+    total = run.status_json.total_steps
     throughput = run.series.get("perf/tokens_per_second")
     return {
         "Step": f"{step:,} of {total:,}" if total else f"{step:,}",

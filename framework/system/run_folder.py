@@ -133,11 +133,8 @@ class RunFolder:
         remove(self.stop_file)
 
     def status(self) -> Status:
-        stored = self.read_status()
+        stored = read_optional_json(self.status_file)
         return Status(**{field.name: stored.get(field.name) for field in fields(Status)})
-
-    def read_status(self) -> Row:
-        return read_optional_json(self.status_file)
 
     def record(self, event: str, step: int, **facts: Any) -> None:
         """Append a row to events.jsonl."""
@@ -146,7 +143,7 @@ class RunFolder:
 
     def update_status(self, **changes: Any) -> None:
         """Change some fields of the stored `Status`."""
-        write_text(self.status_file, json.dumps(self.read_status() | changes, indent=1) + "\n")
+        write_text(self.status_file, json.dumps(read_optional_json(self.status_file) | changes, indent=1) + "\n")
 
     def record_failure(self, cause: str | None, reason: str) -> None:
         """Store the status `failed`. A full disk takes no new file, but still what fits into the old one's block."""
@@ -154,7 +151,7 @@ class RunFolder:
         try:
             self.update_status(**changes)
         except OSError:
-            text = json.dumps(self.read_status() | changes | {"reason": reason[:1000]})
+            text = json.dumps(read_optional_json(self.status_file) | changes | {"reason": reason[:1000]})
             with self.status_file.open("r+b", buffering=0) as file:
                 old = file.read()
                 if os.pwrite(file.fileno(), text.encode().ljust(len(old)), 0) < max(len(text), len(old)):

@@ -12,9 +12,8 @@ from typing import Any
 import torch
 
 from framework.config import Config, dump_config
-from framework.distributed import flight_recorder
 from framework.distributed.environment import read_launch
-from framework.distributed.watchdog import Watchdog
+from framework.distributed.watchdog import Watchdog, write_records_in
 from framework.distributed.world import World
 from framework.engine import adopt_accelerator
 from framework.engine.hardware import compute_settings
@@ -76,7 +75,7 @@ def open_job(config: Config, accelerator: Any) -> Iterator[Job]:
     folder = RunFolder(config.run.dir)
     started, launch = time.perf_counter(), read_launch(config.run.dir)
     log_to_console(launch.rank)
-    flight_recorder.write_records_in(config.log_dir / "logs")
+    write_records_in(config.log_dir / "logs")
     world = World.join(launch, adopt_accelerator(accelerator))
     log_to_console(world.rank)
     with ExitStack() as outer:
@@ -99,7 +98,7 @@ def open_job(config: Config, accelerator: Any) -> Iterator[Job]:
             if job.has_begun and world.is_rank0:
                 cause = StopCause.DIVERGENCE if isinstance(error, DivergenceError) else None
                 with suppress(OSError, RunError):  # The disk may be what failed. The error itself is raised below.
-                    if job.folder.read_status().get("state") != "stopped":  # Nothing may requeue a stopped run.
+                    if job.folder.status().state != "stopped":  # Nothing may requeue a stopped run.
                         job.folder.record_failure(cause, str(failure or first_line(error)))
             if failure in (None, error):
                 raise

@@ -26,8 +26,7 @@ from framework.config import Config
 from framework.config.loading import parse_config
 from framework.data import usage
 from framework.data.catalog import cache_root
-from framework.distributed.downloads import load_in_turns
-from framework.distributed.world import World
+from framework.distributed.world import World, load_in_turns
 from framework.engine import Engine, open_engine
 from framework.engine.fsdp_options import with_launchers_layout
 from framework.engine.hardware import Hardware, peak_flops
@@ -256,7 +255,7 @@ def _confirm_finished(job: Job, planner: Planner, step: int) -> None:
 
     def mark_finished() -> None:
         """The job that exported the model may have been killed before it could say so."""
-        if folder.read_status().get("state") != "finished":
+        if folder.status().state != "finished":
             folder.update_status(state="finished", cause=None, reason=None, step=step, total_steps=step)
 
     if planner.config.checkpoint.mirror and checkpoint:

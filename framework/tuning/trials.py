@@ -98,7 +98,7 @@ class TrialResult:
 
     @classmethod
     def of(cls, trial: Trial) -> Self:
-        status, cause = status_of(trial.folder), trial.folder.read_status().get("cause")
+        status, cause = status_of(trial.folder), trial.folder.status().cause
         state, reason = status.state or NOT_STARTED, status.reason
         stored = trial.stored_config() if state == "finished" else None
         if stored and stored.train.duration != trial.config.train.duration:

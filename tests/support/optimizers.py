@@ -2,8 +2,7 @@
 
 import torch
 
-from framework.distributed.parallel_dims import ParallelDims
-from framework.distributed.region import Region
+from framework.distributed.parallel_dims import ParallelDims, Region
 from framework.optim.muon import Muon
 from framework.optim.state import FlatSlice
 

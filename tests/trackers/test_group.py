@@ -5,9 +5,9 @@ import json
 import pytest
 from ranks import Exited, die, on_ranks
 from runs import At, metrics
+from wandb_files import offline_records
 
 from framework import Trainer
-from framework.callbacks.trackers import offline_records
 
 
 @pytest.fixture(autouse=True)

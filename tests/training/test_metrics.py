@@ -85,6 +85,6 @@ def test_a_callback_that_logs_text_is_told_the_key(tiny):
 
 def test_the_time_left_is_unknown_until_a_step_has_been_timed(tiny):
     seen = []
-    looking = At(1, lambda run: seen.append(run.folder.read_status()["seconds_left"]))
+    looking = At(1, lambda run: seen.append(run.folder.status().seconds_left))
     train(tiny("run", "eval.at_start=true", "train.duration=2"), callbacks=[looking])
     assert seen == [None]

@@ -14,9 +14,9 @@ from commands import call, figures, pretrain, refusal
 from pages import MARKUP, Page
 from ranks import wait_for
 from runs import FIXTURES, TINY, assert_same_run, log_of, metrics, saved_steps, train
+from wandb_files import offline_records
 
 from framework import load_config
-from framework.callbacks.trackers import offline_records
 
 RATES = "--vary=optimizer.lr=[1e-3, 1e-2]"
 

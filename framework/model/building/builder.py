@@ -22,7 +22,7 @@ from framework import user_code
 from framework.config import Config
 from framework.config.schema import ModelConfig
 from framework.data.encoder import HFTokenizer
-from framework.distributed.downloads import load_in_turns
+from framework.distributed.world import load_in_turns
 from framework.model.building import architecture
 from framework.model.building.lora import adapter_settings, add_adapters, base_fingerprint
 from framework.model.building.mup import WidthScaling

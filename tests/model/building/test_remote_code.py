@@ -8,9 +8,9 @@ import torch
 from bases import load_strictly, logits_of, pretrained, save_base
 from ranks import on_ranks
 from runs import assert_close, train
+from wandb_files import offline_records
 
 from framework import Trainer
-from framework.callbacks.trackers import offline_records
 from framework.system.errors import UserError
 
 CODE = """

@@ -1,29 +1,57 @@
-"""`pretrain inspect`: show the batch of any step."""
+"""The commands on tokens: prepare, inspect and cache."""
 
 import json
 import logging
+import re
+from datetime import datetime
 from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from framework.cli.arguments import ConfigArguments, Step, config_from
-from framework.cli.output import say
+from framework.cli.arguments import ConfigArguments, Step, config_from, say
 from framework.system import limits
 from framework.system.errors import UserError
+from framework.system.files import compilation_caches, local_path
+from framework.system.formatting import size, table
 from framework.system.logs import escape_control_chars
+
+log = logging.getLogger(__name__)
+
+Job = Annotated[str, typer.Option(metavar="I/N", help="Do the share of job I of an array of N, counted from 0.")]
+
+
+def prepare(arguments: ConfigArguments = None, shard: Job = "0/1") -> None:
+    """Tokenize the data ahead of a run. It also checks what is tokenized already."""
+    match = re.fullmatch(r"(\d+)/(\d+)", shard)
+    if not match or int(match[1]) >= int(match[2]):
+        raise UserError(f"--shard is '{shard}': write I/N with I from 0 to N - 1, such as 0/8")
+    config = config_from(arguments)
+
+    from framework.data import pipeline
+    from framework.model.tokenizer import build_tokenizer
+    from framework.run.compatibility import check_weights
+    from framework.run.resume_point import find_and_pin
+
+    resume_point = find_and_pin(config)
+    check_weights(config.data, resume_point)
+    tokenizer = build_tokenizer(config, resume_point.model_folder)
+    job, known = (int(match[1]), int(match[2])), resume_point.known_sources
+    pipeline.prepare_contexts(config.data, config.contexts, tokenizer, job, verify=True, known=known)
+
 
 if TYPE_CHECKING:
     from framework.data.batch import Batch
     from framework.data.corpus import Corpus
     from framework.data.provenance import Origin
 
-log = logging.getLogger(__name__)
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print input_ids, labels and position_ids, each a list of rows.")]
+BatchAsJson = Annotated[
+    bool, typer.Option("--json", help="Print input_ids, labels and position_ids, each a list of rows.")
+]
 
 
-def inspect(arguments: ConfigArguments = None, *, step: Step, as_json: AsJson = False) -> None:
+def inspect(arguments: ConfigArguments = None, *, step: Step, as_json: BatchAsJson = False) -> None:
     """Show the batch that a step trains on."""
     config = config_from(arguments)
 
@@ -81,3 +109,41 @@ def _shown(batch: "Batch", row: int, corpus: "Corpus") -> str:
     runs = ((learnt, [id for id, _ in run]) for learnt, run in groupby(tokens, lambda token: token[1]))
     texts = ((learnt, corpus.encoder.decode(run, special=True)) for learnt, run in runs)
     return "".join(text if learnt else f"⟦{text}⟧" for learnt, text in texts)
+
+
+Folder = Annotated[str | None, typer.Argument(metavar="DIR", help="A data.cache_dir, in place of the default one.")]
+Prune = Annotated[bool, typer.Option("--prune", help="Remove what is old, and no live job reads.")]
+Days = Annotated[float, typer.Option(min=0, metavar="DAYS", help="What has not been used for this long is old.")]
+
+
+def cache(folder: Folder = None, prune: Prune = False, older_than: Days = 30) -> None:
+    """List the cached tokens and compiled code, or prune them."""
+    from framework.config.data import DataConfig
+    from framework.data import usage
+    from framework.data.catalog import cache_root
+
+    tokens = local_path(folder, "DIR").absolute() if folder else cache_root(DataConfig())
+    tokens = tokens / "tokens" if folder and (tokens / "tokens/shards").is_dir() else tokens
+    if folder and not (tokens / "shards").is_dir():
+        raise UserError(f"{folder} is not a token cache: it has no shards/. Name what data.cache_dir names.")
+    seconds = older_than * 86400
+    found = usage.list_entries(tokens, None if folder else compilation_caches())
+    if not found:
+        say(f"Nothing is cached in {tokens if folder else tokens.parent}")
+        return
+    verdict = "will be removed" if prune else "--prune would remove it"
+    rows = [
+        [
+            each.kind,
+            size(each.bytes),
+            "in use" if each.is_in_use else f"{datetime.fromtimestamp(each.last_use):%Y-%m-%d %H:%M}",
+            each.name,
+            verdict if each.is_old(seconds) else "",
+        ]
+        for each in found
+    ]
+    total = sum(map(usage.size_of, {path for each in found for path in each.paths}))
+    say(table(["kind", "size", "last use", "source", ""], rows, left={0, 2, 3, 4}))
+    say(f"{size(total)} in {tokens if folder else tokens.parent}")
+    if prune:
+        say(f"Freed {size(usage.prune(found, seconds, say))}")
