@@ -120,7 +120,7 @@ def ours(work: Work, turn: Turn, overrides: Sequence[str] = ()) -> None:
 
 def our_step_in_a_bare_loop(work: Work, turn: Turn) -> None:
     """Our engine and loss on a batch that is ready, with no data, seeding, metrics or callbacks."""
-    from framework.model.loss.micro_batch import MicroBatch
+    from framework.model.loss.model_call import MicroBatch
 
     with _our_loop(work, [], []) as loop:
         engine, loader = loop.train_step.engine, loop.train_step.loader

@@ -21,7 +21,7 @@ from framework import Callback, Trainer, load_config
 from framework.distributed.environment import spawn
 from framework.distributed.parallel_dims import ParallelDims
 from framework.engine.hardware import Hardware
-from framework.planning.plan import forecast
+from framework.planning.forecast import forecast
 
 SIZES = {"hidden_size": 512, "num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 4}
 DENSE = {"model_type": "llama", "intermediate_size": 1408, "vocab_size": 8192, **SIZES}

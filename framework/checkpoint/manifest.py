@@ -13,7 +13,7 @@ from pydantic import SkipValidation, TypeAdapter
 from framework.checkpoint.state import State
 from framework.config import Config
 from framework.config.loading import parse_config, read_mapping
-from framework.migration.manifests import migrate_manifest
+from framework.migration.formats import migrate_manifest
 from framework.plan import Plan
 from framework.system.errors import RunError, UserError, first_line
 from framework.system.files import L, entries, exists, read_bytes, write_text

@@ -22,7 +22,7 @@ from framework.checkpoint.manifest import Checkpoint, damage
 from framework.checkpoint.tensors import BLOCK_BYTES, CHECKSUM_BYTES, DTYPES_BY_NAME, Overlap, SliceIndex, bytes_of
 from framework.distributed.parallel_dims import Region
 from framework.engine import TensorShard
-from framework.migration.slices import locate_slices, migrate_index
+from framework.migration.formats import locate_slices, migrate_index
 from framework.system.errors import UserError
 from framework.system.remote import Location
 from framework.system.retry import retry

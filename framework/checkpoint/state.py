@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from framework.optim.loss_scale import LossScale
+from framework.optim.schedules import LossScale
 from framework.progress import Progress
 
 

@@ -63,7 +63,7 @@ def plan(
     config = config_from(arguments)
 
     from framework.engine.hardware import Hardware
-    from framework.planning.plan import forecast
+    from framework.planning.forecast import forecast
     from framework.planning.render import as_json_text, as_text
 
     with library_output_to_stderr():
@@ -81,7 +81,7 @@ def doctor(
 
     from framework.doctor.examine import examine
     from framework.doctor.findings import as_json_text, as_text
-    from framework.engine.fsdp_options import with_launchers_layout
+    from framework.engine.config import with_launchers_layout
 
     with library_output_to_stderr():
         diagnosis = examine(with_launchers_layout(config))
@@ -142,8 +142,7 @@ def submit(
     requests.append(training.doctor_job() if doctor else training)
     jobs = Submission(config, find_preset(name, "recipes", ".yaml").absolute(), scheduler, requests, dry_run)
 
-    from framework.planning.host_memory import node_bytes
-    from framework.planning.preflight import check
+    from framework.planning.preflight import check, node_bytes
     from framework.run.resume_point import record_hub_commits
 
     spec = check(config, nodes, training.ranks_per_node)

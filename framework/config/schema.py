@@ -1,13 +1,12 @@
 """The config, and those of its sections that have no module of their own."""
 
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from framework.config.data import DataConfig, TokenizerConfig
-from framework.config.optimizer import OptimizerConfig, ScheduleConfig
-from framework.config.train import Precision, TrainConfig
+from framework.config.train import OptimizerConfig, Precision, ScheduleConfig, TrainConfig
 from framework.config.values import (
     Arguments,
     Beta,
@@ -68,8 +67,6 @@ class Lora(Section):
     """The modules to adapt, as peft's `target_modules`."""
     merge: Annotated[bool, Change.EXPORT] = False
     """Export the merged weights to `final/` instead of the adapter."""
-
-    adapts_experts: ClassVar[bool] = True
 
 
 class ModelConfig(Section):

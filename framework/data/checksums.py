@@ -16,7 +16,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from framework.data.arrays import Array, FileArray, MemoryArray, chunks
-from framework.migration import stores
+from framework.migration import formats
 from framework.system import files
 from framework.system.errors import RunError
 from framework.system.retry import retry
@@ -108,7 +108,7 @@ class CheckedFolder:
     def _add_checksums(self) -> Mapping[str, Array]:
         if not self._is_valid():
             raise self.damage("its checksum does not match")
-        stores.add_checksums(self._folder, str(self._label), lambda: write_checksums(self._folder, self._unchecked))
+        formats.add_checksums(self._folder, str(self._label), lambda: write_checksums(self._folder, self._unchecked))
         return self._stored() or {
             name: MemoryArray(np.frombuffer(b"".join(_checksum_file(array)), "<u4"))
             for name, array in self._unchecked.items()

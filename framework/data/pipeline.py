@@ -18,11 +18,11 @@ from rich import progress
 
 from framework.config.data import DataConfig, Source
 from framework.data import usage
+from framework.data.batch import choose_isolation
 from framework.data.catalog import CatalogEntry, cache_root, hash_inputs, rules_of
 from framework.data.checksums import CorruptTokensError, write_checksums
 from framework.data.corpus import Corpus, RowLayout
 from framework.data.encoder import DROPPED_CHARACTERS, UNKNOWN_TOKENS, Encoder, HFTokenizer, digest
-from framework.data.isolation import choose_isolation
 from framework.data.listing import File, UnreachableError, is_remote
 from framework.data.parts import Part, ShardOrigins, holds_tokens, source_files, split_into_parts
 from framework.data.readers import EMPTY_DOCUMENTS, Reading

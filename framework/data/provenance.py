@@ -16,7 +16,7 @@ from framework.data.reading import Reading
 from framework.data.rows import documents_by_column
 from framework.data.sft import ExampleEncoder
 from framework.data.token_store import shard_folder
-from framework.migration.stores import LineFinder
+from framework.migration.formats import LineFinder
 from framework.system.redaction import redact
 
 

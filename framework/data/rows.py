@@ -17,7 +17,7 @@ from framework.data.checksums import DAMAGED, CheckedFolder, write_checksums
 from framework.data.encoder import digest
 from framework.data.order import ORDER_VERSION
 from framework.data.token_store import TokenStore, read_json, write_json
-from framework.migration import stores
+from framework.migration import formats
 from framework.system import files
 
 _STRIPES, _TOLERANCE = 32, 0.25
@@ -178,7 +178,7 @@ class WholeDocuments:
         self.truncated: int = totals["truncated"]
         self.kept: float = totals["kept"]
         """The fraction of the documents' tokens that remain after truncation."""
-        is_valid = partial(stores.is_reproduced, folder, _FILES, self._write)
+        is_valid = partial(formats.is_reproduced, folder, _FILES, self._write)
         self._index = CheckedFolder(folder, self._arrays(folder, self._rows), is_valid).arrays
 
     def __len__(self) -> int:

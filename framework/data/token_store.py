@@ -25,7 +25,7 @@ from framework.data.checksums import (
     stored_checksum,
 )
 from framework.data.encoder import digest
-from framework.migration import stores
+from framework.migration import formats
 from framework.system import files
 from framework.system.errors import UserError
 
@@ -103,7 +103,7 @@ class Shard:
             return sampled_checksum(arrays["tokens"], None if self.marked else arrays["ends"]) == self.checksum
         words = arrays["words"]
         counts = (words.read(max(start - 1, 0), stop) for start, stop in chunks(words.length))
-        return stored_checksum(arrays) == self.checksum and stores.counts_up_to(counts, self.words)
+        return stored_checksum(arrays) == self.checksum and formats.counts_up_to(counts, self.words)
 
 
 def write_json(path: Path, /, **fields: Any) -> None:

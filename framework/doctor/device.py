@@ -18,7 +18,7 @@ from framework.distributed.world import World
 from framework.engine.hardware import Stopwatch, exact_matmuls
 from framework.model.building.builder import ModelBuilder
 from framework.model.building.placement import Placement
-from framework.model.loss.micro_batch import MicroBatch
+from framework.model.loss.model_call import MicroBatch
 from framework.model.loss.model_with_loss import ModelWithLoss
 from framework.model.miniature import VOCABULARY, miniature
 from framework.model.structure import context_of

@@ -20,8 +20,8 @@ from framework.doctor.machine import check_run_folder, check_tokens
 from framework.engine.hardware import Hardware, compute_settings
 from framework.engine.split_check import check_split
 from framework.model.tokenizer import build_tokenizer
-from framework.planning.host_memory import checkpoint_bytes, node_bytes
-from framework.planning.plan import plan_without_tokens
+from framework.planning.forecast import plan_without_tokens
+from framework.planning.preflight import checkpoint_bytes, node_bytes
 from framework.run.compatibility import check_config
 from framework.run.resume_point import ResumePoint, find_and_pin
 from framework.system.errors import Failure, UserError, first_line

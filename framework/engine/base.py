@@ -19,7 +19,7 @@ from framework.engine.config import EngineConfig
 from framework.engine.hardware import Stopwatch
 from framework.engine.shards import TensorShard, WeightShards
 from framework.model.building.placement import Placement
-from framework.model.loss.micro_batch import MicroBatch, to_device
+from framework.model.loss.model_call import MicroBatch, to_device
 from framework.model.loss.model_with_loss import Loss, ModelWithLoss
 from framework.model.structure import blocks_of, persistent_buffers
 from framework.optim.muon import Muon
@@ -116,17 +116,6 @@ class Engine(ABC):
     def use_graphs(self, *, required: bool) -> None:
         """Replay micro-batches as CUDA graphs. If they are not `required`, a model that cannot be recorded runs on."""
         raise NotImplementedError(f"{type(self).__name__} cannot be recorded")
-
-    def step(
-        self,
-        micro_batches: Iterable[MicroBatch],
-        num_targets: float,
-        lr: float,
-        scale: float,
-        counts: Callable[[], Sequence[float]] = tuple,
-    ) -> StepResult:
-        """`forward_backward` and `update` in one call."""
-        return self.update(self.forward_backward(micro_batches, num_targets, scale), lr, counts())
 
     def forward_backward(self, micro_batches: Iterable[MicroBatch], num_targets: float, loss_scale: float) -> Passes:
         """Compute the gradient of the summed loss of every rank's micro-batches, divided by `num_targets`.
@@ -263,9 +252,6 @@ class Engine(ABC):
         A checkpoint that was written by that mapping is scrambled, and loading it by the same one puts it right.
         """
         return nullcontext()
-
-    def as_release_1_saw_it(self) -> AbstractContextManager[None]:
-        return self.in_deepspeeds_order()
 
     def writes_to_masters(self) -> int:
         """A number that grows whenever something writes to the master weights."""

@@ -16,7 +16,7 @@ from framework.engine.graphs import GraphRunner
 from framework.engine.shards import TensorShard
 from framework.model.building.lora import adapter_settings
 from framework.model.building.placement import Placement, WeightSource
-from framework.model.loss.micro_batch import MicroBatch
+from framework.model.loss.model_call import MicroBatch
 from framework.model.loss.model_with_loss import Loss
 from framework.model.structure import head_of, is_stock, stays_in_fp32
 from framework.optim.state import FlatSlice

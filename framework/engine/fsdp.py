@@ -23,7 +23,7 @@ from framework.engine.base import Engine, Sums, Totals
 from framework.engine.config import EngineConfig
 from framework.engine.shards import TensorShard
 from framework.model.building.placement import Placement, WeightSource, fill_with_placeholder, taken_from
-from framework.model.loss.micro_batch import MicroBatch
+from framework.model.loss.model_call import MicroBatch
 from framework.model.loss.model_with_loss import Loss
 from framework.model.parallel_plans import split_by_plans
 from framework.model.structure import blocks_of, fill, is_stock, meta_copy, persistent_buffers, stays_in_fp32

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from framework.model.loss.micro_batch import MicroBatch
+from framework.model.loss.model_call import MicroBatch
 from framework.model.loss.model_with_loss import Loss
 from framework.system.errors import UserError, first_line
 from framework.system.seeds import host_generator_states, restoring_generators

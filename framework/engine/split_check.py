@@ -19,8 +19,7 @@ from framework.distributed.parallel_dims import ParallelDims, Region
 from framework.distributed.world import World
 from framework.engine.fsdp import ShardedModel
 from framework.engine.hardware import exact_matmuls
-from framework.model.loss.micro_batch import MicroBatch
-from framework.model.loss.model_call import ModelCall
+from framework.model.loss.model_call import MicroBatch, ModelCall
 from framework.model.loss.model_with_loss import LossConfig, ModelWithLoss
 from framework.model.miniature import VOCABULARY, try_in_miniature
 from framework.model.structure import accepts_keyword, context_of, has_experts

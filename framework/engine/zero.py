@@ -19,7 +19,7 @@ from framework.engine.base import Engine, Sums, Totals
 from framework.engine.config import EngineConfig
 from framework.engine.shards import TensorShard
 from framework.model.building.placement import Placement
-from framework.model.loss.micro_batch import MicroBatch
+from framework.model.loss.model_call import MicroBatch
 from framework.model.loss.model_with_loss import Loss
 from framework.model.structure import blocks_of, shape_of
 from framework.optim.state import FlatSlice

@@ -17,13 +17,12 @@ from pydantic import ValidationError
 
 from framework.config import Config
 from framework.config.loading import read_mapping
-from framework.config.optimizer import OptimizerConfig
 from framework.config.presets import find_preset
-from framework.config.train import TrainConfig
+from framework.config.train import OptimizerConfig, TrainConfig
 from framework.config.values import Span
 from framework.distributed.parallel_dims import ParallelDims, Sharding
 from framework.model.cost import Cost
-from framework.optim.loss_scale import LossScale
+from framework.optim.schedules import LossScale
 from framework.system.errors import UserError, first_line, suggest
 
 log = logging.getLogger(__name__)

@@ -16,10 +16,10 @@ from transformers.models.auto.tokenization_auto import (
 from transformers.utils import cached_file
 
 from framework.checkpoint.tensors import write_tensors
-from framework.migration.exports import migrate_model_config
+from framework.migration.formats import migrate_model_config
 from framework.model.building.lora import adapter_settings
 from framework.model.building.overrides import Tree, try_building
-from framework.model.building.source_tensors import SourceTensors
+from framework.model.building.pretrained import SourceTensors
 from framework.system import hub
 from framework.system.files import entries, exists, is_valid_json, write_folder
 from framework.system.run_folder import read_optional_json

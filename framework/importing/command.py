@@ -27,7 +27,7 @@ from framework.importing.zero_files import open_zero_checkpoint, zero_folder
 from framework.model.building.builder import ModelBuilder
 from framework.model.probes import probe_miniature
 from framework.model.structure import without_weights
-from framework.optim.lr_schedule import LRSchedule
+from framework.optim.schedules import LRSchedule
 from framework.plan import Plan
 from framework.progress import StepRates
 from framework.run.resume_point import ResumePoint, find_and_pin, record_hub_commits

@@ -15,7 +15,7 @@ from framework.checkpoint.tensors import in_file_order, index_of_rank, merge_ind
 from framework.distributed.parallel_dims import Region
 from framework.engine import TensorShard
 from framework.importing.foreign import CHUNK_VALUES, MOMENTS, SAME_MODEL, ForeignCheckpoint, ForeignTensor
-from framework.model.building.source_tensors import is_derived
+from framework.model.building.pretrained import is_derived
 from framework.model.structure import parameter_names, persistent_buffers
 from framework.system.errors import UserError
 from framework.system.files import write_folder

@@ -11,13 +11,12 @@ from transformers import PreTrainedModel
 
 from framework.callbacks.evaluation import measure, report, row_counts
 from framework.config.data import DataConfig
+from framework.data.batch import choose_isolation
 from framework.data.corpus import open_corpus
-from framework.data.isolation import choose_isolation
 from framework.data.pipeline import prepare
-from framework.inference.load import LoadedModel, builder_of, load, tokenizer_of, window_of
-from framework.inference.model_source import RUNNING_KEYS, ModelSource
+from framework.inference.load import RUNNING_KEYS, LoadedModel, ModelSource, builder_of, load, tokenizer_of, window_of
 from framework.model.building.builder import ModelBuilder
-from framework.model.harness import Harness, scorer_of
+from framework.model.generation import Harness, scorer_of
 from framework.system.errors import UserError
 from framework.system.logs import console
 

@@ -11,8 +11,7 @@ from transformers import AutoConfig
 from framework.checkpoint.manifest import Checkpoint, checkpoints_in, name_of
 from framework.engine.hardware import DTYPES
 from framework.export.folder import ADAPTER_CONFIG, export
-from framework.inference.load import builder_of, tokenizer_of
-from framework.inference.model_source import BUILDING_KEYS, ModelSource
+from framework.inference.load import BUILDING_KEYS, ModelSource, builder_of, tokenizer_of
 from framework.migration.round_robin import refuse_if_scrambled
 from framework.model.building.lora import beyond_an_adapter
 from framework.model.structure import without_weights

@@ -10,8 +10,7 @@ from framework.config.data import Infilling
 from framework.config.schema import Generation
 from framework.data.encoder import Encoder
 from framework.data.fim import Infiller, sentinels
-from framework.inference.load import builder_of, load, tokenizer_of
-from framework.inference.model_source import RUNNING_KEYS, ModelSource
+from framework.inference.load import RUNNING_KEYS, ModelSource, builder_of, load, tokenizer_of
 from framework.model.generation import encode_prompt, generate
 from framework.model.structure import context_of
 from framework.system.errors import UserError

@@ -29,7 +29,7 @@ from framework.export.provenance import (
     verify_export,
     write_provenance,
 )
-from framework.migration.exports import with_settings
+from framework.migration.formats import with_settings
 from framework.run.mirror import ForeignMirrorError, Mirror
 from framework.run.retention import milestones_in
 from framework.system.errors import Failure, UserError

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from framework.data.batch import Batch
-from framework.model.loss.micro_batch import MicroBatch
-from framework.model.loss.model_call import ModelCall, ModelOutput
+from framework.model.loss.model_call import MicroBatch, ModelCall, ModelOutput
 from framework.model.structure import head_of
 from framework.system.seeds import seed_everything
 

@@ -23,8 +23,7 @@ from framework.model.kernels import kernels_for
 from framework.model.kernels.attention import VarlenAttention, attend_through_mask
 from framework.model.kernels.base import Comparison, Kernel
 from framework.model.kernels.cross_entropy import ChunkedLoss
-from framework.model.loss.micro_batch import MicroBatch
-from framework.model.loss.model_call import ModelCall
+from framework.model.loss.model_call import MicroBatch, ModelCall
 from framework.model.loss.model_with_loss import LossConfig, ModelWithLoss
 from framework.model.loss.own_loss import find_own_loss
 from framework.model.mamba import speed_up_scans

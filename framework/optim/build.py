@@ -15,7 +15,7 @@ import torch
 from accelerate.utils import patch_environment
 from torch import nn
 
-from framework.config.optimizer import OptimizerConfig, ParameterGroup
+from framework.config.train import OptimizerConfig, ParameterGroup
 from framework.distributed.parallel_dims import ParallelDims, Sharding
 from framework.distributed.world import World
 from framework.optim.muon import Muon

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from framework.config.optimizer import OptimizerConfig
+from framework.config.train import OptimizerConfig
 from framework.distributed.parallel_dims import ParallelDims
 from framework.optim.exchange import Exchange, Stack
 from framework.optim.state import FlatSlice, moments

@@ -5,7 +5,7 @@ from dataclasses import asdict, astuple
 from typing import Any
 
 from framework.config import Config
-from framework.planning.plan import Forecast, Setting
+from framework.planning.forecast import Forecast, Setting
 from framework.system.formatting import count, duration, size, table, three_digits
 
 _UNKNOWN = "unknown"

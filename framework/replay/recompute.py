@@ -1,20 +1,20 @@
-"""Taking a run's steps again, from the nearest checkpoint, without writing to its folder."""
+"""Taking a run's steps again from the nearest checkpoint, and comparing them with its log. Its folder is only read."""
 
 import json
 import logging
 import math
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from framework.callbacks.base import Callback, Run
-from framework.callbacks.model_guard import ModelGuard
-from framework.callbacks.user import UserCallback
+from framework.callbacks.user import ModelGuard, UserCallback
 from framework.checkpoint.manifest import Checkpoint
+from framework.checkpoint.state import LossMeter
 from framework.config import Config
 from framework.config.loading import parse_config
 from framework.data.loader import CorpusLoader
@@ -22,15 +22,15 @@ from framework.distributed.environment import read_launch
 from framework.distributed.world import World
 from framework.engine import Engine, adopt_accelerator
 from framework.engine.hardware import compute_settings
-from framework.replay.comparison import Comparison
 from framework.replay.record import StepRecord
 from framework.replay.suspects import Document, Suspects
-from framework.run.parent import grown_tables
+from framework.run.compatibility import grown_tables
 from framework.run.resume_point import newest_intact
 from framework.run.user_state import UserState
 from framework.system import hub
 from framework.system.errors import UserError
 from framework.system.files import cache_dir
+from framework.system.jsonl import Row
 from framework.system.logs import counted, log_to_console
 from framework.system.remote import Location
 from framework.training.extensions import UserInputs, user_state_of
@@ -40,6 +40,48 @@ from framework.training.trainer import Setup
 from framework.user_code import importing_once
 
 log = logging.getLogger(__name__)
+
+# How far layouts differ by rounding alone, as shares of the value.
+_FP32_TOLERANCES = {"train/loss": 1e-4, "train/grad_norm": 1e-3}
+_HALF_TOLERANCES = {"train/loss": 5e-3, "train/grad_norm": 1e-1}
+
+
+@dataclass(frozen=True)
+class Difference:
+    step: int
+    metric: str
+    logged: float
+    replayed: float
+
+
+class Comparison:
+    def __init__(self, rows: Sequence[Row], since_row: LossMeter, *, is_fp32: bool) -> None:
+        """`since_row` has the losses that the checkpoint's next row was to include."""
+        self._rows, self._since_row = {row["step"]: row for row in rows}, replace(since_row)
+        self._tolerances = _FP32_TOLERANCES if is_fp32 else _HALF_TOLERANCES
+        self.last_compared, self.is_exact = 0, True
+        self.first_difference: Difference | None = None
+
+    def add_step(self, step: int, metrics: Mapping[str, float], targets: float) -> None:
+        """A row has the mean loss since the row before it."""
+        if math.isfinite(loss := metrics.get("train/loss", math.nan)):
+            self._since_row.add(loss, targets)
+        if row := self._rows.get(step):
+            replayed = {"train/grad_norm": metrics.get("train/grad_norm", math.nan), **self._since_row.report("train/")}
+            for metric in filter(row.__contains__, self._tolerances):
+                self.compare(step, metric, row[metric], replayed.get(metric, math.nan))
+            self._since_row = LossMeter()
+
+    def compare(self, step: int, metric: str, logged: float | None, replayed: float) -> None:
+        """The log has None for a value that was not finite."""
+        self.last_compared = step
+        if logged is None and not math.isfinite(replayed):
+            return
+        logged = math.nan if logged is None else logged
+        self.is_exact &= logged == replayed
+        if not (self.first_difference or math.isclose(logged, replayed, rel_tol=self._tolerances[metric])):
+            self.first_difference = Difference(step, metric, logged, replayed)
+
 
 _PROGRESS_SECONDS = 30
 

@@ -107,7 +107,7 @@ def _skipped_ranges(events: dict[str, list[Row]]) -> list[Range]:
 
 
 def _parent(run: RunConfig, jobs: list[Row], step: int) -> Checkpoint:
-    """A parent's folder may have gained checkpoints since. Release 1 did not record which one a run began with."""
+    """A parent's folder may have gained checkpoints since. The first event may say which one the run began with."""
     assert run.init_from is not None
     start, folder = next((job for job in reversed(jobs) if job["event"] == "start"), {}), locate(run.init_from)
     name = name_of(start.get("parent_step") or start.get("step", 0))

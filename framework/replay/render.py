@@ -9,7 +9,7 @@ from typing import Any
 from framework.config.loading import parse_config
 from framework.data.provenance import Origin
 from framework.replay.recompute import Replay
-from framework.run.refusal import overrides_for_sibling
+from framework.run.compatibility import overrides_for_sibling
 from framework.system.formatting import table
 from framework.system.redaction import redact
 

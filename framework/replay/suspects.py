@@ -16,7 +16,7 @@ from framework.data.batch import IGNORE
 from framework.data.loader import CorpusLoader
 from framework.data.provenance import Passage, Provenance, passages_of
 from framework.engine import Engine
-from framework.model.loss.micro_batch import MicroBatch
+from framework.model.loss.model_call import MicroBatch
 from framework.training.layer_metrics import Activations, ByLayer, UpdateNorms, merged
 
 _BASELINE_STEPS = 4

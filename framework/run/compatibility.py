@@ -1,11 +1,13 @@
-"""Whether a job may resume from its checkpoint: first by the configs, then by the model, and then by the data."""
+"""Whether a job may start from its checkpoint, by the configs, the model and the data, and the advice if it may not."""
 
 import json
 import logging
 import re
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Sequence
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -15,9 +17,13 @@ from framework.config.changes import config_changes, differences, meaning_of, re
 from framework.config.data import DataConfig
 from framework.config.schema import RunConfig
 from framework.config.values import Change
+from framework.data.encoder import tokenizer_fingerprint
 from framework.data.schedule import BatchSchedule
-from framework.run.parent import adds_tokens, check_weights_alone, grown_tables, misfits
-from framework.run.refusal import Cause, refuse
+from framework.model.building.architecture import has_tokenizer, stated_value
+from framework.model.building.overrides import ROPE_KEYS
+from framework.model.building.vocabulary import moved_tokens
+from framework.model.structure import persistent_buffers, token_tables
+from framework.model.tokenizer import added_tokens, load_tokenizer
 from framework.run.resume_point import ResumePoint, known_start, stages_begun
 from framework.system.errors import UserError
 from framework.system.files import exists
@@ -25,6 +31,187 @@ from framework.system.redaction import without_secrets
 from framework.system.remote import locate
 
 log = logging.getLogger(__name__)
+
+_REMEDIES = (Change.STAGE, Change.BRANCH, Change.WEIGHTS, None)
+"""The ways to make a change, from the one that keeps the most of the run, to a new run."""
+
+
+class Cause(NamedTuple):
+    text: str
+    remedy: Change | None
+    override: str | None = None
+    """An override that removes this cause, and leaves the run in its folder."""
+
+
+def refuse(point: ResumePoint, config: Config, causes: Sequence[Cause]) -> None:
+    if causes:
+        assert point.checkpoint is not None
+        if point.is_own and point.checkpoint.is_imported:
+            heading = f"{point.checkpoint.path} was imported with another config:"
+            advice = "Run `pretrain import` again, with this one."
+        else:
+            heading = f"Cannot resume from {point.checkpoint.path}, because these changed:"
+            advice = _advice(point, config, causes)
+        raise UserError("\n  ".join([heading, *(each.text for each in causes)]) + "\n" + advice)
+
+
+def _advice(point: ResumePoint, config: Config, causes: Sequence[Cause]) -> str:
+    checkpoint, remedy = point.checkpoint, max((cause.remedy for cause in causes), key=_REMEDIES.index)
+    assert checkpoint is not None
+    if remedy != Change.STAGE and all(cause.override for cause in causes):
+        overrides = list(dict.fromkeys(str(cause.override) for cause in causes))
+        return f"To go on as the run has trained, add these overrides:\n  {shlex.join(overrides)}"
+    suffix = next(f"-{number}" for number in count(2) if not exists(Path(f"{config.run.dir}-{number}")))
+    folder = overrides_for_sibling(config, suffix) if point.is_own else []
+    parent = [f"run.init_from={checkpoint.path}"] if point.is_own else []
+    schedule = ["schedule={name: linear}"] if config.schedule.name == "cooldown" else []
+    weights_only = ["run.init_weights_only=false"] if config.run.init_weights_only else []
+    if remedy is None:
+        orphan = ["run.init_from=null", *weights_only] if config.run.init_from else []
+        return _offer("start a new run, which these weights do not fit", [*folder, *orphan, *schedule])
+    if remedy == Change.WEIGHTS:
+        return _offer("take only the weights", [*folder, *parent, "run.init_weights_only=true", *schedule])
+    needs_stage = any(cause.remedy == Change.STAGE and not cause.override for cause in causes)
+    overrides = _as_a_stage(point, config) if needs_stage else [cause.override for cause in causes if cause.override]
+    total = point.plan.total_steps
+    if checkpoint.step == total and config.train.duration == checkpoint.config.train.duration:
+        overrides.append(f"train.duration={2 * checkpoint.step}")
+    if remedy == Change.BRANCH:
+        return _offer(f"branch at step {checkpoint.step}", [*folder, *parent, *weights_only, *overrides])
+    advice = _offer(f"make the change a stage that follows step {checkpoint.step}", overrides)
+    return advice + ("\nTo take only the weights instead, set run.init_weights_only=true." if point.is_branch else "")
+
+
+def overrides_for_sibling(config: Config, suffix: str) -> list[str]:
+    """The overrides that give another run of this config places of its own."""
+    places = {"run.dir": config.run.dir, "checkpoint.mirror": config.checkpoint.mirror}
+    return [f"{key}={place}{suffix}" for key, place in places.items() if place]
+
+
+def _offer(purpose: str, overrides: list[str]) -> str:
+    return f"Undo that. Or, to {purpose}, add these overrides:\n  {shlex.join(overrides)}"
+
+
+def _as_a_stage(point: ResumePoint, config: Config) -> list[str]:
+    """Keep the checkpoint's past, and take from the next step on what the config wants by then."""
+    assert point.checkpoint is not None
+    old, step = point.checkpoint.config, point.checkpoint.step
+    past, passed = (stages_begun(each, point.past(config), step) for each in (old, config))
+    was, wanted = old.by_stage()[past], config.by_stage()[passed]
+    stage: dict[str, Any] = {}
+    if wanted.train.global_batch_size != was.train.global_batch_size:
+        stage["global_batch_size"] = wanted.train.global_batch_size
+    if wanted.data.seq_len != was.data.seq_len:
+        stage["seq_len"] = wanted.data.seq_len
+    for new in config.train.stages[:passed]:
+        if new.overrides and new not in old.train.stages[:past]:
+            stage["overrides"] = stage.get("overrides", {}) | new.overrides
+    before, after = (
+        [each.model_dump(mode="json", exclude_defaults=True) for each in stages]
+        for stages in (old.train.stages[:past], config.train.stages[passed:])
+    )
+    overrides = [f"train.stages={json.dumps([*before, *([{'start': step, **stage}] if stage else []), *after])}"]
+    if old.train.global_batch_size != config.train.global_batch_size:
+        overrides.append(f"train.global_batch_size={old.train.global_batch_size}")
+    return overrides + ([f"data.seq_len={old.data.seq_len}"] if old.data.seq_len != config.data.seq_len else [])
+
+
+_MEANING_OF_WEIGHTS = re.compile(
+    r"(text_config\.)?(model_type|\w*heads?|\w*head_dim|tie_word_embeddings)|lora\.(r|alpha)|base weights"
+)
+"""With another value of these, weights of the same shapes compute something else."""
+
+
+def adds_tokens(parent: Checkpoint, config: Config, tokenizer: Any) -> bool:
+    """Whether the tokenizer is the parent's, with tokens that the config adds."""
+    was, now = added_tokens(parent.config), added_tokens(config)
+    return set(was) < set(now) and _keeps_ids(parent, tokenizer)
+
+
+def _keeps_ids(parent: Checkpoint, tokenizer: Any) -> bool:
+    """A checkpoint that was copied into another run lies beside a tokenizer that is not its own."""
+    if not has_tokenizer(parent.run.model):
+        return False
+    own = load_tokenizer(str(parent.run.model), parent.config.model.trust_remote_code)
+    is_own = tokenizer_fingerprint(own) == parent.manifest.identity.tokenizer.get("fingerprint")
+    return is_own and not moved_tokens(own, tokenizer)
+
+
+def grown_tables(parent: Checkpoint, meta_model: Any) -> set[str]:
+    """The parameters with a row for each token, of which the parent's checkpoint has only the first rows, or none."""
+    tables = token_tables(meta_model) if hasattr(meta_model, "get_input_embeddings") else []
+    parameters = {parameter for table in tables for parameter in table.parameters(recurse=False)}
+    grown = set()
+    for name, parameter in meta_model.named_parameters():
+        saved = parent.manifest.tensors.get(f"weight/{name}", {}).get("shape")
+        if saved is None:
+            is_grown = parameter in parameters and parameter.requires_grad and bool(parent.config.model.lora)
+        else:
+            is_grown = (parameter in parameters or not tables) and saved[1:] == [*parameter.shape[1:]]
+            is_grown = is_grown and saved[:1] < [*parameter.shape[:1]]
+        grown |= {name} if is_grown else set()
+    return grown
+
+
+def misfits(checkpoint: Checkpoint, config: Config, meta_model: nn.Module, grown: set[str]) -> Iterator[str]:
+    """A clause for each weight that only the checkpoint or only the model has, or that has another shape in each."""
+    saved = {key[7:]: entry["shape"] for key, entry in checkpoint.manifest.tensors.items() if key.startswith("weight/")}
+    tensors = dict(meta_model.named_parameters()) | persistent_buffers(meta_model)
+    needed = {name: [*each.shape] for name, each in tensors.items() if each.requires_grad or not config.model.lora}
+    for name in saved | needed:
+        if saved.get(name) != needed.get(name) and name not in grown:
+            yield f"{name} is {saved.get(name, 'missing')} there, and {needed.get(name, 'missing')} here"
+
+
+def check_weights_alone(
+    parent: Checkpoint, config: Config, identity: Identity, meta_model: nn.Module, tokenizer: Any
+) -> None:
+    """Refuse a parent whose weights would mean something else in this run, under `run.init_weights_only`."""
+    _check_tokenizer(parent, config, identity.tokenizer, tokenizer)
+    grown = grown_tables(parent, meta_model) if adds_tokens(parent, config, tokenizer) else set()
+    was, now = parent.manifest.identity.model, identity.model
+    was, now = ({key: value for key, value in side.items() if key in was and key in now} for side in (was, now))
+    changes = dict(differences(was, now))
+    faults = [text for key, text in changes.items() if _MEANING_OF_WEIGHTS.fullmatch(key)]
+    if faults := faults + list(misfits(parent, config, meta_model, grown)):
+        raise UserError(
+            f"run.init_from: {parent.path} is of another model: {faults[0]}. Give this run the parent's model section."
+        )
+    staged = [
+        value
+        for keys, value in (parent.manifest.stage.model if parent.manifest.stage else ())
+        if keys[-1] == "rope_parameters"
+    ]
+    is_chosen = any("rope_parameters" in key for key in changes) or any(
+        stated_value(config.model, key) != stated_value(parent.config.model, key) for key in ROPE_KEYS
+    )
+    if staged and not is_chosen:
+        raise UserError(
+            f"run.init_from: the parent's stages had set rope_parameters to {staged[0]}, and this config has those of "
+            "its first stage. Set them in model.overrides."
+        )
+
+
+def _check_tokenizer(parent: Checkpoint, config: Config, identity: dict[str, Any], tokenizer: Any) -> None:
+    """Weights that are taken alone are of no use under other ids."""
+    was = parent.manifest.identity.tokenizer.get("fingerprint")
+    if (
+        was is None
+        or identity.get("fingerprint", was) == was
+        or config.tokenizer.replace
+        or _keeps_ids(parent, tokenizer)
+    ):
+        return
+    if config.tokenizer.train:
+        raise UserError(
+            f"run.init_from: the tokenizer of {parent.path} is not in {parent.run.model}, and tokenizer.train gives "
+            "other ids. Copy the parent's model/ folder there, or name that folder in tokenizer.pretrained."
+        )
+    raise UserError(
+        f"run.init_from: the tokenizer is not that of {parent.path}, so its weights would stand for other tokens. Name "
+        f"{parent.run.model} in tokenizer.pretrained, or set tokenizer.replace=true."
+    )
+
 
 _STAGED = r"the model's (text_config\.)?(rope_|max_position_embeddings)"
 

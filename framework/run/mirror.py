@@ -25,7 +25,7 @@ from framework.checkpoint.state import History
 from framework.config import Config
 from framework.config.changes import result_changes
 from framework.config.loading import parse_config
-from framework.migration.exports import migrate_mirror_record
+from framework.migration.formats import migrate_mirror_record
 from framework.run.retention import protect, protected_steps
 from framework.system.errors import OutageError, RunError, UserError
 from framework.system.files import entries, exists, is_copy, read_bytes, rename, sync, temp_path, write_text

@@ -41,7 +41,7 @@ from framework.export.provenance import (
     verify_export,
     verify_exported_file,
 )
-from framework.migration.exports import predates_file_lists
+from framework.migration.formats import predates_file_lists
 from framework.run.mirror import (
     DAMAGED_MANIFEST,
     CheckpointInfo,

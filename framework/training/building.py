@@ -12,8 +12,7 @@ from framework.data import usage
 from framework.data.loader import BatchLoader
 from framework.engine import Engine
 from framework.engine.split_check import check_split
-from framework.model.activation_checkpoint import checkpoint_activations
-from framework.model.compile import Compilation, compiled_forwards, parts_to_compile
+from framework.model.compile import Compilation, checkpoint_activations, compiled_forwards, parts_to_compile
 from framework.model.facts import ProbeInputs
 from framework.model.fp8 import fp8_matmuls
 from framework.model.kernels.attention import VarlenAttention

@@ -16,11 +16,10 @@ from framework.distributed.parallel_dims import Sharding
 from framework.distributed.world import World
 from framework.engine import Engine
 from framework.model.building.architecture import has_tokenizer
-from framework.model.harness import Harness
+from framework.model.generation import Harness
 from framework.model.loss.model_with_loss import UserLoss
 from framework.model.tokenizer import build_tokenizer, complete_tokenizer
-from framework.optim.user_optimizer import OptimizerFactory, UserOptimizer
-from framework.optim.user_probe import find_factory, probe_optimizer
+from framework.optim.user_optimizer import OptimizerFactory, UserOptimizer, find_factory, probe_optimizer
 from framework.run.user_state import Stateful, UserState
 from framework.system.errors import UserError
 from framework.system.seeds import seed_everything

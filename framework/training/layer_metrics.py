@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from framework.callbacks.base import Run
 from framework.engine import Engine
-from framework.model.loss.micro_batch import MicroBatch
+from framework.model.loss.model_call import MicroBatch
 from framework.model.structure import block_of, blocks_of, expert_count, has_experts
 from framework.progress import Timeline, times_reached
 from framework.system.patching import replaced

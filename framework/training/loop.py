@@ -9,9 +9,8 @@ from functools import partial
 from typing import Any
 
 from framework.callbacks.base import Callback, Requests, Run, defines
-from framework.callbacks.evaluation import Evaluation, Samples
-from framework.callbacks.stability import is_spike
-from framework.callbacks.tasks import Tasks
+from framework.callbacks.evaluation import Evaluation, Samples, Tasks
+from framework.callbacks.monitoring import is_spike
 from framework.callbacks.user import UserCallback
 from framework.checkpoint.state import UnfinishedStep
 from framework.system.run_folder import StopCause

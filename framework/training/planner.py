@@ -11,20 +11,19 @@ from typing import Any, Self
 import torch
 
 from framework.config import Config
-from framework.data.isolation import choose_isolation, has_padded_rows
+from framework.data.batch import choose_isolation, has_padded_rows
 from framework.data.schedule import BatchSchedule
 from framework.data.user_dataset import Items
 from framework.distributed.parallel_dims import ParallelDims
 from framework.engine.config import EngineConfig
 from framework.engine.hardware import DTYPES, Hardware
 from framework.model.building.builder import ModelBuilder
-from framework.model.cost import Cost
+from framework.model.cost import Cost, MemoryModel
 from framework.model.facts import ModelFacts
 from framework.model.fp8 import check_fp8
 from framework.model.kernels import kernels_for
 from framework.model.kernels.attention import VarlenAttention
 from framework.model.kernels.cross_entropy import ChunkedLoss
-from framework.model.memory import MemoryModel
 from framework.model.parallel_plans import check_layout
 from framework.model.probes import probe_miniature
 from framework.model.structure import context_of, is_stock, takes_positions, without_weights

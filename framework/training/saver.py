@@ -21,7 +21,7 @@ from framework.data.schedule import BatchSchedule
 from framework.engine import Engine
 from framework.export.description import SOURCE, describe_model, describe_source, is_described
 from framework.plan import Plan
-from framework.run.parent import grown_tables
+from framework.run.compatibility import grown_tables
 from framework.run.resume_point import newest_intact, quarantine, record_hub_commits
 from framework.run.retention import Retention, keep_earlier_final, protect_by, rollback_target
 from framework.run.upload import Mirroring

@@ -14,7 +14,7 @@ from framework.model.building.builder import ModelBuilder
 from framework.model.building.lora import beyond_an_adapter
 from framework.model.generation import encode_prompt
 from framework.model.structure import context_of
-from framework.optim.lr_schedule import LRSchedule
+from framework.optim.schedules import LRSchedule
 from framework.run.compatibility import check_weights
 from framework.run.resume_point import ResumePoint
 from framework.run.retention import protected_steps

@@ -15,8 +15,8 @@ from framework.data.batch import Batch
 from framework.data.loader import BatchLoader
 from framework.data.schedule import BatchSchedule, start_key
 from framework.engine import Engine
-from framework.model.loss.micro_batch import MicroBatch
-from framework.optim.lr_schedule import LRSchedule
+from framework.model.loss.model_call import MicroBatch
+from framework.optim.schedules import LRSchedule
 from framework.progress import Progress
 from framework.system.seeds import seed_everything
 from framework.training.job import is_out_of_memory, out_of_memory

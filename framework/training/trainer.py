@@ -11,15 +11,11 @@ from typing import Any
 from torch import nn
 
 from framework.callbacks.base import Callback, Run
-from framework.callbacks.evaluation import Evaluation, Samples
-from framework.callbacks.model_guard import ModelGuard
-from framework.callbacks.profiling import Profiling
-from framework.callbacks.progress_bar import ProgressBar
-from framework.callbacks.stability import Stability
+from framework.callbacks.evaluation import Evaluation, Samples, Tasks
+from framework.callbacks.monitoring import Profiling, ProgressBar, Stability
 from framework.callbacks.stopping import Stopping
-from framework.callbacks.tasks import Tasks
 from framework.callbacks.trackers import Trackers
-from framework.callbacks.user import UserCallback, refuse_idle_methods
+from framework.callbacks.user import ModelGuard, UserCallback, refuse_idle_methods
 from framework.checkpoint.reader import restore_weights
 from framework.checkpoint.state import State
 from framework.config import Config
@@ -28,7 +24,7 @@ from framework.data import usage
 from framework.data.catalog import cache_root
 from framework.distributed.world import World, load_in_turns
 from framework.engine import Engine, open_engine
-from framework.engine.fsdp_options import with_launchers_layout
+from framework.engine.config import with_launchers_layout
 from framework.engine.hardware import Hardware, peak_flops
 from framework.export.check import check_exports
 from framework.export.provenance import CorruptExportError, provenance_of, verify_export
@@ -38,8 +34,7 @@ from framework.model.building.placement import Placement
 from framework.model.compile import missing_compiler
 from framework.model.probes import probe_miniature
 from framework.model.structure import has_fp32_weights
-from framework.run.compatibility import check_config, check_data, check_model
-from framework.run.parent import grown_tables
+from framework.run.compatibility import check_config, check_data, check_model, grown_tables
 from framework.run.resume_point import ResumePoint, find_and_pin
 from framework.run.upload import Mirroring
 from framework.system.errors import Failure, RunError, UserError

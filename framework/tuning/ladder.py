@@ -16,7 +16,7 @@ from framework.config.values import Span
 from framework.model.building.builder import ModelBuilder
 from framework.model.building.width import width_step
 from framework.model.tokenizer import build_tokenizer
-from framework.optim.lr_schedule import LRSchedule
+from framework.optim.schedules import LRSchedule
 from framework.progress import StepRates, Timeline
 from framework.report.charts import Curve, Figure, color_of, plot
 from framework.report.page import ComparisonReport, Table

@@ -76,6 +76,23 @@ def test_a_run_with_stages_and_users_state_resumes_and_its_store_gives_lines(tmp
     assert rows[-1]["tally/sum"] == pytest.approx(expected[-1]["tally/sum"])
 
 
+def test_a_checkpoint_of_version_3_resumes_on_its_curve_and_keeps_its_plan(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "v3", tmp_path / "v3"))
+    saved = Checkpoint.find(tmp_path / "v3/run").manifest.plan
+    assert_close(
+        train(load_config("run/config.yaml", ["run.stop_after_step=null"])), json.loads(Path("curve.json").read_text())
+    )
+    plan = Checkpoint.find(tmp_path / "v3/run").manifest.plan
+    assert (plan.starts, plan.rates, plan.isolated) == (saved.starts, saved.rates, True)
+    assert [stage.micro_batch for stage in plan.stages] == [stage.micro_batch for stage in saved.stages]
+
+
+def test_the_plan_of_version_2_is_read_from_its_state():
+    plan = Checkpoint.find(FIXTURES / "v2-extended/run").manifest.plan
+    assert (plan.ranks, plan.precision, plan.isolated, plan.starts) == (1, "fp32", True, {"train 25 %": 1})
+    assert [(stage.global_batch_size, stage.seq_len, stage.micro_batch) for stage in plan.stages][1] == (2, 30, 2)
+
+
 def test_the_sources_give_the_same_batches_when_they_are_tokenized_anew(v1, capsys):
     shutil.rmtree("store")
     for step, batch in json.loads((v1 / "batches.json").read_text()).items():

@@ -19,7 +19,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from framework import Trainer
 from framework.data.batch import Batch
 from framework.model.compile import compiled_forwards, parts_to_compile
-from framework.model.loss.micro_batch import MicroBatch
+from framework.model.loss.model_call import MicroBatch
 from framework.model.loss.model_with_loss import ModelWithLoss
 
 

@@ -8,8 +8,8 @@ from runs import log_of, train
 from step_reference import cosine
 
 from framework import Callback, UserError
-from framework.config.optimizer import ScheduleConfig
-from framework.optim.lr_schedule import LRSchedule
+from framework.config.train import ScheduleConfig
+from framework.optim.schedules import LRSchedule
 from framework.progress import StepRates, Timeline
 
 

@@ -7,7 +7,7 @@ from optimizers import standalone_muon
 from runs import ZERO3, assert_close, assert_same_run, saved_tensors, train
 
 from framework import UserError
-from framework.config.optimizer import OptimizerConfig
+from framework.config.train import OptimizerConfig
 from framework.optim import muon
 from framework.optim.build import parameter_groups
 from framework.optim.muon import orthogonalize

@@ -132,7 +132,7 @@ def test_a_launcher_or_a_gpu_does_not_change_the_precision_but_the_config_does(t
 def test_the_gpu_does_not_decide_isolation(tiny):
     """Without variable-length attention, as on a V100 or in fp32, the rows get a mask."""
     from framework.engine.hardware import Hardware
-    from framework.planning.plan import forecast
+    from framework.planning.forecast import forecast
 
     for gpu, precision in [("V100", "fp16"), ("H100", "fp32"), ("H100", "bf16")]:
         config = tiny("run", f"train.precision={precision}")

@@ -27,8 +27,13 @@ from framework.model.building import architecture
 from framework.model.building.lora import adapter_settings, add_adapters, base_fingerprint
 from framework.model.building.mup import WidthScaling
 from framework.model.building.placement import Placement, WeightSource, drawn, taken_from
-from framework.model.building.pretrained import generation_config_of, load_pretrained
-from framework.model.building.source_tensors import SourceTensors, quantization_of, unquantized
+from framework.model.building.pretrained import (
+    SourceTensors,
+    generation_config_of,
+    load_pretrained,
+    quantization_of,
+    unquantized,
+)
 from framework.model.building.stages import ModelStages
 from framework.model.building.vocabulary import grow_vocabulary, resize, trained_rows
 from framework.model.mamba import speed_up_scans

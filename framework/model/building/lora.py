@@ -89,7 +89,7 @@ def _targeted_experts(model: PreTrainedModel, config: Lora) -> list[str]:
         return config.targets == "all-linear" or bool(re.fullmatch(config.targets, name))
 
     found = []
-    for name, parameter in model.named_parameters() if config.adapts_experts else ():
+    for name, parameter in model.named_parameters():
         if parameter.ndim == 3 and name.rpartition(".")[0].endswith("experts"):
             parts = list(map(is_named, _projections(name)))
             if any(parts) and not all(parts):

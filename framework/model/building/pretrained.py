@@ -1,24 +1,142 @@
-"""Loading a pretrained model, or some of its weights."""
+"""Loading a pretrained model, and what its files hold beyond the weights that train."""
 
+import copy
+import inspect
+import json
 import logging
+import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+from transformers.utils import cached_file
 
 from framework.config.schema import ModelConfig
 from framework.model import compat
 from framework.model.building.architecture import causal_part
-from framework.model.building.source_tensors import IN_A_WRAPPER, quantization_of
 from framework.system import hub
 from framework.system.errors import UserError, first_line
 from framework.system.retry import io_failure, retry_loading
 from framework.system.seeds import seed_everything
 
 log = logging.getLogger(__name__)
+
+IN_A_WRAPPER = {
+    r"^(?:model\.)?(?:language_model|text_model)\.lm_head\.": "lm_head.",
+    r"^(?:model\.)?(?:language_model|text_model)\.(?:model\.)?": "model.",
+}
+"""Where multimodal checkpoints keep their language model, and where a causal class of its own has those weights."""
+_OF_QUANTIZATION = re.compile(r"_(scale_inv|scales?|blocks|zero_point|packed|shape)$")
+_SCALES = "_scale_inv"
+
+
+def is_derived(name: str) -> bool:
+    """Whether the tensor is a buffer that some files hold, but that the model computes."""
+    return bool(re.fullmatch(r".*(inv_freq|position_ids|causal_mask|(attn|attention)\.(masked_)?bias)", name))
+
+
+def quantization_of(architecture: PreTrainedConfig) -> dict[str, Any]:
+    """The settings with which transformers loads quantized weights as plain ones. They are empty for a plain model."""
+    stated = next(filter(None, (vars(each).get("quantization_config") for each in _parts(architecture))), None)
+    if not stated:
+        return {}
+    kind = AUTO_QUANTIZATION_CONFIG_MAPPING.get(method := stated.get("quant_method"))
+    if kind is None or "dequantize" not in inspect.signature(kind).parameters:
+        raise UserError(
+            f"model.pretrained is quantized with {method}, which cannot be undone for training. Name the model that it "
+            "was made from."
+        )
+    return stated | {"dequantize": True}
+
+
+def unquantized(architecture: PreTrainedConfig) -> PreTrainedConfig:
+    for part in _parts(architecture := copy.deepcopy(architecture)):
+        vars(part).pop("quantization_config", None)
+    return architecture
+
+
+def _parts(architecture: PreTrainedConfig) -> tuple[PreTrainedConfig, ...]:
+    return architecture, architecture.get_text_config()
+
+
+@dataclass(frozen=True)
+class SourceTensors:
+    """What a pretrained model's files hold beyond the weights that train, for the exports to carry on."""
+
+    files: dict[str, str]
+    """The file of each tensor."""
+    carried: list[str]
+    """The language model's tensors for which transformers has no place, such as those of multi-token prediction."""
+    rest: list[str]
+    """The tensors of a wrapper that is not built, such as its vision tower."""
+    wide: list[str]
+    """The model's names for the weights that are in fp32, although most are not."""
+    block: list[int]
+    """The size of the blocks that share a scale, if the weights are in fp8."""
+
+    @classmethod
+    def of(cls, name: str, model: PreTrainedModel, quantization: dict[str, Any], *, is_unwrapped: bool) -> Self:
+        """Sort the tensors that the files' headers list. `model` is built from the published config."""
+        files, types, sizes = dict[str, str](), dict[str, str](), Counter[str]()
+        for file in retry_loading(lambda: _weight_files(name), name):
+            with safe_open(file, "pt") as opened:
+                for key in opened.keys():  # noqa: SIM118 - It is not a dict.
+                    files[key], types[key] = file, opened.get_slice(key).get_dtype()
+                    sizes[types[key]] += torch.Size(opened.get_slice(key).get_shape()).numel()
+        rules = get_model_conversion_mapping(model, IN_A_WRAPPER if is_unwrapped else None)
+        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        places, left, wide = model.state_dict(), [], set()
+        is_mostly_narrow = 2 * sizes["F32"] < sizes.total()
+        for key in files:
+            weight = (
+                _OF_QUANTIZATION.sub("", re.sub(r"(input|activation)_scale$", "weight", key)) if quantization else key
+            )
+            own = rename_source_key(weight, renamings, converters, model.base_model_prefix, places)[0]
+            if own not in places and key not in places and not is_derived(key):
+                left.append(key)
+            elif is_mostly_narrow and types[key] == "F32" and weight == key:
+                wide.add(own)
+        block = quantization.get("weight_block_size") or []
+        if odd := next((key for key in left if quantization and _OF_QUANTIZATION.search(key)), None):
+            if not (block and all(key.endswith(_SCALES) for key in left if _OF_QUANTIZATION.search(key))):
+                raise UserError(
+                    f"model.pretrained has quantized tensors that transformers does not load, such as {odd}, and the "
+                    "exports could not hold them. Name the model that it was made from."
+                )
+            left = [key for key in left if not key.endswith(_SCALES)]
+        rest = {key for key in left if is_unwrapped and not re.search(r"mtp|language_model|text_model", key)}
+        return cls(files, [key for key in left if key not in rest], sorted(rest), sorted(wide), block)
+
+    def read(self, key: str) -> Tensor:
+        """The tensor as it is stored, or in bf16 if it is quantized."""
+        with safe_open(self.files[key], "pt") as opened:
+            values = opened.get_tensor(key)
+        if key + _SCALES not in self.files:
+            return values
+        scales = (
+            self.read(key + _SCALES).float().repeat_interleave(self.block[0], -2).repeat_interleave(self.block[1], -1)
+        )
+        return (values.float() * scales[..., : values.shape[-2], : values.shape[-1]]).bfloat16()
+
+
+def _weight_files(name: str) -> list[str]:
+    options: dict[str, Any] = {"revision": hub.model_commit(name), "_raise_exceptions_for_missing_entries": False}
+    if single := cached_file(name, "model.safetensors", **options):
+        return [single]
+    index = cached_file(name, "model.safetensors.index.json", **options)
+    shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values())) if index else []
+    return [str(Path(str(index)).with_name(shard)) for shard in shards]
 
 
 def load_pretrained(

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from framework.config.schema import ModelConfig
 from framework.model.facts import ModelFacts, ProbeInputs
-from framework.model.loss.micro_batch import MicroBatch
+from framework.model.loss.model_call import MicroBatch
 from framework.plan import Plan
 
 

@@ -1,18 +1,171 @@
-"""One way to call any causal model, a transformers model or a user's own module, and the losses of its logits."""
+"""A micro-batch on the device, and one way to call any causal model on it: a transformers model or a user's own."""
 
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple, Self
 
+import numpy as np
+import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from framework.data.batch import IGNORE
-from framework.model.loss.micro_batch import MicroBatch
+from framework.data.batch import IGNORE, Batch
+from framework.distributed.parallel_dims import ParallelDims
 from framework.model.structure import attention_of, takes_positions, without_adapters
 from framework.system.errors import UserError
+
+
+class MicroBatch(NamedTuple):
+    """A tuple, so that DDP and DeepSpeed find the tensors in it."""
+
+    input_ids: Tensor
+    labels: Tensor
+    position_ids: Tensor
+    targets: int
+    """How many labels are not `IGNORE`."""
+    target_index: Tensor | None
+    """Their places in the flattened rows, or None to compute the loss at every place."""
+    document_bounds: Tensor | None
+    """Where documents start and end in the flattened rows, or None if no row holds two."""
+    counts_from_zero: bool = True
+    """Whether the positions are those that a model assumes when it is given none."""
+    last_targets: int = 0
+    """How many of the targets are in the last column."""
+    has_gaps: bool = False
+    """Whether any label is `IGNORE`."""
+    whole: Any = None
+    """Under sequence parallelism, the `MicroBatch` of the whole rows. `document_bounds` are of those."""
+    sources: Tensor | None = None
+    columns: dict[str, Tensor] | None = None
+
+    @classmethod
+    def of(
+        cls, batch: Batch, rows: slice, device: torch.device, *, trim: bool = False, dims: ParallelDims | None = None
+    ) -> Self:
+        """`trim` drops the columns after the last target, which a causal model cannot use.
+
+        With `dims`, it has this rank's columns of the rows.
+        """
+        width = batch.labels.shape[1]
+        if trim and not batch.columns:  # A user's column may have a value for each token.
+            width = max(2, int(np.flatnonzero((batch.labels[rows] != IGNORE).any(0)).max(initial=0)) + 1)
+        ids, labels, positions = (part[rows, :width] for part in (batch.input_ids, batch.labels, batch.position_ids))
+        sources = None if batch.sources is None else to_device(batch.sources[rows], device)
+        if dims is None or dims.sequence == 1:
+            columns = {name: to_device(values[rows], device) for name, values in batch.columns.items()}
+            return cls._of_arrays(ids, labels, positions, device)._replace(sources=sources, columns=columns or None)
+        padding = (0, 0), (0, -width % dims.sequence)
+        positions = np.hstack([positions, positions[:, -1:] + 1 + np.arange(padding[1][1])])
+        arrays = np.pad(ids, padding), np.pad(labels, padding, constant_values=IGNORE), positions
+        whole = cls._of_arrays(*arrays, device)
+        ids, labels, positions = (np.hsplit(array, dims.sequence)[dims.sequence_rank] for array in arrays)
+        own = cls._of_arrays(ids, labels, positions, device)
+        return own._replace(document_bounds=whole.document_bounds, counts_from_zero=False, whole=whole, sources=sources)
+
+    @classmethod
+    def _of_arrays(
+        cls, input_ids: NDArray[Any], labels: NDArray[Any], positions: NDArray[Any], device: torch.device
+    ) -> Self:
+        targets = np.flatnonzero(labels != IGNORE)
+        starts = np.flatnonzero(np.diff(positions, prepend=-2) != 1)
+        # Empty documents round the number up to a power of two, so that a few CUDA graphs serve all batches.
+        bounds = np.full(2 ** (len(starts) - 1).bit_length() + 1, positions.size, np.int32)
+        bounds[: len(starts)] = starts
+        send = partial(to_device, device=device)
+        return cls(
+            send(input_ids),
+            send(labels),
+            send(positions),
+            len(targets),
+            send(targets) if len(targets) < labels.size else None,
+            send(bounds) if len(starts) > len(positions) else None,
+            len(starts) == len(positions) and not positions[:, 0].any(),
+            int((labels[:, -1] != IGNORE).sum()),
+            len(targets) < labels.size,
+        )
+
+    @classmethod
+    def unlabelled(cls, input_ids: Tensor) -> Self:
+        """Rows of one document each, of which only the logits are wanted."""
+        return cls(input_ids, input_ids, input_ids, 0, None, None)
+
+    def with_fixed_shapes(self) -> Self:
+        """For CUDA graphs. The loss then masks what has no target.
+
+        The counts of targets are left out, so this does not serve a model's own loss.
+        """
+        gaps = self.has_gaps and self.counts_from_zero  # Only `padding_mask` reads it.
+        return self._replace(targets=0, last_targets=0, target_index=None, has_gaps=gaps)
+
+    def mark_dynamic(self) -> None:
+        """Compiled blocks must serve any number of documents."""
+        if self.document_bounds is not None and not torch.compiler.is_compiling():
+            torch._dynamo.maybe_mark_dynamic(self.document_bounds, 0)
+
+    def unshifted(self, *, widen: bool, context: int | None) -> Self:
+        """For a model that shifts the labels itself. Only rows that `widen` by a column keep their last targets."""
+        width, labels = self.labels.shape[1], F.pad(self.labels, (1, 0), value=IGNORE)
+        ids, following = F.pad(self.input_ids, (0, 1)), self.position_ids[:, -1:] + 1
+        # Padding, and the new column, follow a token whose successor is known only as its label.
+        continues = F.pad(self.position_ids.diff() == 1, (1, 1), value=True)
+        ids = labels.where((labels != IGNORE) & continues, ids)
+        if not widen:
+            ids, labels = ids[:, :-1].contiguous(), labels[:, :-1].contiguous()
+            return self._replace(input_ids=ids, labels=labels, targets=self.targets - self.last_targets)
+        positions = torch.cat([self.position_ids, following.clamp(max=context - 1) if context else following], 1)
+        bounds = self.document_bounds
+        bounds = bounds if bounds is None else bounds + bounds // width
+        return self._replace(input_ids=ids, labels=labels, position_ids=positions, document_bounds=bounds)
+
+    def padding_mask(self) -> Tensor | None:
+        """1 up to each row's last target. None if no row can hold padding, or if a mask would undo isolation."""
+        if self.whole is not None:
+            return self.whole.padding_mask()
+        if not (self.has_gaps and self.counts_from_zero):
+            return None
+        return F.pad(self.unpadded()[:, 1:], (1, 0), value=True).long()
+
+    def unpadded(self) -> Tensor:
+        """True up to each row's last target."""
+        return (self.labels != IGNORE).flip(1).cummax(1).values.flip(1)
+
+    def at_targets(self, values: Tensor) -> Tensor:
+        """The rows of `values`, one for each position, that have a target."""
+        flat = values.flatten(0, 1)
+        return flat if self.target_index is None else flat.index_select(0, self.target_index)
+
+    def from_targets(self, values: Tensor) -> Tensor:
+        """The inverse of `at_targets` for one number each, with 0 where there is no target."""
+        if self.target_index is not None:
+            values = values.new_zeros(self.labels.numel()).index_copy_(0, self.target_index, values)
+        return values.view(self.labels.shape).where(self.labels != IGNORE, 0)
+
+    def arguments(self, flash: bool) -> dict[str, Any]:
+        """For a transformers model. A cache or an attention mask would silently turn isolation off."""
+        arguments = {"input_ids": self.input_ids, "use_cache": False}
+        arguments |= {} if self.counts_from_zero else {"position_ids": self.position_ids}
+        (rows, width), bounds = (self.whole or self).input_ids.shape, self.document_bounds
+        if flash and bounds is None and rows == 1:  # Each layer would ask the device whether the row is packed.
+            bounds = torch.arange(0, width + 1, width, dtype=torch.int32, device=self.input_ids.device)
+        if not flash or bounds is None:
+            return arguments
+        if self.whole is None:  # Flash attention takes packed documents only as one long row.
+            arguments |= {"input_ids": self.input_ids.view(1, -1), "position_ids": self.position_ids.view(1, -1)}
+        return arguments | {
+            **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), bounds),
+            **dict.fromkeys(("max_length_q", "max_length_k"), width),  # Only a bound, so that it never changes.
+        }
+
+
+def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    """The host does not wait for the copy."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
 
 _TARGET_NAMES = ("targets", "target", "labels", "y")
 

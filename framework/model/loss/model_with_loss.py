@@ -16,8 +16,7 @@ from framework.data.batch import IGNORE
 from framework.distributed.parallel_dims import ParallelDims
 from framework.model.kernels.base import ForwardContext, Kernel
 from framework.model.kernels.cross_entropy import ChunkedLoss, chunk_rows
-from framework.model.loss.micro_batch import MicroBatch
-from framework.model.loss.model_call import ModelCall, ModelOutput, loss_of_logits
+from framework.model.loss.model_call import MicroBatch, ModelCall, ModelOutput, loss_of_logits
 from framework.model.loss.own_loss import OwnLoss
 from framework.model.loss.sequence import sequence_parallel
 from framework.system.errors import UserError

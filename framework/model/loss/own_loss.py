@@ -12,8 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from framework.data.batch import IGNORE
 from framework.model.facts import with_large_logits
-from framework.model.loss.micro_batch import MicroBatch
-from framework.model.loss.model_call import ModelCall, ModelOutput, loss_of_logits
+from framework.model.loss.model_call import MicroBatch, ModelCall, ModelOutput, loss_of_logits
 from framework.model.structure import context_of, settings_named, without_adapters
 from framework.system.errors import UserError
 

@@ -16,7 +16,7 @@ from framework.data.batch import Batch
 from framework.engine import hardware
 from framework.model.facts import ProbeInputs
 from framework.model.kernels import cross_entropy
-from framework.model.loss.micro_batch import MicroBatch
+from framework.model.loss.model_call import MicroBatch
 from framework.model.loss.model_with_loss import ModelWithLoss
 from framework.system.errors import UserError
 

@@ -1,12 +1,12 @@
-"""The learning rate as a pure function of the step."""
+"""The learning rate as a pure function of the step, and the loss scale that keeps fp16's gradients in range."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
-from framework.config.optimizer import ScheduleConfig
+from framework.config.train import ScheduleConfig
 from framework.config.values import Span
 from framework.progress import Timeline
 from framework.system.errors import UserError
@@ -97,3 +97,33 @@ class LRSchedule:
 
 def _in_first_stage_steps(timeline: Timeline, rates: list[float], step: int) -> float:
     return sum(steps * (rate / rates[0]) for steps, rate in zip(timeline.lengths(step), rates, strict=True))
+
+
+@dataclass(frozen=True)
+class LossScale:
+    """fp16's loss scale. The trainer keeps it for every engine, so that a checkpoint carries it between them."""
+
+    value: float = 2.0**16
+    window: int | None = 1000
+    """The scale doubles after this many finite steps in a row. None keeps it fixed."""
+    floor: float = 1.0
+    hysteresis: int = 1
+    """The scale halves from this overflow on, counted since it last doubled."""
+    finite_steps: int = 0
+    overflows: int = 0
+
+    def resumed_from(self, saved: "LossScale | None") -> Self:
+        """This rule, at the point that a checkpoint has reached."""
+        if saved is None or self.window is None:
+            return self
+        return replace(self, value=saved.value, finite_steps=saved.finite_steps, overflows=saved.overflows)
+
+    def after(self, finite: bool) -> Self:
+        if self.window is None:
+            return self
+        if not finite:
+            value = max(self.value / 2, self.floor) if self.overflows + 1 >= self.hysteresis else self.value
+            return replace(self, value=value, finite_steps=0, overflows=self.overflows + 1)
+        if self.finite_steps + 1 >= self.window:
+            return replace(self, value=self.value * 2, finite_steps=0, overflows=0)
+        return replace(self, finite_steps=self.finite_steps + 1)

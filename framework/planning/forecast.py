@@ -1,6 +1,6 @@
-"""Whether a run fits, how long it takes and what it sees, from its config alone."""
+"""Whether a run fits, how long it takes, what it sees and which layout suits it, from its config alone."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,13 +17,12 @@ from framework.engine.config import EngineConfig
 from framework.engine.hardware import Hardware
 from framework.model.building.architecture import states_vocabulary
 from framework.model.compile import missing_compiler
-from framework.model.cost import Cost
-from framework.model.memory import Memory
+from framework.model.cost import Cost, Memory
+from framework.model.parallel_plans import check_layout
 from framework.model.tokenizer import build_tokenizer
 from framework.plan import Plan
 from framework.planning.data_budget import DataBudget, plan_data_budget
-from framework.planning.host_memory import checkpoint_bytes, held_on_host, node_bytes
-from framework.planning.layouts import fsdp_layouts
+from framework.planning.preflight import checkpoint_bytes, held_on_host, node_bytes
 from framework.planning.traffic import step_flops, traffic_of
 from framework.run.compatibility import check_config
 from framework.run.resume_point import ResumePoint, find_resume_point
@@ -32,6 +31,28 @@ from framework.system.run_folder import RunFolder
 from framework.training.milestones import saves_on_the_way
 from framework.training.planner import Planner
 from framework.training.start_checks import check_settings
+
+
+def fsdp_layouts(meta_model: Any, hardware: Hardware, seq_len: int) -> Iterator[ParallelConfig]:
+    """The layouts in powers of two that the model and the ranks allow. A copy of the model fills whole nodes."""
+    ranks, on_host = hardware.ranks, hardware.ranks_on_host
+    sizes = [2**power for power in range(ranks.bit_length()) if ranks % 2**power == 0]
+
+    def allows(**keys: int) -> bool:
+        try:
+            check_layout(meta_model, ParallelDims.of(ParallelConfig(fsdp=True, **keys), ranks))
+        except UserError:
+            return False
+        return True
+
+    tensors = [size for size in sizes if size <= on_host and allows(tensor=size)]
+    rows = [(t, s) for t, s in product(tensors, sizes) if seq_len % s == 0 and allows(tensor=t, sequence=s)]
+    experts = [size for size in sizes if allows(expert=size)]
+    for (tensor, sequence), expert, replicate in product(rows, experts, sizes):
+        each = ranks // replicate
+        if (replicate == 1 or each % on_host == 0) and each % tensor == each % expert == 0:
+            yield ParallelConfig(fsdp=True, replicate=replicate, tensor=tensor, expert=expert, sequence=sequence)
+
 
 _PRESETS = (None, "zero1", "zero2", "zero3")
 _OFFLOADING_PRESETS = ("zero2_offload", "zero3_offload")
