@@ -1,7 +1,6 @@
 """Turn each source into a token store, reusing whatever is already cached, and report what it holds."""
 
 import logging
-import math
 import os
 import shutil
 import time
@@ -96,15 +95,6 @@ def prepare_contexts(
     has_examples = any(source.has_examples for source in (*data.sources, *data.validation_sources.values()))
     for seq_len in contexts if has_examples else contexts[:1]:
         prepare(data.at_context(seq_len), tokenizer, shard, verify=verify, known=known)
-
-
-def bytes_to_prepare(data: DataConfig, tokenizer: HFTokenizer) -> float:
-    """The size of the files of the sources that have no store yet. That of a hub dataset is not known."""
-    encoder, size = Encoder(tokenizer), 0.0
-    for source in (*data.sources, *data.validation_sources.values()):
-        if not CatalogEntry(source, data, encoder).find_store(hash_inputs(found := source_files(source), source)):
-            size += sum(math.inf if file.format == "hub" else file.size for file in found)
-    return size
 
 
 def _refuse_overlap(training: list["_Preparation"], validation: list["_Preparation"], *, holds_out: bool) -> None:

@@ -39,7 +39,8 @@ def test_a_job_is_warned_saves_requeues_and_finishes(lab, trial, submit, status,
     """In full, a job of its own tokenizes first, ZeRO trains, and the warning waits for Slurm's clock."""
     monkeypatch.setenv("HF_TOKEN", "made-up-for-this-test")
     trial.hold_after(2)
-    job = submit("--nodes=2", "--time=10h", *["train.deepspeed=zero2", "--prepare"] * in_full)
+    not_in_cache = f"tokenizer.train.sample_size={10**7 + in_full}"
+    job = submit("--nodes=2", "--time=10h", not_in_cache, *["train.deepspeed=zero2", "--prepare"] * in_full)
     assert status(trial.folder).items() >= {"state": "queued", "job": job}.items()
     assert "is queued already" in refusal("submit", *trial.arguments)
     trial.wait_until_held()
