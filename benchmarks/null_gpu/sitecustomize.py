@@ -88,7 +88,7 @@ def _experts_have_even_loads(dispatch, exchange, hidden, chosen, weights):
         del torch.Tensor.tolist
 
 
-@waives("framework.optim.exchange", "Exchange._all_to_all")
+@waives("framework.optim.muon", "Exchange._all_to_all")
 def _muons_matrices_are_shared_evenly(all_to_all, exchange, sent, received_sizes, sent_sizes):
     import torch
 

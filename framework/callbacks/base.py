@@ -10,7 +10,7 @@ from framework.checkpoint.state import LossMeter, State
 from framework.config import Config
 from framework.config.values import Span
 from framework.distributed.world import World
-from framework.engine.shards import WeightShards
+from framework.engine.base import WeightShards
 from framework.plan import Plan
 from framework.progress import Progress, times_reached
 from framework.system.remote import Location

@@ -45,11 +45,10 @@ class Evaluation(Callback):
 
     def on_evaluate(self, run: Run) -> None:
         engine, (sets, width) = self._engine, self._sets_at(run.step)
-        with engine.inference(long_rows=True):
-            meters = {
-                name: measure(engine.module, sets[name], count, run.world, engine.config.micro_batch)
-                for name, count in row_counts(sets, run.config.eval.max_rows(width)).items()
-            }
+        meters = {
+            name: measure(engine.evaluate, engine.module, sets[name], count, run.world, engine.config.micro_batch)
+            for name, count in row_counts(sets, run.config.eval.max_rows(width)).items()
+        }
         run.metrics |= report(meters, sets)
 
 
@@ -79,6 +78,7 @@ def _report(meter: LossMeter, size: float, prefix: str) -> dict[str, float]:
 
 
 def measure(
+    evaluate: Callable[[Iterable[MicroBatch]], list[torch.Tensor]],
     module: ModelWithLoss,
     rows: ValidationSet,
     count: int,
@@ -87,18 +87,20 @@ def measure(
     track: Callable[[range], Iterable[int]] = iter,
 ) -> LossMeter:
     """The summed cross-entropy of the first `count` rows. `track` may show the progress."""
-    loss, targets = torch.zeros((), dtype=torch.float64, device=world.device), 0
     dims, trim = module.dims, "flex" not in attention_of(module.model)
-    for first in track(range(0, count, micro_batch * dims.dp_size)):
-        start = first + dims.dp_rank * micro_batch
-        # A rank that has no rows left runs one all the same, since ZeRO-3 needs it in every forward pass.
-        batch = rows.batch(start, min(start + micro_batch, count)) if start < count else rows.batch(0, 1)
-        micro = MicroBatch.of(batch, slice(None), world.device, trim=trim, dims=dims)
-        with module.splitting_rows():
-            value = module(micro, cross_entropy_only=True).total
-        if start < count and dims.counts_loss:
-            loss, targets = loss + value, targets + micro.targets
-    return LossMeter(*world.all_reduce_sum(loss, targets))
+    targets: list[int] = []
+
+    def micro_batches() -> Iterator[MicroBatch]:
+        for first in track(range(0, count, micro_batch * dims.dp_size)):
+            start = first + dims.dp_rank * micro_batch
+            # A rank that has no rows left runs one all the same, since ZeRO-3 needs it in every forward pass.
+            batch = rows.batch(start, min(start + micro_batch, count)) if start < count else rows.batch(0, 1)
+            yield (micro := MicroBatch.of(batch, slice(None), world.device, trim=trim, dims=dims))
+            if start < count and dims.counts_loss:
+                targets.append(micro.targets)
+
+    losses = evaluate(micro_batches())[: len(targets)]
+    return LossMeter(*world.all_reduce_sum(sum(loss.double() for loss in losses), sum(targets)))
 
 
 class Samples(Callback):

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from framework.callbacks.base import HOOKS, Callback, Run, defines
 from framework.engine import Engine
-from framework.engine.shards import WeightShards
+from framework.engine.base import WeightShards
 from framework.system.errors import UserError, suggest
 from framework.system.state_json import from_json, to_json
 

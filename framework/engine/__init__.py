@@ -14,12 +14,11 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from framework.distributed.world import World
 from framework.engine import compat
-from framework.engine.base import Engine
+from framework.engine.base import Engine, TensorShard
 from framework.engine.config import EngineConfig
 from framework.engine.ddp import DDPEngine
 from framework.engine.fsdp import FSDPEngine
 from framework.engine.hardware import host_threads_for_offload
-from framework.engine.shards import TensorShard
 from framework.system.errors import UserError
 from framework.system.logs import suppress_log
 

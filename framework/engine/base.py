@@ -1,10 +1,10 @@
-"""`Engine`, which is all that the rest of the trainer knows of DDP, ZeRO and FSDP2."""
+"""`Engine`, which is all that the rest of the trainer knows of DDP, ZeRO and FSDP2, and the shards that it holds."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -17,7 +17,6 @@ from framework.distributed.parallel_dims import Region
 from framework.distributed.world import World
 from framework.engine.config import EngineConfig
 from framework.engine.hardware import Stopwatch
-from framework.engine.shards import TensorShard, WeightShards
 from framework.model.building.placement import Placement
 from framework.model.loss.model_call import MicroBatch, to_device
 from framework.model.loss.model_with_loss import Loss, ModelWithLoss
@@ -25,6 +24,63 @@ from framework.model.structure import blocks_of, persistent_buffers
 from framework.optim.muon import Muon
 from framework.optim.state import FlatSlice, moments, set_update_count
 from framework.optim.user_optimizer import UserOptimizer
+from framework.system.errors import UserError
+
+
+@dataclass(frozen=True)
+class TensorShard:
+    """The part of a weight, or of its optimizer state, that this rank holds."""
+
+    kind: str
+    name: str
+    shape: tuple[int, ...]
+    values: Tensor
+    """A flat view: writing to it changes the engine's state."""
+    region: Region
+    copies: int = 1
+    """How many ranks hold this same part."""
+    copy: int = 0
+    """This rank's place among them."""
+
+    @property
+    def key(self) -> str:
+        return f"{self.kind}/{self.name}"
+
+    def gathered(self, world: World) -> Tensor:
+        """The whole tensor. This is a collective call."""
+        whole = torch.zeros(self.shape, dtype=self.values.dtype, device=world.device)
+        if self.copy == 0:
+            own = self.region.of(whole)
+            own.copy_(self.values.view(own.shape))
+        if world.size > 1:
+            dist.all_reduce(whole)
+        return whole
+
+
+class WeightShards(dict[str, Tensor]):
+    """This rank's flat part of each trained weight, by name. In a callback's state it resumes on any layout."""
+
+    def __init__(self, shards: Iterable[TensorShard], world: World) -> None:
+        self._shards, self._world = {shard.name: shard for shard in shards}, world
+        super().__init__({name: shard.values for name, shard in self._shards.items()})
+
+    def clone(self) -> "WeightShards":
+        return self.like({name: values.clone() for name, values in self.items()})
+
+    def gather(self) -> Iterator[tuple[str, Tensor]]:
+        """Each whole tensor in turn, on the host. Every rank must go through all of them."""
+        return ((shard.name, shard.gathered(self._world).cpu()) for shard in self.as_shards())
+
+    def like(self, values: Mapping[str, Tensor]) -> "WeightShards":
+        """Shards with the same names and regions, and other values."""
+        for name, tensor in values.items():
+            if name not in self._shards or tensor.shape != self._shards[name].values.shape:
+                raise UserError(f"What run.weights() gave must keep its names and sizes, and {name} has not")
+        return WeightShards((replace(self._shards[name], values=each) for name, each in values.items()), self._world)
+
+    def as_shards(self) -> list[TensorShard]:
+        return list(self.like(self)._shards.values())
+
 
 Sums = dict[str, Tensor]
 """A step's statistics by name, on the device, of which each rank has its own share."""

@@ -9,11 +9,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from framework.distributed.world import World
-from framework.engine.base import Engine, Sums, Totals
+from framework.engine.base import Engine, Sums, TensorShard, Totals
 from framework.engine.config import EngineConfig
 from framework.engine.flat import FlatWeights
 from framework.engine.graphs import GraphRunner
-from framework.engine.shards import TensorShard
 from framework.model.building.lora import adapter_settings
 from framework.model.building.placement import Placement, WeightSource
 from framework.model.loss.model_call import MicroBatch

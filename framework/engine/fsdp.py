@@ -19,9 +19,8 @@ from transformers import PreTrainedModel
 from framework.distributed.parallel_dims import ParallelDims, Region
 from framework.distributed.world import World
 from framework.engine import compat
-from framework.engine.base import Engine, Sums, Totals
+from framework.engine.base import Engine, Sums, TensorShard, Totals
 from framework.engine.config import EngineConfig
-from framework.engine.shards import TensorShard
 from framework.model.building.placement import Placement, WeightSource, fill_with_placeholder, taken_from
 from framework.model.loss.model_call import MicroBatch
 from framework.model.loss.model_with_loss import Loss

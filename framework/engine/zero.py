@@ -15,9 +15,8 @@ from torch import Tensor, nn
 from framework.distributed.parallel_dims import Region
 from framework.distributed.world import World
 from framework.engine import compat
-from framework.engine.base import Engine, Sums, Totals
+from framework.engine.base import Engine, Sums, TensorShard, Totals
 from framework.engine.config import EngineConfig
-from framework.engine.shards import TensorShard
 from framework.model.building.placement import Placement
 from framework.model.loss.model_call import MicroBatch
 from framework.model.loss.model_with_loss import Loss
@@ -104,14 +103,11 @@ class ZeroEngine(Engine):
         if self.config.loss_scale:
             self._zero.loss_scale = loss_scale
         for count, micro in enumerate(micro_batches, 1):
-            yield self._accumulate(micro, weight, first=count == 1, last=count == self.config.accumulation)
-
-    def _accumulate(self, micro: MicroBatch, weight: float, *, first: bool, last: bool) -> Loss:
-        self._engine.set_gradient_accumulation_boundary(last)
-        with self._compute_time.counting():
-            loss = self._engine(micro)
-        self._engine.backward(loss.total * weight, scale_wrt_gas=False)
-        return loss
+            self._engine.set_gradient_accumulation_boundary(count == self.config.accumulation)
+            with self._compute_time.counting():
+                loss = self._engine(micro)
+            self._engine.backward(loss.total * weight, scale_wrt_gas=False)
+            yield loss
 
     def _update(self, sums: Sums, loss_scale: float) -> tuple[Totals, float]:
         self._engine.step()

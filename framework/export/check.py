@@ -21,8 +21,8 @@ from framework.export.folder import ExportWeights, write_weights
 from framework.model.building.builder import ModelBuilder
 from framework.model.building.lora import add_adapters
 from framework.model.building.overrides import quietly
-from framework.model.building.vocabulary import grow_vocabulary
-from framework.model.miniature import VOCABULARY, draw_stand_ins, miniature
+from framework.model.building.pretrained import grow_vocabulary
+from framework.model.miniature import VOCABULARY, draw_placeholders, miniature
 from framework.model.structure import is_stock, persistent_buffers
 from framework.model.tokenizer import trial_text
 from framework.system.errors import UserError, first_line
@@ -94,7 +94,7 @@ def _model_fault(scratch: Path, builder: ModelBuilder, config: Config) -> str | 
             grow_vocabulary(model, VOCABULARY, VOCABULARY + 8, 0)
         if lora:
             add_adapters(model, lora, train_embeddings=bool(builder.new_rows), is_whole=False)
-            draw_stand_ins(model, trained_only=True)
+            draw_placeholders(model, trained_only=True)
         expected = model.eval()(input_ids=_IDS, use_cache=False).logits
         found = _reloaded(scratch, model, config).eval()(input_ids=_IDS, use_cache=False).logits
     except UserError:

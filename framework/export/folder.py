@@ -23,8 +23,7 @@ from framework.checkpoint.tensors import write_tensors
 from framework.export.description import CARRIED, GENERATION_CONFIG, REST, SOURCE, WIDE, is_described, make_portable
 from framework.export.provenance import provenance_for, spare_users_files, write_provenance
 from framework.model.building.lora import adapter_key, base_fingerprint, check_mergeable
-from framework.model.building.pretrained import quantization_of, unquantized
-from framework.model.building.vocabulary import resize
+from framework.model.building.pretrained import quantization_of, resize, unquantized
 from framework.model.structure import block_of, blocks_of, fill, meta_copy
 from framework.model.tokenizer import load_tokenizer, vocabulary_size
 from framework.system import hub

@@ -105,7 +105,15 @@ def _score_text(loaded: LoadedModel, source: ModelSource, data: DataConfig) -> d
     bar = partial(track, description="Evaluating", console=console, transient=True, disable=not console.is_terminal)
     meters = {}
     for name, count in row_counts(sets, config.eval.max_rows(data.seq_len)).items():
-        meters[name] = measure(loaded.module, sets[name], count, loaded.world, micro_batch, bar)
+        meters[name] = measure(
+            lambda micro_batches: [loaded.module(micro, cross_entropy_only=True).total for micro in micro_batches],
+            loaded.module,
+            sets[name],
+            count,
+            loaded.world,
+            micro_batch,
+            bar,
+        )
         if count < len(sets[name]):
             log.info(f"{name}: {count:,} of {len(sets[name]):,} rows were read. eval.max_tokens=null reads all.")
     if not (metrics := report(meters, sets)):

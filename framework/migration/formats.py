@@ -52,8 +52,8 @@ def _plan_of(tree: Tree, path: Any) -> Tree:
     plan["stages"] = [shape | {"micro_batch": state["micro_batch"]}]
     for index, stage in enumerate(config["train"].get("stages", ()), 1):
         shape = {key: stage.get(key) or size for key, size in shape.items()}
-        key = f"{index}: {shape['global_batch_size']} x {shape['seq_len']}"
-        plan["stages"].append(shape | {"micro_batch": state.get("stage_micro_batches", {}).get(key)})
+        key, sizes = f"{shape['global_batch_size']} x {shape['seq_len']}", state.get("stage_micro_batches", {})
+        plan["stages"].append(shape | {"micro_batch": sizes.get(f"{index}: {key}", sizes.get(key))})
     if "stage_starts" in state:
         return plan | {"starts": state["stage_starts"]}
     # Release 1 recorded no starts. Those in % follow from the run's length.

@@ -51,11 +51,11 @@ def miniature(
         fill(parameter, torch.empty(parameter.shape, dtype=torch.float32))
     if lora:
         add_adapters(model, lora, train_embeddings=False, is_whole=False)
-    draw_stand_ins(model)
+    draw_placeholders(model)
     return model.eval()
 
 
-def draw_stand_ins(model: nn.Module, *, trained_only: bool = False) -> None:
+def draw_placeholders(model: nn.Module, *, trained_only: bool = False) -> None:
     """Draw weights that all have an effect. A model's own zeros and small values would hide differences."""
     for name, parameter in model.named_parameters():
         if parameter.requires_grad or not trained_only:

@@ -21,7 +21,7 @@ from framework.data.encoder import tokenizer_fingerprint
 from framework.data.schedule import BatchSchedule
 from framework.model.building.architecture import has_tokenizer, stated_value
 from framework.model.building.overrides import ROPE_KEYS
-from framework.model.building.vocabulary import moved_tokens
+from framework.model.building.pretrained import moved_tokens
 from framework.model.structure import persistent_buffers, token_tables
 from framework.model.tokenizer import added_tokens, load_tokenizer
 from framework.run.resume_point import ResumePoint, known_start, stages_begun

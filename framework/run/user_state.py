@@ -19,7 +19,7 @@ from framework.checkpoint.reader import CheckpointReader
 from framework.checkpoint.tensors import DTYPE_NAMES, DTYPES_BY_NAME, bytes_of
 from framework.distributed.parallel_dims import Region
 from framework.engine import Engine
-from framework.engine.shards import TensorShard, WeightShards
+from framework.engine.base import TensorShard, WeightShards
 from framework.system.errors import UserError
 from framework.system.state_json import from_json, to_json
 

@@ -65,7 +65,7 @@ def test_any_folder_on_any_text_agrees_with_transformers(trained, tmp_path):
 
 @pytest.mark.slow
 def test_gpt2_agrees_with_transformers(tmp_path):
-    text = (ROOT / "framework/training/resume.py").read_text()[:3000] + "Naïve façade, 東京. " * 8
+    text = (ROOT / "framework/training/restoring.py").read_text()[:3000] + "Naïve façade, 東京. " * 8
     (tmp_path / "text.txt").write_text(text)
     found = figures("eval", "openai-community/gpt2", "--data", tmp_path / "text.txt")
     assert found["eval/tokens"] > 1024

@@ -81,13 +81,13 @@ def held_between_micro_batches(config):
 
     for kind in (DDPEngine, ZeroEngine):
 
-        def accumulate(engine, *arguments, first, last, original=kind._accumulate):
-            loss = original(engine, *arguments, first=first, last=last)
-            if not last:
-                measure(engine)
-            return loss
+        def run_passes(engine, *arguments, original=kind._run_passes):
+            for count, loss in enumerate(original(engine, *arguments), 1):
+                if count < engine.config.accumulation:
+                    measure(engine)
+                yield loss
 
-        kind._accumulate = accumulate
+        kind._run_passes = run_passes
     Trainer(config).train()
     return held
 

@@ -30,12 +30,14 @@ from framework.model.building.placement import Placement, WeightSource, drawn, t
 from framework.model.building.pretrained import (
     SourceTensors,
     generation_config_of,
+    grow_vocabulary,
     load_pretrained,
     quantization_of,
+    resize,
+    trained_rows,
     unquantized,
 )
 from framework.model.building.stages import ModelStages
-from framework.model.building.vocabulary import grow_vocabulary, resize, trained_rows
 from framework.model.mamba import speed_up_scans
 from framework.model.structure import (
     attention_of,

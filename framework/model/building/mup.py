@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from framework.model.building.architecture import at_width, width_of, width_step
 from framework.model.building.placement import WeightSource, drawn
-from framework.model.building.width import at_width, width_of, width_step
 from framework.model.structure import blocks_of, fill, meta_copy, parameter_roles
 from framework.system.errors import UserError, first_line
 

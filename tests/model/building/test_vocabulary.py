@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GPT2Config, GPT2LMHea
 from framework import UserError
 from framework.model.building.builder import ModelBuilder
 from framework.model.building.placement import Placement
-from framework.model.building.vocabulary import resize
+from framework.model.building.pretrained import resize
 from framework.model.tokenizer import build_tokenizer
 
 FIM = "data.fim={rate: 0.9}"
