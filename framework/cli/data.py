@@ -30,11 +30,11 @@ def prepare(arguments: ConfigArguments = None, shard: Job = "0/1") -> None:
 
     from framework.data import pipeline
     from framework.model.tokenizer import build_tokenizer
-    from framework.run.compatibility import check_weights
+    from framework.run.compatibility import check_source_weights
     from framework.run.resume_point import find_and_pin
 
     resume_point = find_and_pin(config)
-    check_weights(config.data, resume_point)
+    check_source_weights(config.data, resume_point)
     tokenizer = build_tokenizer(config, resume_point.model_folder)
     job, known = (int(match[1]), int(match[2])), resume_point.known_sources
     pipeline.prepare_contexts(config.data, config.contexts, tokenizer, job, verify=True, known=known)

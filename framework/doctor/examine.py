@@ -22,7 +22,7 @@ from framework.engine.split_check import check_split
 from framework.model.tokenizer import build_tokenizer
 from framework.planning.forecast import plan_without_tokens
 from framework.planning.preflight import checkpoint_bytes, node_bytes
-from framework.run.compatibility import check_config
+from framework.run.compatibility import check_resumable_config
 from framework.run.resume_point import ResumePoint, find_and_pin
 from framework.system.errors import Failure, UserError, first_line
 from framework.system.logs import log_to_console
@@ -109,7 +109,7 @@ def _check_inputs(config: Config, world: World, diagnosis: Diagnosis) -> Planner
 def _read(config: Config, point: ResumePoint, hardware: Hardware, rank: int) -> tuple[Any, Any, Failure | None]:
     """The planner and the tokenizer, or why this rank has none. A tokenizer that is yet to be trained is None."""
     try:
-        check_config(point, config)
+        check_resumable_config(point, config)
         try:
             tokenizer = build_tokenizer(config, point.model_folder, may_train=False)
         except UserError:

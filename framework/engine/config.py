@@ -91,13 +91,13 @@ class EngineConfig:
         hardware: Hardware,
         dims: ParallelDims,
         cost: Cost,
+        zero: ZeroConfig | None,
         accelerator: Any = None,
         saved_precision: str | None = None,
         micro_batch: int = 1,
     ) -> Self:
-        """`accelerator` is a user's own. `micro_batch` is the plan's, and counts only if none is stated."""
+        """`zero` is DeepSpeed's JSON as it was read. `micro_batch` is the plan's, and counts only if none is stated."""
         rows = rows_per_rank(config, dims)
-        zero = ZeroConfig.find(config.train, getattr(accelerator, "deepspeed_plugin", None))
         if zero and dims.fsdp:
             raise UserError(f"parallel asks for FSDP2, but {zero.name} sets up DeepSpeed. Start the run without it.")
         sharding = zero.sharding(dims, hardware.ranks_on_host) if zero else Sharding(dims)

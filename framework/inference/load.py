@@ -29,7 +29,7 @@ from framework.model.building.placement import Placement
 from framework.model.facts import ModelFacts, ProbeInputs
 from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import ModelWithLoss
-from framework.model.probes import find_cross_entropy, install_kernels, probe
+from framework.model.probes import install_kernels, probe_for_evaluation
 from framework.model.structure import context_of
 from framework.model.tokenizer import build_tokenizer
 from framework.plan import Plan
@@ -225,7 +225,7 @@ def load(source: ModelSource, tokenizer: Any, builder: ModelBuilder) -> Iterator
         window = window_of(source, model)
         inputs = ProbeInputs(builder.tokens, window, world.device, dtype)
         with closing(ModelWithLoss(model)) as module:
-            facts = probe(module, loss := find_cross_entropy(module, inputs), inputs)
+            loss, facts = probe_for_evaluation(module, inputs, config.data)
             settings = config.model.model_copy(update={"chunked_loss": "auto"})
             install_kernels(module, loss, facts, inputs, settings, Plan(world.device.type, precision=precision))
             yield LoadedModel(module, tokenizer, facts, world, window)

@@ -36,11 +36,13 @@ UNCHANGED = LogitTransform()
 
 @dataclass(frozen=True)
 class ModelFacts:
-    """The defaults are the cautious facts of a model that could not be probed."""
+    """The defaults are the cautious facts, which hold for any model."""
 
-    logits: LogitTransform | str = "the model could not be probed"
-    """What the model does to its head's results, or else why its loss needs the full logits."""
-    leak: str | None = "no small copy of the model could be made, to try that on"
+    transform: LogitTransform | None = None
+    """What the model does to its head's results, if a chunked head can do the same."""
+    needs_logits: str | None = None
+    """Why the loss needs the full logits, if there is no `transform`."""
+    leak: str | None = "the model has not been tried on packed rows"
     """Why packed documents cannot be kept from attending to each other, or None if they can."""
     takes_bounds: bool = False
     """Whether its attention works with the documents' bounds in place of a mask."""

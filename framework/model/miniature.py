@@ -15,7 +15,7 @@ from framework.model.building.lora import add_adapters
 from framework.model.building.overrides import override
 from framework.model.building.placement import placeholder_spread
 from framework.model.structure import attention_of, fill, layer_sizes
-from framework.system.errors import first_line
+from framework.system.errors import first_line, is_out_of_memory
 from framework.system.seeds import seed_torch
 
 T = TypeVar("T")
@@ -75,7 +75,9 @@ def try_in_miniature(
     for narrow in (True, False):
         try:
             return work(miniature(meta_model, lora, seq_len=seq_len, tensor=tensor, narrow=narrow, seed=seed))
-        except Exception as error:  # noqa: BLE001 - A family's sizes may depend on each other in any way.
+        except Exception as error:
+            if is_out_of_memory(error):  # What a run learns must not depend on the machine.
+                raise
             reason = first_line(error)
     return reason
 

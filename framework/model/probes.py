@@ -5,6 +5,8 @@ exact terms of its loss, and each kernel is checked on it. Every rank makes the 
 provide evaluation mode and turn gradients off.
 """
 
+import copy
+import inspect
 import logging
 from collections.abc import Callable
 from contextlib import closing
@@ -15,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from framework.config import Config
+from framework.config.data import DataConfig
 from framework.config.schema import ModelConfig
 from framework.distributed.world import World
 from framework.model.building.architecture import no_padding_error, stated_value
@@ -31,7 +34,7 @@ from framework.model.miniature import VOCABULARY, try_in_miniature
 from framework.model.structure import accepts_keyword, attention_of, has_experts, is_stock, settings_named
 from framework.plan import Plan
 from framework.system.errors import UserError, first_line
-from framework.system.seeds import seed_everything
+from framework.system.seeds import restoring_generators, seed_everything
 
 log = logging.getLogger(__name__)
 
@@ -46,50 +49,73 @@ _MODEL_TOLERANCE = 0.05
 def probe_miniature(meta_model: nn.Module, config: Config) -> ModelFacts:
     """The facts of a small copy of the model, on CPU and in fp32, so that they are the same on every machine."""
     if not ModelCall.of(meta_model).is_transformers:
-        return ModelFacts("the model is your own module", _leak_of(meta_model))
+        return ModelFacts(leak=_leak_of(meta_model))
     inputs = ProbeInputs(VOCABULARY, 17, torch.device("cpu"))
 
     def facts_of(model: nn.Module) -> ModelFacts:
         speed_up_scans(model)
         with torch.no_grad(), closing(ModelWithLoss(model)) as module:
-            loss = find_loss(module, inputs, config, trusted=is_stock(meta_model), quiet=True)
-            return probe(module, loss, inputs, needs_logits=bool(config.train.loss))
+            return probe_for_training(module, inputs, config, trusted=is_stock(meta_model), quiet=True)[1]
 
-    found = try_in_miniature(facts_of, meta_model, config.model.lora, seq_len=inputs.seq_len)
-    return found if isinstance(found, ModelFacts) else ModelFacts()
+    with restoring_generators(inputs.device):
+        found = try_in_miniature(facts_of, _as_built_from_config(meta_model), config.model.lora, seq_len=inputs.seq_len)
+    facts = ModelFacts(leak=f"no small copy of the model can be made ({found})") if isinstance(found, str) else found
+    # A miniature has no flash attention. Where it cannot tell, a config that insists is checked on the built model.
+    cannot_tell = isinstance(found, str) or "flash" in config.model.attention
+    return replace(facts, leak=None) if cannot_tell and config.data.isolate_documents is True else facts
 
 
-def find_loss(
+def _as_built_from_config(model: nn.Module) -> nn.Module:
+    """The model as the nearest of its classes that takes only a config. A user's subclass may take more."""
+
+    def takes_only_config(kind: type) -> bool:
+        others = list(inspect.signature(kind.__init__).parameters.values())[2:]  # type: ignore[misc]
+        return all(p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in others)
+
+    twin = copy.copy(model)
+    twin.__class__ = next(filter(takes_only_config, type(model).__mro__))
+    return twin
+
+
+def probe_for_training(
     module: ModelWithLoss, inputs: ProbeInputs, config: Config, *, trusted: bool, quiet: bool = False
-) -> LossConfig:
-    """The terms of the training loss. A `trusted` model is one of transformers' own classes, without hooks."""
+) -> tuple[LossConfig, ModelFacts]:
+    """The terms of the training loss, and the model's facts. A `trusted` model is transformers' own, without hooks."""
     call, micro = ModelCall.of(module.model), inputs.batch()
     _check_logits(call, micro, inputs.tokens)
     _check_causal(call, micro)
     loss = _with_balancing(call, micro, config.model, quiet)
     trusted = trusted or (config.model.chunked_loss is True and call.is_transformers)
     own_loss = None if config.train.loss else find_own_loss(loss.call, loss.router_weight, micro, trusted=trusted)
-    return replace(loss, own_loss=own_loss, z_loss=config.train.z_loss, seq_len=inputs.seq_len)
+    loss = replace(loss, own_loss=own_loss, z_loss=config.train.z_loss, seq_len=inputs.seq_len)
+    reasons = {
+        "model.chunked_loss is false": config.model.chunked_loss is False,
+        "train.loss reads them": config.train.loss,
+        "the model computes a loss of its own": own_loss,
+    }
+    return loss, _facts(module, loss, inputs, config.data, next((text for text in reasons if reasons[text]), None))
 
 
-def find_cross_entropy(module: ModelWithLoss, inputs: ProbeInputs) -> LossConfig:
-    """The loss of a model that is only evaluated."""
+def probe_for_evaluation(module: ModelWithLoss, inputs: ProbeInputs, data: DataConfig) -> tuple[LossConfig, ModelFacts]:
+    """The plain cross-entropy, and the model's facts."""
     _check_logits(call := ModelCall.of(module.model), inputs.batch(), inputs.tokens)
-    return LossConfig(call)
+    return LossConfig(call), _facts(module, LossConfig(call), inputs, data, None)
 
 
-def probe(module: ModelWithLoss, loss: LossConfig, inputs: ProbeInputs, *, needs_logits: bool = False) -> ModelFacts:
-    """`needs_logits` says that `train.loss` reads them."""
-    call = loss.call
+def _facts(
+    module: ModelWithLoss, loss: LossConfig, inputs: ProbeInputs, data: DataConfig, needs_logits: str | None
+) -> ModelFacts:
+    """Only what the config may use is tried, so that a setting can keep any trial from a model that fails in it."""
+    call, facts = loss.call, ModelFacts(has_own_loss=loss.own_loss is not None)
     if not call.is_transformers:
-        return ModelFacts("the model is your own module", _leak_of(call.model))
-    reason = "train.loss reads them" if needs_logits else loss.own_loss and "the model computes a loss of its own"
-    facts = ModelFacts(
-        logits=reason or _logit_transform(call, inputs.batch()),
-        leak=None if _second_document_is_unmoved(call, inputs) else _leak_of(call.model),
-        has_own_loss=loss.own_loss is not None,
-    )
-    by_bounds = VarlenAttention(facts, attend_through_mask)
+        return replace(facts, needs_logits="the model is your own module", leak=_leak_of(call.model))
+    found = needs_logits or _logit_transform(call, inputs.batch())
+    facts = replace(facts, needs_logits=found) if isinstance(found, str) else replace(facts, transform=found)
+    if data.isolate_documents is False or not data.packing:
+        return facts
+    if not _second_document_is_unmoved(call, inputs):
+        return replace(facts, leak=_leak_of(call.model))
+    by_bounds = VarlenAttention(facts := replace(facts, leak=None), attend_through_mask)
     takes_bounds = attention_of(call.model) == "sdpa" and not _fault_in_model(by_bounds, module, loss, inputs)
     return replace(facts, takes_bounds=takes_bounds)
 
@@ -98,7 +124,7 @@ def install_kernels(
     module: ModelWithLoss, loss: LossConfig, facts: ModelFacts, inputs: ProbeInputs, config: ModelConfig, plan: Plan
 ) -> None:
     """Configure `module` with `loss`, and with each kernel that applies and gives the plain computation's results."""
-    logits_fault = facts.logits
+    logits_fault = facts.needs_logits
     for kernel in kernels_for(facts, config, plan):
         comparison = kernel.comparison(module.model, inputs, loss.z_loss)
         if not (fault := _fault_on_tensors(comparison, inputs) or _fault_in_model(kernel, module, loss, inputs)):
@@ -142,7 +168,7 @@ def _fault_in_model(kernel: Kernel, module: ModelWithLoss, loss: LossConfig, inp
         seed_everything("probe")
         module.configure(LossConfig(loss.call, kernels))
         try:
-            return module(inputs.batch(swapped=False), by_token=True).by_token
+            return module(inputs.batch(swapped=None if kernel.facts.leak else False), by_token=True).by_token
         finally:
             module.configure(LossConfig(loss.call))
 

@@ -15,6 +15,7 @@ from framework.data.schedule import rows_per_rank
 from framework.distributed.parallel_dims import ParallelDims
 from framework.engine.config import EngineConfig
 from framework.engine.hardware import Hardware
+from framework.engine.zero_config import ZeroConfig
 from framework.model.building.architecture import states_vocabulary
 from framework.model.compile import missing_compiler
 from framework.model.cost import Cost, Memory
@@ -24,7 +25,7 @@ from framework.plan import Plan
 from framework.planning.data_budget import DataBudget, plan_data_budget
 from framework.planning.preflight import checkpoint_bytes, held_on_host, node_bytes
 from framework.planning.traffic import step_flops, traffic_of
-from framework.run.compatibility import check_config
+from framework.run.compatibility import check_resumable_config
 from framework.run.resume_point import ResumePoint, find_resume_point
 from framework.system.errors import Failure, UserError
 from framework.system.run_folder import RunFolder
@@ -170,7 +171,7 @@ def _resume_point(config: Config, notes: list[str]) -> ResumePoint:
     """A plan may be for a config that differs from the run in its folder, or for a parent that is yet to be trained."""
     try:
         resume_point = find_resume_point(config)
-        check_config(resume_point, config)
+        check_resumable_config(resume_point, config)
     except Failure as error:
         notes.append(f"This is the plan of a new run, because a job would not start as things are. {error}")
         return ResumePoint()
@@ -255,7 +256,7 @@ class _Sizer:
         dims, cost = ParallelDims.of(parallel, hardware.ranks), planner.costs[self.stage]
         for other in planner.stages[planner.first_stage :]:
             rows_per_rank(other, dims)
-        choose = partial(EngineConfig.choose, changed, hardware, dims, cost)
+        choose = partial(EngineConfig.choose, changed, hardware, dims, cost, ZeroConfig.find(train))
         micro_batch, step = planner.fit(self.stage, changed, choose(), self.plan)
         engine, memory = choose(micro_batch=micro_batch), step.of_step(micro_batch)
         host, total = self.process + held_on_host(config, cost, engine), memory.total

@@ -18,7 +18,7 @@ from framework.model.cost import Cost, MemoryModel
 from framework.model.loss.model_with_loss import UserLoss
 from framework.model.tokenizer import build_tokenizer
 from framework.optim.user_optimizer import find_factory, probe_optimizer
-from framework.run.compatibility import check_config
+from framework.run.compatibility import check_resumable_config
 from framework.run.resume_point import find_and_pin
 from framework.system.errors import OutageError, UserError, first_line
 from framework.training.extensions import callback_factories, load_tasks
@@ -69,7 +69,7 @@ def node_bytes(planner: Planner, ranks_on_host: int, device: str) -> int:
 def check(config: Config, nodes: int, ranks_per_node: int) -> Planner:
     """This makes no weights, trains no tokenizer, and reads one document of each source."""
     resume_point = find_and_pin(config)
-    check_config(resume_point, config)
+    check_resumable_config(resume_point, config)
     data = config.data
     data.require_sources()
     for name, source in (*data.training_sources.items(), *data.validation_sources.items()):

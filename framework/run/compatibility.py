@@ -216,7 +216,7 @@ def _check_tokenizer(parent: Checkpoint, config: Config, identity: dict[str, Any
 _STAGED = r"the model's (text_config\.)?(rope_|max_position_embeddings)"
 
 
-def check_config(point: ResumePoint, config: Config) -> None:
+def check_resumable_config(point: ResumePoint, config: Config) -> None:
     if not (checkpoint := point.continued):
         return
     if (
@@ -259,8 +259,8 @@ def _has_other_parent(old: RunConfig, new: RunConfig) -> bool:
     return not is_same and exists(was)
 
 
-def check_weights(data: DataConfig, point: ResumePoint) -> None:
-    """A run that has begun with a weight for only some sources goes on."""
+def check_source_weights(data: DataConfig, point: ResumePoint) -> None:
+    """Refuse a weight for only some sources, unless the run has begun that way."""
     weights = {name: source.weight for name, source in data.training_sources.items()}
     had = [source.weight for source in point.continued.config.data.sources] if point.continued else None
     if None in weights.values() and any(weights.values()) and [*weights.values()] != had:
@@ -287,7 +287,9 @@ def _duration_causes(point: ResumePoint, total_steps: int) -> list[Cause]:
     return [Cause(text, Change.WEIGHTS)] if step > total_steps else []
 
 
-def check_model(point: ResumePoint, config: Config, identity: Identity, meta_model: nn.Module, tokenizer: Any) -> None:
+def check_resumable_model(
+    point: ResumePoint, config: Config, identity: Identity, meta_model: nn.Module, tokenizer: Any
+) -> None:
     """Compare the tokenizer, the model and the order of samples with the checkpoint's."""
     if not (checkpoint := point.continued):
         if point.checkpoint:
@@ -333,7 +335,7 @@ def _without_sizes(facts: dict[str, Any]) -> dict[str, Any]:
     return kept | {key: _without_sizes(kept[key]) for key in kept.keys() & {"text_config"}}
 
 
-def check_data(point: ResumePoint, config: Config, identity: Identity, schedule: BatchSchedule) -> None:
+def check_resumable_data(point: ResumePoint, config: Config, identity: Identity, schedule: BatchSchedule) -> None:
     if not (checkpoint := point.continued):
         if point.checkpoint:
             _warn_of_repeated_data(point.checkpoint, config, identity.corpus)

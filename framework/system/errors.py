@@ -46,3 +46,9 @@ def suggest(word: str, known: Iterable[str], fallback: str = "") -> str:
 def first_line(error: BaseException) -> str:
     """The first line of a library's error, redacted, to quote inside one of ours."""
     return redact(str(error).strip().partition("\n")[0]) or type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On the host or on a device. torch's class goes by its name, since light commands must not import torch."""
+    is_torchs = type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error)
+    return is_torchs or isinstance(error, MemoryError)

@@ -18,7 +18,7 @@ from framework.model.fp8 import fp8_matmuls
 from framework.model.kernels.attention import VarlenAttention
 from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import ModelWithLoss, UserLoss
-from framework.model.probes import check_split_rows, find_loss, install_kernels, probe
+from framework.model.probes import check_split_rows, install_kernels, probe_for_training
 from framework.model.structure import attention_of, is_stock
 from framework.optim.build import build_optimizer
 from framework.optim.muon import Muon
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 def build_model(engine: Engine, planner: Planner, factory: OptimizerFactory | None, *, will_load: bool) -> None:
-    """This is a collective call. If the caller `will_load` a checkpoint, the weights are only placeholders."""
+    """Build the model and its optimizer in `engine`. If a checkpoint `will_load`, the weights are placeholders."""
     config, builder, world, chosen = planner.config, planner.builder, engine.world, engine.config
     check_split(builder.meta_model, config.model.lora, chosen.dims, world)
     attention = builder.choose_attention(world.device.type, chosen.dtype)
@@ -54,14 +54,15 @@ def build_model(engine: Engine, planner: Planner, factory: OptimizerFactory | No
         engine.resources.callback(engine.hand_back)
 
 
-def configure_loss(engine: Engine, planner: Planner, plan: Plan, user_loss: UserLoss | None, sources: int) -> Plan:
+def probe_and_install_kernels(
+    engine: Engine, planner: Planner, plan: Plan, user_loss: UserLoss | None, sources: int
+) -> Plan:
     """Probe the built model for the terms of its loss. The plan comes back with the kernels that passed their check."""
     config, module, world = planner.config, engine.module, engine.world
     inputs = ProbeInputs(planner.builder.tokens, planner.cost.seq_len, world.device, engine.config.dtype)
     _check_working_weights(engine, inputs)
     with engine.inference():
-        loss = find_loss(module, inputs, config, trusted=is_stock(planner.builder.meta_model))
-        facts = probe(module, loss, inputs, needs_logits=user_loss is not None)
+        loss, facts = probe_for_training(module, inputs, config, trusted=is_stock(planner.builder.meta_model))
         if plan.isolated and facts.leak and not planner.point.plan.isolated:
             raise UserError(f"{facts.leak}, which no small copy of it has shown. Set data.isolate_documents=false.")
         if plan.cuda_graphs and loss.own_loss:
@@ -69,7 +70,11 @@ def configure_loss(engine: Engine, planner: Planner, plan: Plan, user_loss: User
         loss = replace(loss, user_loss=user_loss, sources=sources if sources > 1 else 0)
         install_kernels(module, loss, facts, inputs, config.model, plan)
         check_split_rows(module, inputs, world)
-    return replace(plan, kernels=tuple(kernel.name for kernel in module.loss_config.kernels))
+    expected, plan = plan.kernels, replace(plan, kernels=tuple(kernel.name for kernel in module.loss_config.kernels))
+    if not set(expected) <= set(plan.kernels):  # Without a kernel, the planned micro-batches may not fit.
+        plan, first = planner.with_stages(plan), planner.first_stage
+        engine.reconfigure(planner.engine_at(first, plan.stages[first].micro_batch))
+    return plan
 
 
 def _check_working_weights(engine: Engine, inputs: ProbeInputs) -> None:
@@ -137,8 +142,7 @@ class CompilationReport(Callback):
 
 def log_plan(plan: Plan, planner: Planner, engine: Engine, loader: BatchLoader) -> None:
     config, loss, schedule = planner.config, engine.module.loss_config, loader.schedule
-    for note in (*engine.config.notes, engine.config):
-        log.info("%s", note)
+    log.info("%s", engine.config)
     if not all(stage.fits for stage in plan.stages[planner.first_stage :]):
         log.warning("By the estimate, a micro-batch does not fit in memory. `pretrain plan` shows what would.")
     earlier, now = (next(iter(each.stages), None) for each in (planner.point.plan, plan))

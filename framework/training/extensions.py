@@ -69,7 +69,7 @@ class Extensions:
 
     @classmethod
     def load(cls, config: Config, meta_model: nn.Module, sharding: Sharding, world: World) -> Self:
-        """This is a collective call."""
+        """Import the user's loss, optimizer and callbacks, and load the tasks. This is a collective call."""
         loss = UserLoss(config.train) if config.train.loss else None
         factory = find_factory(config.optimizer, config.run.seed) if config.optimizer.factory else None
         factory = factory and probe_optimizer(factory, meta_model, sharding, world.device)

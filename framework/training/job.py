@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
-import torch
-
 from framework.config import Config, dump_config
 from framework.distributed.environment import read_launch
 from framework.distributed.watchdog import Watchdog, write_records_in
@@ -19,7 +17,7 @@ from framework.engine import adopt_accelerator
 from framework.engine.hardware import compute_settings
 from framework.run.retention import clear_drafts, recover_folder
 from framework.system import hub, lease
-from framework.system.errors import DivergenceError, Failure, RunError, UserError, first_line
+from framework.system.errors import DivergenceError, Failure, RunError, UserError, first_line, is_out_of_memory
 from framework.system.files import entries, exists, fenced
 from framework.system.logs import log_to_console, log_to_file
 from framework.system.retry import io_failure
@@ -153,10 +151,6 @@ def _explained(error: Exception, config: Config) -> Failure | None:
     if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer|Broken pipe", str(error)):
         return RunError(f"Another rank has died. Its log is in {config.log_dir}, as train.log or under logs/.")
     return io_failure(error)
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
 def out_of_memory(error: Exception, first_remedy: str = "") -> UserError:

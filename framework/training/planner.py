@@ -1,10 +1,12 @@
-"""Every choice about how a run computes: engine, precision, isolation, compilation, kernels and micro-batches.
+"""The choices of how a run computes, which `run`, `replay`, `plan`, `submit`, `doctor` and `import` all make here.
 
-`run`, `replay`, `plan`, `submit`, `doctor` and `import` all make theirs here.
+Compilation, CUDA graphs and an `auto` micro-batch are decided in this file. For the rest the planner calls
+`EngineConfig.choose` (the engine and the precision), `choose_isolation`, and each kernel's `applies`.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
@@ -12,11 +14,12 @@ import torch
 
 from framework.config import Config
 from framework.data.batch import choose_isolation, has_padded_rows
-from framework.data.schedule import BatchSchedule
+from framework.data.schedule import BatchSchedule, rows_per_rank
 from framework.data.user_dataset import Items
 from framework.distributed.parallel_dims import ParallelDims
 from framework.engine.config import EngineConfig
 from framework.engine.hardware import DTYPES, Hardware
+from framework.engine.zero_config import ZeroConfig
 from framework.model.building.builder import ModelBuilder
 from framework.model.cost import Cost, MemoryModel
 from framework.model.facts import ModelFacts
@@ -63,6 +66,11 @@ class Planner:
         self.config, self.tokenizer, self.builder, self.facts = config, tokenizer, builder, facts
         self.hardware, self.point, self.inputs = hardware, point, inputs or UserInputs()
         self.dims = ParallelDims.of(config.parallel, hardware.ranks, rank)
+        self.past, self.stages = point.past(config), config.by_stage()
+        self.first_stage = stages_begun(config, self.past, (point.step if after is None else after) + 1)
+        """The earliest stage in which this job may take a step."""
+        with _naming_stage(self.first_stage):
+            rows_per_rank(self.stages[self.first_stage], self.dims)
         check_layout(builder.meta_model, self.dims)
         builder.parameter_groups(builder.meta_model)
         if config.model.fp8:
@@ -70,19 +78,21 @@ class Planner:
 
         self.items = self._training_items()
         """The user's own `train_data`, which is never packed."""
-        self.isolated = self.items is None and choose_isolation(config.data, point.plan.isolated, _leak(config, facts))
+        self.isolated = self.items is None and choose_isolation(config.data, point.plan.isolated, facts.leak)
         self.padded = self.items is not None or has_padded_rows(config.data, self.isolated)
 
-        self.past, self.stages = point.past(config), config.by_stage()
-        self.first_stage = stages_begun(config, self.past, (point.step if after is None else after) + 1)
-        """The earliest stage in which this job may take a step."""
         by_context = {
             seq_len: Cost.of(builder.meta_model, self._longest_row(seq_len), config, hardware.device)
             for seq_len in config.contexts
         }
         self.costs = [by_context[stage.data.seq_len] for stage in self.stages]
-        self.engine, *_ = (self.engine_at(index) for index in range(self.first_stage, len(self.stages)))
-        """The first stage's engine. Its micro-batch is the plan's only if the config states one."""
+        self._zero = ZeroConfig.find(config.train, getattr(self.inputs.accelerator, "deepspeed_plugin", None))
+        """DeepSpeed's JSON is read once, so that a job never sees an edit."""
+        engines = [self.engine_at(index) for index in range(self.first_stage, len(self.stages))]  # Each may refuse.
+        self.engine = engines[0]
+        """The engine and the precision. `engine_at` also gives a stage's micro-batch."""
+        for note in self.engine.notes:
+            log.info("%s", note)
         if self.engine.zero:
             self.engine.zero.validate()
             if config.model.cuda_graphs is True:
@@ -115,7 +125,7 @@ class Planner:
             not_compiled=not_compiled,
         )
         plan = replace(plan, kernels=tuple(kernel.name for kernel in kernels_for(self.facts, self.config.model, plan)))
-        plan = replace(plan, stages=tuple(self._plan_stage(index, plan) for index in range(len(self.stages))))
+        plan = self.with_stages(plan)
         plan = replace(plan, cuda_graphs=self._records_graphs(plan.stages[self.first_stage]))
         if not schedule:
             return plan
@@ -132,13 +142,15 @@ class Planner:
         return self.costs[self.first_stage]
 
     def engine_at(self, index: int, micro_batch: int | None = None) -> EngineConfig:
-        stage, accelerator = self.stages[index], self.inputs.accelerator
-        try:
+        stage, cost, accelerator = self.stages[index], self.costs[index], self.inputs.accelerator
+        with _naming_stage(index):
             return EngineConfig.choose(
-                stage, self.hardware, self.dims, self.costs[index], accelerator, self.point.precision, micro_batch or 1
+                stage, self.hardware, self.dims, cost, self._zero, accelerator, self.point.precision, micro_batch or 1
             )
-        except UserError as error:
-            raise UserError(f"In train.stages.{index - 1}, {error}" if index else str(error)) from None
+
+    def with_stages(self, plan: Plan) -> Plan:
+        """The plan with the micro-batches that suit its kernels."""
+        return replace(plan, stages=tuple(self._plan_stage(index, plan) for index in range(len(self.stages))))
 
     def fit(self, index: int, config: Config, engine: EngineConfig, plan: Plan) -> tuple[int, MemoryModel]:
         """A stage's micro-batch: the stated one, or else the checkpoint's if it fits, or else the largest that does."""
@@ -238,10 +250,13 @@ def isolation_ahead_of_job(config: Config, tokenizer: Any, point: ResumePoint) -
     if point.plan.isolated is None and (model.pretrained or model.config or model.factory):
         with without_weights():
             meta_model = ModelBuilder(config, tokenizer).meta_model
-        leak = _leak(config, probe_miniature(meta_model, config))
+        leak = probe_miniature(meta_model, config).leak
     return choose_isolation(config.data, point.plan.isolated, leak)
 
 
-def _leak(config: Config, facts: ModelFacts) -> str | None:
-    """Without a miniature, a config that insists on isolation is believed until the built model is probed."""
-    return None if facts == ModelFacts() and config.data.isolate_documents is True else facts.leak
+@contextmanager
+def _naming_stage(index: int) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"In train.stages.{index - 1}, {error}" if index else str(error)) from None

@@ -15,7 +15,7 @@ from framework.model.building.lora import beyond_an_adapter
 from framework.model.generation import encode_prompt
 from framework.model.structure import context_of
 from framework.optim.schedules import LRSchedule
-from framework.run.compatibility import check_weights
+from framework.run.compatibility import check_source_weights
 from framework.run.resume_point import ResumePoint
 from framework.run.retention import protected_steps
 from framework.system.errors import UserError
@@ -30,7 +30,7 @@ def check_settings(config: Config, point: ResumePoint, builder: ModelBuilder, to
     if config.eval.tasks and tokenizer is None:
         raise UserError("eval.tasks needs a tokenizer. Pass one, or set tokenizer.pretrained.")
     old = point.continued and point.continued.config
-    check_weights(config.data, point)
+    check_source_weights(config.data, point)
     if builder.moved_tokens and not (config.tokenizer.replace or point.checkpoint):
         raise UserError(
             f"The tokenizer is not that of {builder.meta_model.name_or_path}: {builder.moved_tokens:,} of its tokens "

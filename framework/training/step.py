@@ -18,8 +18,9 @@ from framework.engine import Engine
 from framework.model.loss.model_call import MicroBatch
 from framework.optim.schedules import LRSchedule
 from framework.progress import Progress
+from framework.system.errors import is_out_of_memory
 from framework.system.seeds import seed_everything
-from framework.training.job import is_out_of_memory, out_of_memory
+from framework.training.job import out_of_memory
 from framework.training.metrics import Stragglers
 from framework.training.planner import Planner
 

@@ -34,11 +34,23 @@ from framework.model.building.placement import Placement
 from framework.model.compile import missing_compiler
 from framework.model.probes import probe_miniature
 from framework.model.structure import has_fp32_weights
-from framework.run.compatibility import check_config, check_data, check_model, grown_tables
+from framework.run.compatibility import (
+    check_resumable_config,
+    check_resumable_data,
+    check_resumable_model,
+    grown_tables,
+)
 from framework.run.resume_point import ResumePoint, find_and_pin
 from framework.run.upload import Mirroring
 from framework.system.errors import Failure, RunError, UserError
-from framework.training.building import CompilationReport, build_model, configure_loss, log_plan, speed_up, zero_weights
+from framework.training.building import (
+    CompilationReport,
+    build_model,
+    log_plan,
+    probe_and_install_kernels,
+    speed_up,
+    zero_weights,
+)
 from framework.training.data import RunData, identity_of
 from framework.training.extensions import Extensions, UserInputs, user_state_of
 from framework.training.job import Job, open_job
@@ -101,7 +113,7 @@ class Trainer:
             if final_step is None:  # The folder of a finished run is left alone, unless the config extends it.
                 job.begin()
             setup = Setup(self.config, job.world, point, self._inputs)
-            if _has_finished(job, setup, final_step) and final_step is not None:
+            if _confirm_if_finished(job, setup, final_step) and final_step is not None:
                 return Outcome(final_step, job.folder.final, None)
             if not job.has_begun:
                 job.begin()
@@ -111,7 +123,7 @@ class Trainer:
             starting.close()
             with loop.train_step.stages.explaining_memory():
                 loop.train()
-            # This needs every rank, and so cannot follow a failure. FSDP2 has trained a copy.
+            # The user's model gets the trained weights. That needs every rank, and so cannot follow a failure.
             engine = loop.train_step.engine
             if (engine.config.zero and came_in_fp32) or (engine.config.dims.fsdp and self._inputs.model is not None):
                 engine.hand_back()
@@ -127,28 +139,29 @@ class Setup:
         self, config: Config, world: World, point: ResumePoint, inputs: UserInputs, replay_after: int | None = None
     ) -> None:
         """Probe and plan. Tokenizing may take hours, so every mistake that can be found before it is."""
-        is_job, self.world = replay_after is None, world
-        check_config(point, config)
+        is_replay, self.world = replay_after is not None, world
+        check_resumable_config(point, config)
 
         load = partial(inputs.get_tokenizer, config, point.model_folder)
         tokenizer = world.run_rank0_first(load) if config.tokenizer.train else load_in_turns(world, load)
         describe = partial(ModelBuilder, config, tokenizer, inputs.model)
         builder = describe() if config.model.factory else load_in_turns(world, describe)  # On the meta device.
         identity = identity_of(config, tokenizer, builder)
-        check_model(point, config, identity, builder.meta_model, tokenizer)
+        check_resumable_model(point, config, identity, builder.meta_model, tokenizer)
 
-        facts, hardware = probe_miniature(builder.meta_model, config), Hardware.of_job(world)
+        facts = world.run_on_rank0(lambda: probe_miniature(builder.meta_model, config))
+        hardware = Hardware.of_job(world)
         self.planner = Planner(config, tokenizer, builder, facts, hardware, point, inputs, world.rank, replay_after)
-        if is_job:
+        if not is_replay:
             check_settings(config, point, builder, tokenizer)
-        if is_job and not (point.is_own and point.checkpoint and not point.checkpoint.is_imported):
+        if not is_replay and not (point.is_own and point.checkpoint and not point.checkpoint.is_imported):
             world.run_on_rank0(lambda: check_exports(config, builder, tokenizer))
         self.extensions = Extensions.load(config, builder.meta_model, self.planner.engine.sharding, world)
 
         self.data = RunData.open(self.planner, world)
         self.identity = self.data.add_to(identity)
-        check_data(point, config, replace(self.identity, corpus=self.data.as_saved), self.data.schedule)
-        if is_job:
+        check_resumable_data(point, config, replace(self.identity, corpus=self.data.as_saved), self.data.schedule)
+        if not is_replay:
             world.run_on_rank0(lambda: check_steps(config, point, self.data.schedule))
         self.plan = self.planner.plan(self.data.schedule, lambda: world.first_of(missing_compiler(world.device.type)))
 
@@ -162,7 +175,7 @@ class Setup:
         """The run before any checkpoint is loaded into it, and the callbacks that report on the build."""
         planner, extensions = self.planner, self.extensions
         build_model(engine, planner, extensions.optimizer, will_load=will_load)
-        plan = configure_loss(engine, planner, self.plan, extensions.loss, len(self.identity.corpus))
+        plan = probe_and_install_kernels(engine, planner, self.plan, extensions.loss, len(self.identity.corpus))
         compilation = resources.enter_context(speed_up(engine, planner, plan))
         if planner.builder.zeroed and not will_load:
             zero_weights(engine, planner.builder.zeroed)
@@ -215,7 +228,7 @@ def _guard_token_cache(job: Job, paths: list[Path] | None = None) -> AbstractCon
     return usage.reading(cache_root(data), paths) if reads_cache and job.world.is_rank0 else nullcontext()
 
 
-def _has_finished(job: Job, setup: Setup, final_step: int | None) -> bool:
+def _confirm_if_finished(job: Job, setup: Setup, final_step: int | None) -> bool:
     """Whether the run's final model is that of this config. If so, it is checked, and so is the mirror."""
     point, total_steps = setup.planner.point, setup.data.schedule.total_steps
     if max(final_step or 0, point.step if point.is_own and not point.state.unfinished else 0) >= total_steps:

@@ -27,7 +27,7 @@ from framework.cli import main
 from framework.data.corpus import open_corpus
 from framework.data.loader import CorpusLoader
 from framework.data.provenance import Passage, Provenance
-from framework.run.compatibility import check_config
+from framework.run.compatibility import check_resumable_config
 from framework.run.resume_point import ResumePoint
 from framework.system.errors import UserError
 
@@ -116,16 +116,16 @@ def test_a_key_that_is_newer_than_the_checkpoint_counts_as_its_default(v1):
     checkpoint = Checkpoint.find(v1 / "run")
     config = checkpoint.config
     del checkpoint.manifest.config["data"]["fim"]["spm_rate"]
-    check_config(point := ResumePoint(checkpoint, is_own=True), config)
+    check_resumable_config(point := ResumePoint(checkpoint, is_own=True), config)
     with pytest.raises(UserError, match=r"data\.fim\.spm_rate was 0\.5, and is 0\.9"):
-        check_config(point, load_config("run/config.yaml", ["data.fim.spm_rate=0.9"]))
+        check_resumable_config(point, load_config("run/config.yaml", ["data.fim.spm_rate=0.9"]))
 
 
 def test_a_checkpoint_with_a_key_of_a_later_release_asks_for_an_upgrade(v1):
     checkpoint = Checkpoint.find(v1 / "run")
     checkpoint.manifest.config["train"]["novelty"] = 1
     with pytest.raises(UserError, match=r"Upgrade pretrain-framework.*novelty"):
-        check_config(ResumePoint(checkpoint, is_own=True), load_config("run/config.yaml"))
+        check_resumable_config(ResumePoint(checkpoint, is_own=True), load_config("run/config.yaml"))
 
 
 @pytest.mark.parametrize("version", [1, 2])

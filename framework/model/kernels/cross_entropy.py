@@ -32,11 +32,10 @@ class ChunkedLoss(Kernel):
 
     @property
     def transform(self) -> LogitTransform:
-        assert isinstance(self.facts.logits, LogitTransform)
-        return self.facts.logits
+        return self.facts.transform or UNCHANGED
 
     def applies(self, config: ModelConfig, plan: Plan) -> bool:
-        return config.chunked_loss is not False and isinstance(self.facts.logits, LogitTransform)
+        return config.chunked_loss is not False and self.facts.transform is not None
 
     @contextmanager
     def install(self, model: nn.Module, context: ForwardContext) -> Iterator[None]:
