@@ -106,6 +106,7 @@ class ModelGuard(Callback):
 
     def __init__(self, model: nn.Module) -> None:
         self._modes, self._trained = _modes_of(model), _trained_in(model)
+        self._parts = self._read_parts()
 
     def on_start(self, run: Run) -> None:
         if run.model.training:
@@ -116,7 +117,8 @@ class ModelGuard(Callback):
         for module, training in self._modes.items():
             if module.training != training:
                 module.training = training
-        if (trained := _trained_in(run.model)) != self._trained:
+        before, self._parts = self._parts, self._read_parts()
+        if self._parts != before and (trained := _trained_in(run.model)) != self._trained:
             name = next(name for name in trained | self._trained if trained.get(name) != self._trained.get(name))
             change = "unfroze" if name not in self._trained else "replaced" if name in trained else "froze"
             raise UserError(
@@ -126,6 +128,12 @@ class ModelGuard(Callback):
             )
 
     on_step = on_evaluate = on_save = _restore
+
+    def _read_parts(self) -> list[object]:
+        """What shows a change of the parameters. A GPU waits for this at every step, and naming them is slow."""
+        children = [child for module in self._modes for child in module._modules.values()]
+        parameters = (each for module in self._modes for each in module._parameters.values() if each is not None)
+        return [children, [(id(each), each.requires_grad) for each in parameters]]
 
 
 def _modes_of(model: nn.Module) -> dict[nn.Module, bool]:

@@ -98,12 +98,21 @@ class CorpusLoader(BatchLoader):
 
     def batch(self, step: int) -> Batch:
         batch = self._ahead[step].result() if step in self._ahead else self.read(step)
-        self._ahead = {step + 1: in_background(lambda: self.read(step + 1))} if step < self.schedule.total_steps else {}
+        self._ahead = {later: reading for later, reading in self._ahead.items() if later == step + 1}
+        self._read_ahead(step + 1)
         return batch
 
     def peek(self, step: int) -> Batch | None:
+        """The next read starts here, while a GPU is busy. At a step's start its thread would hold up the launches."""
         reading = self._ahead.get(step)  # A failure belongs to its own step, where `batch` raises it.
-        return reading.result() if reading and not reading.exception() else None
+        if not reading or reading.exception():
+            return None
+        self._read_ahead(step + 1)
+        return reading.result()
+
+    def _read_ahead(self, step: int) -> None:
+        if step not in self._ahead and step <= self.schedule.total_steps:
+            self._ahead[step] = in_background(lambda: self.read(step))
 
     def stream_at(self, step: int) -> SampleStream:
         return self._streams[self.schedule.at(step).data.seq_len]

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, compress
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ log = logging.getLogger(__name__)
 
 _TOLERANCE = 0.02
 """Some kernels sum in an order that varies."""
+
+_CONSTANTS = {bool, int, float}
 
 ForwardBackward = Callable[[MicroBatch, Tensor, bool], Loss]
 """It takes the weight of the loss, and whether this is the step's first micro-batch."""
@@ -176,7 +179,8 @@ class GraphRunner:
 
     def _read_settings(self) -> list[Any]:
         """What a graph takes to be constant: the modules' numbers and flags, their hooks, and where tensors lie."""
-        values = [v for module in self._modules for v in vars(module).values() if type(v) in (bool, int, float)]
+        attributes = [*chain.from_iterable(map(dict.values, map(vars, self._modules)))]
+        values = [*compress(attributes, map(_CONSTANTS.__contains__, map(type, attributes)))]  # The GPU waits for this.
         buffers = [buffer for module in self._modules for buffer in module._buffers.values() if buffer is not None]
         return [values, self._has_hooks(), [tensor.data_ptr() for tensor in (*self._parameters, *buffers)]]
 
