@@ -131,9 +131,14 @@ def known_gpu(name: str) -> Gpu | None:
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The maker's figure where we know it, and else the measured FLOP/s of a matmul."""
+    """The maker's figure where we know it, and else the FLOP/s of a matmul, which a process measures once."""
     gpu = known_gpu(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
-    return gpu.teraflops * 1e12 if gpu and dtype != torch.float32 else matmul_flops(device, dtype)
+    return gpu.teraflops * 1e12 if gpu and dtype != torch.float32 else _measured(device, dtype, torch.get_num_threads())
+
+
+@cache
+def _measured(device: torch.device, dtype: torch.dtype, _threads: int) -> float:
+    return matmul_flops(device, dtype)
 
 
 def matmul_flops(device: torch.device, dtype: torch.dtype, seconds: float = 0.05) -> float:
