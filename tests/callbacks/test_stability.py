@@ -22,6 +22,7 @@ from framework.system.errors import RunError
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights(tiny, ranks, overrides):
     poisoned, skipping = tiny("poisoned", *overrides), tiny("skipping", "train.skip_steps=[[3, 4]]", *overrides)
     rows = train(poisoned, ranks, callbacks=[Poison([3]), Poison([4], torch.inf)])

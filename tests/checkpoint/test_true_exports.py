@@ -295,6 +295,7 @@ def test_routed_experts_get_adapters_in_every_family(tiny, tmp_path, name, targe
 
 
 @pytest.mark.parametrize("layout", ["parallel.fsdp=true", "parallel.sequence=2", "train.deepspeed=zero3"])
+@pytest.mark.slow
 def test_adapters_on_experts_train_on_other_layouts_as_in_one_process(tiny, tmp_path, layout):
     settings = (
         *pretrained(family_base("qwen3_moe", tmp_path / "base")),

@@ -176,6 +176,7 @@ def stand_in(lab, tmp_path):
     ],
     ids=["no progress", "too many crashes", "config error"],
 )
+@pytest.mark.slow
 def test_a_job_that_cannot_succeed_gives_up_and_says_why(lab, stand_in, status, tmp_path, body, restarts, reason):
     assert lab.wait_until_over(stand_in(body)) == ("FAILED", restarts)
     facts = status(tmp_path / "run")

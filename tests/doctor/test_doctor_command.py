@@ -58,6 +58,7 @@ def test_healthy_ranks_have_no_problem_and_no_run_is_started(arguments, tmp_path
     assert sorted(tmp_path.rglob("*")) == before and "sequence 3" in diagnosis["layout"]
 
 
+@pytest.mark.slow
 def test_a_slow_rank_is_named(arguments):
     status, diagnosis = diagnose(2, arguments, lambda: planted.slow_matmuls(0.1))
     assert status == 1 and {(each["check"], *each["ranks"]) for each in diagnosis["problems"]} == {("speed", 1)}

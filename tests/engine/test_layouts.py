@@ -51,6 +51,7 @@ def follow(folder, family, optimizer, layouts):
 @pytest.mark.parametrize(
     ("family", "optimizer"), [pytest.param(*key, marks=[] if "mixtral" in key else pytest.mark.slow) for key in SAMPLE]
 )
+@pytest.mark.slow
 def test_a_sample_of_the_layouts_follows_one_process(tmp_path, family, optimizer):
     follow(tmp_path, family, optimizer, SAMPLE[family, optimizer])
 
@@ -116,6 +117,7 @@ KILLED_SLOWLY = ("fsdp", "fsdp, replicate", "fsdp, tensor", "sequence, zero3", "
         *(pytest.param(name, "adamw", marks=pytest.mark.slow) for name in KILLED_SLOWLY),
     ],
 )
+@pytest.mark.slow
 def test_a_kill_and_a_resume_are_bit_equal_in_bf16_with_dropout(tmp_path, layout, optimizer):
     save_family("qwen3_moe", tmp_path / "base", attention_dropout=0.2)
     ranks, overrides = LAYOUTS[layout]
@@ -162,6 +164,7 @@ def test_lora_with_new_tokens_and_recomputation_follows_one_process_and_writes_i
     assert [each["text"] for each in samples(configs[1])] == [each["text"] for each in samples(alone)] != []
 
 
+@pytest.mark.slow
 def test_experts_write_the_samples_of_one_process(tmp_path):
     save_family("mixtral", tmp_path / "base")
     common = ["eval.prompts=[the cat]", "eval.generation.max_new_tokens=5", "train.duration=1"]
@@ -171,6 +174,7 @@ def test_experts_write_the_samples_of_one_process(tmp_path):
     assert [each["text"] for each in samples(split)] == [each["text"] for each in samples(alone)] != []
 
 
+@pytest.mark.slow
 def test_rows_that_end_in_padding_keep_their_balancing_loss_when_they_are_split(tmp_path):
     save_family("mixtral", tmp_path / "base", router_aux_loss_coef=0.5)
     train(alone := config_of(tmp_path, "alone", "data.packing=false"))

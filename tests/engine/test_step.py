@@ -43,6 +43,7 @@ def test_bf16_stays_close_to_fp32(whole_batch, engine):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "zero1", "zero2", "zero3", "fsdp"])
+@pytest.mark.slow
 def test_bf16_gradients_accumulate_in_fp32(whole_batch, engine):
     """64 equal gradients summed in bf16 would lose about a percent."""
     norms = []

@@ -66,6 +66,7 @@ def count_compilations(config, **given):
         [family("qwen3_moe"), "train.precision=bf16", "model.gradient_checkpointing=true"],
     ],
 )
+@pytest.mark.slow
 def test_fifty_packed_batches_compile_once(tiny, overrides):
     common = ["train.duration=50", "data.seq_len=64", "eval.every=20", "eval.prompts=[the]", "checkpoint.every=null"]
     config = tiny("run", "model.compile=true", *common, *overrides)

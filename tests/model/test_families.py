@@ -21,6 +21,7 @@ def listed(heading):
 
 
 @pytest.mark.parametrize("name", f"{DENSE} {MIXTURES} {HYBRIDS} {WRAPPERS}".split())
+@pytest.mark.slow
 def test_the_first_gradients_and_the_exports_logits_are_those_of_transformers(name, tmp_path):
     starts = [*STARTS] if name in EVERY_START else [[*STARTS][len(name) % len(STARTS)]]
     assert families.verdict(name, tmp_path, starts) == ("equal", "")

@@ -146,6 +146,7 @@ def test_a_70b_llama_is_planned_in_under_2_gb_without_its_corpus(large):
     assert (plan["fastest"]["deepspeed"], plan["fastest"]["gradient_checkpointing"]) == ("zero3", True)
 
 
+@pytest.mark.slow
 def test_the_text_names_the_overrides_that_fit_and_marks_estimates(large):
     text = pretrain("plan", large, "--gpus", 512, "--gpu-type", "h100", "--mfu", 0.5)
     assert "The config does not fit" in text and "at 50% MFU" in text and "~total" in text
@@ -252,6 +253,7 @@ def test_a_plan_keeps_the_runs_micro_batch_and_notes_a_resume_that_would_be_refu
     assert anew["configured"]["micro_batch_size"] == 6 and "run.seed was" in "".join(anew["notes"])
 
 
+@pytest.mark.slow
 def test_a_layout_is_proposed_where_zero_does_not_fit_and_its_overrides_give_that_setting(large):
     long_rows = ["data.seq_len=131072", "model.config.max_position_embeddings=131072", "train.global_batch_size=512"]
     arguments = ["plan", large, *long_rows, "--gpus=512", "--gpu-type=H100"]
@@ -263,6 +265,7 @@ def test_a_layout_is_proposed_where_zero_does_not_fit_and_its_overrides_give_tha
 
 
 @pytest.mark.parametrize("layout", ["fsdp", "fsdp, replicate", "fsdp, tensor", "sequence, fsdp", "fsdp, expert"])
+@pytest.mark.slow
 def test_the_state_and_the_traffic_of_each_axis_are_those_of_a_real_run(tmp_path, file_of, layout):
     save_family("mixtral", tmp_path / "base", vocab_size=100, num_hidden_layers=4)
     ranks, overrides = LAYOUTS[layout]

@@ -266,6 +266,7 @@ def test_a_source_of_weight_0_may_be_gone(tiny, tmp_path, gone):
         (["model.lora={r: 2}"], 1, "data.fim={}"),
     ],
 )
+@pytest.mark.slow
 def test_a_branch_may_add_tokens(tiny, tmp_path, start, ranks, change):
     start = [*start, *(pretrained(save_base(tmp_path / "base")) if "lora" in "".join(start) else ())]
     train(parent := tiny("parent", *start, "run.stop_after_step=4"), ranks)

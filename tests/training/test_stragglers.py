@@ -31,6 +31,7 @@ class Slow(Callback):
     ("engine", "where"),
     [("train.deepspeed=null", "callback"), *((each, "block") for each in ("run.seed=0", ZERO3, "parallel.fsdp=true"))],
 )
+@pytest.mark.slow
 def test_the_slowest_rank_is_named_with_its_lag(tiny, engine, where):
     config = tiny("run", engine, "train.duration=4", "log.every=2", "data.validation=null")
     last = train(config, 3, callbacks=[Slow(where)])[-1]

@@ -29,6 +29,7 @@ def assert_equals_a_separate_run(run, tiny):
     assert_close(weights(branch), weights(alone), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_ladder_branches_its_runs_from_trunks_and_fits_a_law_to_them(ladder, tiny, tmp_path, started_trials):
     command = [*ladder, "--widths=6,12,18", "--tokens-per-parameter=1,1.5,2", "--flops=1e9"]
     found = figures(*command)
