@@ -20,8 +20,9 @@ import psutil
 from filelock import SoftFileLease, Timeout
 
 from framework.system.errors import RunError, UserError
-from framework.system.files import changed_at, remove, remove_folder, write_folder
+from framework.system.files import changed_at, read_bytes, remove, remove_folder, write_folder
 from framework.system.logs import printable
+from framework.system.retry import retry
 from framework.system.threads import in_background
 
 log = logging.getLogger(__name__)
@@ -100,7 +101,7 @@ class Fence:
 def _has_token(record: Path, token: str) -> bool:
     """`SoftFileLease.owner` would take a failed read for a missing lease."""
     try:
-        return token.encode() in record.read_bytes()
+        return token.encode() in read_bytes(record)
     except FileNotFoundError:
         return False
 
@@ -118,7 +119,7 @@ def announce(folder: Path, **facts: Any) -> Iterator[None]:
     finally:
         released.set()
         with suppress(OSError, RunError):  # If it stays, others find that its owner is dead.
-            remove_folder(path)
+            retry(lambda: remove_folder(path), f"remove {path}")
 
 
 def _record_of(path: Path) -> Path:
