@@ -20,6 +20,12 @@ def disable_shared_memory_op() -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
+def forget_trace(zero: Any) -> None:
+    """ZeRO-3 prefetches by a trace of earlier passes. It drops a wrong one only within a step, which is then slow."""
+    if not (coordinator := zero.parameter_offload.get_param_coordinator()).is_invalid_trace():
+        coordinator._invalidate_trace()
+
+
 def forget_secondary_group() -> None:
     """Under hierarchical partitioning, `zero.Init` fails an assertion if an earlier one has made the group."""
     from deepspeed.utils import groups

@@ -144,7 +144,7 @@ class Zero3Engine(ZeroEngine):
 
     def __init__(self, world: World, config: EngineConfig, accelerator: Any) -> None:
         super().__init__(world, config, accelerator)
-        self.placement = _Partitioning(config, world)
+        self.placement, self._has_stepped = _Partitioning(config, world), False
 
     def _flatten(self) -> dict[str, FlatSlice]:
         # A block is gathered in one piece. Gathering its parts would hang when ranks route to different experts,
@@ -158,6 +158,12 @@ class Zero3Engine(ZeroEngine):
         self.resources.enter_context(self._compute_time.leave_out_gathering(self.model))
         self.resources.enter_context(self.model.register_forward_pre_hook(self._before_model_call, prepend=True))
         return slices
+
+    def _run_passes(self, micro_batches: Iterable[MicroBatch], weight: float, loss_scale: float) -> Iterator[Loss]:
+        if not self._has_stepped:  # The probes have made only forward passes.
+            compat.forget_trace(self._zero)
+        self._has_stepped = True
+        return super()._run_passes(micro_batches, weight, loss_scale)
 
     def hand_back(self) -> None:
         super().hand_back()
