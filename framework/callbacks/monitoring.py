@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class Stability(Callback):
-    """It counts the steps that the engine skipped because their gradient was not finite."""
+    """Counts the steps that the engine skipped because their gradient was not finite."""
 
     def on_step(self, run: Run) -> None:
         if (norm := run.metrics.get("train/grad_norm")) is not None:

@@ -99,7 +99,7 @@ def refuse_idle_methods(callback: Callback) -> None:
 
 
 class ModelGuard(Callback):
-    """It follows the user's callbacks in every hook.
+    """Restores the training mode after the user's callbacks, and refuses a change of which parameters train.
 
     Every job calls `on_start`, so a part of the model that is put in evaluation mode there may stay so.
     """

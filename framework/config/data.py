@@ -242,7 +242,7 @@ class DataConfig(Section):
 
     @property
     def paths(self) -> set[str]:
-        """Those of all sources, as a stored config spells them."""
+        """The paths of all sources, as a stored config spells them."""
         return {redact(source.path) for source in (*self.sources, *self.validation_sources.values())}
 
     def is_retired(self, name: str) -> bool:

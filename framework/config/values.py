@@ -191,7 +191,7 @@ class Change(Enum):
 
 
 class UnknownKeyError(ValueError):
-    """Its arguments are the unknown key and the keys that the section has."""
+    """A key that a section lacks. The arguments are that key and the keys that the section has."""
 
 
 class Section(BaseModel):

@@ -25,7 +25,7 @@ class Origin(NamedTuple):
     line: int | None
     """Where the document begins, counted from 1. It is a row in a table, and the document's number in a token file."""
     document: int | None
-    """Its number in the source, counted from 1."""
+    """The document's number in the source, counted from 1."""
     token: int | None = None
     """In a token file, the offset of the passage."""
 

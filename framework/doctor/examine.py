@@ -124,7 +124,7 @@ def _read(config: Config, point: ResumePoint, hardware: Hardware, rank: int) -> 
 
 
 def _check_devices(planner: Planner | None, world: World, ranks: list[dict[str, Any]]) -> Iterator[Finding]:
-    """It adds the measurements to `ranks`."""
+    """Find slow and wrong devices, and add their measurements to `ranks`."""
     device, works, result, failure = world.device, dict[str, Any](), None, None
     try:
         matmul, step = Matmul(device, planner.engine.dtype if planner else torch.float32), SmallStep(planner, device)

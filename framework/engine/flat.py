@@ -20,7 +20,7 @@ _CPU_DOT = 2**16
 
 
 class FlatWeights:
-    """It takes the parameters out of the optimizer's groups, and gives each group one flat tensor instead."""
+    """The trained weights as flat tensors, of which each of the optimizer's groups gets one in place of its own."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, device: torch.device) -> None:
         groups = optimizer.param_groups

@@ -30,11 +30,11 @@ _TOLERANCE = 0.02
 _CONSTANTS = {bool, int, float}
 
 ForwardBackward = Callable[[MicroBatch, Tensor, bool], Loss]
-"""It takes the weight of the loss, and whether this is the step's first micro-batch."""
+"""One micro-batch's passes, given the weight of its loss and whether it is the step's first."""
 
 
 class _CannotRecord(Exception):
-    """Its message completes "because"."""
+    """A model that no graph can record. The message completes "because"."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class _Graph:
 
 
 class GraphRunner:
-    """It keeps a graph for each shape of input. The graphs share their memory, since only one runs at a time."""
+    """Records a graph for each shape of input, and replays it. They share their memory, since only one runs at a time."""
 
     def __init__(
         self,

@@ -254,7 +254,7 @@ class Hardware:
 
     @classmethod
     def of_job(cls, world: World) -> Self:
-        """This is a collective call: the rank with the least memory decides for all."""
+        """A live job's hardware, by a collective call. The rank with the least memory decides for all."""
         capacity = min(world.all_gather(usable_memory(world.device, world.local_size)))
         return cls._of_device(world.device, world.size, world.local_size, capacity)
 

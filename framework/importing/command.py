@@ -50,7 +50,7 @@ _LEFT_BEHIND = """These do not carry over:
 
 
 def import_checkpoint(folder: Path, config: Config) -> Path:
-    """It returns the new checkpoint."""
+    """Make a step of the run from another trainer's checkpoint, and return the new checkpoint's path."""
     _check_config(config)
     source = _find_files(folder)
     with open_job(config, None) as job:

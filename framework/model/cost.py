@@ -17,7 +17,7 @@ from framework.model.structure import blocks_of, head_of, layer_sizes, parameter
 _REUSE_DISTANCE = 10**9
 """DeepSpeed's default, in parameters."""
 _SHARE_AN_INPUT = ("k_proj.weight", "v_proj.weight", "gate_proj.weight", "w3.weight")
-"""These read the same values as another layer does."""
+"""The layers that read the same values as another layer does."""
 _FOLLOW_A_GATE = ("down_proj", "down_proj.weight", "w2.weight")
 _JOIN_THE_HEADS = ("qkv_proj.weight", "query_key_value.weight", "Wqkv.weight")
 _HEAD_NORM = re.compile(r"(?<=\.)([qk])_(?:layer)?norm\.weight$")
@@ -261,7 +261,7 @@ def _attention_values(shape: Any, width: int) -> int:
 _SUB_GROUP = 10**9
 """DeepSpeed's default `sub_group_size`, in parameters."""
 _CUBLAS_BYTES = 3 * 2**25
-"""Its workspaces: for the forward pass, for the backward pass, and for the recording of a graph."""
+"""cuBLAS's workspaces: for the forward pass, for the backward pass, and for the recording of a graph."""
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ class SourceBudget:
     tokens: int | None
     """The tokens that it has to train on."""
     share: float | None = None
-    """Its share of the run's samples."""
+    """The source's share of the run's samples."""
     epochs: float | None = None
     seen_twice: float | None = None
     """The expected share of its tokens that the run reads more than once."""

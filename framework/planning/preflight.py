@@ -67,7 +67,7 @@ def node_bytes(planner: Planner, ranks_on_host: int, device: str) -> int:
 
 
 def check(config: Config, nodes: int, ranks_per_node: int) -> Planner:
-    """This makes no weights, trains no tokenizer, and reads one document of each source."""
+    """Find a config's mistakes without making weights or training a tokenizer. One document of each source is read."""
     resume_point = find_and_pin(config)
     check_resumable_config(resume_point, config)
     data = config.data

@@ -32,17 +32,17 @@ class Document:
     line: int | None
     document: int | None
     token: int | None
-    """These four are its `Origin`."""
+    """This field and the three before it are the document's `Origin`."""
     loss: float
     tokens: int
     excess_loss: float
-    """Its summed loss, less that of as many typical tokens. By this a long, bad document outranks one odd token."""
+    """The summed loss, less that of as many typical tokens. By this a long, bad document outranks one odd token."""
     text: str
     """The stretch of it that has the highest loss."""
 
 
 class Suspects:
-    """It observes the steps up to `step`."""
+    """Ranks the layers and the documents of `step`, from observing the steps up to it."""
 
     def __init__(self, run: Run, engine: Engine, loader: CorpusLoader, step: int) -> None:
         self._run, self._engine, self._loader, self._step = run, engine, loader, step

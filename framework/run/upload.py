@@ -409,7 +409,7 @@ class Mirroring:
     """
 
     def __init__(self, job: MirroredJob, point: ResumePoint) -> None:
-        """This is a collective call. If the job resumes from the mirror, it fetches the run's history."""
+        """Claim the mirror, in a collective call. A job that resumes from there fetches the run's history."""
         self.mirror, self._world, self._nodes = Mirror(job.config), job.world, len(set(job.world.hosts))
         self._uploaders = job.world.for_thread("mirror") if self._nodes > 1 else None
         self.updater = MirrorUpdater(self.mirror, job.lease_id, point.parent_record(job.config), self._send)

@@ -42,10 +42,10 @@ class Job:
     world: World
     watchdog: Watchdog
     lease_id: str
-    """It names this job in the lease and in its drafts."""
+    """This job's name in the lease and in its drafts."""
     started: float
     resources: ExitStack
-    """These are closed when the job ends, last in first out."""
+    """What is closed when the job ends, last in first out."""
     _logs: ExitStack
     has_begun: bool = False
 

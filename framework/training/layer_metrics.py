@@ -42,7 +42,7 @@ class Activations:
         """The cross-entropy at each position of each micro-batch, if the model gives logits."""
 
     def measure(self, micro_batches: Iterable[MicroBatch]) -> ByLayer:
-        """This is a collective call."""
+        """Run the micro-batches, and return each block's figures. This is a collective call."""
         module, dims = self._engine.module, self._engine.config.dims
         with self._hooks(), self._engine.inference(long_rows=True), module.splitting_rows():
             for micro in micro_batches:
@@ -120,7 +120,7 @@ class UpdateNorms:
         return result
 
     def measure(self, grad_norm: float) -> ByLayer:
-        """This is a collective call, after the step. `grad_norm` is the whole gradient's, before clipping."""
+        """Each layer's norms, by a collective call after the step. `grad_norm` is the whole gradient's, before clipping."""
         engine, blocks = self._engine, dict(blocks_of(self._engine.model))
         weights = {name: _squares(values) for name, values in engine.weights().items() if name in self._counted}
         layers = {name: block_of(name, blocks) or name.rpartition(".")[0] or name for name in engine.slices}

@@ -99,7 +99,7 @@ class Hooks:
     """Calls the callbacks' hooks, in such a way that one that fails does not cost the save that is due."""
 
     def __init__(self, run: Run, callbacks: Sequence[Callback], saver: Saver, metrics: Metrics) -> None:
-        """This is a collective call."""
+        """The ranks agree here on the callbacks that they all have."""
         self._run, self._saver, self._metrics = run, saver, metrics
         self._world = run.world.for_thread("hooks")
         self._callbacks, seen = dict[str, Callback](), Counter[str]()

@@ -31,7 +31,7 @@ def load_checkpoint(
     weights_only: bool = False,
     grown: Container[str] = (),
 ) -> None:
-    """This is a collective call. The new rows of the `grown` parameters stay as they are."""
+    """Load the tensors and the state, in a collective call. The new rows of `grown` parameters stay as they are."""
     with engine.in_deepspeeds_order() if needs_unscrambling(checkpoint, run.config, engine.config) else nullcontext():
         shards = [shard for shard in saved_shards(engine, run.config) if shard.kind == "weight" or not weights_only]
     shards = [part for shard in shards if (part := _earlier_rows(shard, checkpoint) if shard.name in grown else shard)]

@@ -27,7 +27,7 @@ from framework.training.planner import Planner
 log = logging.getLogger(__name__)
 
 StepObserver = Callable[[int, Callable[[], Iterator[MicroBatch]]], AbstractContextManager[None]]
-"""It wraps a step that trains. It gets the step's number, and a function that gives this rank's micro-batches."""
+"""A context around a step that trains, made from the step's number and a function that gives its micro-batches."""
 
 
 class TrainStep:

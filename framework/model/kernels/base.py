@@ -62,7 +62,7 @@ class Comparison(NamedTuple):
 @dataclass(frozen=True)
 class Kernel(ABC):
     name: ClassVar[str]
-    """Its name in the log and in the plan."""
+    """The kernel's name in the log and in the plan."""
     facts: ModelFacts
 
     @abstractmethod

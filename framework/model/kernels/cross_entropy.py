@@ -191,7 +191,7 @@ def _add_up_chunks(
     d_weight: Tensor | None,
     d_bias: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """This is one operator, so that a compiler that traces the model does not unroll its loops."""
+    """The loss and its gradients, as one operator, so that a compiler does not unroll its loops."""
     training = any(gradient is not None for gradient in (d_hidden, d_weight, d_bias))
     head = _Head(weight.to(hidden.dtype), bias, z_loss, LogitTransform(scale, cap), d_weight, d_bias, training)
     total, losses = _new_results(hidden)
@@ -216,7 +216,7 @@ def chunk_rows(vocabulary: int, device: torch.device) -> int:
 
 @dataclass
 class _Head:
-    """Its two methods each add a chunk's share to the gradients, and return its log-sum-exp and its targets' logits."""
+    """The head's work on one chunk. Each method adds to the gradients, and returns log-sum-exps and target logits."""
 
     weight: Tensor
     bias: Tensor | None

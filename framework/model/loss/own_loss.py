@@ -22,12 +22,12 @@ class OwnLoss:
     """How to get the loss that a model computes itself, on the right targets."""
 
     shifts: bool
-    """It takes each token's own id as its label, as transformers does, and not the next token's."""
+    """Whether the loss takes each token's own id as its label, as transformers does, and not the next token's."""
     ignore: int | None = IGNORE
     """The label that its cross-entropy passes over, if that is known."""
     summed: bool = False
     additive: bool = False
-    """It is the cross-entropy plus other terms, so our cross-entropy, on all targets, can stand in for its own."""
+    """Whether the loss is the cross-entropy plus other terms, so that ours, on all targets, can replace its own."""
 
     @property
     def takes_masks(self) -> bool:
@@ -38,7 +38,7 @@ class OwnLoss:
         return labels.where(labels != IGNORE, self.ignore if self.ignore is not None and any_target else 0)
 
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Its loss for these labels, if it adds nothing."""
+        """The model's loss for these labels, if it adds nothing."""
         logits, labels = (logits[:, :-1], labels[:, 1:]) if self.shifts else (logits, labels)
         ignored = IGNORE if self.ignore is None else self.ignore
         losses = F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), ignore_index=ignored, reduction="sum")
