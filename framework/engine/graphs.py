@@ -44,7 +44,7 @@ class _Graph:
 
 
 class GraphRunner:
-    """Records a graph for each shape of input, and replays it. They share their memory, since only one runs at a time."""
+    """Records a graph for each shape of input, and replays it. The graphs share memory, as one runs at a time."""
 
     def __init__(
         self,

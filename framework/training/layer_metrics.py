@@ -120,7 +120,7 @@ class UpdateNorms:
         return result
 
     def measure(self, grad_norm: float) -> ByLayer:
-        """Each layer's norms, by a collective call after the step. `grad_norm` is the whole gradient's, before clipping."""
+        """Each layer's norms, by a collective call after the step. `grad_norm` is the total, before clipping."""
         engine, blocks = self._engine, dict(blocks_of(self._engine.model))
         weights = {name: _squares(values) for name, values in engine.weights().items() if name in self._counted}
         layers = {name: block_of(name, blocks) or name.rpartition(".")[0] or name for name in engine.slices}

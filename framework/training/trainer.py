@@ -138,7 +138,7 @@ class Setup:
     def __init__(
         self, config: Config, world: World, point: ResumePoint, inputs: UserInputs, replay_after: int | None = None
     ) -> None:
-        """Probe and plan. Tokenizing may take hours, so every mistake that can be found before it is."""
+        """Probe and plan. Tokenizing may take hours, so it comes after every check that does not need it."""
         is_replay, self.world = replay_after is not None, world
         check_resumable_config(point, config)
 

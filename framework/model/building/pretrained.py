@@ -99,7 +99,7 @@ class SourceTensors:
         """Sort the tensors that the files' headers list. `model` is built from the published config."""
         files, types, sizes = dict[str, str](), dict[str, str](), Counter[str]()
         for file in retry_loading(lambda: _weight_files(name), name):
-            with safe_open(file, "pt") as opened:
+            with _opened(file) as opened:
                 for key in opened.keys():  # noqa: SIM118 - It is not a dict.
                     files[key], types[key] = file, opened.get_slice(key).get_dtype()
                     sizes[types[key]] += torch.Size(opened.get_slice(key).get_shape()).numel()
@@ -130,7 +130,7 @@ class SourceTensors:
 
     def read(self, key: str) -> Tensor:
         """The tensor as it is stored, or in bf16 if it is quantized."""
-        with safe_open(self.files[key], "pt") as opened:
+        with _opened(self.files[key]) as opened:
             values = opened.get_tensor(key)
         if key + _SCALES not in self.files:
             return values
@@ -138,6 +138,11 @@ class SourceTensors:
             self.read(key + _SCALES).float().repeat_interleave(self.block[0], -2).repeat_interleave(self.block[1], -1)
         )
         return (values.float() * scales[..., : values.shape[-2], : values.shape[-1]]).bfloat16()
+
+
+def _opened(file: str) -> Any:
+    """safetensors reports a failed read as a RuntimeError, which would otherwise end the job with a traceback."""
+    return retry_loading(lambda: safe_open(file, "pt"), file)
 
 
 def _weight_files(name: str) -> list[str]:
