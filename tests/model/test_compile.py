@@ -204,7 +204,7 @@ def test_layers_that_read_one_input_share_a_matmul_and_give_the_same(tmp_path, m
         output = model(values)
         return output if writes else (output, torch.autograd.grad(output.sum(), [*model.parameters()]))
 
-    found, model, values = [], Branches(bias, writes), torch.randn(2, 3, 8)
+    found, model, values = [], Branches(bias, writes).double(), torch.randn(2, 3, 8).double()
     monkeypatch.setattr(torch._dynamo, "lookup_backend", lambda _: backend)
     torch.compiler.reset()
     with compiled_forwards([model], tmp_path, joins=True):

@@ -1,6 +1,7 @@
 """The trackers keep one history across resumes."""
 
 import json
+import time
 
 import pytest
 from ranks import Exited, die, on_ranks
@@ -26,6 +27,7 @@ def test_a_run_that_was_stopped_and_then_died_after_a_checkpoint_has_one_history
         on_ranks(1, lambda: Trainer(config, callbacks=[At(9, die)]).train())
     with (config.run.dir / "metrics.jsonl").open("a") as file:
         file.write('{"step": 9, "train/lo')
+    time.sleep(1)  # TensorBoard reads its files in the order of their names, which have the second and then the pid.
     Trainer(config).train()
 
     rows = metrics(config)
