@@ -1,12 +1,10 @@
 """Changing how a model's blocks run: recomputing them in the backward pass, and compiling them."""
 
 import logging
-import operator
 import os
 import shutil
 import subprocess
 import sysconfig
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -80,9 +78,6 @@ def _keep_what_is_small_and_slow(_context: Any, operator: Any, *arguments: Any, 
     return CheckpointPolicy.MUST_SAVE if kept else CheckpointPolicy.PREFER_RECOMPUTE
 
 
-_JOINED_WEIGHTS = 2**21
-"""The most values in weights that are joined. Larger matmuls fill a GPU by themselves, and joining costs a copy."""
-_CONTIGUOUS = {"memory_format": torch.contiguous_format}
 _graphs_run = 0
 
 
@@ -138,13 +133,11 @@ class Compilation:
 
 
 @contextmanager
-def compiled_forwards(
-    parts: list[nn.Module], cache: Path, *, one_width: bool = True, joins: bool = False
-) -> Iterator[Compilation]:
+def compiled_forwards(parts: list[nn.Module], cache: Path, *, one_width: bool = True) -> Iterator[Compilation]:
     """Parts of one class share a compilation, unless they read a number of their own, such as their depth.
 
     If rows have `one_width`, each part may be compiled for packed rows and for plain ones. Otherwise torch's limit
-    holds, after which new widths run as they are. With `joins`, small layers that read one input share a matmul.
+    holds, after which new widths run as they are.
     """
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
@@ -152,11 +145,10 @@ def compiled_forwards(
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
     compilation = Compilation(torch._dynamo.config.recompile_limit + 2 * len(parts) * one_width)
-    backend = _joining_inductor if joins else _counting_inductor
     with ExitStack() as stack:
         for part in parts:
             # Compiling the module's call would trace its hooks too, which are ZeRO-3's communication.
-            stack.enter_context(replaced(part, "forward", _CompiledForward(part, parts, compilation, backend)))
+            stack.enter_context(replaced(part, "forward", _CompiledForward(part, parts, compilation)))
         stack.enter_context(_compiler_settings(compilation.limit))
         stack.enter_context(_random_states_among_tensors())
         if F.linear is not torch._C._nn.linear:
@@ -195,11 +187,11 @@ class _CompiledForward:
     A part is one graph if it can be, since the compiler then recomputes no more than the backward pass needs.
     """
 
-    def __init__(self, part: nn.Module, parts: list[nn.Module], compilation: Compilation, backend: Any) -> None:
+    def __init__(self, part: nn.Module, parts: list[nn.Module], compilation: Compilation) -> None:
         self.__wrapped__, self._part, self._compilation = part.forward, part, compilation
         self._kind = tuple(map(type, part.modules()))
         self._holds_parts = not set(parts).isdisjoint(list(part.modules())[1:])
-        self._compiled, self._compiled_apply = _compile(part.forward, backend), _compile(_apply, backend)
+        self._compiled, self._compiled_apply = _compile(part.forward), _compile(_apply)
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
@@ -243,36 +235,9 @@ def _apply(forward: Callable[..., Any], *arguments: Any) -> Any:
     return forward(*arguments)
 
 
-def _compile(function: Callable[..., Any], backend: Any) -> Callable[..., Any]:
+def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
     """Kernels for static shapes do not depend on which shapes came first, which a resume would change."""
-    return torch.compile(function, dynamic=False, backend=backend)
-
-
-def _joining_inductor(graph: Any, inputs: list[Any]) -> Callable[..., Any]:
-    """Compile `graph` with one matmul for each set of small linear layers on one input, such as Q, K and V."""
-    sharing = defaultdict(list)
-    for node in graph.graph.find_nodes(op="call_function", target=torch._C._nn.linear):
-        source, *weights = (each for each in node.args if each is not None)
-        values, result = source.meta["example_value"], node.meta["example_value"]
-        is_unchanged = not values._version and all(each.op == "placeholder" for each in weights)
-        if is_unchanged and not node.kwargs and weights[0].meta["example_value"].requires_grad:
-            sharing[source, len(weights), result.dtype, result.requires_grad].append(node)
-    for (source, count, *_), nodes in sharing.items():
-        shapes = [node.args[1].meta["example_value"].shape for node in nodes]
-        if len(nodes) > 1 and sum(shape.numel() for shape in shapes) <= _JOINED_WEIGHTS:
-            call = graph.graph.call_function
-            with graph.graph.inserting_before(nodes[0]):
-                joined = [call(torch.cat, ([node.args[at + 1] for node in nodes],)) for at in range(count)]
-                parts = call(torch.split, (call(torch._C._nn.linear, (source, *joined)), [s[0] for s in shapes], -1))
-                # Each part is copied, since the model may view it or write to it. Inductor fuses the copies away.
-                copies = [
-                    call(torch.clone, (call(operator.getitem, (parts, at)),), _CONTIGUOUS) for at in range(len(nodes))
-                ]
-            for node, copy in zip(nodes, copies, strict=True):
-                node.replace_all_uses_with(copy, propagate_meta=True)
-                graph.graph.erase_node(node)
-    graph.recompile()
-    return _counting_inductor(graph, inputs)
+    return torch.compile(function, dynamic=False, backend=_counting_inductor)
 
 
 def _counting_inductor(graph: Any, inputs: list[Any]) -> Callable[..., Any]:

@@ -115,9 +115,7 @@ def speed_up(engine: Engine, planner: Planner, plan: Plan) -> Iterator[Compilati
             cache = compilation_caches() / f"node-{world.node}"
             if world.is_first_on_host:
                 stack.enter_context(usage.reading(cache.parent, [cache]))
-            joins = plan.fuses and not engine.config.sharding.is_partitioned
-            compiling = compiled_forwards(parts, cache, one_width=planner.items is None, joins=joins)
-            compilation = stack.enter_context(compiling)
+            compilation = stack.enter_context(compiled_forwards(parts, cache, one_width=planner.items is None))
         if plan.fuses and isinstance(engine.optimizer, Muon):
             engine.optimizer.compile()
         if plan.cuda_graphs:

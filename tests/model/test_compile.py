@@ -179,35 +179,3 @@ def test_without_a_compiler_the_run_warns_and_trains(tiny):
 
     on_ranks(1, work)
     assert "lacks a C++ compiler" in log_of(config) and len(metrics(config)) == 8
-
-
-class Branches(torch.nn.Module):
-    def __init__(self, bias, writes):
-        super().__init__()
-        self.layers, self.writes = torch.nn.ModuleList(torch.nn.Linear(8, size, bias) for size in (8, 4, 4)), writes
-
-    def forward(self, values):
-        values = values * 2
-        first = self.layers[0](values).relu_()
-        if self.writes:
-            values[0].add_(1)
-        return first.view(-1).sum() * self.layers[1](values).view(-1) * self.layers[2](values).view(-1)
-
-
-@pytest.mark.parametrize(("bias", "writes", "matmuls"), [(False, False, 1), (True, False, 1), (False, True, 3)])
-def test_layers_that_read_one_input_share_a_matmul_and_give_the_same(tmp_path, monkeypatch, bias, writes, matmuls):
-    def backend(graph, _inputs):
-        found.append(len(graph.graph.find_nodes(op="call_function", target=torch.nn.functional.linear)))
-        return graph
-
-    def results():
-        output = model(values)
-        return output if writes else (output, torch.autograd.grad(output.sum(), [*model.parameters()]))
-
-    found, model, values = [], Branches(bias, writes).double(), torch.randn(2, 3, 8).double()
-    monkeypatch.setattr(torch._dynamo, "lookup_backend", lambda _: backend)
-    torch.compiler.reset()
-    with compiled_forwards([model], tmp_path, joins=True):
-        joined = results()
-    torch.testing.assert_close(joined, results())
-    assert found == [matmuls]
