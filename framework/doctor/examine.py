@@ -101,7 +101,7 @@ def _check_inputs(config: Config, world: World, diagnosis: Diagnosis) -> Planner
         if not all(stage.fits for stage in plan.stages[planner.first_stage :]):
             advice = "By the estimate, a micro-batch does not fit. `pretrain plan` shows what would."
             found.append(Finding("memory", tuple(range(world.size)), advice))
-        diagnosis.layout = str(planner.engine_at(planner.first_stage, plan.stages[planner.first_stage].micro_batch))
+        diagnosis.layout = str(planner.engine_for(plan))
     found += machine.check_limits(world, planner and node_bytes(planner, world.local_size, world.device.type))
     return planner
 

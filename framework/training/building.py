@@ -72,8 +72,8 @@ def probe_and_install_kernels(
         check_split_rows(module, inputs, world)
     expected, plan = plan.kernels, replace(plan, kernels=tuple(kernel.name for kernel in module.loss_config.kernels))
     if not set(expected) <= set(plan.kernels):  # Without a kernel, the planned micro-batches may not fit.
-        plan, first = planner.with_stages(plan), planner.first_stage
-        engine.reconfigure(planner.engine_at(first, plan.stages[first].micro_batch))
+        plan = planner.with_stages(plan)
+        engine.reconfigure(planner.engine_for(plan))
     return plan
 
 

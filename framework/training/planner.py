@@ -47,7 +47,7 @@ _HOST_BOUND_FLOPS = 2e12
 class Planner:
     """The constructor makes the choices that need no data, and so finds mistakes before anything is tokenized.
 
-    `plan` makes the others, once the run's length is known. Neither makes a collective call.
+    `plan` makes the others, once the run's length is known. Neither makes a collective call of its own.
     """
 
     def __init__(
@@ -88,9 +88,9 @@ class Planner:
         self.costs = [by_context[stage.data.seq_len] for stage in self.stages]
         self._zero = ZeroConfig.find(config.train, getattr(self.inputs.accelerator, "deepspeed_plugin", None))
         """DeepSpeed's JSON is read once, so that a job never sees an edit."""
-        engines = [self.engine_at(index) for index in range(self.first_stage, len(self.stages))]  # Each may refuse.
+        engines = [self._engine_at(index) for index in range(self.first_stage, len(self.stages))]  # Each may refuse.
         self.engine = engines[0]
-        """The engine and the precision. `engine_at` also gives a stage's micro-batch."""
+        """The engine and the precision. `engine_for` also gives a stage's micro-batch."""
         for note in self.engine.notes:
             log.info("%s", note)
         if self.engine.zero:
@@ -141,7 +141,12 @@ class Planner:
     def cost(self) -> Cost:
         return self.costs[self.first_stage]
 
-    def engine_at(self, index: int, micro_batch: int | None = None) -> EngineConfig:
+    def engine_for(self, plan: Plan, index: int | None = None) -> EngineConfig:
+        """The engine with the plan's micro-batch for a stage, by default the job's first."""
+        index = self.first_stage if index is None else index
+        return self._engine_at(index, plan.stages[index].micro_batch)
+
+    def _engine_at(self, index: int, micro_batch: int | None = None) -> EngineConfig:
         stage, cost, accelerator = self.stages[index], self.costs[index], self.inputs.accelerator
         with _naming_stage(index):
             return EngineConfig.choose(
@@ -177,7 +182,7 @@ class Planner:
         config, cost = self.stages[index], self.costs[index]
         stage = StagePlan(config.train.global_batch_size, config.data.seq_len, flops_per_token=cost.flops_per_token)
         try:
-            micro_batch, memory = self.fit(index, config, self.engine_at(index), plan)
+            micro_batch, memory = self.fit(index, config, self._engine_at(index), plan)
         except UserError as error:  # The stage is over, or else the constructor would have raised this.
             return replace(stage, micro_batch=self._saved_micro_batch(index), refusal=str(error))
         needed = memory.of_step(micro_batch).total

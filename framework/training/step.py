@@ -144,7 +144,7 @@ class Stages:
         """Call this before each step."""
         if (index := self._schedule.timeline.stage_of(step)) != self._of_engine:
             old, new = (self._run.plan.stages[at] for at in (self._of_engine, index))
-            self._engine.reconfigure(self._planner.engine_at(index, new.micro_batch))
+            self._engine.reconfigure(self._planner.engine_for(self._run.plan, index))
             if (old.micro_batch, old.seq_len) != (new.micro_batch, new.seq_len):
                 self._forget_compiled()
             self._of_engine = index

@@ -166,10 +166,7 @@ class Setup:
         self.plan = self.planner.plan(self.data.schedule, lambda: world.first_of(missing_compiler(world.device.type)))
 
     def open_engine(self) -> AbstractContextManager[Engine]:
-        planner, first = self.planner, self.planner.first_stage
-        return open_engine(
-            self.world, planner.engine_at(first, self.plan.stages[first].micro_batch), planner.inputs.accelerator
-        )
+        return open_engine(self.world, self.planner.engine_for(self.plan), self.planner.inputs.accelerator)
 
     def build(self, engine: Engine, resources: ExitStack, *, will_load: bool) -> tuple[Run, list[Callback]]:
         """The run before any checkpoint is loaded into it, and the callbacks that report on the build."""
