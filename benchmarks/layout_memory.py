@@ -18,8 +18,8 @@ import time
 from pathlib import Path
 
 from framework import Callback, Trainer, load_config
-from framework.distributed.environment import spawn
 from framework.distributed.parallel_dims import ParallelDims
+from framework.distributed.spawn import spawn
 from framework.engine.hardware import Hardware
 from framework.planning.forecast import forecast
 

@@ -18,7 +18,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from framework import Trainer, load_config
-from framework.distributed.environment import spawn
+from framework.distributed.spawn import spawn
 
 VOCABULARY = 49152
 SMOLLM2 = {

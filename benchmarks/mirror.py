@@ -22,7 +22,7 @@ import fsspec
 import torch
 
 from framework import Callback, Run, Trainer, load_config
-from framework.run.upload import Mirroring
+from framework.run.mirroring import Mirroring
 from framework.system.run_folder import RunFolder
 
 MODEL = {"model_type": "llama", "vocab_size": 8192, "hidden_size": 384, "intermediate_size": 1024}

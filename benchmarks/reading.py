@@ -27,7 +27,7 @@ from framework.checkpoint.tensors import (
     merge_indexes,
     write_slices,
 )
-from framework.distributed.parallel_dims import Region
+from framework.distributed.regions import Region
 from framework.engine import TensorShard
 
 REPEATS = 5

@@ -25,7 +25,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from framework import Callback, Trainer, load_config
 from framework.distributed import parallel_dims, world
-from framework.distributed.parallel_dims import Region
+from framework.distributed.regions import Region
 from framework.engine import split_check
 
 MODEL = {"model_type": "llama", "vocab_size": 1024, "hidden_size": 64, "intermediate_size": 224}

@@ -20,9 +20,10 @@ from torch import Tensor, nn
 
 from framework.checkpoint.manifest import Checkpoint, damage
 from framework.checkpoint.tensors import BLOCK_BYTES, CHECKSUM_BYTES, DTYPES_BY_NAME, Overlap, SliceIndex, bytes_of
-from framework.distributed.parallel_dims import Region
+from framework.distributed.regions import Region
 from framework.engine import TensorShard
 from framework.migration.formats import locate_slices, migrate_index
+from framework.model.structure import persistent_buffers
 from framework.system.errors import UserError
 from framework.system.remote import Location
 from framework.system.retry import retry
@@ -213,8 +214,7 @@ class CheckpointReader:
 
 def restore_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Load a checkpoint's weights into a whole model. Under LoRA it holds only those that train."""
-    reader, state = CheckpointReader(checkpoint), model.state_dict(keep_vars=True)
-    tensors = dict(model.named_parameters()) | {name: each for name, each in model.named_buffers() if name in state}
+    reader, tensors = CheckpointReader(checkpoint), dict(model.named_parameters()) | persistent_buffers(model)
     if checkpoint.config.model.lora:
         tensors = {name: each for name, each in tensors.items() if each.requires_grad}
     if extra := sorted(reader.weights.keys() - tensors.keys()):

@@ -20,7 +20,7 @@ import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 
-from framework.distributed.parallel_dims import Region, Window, overlaps
+from framework.distributed.regions import Region, Window, overlaps
 from framework.engine import TensorShard
 
 DTYPE_NAMES = {

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from framework.distributed.environment import rank_of_process, read_launch, spawn
+from framework.distributed.environment import rank_of_process, read_launch
+from framework.distributed.spawn import spawn
 from framework.system.errors import UserError
 from framework.system.files import local_path
 from framework.system.logs import printable
@@ -62,9 +63,6 @@ def library_output_to_stderr() -> AbstractContextManager[object]:
     """In this context, prints go to standard error. DeepSpeed prints even when transformers only imports it."""
     return redirect_stdout(sys.stderr)
 
-
-if TYPE_CHECKING:
-    from framework.config import Config
 
 Nproc = Annotated[int | None, typer.Option(min=1, help="Start this many ranks on this machine.")]
 LocalRank = Annotated[int | None, typer.Option("--local_rank", "--local-rank", hidden=True)]

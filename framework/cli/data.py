@@ -16,6 +16,11 @@ from framework.system.files import compilation_caches, local_path
 from framework.system.formatting import size, table
 from framework.system.logs import escape_control_chars
 
+if TYPE_CHECKING:
+    from framework.data.batch import Batch
+    from framework.data.corpus import Corpus
+    from framework.data.provenance import Origin
+
 log = logging.getLogger(__name__)
 
 Job = Annotated[str, typer.Option(metavar="I/N", help="Do the share of job I of an array of N, counted from 0.")]
@@ -38,12 +43,6 @@ def prepare(arguments: ConfigArguments = None, shard: Job = "0/1") -> None:
     tokenizer = build_tokenizer(config, resume_point.model_folder)
     job, known = (int(match[1]), int(match[2])), resume_point.known_sources
     pipeline.prepare_contexts(config.data, config.contexts, tokenizer, job, verify=True, known=known)
-
-
-if TYPE_CHECKING:
-    from framework.data.batch import Batch
-    from framework.data.corpus import Corpus
-    from framework.data.provenance import Origin
 
 
 BatchAsJson = Annotated[

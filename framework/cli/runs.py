@@ -107,9 +107,7 @@ def replay(
     refuse_bare_words(overrides, "Name one run, and the step with --step.")
     RunFolder.existing(run)
     spawn_ranks(
-        ["replay", str(run), *(overrides or []), f"--step={step}", *(["--json"] if as_json else [])],
-        nproc,
-        cache_dir(),
+        ["replay", str(run), *(overrides or []), f"--step={step}", *(["--json"] if as_json else [])], nproc, cache_dir()
     )
 
     with library_output_to_stderr():

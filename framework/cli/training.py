@@ -29,6 +29,12 @@ from framework.system.errors import RunError, UserError
 from framework.system.formatting import table
 from framework.system.run_folder import RunFolder
 
+if TYPE_CHECKING:
+    from framework.tuning.ladder import Ladder
+    from framework.tuning.launchers import Launcher
+    from framework.tuning.sweep import Ranking
+    from framework.tuning.trials import BaseConfig
+
 log = logging.getLogger(__name__)
 
 
@@ -173,13 +179,6 @@ def keep_alive(arguments: ConfigArguments = None, launcher: str = "srun", nproc:
         return max((step_of(path) for path in checkpoints_in(folder.checkpoints)), default=0)
 
     raise typer.Exit(requeue.keep_alive(command, folder, retries, saved_step))
-
-
-if TYPE_CHECKING:
-    from framework.tuning.ladder import Ladder
-    from framework.tuning.launchers import Launcher
-    from framework.tuning.sweep import Ranking
-    from framework.tuning.trials import BaseConfig
 
 
 Vary = Annotated[list[str], typer.Option(metavar="'KEY=[A, B]'", help="A key and the values to try. Repeatable.")]

@@ -1,7 +1,8 @@
 """The config, and those of its sections that have no module of their own."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -301,15 +302,26 @@ class Config(Section):
     def log_dir(self) -> Path:
         return self.log.dir or self.run.dir
 
+    def changed(self, **sections: Mapping[str, Any]) -> Self:
+        """A copy with other values for some keys of these sections. Nothing is validated."""
+        return self.model_copy(
+            update={name: getattr(self, name).model_copy(update=sections[name]) for name in sections}
+        )
+
     def by_stage(self) -> list[Self]:
         """This config, and then one for each of `train.stages`, with the batch and the context of that stage."""
         configs = [self]
         for stage in self.train.stages:
-            last, sizes = configs[-1], stage.model_dump(include={"global_batch_size", "micro_batch_size"})
-            train = last.train.model_copy(update={key: size for key, size in sizes.items() if size})
-            data = last.data.model_copy(update={"seq_len": stage.seq_len or last.data.seq_len})
-            configs.append(last.model_copy(update={"train": train, "data": data}))
+            sizes = stage.model_dump(include={"global_batch_size", "micro_batch_size"}, exclude_none=True)
+            configs.append(
+                configs[-1].changed(train=sizes, data=stage.model_dump(include={"seq_len"}, exclude_none=True))
+            )
         return configs
+
+    def with_auto_micro_batches(self) -> Self:
+        """A copy for a layout that the stated micro-batches were not chosen for."""
+        stages = tuple(stage.model_copy(update={"micro_batch_size": None}) for stage in self.train.stages)
+        return self.changed(train={"micro_batch_size": "auto", "stages": stages})
 
     @property
     def contexts(self) -> list[int]:

@@ -104,10 +104,8 @@ class ChatTemplate:
         questions = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
         answers: dict[int, _Answer] = {}
         for first in range(0, len(questions), _WINDOW):
-            start, stop = (
-                questions[first] if first else 0,
-                [*questions, len(turns)][min(first + _WINDOW, len(questions))],
-            )
+            start = questions[first] if first else 0
+            stop = [*questions, len(turns)][min(first + _WINDOW, len(questions))]
             head, overlap = (questions[1], questions[first - 1]) if first else (0, 0)
             short = [*turns[:head], *turns[overlap:stop], *turns[max(stop, questions[-1]) :]]
             local, shift = render(short), overlap - head

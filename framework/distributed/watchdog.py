@@ -21,7 +21,8 @@ import torch.distributed as dist
 from framework.config.schema import RunConfig
 from framework.distributed import sentinel
 from framework.distributed.environment import Launch
-from framework.distributed.world import DUMP_KEY, World
+from framework.distributed.rendezvous import DUMP_KEY
+from framework.distributed.world import World
 from framework.system.threads import in_background
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from framework.data.batch import Batch
 from framework.distributed.world import World
-from framework.engine.hardware import Stopwatch, exact_matmuls
+from framework.engine.hardware import Stopwatch
+from framework.engine.matmuls import exact_matmuls
 from framework.model.building.builder import ModelBuilder
 from framework.model.building.placement import Placement
 from framework.model.loss.model_call import MicroBatch

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -15,37 +14,20 @@ from framework.distributed.watchdog import Watchdog
 from framework.distributed.world import World, load_in_turns
 from framework.doctor import machine
 from framework.doctor.device import Matmul, SmallStep, seconds_for, try_collectives
-from framework.doctor.findings import Finding, odd_ones_out, reported, slow_ranks, wrong_results
+from framework.doctor.findings import Diagnosis, Finding, odd_ones_out, reported, slow_ranks, wrong_results
 from framework.doctor.machine import check_run_folder, check_tokens
 from framework.engine.hardware import Hardware, compute_settings
 from framework.engine.split_check import check_split
-from framework.model.tokenizer import build_tokenizer
 from framework.planning.forecast import plan_without_tokens
-from framework.planning.preflight import checkpoint_bytes, node_bytes
-from framework.run.compatibility import check_resumable_config
+from framework.planning.preflight import check_start, checkpoint_bytes, node_bytes
 from framework.run.resume_point import ResumePoint, find_and_pin
 from framework.system.errors import Failure, UserError, first_line
 from framework.system.logs import log_to_console
 from framework.training.planner import Planner
-from framework.training.start_checks import check_settings
 
 _SLOW = {"matmul": {"cuda": 1.15, "cpu": 1.6}, "small step": {"cuda": 1.6, "cpu": 1.6}}
 """A rank is slow if it takes this many times as long as a typical one, in each of the trials."""
 _TRIALS = 3
-
-
-@dataclass
-class Diagnosis:
-    world: World
-    ranks: list[dict[str, Any]] = field(default_factory=list)
-    """Each rank's facts and measurements."""
-    bandwidth: dict[str, float] = field(default_factory=dict)
-    findings: list[Finding] = field(default_factory=list)
-    layout: str | None = None
-
-    @property
-    def ok(self) -> bool:
-        return not any(finding.is_problem for finding in self.findings)
 
 
 def examine(config: Config) -> Diagnosis:
@@ -109,16 +91,7 @@ def _check_inputs(config: Config, world: World, diagnosis: Diagnosis) -> Planner
 def _read(config: Config, point: ResumePoint, hardware: Hardware, rank: int) -> tuple[Any, Any, Failure | None]:
     """The planner and the tokenizer, or why this rank has none. A tokenizer that is yet to be trained is None."""
     try:
-        check_resumable_config(point, config)
-        try:
-            tokenizer = build_tokenizer(config, point.model_folder, may_train=False)
-        except UserError:
-            if not config.tokenizer.train:
-                raise
-            tokenizer = None
-        planner = Planner.ahead_of_job(config, tokenizer, hardware, point, rank)
-        check_settings(config, point, planner.builder, planner.tokenizer)
-        return planner, tokenizer, None
+        return *check_start(config, point, hardware, rank), None
     except Failure as failure:
         return None, None, failure
 

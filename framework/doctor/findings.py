@@ -3,18 +3,16 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from statistics import median_low
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
+from framework.distributed.world import World
 from framework.system.formatting import size, three_digits
 from framework.system.logs import counted
-
-if TYPE_CHECKING:
-    from framework.doctor.examine import Diagnosis
 
 _NAMED_HOSTS = 8
 _SAME_RESULT = 1e-4
@@ -29,6 +27,20 @@ class Finding:
     """The sentence that is printed after the names of the ranks."""
     is_problem: bool = True
     """False for a warning, with which the job would still work."""
+
+
+@dataclass
+class Diagnosis:
+    world: World
+    ranks: list[dict[str, Any]] = field(default_factory=list)
+    """Each rank's facts and measurements."""
+    bandwidth: dict[str, float] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    layout: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return not any(finding.is_problem for finding in self.findings)
 
 
 def reported(check: str, messages: Sequence[str | None], *, is_problem: bool = True) -> Iterator[Finding]:
@@ -83,7 +95,7 @@ def _ranks_by_answer(answers: Iterable[str | None]) -> dict[str | None, tuple[in
     return {answer: tuple(each) for answer, each in ranks.items()}
 
 
-def as_json_text(diagnosis: "Diagnosis") -> str:
+def as_json_text(diagnosis: Diagnosis) -> str:
     def described(finding: Finding) -> dict[str, object]:
         hosts = _hosts(finding, diagnosis)
         return {"check": finding.check, "ranks": finding.ranks, "hosts": hosts, "message": finding.message}
@@ -94,7 +106,7 @@ def as_json_text(diagnosis: "Diagnosis") -> str:
     return json.dumps(tree | {"bandwidth": diagnosis.bandwidth, "ranks": diagnosis.ranks}, indent=1)
 
 
-def as_text(diagnosis: "Diagnosis") -> str:
+def as_text(diagnosis: Diagnosis) -> str:
     ranks, nodes = diagnosis.ranks, counted(len(set(diagnosis.world.hosts)), "node")
 
     def spread(key: str, shown: Callable[[float], str]) -> str:
@@ -128,7 +140,7 @@ def as_text(diagnosis: "Diagnosis") -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def _who(finding: Finding, diagnosis: "Diagnosis") -> str:
+def _who(finding: Finding, diagnosis: Diagnosis) -> str:
     if len(finding.ranks) == diagnosis.world.size > 2:
         return "all ranks"
     runs = ([rank for _, rank in run] for _, run in groupby(enumerate(finding.ranks), lambda pair: pair[1] - pair[0]))
@@ -138,5 +150,5 @@ def _who(finding: Finding, diagnosis: "Diagnosis") -> str:
     return f"{'rank' if len(finding.ranks) == 1 else 'ranks'} {ranks} on {', '.join(hosts[:_NAMED_HOSTS])}{more}"
 
 
-def _hosts(finding: Finding, diagnosis: "Diagnosis") -> list[str]:
+def _hosts(finding: Finding, diagnosis: Diagnosis) -> list[str]:
     return list(dict.fromkeys(diagnosis.world.hosts[rank] for rank in finding.ranks))

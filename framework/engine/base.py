@@ -13,14 +13,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from framework.distributed.parallel_dims import Region
+from framework.distributed.regions import Region
 from framework.distributed.world import World
 from framework.engine.config import EngineConfig
 from framework.engine.hardware import Stopwatch
+from framework.engine.watching import ComputeTime, WeightOrder
 from framework.model.building.placement import Placement
 from framework.model.loss.model_call import MicroBatch, to_device
 from framework.model.loss.model_with_loss import Loss, ModelWithLoss
-from framework.model.structure import blocks_of, persistent_buffers
+from framework.model.structure import persistent_buffers
 from framework.optim.muon import Muon
 from framework.optim.state import FlatSlice, moments, set_update_count
 from framework.optim.user_optimizer import UserOptimizer
@@ -139,7 +140,7 @@ class Engine(ABC):
         """The engine's hooks and buffers. Closing them leaves the model free for another use."""
         self._autocasts = False
         self._last_update: Stopwatch | None = None
-        self._compute_time = ComputeTime(world.device)
+        self._compute_time, self._order = ComputeTime(world.device), WeightOrder()
 
     @property
     def model(self) -> nn.Module:
@@ -208,6 +209,7 @@ class Engine(ABC):
         sums["counts"] = to_device(np.array(counts, np.float64) * dims.counts_rows, device)
         with Stopwatch(device) as stopwatch:
             totals, norm = self._update(sums, passes.loss_scale)
+        self._order.check(self.world)
         finished, self._last_update = self._last_update if device.type == "cuda" else stopwatch, stopwatch
         return StepResult(
             losses=dict(zip(passes.losses, totals["losses"], strict=True)),
@@ -323,45 +325,3 @@ class Engine(ABC):
     @abstractmethod
     def hand_back(self) -> None:
         """Put the fp32 master weights into the model, for the user who passed it. The engine is of no use after it."""
-
-
-class ComputeTime:
-    """The time for which a rank computes without waiting for others. A step's whole time is the same on every rank."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._watches = device, list[Stopwatch]()
-        self._is_counting = False
-
-    @contextmanager
-    def counting(self) -> Iterator[None]:
-        self._is_counting = True
-        self._resume()
-        try:
-            yield
-        finally:
-            self._pause()
-            self._is_counting = False
-
-    def leave_out_gathering(self, model: nn.Module) -> ExitStack:
-        """Until the result is closed, the hooks in which an engine gathers weights do not count."""
-        blocks = [block for _, block in blocks_of(model)]
-        inner = {module for block in blocks for child in block.children() for module in child.modules()}
-        hooks = ExitStack()
-        for module in model.modules():
-            if module._forward_pre_hooks and module not in inner:
-                hooks.enter_context(module.register_forward_pre_hook(lambda *_: self._pause(), prepend=True))
-                hooks.enter_context(module.register_forward_pre_hook(lambda *_: self._resume()))
-        return hooks
-
-    def take(self) -> float:
-        """The seconds counted since the last call. Reading them waits for the device to finish that work."""
-        watches, self._watches = self._watches, []
-        return sum(watch.seconds for watch in watches)
-
-    def _pause(self) -> None:
-        if self._is_counting:
-            self._watches[-1].__exit__()
-
-    def _resume(self) -> None:
-        if self._is_counting:
-            self._watches.append(Stopwatch(self._device).__enter__())

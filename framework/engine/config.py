@@ -40,8 +40,7 @@ def with_launchers_layout(config: Config) -> Config:
             raise UserError(f"Accelerate's config makes parallel.{key} {size}, but the run's config sets another size")
         layout |= {key: size} if size > 1 else {}
     recomputes = config.model.gradient_checkpointing or _is_on("FSDP_ACTIVATION_CHECKPOINTING")
-    model = config.model.model_copy(update={"gradient_checkpointing": recomputes})
-    config = config.model_copy(update={"parallel": config.parallel.model_copy(update=layout), "model": model})
+    config = config.changed(parallel=layout, model={"gradient_checkpointing": recomputes})
     if conflict := config.layout_conflict():
         raise UserError(f"Accelerate's config is for FSDP, so {conflict}")
     return config
@@ -73,8 +72,6 @@ class EngineConfig:
     precision: str
     micro_batch: int
     accumulation: int
-    is_stated: bool
-    """Whether the config or DeepSpeed's JSON gives the micro-batch."""
     max_grad_norm: float | None
     loss_scale: LossScale | None
     zero: ZeroConfig | None
@@ -92,12 +89,11 @@ class EngineConfig:
         dims: ParallelDims,
         cost: Cost,
         zero: ZeroConfig | None,
-        accelerator: Any = None,
-        saved_precision: str | None = None,
-        micro_batch: int = 1,
+        micro_batch: int,
+        accelerator: Any,
+        saved_precision: str | None,
     ) -> Self:
-        """`zero` is DeepSpeed's JSON as it was read. `micro_batch` is the plan's, and counts only if none is stated."""
-        rows = rows_per_rank(config, dims)
+        """`zero` is DeepSpeed's JSON as it was read."""
         if zero and dims.fsdp:
             raise UserError(f"parallel asks for FSDP2, but {zero.name} sets up DeepSpeed. Start the run without it.")
         sharding = zero.sharding(dims, hardware.ranks_on_host) if zero else Sharding(dims)
@@ -106,8 +102,6 @@ class EngineConfig:
                 "train.deepspeed is set, but your Accelerator has no DeepSpeed plugin. Pass no Accelerator."
             )
         precision = choose_precision(config.train.precision, hardware, zero, accelerator, saved_precision)
-        stated = _stated_micro_batch(config, zero, rows)
-        micro_batch = stated or micro_batch
         filled = zero.filled(config, precision, micro_batch, sharding, cost) if zero else None
         # Without partitioning, fp16 is left to autocast, which knows what overflows in it.
         autocasts = precision == "fp16" and not sharding.is_partitioned
@@ -115,8 +109,7 @@ class EngineConfig:
             sharding,
             precision,
             micro_batch,
-            accumulation=rows // micro_batch,
-            is_stated=bool(stated),
+            accumulation=rows_per_rank(config, dims) // micro_batch,
             max_grad_norm=config.optimizer.max_grad_norm,
             loss_scale=(zero.loss_scale if zero else LossScale()) if precision == "fp16" else None,
             # DeepSpeed's stage 0 has no fp32 master weights in bf16, so Accelerate does that work alone.
@@ -132,6 +125,18 @@ class EngineConfig:
     @property
     def dtype(self) -> torch.dtype:
         return DTYPES[self.precision]
+
+    @property
+    def needs_same_weights(self) -> bool:
+        """Whether all ranks must use the same weights. DDP sums one flat gradient instead, as ZeRO-1 does in bf16."""
+        sharding, accumulated = self.sharding, self.zero and self.zero.get("data_types.grad_accum_dtype")
+        is_flat = (sharding.stage, self.precision, accumulated, sharding.offload_optimizer) == (
+            1,
+            "bf16",
+            "fp32",
+            False,
+        )
+        return sharding.ranks > 1 and sharding.is_partitioned and not is_flat
 
     def __str__(self) -> str:
         sharding = self.sharding
@@ -162,15 +167,3 @@ def choose_precision(
             f"The run trains in {saved}, but {reason}. To change the run, set train.precision={chosen or best}."
         )
     return str(saved or chosen or best)
-
-
-def _stated_micro_batch(config: Config, zero: ZeroConfig | None, rows: int) -> int | None:
-    stated = config.train.micro_batch_size
-    size = (zero.micro_batch(rows) if zero else None) if stated == "auto" else stated
-    if size and rows % size:
-        key = f"{zero.name}: train_micro_batch_size_per_gpu" if zero and stated == "auto" else "train.micro_batch_size"
-        raise UserError(
-            f"{key} is {size}, which does not divide each rank's {rows} sequences "
-            f"of the {config.train.global_batch_size} in train.global_batch_size. Set it to auto."
-        )
-    return size

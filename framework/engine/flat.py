@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from framework.distributed.parallel_dims import Region
+from framework.distributed.regions import Region
 from framework.optim.state import FlatSlice
 
 _ALIGNMENT = 128

@@ -16,7 +16,8 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from transformers import PreTrainedModel
 
-from framework.distributed.parallel_dims import ParallelDims, Region
+from framework.distributed.parallel_dims import ParallelDims
+from framework.distributed.regions import Region
 from framework.distributed.world import World
 from framework.engine import compat
 from framework.engine.base import Engine, Sums, TensorShard, Totals
@@ -186,6 +187,8 @@ class FSDPEngine(Engine):
         self._autocasts = self.config.precision != "fp32" and not self.placement.is_stock
         self.resources.enter_context(self.model.register_forward_hook(self._after_model_call))
         self.resources.enter_context(self._compute_time.leave_out_gathering(self.model))
+        if self.config.needs_same_weights and not self.placement.is_stock:
+            self.resources.enter_context(self._order.watch_gathering(self.model))
         return {
             name: FlatSlice(shard.parameter.shape, flats[shard.parameter], 0, shard.region)
             for name, shard in trained.items()

@@ -15,10 +15,11 @@ from transformers import PreTrainedModel
 
 from framework.config.schema import Lora
 from framework.data.batch import IGNORE, Batch
-from framework.distributed.parallel_dims import ParallelDims, Region
+from framework.distributed.parallel_dims import ParallelDims
+from framework.distributed.regions import Region
 from framework.distributed.world import World
 from framework.engine.fsdp import ShardedModel
-from framework.engine.hardware import exact_matmuls
+from framework.engine.matmuls import exact_matmuls
 from framework.model.loss.model_call import MicroBatch, ModelCall
 from framework.model.loss.model_with_loss import LossConfig, ModelWithLoss
 from framework.model.miniature import VOCABULARY, try_in_miniature

@@ -12,7 +12,7 @@ import torch
 from deepspeed.utils import set_z3_leaf_module
 from torch import Tensor, nn
 
-from framework.distributed.parallel_dims import Region
+from framework.distributed.regions import Region
 from framework.distributed.world import World
 from framework.engine import compat
 from framework.engine.base import Engine, Sums, TensorShard, Totals
@@ -20,7 +20,7 @@ from framework.engine.config import EngineConfig
 from framework.model.building.placement import Placement
 from framework.model.loss.model_call import MicroBatch
 from framework.model.loss.model_with_loss import Loss
-from framework.model.structure import blocks_of, shape_of
+from framework.model.structure import blocks_of, is_stock, shape_of
 from framework.optim.state import FlatSlice
 from framework.system.errors import RunError
 from framework.system.patching import replaced
@@ -36,9 +36,13 @@ class ZeroEngine(Engine):
     def _flatten(self) -> dict[str, FlatSlice]:
         # Stage 1 in bf16 copies a small group together with the next one to reduce them, however large that is.
         self.optimizer.param_groups.sort(key=lambda group: -sum(shape_of(p).numel() for p in group["params"]))
+        was_stock = is_stock(self.model)
         self._engine, _ = self.accelerator.prepare(self.module, self.optimizer)
         self.resources.callback(self._engine.destroy)
         self._zero = self._engine.optimizer
+        if self.config.needs_same_weights and not was_stock:
+            watch = self._order.watch_gathering if self.forward_is_collective else self._order.watch_gradients
+            self.resources.enter_context(watch(self.model))
         self._slices = dict(self._locate())
         self._check_slices()
         return {name: self._slices[p] for name, p in self.model.named_parameters() if p.requires_grad}

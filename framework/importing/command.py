@@ -8,7 +8,7 @@ from framework.checkpoint.manifest import MANIFEST, Manifest, checkpoints_in, na
 from framework.checkpoint.state import State
 from framework.checkpoint.writer import delete_checkpoint, publish_checkpoint
 from framework.config import Config, dump_config
-from framework.config.loading import parse_config
+from framework.config.schema import ParallelConfig
 from framework.data.schedule import BatchSchedule
 from framework.engine.hardware import Hardware
 from framework.export.description import describe_model
@@ -24,9 +24,6 @@ from framework.importing.conversion import tensors_for, write_checkpoint
 from framework.importing.foreign import ForeignCheckpoint
 from framework.importing.torch_files import OPTIMIZER_FILES, open_torch_checkpoint
 from framework.importing.zero_files import open_zero_checkpoint, zero_folder
-from framework.model.building.builder import ModelBuilder
-from framework.model.probes import probe_miniature
-from framework.model.structure import without_weights
 from framework.optim.schedules import LRSchedule
 from framework.plan import Plan
 from framework.progress import StepRates
@@ -141,15 +138,9 @@ def _planner_of(job: Job) -> Planner:
         raise UserError(
             f"{config.checkpoint.mirror} has an imported checkpoint already. Name another checkpoint.mirror."
         )
-    alone = ["parallel={}", "train.deepspeed=null", "train.micro_batch_size=auto"]
-    alone += [f"train.stages.{at}.micro_batch_size=auto" for at in range(len(config.train.stages))]
-    fitted = parse_config(config.model_dump(mode="json"), alone)
-    fitted = config.model_copy(update={"parallel": fitted.parallel, "train": fitted.train})
+    fitted = config.with_auto_micro_batches().changed(train={"deepspeed": None}, parallel=dict(ParallelConfig()))
     tokenizer = UserInputs(train_data=None if config.data.sources else []).get_tokenizer(config, None)
-    with without_weights():
-        builder = ModelBuilder(fitted, tokenizer)
-    facts = probe_miniature(builder.meta_model, fitted)
-    return Planner(fitted, tokenizer, builder, facts, Hardware.of_job(world), ResumePoint())
+    return Planner.ahead_of_job(fitted, tokenizer, Hardware.of_job(world), ResumePoint())
 
 
 def _header(job: Job, planner: Planner, foreign: ForeignCheckpoint, folder: Path) -> Manifest:

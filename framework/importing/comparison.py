@@ -14,6 +14,7 @@ from framework.importing.foreign import ForeignCheckpoint, number
 from framework.model.building.architecture import has_tokenizer, stated_value
 from framework.model.building.builder import INCIDENTAL_KEYS
 from framework.model.building.overrides import ROPE_KEYS
+from framework.model.building.pretrained import moved_tokens
 from framework.model.tokenizer import open_tokenizer
 from framework.system.errors import UserError, first_line
 from framework.system.files import exists
@@ -61,11 +62,8 @@ def check_tokenizer(folder: Path, planner: Planner) -> None:
                 "tokenizer.train makes new ids. Name the checkpoint's own tokenizer in tokenizer.pretrained."
             )
         return
-    theirs, ours = (
-        open_tokenizer(str(folder), "CHECKPOINT_DIR", planner.config.model.trust_remote_code).get_vocab(),
-        planner.tokenizer.get_vocab(),
-    )
-    if changed := sum(ours.get(token) != id for token, id in theirs.items()):
+    theirs = open_tokenizer(str(folder), "CHECKPOINT_DIR", planner.config.model.trust_remote_code)
+    if changed := moved_tokens(theirs, planner.tokenizer):
         raise UserError(
             f"The config's tokenizer gives other ids to {changed:,} of the checkpoint's {len(theirs):,} tokens. "
             f"Set tokenizer.pretrained={folder}"

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from framework.checkpoint.manifest import Manifest, rank_file_name, write_manifest
 from framework.checkpoint.tensors import in_file_order, index_of_rank, merge_indexes, write_slices
-from framework.distributed.parallel_dims import Region
+from framework.distributed.regions import Region
 from framework.engine import TensorShard
 from framework.importing.foreign import CHUNK_VALUES, MOMENTS, SAME_MODEL, ForeignCheckpoint, ForeignTensor
 from framework.model.building.pretrained import is_derived

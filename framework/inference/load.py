@@ -18,7 +18,8 @@ from framework.config.loading import parse_config, read_mapping
 from framework.distributed.environment import Launch
 from framework.distributed.world import World
 from framework.engine.config import choose_precision
-from framework.engine.hardware import DTYPES, Hardware, fast_matmuls
+from framework.engine.hardware import DTYPES, Hardware
+from framework.engine.matmuls import fast_matmuls
 from framework.export.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, base_of_adapter
 from framework.export.provenance import data_of, provenance_of
 from framework.migration.round_robin import refuse_if_scrambled
@@ -73,11 +74,7 @@ class ModelSource:
         checkpoint, origin, tree, data = None, None, {}, {}
         if is_url(name) or _is_ours(name, path):
             checkpoint = origin = Checkpoint.find(locate(name) if is_url(name) else path)
-            path, tree, data = (
-                model_folder(checkpoint),
-                copy.deepcopy(checkpoint.manifest.config),
-                data_of(checkpoint),
-            )
+            path, tree, data = model_folder(checkpoint), copy.deepcopy(checkpoint.manifest.config), data_of(checkpoint)
             hub.pin(checkpoint.manifest.hub)
         elif parent := _run_around(path):
             tree, data = read_mapping(parent.config), provenance_of(path).get("data", {})
@@ -166,7 +163,9 @@ def tokenizer_of(source: ModelSource, *, required: bool = True) -> Any:
             raise UserError("The run had no tokenizer. Name the one that made its ids: tokenizer.pretrained=NAME")
         return None
     try:
-        return build_tokenizer(config if config.tokenizer.pretrained else _with_model(config, pretrained=source.files))
+        return build_tokenizer(
+            config if config.tokenizer.pretrained else config.changed(model={"pretrained": source.files})
+        )
     except UserError as error:
         if config.tokenizer.pretrained or Path(source.files).exists():
             raise
@@ -188,12 +187,12 @@ def _first_stage_builder(source: ModelSource, tokenizer: Any) -> ModelBuilder:
     if source.overridden & {"model.pretrained", "model.factory"}:
         raise UserError("Here model.pretrained names an adapter's base, and model.factory builds a checkpoint's module")
     if not source.checkpoint:
-        return ModelBuilder(_with_model(config, pretrained=source.files), tokenizer)
+        return ModelBuilder(config.changed(model={"pretrained": source.files}), tokenizer)
     if not (folder / "config.json").exists():
         raise UserError(
             "The run trained a module that was passed in Python. Say how to build it: model.factory=file.py:function"
         )
-    return ModelBuilder(_with_model(config, config=source.files, pad_vocab_to=1), None)
+    return ModelBuilder(config.changed(model={"config": source.files, "pad_vocab_to": 1}), None)
 
 
 def _refuse_another_class(source: ModelSource, builder: ModelBuilder) -> None:
@@ -235,10 +234,6 @@ def window_of(source: ModelSource, model: nn.Module) -> int:
     """`data.seq_len`. Its default gives way to a shorter context."""
     seq_len = source.config.data.seq_len
     return seq_len if "data.seq_len" in source.overridden else min(seq_len, context_of(model) or seq_len)
-
-
-def _with_model(config: Config, /, **keys: Any) -> Config:
-    return config.model_copy(update={"model": config.model.model_copy(update=keys)})
 
 
 def _adapted(base: Any, folder: Path) -> nn.Module:

@@ -1,41 +1,28 @@
-"""Uploading an export to the Hugging Face Hub, with a model card, and with a run's milestones as branches.
-
-Of a path or a URL, the card and the configs show only the last part.
-"""
+"""Uploading an export to the Hugging Face Hub, with a run's milestones as branches and without local paths."""
 
 import json
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
-import yaml
-from huggingface_hub import HfApi, ModelCardData
+from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalTokenNotFoundError, OfflineModeIsEnabled
 from huggingface_hub.utils import validate_repo_id
 
 from framework.checkpoint.manifest import Checkpoint
-from framework.config import Config
 from framework.export.description import GENERATION_CONFIG, PROCESSOR_FILES
 from framework.export.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, REST_OF_SOURCE
-from framework.export.provenance import (
-    PROVENANCE,
-    last_part,
-    provenance_of,
-    public_config,
-    verify_export,
-    write_provenance,
-)
-from framework.migration.formats import with_settings
+from framework.export.provenance import PROVENANCE, last_part, provenance_of, verify_export, write_provenance
+from framework.inference.model_card import model_card
 from framework.run.mirror import ForeignMirrorError, Mirror
 from framework.run.retention import milestones_in
 from framework.system.errors import Failure, UserError
 from framework.system.files import entries, write_text
-from framework.system.jsonl import JsonlFile, Row
-from framework.system.logs import escape_control_chars
+from framework.system.jsonl import Row
 from framework.system.remote import Location, RemotePath
 from framework.system.retry import retry
 from framework.system.run_folder import RunFolder
@@ -53,7 +40,6 @@ _REPLACED = [
     *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "additional_chat_templates/*", *PROCESSOR_FILES),
 ]
 """Files of an earlier push that would otherwise be loaded beside this one's, or in their place."""
-_RESULT = re.compile(r"train/loss|eval/.*(loss|perplexity|bits_per_byte)|tasks/(?!.*_stderr).*")
 
 
 class Repository:
@@ -172,7 +158,7 @@ def _own_mirror(checkpoint: Checkpoint) -> RemotePath | None:
     config = checkpoint.config
     if not config.checkpoint.mirror:
         return None
-    mirror = Mirror(config.model_copy(update={"run": config.run.model_copy(update={"dir": checkpoint.run.path})}))
+    mirror = Mirror(config.changed(run={"dir": checkpoint.run.path}))
     try:
         retry(mirror.owner, f"reach {mirror.url}, which may have milestones that the disk lacks")
     except ForeignMirrorError as error:  # A copy of a run has the original's config.
@@ -214,92 +200,3 @@ def _gather(export: Location, folder: Path) -> None:
             _gather(entry, folder / entry.name)
         else:
             (folder / entry.name).symlink_to(entry.absolute())
-
-
-def model_card(
-    repository: str,
-    checkpoint: Checkpoint,
-    provenance: Row,
-    run: RunFolder,
-    branches: Mapping[str, Row],
-    *,
-    is_adapter: bool,
-) -> str:
-    """A model's README.md. `provenance` is its training.json, and `branches` has that of each milestone."""
-    config, latest = checkpoint.config, public_config(checkpoint)
-    own = with_settings(provenance, latest, run.events)
-    base = latest["settings"]["model"].get("pretrained")
-    metadata = ModelCardData(
-        library_name="peft" if is_adapter else "transformers",
-        pipeline_tag="text-generation",
-        tags=["pretrain-framework"],
-        base_model=base if base and "/" in base else None,
-        datasets=[each["path"] for each in own["sources"] if each["on_hub"]] or None,
-    )
-    step, averaged = provenance["step"], len(provenance["checkpoints"])
-    words = f" ({round(provenance['words']):,} words)" if provenance["words"] else ""
-    summary = (
-        f"This causal language model was trained with pretrain-framework, for {step:,} steps on "
-        f"{provenance['tokens']:,} tokens{words}. {_beginning(config, base, run)}"
-    )
-    if averaged > 1:
-        summary += f" It is the mean of {averaged} checkpoints, and the results are of the last alone."
-    sources = [
-        [_code(each["name"]), _code(each["path"]), "By its size" if each["weight"] is None else f"{each['weight']:g}"]
-        for each in own["sources"]
-    ]
-    milestones = [[_code(name), f"{each['step']:,}", f"{each['tokens']:,}"] for name, each in branches.items()]
-    sections = {
-        "Data": own["settings"] and (_table(["Source", "Path", "Weight"], sources) or "The data was passed in Python."),
-        "Results": _table(["Metric", "Value", "At step"], _results(run.metrics, step)),
-        "Settings": own["settings"] and _settings(own["settings"]),
-        "Branches with earlier steps": _table(["Revision", "Step", "Tokens"], milestones),
-    }
-    body = [f"## {title}\n\n{text}" for title, text in sections.items() if text]
-    return "\n\n".join([f"---\n{metadata.to_yaml()}\n---", f"# {repository.rpartition('/')[2]}", summary, *body]) + "\n"
-
-
-def _beginning(config: Config, base: str | None, run: RunFolder) -> str:
-    if imported := next((event["step"] for event in run.events if event["event"] == "import"), None):
-        return (
-            f"Another trainer took the first {imported:,} of those steps. The data and the settings below are of the "
-            "later ones, and the counts assume them for all."
-        )
-    if config.run.init_from and config.run.init_weights_only:
-        return "It began with the weights of another run, whose training is not counted here."
-    if config.run.init_from:
-        return (
-            "The first of those steps are of a run that it branched from, which may have had other data and settings."
-        )
-    return f"It began as {_code(base)}." if base else "" if config.model.factory else "It began with fresh weights."
-
-
-def _results(metrics: JsonlFile, step: int) -> list[list[str]]:
-    latest = {
-        name: [_code(name), f"{value:.4f}", f"{row['step']:,}"]
-        for row in metrics
-        if row["step"] <= step
-        for name, value in row.items()
-        if value is not None and _RESULT.fullmatch(name)
-    }
-    return list(latest.values())
-
-
-def _settings(tree: Row) -> str:
-    text = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
-    fence = "``" + _longer_backticks(text)
-    return f"{fence}yaml\n{text}{fence}"
-
-
-def _code(text: str) -> str:
-    """The user's text as inline code that a table can hold, in which no markup has an effect."""
-    ticks, text = _longer_backticks(text), " ".join(escape_control_chars(text).split()).replace("|", "\\|")
-    return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
-
-
-def _longer_backticks(text: str) -> str:
-    return "`" + max(re.findall("`+", text), default="")
-
-
-def _table(header: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]) if rows else ""

@@ -84,10 +84,8 @@ def _mark_corrections_to_release_1(tree: Tree) -> None:
 
 def _name_adapted_layers(tree: Tree) -> None:
     """LoRA's targets reach a mixture's experts now. A run that left them out gets a pattern for what it adapted."""
-    model, names = (
-        tree["identity"]["model"],
-        [key.removeprefix("weight/") for key in tree["tensors"] if key.startswith("weight/")],
-    )
+    model = tree["identity"]["model"]
+    names = [key.removeprefix("weight/") for key in tree["tensors"] if key.startswith("weight/")]
     has_experts = any(
         "experts" in key and isinstance(value, int) and value > 1
         for key, value in (model.get("text_config") or model).items()

@@ -1,6 +1,5 @@
-"""Changing how a model's blocks run: recomputing them in the backward pass, and compiling them."""
+"""Compiling a model's blocks, and counting which of them torch has really compiled."""
 
-import logging
 import os
 import shutil
 import subprocess
@@ -15,68 +14,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
-from transformers import PreTrainedModel
 from transformers.utils.output_capturing import _active_collector
 
+from framework.model.recompute import is_recomputed, recomputing_with
 from framework.model.structure import blocks_of
-from framework.system.errors import UserError, first_line
+from framework.system.errors import first_line
 from framework.system.patching import replaced
-
-log = logging.getLogger(__name__)
-
-_aten = torch.ops.aten
-_PLACE_OF_WEIGHT = {_aten.mm.default: 1, _aten.addmm.default: 2, _aten._scaled_mm.default: 1}
-_ATTENTION = ("_scaled_dot_product_", "_flash_attention_forward", "_varlen_attn")
-
-
-def checkpoint_activations(model: nn.Module, *, selective: bool = False) -> None:
-    options: dict[str, Any] = {"use_reentrant": False}
-    if selective:
-        options["context_fn"] = partial(create_selective_checkpoint_contexts, _keep_what_is_small_and_slow)
-    if isinstance(model, PreTrainedModel) and model.supports_gradient_checkpointing:
-        model.activation_checkpointing_enable(options)
-        return
-    blocks: list[Any] = [block for _, block in blocks_of(model)]
-    if not blocks:
-        raise UserError("model.gradient_checkpointing needs a model whose layers are in an nn.ModuleList")
-    for block in blocks:  # As transformers' own blocks have it.
-        block._gradient_checkpointing_func = partial(checkpoint, **options)
-        block.forward = partial(_checkpointed, block, block.forward)
-
-
-def _checkpointed(block: Any, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-    return block._gradient_checkpointing_func(partial(forward, **named), *arguments)
-
-
-def is_recomputed(block: nn.Module) -> bool:
-    return hasattr(block, "_gradient_checkpointing_func")
-
-
-@contextmanager
-def recomputing_with(block: Any, call: Callable[..., Any]) -> Iterator[None]:
-    """Within this, the block's checkpoint runs `call(forward, *arguments)`, in both passes.
-
-    A selective checkpoint is left as it is. It keeps single operators' results, which compiled code would overwrite.
-    """
-    own = block._gradient_checkpointing_func
-    if "context_fn" not in getattr(own, "keywords", {}):
-        block._gradient_checkpointing_func = lambda forward, *arguments: own(partial(call, forward), *arguments)
-    try:
-        yield
-    finally:
-        block._gradient_checkpointing_func = own
-
-
-def _keep_what_is_small_and_slow(_context: Any, operator: Any, *arguments: Any, **_: Any) -> CheckpointPolicy:
-    """Keep the results of attention and of the matmuls that do not widen. The rest is mostly the MLP's inside."""
-    if operator in _PLACE_OF_WEIGHT:
-        inputs, outputs = arguments[_PLACE_OF_WEIGHT[operator]].shape
-        kept = outputs <= inputs
-    else:
-        kept = operator.__name__.startswith(_ATTENTION)
-    return CheckpointPolicy.MUST_SAVE if kept else CheckpointPolicy.PREFER_RECOMPUTE
-
 
 _graphs_run = 0
 

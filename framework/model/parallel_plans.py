@@ -14,6 +14,7 @@ from framework.model.building.lora import ADAPTER
 from framework.model.structure import block_of, blocks_of, has_experts, layer_sizes, settings_named, takes_positions
 from framework.system.errors import UserError
 
+LAYERDROP = "under LayerDrop the ranks would skip different blocks, and wait for each other. Set it to 0 in the model."
 _PARTIAL_GRADIENT = "replicated_with_grad_allreduce"
 _EXPERT_STYLES = ("grouped_gemm", "ep_dispatch_experts")
 _UNSUPPORTED_STYLES = ("packed_colwise", "packed_rowwise", "moe_tp_experts", "unit_colwise", "unit_rowwise")
@@ -66,11 +67,8 @@ def check_layout(meta_model: Any, dims: ParallelDims) -> None:
     for name, parameter in meta_model.named_parameters() if dims.fsdp else ():
         if not parameter.ndim:
             refuse("fsdp", f"FSDP2 cannot shard {name}, which has no dimension. Give it the shape [1], or use ZeRO.")
-    if (dims.fsdp or dims.sequence > 1) and settings_named(meta_model, ["layerdrop", "decoder_layerdrop"]):
-        cause = (
-            "under LayerDrop the ranks would skip different blocks, and wait for each other. Set it to 0 in the model."
-        )
-        refuse("fsdp" if dims.fsdp else "sequence", cause)
+    if (dims.fsdp or dims.sequence > 1) and has_layerdrop(meta_model):
+        refuse("fsdp" if dims.fsdp else "sequence", LAYERDROP)
     for key in sorted(dims.splits.keys() - {"replicate"}):
         if not isinstance(meta_model, PreTrainedModel):
             refuse(key, "only a transformers model can be split that way. Set it to 1.")
@@ -98,6 +96,10 @@ def check_layout(meta_model: Any, dims: ParallelDims) -> None:
             refuse("expert", f"{lacks} {family}. Set it to 1.")
         if (count := math.gcd(*(len(meta_model.get_parameter(name)) for name in stacked))) % dims.expert:
             refuse("expert", f"{family} has {count} experts, which the ranks must share evenly. Use a divisor.")
+
+
+def has_layerdrop(model: nn.Module) -> bool:
+    return bool(settings_named(model, ["layerdrop", "decoder_layerdrop"]))
 
 
 def splits_heads(plan: dict[str, str]) -> bool:

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from framework.config.train import OptimizerConfig
-from framework.distributed.parallel_dims import ParallelDims, Region
+from framework.distributed.parallel_dims import ParallelDims
+from framework.distributed.regions import Region
 from framework.optim.state import FlatSlice, moments
 from framework.system.patching import replaced
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.distributed.parallel_dims import Region
+from framework.distributed.regions import Region
 
 
 @dataclass(frozen=True)

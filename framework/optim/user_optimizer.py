@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from framework import user_code
 from framework.config.train import OptimizerConfig
-from framework.distributed.parallel_dims import Region, Sharding
+from framework.distributed.parallel_dims import Sharding
+from framework.distributed.regions import Region
 from framework.optim.state import FlatSlice
 from framework.system.errors import UserError, first_line
 from framework.system.seeds import seed_everything

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import product
 from typing import Any
 
@@ -15,10 +14,10 @@ from framework.data.schedule import rows_per_rank
 from framework.distributed.parallel_dims import ParallelDims
 from framework.engine.config import EngineConfig
 from framework.engine.hardware import Hardware
-from framework.engine.zero_config import ZeroConfig
 from framework.model.building.architecture import states_vocabulary
 from framework.model.compile import missing_compiler
-from framework.model.cost import Cost, Memory
+from framework.model.cost import Cost
+from framework.model.memory import Memory
 from framework.model.parallel_plans import check_layout
 from framework.model.tokenizer import build_tokenizer
 from framework.plan import Plan
@@ -27,6 +26,7 @@ from framework.planning.preflight import checkpoint_bytes, held_on_host, node_by
 from framework.planning.traffic import step_flops, traffic_of
 from framework.run.compatibility import check_resumable_config
 from framework.run.resume_point import ResumePoint, find_resume_point
+from framework.system import hub
 from framework.system.errors import Failure, UserError
 from framework.system.run_folder import RunFolder
 from framework.training.milestones import saves_on_the_way
@@ -175,6 +175,7 @@ def _resume_point(config: Config, notes: list[str]) -> ResumePoint:
     except Failure as error:
         notes.append(f"This is the plan of a new run, because a job would not start as things are. {error}")
         return ResumePoint()
+    hub.pin(resume_point.continued.manifest.hub if resume_point.continued else {})
     return resume_point
 
 
@@ -197,7 +198,10 @@ def _alternatives(configured: Setting, hardware: Hardware, sizer: "_Sizer") -> l
     presets = _PRESETS if hardware.device == "cpu" else _PRESETS + _OFFLOADING_PRESETS
     if configured.parallel.uses_fsdp:
         return list(presets)
-    names = {sizer.setting(name, False, configured.parallel).engine.sharding: name for name in presets}
+    names = {
+        each.engine.sharding: each.deepspeed
+        for each in sizer.possible(product(presets, [False], [configured.parallel]))
+    }
     return list((names | {configured.engine.sharding: configured.deepspeed}).values())
 
 
@@ -248,34 +252,20 @@ class _Sizer:
     def setting(self, deepspeed: str | None, recompute: bool | str, parallel: ParallelConfig) -> Setting:
         """What the trainer would choose with these keys changed, at the configured precision."""
         planner, hardware, config = self.planner, self.planner.hardware, self.planner.stages[self.stage]
-        train = config.train.model_copy(update={"deepspeed": deepspeed, "precision": planner.engine.precision})
-        model = config.model.model_copy(update={"gradient_checkpointing": recompute})
-        changed = config.model_copy(update={"train": train, "model": model, "parallel": parallel})
+        train = {"deepspeed": deepspeed, "precision": planner.engine.precision}
+        changed = config.changed(train=train, model={"gradient_checkpointing": recompute}, parallel=dict(parallel))
         if conflict := changed.layout_conflict():
             raise UserError(conflict)
-        dims, cost = ParallelDims.of(parallel, hardware.ranks), planner.costs[self.stage]
+        engine, step = planner.fit(self.stage, self.plan, changed)
         for other in planner.stages[planner.first_stage :]:
-            rows_per_rank(other, dims)
-        choose = partial(EngineConfig.choose, changed, hardware, dims, cost, ZeroConfig.find(train))
-        micro_batch, step = planner.fit(self.stage, changed, choose(), self.plan)
-        engine, memory = choose(micro_batch=micro_batch), step.of_step(micro_batch)
+            rows_per_rank(other, engine.dims)
+        memory, cost = step.of_step(engine.micro_batch), step.cost
         host, total = self.process + held_on_host(config, cost, engine), memory.total
         if hardware.device == "cpu":
             total += int(_FRAGMENTATION * memory.activations)
             between_steps = replace(memory, gradients=0, activations=0, workspace=0).total
             saves = saves_on_the_way(config, self.plan.total_steps)
             total = total + host if saves else max(total + self.process, between_steps + host)
-        traffic = traffic_of(step, engine).total
-        flops = step_flops(step, engine, hardware.ranks_on_host)
-        return Setting(
-            deepspeed,
-            recompute,
-            parallel,
-            engine,
-            memory,
-            memory.total <= hardware.capacity,
-            host,
-            total,
-            traffic,
-            flops,
-        )
+        traffic, flops = traffic_of(step, engine).total, step_flops(step, engine, hardware.ranks_on_host)
+        fits = memory.total <= hardware.capacity
+        return Setting(deepspeed, recompute, parallel, engine, memory, fits, host, total, traffic, flops)

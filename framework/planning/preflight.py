@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -14,13 +15,15 @@ from framework.data.sample import plain_texts
 from framework.engine.config import EngineConfig
 from framework.engine.hardware import Hardware
 from framework.export.folder import SHARD_BYTES
-from framework.model.cost import Cost, MemoryModel
+from framework.model.cost import Cost
 from framework.model.loss.model_with_loss import UserLoss
+from framework.model.memory import MemoryModel
 from framework.model.tokenizer import build_tokenizer
 from framework.optim.user_optimizer import find_factory, probe_optimizer
-from framework.run.compatibility import check_resumable_config
-from framework.run.resume_point import find_and_pin
-from framework.system.errors import OutageError, UserError, first_line
+from framework.run.compatibility import check_resumable_config, check_resumable_model
+from framework.run.resume_point import ResumePoint, find_and_pin
+from framework.system.errors import Failure, OutageError, UserError, first_line
+from framework.training.data import identity_of
 from framework.training.extensions import callback_factories, load_tasks
 from framework.training.planner import Planner
 from framework.training.start_checks import check_settings
@@ -68,18 +71,32 @@ def node_bytes(planner: Planner, ranks_on_host: int, device: str) -> int:
 
 def check(config: Config, nodes: int, ranks_per_node: int) -> Planner:
     """Find a config's mistakes without making weights or training a tokenizer. One document of each source is read."""
-    resume_point = find_and_pin(config)
-    check_resumable_config(resume_point, config)
+    point = find_and_pin(config)
     data = config.data
     data.require_sources()
     for name, source in (*data.training_sources.items(), *data.validation_sources.items()):
         if source.weight is None or not data.is_retired(name):
             _check_source(source)
-    tokenizer = None if config.tokenizer.train else build_tokenizer(config)
-    planner = Planner.ahead_of_job(config, tokenizer, Hardware.of_unknown_nodes(nodes, ranks_per_node), resume_point)
-    check_settings(config, resume_point, planner.builder, planner.tokenizer)
+    planner, _ = check_start(config, point, Hardware.of_unknown_nodes(nodes, ranks_per_node))
     _check_extensions(planner)
     return planner
+
+
+def check_start(config: Config, point: ResumePoint, hardware: Hardware, rank: int = 0) -> tuple[Planner, Any]:
+    """Make the checks of a job's start that need no data. The tokenizer is None if it has yet to be trained."""
+    check_resumable_config(point, config)
+    try:
+        tokenizer = build_tokenizer(config, point.model_folder, may_train=False)
+    except (Failure, OSError):  # Its sources may also be out of this machine's reach.
+        if not config.tokenizer.train:
+            raise
+        tokenizer = None
+    planner = Planner.ahead_of_job(config, tokenizer, hardware, point, rank)
+    if tokenizer is not None:
+        identity = identity_of(config, tokenizer, planner.builder)
+        check_resumable_model(point, config, identity, planner.builder.meta_model, tokenizer)
+    check_settings(config, point, planner.builder, planner.tokenizer)
+    return planner, tokenizer
 
 
 def _check_extensions(planner: Planner) -> None:

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from framework.engine.config import EngineConfig
-from framework.model.cost import Cost, MemoryModel
+from framework.model.cost import Cost
+from framework.model.memory import MemoryModel
 
 _FLOPS_PER_BYTE_IN_A_NODE = 2_000
 """A GPU does about this many FLOPs while NVLink moves a byte, as an H100 does at 40% MFU and 200 GB/s."""

@@ -118,8 +118,7 @@ def replay(path: Path, step: int, overrides: Sequence[str]) -> Replay | None:
         resources.enter_context(importing_once())
         resources.enter_context(compute_settings(config.train, world.device, world.local_size))
         scratch = Path(resources.enter_context(tempfile.TemporaryDirectory()))  # For events, and callbacks' files.
-        folders = {name: getattr(config, name).model_copy(update={"dir": scratch}) for name in ("run", "log")}
-        result = _recompute(record, config.model_copy(update=folders), world, resources)
+        result = _recompute(record, config.changed(run={"dir": scratch}, log={"dir": scratch}), world, resources)
     return result if world.is_rank0 else None
 
 
@@ -132,12 +131,10 @@ def _config_for(record: StepRecord, ranks: int, overrides: Sequence[str]) -> Con
     config, fitted = parse_config(record.config, [f"run.dir={json.dumps(str(record.folder.path))}", "eval={}"]), []
     if ranks != record.ranks:
         log.info("The step was taken by another number of ranks, so the replay chooses a layout of its own")
-        fitted = [f"parallel={{fsdp: {config.parallel.uses_fsdp and ranks > 1}}}", "train.micro_batch_size=auto"]
-        fitted += [
-            f"train.stages.{at}.micro_batch_size=auto"
-            for at, each in enumerate(config.train.stages)
-            if each.micro_batch_size
-        ]
+        config, fitted = (
+            config.with_auto_micro_batches(),
+            [f"parallel={{fsdp: {config.parallel.uses_fsdp and ranks > 1}}}"],
+        )
     return parse_config(config.model_dump(mode="json"), [*fitted, *overrides])
 
 

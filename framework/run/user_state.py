@@ -17,7 +17,7 @@ from torch import Tensor
 from framework.checkpoint.manifest import Checkpoint
 from framework.checkpoint.reader import CheckpointReader
 from framework.checkpoint.tensors import DTYPE_NAMES, DTYPES_BY_NAME, bytes_of
-from framework.distributed.parallel_dims import Region
+from framework.distributed.regions import Region
 from framework.engine import Engine
 from framework.engine.base import TensorShard, WeightShards
 from framework.system.errors import UserError

@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -18,6 +19,8 @@ from framework.system.errors import Failure, UserError, first_line
 from framework.system.files import entries, exists, is_url, local_path
 from framework.system.redaction import holds_credential, split_query
 from framework.system.retry import is_transient, retry
+
+_DRAFT = ".{}.tmp"
 
 
 @dataclass(frozen=True, order=True)
@@ -69,11 +72,12 @@ class RemotePath:
             return system.open(path, mode, cache_type="none")
 
     def download(self, target: Path) -> None:
-        """Copy a file, or a folder with all that it holds."""
+        """Copy a file, or a folder with all that it holds. The passing drafts of `replace_with` are left out."""
         if retry(self.is_dir, f"look for {self}"):
             target.mkdir(exist_ok=True)
             for entry in entries(self):
-                entry.download(target / entry.name)
+                if not fnmatchcase(entry.name, _DRAFT.format("*")):
+                    entry.download(target / entry.name)
             return
 
         def get() -> None:
@@ -101,7 +105,7 @@ class RemotePath:
 
     def replace_with(self, source: Path) -> None:
         """Upload a file so that a kill leaves the old version or the new one, also where a write is not atomic."""
-        (draft := self.parent / f".{self.name}.tmp").upload(source)
+        (draft := self.parent / _DRAFT.format(self.name)).upload(source)
         draft.rename(self)
 
     def write_bytes(self, content: bytes) -> None:

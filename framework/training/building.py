@@ -12,13 +12,14 @@ from framework.data import usage
 from framework.data.loader import BatchLoader
 from framework.engine import Engine
 from framework.engine.split_check import check_split
-from framework.model.compile import Compilation, checkpoint_activations, compiled_forwards, parts_to_compile
+from framework.model.compile import Compilation, compiled_forwards, parts_to_compile
 from framework.model.facts import ProbeInputs
 from framework.model.fp8 import fp8_matmuls
 from framework.model.kernels.attention import VarlenAttention
 from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import ModelWithLoss, UserLoss
 from framework.model.probes import check_split_rows, install_kernels, probe_for_training
+from framework.model.recompute import checkpoint_activations
 from framework.model.structure import attention_of, is_stock
 from framework.optim.build import build_optimizer
 from framework.optim.muon import Muon

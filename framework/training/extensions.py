@@ -53,7 +53,7 @@ class UserInputs:
             return build_tokenizer(config, saved)
         name, brings_ids = getattr(self.model, "name_or_path", None), self.train_data is not None
         if name and not (brings_ids and Path(name).is_dir() and not has_tokenizer(Path(name))):
-            config = config.model_copy(update={"tokenizer": config.tokenizer.model_copy(update={"pretrained": name})})
+            config = config.changed(tokenizer={"pretrained": name})
         elif brings_ids and not (config.model.pretrained or isinstance(config.model.config, str)):
             return None
         return build_tokenizer(config, saved)

@@ -30,13 +30,8 @@ class Loop:
     def __init__(
         self, job: Job, run: Run, train_step: TrainStep, saver: Saver, metrics: Metrics, callbacks: Sequence[Callback]
     ) -> None:
-        self._timing, self.run, self.train_step, self._saver, self._metrics = (
-            job.watchdog.timing,
-            run,
-            train_step,
-            saver,
-            metrics,
-        )
+        self.run, self.train_step = run, train_step
+        self._timing, self._saver, self._metrics = job.watchdog.timing, saver, metrics
         self._hooks = Hooks(run, callbacks, saver, metrics)
         self._on_save = partial(self._hooks.call, "on_save")
 
@@ -81,10 +76,8 @@ class Loop:
     def _gather_requests(self) -> tuple[Requests, bool]:
         """What any rank has requested, and whether any is still saving. The all-reduce also carries their times."""
         world, mine, self.run.requests = self.run.world, self.run.requests, Requests()
-        flags, stragglers = (
-            (mine.save, mine.evaluate, bool(mine.stop), self._saver.is_writing),
-            self.train_step.stragglers,
-        )
+        flags = mine.save, mine.evaluate, bool(mine.stop), self._saver.is_writing
+        stragglers = self.train_step.stragglers
         save, evaluate, stop, writing, *seconds = world.all_reduce_sum(*flags, *stragglers.to_send())
         stragglers.receive(seconds)
         return Requests(save > 0, evaluate > 0, world.first_of(mine.stop) if stop else None), writing > 0

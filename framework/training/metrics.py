@@ -58,12 +58,7 @@ class Stragglers:
 
 class Metrics:
     def __init__(
-        self,
-        run: Run,
-        trackers: Trackers,
-        loader: BatchLoader,
-        stragglers: Stragglers,
-        peak_flops: float,
+        self, run: Run, trackers: Trackers, loader: BatchLoader, stragglers: Stragglers, peak_flops: float
     ) -> None:
         self._run, self._trackers, self._loader, self._peak_flops = run, trackers, loader, peak_flops
         self._stragglers = stragglers

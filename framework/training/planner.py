@@ -1,10 +1,11 @@
 """The choices of how a run computes, which `run`, `replay`, `plan`, `submit`, `doctor` and `import` all make here.
 
-Compilation, CUDA graphs and an `auto` micro-batch are decided in this file. For the rest the planner calls
+Compilation, CUDA graphs and the micro-batch are decided in this file. For the rest the planner calls
 `EngineConfig.choose` (the engine and the precision), `choose_isolation`, and each kernel's `applies`.
 """
 
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,13 +22,14 @@ from framework.engine.config import EngineConfig
 from framework.engine.hardware import DTYPES, Hardware
 from framework.engine.zero_config import ZeroConfig
 from framework.model.building.builder import ModelBuilder
-from framework.model.cost import Cost, MemoryModel
+from framework.model.cost import Cost
 from framework.model.facts import ModelFacts
 from framework.model.fp8 import check_fp8
 from framework.model.kernels import kernels_for
 from framework.model.kernels.attention import VarlenAttention
 from framework.model.kernels.cross_entropy import ChunkedLoss
-from framework.model.parallel_plans import check_layout
+from framework.model.memory import MemoryModel
+from framework.model.parallel_plans import LAYERDROP, check_layout, has_layerdrop
 from framework.model.probes import probe_miniature
 from framework.model.structure import context_of, is_stock, takes_positions, without_weights
 from framework.model.tokenizer import stand_in_tokenizer
@@ -144,22 +146,37 @@ class Planner:
     def engine_for(self, plan: Plan, index: int | None = None) -> EngineConfig:
         """The engine with the plan's micro-batch for a stage, by default the job's first."""
         index = self.first_stage if index is None else index
-        return self._engine_at(index, plan.stages[index].micro_batch)
+        return self._engine_at(index, micro_batch=plan.stages[index].micro_batch)
 
-    def _engine_at(self, index: int, micro_batch: int | None = None) -> EngineConfig:
-        stage, cost, accelerator = self.stages[index], self.costs[index], self.inputs.accelerator
+    def _engine_at(self, index: int, config: Config | None = None, micro_batch: int | None = None) -> EngineConfig:
+        config, accelerator = config or self.stages[index], self.inputs.accelerator
+        dims, zero = self._layout_of(config)
         with _naming_stage(index):
-            return EngineConfig.choose(
-                stage, self.hardware, self.dims, cost, self._zero, accelerator, self.point.precision, micro_batch or 1
+            size = self._stated_micro_batch(config)[0] or micro_batch or 1
+            engine = EngineConfig.choose(
+                config, self.hardware, dims, self.costs[index], zero, size, accelerator, self.point.precision
             )
+        if zero and engine.needs_same_weights and has_layerdrop(self.builder.meta_model):
+            raise UserError(f"{zero.name} sets up ZeRO, but {LAYERDROP}")
+        return engine
+
+    def _layout_of(self, config: Config) -> tuple[ParallelDims, ZeroConfig | None]:
+        is_own = config.train.deepspeed == self.config.train.deepspeed
+        dims = ParallelDims.of(config.parallel, self.dims.ranks, self.dims.rank)
+        return dims, self._zero if is_own else ZeroConfig.find(config.train)
 
     def with_stages(self, plan: Plan) -> Plan:
         """The plan with the micro-batches that suit its kernels."""
         return replace(plan, stages=tuple(self._plan_stage(index, plan) for index in range(len(self.stages))))
 
-    def fit(self, index: int, config: Config, engine: EngineConfig, plan: Plan) -> tuple[int, MemoryModel]:
-        """A stage's micro-batch: the stated one, or else the checkpoint's if it fits, or else the largest that does."""
-        cost = self.costs[index]
+    def fit(self, index: int, plan: Plan, config: Config | None = None) -> tuple[EngineConfig, MemoryModel]:
+        """A stage's engine with its micro-batch, and its memory.
+
+        That is the stated size, or else the checkpoint's if it fits, or else the largest that does.
+        `config` is the stage's own with another layout, for `pretrain plan` to compare.
+        """
+        config, cost = config or self.stages[index], self.costs[index]
+        engine = self._engine_at(index, config)
         has_varlen = VarlenAttention.name in plan.kernels and self.hardware.bf16  # It needs an Ampere GPU.
         takes_mask = cost.attention_values > 0 and config.model.attention in ("auto", "sdpa", "eager")
         memory = MemoryModel(
@@ -172,21 +189,44 @@ class Planner:
             compiled=bool(plan.compiled),
             has_mask=self.isolated and takes_mask and not has_varlen,
         )
-        if engine.is_stated:
-            return engine.micro_batch, memory
         fitting = memory.micro_batches(engine.micro_batch * engine.accumulation, self.hardware.capacity)
         saved = self._saved_micro_batch(index)
-        return saved if saved in fitting else max(fitting, default=1), memory
+        return self._engine_at(index, config, saved if saved in fitting else max(fitting, default=1)), memory
+
+    def _stated_micro_batch(self, config: Config) -> tuple[int | None, str | None]:
+        """The size that the config or else DeepSpeed's JSON states, and in the second case the key that does."""
+        dims, zero = self._layout_of(config)
+        rows, size, key = rows_per_rank(config, dims), config.train.micro_batch_size, None
+        if size == "auto":
+            if not (zero and (size := zero.micro_batch(rows) or 0)):
+                return None, None
+            key = f"{zero.name}: train_micro_batch_size_per_gpu"
+        if rows % size:
+            raise UserError(
+                f"{key or 'train.micro_batch_size'} is {size}, which does not divide each rank's {rows} sequences "
+                f"of the {config.train.global_batch_size} in train.global_batch_size. Set it to auto."
+            )
+        return size, key
+
+    def smaller_micro_batch(self, plan: Plan, index: int) -> str:
+        """The advice that at least halves a stage's micro-batch, if any does. Later stages inherit the size."""
+        now, (stated, key) = plan.stages[index].micro_batch or 1, self._stated_micro_batch(self.stages[index])
+        rows = math.gcd(*(each.global_batch_size // self.dims.dp_size for each in plan.stages[index:]))
+        if not (size := max((size for size in range(1, now // 2 + 1) if rows % size == 0), default=0)):
+            return ""
+        own = f"train.stages.{index - 1}.micro_batch_size" if index else "train.micro_batch_size"
+        named = "DeepSpeed's train_micro_batch_size_per_gpu" if key else own
+        return f"set {named}={size} (it is {now}{'' if stated else ', as auto chose'}), "
 
     def _plan_stage(self, index: int, plan: Plan) -> StagePlan:
         config, cost = self.stages[index], self.costs[index]
         stage = StagePlan(config.train.global_batch_size, config.data.seq_len, flops_per_token=cost.flops_per_token)
         try:
-            micro_batch, memory = self.fit(index, config, self._engine_at(index), plan)
+            engine, memory = self.fit(index, plan)
         except UserError as error:  # The stage is over, or else the constructor would have raised this.
             return replace(stage, micro_batch=self._saved_micro_batch(index), refusal=str(error))
-        needed = memory.of_step(micro_batch).total
-        return replace(stage, micro_batch=micro_batch, memory=needed, fits=needed <= self.hardware.capacity)
+        needed = memory.of_step(engine.micro_batch).total
+        return replace(stage, micro_batch=engine.micro_batch, memory=needed, fits=needed <= self.hardware.capacity)
 
     def _saved_micro_batch(self, index: int) -> int | None:
         """A stage that had not begun may have given its place to one of another shape."""

@@ -22,9 +22,9 @@ from framework.engine import Engine
 from framework.export.description import SOURCE, describe_model, describe_source, is_described
 from framework.plan import Plan
 from framework.run.compatibility import grown_tables
+from framework.run.mirroring import Mirroring
 from framework.run.resume_point import newest_intact, quarantine, record_hub_commits
 from framework.run.retention import Retention, keep_earlier_final, protect_by, rollback_target
-from framework.run.upload import Mirroring
 from framework.run.user_state import UserState
 from framework.system import hub
 from framework.system.errors import DivergenceError, Failure, UserError
@@ -55,13 +55,8 @@ class Saver:
         mirroring: Mirroring | None,
     ) -> None:
         self._job, self._world, self._planner, self._identity = job, job.world, planner, identity
-        self._loader, self._engine, self._run, self._user_state, self._mirroring = (
-            loader,
-            engine,
-            run,
-            user_state,
-            mirroring,
-        )
+        self._loader, self._engine, self._run = loader, engine, run
+        self._user_state, self._mirroring = user_state, mirroring
         background = run.config.checkpoint.background
         self._writer = CheckpointWriter(job.world, job.folder.checkpoints, job.lease_id, background)
         self._retention = Retention(run.config, planner.builder.meta_model, planner.export_dtype)

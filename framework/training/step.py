@@ -163,18 +163,7 @@ class Stages:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            raise out_of_memory(error, self._smaller_micro_batch()) from error
-
-    def _smaller_micro_batch(self) -> str:
-        """The remedy that at least halves the stage's micro-batch, if any does. Later stages inherit the size."""
-        index, engine = self._of_engine, self._engine.config
-        rows = math.gcd(*(each.global_batch_size // engine.dims.dp_size for each in self._run.plan.stages[index:]))
-        if not (size := max((size for size in range(1, engine.micro_batch // 2 + 1) if rows % size == 0), default=0)):
-            return ""
-        key = f"train.stages.{index - 1}.micro_batch_size" if index else "train.micro_batch_size"
-        if engine.is_stated and self._planner.stages[index].train.micro_batch_size == "auto":
-            key = "DeepSpeed's train_micro_batch_size_per_gpu"
-        return f"set {key}={size} (it is {engine.micro_batch}{'' if engine.is_stated else ', as auto chose'}), "
+            raise out_of_memory(error, self._planner.smaller_micro_batch(self._run.plan, self._of_engine)) from error
 
     def _change_model(self, index: int) -> None:
         stages, module = self._planner.builder.stages, self._engine.module

@@ -40,8 +40,8 @@ from framework.run.compatibility import (
     check_resumable_model,
     grown_tables,
 )
+from framework.run.mirroring import Mirroring
 from framework.run.resume_point import ResumePoint, find_and_pin
-from framework.run.upload import Mirroring
 from framework.system.errors import Failure, RunError, UserError
 from framework.training.building import (
     CompilationReport,
@@ -187,7 +187,7 @@ def build_loop(job: Job, setup: Setup, given: Sequence[Callback]) -> Loop:
     config, point, builder = planner.config, planner.point, planner.builder
     for callback in (callbacks := [*setup.extensions.callbacks, *given]):
         refuse_idle_methods(callback)
-    mirroring = enter(closing(Mirroring(job, point))) if config.checkpoint.mirror else None
+    mirroring = enter(closing(Mirroring(config, world, job.lease_id, point))) if config.checkpoint.mirror else None
     engine = enter(setup.open_engine())
     trackers = enter(Trackers(config))  # They need the engine's Accelerator.
     world.run_on_rank0(lambda: trackers.connect(resuming=point.is_own))
@@ -264,7 +264,7 @@ def _confirm_finished(job: Job, planner: Planner, step: int) -> None:
             folder.update_status(state="finished", cause=None, reason=None, step=step, total_steps=step)
 
     if planner.config.checkpoint.mirror and checkpoint:
-        with closing(Mirroring(job, point)) as mirroring:
+        with closing(Mirroring(job.config, job.world, job.lease_id, point)) as mirroring:
             mirroring.catch_up(checkpoint.path)
             job.world.run_on_rank0(mark_finished)
             with suppress(Failure):  # Only the status has yet to go up.

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from framework.distributed.environment import spawn
+from framework.distributed.spawn import spawn
 from framework.planning.preflight import check
 from framework.system.errors import RunError
 from framework.system.logs import counted

@@ -30,7 +30,7 @@ from safetensors.torch import load_file
 from framework import Callback, RunError, Trainer, UserError
 from framework.config import dump_config
 from framework.distributed.world import World
-from framework.run import mirror, upload
+from framework.run import mirror, mirroring
 from framework.run.mirror import Mirror
 from framework.system.run_folder import StopCause
 
@@ -510,10 +510,19 @@ def test_a_slow_milestone_does_not_cost_its_checkpoint_and_a_hurried_job_sends_o
 
 
 def test_a_server_that_hangs_does_not_hold_the_end_of_a_job(mirrored, s3, monkeypatch):
-    for module, name in ((mirror, "_PROBE_SECONDS"), (upload, "_POLL_SECONDS"), (upload, "_CLOSING_SECONDS")):
+    for module, name in ((mirror, "_PROBE_SECONDS"), (mirroring, "_POLL_SECONDS"), (mirroring, "_CLOSING_SECONDS")):
         monkeypatch.setattr(module, name, 0.2)
     released = threading.Event()
     hang = At(1, lambda run: setattr(s3, "fault", lambda request: released.wait(60) and 503))
     with pytest.raises(RunError, match=r"it does not answer \(TimeoutError\)"):
         train(mirrored("train.duration=2", "checkpoint.milestones=null"), callbacks=[hang])
     released.set()
+
+
+def test_a_file_that_is_on_its_way_into_the_mirror_stays_out_of_an_export(tiny, tmp_path):
+    train(tiny("run", f"checkpoint.mirror={tmp_path / 'mirror'}"))
+    (tmp_path / "mirror/model/.config.json.tmp").write_text("{")
+    pretrain("export", f"file://{tmp_path / 'mirror'}", "--out", tmp_path / "export")
+    assert {path.name for path in (tmp_path / "export").iterdir()} == {
+        path.name for path in (tmp_path / "run/final").iterdir()
+    }

@@ -11,7 +11,7 @@ from framework.checkpoint import reader
 from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, Manifest, write_manifest
 from framework.checkpoint.reader import CheckpointReader
 from framework.checkpoint.tensors import BLOCK_BYTES, in_file_order, index_of_rank, merge_indexes, write_slices
-from framework.distributed.parallel_dims import Region
+from framework.distributed.regions import Region
 from framework.engine import TensorShard
 
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 from commands import figures, pretrain, refusal
 from lab import script
-from runs import ROOT, TINY
+from runs import ROOT, TINY, tiny_config, train
 
 from framework import load_config
 
@@ -180,3 +180,9 @@ def test_a_line_break_in_an_override_starts_no_line_of_the_script(submit, schedu
         ["bash", "-c", f'{arguments}\n); printf %s "${{arguments[3]}}"'], capture_output=True, timeout=60
     )
     assert shown.stdout.decode() == override
+
+
+def test_a_model_that_the_job_could_not_resume_is_refused_before_it_waits(submit, corpus, tmp_path):
+    train(tiny_config(tmp_path / "run", corpus, "run.stop_after_step=1"))
+    assert "#SBATCH" in submit("--dry-run")
+    assert "hidden_size" in submit("--dry-run", "model.config.hidden_size=24", call=refusal)

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from framework.distributed.parallel_dims import Region, overlaps
+from framework.distributed.regions import Region, overlaps
 
 shapes = st.shared(st.lists(st.integers(1, 5), min_size=1, max_size=3))
 

@@ -14,7 +14,7 @@ from torch.distributed import distributed_c10d
 
 from framework import Trainer
 from framework.distributed.environment import Launch
-from framework.distributed.world import RankInfo, missing_ranks, rendezvous
+from framework.distributed.rendezvous import RankInfo, missing_ranks, rendezvous
 from framework.system.errors import UserError
 
 

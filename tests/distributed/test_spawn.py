@@ -8,7 +8,7 @@ import pytest
 from commands import refusal
 from ranks import wait_for
 
-from framework.distributed.environment import spawn
+from framework.distributed.spawn import spawn
 
 TORCHRUN = "TORCHELASTIC_RUN_ID=x RANK=0 LOCAL_RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=9"
 

@@ -11,7 +11,7 @@ from framework import Trainer, UserError
 from framework.engine import hardware
 from framework.engine.config import choose_precision
 from framework.engine.zero_config import ZeroConfig
-from framework.model.cost import MemoryModel
+from framework.model.memory import MemoryModel
 
 
 def test_the_micro_batch_is_the_largest_that_the_smallest_rank_can_hold(tiny):

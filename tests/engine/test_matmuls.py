@@ -7,7 +7,7 @@ from runs import At, train
 from tiny_families import family
 from torch.overrides import TorchFunctionMode
 
-from framework.engine import hardware
+from framework.engine import matmuls
 
 
 class RoundingWhenAllowed(TorchFunctionMode):
@@ -20,17 +20,17 @@ class RoundingWhenAllowed(TorchFunctionMode):
 
 
 def test_a_processor_that_would_round_keeps_exact_matmuls(monkeypatch):
-    monkeypatch.setattr(hardware, "_mkl_is_slow", lambda: True)
-    with RoundingWhenAllowed(), hardware.fast_matmuls(torch.device("cpu")):
+    monkeypatch.setattr(matmuls, "_mkl_is_slow", lambda: True)
+    with RoundingWhenAllowed(), matmuls.fast_matmuls(torch.device("cpu")):
         assert torch.get_float32_matmul_precision() == "highest"
 
 
-@pytest.mark.skipif(not hardware._onednn_keeps_fp32(), reason="oneDNN would round on this processor")
+@pytest.mark.skipif(not matmuls._onednn_keeps_fp32(), reason="oneDNN would round on this processor")
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
 def test_a_run_is_the_same_with_either_library_and_leaves_the_switch_as_it_was(tiny, monkeypatch, name):
     configs, seen = {}, []
     for is_slow in (False, True):
-        monkeypatch.setattr(hardware, "_mkl_is_slow", lambda is_slow=is_slow: is_slow)
+        monkeypatch.setattr(matmuls, "_mkl_is_slow", lambda is_slow=is_slow: is_slow)
         keys = [family(name), "model.config.hidden_size=64", "optimizer.name=muon", "optimizer.eps=1e-6"]
         configs[is_slow] = tiny(f"{is_slow}", *keys, "train.duration=3")
         train(configs[is_slow], callbacks=[At(1, lambda _: seen.append(torch.get_float32_matmul_precision()))])

@@ -10,6 +10,7 @@ from runs import TINY, assert_close, log_of, tiny_config, train, weights
 from safetensors.torch import load_file
 
 from framework import RunError, Trainer, UserError
+from framework.engine import zero_options
 
 SHORT = ("train.duration=3", "train.micro_batch_size=1", "eval.max_tokens=24")
 OFFLOAD = {"offload_optimizer": {"device": "cpu", "ratio": 1.0}}
@@ -171,8 +172,6 @@ def test_every_option_in_deepspeeds_schema_has_a_place():
     from deepspeed.runtime.zero import offload_config
     from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
-    from framework.engine import zero_config
-
     class Watched(dict):
         """Notes each top-level key that DeepSpeed looks for."""
 
@@ -199,7 +198,7 @@ def test_every_option_in_deepspeeds_schema_has_a_place():
     names = re.findall(r"data_types_params\.get\((\w+)", inspect.getsource(config))
     asked |= {f"data_types.{getattr(constants, name)}" for name in names}
     assert len(asked) > 130
-    assert asked - zero_config._KNOWN - zero_config._BLOCKS == set()
+    assert asked - zero_options._KNOWN - zero_options._BLOCKS == set()
 
     def leaves(tree):
         return {leaf for key, value in tree.items() for leaf in (leaves(value) if isinstance(value, dict) else [key])}
@@ -209,5 +208,5 @@ def test_every_option_in_deepspeeds_schema_has_a_place():
         | leaves(TOP_LEVEL)
         | {leaf for _, tree in OPTIONS.values() for leaf in leaves(tree)}
     )
-    claimed = {key.rpartition(".")[2].removeprefix("stage3_") for key in zero_config.TESTED}
+    claimed = {key.rpartition(".")[2].removeprefix("stage3_") for key in zero_options.TESTED}
     assert not claimed - {leaf.removeprefix("stage3_") for leaf in tried}

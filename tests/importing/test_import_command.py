@@ -27,7 +27,7 @@ from framework import load_config
 from framework.checkpoint.manifest import Checkpoint
 from framework.export.provenance import provenance_of
 from framework.importing import conversion, foreign
-from framework.inference.push import model_card
+from framework.inference.model_card import model_card
 from framework.system.run_folder import RunFolder
 
 STEPS = 6

@@ -15,7 +15,8 @@ from framework import Trainer
 from framework.config import dump_config
 from framework.distributed.parallel_dims import Sharding
 from framework.engine.hardware import GPUS, known_gpu
-from framework.model.cost import Cost, MemoryModel
+from framework.model.cost import Cost
+from framework.model.memory import MemoryModel
 
 LLAMA_70B = {
     "model_type": "llama",

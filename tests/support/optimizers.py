@@ -2,7 +2,8 @@
 
 import torch
 
-from framework.distributed.parallel_dims import ParallelDims, Region
+from framework.distributed.parallel_dims import ParallelDims
+from framework.distributed.regions import Region
 from framework.optim.muon import Muon
 from framework.optim.state import FlatSlice
 

@@ -12,7 +12,7 @@ from framework import Callback, Trainer, load_config
 from framework.checkpoint.manifest import Checkpoint
 from framework.checkpoint.reader import CheckpointReader
 from framework.checkpoint.tensors import DTYPES_BY_NAME
-from framework.distributed.parallel_dims import Region
+from framework.distributed.regions import Region
 from framework.engine import TensorShard
 from framework.system.run_folder import RunFolder
 

@@ -19,13 +19,7 @@ from transformers import (
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from framework.config.schema import ModelConfig
-from framework.model.building.overrides import (
-    INVALID,
-    ROPE_KEYS,
-    check_keys,
-    override,
-    refuse_quoted_numbers,
-)
+from framework.model.building.overrides import INVALID, ROPE_KEYS, check_keys, override, refuse_quoted_numbers
 from framework.system import hub, limits
 from framework.system.errors import HUB_ADVICE, UserError, first_line, suggest
 from framework.system.files import entries

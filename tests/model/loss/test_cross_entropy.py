@@ -8,7 +8,7 @@ from probing import configured
 from step_reference import llama
 
 from framework import plan
-from framework.engine import hardware
+from framework.engine import matmuls
 from framework.model.kernels import cross_entropy
 from framework.model.loss.model_with_loss import ModelWithLoss
 
@@ -16,8 +16,8 @@ from framework.model.loss.model_with_loss import ModelWithLoss
 @pytest.fixture(params=["MKL", "oneDNN"])
 def either_library(request, monkeypatch):
     """The matmuls of a job on a processor where MKL is fast, and on one where it is not."""
-    monkeypatch.setattr(hardware, "_mkl_is_slow", lambda: request.param == "oneDNN")
-    with hardware.fast_matmuls(torch.device("cpu")):
+    monkeypatch.setattr(matmuls, "_mkl_is_slow", lambda: request.param == "oneDNN")
+    with matmuls.fast_matmuls(torch.device("cpu")):
         yield
 
 

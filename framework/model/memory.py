@@ -1,0 +1,179 @@
+"""The memory that a step needs on one device, from a model's `Cost` and the engine's sharding."""
+
+from dataclasses import dataclass
+
+import torch
+
+from framework.distributed.parallel_dims import Sharding
+from framework.model.cost import BlockCost, Cost
+from framework.model.kernels.cross_entropy import chunk_rows
+
+_SUB_GROUP = 10**9
+"""DeepSpeed's default `sub_group_size`, in parameters."""
+_CUBLAS_BYTES = 3 * 2**25
+"""cuBLAS's workspaces: for the forward pass, for the backward pass, and for the recording of a graph."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on one device."""
+
+    parameters: int
+    gradients: int
+    optimizer: int
+    """The moments, and the fp32 master weights. Under FSDP2 those count as the parameters."""
+    activations: int
+    workspace: int
+    """What lives briefly: logits, buckets, gathered weights and copies."""
+
+    @property
+    def total(self) -> int:
+        return self.parameters + self.gradients + self.optimizer + self.activations + self.workspace
+
+
+@dataclass(frozen=True)
+class MemoryModel:
+    cost: Cost
+    sharding: Sharding
+    half: bool
+    recompute: bool | str = False
+    autocast: bool = False
+    """Whether the weights are in fp32, and with them the sums that pass from block to block."""
+    chunked: bool = False
+    """Whether the loss is chunked."""
+    compiled: bool = False
+    """Whether the blocks are compiled, after which they keep less."""
+    has_mask: bool = False
+    """Whether packed documents need a mask."""
+
+    def micro_batches(self, rows: int, capacity: float) -> list[int]:
+        """The divisors of `rows` that fit in `capacity` bytes."""
+        divisors = (size for size in range(1, rows + 1) if rows % size == 0)
+        return [size for size in divisors if self.of_step(size).total <= capacity]
+
+    def of_step(self, micro_batch: int) -> Memory:
+        cost, sharding = self.cost, self.sharding
+        parameters, gradients, optimizer = self._state()
+        tokens = micro_batch * cost.seq_len // sharding.dims.sequence
+        activations = tokens * self._activations() + self._shared_mask(micro_batch)
+        fixed = _CUBLAS_BYTES if cost.device == "cuda" else 0
+        if sharding.dims.fsdp:
+            workspace = fixed + self._fsdp_workspace(tokens, activations)
+            return Memory(parameters, gradients, optimizer, activations, workspace)
+        # The optimizer is given a flat copy of the gradient, but only once the activations are gone.
+        flat = cost.trainable // sharding.ranks if sharding.stage else 0
+        in_update = 4 * (min(flat, _SUB_GROUP) if sharding.stage == 3 else flat)
+        if cost.device != "cpu" and sharding.offload_optimizer:
+            gradients, optimizer, in_update = gradients if sharding.stage == 1 else 0, 0, 0
+        if cost.device != "cpu" and sharding.offload_parameters:
+            parameters = 0
+        if sharding.secondary_ranks:
+            parameters += self._value * cost.parameters // sharding.secondary_ranks
+        workspace = fixed + max(self._in_backward(tokens), in_update - activations)
+        return Memory(parameters, gradients, optimizer, activations, workspace)
+
+    def offloaded(self) -> int:
+        """The bytes that each rank moves from its GPU to host memory."""
+        if self.cost.device == "cpu":
+            return 0
+        sharding, (parameters, _, optimizer) = self.sharding, self._state()
+        gradients = 4 * self.cost.trainable // sharding.ranks
+        return parameters * sharding.offload_parameters + (gradients + optimizer) * sharding.offload_optimizer
+
+    @property
+    def _value(self) -> int:
+        return 2 if self.half else 4
+
+    @property
+    def _is_fused(self) -> bool:
+        return self.compiled and self.cost.device == "cuda"
+
+    @property
+    def _head_ranks(self) -> int:
+        return self.sharding.dims.tensor if self.cost.splits_heads else 1
+
+    def _state(self) -> tuple[int, int, int]:
+        """One rank's bytes of parameters, gradients and optimizer state."""
+        cost, half, value = self.cost, self.half, self._value
+        dims, ranks, stage = self.sharding.dims, self.sharding.ranks, self.sharding.stage
+        if dims.fsdp:
+            trained = cost.trained_weights.held(dims)
+            frozen = cost.weights.held(dims) - trained
+            return 4 * trained + value * frozen, 4 * trained, 4 * cost.optimizer_values.held(dims)
+        if not stage:  # Under autocast, the weights in half precision are its copies.
+            return value * cost.parameters, 4 * cost.trainable, 4 * (half * cost.trainable + cost.moments)
+        # In fp32, stage 3's partition is its own master. In half precision, stage 1 keeps both kinds of gradient.
+        master = 0 if stage == 3 and not half else cost.trainable
+        return (
+            value * cost.parameters // (ranks if stage == 3 else 1),
+            (6 if half else 4) * cost.trainable if stage == 1 else 4 * cost.trainable // ranks,
+            4 * (master + cost.moments) // ranks,
+        )
+
+    def _activations(self) -> int:
+        """The bytes that the forward pass keeps for one token."""
+        cost, value = self.cost, self._value
+        blocks = list(map(self._kept_by, cost.blocks))
+        inputs = len(blocks) * (4 if self.autocast else value) * cost.width
+        kept = inputs + max(blocks, default=0) if self.recompute else sum(blocks)
+        kept += value * sum(block.selected_values for block in cost.blocks) if self.recompute == "selective" else 0
+        return kept + 4 * value * cost.width
+
+    def _kept_by(self, block: BlockCost) -> int:
+        cost, dims = self.cost, self.sharding.dims
+        values = block.matmul_values.computed(dims) + 2 * cost.width * (self.autocast and self._is_fused)
+        if not self._is_fused:
+            values += block.other_values.computed(dims) + (2 if self.half else 1) * block.norm_values.computed(dims)
+        elif dims.expert > 1:  # Split experts stay outside the compiled graphs.
+            values += block.other_values.expert // dims.tensor
+        if dims.sequence > 1:  # Attention's result is kept before its exchange and after it.
+            values += cost.width // self._head_ranks
+        elif self.has_mask and not cost.scores:  # SDPA converts it anew in each block.
+            values += cost.seq_len
+        each_score = 2 * self._value if self._is_fused else cost.score_bytes
+        return self._value * values + 4 * block.scan_values + each_score * cost.scores // self._head_ranks
+
+    def _gradients_in_a_block(self, tokens: int) -> int:
+        widths = (block.backward_values.computed(self.sharding.dims) for block in self.cost.blocks)
+        in_mlp = max(widths, default=0)
+        in_attention = 2 * self.cost.scores // self._head_ranks - 3 * in_mlp // 2  # The MLP's values are gone by then.
+        return self._value * tokens * max(in_mlp, in_attention)
+
+    def _shared_mask(self, micro_batch: int) -> int:
+        is_shared = self.has_mask and self.sharding.dims.sequence > 1
+        return self._value * micro_batch * self.cost.seq_len**2 if is_shared else 0
+
+    def _logits(self, tokens: int) -> int:
+        cost = self.cost
+        if not self.chunked:
+            return 12 * tokens * cost.vocabulary
+        each = self._value if self._is_fused else 6 if self.half else 4
+        rows = chunk_rows(cost.vocabulary, torch.device(cost.device))
+        return min(tokens // self.sharding.dims.tensor, rows) * cost.vocabulary * each
+
+    def _in_backward(self, tokens: int) -> int:
+        """Without FSDP2, the peak comes in the loss, in a block, or while the largest gradient is taken to fp32."""
+        cost, value, stage = self.cost, self._value, self.sharding.stage
+        block = max((each.parameters.total for each in cost.blocks), default=0)
+        head, block, largest = (
+            min(size, cost.trainable) for size in (cost.vocabulary * cost.width, block, cost.largest_part)
+        )
+        in_loss = self._logits(tokens) + 4 * head
+        in_block = self._gradients_in_a_block(tokens) + (value + 4) * block * (stage > 0)
+        peak = max(in_loss, in_block, (value + 4) * (largest if stage else head))
+        if stage and cost.device == "cpu":  # The host's allocator keeps what the loss has freed.
+            peak += in_loss
+        gathered = min(cost.parameters, cost.live_parameters) + cost.largest_part  # A prefetch arrives in a buffer.
+        return peak + 8 * cost.bucket_parameters * (stage > 0) + value * gathered * (stage == 3)
+
+    def _fsdp_workspace(self, tokens: int, activations: int) -> int:
+        """The peak comes in the loss, in the last block's backward pass, or in reducing the embedding and the head."""
+        cost, value, dims = self.cost, self._value, self.sharding.dims
+        block = max((each.parameters.gathered(dims) for each in cost.blocks), default=0)
+        root, head, share = cost.outside_blocks, cost.vocabulary * cost.width, cost.trainable / cost.parameters
+        in_loss = value * root + self._logits(tokens) + share * (value + 4 if self.half else 4) * head
+        # A block is gathered while the one before it is on its way in, and the one after it is on its way out.
+        in_block = value * (root + 2 * block) + share * (value * head + (value + 4) * block)
+        in_block += self._gradients_in_a_block(tokens)
+        in_root = value * root + share * ((value + 4) * root + 4 * block) - activations
+        return int(max(in_loss, in_block, in_root))
