@@ -96,15 +96,15 @@ def _our_trainer(work: Work, *overrides: str) -> tuple[Any, Any]:
 @contextmanager
 def _our_loop(work: Work, overrides: Sequence[str], callbacks: Sequence[Any]) -> Iterator[Any]:
     """What `Trainer.train` builds. On a GPU the model is drawn there, as the peers' is, which saves time."""
-    from framework.run.resume_point import find_and_pin
+    from framework.run.resume_point import find_start
     from framework.training.extensions import UserInputs
     from framework.training.job import open_job
-    from framework.training.trainer import Setup, build_loop
+    from framework.training.trainer import Setup, build_and_restore
 
     config, tokenizer = _our_trainer(work, *overrides)
     inputs = UserInputs(work.build() if work.device.type == "cuda" else None, tokenizer)
     with open_job(config, None) as job:
-        yield build_loop(job, Setup(config, job.world, find_and_pin(config, job.world), inputs), callbacks)
+        yield build_and_restore(job, Setup(config, job.world, find_start(config, job.world), inputs), callbacks)
 
 
 def ours(work: Work, turn: Turn, overrides: Sequence[str] = ()) -> None:

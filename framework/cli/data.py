@@ -36,9 +36,9 @@ def prepare(arguments: ConfigArguments = None, shard: Job = "0/1") -> None:
     from framework.data import pipeline
     from framework.model.tokenizer import build_tokenizer
     from framework.run.compatibility import check_source_weights
-    from framework.run.resume_point import find_and_pin
+    from framework.run.resume_point import find_start
 
-    resume_point = find_and_pin(config)
+    resume_point = find_start(config)
     check_source_weights(config.data, resume_point)
     tokenizer = build_tokenizer(config, resume_point.model_folder)
     job, known = (int(match[1]), int(match[2])), resume_point.known_sources
@@ -58,10 +58,10 @@ def inspect(arguments: ConfigArguments = None, *, step: Step, as_json: BatchAsJs
     from framework.data.pipeline import prepare_contexts
     from framework.data.provenance import Provenance, passages_of
     from framework.model.tokenizer import build_tokenizer
-    from framework.run.resume_point import find_and_pin
+    from framework.run.resume_point import find_start
     from framework.training.planner import isolation_ahead_of_job
 
-    resume_point = find_and_pin(config)
+    resume_point = find_start(config)
     if any(each.train.global_batch_size * each.data.seq_len > limits.TOKENS_A_RANK for each in config.by_stage()):
         raise UserError(f"A step has more tokens than the limit of {limits.TOKENS_A_RANK:,} that one process may hold")
     tokenizer = build_tokenizer(config, resume_point.model_folder)

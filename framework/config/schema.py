@@ -320,7 +320,7 @@ class Config(Section):
 
     def with_auto_micro_batches(self) -> Self:
         """A copy for a layout that the stated micro-batches were not chosen for."""
-        stages = tuple(stage.model_copy(update={"micro_batch_size": None}) for stage in self.train.stages)
+        stages = tuple(stage.model_copy(update={"micro_batch_size": "auto"}) for stage in self.train.stages)
         return self.changed(train={"micro_batch_size": "auto", "stages": stages})
 
     @property

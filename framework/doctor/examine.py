@@ -18,9 +18,10 @@ from framework.doctor.findings import Diagnosis, Finding, odd_ones_out, reported
 from framework.doctor.machine import check_run_folder, check_tokens
 from framework.engine.hardware import Hardware, compute_settings
 from framework.engine.split_check import check_split
+from framework.model.tokenizer import build_tokenizer
 from framework.planning.forecast import plan_without_tokens
 from framework.planning.preflight import check_start, checkpoint_bytes, node_bytes
-from framework.run.resume_point import ResumePoint, find_and_pin
+from framework.run.resume_point import ResumePoint, find_start
 from framework.system.errors import Failure, UserError, first_line
 from framework.system.logs import log_to_console
 from framework.training.planner import Planner
@@ -61,7 +62,7 @@ def _facts(world: World) -> dict[str, Any]:
 
 def _check_inputs(config: Config, world: World, diagnosis: Diagnosis) -> Planner | None:
     """Add what is wrong to the diagnosis, and return the run's planner if every rank has the same one."""
-    point, found = find_and_pin(config, world), diagnosis.findings
+    point, found = find_start(config, world), diagnosis.findings
     hardware = Hardware.of_job(world)
     planner, tokenizer, failure = load_in_turns(world, lambda: _read(config, point, hardware, world.rank))
     failures = world.all_gather(failure)
@@ -75,9 +76,9 @@ def _check_inputs(config: Config, world: World, diagnosis: Diagnosis) -> Planner
     differences += [] if differences else odd_ones_out("config", "The model's digest", models)
     planner = None if differences else planner
     found += differences
-    found += check_run_folder(config, world, planner and checkpoint_bytes(config, planner.cost, planner.engine))
+    found += check_run_folder(config, world, planner and checkpoint_bytes(config, planner.cost, planner.engine_config))
     found += check_tokens(config, tokenizer, world)
-    diagnosis.layout = str(planner.engine) if planner else None
+    diagnosis.layout = str(planner.engine_config) if planner else None
     if planner and not any(finding.is_problem for finding in found):
         plan = world.run_on_rank0(lambda: plan_without_tokens(planner, tokenizer, [])[1])
         if not all(stage.fits for stage in plan.stages[planner.first_stage :]):
@@ -91,7 +92,13 @@ def _check_inputs(config: Config, world: World, diagnosis: Diagnosis) -> Planner
 def _read(config: Config, point: ResumePoint, hardware: Hardware, rank: int) -> tuple[Any, Any, Failure | None]:
     """The planner and the tokenizer, or why this rank has none. A tokenizer that is yet to be trained is None."""
     try:
-        return *check_start(config, point, hardware, rank), None
+        try:
+            tokenizer = build_tokenizer(config, point.model_folder, may_train=False)
+        except UserError:
+            if not config.tokenizer.train:
+                raise
+            tokenizer = None
+        return check_start(config, tokenizer, hardware, point, rank), tokenizer, None
     except Failure as failure:
         return None, None, failure
 
@@ -100,7 +107,10 @@ def _check_devices(planner: Planner | None, world: World, ranks: list[dict[str, 
     """Find slow and wrong devices, and add their measurements to `ranks`."""
     device, works, result, failure = world.device, dict[str, Any](), None, None
     try:
-        matmul, step = Matmul(device, planner.engine.dtype if planner else torch.float32), SmallStep(planner, device)
+        matmul, step = (
+            Matmul(device, planner.engine_config.dtype if planner else torch.float32),
+            SmallStep(planner, device),
+        )
         matmul()
         matmul.check()
         works, result = {"matmul": matmul, "small step": step}, step.result()
@@ -134,9 +144,9 @@ def _timed(work: Any, world: World, limit: float) -> list[float | None]:
 
 
 def _check_layout(planner: Planner, world: World) -> Iterator[Finding]:
-    if planner.engine.dims.fsdp:
+    if planner.engine_config.dims.fsdp:
         world.connect()
     try:
-        check_split(planner.builder.meta_model, planner.config.model.lora, planner.engine.dims, world)
+        check_split(planner.builder.meta_model, planner.config.model.lora, planner.engine_config.dims, world)
     except UserError as error:
         yield Finding("layout", tuple(range(world.size)), str(error))

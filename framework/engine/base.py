@@ -206,10 +206,11 @@ class Engine(ABC):
         sums["source_losses"], sums["source_targets"] = passes.by_source
         if not dims.counts_loss:
             sums = {name: torch.zeros_like(part) for name, part in sums.items()}
-        sums["counts"] = to_device(np.array(counts, np.float64) * dims.counts_rows, device)
+        of_host = np.array([*(count * dims.counts_rows for count in counts), *self._order.powers], np.float64)
+        sums["counts"], sums["order"] = to_device(of_host, device).split([len(counts), len(self._order.powers)])
         with Stopwatch(device) as stopwatch:
             totals, norm = self._update(sums, passes.loss_scale)
-        self._order.check(self.world)
+        self._order.check(totals["order"], dims.ranks)
         finished, self._last_update = self._last_update if device.type == "cuda" else stopwatch, stopwatch
         return StepResult(
             losses=dict(zip(passes.losses, totals["losses"], strict=True)),

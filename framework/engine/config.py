@@ -128,15 +128,9 @@ class EngineConfig:
 
     @property
     def needs_same_weights(self) -> bool:
-        """Whether all ranks must use the same weights. DDP sums one flat gradient instead, as ZeRO-1 does in bf16."""
-        sharding, accumulated = self.sharding, self.zero and self.zero.get("data_types.grad_accum_dtype")
-        is_flat = (sharding.stage, self.precision, accumulated, sharding.offload_optimizer) == (
-            1,
-            "bf16",
-            "fp32",
-            False,
-        )
-        return sharding.ranks > 1 and sharding.is_partitioned and not is_flat
+        """Whether all ranks must use the same weights in the same order. DDP and plain ZeRO-1 reduce in a fixed one."""
+        overlaps = self.zero and self.zero.get("zero_optimization.overlap_comm")
+        return self.dims.ranks > 1 and (self.dims.fsdp or self.sharding.stage > 1 or bool(overlaps))
 
     def __str__(self) -> str:
         sharding = self.sharding

@@ -187,8 +187,7 @@ class FSDPEngine(Engine):
         self._autocasts = self.config.precision != "fp32" and not self.placement.is_stock
         self.resources.enter_context(self.model.register_forward_hook(self._after_model_call))
         self.resources.enter_context(self._compute_time.leave_out_gathering(self.model))
-        if self.config.needs_same_weights and not self.placement.is_stock:
-            self.resources.enter_context(self._order.watch_gathering(self.model))
+        self.resources.enter_context(self._order.watch_gathering(self.model))
         return {
             name: FlatSlice(shard.parameter.shape, flats[shard.parameter], 0, shard.region)
             for name, shard in trained.items()

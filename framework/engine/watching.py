@@ -1,6 +1,6 @@
 """What an engine watches on each rank during a step: how long it computes, and in which order it uses the weights."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from framework.distributed.world import World
 from framework.engine.hardware import Stopwatch
 from framework.model.structure import blocks_of
 from framework.system.errors import UserError
+
+_DIGESTS = 2**19
+"""The squares of this many stay exact when 32,768 ranks sum them in float64."""
 
 
 class ComputeTime:
@@ -54,13 +56,13 @@ class ComputeTime:
 
 
 class WeightOrder:
-    """A digest of the order in which this rank has used the weights of a model that is not transformers' own.
+    """A digest of the order in which this rank has used the model's weights.
 
     ZeRO and FSDP2 pair the ranks' messages by their order, and so would mix up two weights of one size with no error.
     """
 
     def __init__(self) -> None:
-        self._digest: int | None = None
+        self._digest = 0
 
     def watch_gathering(self, model: nn.Module) -> ExitStack:
         return self._watch(module.register_forward_pre_hook for module in _gathering_modules(model))
@@ -69,20 +71,26 @@ class WeightOrder:
         return self._watch(each.register_post_accumulate_grad_hook for each in model.parameters() if each.requires_grad)
 
     def _watch(self, registers: Iterable[Callable[..., Any]]) -> ExitStack:
-        self._digest, hooks = 0, ExitStack()
+        hooks = ExitStack()
         for number, register in enumerate(registers):
             hooks.enter_context(register(partial(self._note, number)))
         return hooks
 
     def _note(self, number: int, *_: object) -> None:
-        self._digest = hash((self._digest, number))
+        self._digest = hash((self._digest, number)) % _DIGESTS
 
-    def check(self, world: World) -> None:
-        """Refuse to go on if the ranks' orders differ. This is a collective call."""
-        if self._digest is not None and len(set(world.all_gather(self._digest))) > 1:
+    @property
+    def powers(self) -> tuple[int, int]:
+        """The digest and its square. Their sums over the ranks give the digests' variance."""
+        return self._digest, self._digest**2
+
+    def check(self, sums: Sequence[float], ranks: int) -> None:
+        """Refuse to go on unless the sums of `powers` show that all ranks have one digest."""
+        total, squares = map(int, sums)
+        if ranks * squares != total**2:
             raise UserError(
-                "The ranks have used different weights of the model, which ZeRO and FSDP2 would mix up. Have every "
-                "micro-batch call the same layers, or train under DDP, without train.deepspeed and parallel.fsdp."
+                "The ranks have used different weights of the model, which this engine would mix up. Have every "
+                "micro-batch call the same layers, or train under DDP or train.deepspeed=zero1."
             )
 
 

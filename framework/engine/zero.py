@@ -20,7 +20,7 @@ from framework.engine.config import EngineConfig
 from framework.model.building.placement import Placement
 from framework.model.loss.model_call import MicroBatch
 from framework.model.loss.model_with_loss import Loss
-from framework.model.structure import blocks_of, is_stock, shape_of
+from framework.model.structure import blocks_of, shape_of
 from framework.optim.state import FlatSlice
 from framework.system.errors import RunError
 from framework.system.patching import replaced
@@ -36,11 +36,10 @@ class ZeroEngine(Engine):
     def _flatten(self) -> dict[str, FlatSlice]:
         # Stage 1 in bf16 copies a small group together with the next one to reduce them, however large that is.
         self.optimizer.param_groups.sort(key=lambda group: -sum(shape_of(p).numel() for p in group["params"]))
-        was_stock = is_stock(self.model)
         self._engine, _ = self.accelerator.prepare(self.module, self.optimizer)
         self.resources.callback(self._engine.destroy)
         self._zero = self._engine.optimizer
-        if self.config.needs_same_weights and not was_stock:
+        if self.config.needs_same_weights:
             watch = self._order.watch_gathering if self.forward_is_collective else self._order.watch_gradients
             self.resources.enter_context(watch(self.model))
         self._slices = dict(self._locate())
@@ -107,11 +106,20 @@ class ZeroEngine(Engine):
         if self.config.loss_scale:
             self._zero.loss_scale = loss_scale
         for count, micro in enumerate(micro_batches, 1):
-            self._engine.set_gradient_accumulation_boundary(count == self.config.accumulation)
+            self._engine.set_gradient_accumulation_boundary(last := count == self.config.accumulation)
+            if last and not self.config.needs_same_weights:
+                self._give_all_weights_gradients()
             with self._compute_time.counting():
                 loss = self._engine(micro)
             self._engine.backward(loss.total * weight, scale_wrt_gas=False)
             yield loss
+
+    def _give_all_weights_gradients(self) -> None:
+        """Stage 1 sends the gradients that a rank has. Only its class for bf16 sends zeros for an unused weight."""
+        for group in getattr(self._zero, "bit16_groups", ()) if self.world.size > 1 else ():
+            for parameter in group:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
 
     def _update(self, sums: Sums, loss_scale: float) -> tuple[Totals, float]:
         self._engine.step()

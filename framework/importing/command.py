@@ -27,7 +27,7 @@ from framework.importing.zero_files import open_zero_checkpoint, zero_folder
 from framework.optim.schedules import LRSchedule
 from framework.plan import Plan
 from framework.progress import StepRates
-from framework.run.resume_point import ResumePoint, find_and_pin, record_hub_commits
+from framework.run.resume_point import ResumePoint, find_start, record_hub_commits
 from framework.system.errors import UserError
 from framework.system.files import entries, exists, remove, temp_path, write_text
 from framework.system.run_folder import RunFolder, read_optional_json
@@ -131,7 +131,7 @@ def _planner_of(job: Job) -> Planner:
     config, world = job.config, job.world
     if world.size > 1:
         raise UserError(f"{world.launch.launcher} started this on several ranks. Start it once.")
-    point = find_and_pin(config, world)
+    point = find_start(config, world)
     if exists(job.folder.final) or (point.checkpoint and not point.checkpoint.is_imported):
         raise UserError(f"run.dir: {job.folder.path} has trained already, and is left as it is. Choose another folder.")
     if point.is_mirrored:
@@ -162,6 +162,6 @@ def _header(job: Job, planner: Planner, foreign: ForeignCheckpoint, folder: Path
     log.info(f"The checkpoint does not record the {known}. Check that a step had {shape}, or else import it again.")
     state = State(schedule.timeline.planned(step), lr(step), foreign.updates, data=mixtures)
     # What `auto` chooses is left to the first job.
-    plan = Plan(precision=planner.engine.precision, total_steps=total, starts=schedule.starts)
+    plan = Plan(precision=planner.engine_config.precision, total_steps=total, starts=schedule.starts)
     header = manifest_of(planner, plan, schedule, identity, state)
     return replace(header, config=job.config.model_dump(mode="json"), imported=True)

@@ -14,7 +14,7 @@ from framework.model.building.lora import ADAPTER
 from framework.model.structure import block_of, blocks_of, has_experts, layer_sizes, settings_named, takes_positions
 from framework.system.errors import UserError
 
-LAYERDROP = "under LayerDrop the ranks would skip different blocks, and wait for each other. Set it to 0 in the model."
+LAYERDROP = "under LayerDrop the ranks would skip different blocks. Use DDP or zero1, or a model without LayerDrop."
 _PARTIAL_GRADIENT = "replicated_with_grad_allreduce"
 _EXPERT_STYLES = ("grouped_gemm", "ep_dispatch_experts")
 _UNSUPPORTED_STYLES = ("packed_colwise", "packed_rowwise", "moe_tp_experts", "unit_colwise", "unit_rowwise")

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from framework.optim.build import Role
@@ -197,8 +198,12 @@ def meta_copy(model: nn.Module) -> nn.Module:
 def without_weights() -> Iterator[None]:
     """Keeps a factory from making its weights. Accelerate's `init_empty_weights` would untie those that are tied."""
 
+    twins = WeakIdKeyDictionary()
+
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
-        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        if parameter.is_meta:
+            return parameter
+        return twins.setdefault(parameter, nn.Parameter(parameter.to("meta"), parameter.requires_grad))
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield

@@ -148,7 +148,7 @@ def forecast(config: Config, hardware: Hardware, mfu: float) -> Forecast:
         configured,
         _fastest(settings, configured),
         budget,
-        checkpoint_bytes(config, cost, planner.engine),
+        checkpoint_bytes(config, cost, planner.engine_config),
         exported * planner.export_dtype.itemsize,
         node_bytes(planner, hardware.ranks_on_host, hardware.device),
         peak,
@@ -252,7 +252,7 @@ class _Sizer:
     def setting(self, deepspeed: str | None, recompute: bool | str, parallel: ParallelConfig) -> Setting:
         """What the trainer would choose with these keys changed, at the configured precision."""
         planner, hardware, config = self.planner, self.planner.hardware, self.planner.stages[self.stage]
-        train = {"deepspeed": deepspeed, "precision": planner.engine.precision}
+        train = {"deepspeed": deepspeed, "precision": planner.engine_config.precision}
         changed = config.changed(train=train, model={"gradient_checkpointing": recompute}, parallel=dict(parallel))
         if conflict := changed.layout_conflict():
             raise UserError(conflict)

@@ -15,14 +15,15 @@ from framework.data.sample import plain_texts
 from framework.engine.config import EngineConfig
 from framework.engine.hardware import Hardware
 from framework.export.folder import SHARD_BYTES
+from framework.model.building.architecture import has_tokenizer
 from framework.model.cost import Cost
 from framework.model.loss.model_with_loss import UserLoss
 from framework.model.memory import MemoryModel
 from framework.model.tokenizer import build_tokenizer
 from framework.optim.user_optimizer import find_factory, probe_optimizer
 from framework.run.compatibility import check_resumable_config, check_resumable_model
-from framework.run.resume_point import ResumePoint, find_and_pin
-from framework.system.errors import Failure, OutageError, UserError, first_line
+from framework.run.resume_point import ResumePoint, find_start
+from framework.system.errors import OutageError, UserError, first_line
 from framework.training.data import identity_of
 from framework.training.extensions import callback_factories, load_tasks
 from framework.training.planner import Planner
@@ -51,7 +52,7 @@ def held_on_host(config: Config, cost: Cost, engine: EngineConfig) -> int:
 
 def node_bytes(planner: Planner, ranks_on_host: int, device: str) -> int:
     """Enough for the fullest node at its fullest moment: while the model is built, or during an export."""
-    config, cost, engine = planner.config, replace(planner.cost, device=device), planner.engine
+    config, cost, engine = planner.config, replace(planner.cost, device=device), planner.engine_config
     model, ranks = config.model, engine.dims.ranks
     part = max(cost.largest_part, cost.outside_blocks)
     building = 4 * min(cost.parameters, ranks_on_host * max(part, cost.parameters // ranks if model.pretrained else 0))
@@ -64,39 +65,35 @@ def node_bytes(planner: Planner, ranks_on_host: int, device: str) -> int:
         each += checkpoint_bytes(config, cost, engine) // ranks
     if device == "cpu":  # Ranks on CPU plan with half of what they are given, and an `auto` micro-batch adapts to that.
         memory = MemoryModel(cost, engine.sharding, engine.precision != "fp32", model.gradient_checkpointing)
-        each += 2 * memory.of_step(1 if config.train.micro_batch_size == "auto" else engine.micro_batch).total
+        each += 2 * memory.of_step(engine.micro_batch).total
     at_peak = max(building, ranks_on_host * each + exporting, _TOKENIZING_BYTES[device])
     return int(_MARGIN * (ranks_on_host * _PROCESS_BYTES[device] + whole + at_peak))
 
 
 def check(config: Config, nodes: int, ranks_per_node: int) -> Planner:
     """Find a config's mistakes without making weights or training a tokenizer. One document of each source is read."""
-    point = find_and_pin(config)
+    point = find_start(config)
     data = config.data
     data.require_sources()
     for name, source in (*data.training_sources.items(), *data.validation_sources.items()):
         if source.weight is None or not data.is_retired(name):
             _check_source(source)
-    planner, _ = check_start(config, point, Hardware.of_unknown_nodes(nodes, ranks_per_node))
+    is_ready = not config.tokenizer.train or (point.model_folder and has_tokenizer(point.model_folder))
+    tokenizer = build_tokenizer(config, point.model_folder, may_train=False) if is_ready else None
+    planner = check_start(config, tokenizer, Hardware.of_unknown_nodes(nodes, ranks_per_node), point)
     _check_extensions(planner)
     return planner
 
 
-def check_start(config: Config, point: ResumePoint, hardware: Hardware, rank: int = 0) -> tuple[Planner, Any]:
-    """Make the checks of a job's start that need no data. The tokenizer is None if it has yet to be trained."""
+def check_start(config: Config, tokenizer: Any, hardware: Hardware, point: ResumePoint, rank: int = 0) -> Planner:
+    """Make the checks of a job's start that need no data. `tokenizer` is None if it has yet to be trained."""
     check_resumable_config(point, config)
-    try:
-        tokenizer = build_tokenizer(config, point.model_folder, may_train=False)
-    except (Failure, OSError):  # Its sources may also be out of this machine's reach.
-        if not config.tokenizer.train:
-            raise
-        tokenizer = None
     planner = Planner.ahead_of_job(config, tokenizer, hardware, point, rank)
     if tokenizer is not None:
         identity = identity_of(config, tokenizer, planner.builder)
         check_resumable_model(point, config, identity, planner.builder.meta_model, tokenizer)
     check_settings(config, point, planner.builder, planner.tokenizer)
-    return planner, tokenizer
+    return planner
 
 
 def _check_extensions(planner: Planner) -> None:
@@ -109,7 +106,7 @@ def _check_extensions(planner: Planner) -> None:
     if config.optimizer.factory:
         factory = find_factory(config.optimizer, config.run.seed)
         try:
-            probe_optimizer(factory, planner.builder.meta_model, planner.engine.sharding, torch.device("cpu"))
+            probe_optimizer(factory, planner.builder.meta_model, planner.engine_config.sharding, torch.device("cpu"))
         except (RuntimeError, AssertionError) as error:
             log.warning("The optimizer was not checked, since it does not run on this CPU: %s", first_line(error))
 

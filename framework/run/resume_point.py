@@ -132,8 +132,8 @@ def record_hub_commits(folder: RunFolder) -> None:
         write_text(folder.hub_commits, json.dumps(commits, indent=1) + "\n")
 
 
-def find_and_pin(config: Config, world: World | None = None) -> ResumePoint:
-    """The resume point, with the hub's commits pinned to its run's. Rank 0 looks, and the others take its answers."""
+def find_start(config: Config, world: World | None = None) -> ResumePoint:
+    """Find the resume point on rank 0, and pin the hub's repositories to its run's commits on every rank."""
 
     def look() -> tuple[ResumePoint, dict[str, str]]:
         point = find_resume_point(config)

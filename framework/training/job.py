@@ -50,7 +50,7 @@ class Job:
     has_begun: bool = False
 
     def begin(self) -> None:
-        """Start the log file and mark the run as running. Until this is called, nothing in the folder has changed."""
+        """Start the log file and mark the run as running. Before this, the job has only leased and tidied it."""
         name = "train.log" if self.world.is_rank0 else f"logs/rank-{self.world.rank:05d}.log"
         if folder := self.config.log.dir:
             self.world.run_on_rank0(lambda: make_writable(folder, "log.dir"))

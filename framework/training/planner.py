@@ -91,12 +91,12 @@ class Planner:
         self._zero = ZeroConfig.find(config.train, getattr(self.inputs.accelerator, "deepspeed_plugin", None))
         """DeepSpeed's JSON is read once, so that a job never sees an edit."""
         engines = [self._engine_at(index) for index in range(self.first_stage, len(self.stages))]  # Each may refuse.
-        self.engine = engines[0]
-        """The engine and the precision. `engine_for` also gives a stage's micro-batch."""
-        for note in self.engine.notes:
+        self.engine_config = engines[0]
+        """The engine and the precision. An `auto` micro-batch is 1 here, and only `engine_for` has the plan's."""
+        for note in self.engine_config.notes:
             log.info("%s", note)
-        if self.engine.zero:
-            self.engine.zero.validate()
+        if self.engine_config.zero:
+            self.engine_config.zero.validate()
             if config.model.cuda_graphs is True:
                 raise UserError("model.cuda_graphs is true, but ZeRO's hooks cannot be recorded. Set it to auto.")
 
@@ -112,7 +112,7 @@ class Planner:
 
     def plan(self, schedule: BatchSchedule | None, missing_compiler: Callable[[], str | None]) -> Plan:
         """Without a `schedule` the run counts as too short to compile, which errs towards a micro-batch that fits."""
-        engine, tokens = self.engine, schedule.timeline.planned(schedule.total_steps).tokens if schedule else 0
+        engine, tokens = self.engine_config, schedule.timeline.planned(schedule.total_steps).tokens if schedule else 0
         not_compiled = self._reason_not_to_compile(tokens)
         if not not_compiled and (lacking := missing_compiler()):
             log.warning("The model is not compiled, and trains more slowly, because this machine lacks %s", lacking)
@@ -250,7 +250,7 @@ class Planner:
     def _records_graphs(self, stage: StagePlan) -> bool:
         if (wanted := self.config.model.cuda_graphs) != "auto":
             return wanted
-        communicates = self.engine.sharding.is_partitioned or self.dims.sequence > 1
+        communicates = self.engine_config.sharding.is_partitioned or self.dims.sequence > 1
         runs_own_code = self.facts.has_own_loss or self.config.train.loss or not is_stock(self.builder.meta_model)
         if self.hardware.device != "cuda" or communicates or self.padded or runs_own_code:
             return False
@@ -286,7 +286,7 @@ class Planner:
 
     @property
     def export_dtype(self) -> torch.dtype:
-        return DTYPES[self.config.checkpoint.export_precision or self.engine.precision]
+        return DTYPES[self.config.checkpoint.export_precision or self.engine_config.precision]
 
 
 def isolation_ahead_of_job(config: Config, tokenizer: Any, point: ResumePoint) -> bool:

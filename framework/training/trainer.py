@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,6 @@ from framework.callbacks.monitoring import Profiling, ProgressBar, Stability
 from framework.callbacks.stopping import Stopping
 from framework.callbacks.trackers import Trackers
 from framework.callbacks.user import ModelGuard, UserCallback, refuse_idle_methods
-from framework.checkpoint.reader import restore_weights
 from framework.checkpoint.state import State
 from framework.config import Config
 from framework.config.loading import parse_config
@@ -27,10 +26,8 @@ from framework.engine import Engine, open_engine
 from framework.engine.config import with_launchers_layout
 from framework.engine.hardware import Hardware, peak_flops
 from framework.export.check import check_exports
-from framework.export.provenance import CorruptExportError, provenance_of, verify_export
-from framework.migration.round_robin import refuse_if_scrambled
+from framework.export.provenance import provenance_of
 from framework.model.building.builder import ModelBuilder
-from framework.model.building.placement import Placement
 from framework.model.compile import missing_compiler
 from framework.model.probes import probe_miniature
 from framework.model.structure import has_fp32_weights
@@ -41,8 +38,7 @@ from framework.run.compatibility import (
     grown_tables,
 )
 from framework.run.mirroring import Mirroring
-from framework.run.resume_point import ResumePoint, find_and_pin
-from framework.system.errors import Failure, RunError, UserError
+from framework.run.resume_point import ResumePoint, find_start
 from framework.training.building import (
     CompilationReport,
     build_model,
@@ -53,13 +49,14 @@ from framework.training.building import (
 )
 from framework.training.data import RunData, identity_of
 from framework.training.extensions import Extensions, UserInputs, user_state_of
+from framework.training.finished import deliver_result, is_finished
 from framework.training.job import Job, open_job
 from framework.training.layer_metrics import logging_layers
 from framework.training.loop import Loop
 from framework.training.metrics import Metrics
 from framework.training.planner import Planner
 from framework.training.saver import Saver
-from framework.training.start_checks import check_settings, check_steps, encoded_prompts, refuse_idle_changes
+from framework.training.start_checks import check_settings, check_steps, encoded_prompts
 from framework.training.step import TrainStep
 
 log = logging.getLogger(__name__)
@@ -97,7 +94,7 @@ class Trainer:
         if not isinstance(config, Config):
             raise TypeError(f"config is a {type(config).__name__}: pass what load_config returns")
         self._inputs = UserInputs(model, tokenizer, train_data, eval_data, accelerator)
-        parse_config(config.model_dump(mode="json"))  # A copy skips the checks that a resume would make.
+        parse_config(config.model_dump(mode="json"))  # This validates a config that was made with `model_copy`.
         self.config = with_launchers_layout(config)
         self._callbacks = list(callbacks)
         for callback in self._callbacks:
@@ -108,22 +105,23 @@ class Trainer:
         """Resume from the newest checkpoint, if there is one, and train until the run has finished or is stopped."""
         with open_job(self.config, self._inputs.accelerator) as job, ExitStack() as starting:
             starting.enter_context(_guard_token_cache(job))
-            point = find_and_pin(self.config, job.world)
-            final_step = job.world.run_on_rank0(lambda: provenance_of(job.folder.final).get("step"))
-            if final_step is None:  # The folder of a finished run is left alone, unless the config extends it.
+            point = find_start(self.config, job.world)
+            final_step = job.world.run_on_rank0(lambda: provenance_of(job.folder.final).get("step", 0))
+            if not final_step:  # The folder of a finished run is left alone, unless the config extends it.
                 job.begin()
             setup = Setup(self.config, job.world, point, self._inputs)
-            if _confirm_if_finished(job, setup, final_step) and final_step is not None:
+            if is_finished(job, setup.planner, setup.data.schedule.total_steps, final_step):
+                deliver_result(job, setup.planner, final_step)
                 return Outcome(final_step, job.folder.final, None)
             if not job.has_begun:
                 job.begin()
             came_in_fp32 = self._inputs.model is not None and has_fp32_weights(self._inputs.model)
-            loop = build_loop(job, setup, self._callbacks)
+            loop = build_and_restore(job, setup, self._callbacks)
             job.resources.enter_context(_guard_token_cache(job, setup.data.cache_entries))
             starting.close()
             with loop.train_step.stages.explaining_memory():
                 loop.train()
-            # The user's model gets the trained weights. That needs every rank, and so cannot follow a failure.
+            # Gathering partitioned weights into the user's model needs every rank, and so cannot follow a failure.
             engine = loop.train_step.engine
             if (engine.config.zero and came_in_fp32) or (engine.config.dims.fsdp and self._inputs.model is not None):
                 engine.hand_back()
@@ -138,7 +136,7 @@ class Setup:
     def __init__(
         self, config: Config, world: World, point: ResumePoint, inputs: UserInputs, replay_after: int | None = None
     ) -> None:
-        """Probe and plan. Tokenizing may take hours, so it comes after every check that does not need it."""
+        """Probe the model, open the data, and plan. Tokenizing may take hours, so it follows every check that can."""
         is_replay, self.world = replay_after is not None, world
         check_resumable_config(point, config)
 
@@ -156,9 +154,9 @@ class Setup:
             check_settings(config, point, builder, tokenizer)
         if not is_replay and not (point.is_own and point.checkpoint and not point.checkpoint.is_imported):
             world.run_on_rank0(lambda: check_exports(config, builder, tokenizer))
-        self.extensions = Extensions.load(config, builder.meta_model, self.planner.engine.sharding, world)
+        self.extensions = Extensions.load(config, builder.meta_model, self.planner.engine_config.sharding, world)
 
-        self.data = RunData.open(self.planner, world)
+        self.data = RunData.open(self.planner, world)  # This tokenizes what the cache lacks.
         self.identity = self.data.add_to(identity)
         check_resumable_data(point, config, replace(self.identity, corpus=self.data.as_saved), self.data.schedule)
         if not is_replay:
@@ -172,7 +170,9 @@ class Setup:
         """The run before any checkpoint is loaded into it, and the callbacks that report on the build."""
         planner, extensions = self.planner, self.extensions
         build_model(engine, planner, extensions.optimizer, will_load=will_load)
-        plan = probe_and_install_kernels(engine, planner, self.plan, extensions.loss, len(self.identity.corpus))
+        self.plan = plan = probe_and_install_kernels(
+            engine, planner, self.plan, extensions.loss, len(self.identity.corpus)
+        )
         compilation = resources.enter_context(speed_up(engine, planner, plan))
         if planner.builder.zeroed and not will_load:
             zero_weights(engine, planner.builder.zeroed)
@@ -181,8 +181,8 @@ class Setup:
         return run, [CompilationReport(compilation)] if compilation else []
 
 
-def build_loop(job: Job, setup: Setup, given: Sequence[Callback]) -> Loop:
-    """Build the model, and restore its checkpoint. The config's callbacks come before those that are `given`."""
+def build_and_restore(job: Job, setup: Setup, given: Sequence[Callback]) -> Loop:
+    """Open the mirror, the engine and the trackers, build and restore the model, and put the loop together."""
     planner, data, world, enter = setup.planner, setup.data, job.world, job.resources.enter_context
     config, point, builder = planner.config, planner.point, planner.builder
     for callback in (callbacks := [*setup.extensions.callbacks, *given]):
@@ -223,52 +223,3 @@ def _guard_token_cache(job: Job, paths: list[Path] | None = None) -> AbstractCon
     data = job.config.data
     reads_cache = bool(data.sources or data.validation_sources)
     return usage.reading(cache_root(data), paths) if reads_cache and job.world.is_rank0 else nullcontext()
-
-
-def _confirm_if_finished(job: Job, setup: Setup, final_step: int | None) -> bool:
-    """Whether the run's final model is that of this config. If so, it is checked, and so is the mirror."""
-    point, total_steps = setup.planner.point, setup.data.schedule.total_steps
-    if max(final_step or 0, point.step if point.is_own and not point.state.unfinished else 0) >= total_steps:
-        job.world.run_on_rank0(lambda: refuse_idle_changes(job.config, point))
-    if final_step is None:
-        return False
-    if final_step >= total_steps:
-        _confirm_finished(job, setup.planner, final_step)
-    elif not point.is_own:
-        raise UserError(f"{job.folder.path} has a final model but no checkpoint to resume from. Choose a new run.dir.")
-    return final_step >= total_steps
-
-
-def _confirm_finished(job: Job, planner: Planner, step: int) -> None:
-    """Status 0 says that the model is intact, here and in the mirror."""
-    folder, point = job.folder, planner.point
-    checkpoint = point.checkpoint if point.is_own else None
-    if checkpoint and checkpoint.step == step:
-        refuse_if_scrambled(checkpoint, planner.config)
-    try:
-        job.world.run_on_rank0(lambda: verify_export(folder.final))
-    except CorruptExportError as error:
-        raise RunError(f"{error}. Move it away, and the same command exports it again from the checkpoint.") from None
-    log.info("%s has finished already, at step %d. The model is in %s", folder.path, step, folder.final)
-    if planner.inputs.model is not None:
-        if not checkpoint or checkpoint.step != step:
-            raise UserError(
-                f"{folder.path} has no checkpoint to load into the model that you passed. Load {folder.final}."
-            )
-        restore_weights(model := planner.builder.build(Placement()), checkpoint)
-        planner.builder.stages.apply(model, checkpoint.stage_index)
-
-    def mark_finished() -> None:
-        """The job that exported the model may have been killed before it could say so."""
-        if folder.status().state != "finished":
-            folder.update_status(state="finished", cause=None, reason=None, step=step, total_steps=step)
-
-    if planner.config.checkpoint.mirror and checkpoint:
-        with closing(Mirroring(job.config, job.world, job.lease_id, point)) as mirroring:
-            mirroring.catch_up(checkpoint.path)
-            job.world.run_on_rank0(mark_finished)
-            with suppress(Failure):  # Only the status has yet to go up.
-                mirroring.catch_up(checkpoint.path)
-    elif planner.config.checkpoint.mirror:
-        raise UserError(f"{folder.path} has no checkpoint left, and cannot be mirrored. Set checkpoint.mirror=null.")
-    job.world.run_on_rank0(mark_finished)

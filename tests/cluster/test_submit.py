@@ -186,3 +186,16 @@ def test_a_model_that_the_job_could_not_resume_is_refused_before_it_waits(submit
     train(tiny_config(tmp_path / "run", corpus, "run.stop_after_step=1"))
     assert "#SBATCH" in submit("--dry-run")
     assert "hidden_size" in submit("--dry-run", "model.config.hidden_size=24", call=refusal)
+
+
+def test_a_factory_that_ties_one_new_parameter_twice_is_described_as_the_job_builds_it(submit, corpus, tmp_path):
+    (tmp_path / "tied.py").write_text(
+        "import torch\n"
+        "def build(vocab_size):\n"
+        "    model = torch.nn.Sequential(torch.nn.Embedding(vocab_size, 4), torch.nn.Linear(4, vocab_size))\n"
+        "    model[0].weight = model[1].weight = torch.nn.Parameter(torch.randn(vocab_size, 4))\n"
+        "    return model\n"
+    )
+    keys = ["model={factory: tied.py:build}"]
+    train(tiny_config(tmp_path / "run", corpus, *keys, "run.stop_after_step=1"))
+    assert "#SBATCH" in submit("--dry-run", *keys)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from runs import assert_close, train
+from runs import assert_close, train, weights
 from tiny_families import family
 from torch import nn
 
@@ -36,13 +36,22 @@ def test_an_engine_that_would_mix_up_the_blocks_stops_before_it_saves(tiny, engi
     assert not list(config.run.dir.glob("checkpoints/step-*"))
 
 
-def test_zero1_in_bf16_follows_one_process(tiny):
-    settings = [*SMALL_BATCHES, "train.precision=bf16"]
-    rows = train(tiny("two", *settings, "train.deepspeed=zero1"), 2, model=Branches(), train_data=ROWS)
-    assert_close(rows, train(tiny("one", *settings), model=Branches(), train_data=ROWS), tolerance=5e-3)
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 5e-3)])
+def test_zero1_follows_one_process(tiny, precision, tolerance):
+    settings = [*SMALL_BATCHES, f"train.precision={precision}"]
+    two, one = tiny("two", *settings, "train.deepspeed=zero1"), tiny("one", *settings)
+    assert_close(
+        train(two, 2, model=Branches(), train_data=ROWS), train(one, model=Branches(), train_data=ROWS), tolerance
+    )
+    if precision == "fp32":  # In bf16, Adam turns the rounding of a tiny gradient into a whole step.
+        torch.testing.assert_close(weights(two), weights(one), rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize("stage", ["zero1", "zero2", "zero3"])
-def test_layerdrop_is_refused_on_the_login_node(tiny, stage):
+def test_layerdrop_follows_one_process_under_zero1(tiny):
+    assert_close(train(tiny("two", *LAYERDROP, "train.deepspeed=zero1"), 2), train(tiny("one", *LAYERDROP)))
+
+
+@pytest.mark.parametrize("stage", ["zero2", "zero3"])
+def test_layerdrop_is_refused_on_the_login_node_under_later_stages(tiny, stage):
     with pytest.raises(UserError, match="under LayerDrop"):
         check(tiny("run", *LAYERDROP, f"train.deepspeed={stage}"), nodes=1, ranks_per_node=2)

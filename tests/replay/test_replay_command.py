@@ -108,6 +108,7 @@ def test_a_replay_on_any_layout_follows_stages_and_changed_mixtures(tiny, tmp_pa
         "data.fim={}",
     ]
     keys += ["train.stages=[{start: 4, seq_len: 32, global_batch_size: 4, overrides: {rope_theta: 9}}]"]
+    keys += ["train.stages.1={start: 7, micro_batch_size: 2}"]
     keys += [
         f"model.config.{key}" for key in ("num_attention_heads=2", "num_key_value_heads=2", "intermediate_size=36")
     ]
