@@ -219,7 +219,7 @@ def test_a_line_number_counts_from_the_start_of_a_file_that_is_read_in_parts(tmp
         ("a.txt", "no mark".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
         ("a.txt", "marked".encode("utf-32"), "UTF-32"),
         ("a.zip", b"PK\x03\x04\x14\0\0\0\x08\0abc", "Unpack an archive"),
-        ("a.txt", gzip.compress(jsonl(documents(50))), "give a compressed file its suffix"),
+        ("a.txt", gzip.compress(jsonl(documents(50)), mtime=0), "give a compressed file its suffix"),
         ("a.txt.gz", "plain text", "not compressed as its suffix says"),
         ("a.json", '[{"text": "a\\ud83d b"}]', "surrogate"),
     ],

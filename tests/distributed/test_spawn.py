@@ -21,7 +21,7 @@ def test_nproc_under_a_launcher_of_ranks_is_refused(monkeypatch):
 
 def test_a_node_numbers_its_ranks_and_passes_signals_on(tmp_path):
     rank = ["bash", "-c", 'touch "$RANK-of-$WORLD_SIZE-local-$LOCAL_RANK-at-$MASTER_ADDR"; exec sleep 999']
-    code = "from framework.distributed.environment import Launch, spawn\n"
+    code = "from framework.distributed.environment import Launch\nfrom framework.distributed.spawn import spawn\n"
     code += f"exit(spawn({rank}, 2, Launch('srun', 2, 3, 0, 'a', 9)))"
     with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path) as node:
         try:
