@@ -149,7 +149,8 @@ def _fault_on_tensors(comparison: Comparison, inputs: ProbeInputs) -> str | None
         with torch.enable_grad(), torch.autocast(device.type, enabled=False), torch.compiler.set_stance("default"):
             output = function(*(part.requires_grad_() for part in parts))
             direction = torch.randn(output.shape, generator=generator.manual_seed(1)).to(output)
-            return [output.detach(), *torch.autograd.grad(output, parts, direction)]
+            with torch.autograd.set_multithreading_enabled(False):  # Its thread would keep 32 MB for cuBLAS.
+                return [output.detach(), *torch.autograd.grad(output, parts, direction)]
 
     expected = results(comparison.reference, [part.to(torch.float32, copy=True) for part in tensors])
     try:
