@@ -47,6 +47,8 @@ class ModelFacts:
     takes_bounds: bool = False
     """Whether its attention works with the documents' bounds in place of a mask."""
     has_own_loss: bool = True
+    needs_fp32_weights: bool = False
+    """Whether it fails on weights in bf16. That depends on the device, so only the built model shows it."""
 
 
 @dataclass(frozen=True)

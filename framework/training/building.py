@@ -61,7 +61,8 @@ def probe_and_install_kernels(
     """Probe the built model for the terms of its loss. The plan comes back with the kernels that passed their check."""
     config, module, world = planner.config, engine.module, engine.world
     inputs = ProbeInputs(planner.builder.tokens, planner.cost.seq_len, world.device, engine.config.dtype)
-    _check_working_weights(engine, inputs)
+    if needs_fp32 := _falls_back_to_fp32_weights(engine, inputs):
+        planner.facts = replace(planner.facts, needs_fp32_weights=True)
     with engine.inference():
         loss, facts = probe_for_training(module, inputs, config, trusted=is_stock(planner.builder.meta_model))
         if plan.isolated and facts.leak and not planner.point.plan.isolated:
@@ -72,16 +73,16 @@ def probe_and_install_kernels(
         install_kernels(module, loss, facts, inputs, config.model, plan)
         check_split_rows(module, inputs, world)
     expected, plan = plan.kernels, replace(plan, kernels=tuple(kernel.name for kernel in module.loss_config.kernels))
-    if not set(expected) <= set(plan.kernels):  # Without a kernel, the planned micro-batches may not fit.
+    if needs_fp32 or not set(expected) <= set(plan.kernels):  # The planned micro-batches may no longer fit.
         plan = planner.with_stages(plan)
         engine.reconfigure(planner.engine_for(plan))
     return plan
 
 
-def _check_working_weights(engine: Engine, inputs: ProbeInputs) -> None:
+def _falls_back_to_fp32_weights(engine: Engine, inputs: ProbeInputs) -> bool:
     """Some code runs only on fp32 weights, such as a norm whose input a buffer has raised to fp32."""
     if engine.config.working_dtype != torch.bfloat16:
-        return
+        return False
     try:
         with engine.inference():
             ModelCall.of(engine.model)(inputs.batch())
@@ -91,6 +92,8 @@ def _check_working_weights(engine: Engine, inputs: ProbeInputs) -> None:
         log.warning(
             "The model computes with fp32 weights under autocast, since it fails in bf16: %s", first_line(error)
         )
+        return True
+    return False
 
 
 def zero_weights(engine: Engine, names: list[str]) -> None:

@@ -158,7 +158,7 @@ class Planner:
             )
         if zero and engine.needs_same_weights and has_layerdrop(self.builder.meta_model):
             raise UserError(f"{zero.name} sets up ZeRO, but {LAYERDROP}")
-        return engine
+        return replace(engine, working_dtype=torch.float32) if self.facts.needs_fp32_weights else engine
 
     def _layout_of(self, config: Config) -> tuple[ParallelDims, ZeroConfig | None]:
         is_own = config.train.deepspeed == self.config.train.deepspeed

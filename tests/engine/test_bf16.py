@@ -12,6 +12,7 @@ from tiny_families import family
 from torch import nn
 
 from framework import Trainer
+from framework.checkpoint.manifest import Checkpoint
 
 BF16 = "train.precision=bf16"
 GIVEN = ["tokenizer.train=null", *WHOLE_BATCH, BF16]
@@ -124,6 +125,19 @@ def test_a_module_that_fails_on_bf16_weights_trains_under_autocast(tiny):
     assert "fp32 weights under autocast, since it fails in bf16" in log_of(config)
     exact = train(tiny("fp32", *GIVEN, "train.precision=fp32"), model=NeedsFp32(), train_data=uneven_rows())
     assert_close(rows, exact, tolerance=2e-2)
+
+
+def test_the_estimate_of_a_model_that_falls_back_to_autocast_is_that_of_autocast(tiny):
+    def estimate(name, precision, shift_dtype):
+        model = llama()
+        model.model.norm = nn.LayerNorm(model.config.hidden_size)
+        model.model.norm.register_forward_pre_hook(lambda _, inputs: inputs[0] + torch.ones(1, dtype=shift_dtype))
+        settings = [f"train.precision={precision}", "model.gradient_checkpointing=true", "train.duration=3"]
+        train(config := tiny(name, *GIVEN, *settings), model=model, train_data=uneven_rows())
+        return Checkpoint.find(config.run.dir).manifest.plan.stages[0].memory
+
+    fallback, autocast = estimate("fallback", "bf16", torch.float32), estimate("autocast", "fp16", torch.float32)
+    assert fallback == autocast > estimate("plain", "bf16", torch.bfloat16)
 
 
 def test_frozen_weights_keep_their_fp32_values_and_a_callbacks_edits_even_after_a_failure(tiny):
