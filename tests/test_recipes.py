@@ -133,6 +133,7 @@ def test_gpt2_chat_accumulates_in_bf16_and_exports_as_it_goes(tmp_path):
     assert load_strictly(config.run.dir / "exports/step-00000004").dtype == model.dtype == torch.bfloat16
 
 
+@pytest.mark.slow
 def test_summarize_evaluates_each_epoch_and_times_each_save(tmp_path):
     config, _ = broken_and_unbroken("summarize", tmp_path, summarize(tmp_path), ranks=2)
     evaluated = [row for row in metrics(config) if "eval/loss" in row]
@@ -168,6 +169,7 @@ def test_babylm_fits_its_tokenizer_counts_words_and_saves_each_epoch(tmp_path):
     assert (model.config.eos_token_id, model.config.bos_token_id, model.generation_config.eos_token_id) == (1, 1, 1)
 
 
+@pytest.mark.slow
 def test_mamba_fim_adds_sentinels_and_restarts_its_rate(tmp_path):
     config, model = broken_and_unbroken("mamba-fim", tmp_path, mamba(tmp_path))
     tokenizer = AutoTokenizer.from_pretrained(config.run.dir / "final")

@@ -194,6 +194,7 @@ def test_it_trains_on_through_an_outage_and_catches_up(mirrored, s3, reference):
     assert_same_run(config, reference)
 
 
+@pytest.mark.slow
 def test_an_outage_at_the_start_or_the_end_holds_up_only_a_job_without_a_checkpoint(mirrored, s3, reference, caplog):
     train(mirrored("run.stop_after_step=4"))
     s3.fault = lambda request: 503
@@ -212,6 +213,7 @@ def test_an_outage_at_the_start_or_the_end_holds_up_only_a_job_without_a_checkpo
     assert figures("status", config.run.dir)["state"] == "finished"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["rank-00000.safetensors", "manifest.json"])
 def test_a_flipped_bit_in_the_mirror_falls_back_to_the_checkpoint_before(mirrored, s3, reference, file):
     stop_and_lose_the_disk(mirrored, 8)

@@ -131,6 +131,7 @@ def test_a_rollback_that_this_job_could_not_follow_deletes_nothing(tiny):
     assert saved_steps(config) == [0, 2, 4, 6]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [[], ["optimizer.lr=0.1"]])
 def test_a_copy_of_a_mirrored_run_does_not_take_its_mirror(tiny, s3, settings):
     mirror = f"checkpoint.mirror={s3.url}/run"

@@ -41,19 +41,19 @@ def test_a_job_is_warned_saves_requeues_and_finishes(lab, trial, submit, status,
     trial.hold_after(2)
     not_in_cache = f"tokenizer.train.sample_size={10**7 + in_full}"
     job = submit("--nodes=2", "--time=10h", not_in_cache, *["train.deepspeed=zero2", "--prepare"] * in_full)
-    assert status(trial.folder).items() >= {"state": "queued", "job": job}.items()
-    assert "is queued already" in refusal("submit", *trial.arguments)
     trial.wait_until_held()
     assert status(trial.folder).items() >= {"state": "running", "step": 2, "hosts": ["n1", "n2"]}.items()
+    assert "is running already" in refusal("submit", *trial.arguments)
 
     if in_full:
         lab.run("head", "scontrol", "update", f"JobId={job}", "TimeLimit=10")  # The warning is now due.
     else:
         lab.run("head", "scancel", "--batch", "--signal=USR1", job)
     until(lambda: lab.slurm_state(job) == ("PENDING", 1), "the requeue")
-    lab.run("head", "scontrol", "update", f"JobId={job}", "TimeLimit=600")
+    lab.run("head", "scontrol", "update", f"JobId={job}", "TimeLimit=600", "StartTime=now+600")
     assert saved_steps(trial.config) == [3]
-    assert status(trial.folder)["state"] == "queued"
+    assert status(trial.folder).items() >= {"state": "queued", "job": job}.items()
+    assert "is queued already" in refusal("submit", *trial.arguments)
 
     assert lab.wait_until_over(job) == ("COMPLETED", 1)
     trial.assert_finished_like_one_process()

@@ -61,6 +61,7 @@ class StatefulStream(Stream):
         self.position = state["position"].item()
 
 
+@pytest.mark.slow
 def test_ten_samples_for_three_epochs_resume_from_each_step(tiny):
     unbroken, data = tiny("unbroken", *IDS, "train.duration=3 epochs"), Counting(10)
     assert len(train(unbroken, train_data=data)) == 15

@@ -74,6 +74,7 @@ def test_a_rank_that_computes_wrongly_is_named(arguments, ranks, fault, named):
     assert status == 1 and problems(diagnosis) == [("result", named)]
 
 
+@pytest.mark.slow
 def test_a_rank_that_sees_another_folder_other_tokens_and_another_tokenizer_is_named(tmp_path, corpus, monkeypatch):
     for name, first in (("here", []), ("there", ["<extra>"])):
         small_tokenizer(first).save_pretrained(tmp_path / name / "tokenizer")
@@ -85,6 +86,7 @@ def test_a_rank_that_sees_another_folder_other_tokens_and_another_tokenizer_is_n
     assert status == 1 and problems(diagnosis) == [("tokenizer", [1]), ("run folder", [1]), ("tokens", [1])]
 
 
+@pytest.mark.slow
 def test_a_nodes_own_copy_of_the_tokens_serves_until_it_is_damaged(tmp_path, corpus, monkeypatch):
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path / "here")

@@ -132,6 +132,7 @@ def test_a_kill_and_a_resume_are_bit_equal_in_bf16_with_dropout(tmp_path, layout
     assert_same_run(killed, unbroken)
 
 
+@pytest.mark.slow
 def test_tensor_parallel_ranks_drop_the_same_values_and_the_parts_of_a_row_do_not(tmp_path):
     save_family("starcoder2", tmp_path / "base", residual_dropout=0.3)
     config = config_of(tmp_path, "run", "parallel={tensor: 2, sequence: 2}", "train.global_batch_size=2")
@@ -185,6 +186,7 @@ def test_rows_that_end_in_padding_keep_their_balancing_loss_when_they_are_split(
         assert row["train/tokens"] == other["train/tokens"]
 
 
+@pytest.mark.slow
 def test_longrope_takes_the_frequencies_of_the_whole_row(tmp_path):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
     save_family("phi3", tmp_path / "base", rope_parameters=rope, original_max_position_embeddings=20)
@@ -193,6 +195,7 @@ def test_longrope_takes_the_frequencies_of_the_whole_row(tmp_path):
     assert_follows(split, alone)
 
 
+@pytest.mark.slow
 def test_fp8_under_fsdp_follows_one_process(tmp_path):
     save_family("llama", tmp_path / "base")
     rows = train(config_of(tmp_path, "split", "model.fp8=true", "parallel.fsdp=true", "train.duration=1"), 2)
@@ -243,6 +246,7 @@ def test_two_ranks_that_share_a_row_each_keep_at_most_three_fifths_of_its_activa
         assert 0.4 * whole < split <= 0.6 * whole
 
 
+@pytest.mark.slow
 def test_a_model_that_was_passed_in_gets_its_trained_weights_back_and_stays_a_plain_one(tmp_path):
     base, config = save_family("llama", tmp_path / "base"), config_of(tmp_path, "run", "parallel.tensor=2")
 
@@ -291,6 +295,7 @@ def test_a_frozen_bias_that_must_stay_in_fp32_is_not_rounded_as_it_is_gathered(t
     assert on_ranks(2, work) == [{torch.float32}] * 2
 
 
+@pytest.mark.slow
 def test_the_copies_in_a_tensor_group_stay_equal_even_if_their_gradients_differ(tmp_path):
     save_family("llama", tmp_path / "base")
     config = config_of(tmp_path, "run", "parallel.tensor=2")

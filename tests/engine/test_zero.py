@@ -28,6 +28,7 @@ def test_zero3_matches_one_process_on_other_families(tiny, name):
     assert_close(train(tiny("zero", ZERO3, *overrides), 2), train(tiny("plain", *overrides)))
 
 
+@pytest.mark.slow
 def test_hierarchical_partitioning_matches_and_resumes(tiny, tmp_path):
     (tmp_path / "hpz.json").write_text(json.dumps({"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 2}}))
     for stop in (2, "null"):

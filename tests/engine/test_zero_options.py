@@ -63,6 +63,7 @@ def plain(tmp_path_factory, corpus):
     return train(config), weights(config)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "stage"), CASES)
 def test_a_run_its_resume_and_its_export_equal_those_of_one_process(tiny, tmp_path, plain, name, stage):
     option = deepspeed(tmp_path, stage, OPTIONS[name][1], **TOP_LEVEL)

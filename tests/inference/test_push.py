@@ -85,6 +85,7 @@ def test_a_second_push_replaces_the_weights_and_keeps_the_visibility(hub, run, t
         assert_same_model(model_on(hub, branch, tmp_path / branch), folder)
 
 
+@pytest.mark.slow
 def test_milestones_that_only_the_mirror_has_go_up_too(hub, s3, tiny, tmp_path, monkeypatch):
     settings = ("checkpoint.milestones=[2, 6]", f"checkpoint.mirror={s3.url}/run")
     train(config := tiny("run", *settings, "run.stop_after_step=4"))

@@ -23,6 +23,7 @@ from framework.model.loss.model_call import MicroBatch
 from framework.model.loss.model_with_loss import ModelWithLoss
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_decoder_with_its_loss_traces_as_one_graph_with_a_mask_only_for_packed_rows(tiny, packed):
     model, cpu, graphs = built(tiny, "llama"), torch.device("cpu"), []

@@ -137,6 +137,7 @@ def test_downsampling_keeps_means_and_spikes():
     assert means[0] == 1 and math.isnan(means[1])
 
 
+@pytest.mark.slow
 def test_a_million_rows_give_a_small_page(copy_of):
     folder = RunFolder(copy_of("plain"))
     losses = enumerate(np.random.default_rng(0).uniform(2, 3, 10**6).tolist(), 1)

@@ -343,6 +343,7 @@ def hub_dataset(tmp_path, monkeypatch):
     return hub
 
 
+@pytest.mark.slow
 def test_a_run_and_its_branch_keep_the_commit_of_a_dataset_while_new_runs_take_the_push(tiny, tmp_path, hub_dataset):
     train(unbroken := tiny("unbroken", *hub_dataset.settings))
     train(tiny("run", *hub_dataset.settings, "run.stop_after_step=4"))

@@ -139,6 +139,7 @@ def test_the_gpu_does_not_decide_isolation(tiny):
         assert forecast(config, Hardware.of_gpu_type(gpu, 1), 0.4).plan.isolated
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [[], ["run.init_weights_only=true"]])
 @pytest.mark.parametrize("loses_disk", [False, True])
 def test_a_branch_that_fails_before_its_first_save_keeps_its_parents_step(tiny, s3, settings, loses_disk):

@@ -45,9 +45,14 @@ def stopped_at(tiny, steps, *overrides, ranks=1, name="broken", **given):
         (2, [DROPOUT, "train.deepspeed=zero2", "model.gradient_checkpointing=true"]),
         (2, [GPT2, ZERO3]),
         (2, [DROPOUT, "train.precision=bf16"]),
-        *((2, [DROPOUT, "train.precision=bf16", f"train.deepspeed={name}"]) for name in ("zero1", "zero2", "zero3")),
-        (2, [DROPOUT, "train.precision=bf16", "train.deepspeed=zero3_offload", "checkpoint.background=false"]),
-        (2, [DROPOUT, "train.precision=bf16", "train.deepspeed=zero2_offload", "optimizer.name=muon"]),
+        *(
+            pytest.param(2, [DROPOUT, "train.precision=bf16", *settings], marks=pytest.mark.slow)
+            for settings in (
+                *([f"train.deepspeed={name}"] for name in ("zero1", "zero2", "zero3")),
+                ["train.deepspeed=zero3_offload", "checkpoint.background=false"],
+                ["train.deepspeed=zero2_offload", "optimizer.name=muon"],
+            )
+        ),
     ],
 )
 def test_a_stopped_run_is_bit_equal_to_an_unbroken_one(tiny, ranks, overrides):

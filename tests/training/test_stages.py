@@ -104,6 +104,7 @@ def test_killed_on_either_side_of_each_boundary_it_is_bit_equal(folder):
     assert [row["step"] for row in RunFolder(config.run.dir).events if row["event"] == "stage"] == [3, 5, 7]
 
 
+@pytest.mark.slow
 def test_it_agrees_when_each_boundary_is_crossed_on_another_layout(folder):
     layouts = [
         *(["train.micro_batch_size=1"], ["train.deepspeed=zero2_offload", "train.micro_batch_size=1"]),

@@ -56,6 +56,7 @@ def test_a_ladder_branches_its_runs_from_trunks_and_fits_a_law_to_them(ladder, t
     assert "eval/loss against FLOPs" in Page((tmp_path / "ladder/ladder.html").read_text()).text
 
 
+@pytest.mark.slow
 def test_a_ladder_takes_more_budgets_later_and_says_what_a_fit_needs(ladder, tiny, started_trials):
     figures(*ladder, "--widths=6", "--tokens-per-parameter=1,3")
     found = figures(*ladder, "--widths=6", "--tokens-per-parameter=1,2,3,4")
@@ -96,6 +97,7 @@ def test_a_mistake_is_refused_before_a_run_starts(ladder, started_trials, option
     assert not started_trials
 
 
+@pytest.mark.slow
 def test_a_short_run_of_a_ladder_leaves_out_what_the_config_asks_of_later_steps(ladder, started_trials):
     later = "train.skip_steps=[[2, 2], [900, 901]]", "checkpoint.milestones=[800]", "train.duration=1000"
     later += ("checkpoint.keep_steps=[9, 14]",)

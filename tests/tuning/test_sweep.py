@@ -44,6 +44,7 @@ def test_each_trial_equals_the_run_made_alone_and_the_best_is_first(sweep, tiny,
     assert len(list((tmp_path / "tokens/sources").glob("*.json"))) == 1
 
 
+@pytest.mark.slow
 def test_a_sweep_warns_at_an_edge_takes_more_values_and_outlives_a_divergence(sweep, started_trials):
     sweep.append("stability.max_nonfinite_steps=2")
     (warning,) = figures(*sweep, RATES)["warnings"]
@@ -72,6 +73,7 @@ def test_a_trial_that_crashes_leaves_the_others_and_is_tried_again(sweep, tmp_pa
     assert len(started_trials) == 3
 
 
+@pytest.mark.slow
 def test_keys_are_tuned_one_after_another_in_one_folder(sweep, started_trials):
     sweep.append("train.duration=2")
     pretrain(*sweep, "--vary=optimizer.lr=[1e-3]")

@@ -66,6 +66,7 @@ def test_every_engine_goes_on_from_one_process_as_it_would_have(tiny, base, engi
     assert_close(train(tiny("run", *settings, engine), 2), expected)
 
 
+@pytest.mark.slow
 def test_a_resume_under_zero3_in_bf16_is_bit_equal(tiny, base):
     settings = [*pretrained(base), *LORA, NEW_TOKENS, ZERO3, "model.lora.dropout=0.2", "train.precision=bf16"]
     settings += ["model.gradient_checkpointing=true"]
@@ -75,6 +76,7 @@ def test_a_resume_under_zero3_in_bf16_is_bit_equal(tiny, base):
     assert_same_run(whole, resumed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [True, False])
 def test_an_adapter_from_zero3_with_added_tokens_gives_the_same_logits_in_a_new_process(tiny, tmp_path, tied):
     base = save_base(tmp_path / "base", tie_word_embeddings=tied)

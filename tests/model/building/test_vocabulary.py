@@ -80,6 +80,7 @@ def test_another_tokenizer_must_be_asked_for_and_brings_its_special_ids(tiny, tm
     assert model.config.eos_token_id == model.generation_config.eos_token_id == 1
 
 
+@pytest.mark.slow
 def test_a_transformer_learns_infilling_alike_under_zero3_and_its_export_goes_on(tiny, tmp_path):
     settings = [*pretrained(save_base(tmp_path / "base", "gpt2", resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)), FIM]
     settings += ["data.fim.evaluate=middles", "eval.at_start=true", "model.pad_vocab_to=7"]

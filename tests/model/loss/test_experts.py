@@ -49,6 +49,7 @@ def test_experts_that_transformers_cannot_balance_get_a_warning(tiny):
     assert "The experts have no balancing loss, because DeepseekV3ForCausalLM computes none" in log_of(config)
 
 
+@pytest.mark.slow
 def test_the_balancing_loss_is_the_same_under_zero3_with_recomputation(tiny):
     settings = experts(router_aux_loss_coef=0.5), "train.duration=2", "train.micro_batch_size=3"
     alone = train(tiny("alone", *settings))
