@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from framework.distributed.environment import LOOPBACK, RANK_LAUNCHERS, STOP_SIGNALS, Launch
@@ -43,18 +44,19 @@ def spawn(
             handler.proc.send_signal(number)
 
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # The ranks report their own errors.
-    os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGTERM"  # Its default would also catch SIGHUP under nohup.
-    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ""  # Its handlers raise, and also catch SIGHUP under nohup.
     of_ranks = dict.fromkeys(environments, tuple(arguments))
-    workers: Any = start_processes("rank", program, of_ranks, environments, DefaultLogsSpecs(os.devnull))
-    try:
+    with ExitStack() as stack:
+        early: list[int] = []  # Signals wait here until all ranks exist, so that none is left running alone.
+        for number in STOP_SIGNALS:
+            stack.callback(signal.signal, number, signal.signal(number, lambda each, _: early.append(each)))
+        workers: Any = start_processes("rank", program, of_ranks, environments, DefaultLogsSpecs(os.devnull))
+        stack.callback(workers.close, signal.SIGKILL)
         for number in STOP_SIGNALS:
             signal.signal(number, forward)
+        for each in early:
+            forward(each, None)
         result = workers.wait(period=0.05)
-    finally:
-        workers.close(signal.SIGKILL)
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
     if not result.failures:
         return 0
     # The supervisor ends the others with SIGTERM, or with SIGKILL, and lists them after the rank that failed first.

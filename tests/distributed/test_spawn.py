@@ -43,3 +43,11 @@ def test_ranks_that_save_on_a_signal_end_with_status_0_and_may_print_to_stderr(c
     assert spawn(["bash", "-c", saving], 1, stdout=2, received=received) == 0
     assert received == {signal.SIGUSR1} and capfd.readouterr() == ("", "saved\n")
     assert signal.getsignal(signal.SIGTERM) == handler
+
+
+@pytest.mark.parametrize("name", ["TERM", "USR1", "INT"])
+def test_a_signal_that_comes_while_the_ranks_start_is_passed_on(name):
+    rank = ["bash", "-c", f"((RANK)) || kill -{name} $PPID; exec sleep 20"]
+    code = f"from framework.distributed.spawn import spawn\nprint(spawn({rank}, 32))"
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60, check=False)
+    assert ended.stdout == f"{128 + signal.Signals[f'SIG{name}']}\n"
