@@ -262,7 +262,9 @@ def reference(tmp_path_factory, corpus):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.matrix) for seed in range(1, 40))])
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=pytest.mark.matrix if seed else pytest.mark.slow) for seed in range(40)]
+)
 def test_whatever_happens_to_runs_nothing_is_lost_and_status_0_means_an_unbroken_run(tmp_path, corpus, reference, seed):
     lab = Lab(tmp_path, corpus, draw := random.Random(seed), reference)
     for action in draw.choices([*ACTIONS], [*ACTIONS.values()], k=20):

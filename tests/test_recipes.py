@@ -97,6 +97,7 @@ def events(config, kind):
     return [row for row in rows if row["event"] == kind]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "ranks", "engine"), [("llama-7b", 2, "ZeRO-3"), ("llama-1gpu", 1, "One process")])
 def test_llama_pretrains_on_a_mixture_and_writes_samples(tmp_path, recipe, ranks, engine):
     config, model = broken_and_unbroken(recipe, tmp_path, llama(tmp_path), ranks)

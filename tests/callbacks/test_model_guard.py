@@ -10,6 +10,7 @@ from transformers import LlamaForCausalLM
 from framework import Callback, UserError
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hook", ["on_start", "on_step", "on_evaluate", "on_save"])
 def test_dropout_is_back_on_after_a_callback_has_evaluated(tiny, hook):
     evaluating = type("Evaluating", (Callback,), {hook: lambda self, run: run.model.eval()})

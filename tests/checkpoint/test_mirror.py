@@ -127,7 +127,7 @@ def test_a_run_that_loses_its_disk_again_and_again_ends_bit_equal(mirrored, s3, 
 @pytest.mark.parametrize(
     "last_request",
     [
-        "step-00000006/.manifest.json.tmp",
+        pytest.param("step-00000006/.manifest.json.tmp", marks=pytest.mark.slow),
         pytest.param("step-00000006/rank-00000.safetensors", marks=pytest.mark.slow),
         *(
             pytest.param(name, marks=pytest.mark.matrix)
@@ -170,6 +170,7 @@ def test_a_kill_during_an_upload_loses_nothing(mirrored, s3, reference, last_req
     assert 4 in complete_steps(s3), "the first job kept all of its own"
 
 
+@pytest.mark.slow
 def test_it_trains_on_through_an_outage_and_catches_up(mirrored, s3, reference):
     config, during = mirrored("checkpoint.keep=1", "checkpoint.background=false"), []
 

@@ -184,6 +184,7 @@ def test_a_job_that_cannot_succeed_gives_up_and_says_why(lab, stand_in, status, 
     assert reason in facts["reason"]
 
 
+@pytest.mark.slow
 def test_the_stop_file_is_written_again_if_starting_ranks_remove_it(lab, stand_in, tmp_path):
     stopped = shlex.quote(json.dumps({"state": "stopped", "cause": StopCause.STOP_FILE}))
     wait = "until [[ -e STOP ]]; do sleep .1; done"
@@ -193,6 +194,7 @@ def test_the_stop_file_is_written_again_if_starting_ranks_remove_it(lab, stand_i
     assert lab.wait_until_over(job) == ("COMPLETED", 1)
 
 
+@pytest.mark.slow
 def test_ranks_have_time_to_save_after_scancel(lab, stand_in, tmp_path):
     job = stand_in("trap 'sleep 5; touch saved-$SLURM_PROCID; exit' TERM; touch up-$SLURM_PROCID; sleep 9999 & wait")
     until(lambda: len(list(tmp_path.glob("run/up-*"))) == 2, "the start")

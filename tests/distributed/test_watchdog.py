@@ -49,7 +49,8 @@ def test_a_process_that_hangs_with_the_gil_ends(tiny):
         assert ranks.outcome(0, timeout=60).status == -signal.SIGVTALRM
 
 
-@pytest.mark.parametrize("whole_job", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("whole_job", [False, True])
 def test_time_in_which_a_job_is_suspended_does_not_count(tiny, whole_job):
     config = tiny("run", *ENDLESS, "run.step_timeout=2 s")
     with Ranks(1, lambda: last_step(config)) as ranks:

@@ -65,6 +65,7 @@ def test_a_slow_rank_is_named(arguments):
     assert "Run `pretrain prepare` first" in diagnosis["warnings"][0]["message"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "fault", "named"),
     [(2, planted.wrong_matmuls, [1]), (3, planted.wrong_attention, [1]), (2, planted.wrong_attention, [0, 1])],

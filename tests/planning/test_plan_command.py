@@ -93,6 +93,7 @@ def held_between_micro_batches(config):
     return held
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [

@@ -185,6 +185,7 @@ def test_a_change_of_the_data_is_no_spike(tiny, noise, how):
     assert losses[35] > 3 and not events_of(config, "rollback")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["optimizer.lr=1e-4", "train.z_loss=0.1", "optimizer.weight_decay=1"])
 def test_a_rollback_takes_no_step_again_under_other_settings(tiny, change):
     for every in (1, 4):
@@ -209,6 +210,7 @@ def test_falling_back_from_damage_takes_no_step_again_under_other_settings(tiny)
     assert_same_run(config, whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights_by_stage", [("1, 0", "0, 1"), ("0, 1", "1, 0")])
 @pytest.mark.parametrize("start", ["10", "50%", "200 words", "a resume"])
 def test_a_duration_in_words_counts_each_mixture_at_its_own_rate(tiny, noise, weights_by_stage, start):

@@ -195,6 +195,7 @@ def test_a_callback_that_is_a_torch_module_keeps_its_own_state_dict_to_itself(ti
 TALLIES = f"callbacks=[{{factory: '{LAB}:Tally'}}, {{factory: '{LAB}:Tally', args: {{start: 100}}}}]"
 
 
+@pytest.mark.slow
 def test_a_callbacks_state_returns_as_it_was_saved_to_each_rank(tiny):
     train(whole := tiny("whole", TALLIES), 2)
     assert metrics(whole)[-1]["tally/count"] == 108

@@ -75,6 +75,7 @@ def swap_words(run):
     values[:8] = values[:8].roll(4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "edit"),
     [([], swap_words), ([], flip_rows), (["train.deepspeed=zero2"], flip_rows), ([ZERO3], flip_rows)],
@@ -150,6 +151,7 @@ class Unlucky(Callback):
         self.count, self.sum = state["count"], state["sum"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("work", "ranks", "settings", "saved"),
     [

@@ -94,6 +94,7 @@ def test_the_plan_follows_a_plain_torch_loop(folder):
     assert [step for step, _ in events] == [3, 5, 7] and events[1][1] == "weights a 1 b 3"
 
 
+@pytest.mark.slow
 def test_killed_on_either_side_of_each_boundary_it_is_bit_equal(folder):
     config = plan_in(folder, "killed")
     for step in range(RAMP, END + 1):  # The job dies before it saves that step.

@@ -58,6 +58,7 @@ def test_training_matches_a_plain_loop_on_a_peft_model(tiny, base):
     assert weights(config).keys() == first.keys(), "a checkpoint holds only what trains"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["train.deepspeed=null", "train.deepspeed=zero1", "train.deepspeed=zero2", ZERO3])
 def test_every_engine_goes_on_from_one_process_as_it_would_have(tiny, base, engine):
     settings = [*pretrained(base), *LORA]

@@ -35,6 +35,7 @@ def read_by_each_rank(config, ranks):
     return on_ranks(ranks, work)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["train.deepspeed=null", ZERO3, "parallel.fsdp=true"])
 def test_each_weight_is_read_by_one_rank_and_at_a_resume_by_none(tiny, tmp_path, engine):
     base = save_base(tmp_path / "base", tie_word_embeddings=True)
