@@ -43,10 +43,9 @@ OPTIONS = {
 }
 TOP_LEVEL = {"disable_python_gc": True, "communication_data_type": "fp32", "data_types": {"grad_accum_dtype": "fp32"}}
 TOP_LEVEL |= {"bf16": {"immediate_grad_update": True}, "wall_clock_breakdown": True, "steps_per_print": 2}
+SAMPLE = [("round robin", 2), ("the older offload", 2)]
 CASES = [
-    pytest.param(
-        name, stage, marks=() if (name, stage) in [("round robin", 2), ("the older offload", 2)] else pytest.mark.matrix
-    )
+    pytest.param(name, stage, marks=pytest.mark.slow if (name, stage) in SAMPLE else pytest.mark.matrix)
     for name, (stages, _) in OPTIONS.items()
     for stage in stages
 ]
@@ -63,7 +62,6 @@ def plain(tmp_path_factory, corpus):
     return train(config), weights(config)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("name", "stage"), CASES)
 def test_a_run_its_resume_and_its_export_equal_those_of_one_process(tiny, tmp_path, plain, name, stage):
     option = deepspeed(tmp_path, stage, OPTIONS[name][1], **TOP_LEVEL)
