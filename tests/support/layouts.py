@@ -1,6 +1,6 @@
 """Runs that are split along one axis or two, beside the same run in one process.
 
-`python tests/support/layouts.py` tries every family on each axis, and prints the table in docs/parallelism.md.
+`python tests/support/layouts.py` tries every family on each axis, and prints the table in docs/families.md.
 """
 
 import json
