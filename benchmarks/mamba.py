@@ -7,12 +7,13 @@ import argparse
 import copy
 import statistics
 import time
+from contextlib import nullcontext
 
 import torch
 from transformers import MambaConfig, MambaForCausalLM
 from transformers.utils.import_utils import is_mambapy_available
 
-from framework.model.mamba import speed_up_scans
+from framework.model.kernels.scans import plain_scans
 
 
 def measure(model: MambaForCausalLM, ids: torch.Tensor, steps: int) -> tuple[float, float, int, list[torch.Tensor]]:
@@ -49,7 +50,6 @@ def main() -> None:
     stock = MambaForCausalLM(MambaConfig(vocab_size=size.vocab, hidden_size=size.width, num_hidden_layers=size.layers))
     ids = torch.randint(size.vocab, (size.rows, size.context))
     models = {"stock": stock, "ours": copy.deepcopy(stock)}
-    speed_up_scans(models["ours"])
     if is_mambapy_available():
         models["mambapy"] = copy.deepcopy(stock)
         for block in models["mambapy"].backbone.layers:
@@ -57,7 +57,10 @@ def main() -> None:
 
     print(f"{vars(size)}, fp32, {torch.get_num_threads()} thread(s)")
     print(f"{'scan':8} {'wall s':>8} {'CPU s':>8} {'ratio':>7} {'kept MB':>8} {'gradient error':>15}")
-    results = {name: measure(model, ids, size.steps) for name, model in models.items()}
+    results = {}
+    for name, model in models.items():
+        with plain_scans(model) if name == "ours" else nullcontext():
+            results[name] = measure(model, ids, size.steps)
     stock_wall, _, _, expected = results["stock"]
     for name, (wall, cpu, kept, gradients) in results.items():
         error = max((found - right).norm() / right.norm() for found, right in zip(gradients, expected, strict=True))

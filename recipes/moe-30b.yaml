@@ -15,7 +15,7 @@ model:
     num_experts_per_tok: 8
     moe_intermediate_size: 768
     norm_topk_prob: true
-    router_aux_loss_coef: 0.01
+    router_aux_loss_coef: 0.001 # As in Qwen3's published config.
     max_position_embeddings: 4096
   gradient_checkpointing: true
 tokenizer:
@@ -31,7 +31,6 @@ data:
 train:
   duration: 600B tokens
   global_batch_size: 1024 # This is 4M tokens per step.
-  micro_batch_size: 4 # Experts are balanced within each micro-batch, so this stays the same on any hardware.
   z_loss: 1e-4
 parallel: {expert: 8}
 optimizer: {lr: 3e-4, betas: [0.9, 0.95], weight_decay: 0.1}

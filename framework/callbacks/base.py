@@ -87,6 +87,8 @@ class Run:
     """How many targets this step had."""
     loss_parts: dict[str, LossMeter] = field(default_factory=dict)
     """This step's loss of each source and each term, under its name in `metrics`."""
+    expert_loads: dict[str, list[int]] = field(default_factory=dict)
+    """How many tokens each router sent to each expert, in the latest step that trained."""
     requests: Requests = field(default_factory=Requests)
 
     @property

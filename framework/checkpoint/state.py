@@ -62,6 +62,8 @@ class State:
     loss_scale: LossScale | None = None
     data: Any = None
     """The history of the mixture, or the state of a user's iterable dataset."""
+    expert_loads: dict[str, list[int]] = field(default_factory=dict)
+    """How many tokens each router sent to each expert in the latest update. The next balancing loss weighs by them."""
     branch: tuple[int, float] = (0, 0.0)
     """The step and the learning rate at which this run left its parent."""
 

@@ -66,6 +66,14 @@ class TrainConfig(Section):
     """A DeepSpeed JSON file, or the name of one in `ds_configs/`. The default is the launcher's, if it has one."""
     z_loss: Annotated[NonNegative, Change.LOSS] = 0.0
     """The weight of the z-loss (the logits' squared log-sum-exp), which keeps logits small. `train/loss` has it too."""
+    router_loss_weight: Annotated[NonNegative | Literal["auto"], Change.LOSS] = "auto"
+    """The weight of each layer's [balancing loss](models.md#mixtures-of-experts). `auto` is the model's coefficient."""
+    router_bias_rate: NonNegative | Literal["auto"] = "auto"
+    """How far a step moves each router's bias towards even loads. `auto` is 4 times `optimizer.lr`, within 0.001 and
+    0.01, or 0 for pretrained weights."""
+    mtp_weight: Annotated[NonNegative | Literal["auto"], Change.LOSS] = "auto"
+    """The weight of [multi-token prediction](models.md#multi-token-prediction). `auto` is 0.3 in a model that has such
+    layers, and 0 leaves them out."""
     skip_steps: Annotated[tuple[tuple[Count, Count], ...], Change.NOTED] = ()
     """Ranges of steps, each as `[first, last]`, whose batches are skipped without training."""
     stages: Annotated[tuple[TrainStage, ...], Field(max_length=limits.STAGES), null_is_empty] = ()

@@ -36,6 +36,12 @@ class Batch:
     def targets(self) -> int:
         return int(np.count_nonzero(self.labels != IGNORE))
 
+    @property
+    def unpadded(self) -> int:
+        """How many positions lead up to a target."""
+        from_the_end = self.labels[:, ::-1] != IGNORE
+        return int((from_the_end.shape[1] - from_the_end.argmax(1))[from_the_end.any(1)].sum())
+
 
 def choose_isolation(data: DataConfig, saved: bool | None = None, leak: str | None = None) -> bool:
     """`saved` is the checkpoint's choice, which `auto` keeps, and `leak` is why the model cannot isolate documents.

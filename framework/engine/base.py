@@ -96,6 +96,8 @@ class Passes:
     """The loss, under that name, and its terms."""
     by_source: Tensor
     """(2, sources): the cross-entropy of each source, and its number of targets."""
+    loads: Tensor
+    """(router, expert): how many tokens went to each expert."""
     loss_scale: float
     stopwatch: Stopwatch
 
@@ -111,6 +113,7 @@ class StepResult:
     losses: dict[str, float]
     """The loss, under that name, and its terms. Each is the sum over every rank's targets."""
     by_source: BySource
+    loads: list[float]
     counts: list[float]
     """The sums over the ranks of the caller's `counts`."""
     grad_norm: float
@@ -181,6 +184,7 @@ class Engine(ABC):
         """
         device, losses = self.world.device, dict[str, Tensor]()
         by_source = torch.zeros(2, self.module.loss_config.sources, dtype=torch.float64, device=device)
+        loads: Any = 0
         weight = self.config.dims.gradient_ranks / num_targets  # Every engine averages the gradients over the ranks.
         with Stopwatch(device) as stopwatch, self.module.splitting_rows():
             for loss in self._run_passes(micro_batches, weight, loss_scale):
@@ -188,7 +192,8 @@ class Engine(ABC):
                     losses[name] = losses.get(name, 0) + value.detach().double()
                 if loss.by_source is not None:
                     by_source += loss.by_source
-        return Passes(losses, by_source, loss_scale, stopwatch)
+                loads = by_source[:0] if loss.loads is None else loads + loss.loads
+        return Passes(losses, by_source, loads, loss_scale, stopwatch)
 
     @abstractmethod
     def _run_passes(self, micro_batches: Iterable[MicroBatch], weight: float, loss_scale: float) -> Iterator[Loss]:
@@ -202,7 +207,7 @@ class Engine(ABC):
         for group in self.optimizer.param_groups:
             group["lr"], group["schedule_lr"] = lr * group["lr_ratio"], lr
         device, dims = self.world.device, self.config.dims
-        sums = {"losses": torch.stack([*passes.losses.values()])}
+        sums = {"losses": torch.stack([*passes.losses.values()]), "loads": passes.loads}
         sums["source_losses"], sums["source_targets"] = passes.by_source
         if not dims.counts_loss:
             sums = {name: torch.zeros_like(part) for name, part in sums.items()}
@@ -215,6 +220,7 @@ class Engine(ABC):
         return StepResult(
             losses=dict(zip(passes.losses, totals["losses"], strict=True)),
             by_source=BySource(totals["source_losses"], totals["source_targets"]),
+            loads=totals["loads"],
             counts=totals["counts"],
             grad_norm=norm,
             backward_seconds=passes.stopwatch.seconds,

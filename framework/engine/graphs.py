@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from framework.model import routers
 from framework.model.loss.model_call import MicroBatch
 from framework.model.loss.model_with_loss import Loss
 from framework.system.errors import UserError, first_line
@@ -185,11 +186,12 @@ class GraphRunner:
         return [values, self._has_hooks(), [tensor.data_ptr() for tensor in (*self._parameters, *buffers)]]
 
     def _has_hooks(self) -> bool:
-        """transformers' own hooks do not count, since they only pass tensors on."""
+        """transformers' own hooks and those on routers do not count, since they only pass tensors on."""
         of_modules = ((m._forward_pre_hooks, m._forward_hooks, m._backward_hooks) for m in self._modules)
         tables = [*(table for tables in of_modules for table in tables), *(p._backward_hooks for p in self._parameters)]
         hooks = (hook for table in tables if table for hook in table.values())
-        return not all(str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks)
+        harmless = ("transformers.", routers.__name__)
+        return not all(str(getattr(hook, "__module__", "")).startswith(harmless) for hook in hooks)
 
 
 def _as_obstacle(run: Callable[[], Loss]) -> Loss:

@@ -4,7 +4,7 @@ A miniature of the model takes two micro-batches, once split as the run is and o
 """
 
 import logging
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from framework.config import Config
 from framework.config.schema import Lora
 from framework.data.batch import IGNORE, Batch
 from framework.distributed.parallel_dims import ParallelDims
@@ -20,10 +21,13 @@ from framework.distributed.regions import Region
 from framework.distributed.world import World
 from framework.engine.fsdp import ShardedModel
 from framework.engine.matmuls import exact_matmuls
-from framework.model.loss.model_call import MicroBatch, ModelCall
+from framework.model.loss.balancing import Balancer, Balancing
+from framework.model.loss.model_call import MicroBatch
 from framework.model.loss.model_with_loss import LossConfig, ModelWithLoss
 from framework.model.miniature import VOCABULARY, try_in_miniature
-from framework.model.structure import accepts_keyword, context_of, has_experts
+from framework.model.mtp import mtp_of
+from framework.model.probes import training_call
+from framework.model.structure import context_of, expert_count
 from framework.system.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
@@ -33,7 +37,7 @@ _TOLERANCE = 1e-3
 
 
 class _Reference(NamedTuple):
-    model: nn.Module
+    terms: LossConfig
     batch: Batch
     loss: float
     gradients: dict[str, Tensor]
@@ -72,10 +76,20 @@ def _reference(
     batch = _uneven_rows(width, seed)
 
     def whole(model: nn.Module) -> _Reference:
-        loss = _backward(model.to(device), batch, ParallelDims(), device)
-        return _Reference(model, batch, loss, _take_gradients(model))
+        terms = _all_terms(model.to(device), MicroBatch.of(batch, slice(2), device))
+        return _Reference(terms, batch, _backward(terms, batch, ParallelDims(), device), _take_gradients(model))
 
     return try_in_miniature(whole, meta_model, lora, seq_len=width, tensor=dims.tensor, seed=seed)
+
+
+def _all_terms(model: nn.Module, micro: MicroBatch) -> LossConfig:
+    """A loss with each term that the model can have. Balancing has a gradient only after uneven loads."""
+    call, balancer = training_call(model, Config()), None
+    with torch.no_grad(), suppress(UserError):
+        balancer = Balancer.probe(call, micro, Balancing(loss_weight=1.0))
+    if balancer:
+        balancer.before_step({router.name: [*range(expert_count(model))] for router in balancer.routers}, 1.0)
+    return LossConfig(call, balancer=balancer, mtp_weight=float(bool(mtp_of(model))))
 
 
 def _uneven_rows(width: int, seed: int) -> Batch:
@@ -89,12 +103,11 @@ def _uneven_rows(width: int, seed: int) -> Batch:
 
 
 def _backward(
-    model: nn.Module, batch: Batch, dims: ParallelDims, device: torch.device, sharded: ShardedModel | None = None
+    terms: LossConfig, batch: Batch, dims: ParallelDims, device: torch.device, sharded: ShardedModel | None = None
 ) -> float:
-    routers = has_experts(model) and accepts_keyword(model, "output_router_logits")
-    call, total = ModelCall(model, "transformers", routers=routers, masks_padding=routers), 0.0
-    with closing(ModelWithLoss(model, dims, device.type)) as module, module.splitting_rows():
-        module.configure(LossConfig(call, router_weight=float(routers)))
+    total = 0.0
+    with closing(ModelWithLoss(terms.call.model, dims, device.type)) as module, module.splitting_rows():
+        module.configure(terms)
         for rows in (slice(0, 2), slice(2, 4)):
             if sharded:
                 sharded.before_backward(last=rows.start > 0)
@@ -138,9 +151,9 @@ def _split_results(
     reference: _Reference, dims: ParallelDims, device: torch.device
 ) -> tuple[float, dict[str, tuple[Tensor, Region, int]]]:
     """This rank's loss, and its part of each gradient, with that part's region and the number of its copies."""
-    model = reference.model
+    terms, model = reference.terms, reference.terms.call.model
     if not dims.fsdp:
-        loss, gradients = _backward(model, reference.batch, dims, device), _take_gradients(model)
+        loss, gradients = _backward(terms, reference.batch, dims, device), _take_gradients(model)
         for gradient in gradients.values():
             dist.all_reduce(gradient)
         return loss, {name: (g.flatten(), Region.flat(0, g.numel()), dims.ranks) for name, g in gradients.items()}
@@ -148,5 +161,5 @@ def _split_results(
     shards = (sharded := ShardedModel(model, dims, torch.float32, device)).shards
     for name, values in weights.items():
         shards[name].take_from(values)
-    loss = _backward(model, reference.batch, dims, device, sharded)
+    loss = _backward(terms, reference.batch, dims, device, sharded)
     return loss, {name: (g, shards[name].region, shards[name].copies) for name, g in sharded.take_gradients().items()}

@@ -4,6 +4,7 @@ import copy
 import inspect
 import json
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -91,13 +92,17 @@ def _copy_processor(source: str, folder: Path) -> None:
         shutil.copyfile(path, folder / path.name)
 
 
-def make_portable(folder: Path, dtype: str) -> None:
-    """Rewrite an export's configs so that transformers 4 reads the same model and tokenizer from them."""
+def make_portable(folder: Path, dtype: str, absent: Sequence[str] = ()) -> None:
+    """Rewrite an export's configs so that transformers 4 reads the same model and tokenizer from them.
+
+    `absent` are keys that count layers which the export does not have.
+    """
     config = read_optional_json(folder / "config.json")
     if config.get("model_type"):
         config = json.loads(json.dumps(config), object_hook=_as_float)
         for part in (config, config.get("text_config") or {}):
             part.pop("adapter_vocab_size", None)
+            part.update({key: 0 for key in absent if part.get(key)})
         config = _with_older_keys(migrate_model_config(config)) | {"dtype": dtype, "torch_dtype": dtype}
         _write(folder / "config.json", config)
     if settings := read_optional_json(folder / "tokenizer_config.json"):

@@ -24,6 +24,7 @@ from framework.export.description import CARRIED, GENERATION_CONFIG, REST, SOURC
 from framework.export.provenance import provenance_for, spare_users_files, write_provenance
 from framework.model.building.lora import adapter_key, base_fingerprint, check_mergeable
 from framework.model.building.pretrained import quantization_of, resize, unquantized
+from framework.model.mtp import DEPTH_KEYS, PREFIX, StoredMtp, mtp_of
 from framework.model.structure import block_of, blocks_of, fill, meta_copy
 from framework.model.tokenizer import load_tokenizer, vocabulary_size
 from framework.system import hub
@@ -55,6 +56,7 @@ class ExportWeights:
         self.readers, self.dtype, self.meta_model, self._description = readers, dtype, meta_model, description
         self._buffers = dict(meta_model.named_buffers()) if meta_model is not None else {}
         self._wide = set(json.loads(read_bytes(description / WIDE))) if exists(description / WIDE) else set()
+        self._mtp = StoredMtp(meta_model) if mtp_of(meta_model) else None
         shapes = [{name: entry["shape"] for name, entry in reader.weights.items()} for reader in readers]
         if any(other != shapes[0] for other in shapes):
             raise UserError("Cannot average checkpoints of different models")
@@ -69,6 +71,11 @@ class ExportWeights:
 
     def carried(self) -> dict[str, Tensor]:
         """The source's tensors that did not train, as views of their file."""
+        tensors = self._beside_model()
+        trained = self._mtp.among(tensors) if self._mtp else ()
+        return {key: values for key, values in tensors.items() if key not in trained}
+
+    def _beside_model(self) -> dict[str, Tensor]:
         file = self._description / CARRIED
         return retry_loading(lambda: load_file(file), str(file)) if exists(file) else {}
 
@@ -123,11 +130,22 @@ class ExportWeights:
 
     def write_shard(self, path: Path, names: list[str]) -> WrittenShard:
         tensors = self.read([name for name in names if name in self.bytes])
-        if isinstance(self.meta_model, PreTrainedModel):  # Some families are stored under other names, as experts are.
-            tensors = revert_weight_conversion(self.meta_model, tensors)
-        tensors = {name: tensor for name, tensor in self.carried().items() if name in names} | tensors
+        if isinstance(self.meta_model, PreTrainedModel):
+            tensors = self._as_stored(self.meta_model, tensors)
+        carried = {name: tensor for name, tensor in self.carried().items() if name in names}
+        for key, name in self._mtp.copies(list(carried)) if self._mtp else ():
+            carried[key] = self.read([name])[name]
+        tensors = carried | tensors
         checksum = write_tensors(path, tensors)
         return WrittenShard(path, {name: tensor.nbytes for name, tensor in tensors.items()}, checksum)
+
+    def _as_stored(self, model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Some families are stored under other names, as experts are."""
+        if not (mtp := self._mtp):
+            return revert_weight_conversion(model, tensors)
+        layers = {mtp.as_more_blocks(name): tensors.pop(name) for name in list(tensors) if name.startswith(PREFIX)}
+        layers = mtp.published(revert_weight_conversion(model, layers), self._beside_model())
+        return revert_weight_conversion(model, tensors) | layers
 
     def write(self, folder: Path, shard_bytes: int, ready: Sequence[WrittenShard]) -> list[WrittenShard]:
         """The shards that are `ready` on the same disk are moved into the folder, and the others are written."""
@@ -202,7 +220,8 @@ def write_weights(
         return []
     else:
         written = weights.write(folder, shard_bytes, ready)
-    make_portable(folder, str(weights.dtype).removeprefix("torch."))
+    lacks_mtp = not (mtp_of(weights.meta_model) or weights.carried())
+    make_portable(folder, str(weights.dtype).removeprefix("torch."), absent=DEPTH_KEYS if lacks_mtp else ())
     return written
 
 

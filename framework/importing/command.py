@@ -140,7 +140,7 @@ def _planner_of(job: Job) -> Planner:
         )
     fitted = config.with_auto_micro_batches().changed(train={"deepspeed": None}, parallel=dict(ParallelConfig()))
     tokenizer = UserInputs(train_data=None if config.data.sources else []).get_tokenizer(config, None)
-    return Planner.ahead_of_job(fitted, tokenizer, Hardware.of_job(world), ResumePoint())
+    return Planner.ahead_of_job(fitted, tokenizer, Hardware.of_job(world), ResumePoint(), saved=())
 
 
 def _header(job: Job, planner: Planner, foreign: ForeignCheckpoint, folder: Path) -> Manifest:

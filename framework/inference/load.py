@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -181,18 +182,19 @@ def builder_of(source: ModelSource, tokenizer: Any) -> ModelBuilder:
 
 def _first_stage_builder(source: ModelSource, tokenizer: Any) -> ModelBuilder:
     config, folder = source.config, Path(source.files)
+    builder = partial(ModelBuilder, saved=source.checkpoint.manifest.tensors if source.checkpoint else ())
     if (folder / ADAPTER_CONFIG).exists() or (config.model.factory and source.checkpoint):
         trained_at = source.checkpoint.config.contexts if source.checkpoint else []
-        return ModelBuilder(config, tokenizer, contexts=trained_at if len(trained_at) > 1 else ())
+        return builder(config, tokenizer, contexts=trained_at if len(trained_at) > 1 else ())
     if source.overridden & {"model.pretrained", "model.factory"}:
         raise UserError("Here model.pretrained names an adapter's base, and model.factory builds a checkpoint's module")
     if not source.checkpoint:
-        return ModelBuilder(config.changed(model={"pretrained": source.files}), tokenizer)
+        return builder(config.changed(model={"pretrained": source.files}), tokenizer)
     if not (folder / "config.json").exists():
         raise UserError(
             "The run trained a module that was passed in Python. Say how to build it: model.factory=file.py:function"
         )
-    return ModelBuilder(config.changed(model={"config": source.files, "pad_vocab_to": 1}), None)
+    return builder(config.changed(model={"config": source.files, "pad_vocab_to": 1}), None)
 
 
 def _refuse_another_class(source: ModelSource, builder: ModelBuilder) -> None:

@@ -100,6 +100,12 @@ def _name_adapted_layers(tree: Tree) -> None:
         model["lora"]["targets"] = tree["config"]["model"]["lora"]["targets"] = "|".join(sorted(layers))
 
 
+def without_outdated_moments(shards: Iterable[Any], tensors: Tree) -> list[Any]:
+    """The shards to load. NorMuon once took a fused matrix whole, and its projections' running sizes start anew."""
+    sizes = {key: tuple(entry["shape"]) for key, entry in tensors.items() if key.startswith("second_moment/")}
+    return [shard for shard in shards if sizes.get(shard.key, shard.shape) == shard.shape]
+
+
 # In version 1 a tensor's entry has `slices`, each as [file, offset, length, checksum]. A file has no table of
 # checksums, and only its header, which no checksum covers, says where each slice lies.
 def migrate_index(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from inspect import getmodule
+from inspect import getclosurevars, unwrap
 from typing import Any
 
 from torch import nn
@@ -21,9 +21,10 @@ def without_initialisation(model: PreTrainedModel) -> AbstractContextManager[Non
     return replaced(model, "_init_weights", _do_nothing)
 
 
-def using_scan(mixer: nn.Module, scan: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Have a Mamba-1 layer call `scan`. It finds its scan by a global name, which other models must still see."""
-    return replaced(getmodule(mixer), "mamba_selective_scan", scan)
+def without_kernels(function: Any) -> Callable[..., Any]:
+    """The torch code of a function that prefers a package's kernel. The library `kernels` wraps it in a module."""
+    is_wrapped = isinstance(function, nn.Module)
+    return unwrap(getclosurevars(type(function).forward).nonlocals["func"] if is_wrapped else function)
 
 
 def _do_nothing(*_: Any, **__: Any) -> None:

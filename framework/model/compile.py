@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from transformers.utils.output_capturing import _active_collector
 
 from framework.model.recompute import is_recomputed, recomputing_with
+from framework.model.routers import recording_routers
 from framework.model.structure import blocks_of
 from framework.system.errors import first_line
 from framework.system.patching import replaced
@@ -166,7 +167,7 @@ class _CompiledForward:
 
     def _call(self, outputs: dict[str, Any], compiled: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
         # A recomputation runs in autograd's thread, and each thread has its own settings.
-        with _compiler_settings(self._compilation.limit), _collecting_apart(outputs):
+        with _compiler_settings(self._compilation.limit), _collecting_apart(outputs), recording_routers():
             return compiled(*arguments, **named)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -196,7 +197,7 @@ def _counting_inductor(graph: Any, inputs: list[Any]) -> Callable[..., Any]:
 
 @contextmanager
 def _collecting_apart(outputs: dict[str, Any]) -> Iterator[None]:
-    """Add what transformers' hooks collect in a compiled part, such as its router's logits, to `outputs`.
+    """Add what transformers' hooks collect in a compiled part, such as attention's weights, to `outputs`.
 
     The hooks find their lists through a ContextVar, which cannot be traced, or else through a global. Each call gets
     empty lists there, since the compiled code holds only for lists of one length.

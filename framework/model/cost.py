@@ -10,8 +10,19 @@ from transformers import PreTrainedModel
 
 from framework.config import Config
 from framework.distributed.parallel_dims import ParallelDims
+from framework.model.mtp import mtp_of
 from framework.model.parallel_plans import expert_plan, splits_heads, tensor_plan
-from framework.model.structure import blocks_of, head_of, layer_sizes, parameter_roles, parts_of
+from framework.model.routers import routers_of
+from framework.model.structure import (
+    block_of,
+    blocks_of,
+    expert_count,
+    experts_per_token,
+    head_of,
+    layer_sizes,
+    parameter_roles,
+    parts_of,
+)
 
 _REUSE_DISTANCE = 10**9
 """DeepSpeed's default, in parameters."""
@@ -21,7 +32,7 @@ _FOLLOW_A_GATE = ("down_proj", "down_proj.weight", "w2.weight")
 _JOIN_THE_HEADS = ("qkv_proj.weight", "query_key_value.weight", "Wqkv.weight")
 _HEAD_NORM = re.compile(r"(?<=\.)([qk])_(?:layer)?norm\.weight$")
 _SCAN_COPIES = 8
-"""Of each channel's value. One of them stands for the states, of which `model/mamba.py` keeps one for each chunk."""
+"""Of each channel's value. One of them stands for the states, of which `kernels/mamba.py` keeps one for each chunk."""
 
 
 class Divisible(NamedTuple):
@@ -83,6 +94,8 @@ class Cost:
     trained_weights: Divisible
     optimizer_values: Divisible
     """Two for each of AdamW's parameters, and one for each of Muon's."""
+    active_parameters: int
+    """Those that a token uses, which leaves out the experts that it is not sent to."""
     largest_part: int
     """The most parameters that ZeRO-3 gathers at once."""
     vocabulary: int
@@ -110,7 +123,11 @@ class Cost:
         vocabulary, width = (0, 0) if head is None else head.shape
         has_plans = isinstance(meta_model, PreTrainedModel)
         styles = tensor_plan(meta_model) | expert_plan(meta_model) if has_plans else {}
-        experts, parameters = getattr(shape, "num_experts_per_tok", None) or 1, dict(meta_model.named_parameters())
+        experts, parameters, mtp = (
+            experts_per_token(meta_model),
+            dict(meta_model.named_parameters()),
+            mtp_of(meta_model),
+        )
         names = parts_of(meta_model)
         attention = 6 * _attention_width(shape, width) * seq_len  # Causal attention does half of the full square.
         blocks = [
@@ -130,6 +147,7 @@ class Cost:
             optimizer_values=Divisible.of(
                 [(a, size * (1 if role in single else 2)) for a, size, role in sizes if role]
             ),
+            active_parameters=_active_parameters(meta_model),
             largest_part=max([*(block.parameters.total for block in blocks), *(size for _, size, _ in sizes)]),
             vocabulary=vocabulary,
             width=width,
@@ -139,7 +157,7 @@ class Cost:
             experts_per_token=experts,
             scores=seq_len * heads if eager or (dropout and device == "cpu") else 0,  # The CPU's kernel has no dropout.
             score_bytes=12 if dropout else 8 if getattr(shape, "attn_logit_softcapping", None) else 6,
-            head_flops=0 if head is None else _passes(head) * head.numel(),
+            head_flops=0 if head is None else _passes(head) * head.numel() * (1 + (len(mtp.layers) if mtp else 0)),
         )
 
     @property
@@ -184,6 +202,14 @@ class Cost:
 def _passes(weight: torch.Tensor) -> int:
     """FLOPs for each value: two forward, two for the input's gradient, and two for its own."""
     return 6 if weight.requires_grad else 4
+
+
+def _active_parameters(model: nn.Module) -> int:
+    mixtures = {router.name.rpartition(".")[0] for router in routers_of(model)}
+    routed = re.compile(r"(?<!shared_)experts\.(?!router)|\.(in|out)put_linear")
+    sizes = [(p.numel(), block_of(name, mixtures) and routed.search(name)) for name, p in model.named_parameters()]
+    in_experts, experts = sum(size for size, is_routed in sizes if is_routed), expert_count(model) or 1
+    return sum(size for size, _ in sizes) - in_experts * (experts - experts_per_token(model)) // experts
 
 
 def _axis(style: str | None) -> str:

@@ -46,6 +46,8 @@ class ModelFacts:
     """Why packed documents cannot be kept from attending to each other, or None if they can."""
     takes_bounds: bool = False
     """Whether its attention works with the documents' bounds in place of a mask."""
+    scans: tuple[str, ...] = ()
+    """The names of its functions, other than attention, that run along a row."""
     has_own_loss: bool = True
     needs_fp32_weights: bool = False
     """Whether it fails on weights in bf16. That depends on the device, so only the built model shows it."""

@@ -14,6 +14,7 @@ from framework.config.schema import Lora
 from framework.model.building.lora import add_adapters
 from framework.model.building.overrides import override
 from framework.model.building.placement import placeholder_spread
+from framework.model.mtp import add_mtp, mtp_of
 from framework.model.structure import attention_of, fill, layer_sizes
 from framework.system.errors import first_line, is_out_of_memory
 from framework.system.seeds import seed_torch
@@ -47,6 +48,8 @@ def miniature(
     model.tie_weights()
     for blocks in () if loadable else _lists_of_blocks(model):
         del blocks[_blocks_needed(blocks, model) :]
+    if mtp_of(meta_model):
+        add_mtp(model)
     for parameter in model.parameters():
         fill(parameter, torch.empty(parameter.shape, dtype=torch.float32))
     if lora:

@@ -1,6 +1,7 @@
 """Tensor and expert parallelism by transformers' own plans, and what a layout needs of a model."""
 
 import math
+import re
 from typing import Any, NoReturn
 
 from torch import nn
@@ -11,6 +12,7 @@ from transformers.distributed.tensor_parallel import ColwiseParallel, RowwisePar
 
 from framework.distributed.parallel_dims import ParallelDims
 from framework.model.building.lora import ADAPTER
+from framework.model.kernels.scans import scans_of
 from framework.model.structure import block_of, blocks_of, has_experts, layer_sizes, settings_named, takes_positions
 from framework.system.errors import UserError
 
@@ -26,7 +28,7 @@ def tensor_plan(model: Any) -> dict[str, str]:
 
     An adapter follows its layer: the factor on the side that is split is split too.
     """
-    rules = dict(model.tp_plan or {})
+    rules = _with_mtp(model.tp_plan)
     for key, style in list(rules.items()):
         if isinstance(kind := ALL_PARALLEL_STYLES.get(style), ColwiseParallel | RowwiseParallel):
             factor = "lora_B" if isinstance(kind, ColwiseParallel) else "lora_A"
@@ -36,8 +38,14 @@ def tensor_plan(model: Any) -> dict[str, str]:
 
 
 def expert_plan(model: Any) -> dict[str, str]:
-    rules = {key: style for key, style in (model.ep_plan or {}).items() if style in _EXPERT_STYLES}
+    rules = {key: style for key, style in _with_mtp(model.ep_plan).items() if style in _EXPERT_STYLES}
     return model._expand_parallel_plan(rules)
+
+
+def _with_mtp(plan: dict[str, str] | None) -> dict[str, str]:
+    """A layer for multi-token prediction holds a block, which is split as the others are."""
+    rules = dict(plan or {})
+    return rules | {re.sub(r"^.*?layers\.\*", "mtp.layers.*.mtp_block", key): style for key, style in rules.items()}
 
 
 def split_by_plans(model: Any, dims: ParallelDims, device: str) -> tuple[list[str], list[nn.Module]]:
@@ -85,7 +93,7 @@ def check_layout(meta_model: Any, dims: ParallelDims) -> None:
         if (count := math.gcd(heads, *layer_sizes(config, "num_key_value_heads"))) % dims.tensor:
             refuse("tensor", f"{family} has {count} key-value heads, and each rank needs its own. Use a divisor.")
         heads //= dims.tensor
-    if dims.sequence > 1 and not (heads and takes_positions(meta_model)):
+    if dims.sequence > 1 and not ((heads and takes_positions(meta_model)) or scans_of(meta_model)):
         refuse("sequence", f"{family} has no attention that takes positions, so its rows cannot be split. Set it to 1.")
     if heads % dims.sequence:
         where = " on each tensor-parallel rank" if splits_heads(plan) else ""

@@ -20,17 +20,19 @@ from framework.config import Config
 from framework.config.data import DataConfig
 from framework.config.schema import ModelConfig
 from framework.distributed.world import World
-from framework.model.building.architecture import no_padding_error, stated_value
+from framework.model.building.architecture import no_padding_error
 from framework.model.facts import LogitTransform, ModelFacts, ProbeInputs, large_logits, with_planted_logits
 from framework.model.kernels import kernels_for
 from framework.model.kernels.attention import VarlenAttention, attend_through_mask
 from framework.model.kernels.base import Comparison, Kernel
 from framework.model.kernels.cross_entropy import ChunkedLoss
+from framework.model.kernels.scans import scans_of
+from framework.model.loss.balancing import Balancer, Balancing
 from framework.model.loss.model_call import MicroBatch, ModelCall
 from framework.model.loss.model_with_loss import LossConfig, ModelWithLoss
 from framework.model.loss.own_loss import find_own_loss
-from framework.model.mamba import speed_up_scans
 from framework.model.miniature import VOCABULARY, try_in_miniature
+from framework.model.mtp import mtp_of
 from framework.model.structure import accepts_keyword, attention_of, has_experts, is_stock, settings_named
 from framework.plan import Plan
 from framework.system.errors import UserError, first_line
@@ -39,7 +41,8 @@ from framework.system.seeds import restoring_generators, seed_everything
 log = logging.getLogger(__name__)
 
 _TINY, _HUGE = 2.0**-20, 2.0**60
-_ROUTER_WEIGHT_NAMES = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
+_MTP_WEIGHT = 0.3
+"""DeepSeek-V3's and GLM-4.5's, for most of their pretraining."""
 _KERNEL_TOLERANCE = 0.03
 """The error allowed in a kernel's results, as a share of their norm. Rounding to bf16 gives about a tenth of this."""
 _MODEL_TOLERANCE = 0.05
@@ -53,9 +56,9 @@ def probe_miniature(meta_model: nn.Module, config: Config) -> ModelFacts:
     inputs = ProbeInputs(VOCABULARY, 17, torch.device("cpu"))
 
     def facts_of(model: nn.Module) -> ModelFacts:
-        speed_up_scans(model)
         with torch.no_grad(), closing(ModelWithLoss(model)) as module:
-            return probe_for_training(module, inputs, config, trusted=is_stock(meta_model), quiet=True)[1]
+            module.configure(module.loss_config)
+            return probe_for_training(module, inputs, config, trusted=is_stock(meta_model))[1]
 
     with restoring_generators(inputs.device):
         found = try_in_miniature(facts_of, _as_built_from_config(meta_model), config.model.lora, seq_len=inputs.seq_len)
@@ -78,15 +81,17 @@ def _as_built_from_config(model: nn.Module) -> nn.Module:
 
 
 def probe_for_training(
-    module: ModelWithLoss, inputs: ProbeInputs, config: Config, *, trusted: bool, quiet: bool = False
+    module: ModelWithLoss, inputs: ProbeInputs, config: Config, *, trusted: bool
 ) -> tuple[LossConfig, ModelFacts]:
     """The terms of the training loss, and the model's facts. A `trusted` model is transformers' own, without hooks."""
-    call, micro = ModelCall.of(module.model), inputs.batch()
+    call, micro = training_call(module.model, config), inputs.batch()
     _check_logits(call, micro, inputs.tokens)
     _check_causal(call, micro)
-    loss = _with_balancing(call, micro, config.model, quiet)
+    balancer, mtp_weight = Balancer.probe(call, micro, Balancing.choose(call.model, config)), config.train.mtp_weight
+    mtp_weight = _MTP_WEIGHT if mtp_weight == "auto" else mtp_weight
+    loss = LossConfig(call, balancer=balancer, mtp_weight=mtp_weight if mtp_of(call.model) else 0.0)
     trusted = trusted or (config.model.chunked_loss is True and call.is_transformers)
-    own_loss = None if config.train.loss else find_own_loss(loss.call, loss.router_weight, micro, trusted=trusted)
+    own_loss = None if config.train.loss else find_own_loss(call, micro, trusted=trusted)
     loss = replace(loss, own_loss=own_loss, z_loss=config.train.z_loss, seq_len=inputs.seq_len)
     reasons = {
         "model.chunked_loss is false": config.model.chunked_loss is False,
@@ -96,9 +101,20 @@ def probe_for_training(
     return loss, _facts(module, loss, inputs, config.data, next((text for text in reasons if reasons[text]), None))
 
 
+def training_call(model: nn.Module, config: Config) -> ModelCall:
+    """transformers' own balancing loss gives way to ours. A user's loss may still read the routers' logits."""
+    switches = layers.switches if (layers := mtp_of(model)) else {}
+    if settings_named(model, ["output_hidden_states"]):
+        switches.pop("output_hidden_states", None)
+    if settings_named(model, ["output_router_logits"]) and accepts_keyword(model, "output_router_logits"):
+        switches["output_router_logits"] = bool(config.train.loss)
+    return replace(ModelCall.of(model), switches=tuple(switches.items()))
+
+
 def probe_for_evaluation(module: ModelWithLoss, inputs: ProbeInputs, data: DataConfig) -> tuple[LossConfig, ModelFacts]:
     """The plain cross-entropy, and the model's facts."""
-    _check_logits(call := ModelCall.of(module.model), inputs.batch(), inputs.tokens)
+    module.configure(LossConfig(call := ModelCall.of(module.model)))
+    _check_logits(call, inputs.batch(), inputs.tokens)
     return LossConfig(call), _facts(module, LossConfig(call), inputs, data, None)
 
 
@@ -106,7 +122,8 @@ def _facts(
     module: ModelWithLoss, loss: LossConfig, inputs: ProbeInputs, data: DataConfig, needs_logits: str | None
 ) -> ModelFacts:
     """Only what the config may use is tried, so that a setting can keep any trial from a model that fails in it."""
-    call, facts = loss.call, ModelFacts(has_own_loss=loss.own_loss is not None)
+    call = loss.call
+    facts = ModelFacts(scans=tuple(name for _, name in scans_of(call.model)), has_own_loss=loss.own_loss is not None)
     if not call.is_transformers:
         return replace(facts, needs_logits="the model is your own module", leak=_leak_of(call.model))
     found = needs_logits or _logit_transform(call, inputs.batch())
@@ -226,25 +243,6 @@ def _check_causal(call: ModelCall, micro: MicroBatch) -> None:
         raise UserError(f"model: {problem}. Mask them, or if that is on purpose, give the module `is_causal = False`.")
     fix = " Set is_decoder to true in its config." if hasattr(model.config, "is_decoder") else ""
     raise UserError(f"model: {problem}.{fix}")
-
-
-def _with_balancing(call: ModelCall, micro: MicroBatch, config: ModelConfig, quiet: bool) -> LossConfig:
-    """Published configs have a coefficient, and leave it to the trainer to ask for the routers' logits."""
-    model, unbalanced = call.model, LossConfig(call)
-    if not (call.is_transformers and has_experts(model)):
-        return unbalanced
-    weight = next(iter(settings_named(model, _ROUTER_WEIGHT_NAMES)), 0.0)
-    if not settings_named(model, ["output_router_logits"]):
-        if stated_value(config, "output_router_logits") is False:
-            return unbalanced
-        call = replace(call, routers=accepts_keyword(model, "output_router_logits"))
-    if weight > 0 and call(micro, micro.input_ids).router_loss is not None:
-        return LossConfig(replace(call, masks_padding=True), router_weight=weight)
-    has_coefficient = any(hasattr(model, name) for name in _ROUTER_WEIGHT_NAMES)
-    cause = "its coefficient is 0" if has_coefficient and not weight else f"{type(model).__name__} computes none"
-    if not quiet:
-        log.warning("The experts have no balancing loss, because %s. A few of them may come to take all tokens.", cause)
-    return unbalanced
 
 
 def _logit_transform(call: ModelCall, micro: MicroBatch) -> LogitTransform | str:

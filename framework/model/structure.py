@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 _STATE_SPACE_PARAMETERS = {"A_log", "D", "dt_bias"}
 CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "block_size")
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+_EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_top_k", "moe_topk")
 
 
 def shape_of(parameter: torch.Tensor) -> torch.Size:
@@ -84,14 +85,15 @@ def is_stock(model: nn.Module) -> bool:
     return is_theirs and "forward" not in vars(model) and not model._forward_hooks
 
 
-def settings_named(model: nn.Module, names: Iterable[str]) -> list[Any]:
+def settings_named(model: nn.Module, names: Iterable[str], *, or_zero: bool = False) -> list[Any]:
     """The values that a transformers model, or its language model's config, has under these names."""
     config = getattr(model, "config", None)
     if not isinstance(config, PreTrainedConfig):
         return []
     text = config.get_text_config()
     places = (model, text, getattr(text, "ffn_config", None))
-    return [found for name in names for place in places if (found := getattr(place, name, None))]
+    values = (getattr(place, name, None) for name in names for place in places)
+    return [value for value in values if value or (or_zero and value == 0)]
 
 
 def layer_sizes(config: Any, name: str) -> list[int]:
@@ -114,8 +116,14 @@ def attention_of(model: nn.Module) -> str:
 
 
 def expert_count(model: nn.Module) -> int:
-    """The experts in each block of a mixture, or 0."""
+    """The experts in each block of a mixture, or 0. A config may state some although all of its blocks are dense."""
+    if not any(re.search("expert|rout", name) for name, _ in model.named_parameters()):
+        return 0
     return next((count for count in settings_named(model, _EXPERT_COUNTS) if isinstance(count, int) and count > 1), 0)
+
+
+def experts_per_token(model: nn.Module) -> int:
+    return next((count for count in settings_named(model, _EXPERTS_PER_TOKEN) if isinstance(count, int)), 1)
 
 
 def has_experts(model: nn.Module) -> bool:

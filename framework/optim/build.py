@@ -18,7 +18,7 @@ from torch import nn
 from framework.config.train import OptimizerConfig, ParameterGroup
 from framework.distributed.parallel_dims import ParallelDims, Sharding
 from framework.distributed.world import World
-from framework.optim.muon import Muon
+from framework.optim.muon import Muon, Projections
 from framework.optim.user_optimizer import OptimizerFactory, UserOptimizer
 from framework.system.errors import UserError, first_line
 
@@ -97,6 +97,7 @@ def build_optimizer(
     dtype: torch.dtype,
     sharding: Sharding,
     factory: OptimizerFactory | None,
+    fused: Mapping[str, Projections],
 ) -> torch.optim.Optimizer:
     """The optimizer that the config asks for, over `groups`. `dtype` is that of the forward pass."""
     settings: dict[str, Any] = {"lr": config.lr, "betas": config.betas, "eps": config.eps}
@@ -106,7 +107,7 @@ def build_optimizer(
     if config.name == "muon":
         name = "NorMuon" if config.normuon else "Muon"
         log.info("Optimizer: %s for the hidden matrices, and torch's fused AdamW for the rest", name)
-        return Muon(groups, config, dims, world.device, dtype)
+        return Muon(groups, config, dims, world.device, dtype, fused)
     if op := _choose_op(config.implementation, sharding, world):
         from deepspeed.ops import adam
 

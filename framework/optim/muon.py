@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,27 @@ Stack = list[FlatSlice]
 """Parameters of one shape."""
 
 _MOST_DIMENSIONS = 4
+
+
+class Projections(NamedTuple):
+    """The projections that lie side by side in one matrix, or in each of a stack's."""
+
+    axis: int = -2
+    features: tuple[tuple[int, ...], ...] = ()
+    """Each one's places along that dimension. A matrix that is one projection has none."""
+
+    @classmethod
+    def of(cls, axis: int, groups: Tensor) -> Self:
+        """`groups` has the number of each place's projection."""
+        return cls(axis, tuple(sorted(tuple((groups == each).nonzero()[:, 0].tolist()) for each in groups.unique())))
+
+    def shapes(self, shape: torch.Size) -> list[tuple[int, int]]:
+        rows, columns = shape[-2:]
+        sizes = [len(each) for each in self.features] or [shape[self.axis]]
+        return [(size, columns) if self.axis == -2 else (rows, size) for size in sizes]
+
+
+WHOLE = Projections()
 
 
 class Exchange:
@@ -89,12 +110,12 @@ ParameterRows = tuple[str, range]
 class SecondMoments:
     """NorMuon's running mean square of each neuron's update. Dividing by its root has all neurons learn equally fast.
 
-    The neurons lie along a matrix's longer side. The moments are small, so every rank holds all of them, and a
+    The neurons lie along a projection's longer side. The moments are small, so every rank holds all of them, and a
     checkpoint need not know who orthogonalised what.
     """
 
-    def __init__(self, shapes: Mapping[str, torch.Size], dims: ParallelDims, device: torch.device) -> None:
-        self.values = {name: torch.zeros(*shape[:-2], max(shape[-2:]), device=device) for name, shape in shapes.items()}
+    def __init__(self, shapes: Mapping[str, Sequence[int]], dims: ParallelDims, device: torch.device) -> None:
+        self.values = {name: torch.zeros(*shape, device=device) for name, shape in shapes.items()}
         self._dims, self._device = dims, device
         self._new: dict[str, Tensor] = {}
 
@@ -110,12 +131,16 @@ class SecondMoments:
             dist.all_reduce(flat, group=self._dims.replica_group(self._device.type))
         torch._foreach_copy_(old, new)
 
-    def normalize(self, updates: Tensor, pieces: Sequence[ParameterRows]) -> None:
-        """Scale a stack of updates in place. Each matrix keeps its norm, so the moments need no bias correction."""
+    def normalize(self, updates: Tensor, pieces: Sequence[ParameterRows], first: int) -> None:
+        """Scale a stack of updates in place. Each matrix keeps its norm, so the moments need no bias correction.
+
+        `first` is the number of neurons in the projections that come before this one in a fused matrix.
+        """
         across = -1 if updates.shape[-2] >= updates.shape[-1] else -2
         squares = updates.square().mean(across)
-        moments = torch.stack(_rows(self.values, pieces)).lerp_(squares, 1 - _BETA)
-        torch._foreach_copy_(_rows(self._new, pieces), moments.unbind())
+        own = slice(first, first + squares.shape[-1])
+        moments = torch.stack(_rows(self.values, pieces))[..., own].lerp_(squares, 1 - _BETA)
+        torch._foreach_copy_([each[..., own] for each in _rows(self._new, pieces)], moments.unbind())
         scales = (moments.sqrt() + _EPSILON).reciprocal()
         before, after = squares.sum(-1, keepdim=True), (squares * scales.square()).sum(-1, keepdim=True)
         updates.mul_((scales * (before / after.clamp(min=_EPSILON)).sqrt()).unsqueeze(across))
@@ -141,19 +166,28 @@ class Muon(torch.optim.AdamW):
         dims: ParallelDims,
         device: torch.device,
         dtype: torch.dtype,
+        fused: Mapping[str, Projections],
     ) -> None:
+        """`fused` are the matrices that hold several projections, of which each gets an update of its own."""
         super().__init__(groups, lr=config.lr, betas=config.betas, eps=config.eps, fused=True)
         self._momentum, self._dims, self._device = config.muon_momentum, dims, device
         # The Gram form needs fp16's three more bits, and its values stay within fp16's range.
         self._dtype = torch.float16 if dtype != torch.float32 and device.type == "cuda" else torch.float32
-        self._normuon = config.normuon
+        self._normuon, kinds = config.normuon, {each: number for number, each in enumerate([WHOLE, *fused.values()])}
+        self._fused = defaultdict(lambda: WHOLE, fused)
+        self._kinds = defaultdict(lambda: kinds[WHOLE], {name: kinds[each] for name, each in fused.items()})
+        """A number for each way of fusing."""
+        self._places = {kinds[each]: [torch.tensor(at, device=device) for at in each.features] for each in kinds}
         self._exchanges: dict[ParameterRows, Exchange] = {}
         self._orthogonalize = orthogonalize
 
     def use_slices(self, matrices: dict[str, FlatSlice], *, partitioned: bool) -> None:
         """Learn where the matrices lie in the flat tensors. If they are `partitioned`, a rank has only its parts."""
         self._slices, self._partitioned = matrices, partitioned
-        shapes = {name: part.shape for name, part in matrices.items()}
+        shapes = {
+            name: (*part.shape[:-2], sum(map(max, self._fused[name].shapes(part.shape))))
+            for name, part in matrices.items()
+        }
         self._second_moments = SecondMoments(shapes, self._dims, self._device) if self._normuon else None
 
     @property
@@ -192,7 +226,7 @@ class Muon(torch.optim.AdamW):
     def _updates(self, shapes: Mapping[str, torch.Size]) -> Iterator[tuple[FlatSlice, Tensor]]:
         """This rank's part of each matrix, with its update. In each round, rank r orthogonalises stack r."""
         ranks = self._dims.ranks // self._dims.replicate
-        rank, plan = self._dims.rank % ranks, _stacks(shapes, _STACK_ELEMENTS[self._device.type], ranks)
+        rank, plan = self._dims.rank % ranks, _stacks(shapes, self._kinds, _STACK_ELEMENTS[self._device.type], ranks)
         for first in range(0, len(plan), ranks):
             of_round = plan[first : first + ranks]
             stacks = [[self._slices[name].rows(rows) for name, rows in pieces] for pieces in of_round]
@@ -225,10 +259,23 @@ class Muon(torch.optim.AdamW):
             yield from zip(stack, update.flatten(1), strict=True)
 
     def _update_for(self, directions: Tensor, pieces: list[ParameterRows]) -> Tensor:
+        name, first = pieces[0][0], 0
+        if not (places := self._places[self._kinds[name]]):
+            return self._of_projection(directions, pieces, first)
+        for at in places:
+            update = self._of_projection(directions.index_select(axis := self._fused[name].axis, at), pieces, first)
+            # The step is sized for the whole matrix.
+            directions.index_copy_(
+                axis, at, update.mul_(math.sqrt(max(update.shape[-2:]) / max(directions.shape[-2:])))
+            )
+            first += max(update.shape[-2:])
+        return directions
+
+    def _of_projection(self, directions: Tensor, pieces: list[ParameterRows], first: int) -> Tensor:
         matrices = directions.view(-1, *directions.shape[-2:])
         matrices.copy_(self._orthogonalize(matrices, self._dtype))
         if self._second_moments:
-            self._second_moments.normalize(directions, pieces)
+            self._second_moments.normalize(directions, pieces, first)
         return directions
 
 
@@ -260,17 +307,19 @@ def _newton_schulz(x: Tensor, iterations: int) -> Tensor:
     return product @ x
 
 
-def _stacks(shapes: Mapping[str, torch.Size], limit: int, ranks: int) -> list[list[ParameterRows]]:
-    """The parameters in stacks of one shape, enough for all ranks. Each has at most `limit` values, or one matrix."""
+def _stacks(
+    shapes: Mapping[str, torch.Size], kinds: Mapping[str, int], limit: int, ranks: int
+) -> list[list[ParameterRows]]:
+    """The parameters in stacks of one shape and kind, enough for all ranks. Each has `limit` values, or one matrix."""
     by_shape = defaultdict(list)
     for name, shape in shapes.items():
         # A mixture's experts are one parameter, which may be too large for one rank.
         height = max(1, limit // shape[1:].numel()) if len(shape) > 2 else shape[0]
         for first in range(0, shape[0], height):
             rows = range(first, min(first + height, shape[0]))
-            by_shape[torch.Size([len(rows), *shape[1:]])].append((name, rows))
+            by_shape[torch.Size([len(rows), *shape[1:]]), kinds[name]].append((name, rows))
     stacks = []
-    for shape, alike in by_shape.items():
+    for (shape, _), alike in by_shape.items():
         height = max(1, min(limit // shape.numel(), -(-len(alike) // ranks)))
         stacks += [alike[first : first + height] for first in range(0, len(alike), height)]
     return stacks

@@ -26,7 +26,9 @@ def as_json_text(forecast: Forecast) -> str:
 
     keys = ("checkpoint_bytes", "export_bytes", "node_bytes", "peak_flops", "mfu", "hours", "notes")
     figures = {key: getattr(forecast, key) for key in keys}
-    figures |= {key: getattr(forecast.cost, key) for key in ("parameters", "trainable", "flops_per_token")}
+    figures |= {
+        key: getattr(forecast.cost, key) for key in ("parameters", "active_parameters", "trainable", "flops_per_token")
+    }
     figures |= {
         "precision": forecast.plan.precision,
         "ranks": forecast.hardware.ranks,
@@ -67,6 +69,7 @@ def _overview(forecast: Forecast, config: Config) -> str:
         time = f"~{duration(forecast.hours * 3600)} at {forecast.mfu:.0%} MFU of {peak}"
         time += f", or ~{three_digits(forecast.hours * hardware.ranks)} GPU-hours" if hardware.device != "cpu" else ""
     trained = f", of which {cost.trainable:,} train" if cost.trainable < cost.parameters else ""
+    trained += f", with {cost.active_parameters:,} active for a token" * (cost.active_parameters < cost.parameters)
     kept = f", {size(keep * forecast.checkpoint_bytes)} for the {keep} that are kept" if keep and keep > 1 else ""
     where = "" if hardware.gpu else ", as on this machine (--gpu-type plans for another)"
     only = budget.stages[0] if budget.stages else None

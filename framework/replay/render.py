@@ -59,7 +59,7 @@ def _verdict(replay: Replay) -> str:
             f"The replay does not match the log. At step {difference.step:,} the run logged {difference.metric} "
             f"{difference.logged:.6g}, and the replay gives {difference.replayed:.6g}.",
             "If your code and the config are unchanged, suspect the hardware, and run `pretrain doctor` on its nodes.",
-            "Dropout and the balancing of experts also differ, unless the micro-batch is the run's own.",
+            "Dropout also differs, unless the micro-batch is the run's own.",
         ]
     elif replay.matches:
         closeness = "bit for bit" if comparison.is_exact else "up to rounding"

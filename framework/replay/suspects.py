@@ -17,7 +17,7 @@ from framework.data.loader import CorpusLoader
 from framework.data.provenance import Passage, Provenance, passages_of
 from framework.engine import Engine
 from framework.model.loss.model_call import MicroBatch
-from framework.training.layer_metrics import Activations, ByLayer, UpdateNorms, merged
+from framework.training.layer_metrics import Activations, ByLayer, UpdateNorms, load_figures, merged
 
 _BASELINE_STEPS = 4
 _EXCERPT_TOKENS = 40
@@ -58,7 +58,8 @@ class Suspects:
         sizes = activations.measure(micro_batches()) if step == self._step else {}
         with norms.watching():
             yield
-        self._layers[step] = merged(norms.measure(self._run.metrics["train/grad_norm"]), sizes)
+        loads = load_figures(self._run.expert_loads, self._engine.model)
+        self._layers[step] = merged(norms.measure(self._run.metrics["train/grad_norm"]), sizes, loads)
         self._token_losses = activations.token_losses  # The last step that is observed is the one that has them.
 
     def layers(self) -> list[dict[str, Any]]:

@@ -18,6 +18,7 @@ from matplotlib.typing import LineStyleType
 from numpy.typing import ArrayLike
 
 from framework.report.history import History, Series
+from framework.system import limits
 from framework.system.formatting import count
 
 COLORS = ("#2a6fdb", "#e8710a", "#1e9e6a", "#a347ba", "#00a3b5", "#b08900", "#d94f8c", "#6b7785")
@@ -52,6 +53,8 @@ _TITLES = {
     "train/grad_norm": "Gradient norm",
     "perf/tokens_per_second": "Tokens per second",
     "train/router_loss": "Router's balancing loss",
+    "train/expert_imbalance": "Experts' imbalance in the worst layer",
+    "train/mtp_loss": "Loss of multi-token prediction",
     "train/loss_scale": "Loss scale",
 }
 _PARTS = {
@@ -267,8 +270,8 @@ class HeatMap:
     title: str
     layers: list[tuple[str, float]]
     """Each layer's name and median, from the top row to the bottom one."""
-    first_step: int
-    last_step: int
+    ends: tuple[str, str]
+    """What the first and the last column stand for."""
     columns: int
     paths: dict[str, str]
     """The outline of the cells of each color, in units of cells."""
@@ -284,12 +287,20 @@ def heat_maps(run: History) -> list[HeatMap]:
             by_metric[metric][layer] = series
     stages = [event["step"] for event in run.events["stage"]]
     titles = _LAYER_TITLES | {metric: metric for metric in by_metric if metric not in _LAYER_TITLES}
-    return [_heat_map(title, by_metric[metric], stages) for metric, title in titles.items() if metric in by_metric]
+    maps = [_heat_map(title, by_metric[metric], stages) for metric, title in titles.items() if metric in by_metric]
+    step, loads = run.expert_loads or (0, {})
+    if by_expert := {
+        name: Series(np.arange(len(each), dtype=float), np.array(each, float)) for name, each in loads.items()
+    }:
+        maps.append(_heat_map(f"Tokens of each expert in step {step:,}", by_expert, [], "expert", limits.EXPERTS))
+    return maps
 
 
-def _heat_map(title: str, layers: dict[str, Series], stages: list[int]) -> HeatMap:
+def _heat_map(
+    title: str, layers: dict[str, Series], stages: list[int], unit: str = "step", most: int = _COLUMNS
+) -> HeatMap:
     steps = np.unique(np.concatenate([series.steps for series in layers.values()]))
-    columns = min(len(steps), _COLUMNS)
+    columns = min(len(steps), most)
     medians, paths = [], defaultdict[str, str](str)
     for row, series in enumerate(layers.values()):
         finite = np.isfinite(series.values)
@@ -305,4 +316,6 @@ def _heat_map(title: str, layers: dict[str, Series], stages: list[int]) -> HeatM
             paths[color] += f"M{first} {row}h{len(rest) + 1}v1H{first}z"
     first, last = int(steps[0]), int(steps[-1])
     places = [float(np.searchsorted(steps, step)) * columns / len(steps) for step in stages if first < step <= last]
-    return HeatMap(title, list(zip(layers, medians, strict=True)), first, last, columns, dict(paths), places)
+    return HeatMap(
+        title, list(zip(layers, medians, strict=True)), (f"{unit} {first:,}", f"{last:,}"), columns, dict(paths), places
+    )

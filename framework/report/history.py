@@ -5,6 +5,7 @@ import math
 import re
 from array import array
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 
 from framework.cluster.status import RunStatus, status_of
 from framework.config.loading import read_mapping
+from framework.system.errors import Failure
 from framework.system.jsonl import Row
 from framework.system.redaction import without_secrets
 from framework.system.remote import Location
@@ -61,6 +63,8 @@ class History:
     config_text: str
     config: dict[str, Any]
     """Each setting under its dotted key."""
+    expert_loads: tuple[int, dict[str, list[int]]] | None
+    """The newest checkpoint's step, and how many of its tokens each router sent to each expert."""
 
     @classmethod
     def read(cls, path: Location, name: str) -> Self:
@@ -81,11 +85,20 @@ class History:
         if (stored := without_secrets(tree)) != tree:  # A report is made to be passed on.
             text = yaml.safe_dump(json.loads(json.dumps(stored)), sort_keys=False, allow_unicode=True)
         config = _flat(stored)
-        status_json = folder.status()
+        status_json, loads = folder.status(), _expert_loads(path) if "train/expert_imbalance" in latest else None
         if isinstance(path, Path):
-            return cls(name, path, series, latest, events, status_json, status_of(folder), text, config)
+            return cls(name, path, series, latest, events, status_json, status_of(folder), text, config, loads)
         status = RunStatus(status_json.state, status_json.reason or "when it was last mirrored")
-        return cls(name, Path(config["run.dir"]), series, latest, events, status_json, status, text, config)
+        return cls(name, Path(config["run.dir"]), series, latest, events, status_json, status, text, config, loads)
+
+
+def _expert_loads(run: Location) -> tuple[int, dict[str, list[int]]] | None:
+    from framework.checkpoint.manifest import Checkpoint  # It imports torch, which other reports do without.
+
+    with suppress(Failure):  # The run may have no checkpoint yet.
+        checkpoint = Checkpoint.find(run)
+        return checkpoint.step, checkpoint.manifest.state.expert_loads
+    return None
 
 
 def _flat(node: Any, prefix: str = "") -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -55,6 +55,11 @@ class ResumePoint:
     def plan(self) -> Plan:
         """The plan of the job that wrote the checkpoint. A resume keeps what `auto` chose there, where it can."""
         return self.continued.manifest.plan if self.continued else Plan()
+
+    @property
+    def saved_keys(self) -> Collection[str] | None:
+        """Those of the tensors that the job will load, if it loads any."""
+        return self.checkpoint.manifest.tensors if self.checkpoint else None
 
     @property
     def precision(self) -> str | None:

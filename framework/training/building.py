@@ -16,9 +16,12 @@ from framework.model.compile import Compilation, compiled_forwards, parts_to_com
 from framework.model.facts import ProbeInputs
 from framework.model.fp8 import fp8_matmuls
 from framework.model.kernels.attention import VarlenAttention
+from framework.model.kernels.scans import describe_scans
 from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import ModelWithLoss, UserLoss
+from framework.model.mtp import StoredMtp
 from framework.model.probes import check_split_rows, install_kernels, probe_for_training
+from framework.model.projections import fused_projections
 from framework.model.recompute import checkpoint_activations
 from framework.model.structure import attention_of, is_stock
 from framework.optim.build import build_optimizer
@@ -47,7 +50,10 @@ def build_model(engine: Engine, planner: Planner, factory: OptimizerFactory | No
 
     def optimizer() -> torch.optim.Optimizer:
         groups = builder.parameter_groups(model)
-        return build_optimizer(groups, config.optimizer, world, chosen.dims, chosen.dtype, chosen.sharding, factory)
+        fused = fused_projections(builder.meta_model) if config.optimizer.name == "muon" else {}
+        return build_optimizer(
+            groups, config.optimizer, world, chosen.dims, chosen.dtype, chosen.sharding, factory, fused
+        )
 
     module = engine.resources.enter_context(closing(ModelWithLoss(model, chosen.dims, world.device.type).train()))
     engine.prepare(module, optimizer)
@@ -61,6 +67,7 @@ def probe_and_install_kernels(
     """Probe the built model for the terms of its loss. The plan comes back with the kernels that passed their check."""
     config, module, world = planner.config, engine.module, engine.world
     inputs = ProbeInputs(planner.builder.tokens, planner.cost.seq_len, world.device, engine.config.dtype)
+    module.configure(module.loss_config)  # No package's kernel runs before it has been checked.
     if needs_fp32 := _falls_back_to_fp32_weights(engine, inputs):
         planner.facts = replace(planner.facts, needs_fp32_weights=True)
     with engine.inference():
@@ -149,24 +156,21 @@ def log_plan(plan: Plan, planner: Planner, engine: Engine, loader: BatchLoader) 
     log.info("%s", engine.config)
     if not all(stage.fits for stage in plan.stages[planner.first_stage :]):
         log.warning("By the estimate, a micro-batch does not fit in memory. `pretrain plan` shows what would.")
-    earlier, now = (next(iter(each.stages), None) for each in (planner.point.plan, plan))
-    if loss.router_weight and earlier and now and earlier.micro_batch not in (None, now.micro_batch):
-        log.warning(
-            f"Experts are balanced within each micro-batch, which was {earlier.micro_batch} rows and is now "
-            f"{now.micro_batch}. So the balancing loss changes a little. To keep it, set "
-            f"train.micro_batch_size={earlier.micro_batch}."
-        )
     choices = [
         "chunked loss" if loss.chunked else "the model's own loss" if loss.own_loss else "full logits",
         *([f"the loss {config.train.loss}"] if loss.user_loss else []),
-        *([f"a balancing loss of weight {loss.router_weight:g}"] if loss.router_weight else []),
+        *([str(loss.balancer.settings)] if loss.balancer else []),
+        *([f"multi-token prediction of weight {loss.mtp_weight:g}"] if loss.mtp_weight else []),
         f"{attention_of(engine.model)} attention",
         "compilation (the first step is slow)" if plan.compiled else f"not compiled ({plan.not_compiled})",
         *(["CUDA graphs"] if plan.cuda_graphs else []),
         "documents isolated" if plan.isolated else "documents not isolated",
         *([VarlenAttention.name] if plan.isolated and VarlenAttention.name in plan.kernels else []),
+        *describe_scans(planner.facts, loss.kernels),
     ]
     log.info("Using: %s", ", ".join(choices))
+    if loss.mtp_weight and (hint := StoredMtp(planner.builder.meta_model).hint):
+        log.info("transformers finds these layers only at the published depth. Before `generate`, set: %s", hint)
     steps, timeline = schedule.total_steps, schedule.timeline
     log_unreached_milestones(config.checkpoint, timeline, steps)
     planned = timeline.planned(steps)

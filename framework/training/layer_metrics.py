@@ -3,11 +3,10 @@
 A layer is a block, or the module of a weight outside the blocks. Nothing here is installed between such steps.
 """
 
-import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,18 +15,17 @@ from torch import Tensor, nn
 
 from framework.callbacks.base import Run
 from framework.engine import Engine
+from framework.model.loss.balancing import Loads, imbalance
 from framework.model.loss.model_call import MicroBatch
-from framework.model.structure import block_of, blocks_of, expert_count, has_experts
+from framework.model.structure import block_of, blocks_of
 from framework.progress import Timeline, times_reached
 from framework.system.patching import replaced
-
-log = logging.getLogger(__name__)
 
 ByLayer = dict[str, dict[str, float]]
 
 
 class Activations:
-    """What each block gives out, and where it sends its tokens, over the positions that are not padding.
+    """What each block gives out, over the positions that are not padding.
 
     It has a forward pass of its own, without dropout. Hooks in the step's pass would be called twice under
     recomputation and never in a CUDA graph, and would change what is compiled, and with that the weights.
@@ -37,7 +35,6 @@ class Activations:
         self._engine, self._blocks = engine, dict(blocks_of(engine.model))
         zeros = partial(torch.zeros, dtype=torch.float64, device=engine.world.device)
         self._sums, self._peaks = zeros(len(self._blocks), 2), zeros(len(self._blocks))
-        self._loads = zeros(len(self._blocks), expert_count(engine.model))
         self.token_losses: list[Tensor | None] = []
         """The cross-entropy at each position of each micro-batch, if the model gives logits."""
 
@@ -46,29 +43,20 @@ class Activations:
         module, dims = self._engine.module, self._engine.config.dims
         with self._hooks(), self._engine.inference(long_rows=True), module.splitting_rows():
             for micro in micro_batches:
-                self._counted = (micro.whole or micro).unpadded().chunk(dims.sequence, 1)[dims.sequence_rank]
+                self._counted = micro.unpadded(dims)
                 self.token_losses.append(module(micro, cross_entropy_only=True, by_token=True).by_token)
-        sums, loads = (_reduced(each * dims.counts_loss, self._engine) for each in (self._sums, self._loads))
+        sums = _reduced(self._sums * dims.counts_loss, self._engine)
         peaks = _reduced(self._peaks, self._engine, dist.ReduceOp.MAX)
-        found: ByLayer = {}
-        for name, (squares, count), peak, load in zip(self._blocks, sums, peaks, loads, strict=True):
-            if count:
-                found[name] = {"activation_rms": math.sqrt(squares / count), "activation_max": peak}
-            if routed := sum(load):
-                shares = {"expert_load_min": min(load) / routed, "expert_load_max": max(load) / routed}
-                found.setdefault(name, {}).update(shares, expert_imbalance=max(load) * len(load) / routed)
-        if has_experts(self._engine.model) and not any(map(sum, loads)):
-            _warn_of_hidden_routing(type(self._engine.model).__name__)
-        return found
+        return {
+            name: {"activation_rms": math.sqrt(squares / count), "activation_max": peak}
+            for name, (squares, count), peak in zip(self._blocks, sums, peaks, strict=True)
+            if count
+        }
 
     def _hooks(self) -> ExitStack:
         hooks = ExitStack()
         for index, block in enumerate(self._blocks.values()):
             hooks.enter_context(block.register_forward_hook(partial(self._add_output, index)))
-            for name, module in block.named_modules() if self._loads.numel() else ():
-                if name.rpartition(".")[2] == "experts":
-                    hook = partial(self._add_routing, index)
-                    hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
         return hooks
 
     def _add_output(self, index: int, _block: nn.Module, _inputs: Any, output: Any) -> None:
@@ -84,14 +72,14 @@ class Activations:
         self._sums[index] += torch.stack([squares.flatten().where(counted, 0).double().sum(), counted.sum()])
         self._peaks[index] = self._peaks[index].maximum(peaks.flatten().where(counted, 0).max())
 
-    def _add_routing(self, index: int, _experts: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
-        """transformers calls a block's experts with the numbers of those that each token has chosen."""
-        tensors = (each for each in (*arguments, *named.values()) if isinstance(each, Tensor))
-        chosen = next((each for each in tensors if not each.is_floating_point()), None)
-        if chosen is not None and chosen.ndim == 2 and len(chosen) == self._counted.numel():
-            load = self._loads[index]
-            counts = self._counted.reshape(-1, 1) & (chosen < len(load))  # A higher number stands for no expert.
-            load.index_add_(0, chosen.flatten().long().clamp(max=len(load) - 1), counts.flatten().double())
+
+def load_figures(loads: Loads, model: nn.Module) -> ByLayer:
+    """How each block has shared out the step's tokens. Of a block with several routers, the least even one counts."""
+    blocks, found = dict(blocks_of(model)), ByLayer()
+    for name, each in sorted((item for item in loads.items() if any(item[1])), key=lambda item: imbalance(item[1])):
+        shares = {"expert_load_min": min(each) / sum(each), "expert_load_max": max(each) / sum(each)}
+        found[block_of(name, blocks) or name] = shares | {"expert_imbalance": imbalance(each)}
+    return found
 
 
 class UpdateNorms:
@@ -154,11 +142,6 @@ def _reduced(values: Tensor, engine: Engine, operation: Any = dist.ReduceOp.SUM)
     return values.tolist()
 
 
-@cache
-def _warn_of_hidden_routing(family: str) -> None:
-    log.warning("The experts' load is not logged, since %s does not call its experts with each token's choices", family)
-
-
 @contextmanager
 def logging_layers(
     run: Run, engine: Engine, timeline: Timeline, step: int, micro_batches: Callable[[], Iterable[MicroBatch]]
@@ -174,5 +157,6 @@ def logging_layers(
     activations, norms = Activations(engine).measure(micro_batches()), UpdateNorms(engine)
     with norms.watching():
         yield
-    for layer, values in merged(norms.measure(run.metrics["train/grad_norm"]), activations).items():
+    loads = load_figures(run.expert_loads, engine.model)
+    for layer, values in merged(norms.measure(run.metrics["train/grad_norm"]), activations, loads).items():
         run.metrics |= {f"layers/{layer}/{name}": value for name, value in values.items()}

@@ -6,7 +6,7 @@ Compilation, CUDA graphs and the micro-batch are decided in this file. For the r
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
@@ -28,6 +28,7 @@ from framework.model.fp8 import check_fp8
 from framework.model.kernels import kernels_for
 from framework.model.kernels.attention import VarlenAttention
 from framework.model.kernels.cross_entropy import ChunkedLoss
+from framework.model.loss.balancing import Balancing
 from framework.model.memory import MemoryModel
 from framework.model.parallel_plans import LAYERDROP, check_layout, has_layerdrop
 from framework.model.probes import probe_miniature
@@ -75,6 +76,7 @@ class Planner:
             rows_per_rank(self.stages[self.first_stage], self.dims)
         check_layout(builder.meta_model, self.dims)
         builder.parameter_groups(builder.meta_model)
+        Balancing.choose(builder.meta_model, config)
         if config.model.fp8:
             check_fp8(builder.meta_model)
 
@@ -102,12 +104,21 @@ class Planner:
 
     @classmethod
     def ahead_of_job(
-        cls, config: Config, tokenizer: Any, hardware: Hardware, point: ResumePoint, rank: int = 0
+        cls,
+        config: Config,
+        tokenizer: Any,
+        hardware: Hardware,
+        point: ResumePoint,
+        rank: int = 0,
+        saved: Collection[str] | None = None,
     ) -> Self:
-        """For a command that makes no weights. `tokenizer` is None if it has yet to be trained."""
+        """For a command that makes no weights. `tokenizer` is None if it has yet to be trained.
+
+        `saved` stands in for the keys of a checkpoint that is yet to be written.
+        """
         tokenizer = stand_in_tokenizer(config) if tokenizer is None else tokenizer
         with without_weights():
-            builder = ModelBuilder(config, tokenizer)
+            builder = ModelBuilder(config, tokenizer, saved=point.saved_keys if saved is None else saved)
         return cls(config, tokenizer, builder, probe_miniature(builder.meta_model, config), hardware, point, rank=rank)
 
     def plan(self, schedule: BatchSchedule | None, missing_compiler: Callable[[], str | None]) -> Plan:
@@ -294,7 +305,7 @@ def isolation_ahead_of_job(config: Config, tokenizer: Any, point: ResumePoint) -
     model, leak = config.model, None
     if point.plan.isolated is None and (model.pretrained or model.config or model.factory):
         with without_weights():
-            meta_model = ModelBuilder(config, tokenizer).meta_model
+            meta_model = ModelBuilder(config, tokenizer, saved=point.saved_keys).meta_model
         leak = probe_miniature(meta_model, config).leak
     return choose_isolation(config.data, point.plan.isolated, leak)
 

@@ -14,6 +14,7 @@ from framework.config.changes import LOGGED, config_changes, meaning_of
 from framework.config.values import Change
 from framework.data.loader import BatchLoader
 from framework.engine import Engine, TensorShard
+from framework.migration.formats import without_outdated_moments
 from framework.migration.round_robin import needs_unscrambling
 from framework.run.user_state import UserState
 from framework.system.errors import UserError
@@ -35,6 +36,7 @@ def load_checkpoint(
     with engine.in_deepspeeds_order() if needs_unscrambling(checkpoint, run.config, engine.config) else nullcontext():
         shards = [shard for shard in saved_shards(engine, run.config) if shard.kind == "weight" or not weights_only]
     shards = [part for shard in shards if (part := _earlier_rows(shard, checkpoint) if shard.name in grown else shard)]
+    shards = without_outdated_moments(shards, checkpoint.manifest.tensors)
     run.world.run_on_all(lambda: CheckpointReader(checkpoint).load(shards))
     if not weights_only:
         scale, run.state = run.state.loss_scale, deepcopy(checkpoint.manifest.state)

@@ -15,6 +15,7 @@ from framework.data.batch import Batch
 from framework.data.loader import BatchLoader
 from framework.data.schedule import BatchSchedule, start_key
 from framework.engine import Engine
+from framework.model.loss.balancing import worst_imbalance
 from framework.model.loss.model_call import MicroBatch
 from framework.optim.schedules import LRSchedule
 from framework.progress import Progress
@@ -60,7 +61,7 @@ class TrainStep:
         state.lr = self._schedule(step)
         run.metrics = {"train/lr": state.lr, "perf/data_seconds": time.perf_counter() - start}
         run.loss_parts = {}
-        run.targets, tokens, words = self._counted.pop(step, None) or self._sum_over_ranks(*_counts(batch))
+        run.targets, tokens, words, unpadded = self._counted.pop(step, None) or self._sum_over_ranks(*_counts(batch))
         if skip := next(((first, last) for first, last in state.skips if first <= step <= last), None):
             tokens = words = 0
             self._skip(step, "it is in a skipped range")
@@ -71,14 +72,16 @@ class TrainStep:
             self._skip(step, "its batch has no targets")
         else:
             with self._observer(step, partial(self._micro_batches, step, batch)):
-                self._train(step, batch)
+                self._train(step, batch, unpadded)
         now, before = time.perf_counter(), run.before
         epochs, seconds = before.epochs + (self._timeline.rates_at(step).epochs or 0), now - self._run_began
         state.progress = Progress(step, before.tokens + int(tokens), before.words + words, epochs, seconds)
         run.metrics["perf/step_seconds"], self._last_ended = now - self._last_ended, now
 
-    def _train(self, step: int, batch: Batch) -> None:
-        run, state = self._run, self._run.state
+    def _train(self, step: int, batch: Batch, unpadded: float) -> None:
+        run, state, balancer = self._run, self._run.state, self.engine.module.loss_config.balancer
+        if balancer:
+            balancer.before_step(state.expert_loads, run.targets / unpadded)
         scale = state.loss_scale.value if state.loss_scale else 1.0
         passes = self.engine.forward_backward(self._micro_batches(step, batch), run.targets, scale)
         with self.stragglers.counting():  # The device is still busy with the passes.
@@ -88,6 +91,12 @@ class TrainStep:
         self._counted = {} if math.isnan(result.counts[0]) else {step + 1: result.counts}
         finite = math.isfinite(result.grad_norm)
         state.updates += finite
+        if balancer:
+            run.expert_loads = balancer.by_router(result.loads)
+            run.metrics["train/expert_imbalance"] = worst_imbalance(run.expert_loads)
+            if finite:
+                balancer.move_biases(run.expert_loads)
+                state.expert_loads = run.expert_loads
         run.metrics |= {f"train/{name}": total / run.targets for name, total in result.losses.items()}
         terms = {name: total for name, total in result.losses.items() if name.startswith("loss/")}
         run.loss_parts = {f"train/{name}": LossMeter(total, run.targets) for name, total in terms.items()}
@@ -127,9 +136,9 @@ class TrainStep:
         self._last_ended = ended + time.perf_counter() - start
 
 
-def _counts(batch: Batch | None) -> tuple[float, float, float]:
+def _counts(batch: Batch | None) -> tuple[float, ...]:
     """A rank without the batch gives NaN, which the sum then shows to all."""
-    return (batch.targets, batch.tokens, batch.words) if batch else (math.nan,) * 3
+    return (batch.targets, batch.tokens, batch.words, batch.unpadded) if batch else (math.nan,) * 4
 
 
 class Stages:

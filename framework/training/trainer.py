@@ -142,7 +142,7 @@ class Setup:
 
         load = partial(inputs.get_tokenizer, config, point.model_folder)
         tokenizer = world.run_rank0_first(load) if config.tokenizer.train else load_in_turns(world, load)
-        describe = partial(ModelBuilder, config, tokenizer, inputs.model)
+        describe = partial(ModelBuilder, config, tokenizer, inputs.model, saved=point.saved_keys)
         builder = describe() if config.model.factory else load_in_turns(world, describe)  # On the meta device.
         identity = identity_of(config, tokenizer, builder)
         check_resumable_model(point, config, identity, builder.meta_model, tokenizer)

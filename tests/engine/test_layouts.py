@@ -35,6 +35,9 @@ SAMPLE = {
 }
 
 
+HYBRIDS = ("qwen3_next", "nemotron_h", "granitemoehybrid", "lfm2")
+
+
 def follow(folder, family, optimizer, layouts):
     save_family(family, folder / "base", **FAMILIES[family][0])
     alone = config_of(folder, "alone", f"optimizer.name={optimizer}")
@@ -63,6 +66,28 @@ def test_a_sample_of_the_layouts_follows_one_process(tmp_path, family, optimizer
 def test_every_layout_follows_one_process(tmp_path, family, optimizer):
     lacking = FAMILIES[family][1]
     follow(tmp_path, family, optimizer, [name for name in LAYOUTS if not any(axis in name for axis in lacking)])
+
+
+@pytest.mark.parametrize(
+    ("family", "layouts"),
+    [
+        *(pytest.param(name, ["sequence"], marks=pytest.mark.slow) for name in ("qwen3_next", "granitemoehybrid")),
+        *(
+            pytest.param(
+                name, ["sequence", "sequence on 4", "sequence, zero3", "sequence, tensor"], marks=pytest.mark.layouts
+            )
+            for name in (*HYBRIDS, "jamba")
+        ),
+    ],
+)
+def test_a_hybrid_with_split_rows_follows_one_process(tmp_path, family, layouts):
+    heads = {"linear_num_key_heads": 4, "linear_num_value_heads": 8} if family == "qwen3_next" else {}
+    save_family(family, tmp_path / "base", **heads)
+    train(alone := config_of(tmp_path, "alone"))
+    for name in layouts:
+        ranks, overrides = LAYOUTS[name]
+        train(config := config_of(tmp_path, name, *overrides, "model.gradient_checkpointing=true"), ranks)
+        assert_follows(config, alone)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,17 +1,14 @@
 """Our scan against transformers' stock one."""
 
-import copy
-import logging
-import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
 from bases import IDS, SIZES
-from ranks import on_ranks
 from runs import ZERO3, assert_close, log_of, train
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from framework.model import mamba
+from framework.model.kernels import mamba, scans as scan_kernels
 
 HYBRID = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_key_value_heads": 2}
 FAMILIES = {
@@ -22,13 +19,19 @@ FAMILIES = {
 }
 
 
-def pair(family="mamba"):
+def model_of(family="mamba"):
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, vocab_size=100, initializer_range=0.3, **FAMILIES[family])
-    stock = AutoModelForCausalLM.from_config(config)
-    ours = copy.deepcopy(stock)
-    mamba.speed_up_scans(ours)
-    return stock, ours
+    return AutoModelForCausalLM.from_config(config)
+
+
+def stock_and_ours(work, family="mamba"):
+    results = []
+    for is_ours in (False, True):
+        model = model_of(family)
+        with scan_kernels.plain_scans(model) if is_ours else nullcontext():
+            results.append(work(model))
+    return results
 
 
 def backward(model, length, dtype=None):
@@ -48,27 +51,26 @@ def worst_error(found, expected):
 def scans(monkeypatch):
     """Counts the calls of our scan."""
     calls, scan = [], mamba.selective_scan
-    monkeypatch.setattr(mamba, "selective_scan", lambda *a, **k: calls.append(1) or scan(*a, **k))
+    monkeypatch.setattr(scan_kernels, "selective_scan", lambda *a, **k: calls.append(1) or scan(*a, **k))
     return calls
 
 
 @pytest.mark.parametrize(("family", "length"), [("mamba", 2), ("mamba", 16), *((family, 37) for family in FAMILIES)])
 def test_loss_and_gradients_equal_those_of_the_stock_scan(family, length, scans):
-    stock, ours = pair(family)
-    found, calls = backward(ours, length), len(scans)
-    assert worst_error(found, backward(stock, length)) < 1e-4
-    assert len(scans) == calls > 0, "only the model that was given our scan uses it"
+    (expected, before), (found, after) = stock_and_ours(lambda model: (backward(model, length), len(scans)), family)
+    assert worst_error(found, expected) < 1e-4
+    assert after > before == 0
 
 
 def test_under_bf16_the_gradients_are_as_near_to_fp32_as_the_stock_ones():
-    exact = backward(pair()[0], 37)
-    stock, ours = (worst_error(backward(model, 37, torch.bfloat16), exact) for model in pair())
+    exact = backward(model_of(), 37)
+    stock, ours = stock_and_ours(lambda model: worst_error(backward(model, 37, torch.bfloat16), exact))
     assert ours < 1.5 * stock
 
 
 def test_generation_goes_on_from_the_last_state():
     settings = {"max_new_tokens": 5, "min_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
-    expected, found = (model.eval().generate(IDS, **settings).logits for model in pair())
+    expected, found = stock_and_ours(lambda model: model.eval().generate(IDS, **settings).logits)
     torch.testing.assert_close(found, expected)
 
 
@@ -84,36 +86,7 @@ def test_a_run_uses_it_and_agrees_across_engines(tiny, scans):
     model = "model.config={model_type: mamba, hidden_size: 18, state_size: 5, num_hidden_layers: 2}"
     expected = train(config := tiny("plain", model, "train.duration=3"))
     assert scans
-    assert "our chunked scan, because" in log_of(config)
+    assert "scans in plain torch" in log_of(config)
     assert_close(
         train(tiny("zero", model, "train.duration=3", ZERO3, "model.gradient_checkpointing=true"), 2), expected
     )
-
-
-@pytest.mark.parametrize("loads", [True, False])
-def test_installed_kernels_are_used_if_they_load(tmp_path, loads):
-    """A stand-in for mamba-ssm, which transformers is told runs on CPU."""
-    (tmp_path / "mamba_ssm/ops").mkdir(parents=True)
-    kernel = "def mamba_inner_fn(*arguments):\n    raise NotImplementedError('the kernel was called')\n"
-    code = kernel if loads else "raise ImportError('undefined symbol')\n"
-    (tmp_path / "mamba_ssm/ops/selective_scan_interface.py").write_text(code)
-
-    def work():
-        from unittest.mock import patch
-
-        from transformers.integrations import hub_kernels
-
-        sys.path.insert(0, str(tmp_path))
-        hub_kernels._PACKAGE_SUPPORTED_DEVICES["mamba_ssm"] = ("cpu",)
-        logging.basicConfig(filename=tmp_path / "log", level=logging.INFO, force=True)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("mamba", vocab_size=100, **SIZES["mamba"]))
-        with patch("torch.cuda.is_available", return_value=True):
-            mamba.speed_up_scans(model)
-        backward(model, 4)
-
-    if loads:
-        with pytest.raises(NotImplementedError, match="the kernel was called"):
-            on_ranks(1, work)
-    else:
-        on_ranks(1, work)
-    assert ("use the CUDA kernels" if loads else "does not load (undefined symbol)") in (tmp_path / "log").read_text()

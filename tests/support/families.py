@@ -90,13 +90,11 @@ def small(kind, sizes=SIZES):
 def plain_loss(model):
     """The model's own loss, given its labels in whichever way makes that the loss of the next tokens."""
     inputs, targets = IDS[:, :-1], IDS[:, 1:].contiguous()
-    weight = getattr(model, "router_aux_loss_coef", None) or getattr(model, "aux_loss_coef", 0)
-    weight = weight if getattr(model, "num_experts", 2) and getattr(model.config, "is_moe", True) else 0
-    options = {"use_cache": False} | ({"output_router_logits": True} if weight else {})
     for ids, labels in [(inputs, {"labels": targets, "shift_labels": targets}), (IDS, {"labels": IDS})]:
-        output = model(input_ids=ids, **labels, **options)
-        expected = F.cross_entropy(output.logits[:, : inputs.shape[1]].flatten(0, 1), targets.flatten())
-        if torch.isclose(output.loss, expected + (weight * output.aux_loss if weight else 0)):
+        output = model(input_ids=ids, **labels, use_cache=False)
+        if torch.isclose(
+            output.loss, F.cross_entropy(output.logits[:, : inputs.shape[1]].flatten(0, 1), targets.flatten())
+        ):
             return output.loss
     raise AssertionError("its own loss is not that of the next tokens")
 
@@ -114,7 +112,10 @@ def reference(name, folder):
 
 
 def compare(model, base, folder):
-    """One step on the model in `base`. Adam's first moment is then a tenth of the gradient."""
+    """One step on the model in `base`. Adam's first moment is then a tenth of the gradient.
+
+    Balancing has no gradient in a first step. `mixtures.py` tests it.
+    """
     settings = {
         "run": {"dir": folder},
         "model": {"pretrained": base, "compile": False},

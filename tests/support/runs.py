@@ -66,7 +66,8 @@ def curve(rows):
 def assert_close(rows, expected, tolerance=1e-5):
     assert [row["step"] for row in rows] == [row["step"] for row in expected]
     for row, other in zip(rows, expected, strict=True):
-        for key in {"train/loss", "train/grad_norm", "eval/loss", "train/lr"} & other.keys():
+        of_experts = {"train/router_loss", "train/expert_imbalance", "train/mtp_loss"}
+        for key in {"train/loss", "train/grad_norm", "eval/loss", "train/lr", *of_experts} & other.keys():
             assert row[key] == pytest.approx(other[key], abs=tolerance, rel=0), (row["step"], key, row[key], other[key])
 
 

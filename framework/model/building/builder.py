@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from framework.data.encoder import HFTokenizer
 from framework.distributed.world import load_in_turns
 from framework.model.building import architecture
 from framework.model.building.lora import adapter_settings, add_adapters, base_fingerprint
+from framework.model.building.mtp import add_if_trained, give_weights
 from framework.model.building.mup import WidthScaling
 from framework.model.building.placement import Placement, WeightSource, drawn, taken_from
 from framework.model.building.pretrained import (
@@ -38,7 +39,8 @@ from framework.model.building.pretrained import (
     unquantized,
 )
 from framework.model.building.stages import ModelStages
-from framework.model.mamba import speed_up_scans
+from framework.model.mtp import PREFIX, add_mtp, mtp_of
+from framework.model.routers import keep_biases_as_buffers, routers_of
 from framework.model.structure import (
     attention_of,
     block_of,
@@ -76,8 +78,12 @@ class ModelBuilder:
         tokenizer: "HFTokenizer | None",
         given: nn.Module | None = None,
         contexts: Sequence[int] = (),
+        saved: Collection[str] | None = None,
     ) -> None:
-        """`contexts` are those that the model is trained at, if they are not the config's."""
+        """`contexts` are those that the model is trained at, if they are not the config's.
+
+        `saved` are the keys of the checkpoint that the model will load, if there is one.
+        """
         self._config, self._tokenizer = config, tokenizer
         self._tokens = vocabulary_size(tokenizer)
         if given is None and config.model.factory:
@@ -95,6 +101,8 @@ class ModelBuilder:
             self._fit_meta_model()
         else:
             self._check_own_module()
+        if not mtp_of(self.meta_model):  # A user's model has the layers if an earlier Trainer has added them.
+            add_if_trained(self.meta_model, config, saved, is_given=self._given is not None)
         self._frozen += _named_by(config.model.freeze, "model.freeze", self.meta_model)
         _freeze(self.meta_model, self._frozen)
         self.zeroed = _named_by(config.model.zero_init, "model.zero_init", self.meta_model)
@@ -121,7 +129,14 @@ class ModelBuilder:
             return None
         if self._given is not None:
             raise UserError("model.base_width needs a model that model.config or model.pretrained names, not your own")
-        return WidthScaling(self._architecture, base_width, self._on_meta, self._frozen)
+
+        def twin(described: PreTrainedConfig) -> PreTrainedModel:
+            model = self._on_meta(described)
+            if mtp_of(self.meta_model):
+                add_mtp(model)
+            return model
+
+        return WidthScaling(self._architecture, base_width, twin, self._frozen)
 
     def parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
         """The optimizer's groups, of the meta model or of the one that `build` returned."""
@@ -194,7 +209,7 @@ class ModelBuilder:
         if not (name := self._config.model.pretrained) or self._given is not None:
             return None
         is_unwrapped = type(architecture.causal_part(self._architecture)) is not type(self._architecture)
-        is_altered = self._config.model.overrides or self._config.model.lora
+        is_altered = self._config.model.overrides or self._config.model.lora or mtp_of(self.meta_model)
         model = self._published if is_altered else self.meta_model
         return SourceTensors.of(name, model, quantization_of(self._architecture), is_unwrapped=is_unwrapped)
 
@@ -244,7 +259,7 @@ class ModelBuilder:
                     model.config.adapter_vocab_size = max(present, self._tokens)
         if settings.lora:
             add_adapters(model, settings.lora, train_embeddings=bool(self.new_rows))
-        elif unused := unused_parameters(model):
+        elif unused := [name for name in unused_parameters(model) if not (mtp_of(model) and name.startswith(PREFIX))]:
             what = f"{counted(len(unused), 'weight')} that text does not reach, such as {unused[0]}"
             log.info("The model has %s. They are frozen, and stay as they are.", what)
             self._frozen = unused
@@ -288,7 +303,13 @@ class ModelBuilder:
         if settings.lora:
             seed_everything(seed, "adapters")
             add_adapters(model, settings.lora, train_embeddings=bool(self.new_rows))
+        if mtp_of(self.meta_model) and not mtp_of(model):
+            add_mtp(model)
+            if self._given is not None or (settings.pretrained and not is_blank):
+                unread = self._unread(placement, is_blank) if self._given is None else ()
+                give_weights(model, self.source_tensors(), unread, placement.dtype, seed)
         _freeze(model, self._frozen)
+        keep_biases_as_buffers(model)
         if self._given is not None:
             model = placement.adopt(model)
         elif is_blank:
@@ -297,22 +318,25 @@ class ModelBuilder:
             model = placement.place(model, taken_from(model) if settings.pretrained else self._fresh(model))
         if self._scaling:
             log.info("The model is %.4g times model.base_width, and its learning rates follow", self._scaling.ratio)
-        speed_up_scans(model)
         return model
 
     def _fresh(self, model: PreTrainedModel) -> WeightSource:
         source = drawn(model, self._config.run.seed)
         return self._scaling.rescaled(source) if self._scaling else source
 
-    def _pretrained(self, placement: Placement, attention: str | None, is_blank: bool) -> PreTrainedModel:
-        """The pretrained model, with the weights of only those parts that this rank owns."""
-        settings, world, owners = self._config.model, placement.world, placement.owners(self.meta_model)
-        seed = self._config.run.seed
-        unread = [
+    def _unread(self, placement: Placement, is_blank: bool) -> list[str]:
+        """The pretrained parameters that this rank need not read. A router's bias becomes a buffer, which all do."""
+        owners, biases = placement.owners(self.meta_model), {router.bias for router in routers_of(self.meta_model)}
+        return [
             name.replace(".base_layer.", ".")
             for name, _ in self.meta_model.named_parameters(remove_duplicate=False)
-            if is_blank or owners.get(block_of(name, owners) or "") != world.rank
+            if name not in biases and (is_blank or owners.get(block_of(name, owners) or "") != placement.world.rank)
         ]
+
+    def _pretrained(self, placement: Placement, attention: str | None, is_blank: bool) -> PreTrainedModel:
+        """The pretrained model, with the weights of only those parts that this rank owns."""
+        settings, world, seed = self._config.model, placement.world, self._config.run.seed
+        unread = [name for name in self._unread(placement, is_blank) if not name.startswith(PREFIX)]
 
         def may_lack(name: str) -> bool:
             """Whether a checkpoint will give this weight, or the config has added it."""

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel, initialization
 
 from framework.distributed.environment import Launch
 from framework.distributed.world import World
+from framework.model.building.initialisation import correct
 from framework.model.structure import blocks_of, fill, meta_copy, parts_of
 from framework.system.errors import UserError
 from framework.system.seeds import derive_seed, seed_torch
@@ -128,6 +129,7 @@ def _draw(draft: PreTrainedModel, part: str, names: list[str], others: set[str],
             owner._init_weights(module)
         if any(not p.is_meta and p.isnan().all() for p in own) and hasattr(module, "reset_parameters"):
             module.reset_parameters()  # type: ignore[operator]
+        correct(module, getattr(owner.config, "initializer_range", None) or 0.02)
     values = [parameter.data for parameter in parameters]
     for name, parameter in zip(names, parameters, strict=True):
         if parameter.isnan().any():

@@ -145,13 +145,27 @@ def _opened(file: str) -> Any:
     return retry_loading(lambda: safe_open(file, "pt"), file)
 
 
+def stored_keys(name: str) -> list[str]:
+    """The names of a pretrained model's tensors. Weights that have an index are not downloaded for this."""
+    if places := retry_loading(lambda: _weight_map(name), name):
+        return list(places)
+    return [key for file in retry_loading(lambda: _weight_files(name), name) for key in _opened(file).offset_keys()]
+
+
+def _weight_map(name: str) -> dict[str, str]:
+    """The path of each tensor's file, if the model has several."""
+    if not (index := _file_of(name, "model.safetensors.index.json")):
+        return {}
+    places = json.loads(Path(index).read_bytes())["weight_map"]
+    return {key: str(Path(index).with_name(shard)) for key, shard in places.items()}
+
+
 def _weight_files(name: str) -> list[str]:
-    options: dict[str, Any] = {"revision": hub.model_commit(name), "_raise_exceptions_for_missing_entries": False}
-    if single := cached_file(name, "model.safetensors", **options):
-        return [single]
-    index = cached_file(name, "model.safetensors.index.json", **options)
-    shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values())) if index else []
-    return [str(Path(str(index)).with_name(shard)) for shard in shards]
+    return [single] if (single := _file_of(name, "model.safetensors")) else sorted({*_weight_map(name).values()})
+
+
+def _file_of(name: str, file: str) -> str | None:
+    return cached_file(name, file, revision=hub.model_commit(name), _raise_exceptions_for_missing_entries=False)
 
 
 def load_pretrained(

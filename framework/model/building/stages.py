@@ -15,6 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from framework.config.train import TrainStage
 from framework.model.building.overrides import INVALID, ROPE_KEYS, Tree, override
+from framework.model.mtp import add_mtp, mtp_of
 from framework.model.structure import CONTEXT_KEYS, context_of, without_adapters
 from framework.system.errors import UserError, first_line
 from framework.system.seeds import restoring_generators, seed_everything
@@ -40,14 +41,14 @@ class ModelStages:
 
     def _lay_out(self, model: PreTrainedModel, stages: Sequence[TrainStage]) -> None:
         self._configs = [type(model.config).from_dict(model.config.to_dict())]
-        first = _on_meta(type(model), self._configs[0])
+        first = _on_meta(model, self._configs[0])
         settings = [dict(_settings_of(first))]
         for index, stage in enumerate(stages):
             self._configs.append(_config_after(self._configs[-1], stage, f"train.stages.{index}"))
             if self._configs[-1] is self._configs[-2]:
                 settings.append(settings[-1])
                 continue
-            later = _on_meta(type(model), self._configs[-1])
+            later = _on_meta(model, self._configs[-1])
             _check_shapes(first, later, f"train.stages.{index}")
             settings.append(dict(_settings_of(later)))
         places = {
@@ -118,10 +119,13 @@ def _config_after(config: PreTrainedConfig, stage: TrainStage, key: str) -> PreT
     return changed(config, context) if context else config
 
 
-def _on_meta(kind: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
+def _on_meta(like: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedModel:
     with restoring_generators(torch.device("cpu")), init_empty_weights(include_buffers=False):
         seed_everything("buffers")
-        return kind(copy.deepcopy(config))
+        model = type(like)(copy.deepcopy(config))
+        if mtp_of(like):
+            add_mtp(model)
+        return model
 
 
 def _check_shapes(first: nn.Module, later: nn.Module, key: str) -> None:

@@ -5,9 +5,17 @@ from framework.model.facts import ModelFacts
 from framework.model.kernels.attention import VarlenAttention
 from framework.model.kernels.base import Kernel
 from framework.model.kernels.cross_entropy import ChunkedLoss, CompiledLoss
+from framework.model.kernels.scans import CausalConvolution, LinearAttention, MambaScans
 from framework.plan import Plan
 
-KERNELS: tuple[type[Kernel], ...] = (ChunkedLoss, CompiledLoss, VarlenAttention)
+KERNELS: tuple[type[Kernel], ...] = (
+    ChunkedLoss,
+    CompiledLoss,
+    VarlenAttention,
+    CausalConvolution,
+    MambaScans,
+    LinearAttention,
+)
 
 
 def kernels_for(facts: ModelFacts, config: ModelConfig, plan: Plan) -> list[Kernel]:

@@ -35,8 +35,6 @@ class MicroBatch(NamedTuple):
     """Whether the positions are those that a model assumes when it is given none."""
     last_targets: int = 0
     """How many of the targets are in the last column."""
-    has_gaps: bool = False
-    """Whether any label is `IGNORE`."""
     whole: Any = None
     """Under sequence parallelism, the `MicroBatch` of the whole rows. `document_bounds` are of those."""
     sources: Tensor | None = None
@@ -85,7 +83,6 @@ class MicroBatch(NamedTuple):
             send(bounds) if len(starts) > len(positions) else None,
             len(starts) == len(positions) and not positions[:, 0].any(),
             int((labels[:, -1] != IGNORE).sum()),
-            len(targets) < labels.size,
         )
 
     @classmethod
@@ -98,8 +95,7 @@ class MicroBatch(NamedTuple):
 
         The counts of targets are left out, so this does not serve a model's own loss.
         """
-        gaps = self.has_gaps and self.counts_from_zero  # Only `padding_mask` reads it.
-        return self._replace(targets=0, last_targets=0, target_index=None, has_gaps=gaps)
+        return self._replace(targets=0, last_targets=0, target_index=None)
 
     def mark_dynamic(self) -> None:
         """Compiled blocks must serve any number of documents."""
@@ -121,17 +117,29 @@ class MicroBatch(NamedTuple):
         bounds = bounds if bounds is None else bounds + bounds // width
         return self._replace(input_ids=ids, labels=labels, position_ids=positions, document_bounds=bounds)
 
-    def padding_mask(self) -> Tensor | None:
-        """1 up to each row's last target. None if no row can hold padding, or if a mask would undo isolation."""
-        if self.whole is not None:
-            return self.whole.padding_mask()
-        if not (self.has_gaps and self.counts_from_zero):
-            return None
-        return F.pad(self.unpadded()[:, 1:], (1, 0), value=True).long()
+    def unpadded(self, dims: ParallelDims) -> Tensor:
+        """True up to each row's last target, which may be among another rank's columns."""
+        return self._own_columns(_up_to_last((self.whole or self).labels != IGNORE), dims)
 
-    def unpadded(self) -> Tensor:
-        """True up to each row's last target."""
-        return (self.labels != IGNORE).flip(1).cummax(1).values.flip(1)
+    def further(self, depth: int, dims: ParallelDims) -> Self:
+        """For multi-token prediction: each position gets the token and the target `depth` places on, in its document.
+
+        Past a row's last target the token is 0, so that neither the padding nor a row's width shows.
+        """
+        whole = self.whole or self
+
+        def ahead(values: Tensor, places: int, last: int) -> Tensor:
+            return F.pad(values, (0, places), value=last)[:, places:]
+
+        has_target = whole.labels != IGNORE
+        following = whole.labels.where(has_target, ahead(whole.input_ids, 1, 0)).where(_up_to_last(has_target), 0)
+        is_within = ahead(whole.position_ids, depth, -1) - whole.position_ids == depth
+        ids, labels = ahead(following, depth - 1, 0), ahead(whole.labels, depth, IGNORE).where(is_within, IGNORE)
+        ids, labels = (self._own_columns(each, dims).contiguous() for each in (ids, labels))
+        return self._replace(input_ids=ids, labels=labels, target_index=None, counts_from_zero=False)
+
+    def _own_columns(self, of_whole: Tensor, dims: ParallelDims) -> Tensor:
+        return of_whole if self.whole is None else of_whole.chunk(dims.sequence, 1)[dims.sequence_rank]
 
     def at_targets(self, values: Tensor) -> Tensor:
         """The rows of `values`, one for each position, that have a target."""
@@ -161,6 +169,10 @@ class MicroBatch(NamedTuple):
         }
 
 
+def _up_to_last(mask: Tensor) -> Tensor:
+    return mask.flip(1).cummax(1).values.flip(1)
+
+
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
     """The host does not wait for the copy."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))
@@ -174,7 +186,7 @@ class ModelOutput(NamedTuple):
     logits: Tensor
     """A fused loss gives none. Only a transformers model that has been given labels may do that."""
     loss: Tensor | None
-    router_loss: Tensor | None
+    aux_loss: Tensor | None
     returned: Any = None
     """What the model returned."""
 
@@ -185,10 +197,8 @@ class ModelCall:
     style: Literal["transformers", "inputs", "inputs and targets"]
     targets_keyword: str | None = None
     """The name of a module's parameter for the targets, if that is not its second."""
-    routers: bool = False
-    """A mixture of experts is asked for its balancing loss."""
-    masks_padding: bool = False
-    """The model is told where padding is, which the balancing loss would otherwise count."""
+    switches: tuple[tuple[str, Any], ...] = ()
+    """More keyword arguments for a transformers model."""
 
     @classmethod
     def of(cls, model: nn.Module) -> Self:
@@ -219,28 +229,24 @@ class ModelCall:
             # A module may give all of its logits only if it gets targets, and any will do for that.
             targets = [] if self.style == "inputs" else [micro.labels.clamp(min=0) if labels is None else labels]
             return _unpack(self.model(micro.input_ids, *targets, **named))
-        arguments = micro.arguments(flash="flash" in attention_of(self.model))
+        arguments = micro.arguments(flash="flash" in attention_of(self.model)) | dict(self.switches)
         if labels is not None:
             arguments["labels"] = labels.reshape(arguments["input_ids"].shape)
-        if self.routers:
-            arguments["output_router_logits"] = True
-        if self.masks_padding and (mask := micro.padding_mask()) is not None:
-            arguments["attention_mask"] = mask
         return _unpack(self.model(**arguments), may_lack_logits=labels is not None)
 
 
 def _unpack(result: Any, *, may_lack_logits: bool = False) -> ModelOutput:
     if isinstance(result, Mapping):
-        logits, loss, router_loss = result.get("logits"), result.get("loss"), result.get("aux_loss")
+        logits, loss, aux_loss = result.get("logits"), result.get("loss"), result.get("aux_loss")
     else:
         values = result if isinstance(result, tuple | list) else [result]
         items = [item for item in values if isinstance(item, Tensor)]
         logits = next((item for item in items if item.ndim > 1), getattr(result, "logits", None))
-        loss, router_loss = next((item for item in items if item.ndim == 0), getattr(result, "loss", None)), None
+        loss, aux_loss = next((item for item in items if item.ndim == 0), getattr(result, "loss", None)), None
     if logits is None and not may_lack_logits:
         raise UserError("The model's forward must return logits, (logits, loss) or a transformers output")
-    loss, router_loss = (value if isinstance(value, Tensor) else None for value in (loss, router_loss))
-    return ModelOutput(logits, loss, router_loss, result)  # type: ignore[arg-type]
+    loss, aux_loss = (value if isinstance(value, Tensor) else None for value in (loss, aux_loss))
+    return ModelOutput(logits, loss, aux_loss, result)  # type: ignore[arg-type]
 
 
 def loss_of_logits(logits: Tensor, micro: MicroBatch, z_loss: float, *, cross_entropy: bool = True) -> Tensor:

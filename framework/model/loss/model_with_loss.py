@@ -16,9 +16,14 @@ from framework.data.batch import IGNORE
 from framework.distributed.parallel_dims import ParallelDims
 from framework.model.kernels.base import ForwardContext, Kernel
 from framework.model.kernels.cross_entropy import ChunkedLoss, chunk_rows
+from framework.model.kernels.scans import plain_scans
+from framework.model.loss.balancing import Balancer
 from framework.model.loss.model_call import MicroBatch, ModelCall, ModelOutput, loss_of_logits
 from framework.model.loss.own_loss import OwnLoss
 from framework.model.loss.sequence import sequence_parallel
+from framework.model.mtp import mtp_of
+from framework.model.routers import recording_routers, watched
+from framework.model.structure import attention_of
 from framework.system.errors import UserError
 from framework.system.patching import replaced
 
@@ -61,10 +66,10 @@ class LossConfig:
 
     call: ModelCall
     kernels: tuple[Kernel, ...] = ()
-    router_weight: float = 0.0
-    """The weight of the experts' balancing loss."""
+    balancer: Balancer | None = None
+    mtp_weight: float = 0.0
     own_loss: OwnLoss | None = None
-    """The model's own loss takes the place of ours, the balancing loss included."""
+    """The model's own loss takes the place of the cross-entropy."""
     user_loss: UserLoss | None = None
     """The terms of `train.loss` take the place of the cross-entropy."""
     z_loss: float = 0.0
@@ -79,7 +84,7 @@ class LossConfig:
         return any(type(kernel) is ChunkedLoss for kernel in self.kernels)
 
     def cross_entropy_only(self) -> "LossConfig":
-        return LossConfig(ModelCall(self.call.model, self.call.style), self.kernels)
+        return LossConfig(self.call, self.kernels)
 
 
 class Loss(NamedTuple):
@@ -92,6 +97,12 @@ class Loss(NamedTuple):
     """The cross-entropy of each source, and in a second row its number of targets."""
     by_token: Tensor | None = None
     """The cross-entropy at each position, if that was asked for."""
+    loads: Tensor | None = None
+    """(router, expert): how many tokens went to each expert."""
+
+    def plus(self, name: str, weight: float, term: Tensor) -> "Loss":
+        """With one more term, which is logged without its weight."""
+        return Loss(self.total + weight * term, self.terms | {name: term.detach()}) if weight else self
 
 
 class ModelWithLoss(nn.Module):
@@ -109,7 +120,9 @@ class ModelWithLoss(nn.Module):
     def configure(self, config: LossConfig) -> None:
         self.close()
         self.loss_config = config
+        self._installed.enter_context(plain_scans(self.model))
         self._installed.enter_context(_packing_from_host(self.context))
+        self._installed.enter_context(watched(config.balancer.routers if config.balancer else ()))
         for kernel in config.kernels:
             self._installed.enter_context(kernel.install(self.model, self.context))
         if self.dims.sequence > 1:
@@ -128,14 +141,36 @@ class ModelWithLoss(nn.Module):
         self.context.z_loss = config.z_loss
         micro.mark_dynamic()
         with self.context.holding(micro):
-            output, loss = _loss(config, micro, self.context)
+            with recording_routers() as routed:
+                output, loss = _loss(config, micro, self.context)
+                chunked = self.context.losses
+                if config.mtp_weight:
+                    loss = loss.plus("mtp_loss", config.mtp_weight, self._loss_of_later_tokens(config, output, micro))
+            if config.balancer:
+                router_loss, loads = config.balancer.measure(routed, micro.unpadded(self.dims))
+                loss = loss.plus("router_loss", config.balancer.settings.loss_weight, router_loss)._replace(loads=loads)
             if not (by_token or config.sources) or output.logits is None:
                 return loss
-            chunked = self.context.losses
             losses = _losses_of_logits(output.logits, micro) if chunked is None else micro.from_targets(chunked)
         if by_token:
             return loss._replace(by_token=losses)
         return loss if micro.sources is None else loss._replace(by_source=_by_source(losses, micro, config.sources))
+
+    def _loss_of_later_tokens(self, config: LossConfig, output: ModelOutput, micro: MicroBatch) -> Tensor:
+        """The mean over the layers of multi-token prediction of each one's summed cross-entropy."""
+        layers, context, (rows, width), losses = mtp_of(self.model), self.context, micro.labels.shape, []
+        assert layers is not None
+        state = output.returned.hidden_states[-1]
+        state = state.reshape(rows, -1, state.shape[-1])[:, :width]
+        context.z_loss = 0.0
+        for index in range(len(layers.layers)):
+            with context.holding(later := micro.further(index + 1, self.dims)):
+                context.room = None  # The head's first call has taken it.
+                arguments = later.arguments(flash="flash" in attention_of(self.model))
+                state = state.reshape(*arguments["input_ids"].shape, -1)
+                state, logits = layers.advance(self.model, index, state, **arguments)
+                losses.append(logits.sum() + context.total if config.chunked else loss_of_logits(logits, later, 0.0))
+        return torch.stack(losses).mean()
 
 
 def _by_source(losses: Tensor, micro: MicroBatch, sources: int) -> Tensor:
@@ -161,13 +196,7 @@ def _loss(config: LossConfig, micro: MicroBatch, context: ForwardContext) -> tup
     else:
         output = config.call(micro)
         total = loss_of_logits(output.logits, micro, config.z_loss)
-    if not config.router_weight:
-        return output, Loss(total, terms)
-    router_loss = total.new_zeros(()) if output.router_loss is None else output.router_loss
-    summed = (micro.labels != IGNORE).sum() * router_loss.float()
-    if not config.own_loss:
-        total = total + config.router_weight * summed
-    return output, Loss(total, terms | {"router_loss": summed.detach()})
+    return output, Loss(total, terms)
 
 
 @torch.no_grad()

@@ -88,8 +88,8 @@ def _has_room(call: ModelCall, width: int, seq_len: int) -> bool:
     return width < (context_of(call.model) or width + 1) and width not in first_contexts
 
 
-def find_own_loss(call: ModelCall, router_weight: float, micro: MicroBatch, *, trusted: bool) -> OwnLoss | None:
-    """The conventions of the model's loss, or None if that is just our cross-entropy with the balancing loss.
+def find_own_loss(call: ModelCall, micro: MicroBatch, *, trusted: bool) -> OwnLoss | None:
+    """The conventions of the model's loss, or None if that is just our cross-entropy.
 
     One value cannot show a term that is 0 at the start, so only a `trusted` model is judged by it.
     """
@@ -108,7 +108,7 @@ def find_own_loss(call: ModelCall, router_weight: float, micro: MicroBatch, *, t
             with spy:
                 output = attempt(labels)
         if output.loss is None:
-            if is_module and output.router_loss is not None:
+            if is_module and output.aux_loss is not None:
                 raise UserError(
                     "Your module's aux_loss would not be trained on. Return it as a part of its total loss."
                 )
@@ -116,15 +116,13 @@ def find_own_loss(call: ModelCall, router_weight: float, micro: MicroBatch, *, t
         own = _label_conventions(call, attempt, labels, output, spy)
         if output.logits is None:
             return own
-        added = _added(router_weight, own, output, labels)
+        added = _added(own, output, labels)
         # Some models compute their loss in half precision.
         tolerance = 4 * torch.finfo(output.loss.dtype).eps * abs(output.loss.item())
-        has_aux_alone = not router_weight or call(micro).router_loss is not None
-        is_plain = abs(added) <= tolerance and has_aux_alone
-        if is_plain and trusted:
+        if abs(added) <= tolerance and trusted:
             return None
         other = attempt(labels.flip(1))
-        own = replace(own, additive=abs(_added(router_weight, own, other, labels.flip(1)) - added) <= 2 * tolerance)
+        own = replace(own, additive=abs(_added(own, other, labels.flip(1)) - added) <= 2 * tolerance)
     moved = abs(own.cross_entropy(other.logits, labels.flip(1)) - own.cross_entropy(output.logits, labels))
     if is_module and abs(other.loss - output.loss) < 0.01 * moved:  # type: ignore[operator]
         raise UserError(
@@ -150,10 +148,9 @@ def _label_conventions(
     return replace(own, ignore=None) if counts_ignored else own
 
 
-def _added(router_weight: float, own: OwnLoss, output: ModelOutput, labels: Tensor) -> float:
-    """What the model's loss has besides the cross-entropy and the balancing loss."""
-    balancing = 0 if output.router_loss is None else router_weight * output.router_loss
-    return float(output.loss - own.cross_entropy(output.logits, labels) - balancing)  # type: ignore[operator]
+def _added(own: OwnLoss, output: ModelOutput, labels: Tensor) -> float:
+    """What the model's loss has besides the cross-entropy."""
+    return float(output.loss - own.cross_entropy(output.logits, labels))  # type: ignore[operator]
 
 
 def _changed(labels: Tensor, column: int) -> Tensor:

@@ -1,9 +1,10 @@
 """Sequence parallelism, as in DeepSpeed-Ulysses: a rank has a part of each row, and attends for a part of the heads.
 
 Whatever looks along a row is given the whole row: attention, its mask, the choice of RoPE's frequencies, and the
-balancing of experts. A model that looks along it in another way, as with a convolution, is found out at the start.
+scans and convolutions of hybrids. A model that looks along it in another way is found out at the start.
 """
 
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,6 +20,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from framework.model.kernels.base import ForwardContext, registered
+from framework.model.kernels.scans import SCANS, plain_scan, scans_of
 from framework.system.patching import replaced
 
 
@@ -33,7 +35,10 @@ def sequence_parallel(model: Any, context: ForwardContext, group: ProcessGroup) 
     with ExitStack() as stack:
         stack.enter_context(replaced(ALL_ATTENTION_FUNCTIONS, "get_interface", find_exchanging_attention))
         stack.enter_context(_masks_of_whole_rows(context))
-        stack.enter_context(model.base_model.register_forward_hook(partial(_gather_router_logits, context, group)))
+        for family, name in scans_of(model):
+            names = tuple(inspect.signature(plain_scan(family, name)).parameters)
+            scan = partial(_scan_by_heads, getattr(family, name), names, SCANS[name].axes, context, group, ranks, rank)
+            stack.enter_context(replaced(family, name, scan))
         for module in model.modules():
             if getattr(module, "rope_type", None) in ("longrope", "dynamic"):
                 rotate = partial(_rope_of_whole_rows, module.forward, context, group)
@@ -71,6 +76,42 @@ def _attend_by_heads(
         parts = [part.transpose(0, 1).flatten(1, 2)[None] for part in parts]
     output, _ = attend(_WithOwnHeads(module, own) if own else module, *parts, attention_mask, **named)
     return _exchange(output.reshape(len(query), -1, *output.shape[2:]), group, ranks, split=1, join=2), None
+
+
+def _scan_by_heads(
+    scan: Callable[..., Any],
+    names: tuple[str, ...],
+    layouts: dict[str, str],
+    context: ForwardContext,
+    group: ProcessGroup,
+    ranks: int,
+    rank: int,
+    /,
+    *arguments: Any,
+    **named: Any,
+) -> Any:
+    """Run a scan on whole rows of this rank's heads. `names` are its parameters, and `layouts` their dimensions."""
+    if not context.is_split:
+        return scan(*arguments, **named)
+
+    def own(name: str, values: Any) -> Any:
+        if values is None or not (axes := layouts.get(name)):
+            return values
+        if "t" not in axes:
+            return values.chunk(ranks, axes.index("h"))[rank]
+        if "g" in axes:  # Several ranks' heads may share a group.
+            heads = axes.index("g")
+            values = values.repeat_interleave(ranks // math.gcd(values.shape[heads], ranks), heads)
+        elif "h" in axes:
+            heads = axes.index("h")
+        else:  # All heads share it.
+            values, heads = torch.cat([values] * ranks), 0
+        return _exchange(values, group, ranks, split=heads, join=axes.index("t"))
+
+    result = scan(*map(own, names, arguments), **{name: own(name, values) for name, values in named.items()})
+    (output, *rest), axes = result if isinstance(result, tuple) else [result], layouts[names[0]]
+    output = _exchange(output, group, ranks, split=axes.index("t"), join=axes.index("h"))
+    return (output, *rest) if isinstance(result, tuple) else output
 
 
 class _WithOwnHeads:
@@ -119,17 +160,3 @@ def _rope_of_whole_rows(
     if context.whole_positions is None:
         return rotate(like, position_ids)
     return tuple(part.chunk(group.size(), 1)[group.rank()] for part in rotate(like, context.whole_positions))
-
-
-def _gather_router_logits(context: ForwardContext, group: ProcessGroup, _base: Any, _inputs: Any, output: Any) -> None:
-    """The model then computes its balancing loss as it would on one rank."""
-    if context.whole_positions is None or not getattr(output, "router_logits", None):
-        return
-    rows, ranks = len(context.whole_positions), group.size()
-
-    def gathered(logits: Tensor) -> Tensor:
-        copies = logits.reshape(rows, -1, logits.shape[-1]).repeat(1, 1, ranks)
-        whole = _exchange(copies, group, ranks, split=2, join=1)
-        return whole if logits.ndim == 3 else whole.flatten(0, 1)
-
-    output["router_logits"] = tuple(gathered(x) if torch.is_tensor(x) else x for x in output.router_logits)

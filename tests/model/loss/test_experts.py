@@ -3,15 +3,19 @@
 from contextlib import nullcontext
 
 import families
+import mixtures
 import pytest
 import torch
-from bases import IDS
-from loss_reference import WHOLE_BATCH, plain_loop
+from bases import pretrained
+from layouts import save_family
 from probing import configured
-from runs import ZERO3, assert_close, log_of, train
+from runs import ZERO3, assert_same_run, curve, log_of, metrics, spike_after, train, weights
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 from framework import UserError
+from framework.checkpoint.manifest import Checkpoint
+from framework.model.building.builder import ModelBuilder
+from framework.model.loss.balancing import Balancing
 from framework.model.loss.model_with_loss import ModelWithLoss
 
 
@@ -20,42 +24,80 @@ def experts(kind="mixtral", **keys):
     return f"model.config={str(settings).replace('True', 'true').replace('False', 'false')}"
 
 
-@pytest.mark.parametrize(
-    ("kind", "key"),
-    [("mixtral", "router_aux_loss_coef"), ("jetmoe", "aux_loss_coef"), ("olmoe", "router_aux_loss_coef")],
-)
-def test_experts_are_balanced_unless_the_users_config_turns_that_off(tiny, kind, key):
-    def first_row(name, **keys):
-        return train(tiny(name, experts(kind, **{key: 0.5}, **keys), "train.duration=1", "train.micro_batch_size=3"))[0]
-
-    default, on, off = (
-        first_row("default"),
-        first_row("on", output_router_logits=True),
-        first_row("off", output_router_logits=False),
-    )
-    assert (default["train/loss"], default["train/grad_norm"]) == (on["train/loss"], on["train/grad_norm"])
-    assert default["train/router_loss"] == pytest.approx(2 * (on["train/loss"] - off["train/loss"]), abs=1e-5)
-    assert default["train/router_loss"] > 1 and "train/router_loss" not in off
-
-
-def test_a_resume_says_when_another_micro_batch_changes_the_balancing(tiny):
-    for steps, rows in [(1, 3), (2, 3), (3, 6)]:
-        train(config := tiny("run", experts(), f"run.stop_after_step={steps}", f"train.micro_batch_size={rows}"))
-        assert ("which was 3 rows and is now 6" in log_of(config)) == (rows == 6)
-
-
-def test_experts_that_transformers_cannot_balance_get_a_warning(tiny):
-    train(config := tiny("run", experts("deepseek_v3"), "train.duration=1"))
-    assert "The experts have no balancing loss, because DeepseekV3ForCausalLM computes none" in log_of(config)
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "ernie4_5_moe", "llama4_text"])
+def test_the_loss_and_the_biases_follow_a_plain_loop_at_any_micro_batch(tmp_path, family):
+    mixtures.compare(*mixtures.reference(family, tmp_path), tmp_path, "train.micro_batch_size=2")
 
 
 @pytest.mark.slow
-def test_the_balancing_loss_is_the_same_under_zero3_with_recomputation(tiny):
-    settings = experts(router_aux_loss_coef=0.5), "train.duration=2", "train.micro_batch_size=3"
-    alone = train(tiny("alone", *settings))
-    sharded = train(tiny("sharded", *settings, ZERO3, "model.gradient_checkpointing=true"), 2)
-    assert_close(sharded, alone)
-    assert sharded[-1]["train/router_loss"] == pytest.approx(alone[-1]["train/router_loss"], abs=1e-5)
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("ernie4_5_moe", [ZERO3, "model.gradient_checkpointing=true", "train.micro_batch_size=1"]),
+        ("afmoe", ["parallel.expert=2"]),
+    ],
+)
+def test_a_bias_that_is_a_parameter_moves_on_engines_that_partition_those(tmp_path, family, overrides):
+    mixtures.compare(*mixtures.reference(family, tmp_path), tmp_path, *overrides, ranks=2)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ([experts("olmoe", router_aux_loss_coef=0.5)], Balancing(0.5)),
+        ([experts("olmoe", router_aux_loss_coef=0.5), "train.router_loss_weight=0.2"], Balancing(0.2)),
+        ([experts("olmoe", router_aux_loss_coef=0.0)], Balancing()),
+        ([experts("olmoe", output_router_logits=False)], Balancing()),
+        ([experts("hunyuan_v1_moe")], Balancing(0.01)),
+        ([experts("mixtral")], Balancing(0.01)),
+        ([experts("glm4_moe"), "optimizer.lr=2e-4"], Balancing(0, 0.001)),
+        ([experts("glm4_moe"), "optimizer.lr=1e-3"], Balancing(0, 0.004)),
+        ([experts("glm4_moe"), "train.router_bias_rate=0"], Balancing()),
+        ([], Balancing()),
+    ],
+)
+def test_fresh_experts_are_balanced_unless_the_config_turns_that_off(tiny, overrides, expected):
+    config = tiny("run", *overrides, "model.config.vocab_size=96")
+    assert Balancing.choose(ModelBuilder(config, None).meta_model, config) == expected
+
+
+def test_a_pretrained_bias_stays_and_a_small_loss_balances_in_its_place(tiny, tmp_path):
+    base = save_family("glm4_moe", tmp_path / "base")
+    rows = train(config := tiny("run", *pretrained(base), "train.duration=2"))
+    assert rows[0]["train/router_loss"] == pytest.approx(1) and "balanced by a loss of weight 0.0001," in log_of(config)
+    assert not weights(config)["model.layers.1.mlp.gate.e_score_correction_bias"].any()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ([experts("doge", is_moe=True)], "DogeForCausalLM cannot be balanced"),
+        ([experts(), "train.router_bias_rate=0.01"], "no router of the model has a bias"),
+        (["train.router_loss_weight=0.01"], "the model has no experts"),
+    ],
+)
+def test_balancing_that_cannot_be_done_is_refused(tiny, overrides, message):
+    with pytest.raises(UserError, match=message):
+        train(tiny("run", *overrides))
+
+
+def test_a_resume_and_a_rollback_take_up_the_loads_and_the_biases(tiny):
+    keys = experts("minimax_m2", router_aux_loss_coef=0.1), "stability.rollback={window: 4}"
+    train(tiny("stopped", *keys, "run.stop_after_step=3"))
+    for config in (configs := [tiny("stopped", *keys), tiny("whole", *keys)]):
+        train(config, callbacks=[spike_after(5)])
+    assert_same_run(*configs)
+    rows = train(
+        tiny("skipped", *keys, f"train.skip_steps={[*map(list, Checkpoint.find(config.run.dir).manifest.state.skips)]}")
+    )
+    assert rows[-1]["train/router_loss"] == metrics(config)[-1]["train/router_loss"]
+
+
+def test_transformers_own_balancing_loss_is_not_added_to_ours(tiny):
+    def rows(name, **keys):
+        return curve(train(tiny(name, experts(router_aux_loss_coef=0.5, **keys), "train.duration=2")))
+
+    assert rows("asked", output_router_logits=True) == rows("default")
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe", "olmoe"])
@@ -81,15 +123,6 @@ def mixtral(**keys):
     torch.manual_seed(0)
     kind = CONFIG_MAPPING["mixtral"]
     return AutoModelForCausalLM.from_config(kind(**families.small(kind) | {"vocab_size": 100} | keys))
-
-
-def test_padding_does_not_count_in_the_balancing_loss(tiny):
-    model, mask = mixtral(router_aux_loss_coef=0.5), torch.arange(19) < torch.tensor([[19], [5]])
-    targets = IDS[:, 1:].masked_fill(~mask, -100).contiguous()
-    settings = {"attention_mask": mask.long(), "labels": targets, "shift_labels": targets, "output_router_logits": True}
-    expected = plain_loop(model, lambda model: model(IDS[:, :-1], **settings).loss)
-    items = [{"input_ids": IDS[0]}, {"input_ids": IDS[1, :6]}]
-    assert_close(train(tiny("run", *WHOLE_BATCH), model=model, train_data=items), expected)
 
 
 @pytest.mark.parametrize("moved", [1, 8])

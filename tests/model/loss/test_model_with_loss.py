@@ -38,9 +38,9 @@ def test_the_loss_and_its_gradients_are_the_models_own(tiny, name, monkeypatch):
     with closing(ModelWithLoss(model)) as module:
         facts, loss = configured(module, 300, 13), module.loss_config
         assert (loss.chunked, not facts.leak) == FAMILIES[name][1:]
-        ours = module(MicroBatch.of(batch, slice(None), cpu)).total / 21
-    padding = {"attention_mask": (torch.arange(12) < 11).expand(2, -1).long()} if loss.router_weight else {}
-    theirs = model(micro.input_ids, labels=labels.roll(1, 1), use_cache=False, **padding).loss
+        ours = module(MicroBatch.of(batch, slice(None), cpu), cross_entropy_only=True).total / 21
+    switches = dict(loss.call.switches)
+    theirs = model(micro.input_ids, labels=labels.roll(1, 1), use_cache=False, **switches).loss
     torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-6)
     found, expected = gradients(model, ours), gradients(model, theirs)
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5 * max(g.abs().max().item() for g in expected))

@@ -5,59 +5,17 @@ of the whole, so a step's time grows with the square of the context. Its other c
 every state. This scan keeps one state a chunk, and recomputes the rest in the backward pass, as the kernels do.
 """
 
-import importlib
-import logging
-from functools import partial
-from inspect import getmodule
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-
-from framework.model import compat
-from framework.system.errors import first_line
-from framework.system.logs import suppress_log
-
-log = logging.getLogger(__name__)
+from torch import Tensor
 
 _CHUNK = 16
 """The tokens between kept states. With Mamba's 16 values a channel, those take as much memory as the scan's input."""
 
 
-def speed_up_scans(model: nn.Module) -> None:
-    """Give each of transformers' Mamba-1 layers in `model` our scan, unless the kernels can run."""
-    mixers = [m for m in model.modules() if hasattr(m, "A_log") and type(m).__module__.startswith("transformers.")]
-    mixers = [mixer for mixer in mixers if hasattr(getmodule(mixer), "mamba_selective_scan")]  # Not Mamba-2.
-    if not mixers:
-        return
-    if not (reason := _missing_kernels()):
-        log.info("The Mamba layers use the CUDA kernels of mamba-ssm")
-        return
-    log.info("The Mamba layers use our chunked scan, because %s", reason)
-    kernels = "causal_conv1d_.*|mamba_inner_fn|selective_state_update"
-    suppress_log("transformers.integrations.hub_kernels", f"`({kernels})` is fall")
-    for mixer in mixers:
-        mixer.forward = partial(_forward, mixer)
-
-
-def _missing_kernels() -> str | None:
-    """Why the kernels of mamba-ssm cannot run, if they cannot."""
-    if not torch.cuda.is_available():
-        return "the kernels of mamba-ssm need a GPU"
-    try:
-        importlib.import_module("mamba_ssm.ops.selective_scan_interface")
-    except (ImportError, OSError) as error:  # A build for another torch is installed, but does not load.
-        return f"mamba-ssm does not load ({first_line(error)}). For its kernels, install it and causal-conv1d."
-    return None
-
-
 @torch.compiler.disable  # Compiling would unroll the scan.
-def _forward(mixer: nn.Module, *arguments: Any, **settings: Any) -> Any:
-    with compat.using_scan(mixer, selective_scan):
-        return type(mixer).forward(mixer, *arguments, **settings)
-
-
 def selective_scan(
     hidden_states: Tensor,
     dt: Tensor,
@@ -69,10 +27,9 @@ def selective_scan(
     delta_bias: Tensor | None = None,
     delta_softplus: bool = False,
     return_last_state: bool = False,
-    use_mambapy: bool = False,
-    use_associative_scan: bool = False,
+    **_: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """The scan, with the arguments of transformers' own: time is the last dimension. The last two are ignored."""
+    """The scan, with the arguments of transformers' own: time is the last dimension."""
     with torch.autocast(dt.device.type, enabled=False):
         x, dt, B, C = (part.permute(2, 0, 1).float().contiguous() for part in (hidden_states, dt, B, C))
         dt = dt if delta_bias is None else dt + delta_bias
