@@ -26,6 +26,15 @@ from framework.planning.forecast import forecast
 SIZES = {"hidden_size": 512, "num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 4}
 DENSE = {"model_type": "llama", "intermediate_size": 1408, "vocab_size": 8192, **SIZES}
 MIXTURE = {**DENSE, "model_type": "mixtral", "intermediate_size": 512, "num_local_experts": 8}
+MAMBA2 = {"mamba_d_state": 64, "mamba_n_heads": 16, "mamba_d_head": 64, "mamba_chunk_size": 64}
+HYBRIDS = {
+    "qwen3_next": {"num_experts": 8, "num_experts_per_tok": 2, "head_dim": 64}
+    | {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 64, "linear_value_head_dim": 64},
+    "nemotron_h": {"layers_block_type": ["mamba", "mlp", "mamba", "attention"] * 2, "head_dim": 64}
+    | {"ssm_state_size": 64, "mamba_num_heads": 16, "mamba_head_dim": 64, "chunk_size": 64, "n_groups": 4},
+    "granitemoehybrid": {"layer_types": ["mamba", "mamba", "mamba", "attention"] * 2, "num_local_experts": 0, **MAMBA2},
+    "lfm2": {"layer_types": ["conv", "conv", "conv", "full_attention"] * 2},
+}
 CASES = {
     "ddp": (2, DENSE, []),
     "sequence": (2, DENSE, ["parallel.sequence=2"]),
@@ -38,6 +47,11 @@ CASES = {
     "tensor-sequence": (4, DENSE, ["parallel.tensor=2", "parallel.sequence=2"]),
     "expert": (2, MIXTURE, ["parallel.expert=2"]),
     "expert-tensor": (4, MIXTURE, ["parallel.expert=2", "parallel.tensor=2"]),
+    **{
+        f"{family}{suffix}": (2, DENSE | {"model_type": family} | keys, layout)
+        for family, keys in HYBRIDS.items()
+        for suffix, layout in (("", []), ("-sequence", ["parallel.sequence=2"]))
+    },
 }
 
 
@@ -94,7 +108,7 @@ def write_config(folder: Path, model: dict, batch: int) -> Path:
 
 
 def track(path: str, *overrides: str) -> None:
-    small = [f"run.dir={path}.warm", "model.config.num_hidden_layers=1", "data.seq_len=16", "train.duration=1"]
+    small = [f"run.dir={path}.warm", "data.seq_len=16", "train.duration=1"]
     Trainer(load_config(path, [*overrides, *small])).train()  # The libraries' imports and caches must not count.
     gc.collect()
     Trainer(load_config(path, overrides), callbacks=[tracker := Tracker()]).train()

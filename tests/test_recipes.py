@@ -9,6 +9,7 @@ import runpy
 import pytest
 import torch
 from bases import exports_of, load_strictly, save_base, small_tokenizer
+from commands import figures
 from runs import ROOT, assert_same_run, log_of, metrics, saved_steps, train, weights, write_corpus
 from transformers import AutoTokenizer
 
@@ -122,6 +123,11 @@ def test_llama_pretrains_on_a_mixture_and_writes_samples(tmp_path, recipe, ranks
 def test_fresh_models_have_the_size_that_their_recipes_state(recipe, vocabulary, parameters):
     meta_model = ModelBuilder(load_config(recipe, [f"model.config.vocab_size={vocabulary}"]), None).meta_model
     assert sum(parameter.numel() for parameter in meta_model.parameters()) == parameters
+
+
+def test_plan_counts_the_parameters_that_a_token_uses():
+    planned = figures("plan", "moe-30b", "tokenizer={}", "data.sources=[]", "--gpus=64", "--gpu-type=H100")
+    assert planned["parameters"] - planned["active_parameters"] == 48 * (128 - 8) * 3 * 2048 * 768
 
 
 def test_gpt2_chat_accumulates_in_bf16_and_exports_as_it_goes(tmp_path):

@@ -9,21 +9,21 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
-import torch
 from as_on_gpu import PLAIN, train_as_on_gpu
-from bases import load_strictly, save_base, small_tokenizer
+from bases import save_base, small_tokenizer
 from layouts import assert_follows
 from runs import ROOT, assert_same_run, log_of, metrics, saved_steps, train, weights
+from transformers import AutoModelForCausalLM
 
 from framework import load_config
 
 RECIPES = sorted(path.stem for path in (ROOT / "recipes").glob("*.yaml"))
-RANKS = {"llama-70b": 8, "llama-8b-64k": 4, "moe-30b": 4, "llama-7b": 2, "summarize": 2}
+RANKS = {"llama-70b": 8, "llama-8b-64k": 4, "moe-30b": 4, "moe-1b": 2, "llama-7b": 2, "summarize": 2}
 """Each axis of the recipe has a size of 2, and so has FSDP2's sharding beside them."""
 BASES = {"llama-8b-64k": "llama", "summarize": "llama", "gpt2-chat": "gpt2", "mamba-fim": "mamba"}
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 SIZES |= {"num_key_value_heads": 2, "head_dim": 8, "vocab_size": 100, "n_embd": 32, "n_layer": 2, "n_head": 4}
-SIZES |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+SIZES |= {"num_experts": 4, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 SHORT = ["data.seq_len=64", "train.global_batch_size=16", "train.duration=6", "schedule.warmup=2", "log.every=1"]
 SHORT += ["data.validation={fraction: 0.1}", "eval.max_tokens=1024", "eval.generation.max_new_tokens=4"]
 GPT2 = ("babylm", "gpt2-chat")
@@ -70,8 +70,19 @@ def each_recipe(sample):
     return pytest.mark.parametrize(("recipe", "ranks"), in_ci + in_full)
 
 
+def assert_is_exported(config):
+    """transformers reads the layers for multi-token prediction only to generate."""
+    exported, report = AutoModelForCausalLM.from_pretrained(config.run.dir / "final", output_loading_info=True)
+    assert not any(key for keys in report.values() for key in keys if not key.startswith("model.layers.2.")), report
+    trained = {name: weight for name, weight in weights(config).items() if not name.startswith("mtp.")}
+    found = exported.state_dict()
+    assert trained.keys() >= dict(exported.named_parameters()).keys()
+    assert all(found[name].equal(weight.to(found[name].dtype)) for name, weight in trained.items())
+
+
 def assert_took_the_fast_path(recipe, config):
-    assert "chunked loss" in log_of(config) and "2 of 2 blocks are compiled" in log_of(config)
+    blocks = 3 if recipe == "moe-1b" else 2  # The third predicts the token after the next.
+    assert "chunked loss" in log_of(config) and f"{blocks} of {blocks} blocks are compiled" in log_of(config)
     assert ("documents isolated, variable-length attention" in log_of(config)) == (recipe != "mamba-fim")
 
 
@@ -99,6 +110,4 @@ def test_in_bf16_it_learns_resumes_bit_for_bit_and_exports(tmp_path, recipe, ran
     assert_took_the_fast_path(recipe, resumed)
     assert_same_run(whole, resumed)
     assert metrics(whole)[-1]["eval/loss"] < metrics(whole)[0]["eval/loss"]
-    exported = load_strictly(resumed.run.dir / "final")
-    trained = {name: weight.to(exported.dtype) for name, weight in weights(whole).items()}
-    torch.testing.assert_close(dict(exported.named_parameters()), trained, rtol=0, atol=0)
+    assert_is_exported(resumed)

@@ -8,7 +8,8 @@ from bases import IDS, SIZES
 from runs import ZERO3, assert_close, log_of, train
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from framework.model.kernels import mamba, scans as scan_kernels
+from framework.model.kernels import mamba
+from framework.model.kernels import scans as scan_kernels
 
 HYBRID = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_key_value_heads": 2}
 FAMILIES = {

@@ -11,7 +11,7 @@ from commands import figures
 from runs import ROOT
 
 pytestmark = [pytest.mark.rehearsal, pytest.mark.timeout(600)]
-GPUS = {"llama-70b": 512, "moe-30b": 64, "llama-8b-64k": 64, "llama-7b": 8, "summarize": 8}
+GPUS = {"llama-70b": 512, "moe-30b": 64, "moe-1b": 8, "llama-8b-64k": 64, "llama-7b": 8, "summarize": 8}
 TOO_SHORT_TO_COMPILE = ("demo", "shakespeare-char", "shakespeare-speedrun")
 IN_CI = ("llama-70b", "moe-30b", "summarize")
 LLAMA_1B = (
@@ -64,6 +64,15 @@ def test_a_recipe_isolates_compiles_and_needs_the_memory_that_was_estimated(reci
         assert_is_compiled(found)
     if recipe in ("llama-7b", "summarize"):
         assert "Optimizer: DeepSpeed's FusedAdam" in found["log"]
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(("recipe", "gpus"), [("moe-30b", 64), ("moe-1b", 8)])
+def test_balancing_adds_no_host_wait(recipe, gpus):
+    small = recipe, "model.config.num_hidden_layers=3", f"--gpus={gpus}"
+    balanced, left = rehearse(*small), rehearse(*small, "train.router_loss_weight=0", "train.router_bias_rate=0")
+    assert "experts balanced by" in balanced["log"] and "experts not balanced" in left["log"]
+    assert balanced["host_waits"] == left["host_waits"]
 
 
 def test_gemma_2_caps_its_logits_in_the_chunked_loss_and_runs_as_it_was_planned(bare):

@@ -72,7 +72,7 @@ def _is_pretrained(model: nn.Module, config: Config) -> bool:
 
 
 def _coefficient(model: nn.Module, config: Config, beside_bias: float | None) -> float:
-    """The model's own, or else the usual one. A published 0 is for a trained model, and would leave a fresh one uneven."""
+    """The model's own, or else the usual one. A published 0 would leave fresh weights unbalanced."""
     stated = [value for name in _COEFFICIENTS if (value := stated_value(config.model, name)) is not None]
     if stated_value(config.model, "output_router_logits") is False or 0 in stated:
         return 0.0

@@ -169,7 +169,7 @@ class ModelWithLoss(nn.Module):
                 arguments = later.arguments(flash="flash" in attention_of(self.model))
                 state = state.reshape(*arguments["input_ids"].shape, -1)
                 state, logits = layers.advance(self.model, index, state, **arguments)
-                losses.append(logits.sum() + context.total if config.chunked else loss_of_logits(logits, later, 0.0))
+                losses.append(_cross_entropy(logits, later, context))
         return torch.stack(losses).mean()
 
 
@@ -190,13 +190,15 @@ def _loss(config: LossConfig, micro: MicroBatch, context: ForwardContext) -> tup
         terms, total = {f"loss/{name}": term.detach() for name, term in own.items()}, torch.stack([*own.values()]).sum()
         if config.z_loss:
             total = total + loss_of_logits(output.logits, micro, config.z_loss, cross_entropy=False)
-    elif config.chunked:
-        output = config.call(micro)
-        total = output.logits.sum() + context.total  # type: ignore[operator]
     else:
         output = config.call(micro)
-        total = loss_of_logits(output.logits, micro, config.z_loss)
+        total = _cross_entropy(output.logits, micro, context)
     return output, Loss(total, terms)
+
+
+def _cross_entropy(logits: Tensor, micro: MicroBatch, context: ForwardContext) -> Tensor:
+    """With the z-loss. A chunked head has left it in the context, and its gradient in place of the logits."""
+    return loss_of_logits(logits, micro, context.z_loss) if context.total is None else logits.sum() + context.total
 
 
 @torch.no_grad()

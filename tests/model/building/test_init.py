@@ -1,13 +1,19 @@
 """Fresh weights are drawn as transformers draws them, whatever the layout."""
 
+import json
+import re
+
 import pytest
 import torch
+from mixtures import keys_of
 from ranks import on_ranks
 from runs import ZERO3, log_of, train, weights
 from tiny_families import FAMILIES, built
 from transformers import AutoModelForCausalLM
 
 from framework import Trainer
+from framework.model.building.builder import ModelBuilder
+from framework.model.building.placement import Placement
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -58,3 +64,20 @@ def test_under_zero3_the_ranks_share_the_drawing_and_no_more_than_a_block_is_eve
         return whole
 
     assert on_ranks(2, work) == [[0] * 7, [0] * 6]
+
+
+def fresh(tiny, family):
+    config = tiny("run", f"model.config={json.dumps(keys_of(family, model_type=family))}")
+    return ModelBuilder(config, None).build(Placement())
+
+
+@pytest.mark.parametrize("family", ["granitemoehybrid", "bamba", "falcon_h1", "qwen3_next", "qwen3_5_text", "jamba"])
+def test_a_fresh_hybrids_time_steps_are_spread_as_in_the_mamba_papers(tiny, family):
+    named = fresh(tiny, family).named_parameters()
+    steps = torch.nn.functional.softplus(torch.cat([p for name, p in named if re.search("dt_(proj.)?bias", name)]))
+    assert 0.999e-3 < steps.min() < steps.max() < 0.1001
+
+
+def test_a_fresh_router_tells_tokens_apart(tiny):
+    router = fresh(tiny, "afmoe").model.layers[1].mlp.router
+    assert router.gate.weight.std().item() == pytest.approx(0.02, rel=0.3)
