@@ -5,6 +5,7 @@ A miniature of the model takes two micro-batches, once split as the run is and o
 
 import logging
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,12 +85,13 @@ def _reference(
 
 def _all_terms(model: nn.Module, micro: MicroBatch) -> LossConfig:
     """A loss with each term that the model can have. Balancing has a gradient only after uneven loads."""
-    call, balancer = training_call(model, Config()), None
-    with torch.no_grad(), suppress(UserError):
-        balancer = Balancer.probe(call, micro, Balancing(loss_weight=1.0))
+    terms, balancer = LossConfig(training_call(model, Config()), mtp_weight=float(bool(mtp_of(model)))), None
+    with torch.no_grad(), closing(ModelWithLoss(model)) as module, suppress(UserError):
+        module.configure(terms)
+        balancer = Balancer.probe(model, module, micro, Balancing(loss_weight=1.0))
     if balancer:
         balancer.before_step({router.name: [*range(expert_count(model))] for router in balancer.routers}, 1.0)
-    return LossConfig(call, balancer=balancer, mtp_weight=float(bool(mtp_of(model))))
+    return replace(terms, balancer=balancer)
 
 
 def _uneven_rows(width: int, seed: int) -> Batch:

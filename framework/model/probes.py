@@ -87,9 +87,9 @@ def probe_for_training(
     call, micro = training_call(module.model, config), inputs.batch()
     _check_logits(call, micro, inputs.tokens)
     _check_causal(call, micro)
-    balancer, mtp_weight = Balancer.probe(call, micro, Balancing.choose(call.model, config)), config.train.mtp_weight
-    mtp_weight = _MTP_WEIGHT if mtp_weight == "auto" else mtp_weight
-    loss = LossConfig(call, balancer=balancer, mtp_weight=mtp_weight if mtp_of(call.model) else 0.0)
+    mtp_weight = _MTP_WEIGHT if config.train.mtp_weight == "auto" else config.train.mtp_weight
+    module.configure(loss := LossConfig(call, mtp_weight=mtp_weight if mtp_of(call.model) else 0.0))
+    loss = replace(loss, balancer=Balancer.probe(call.model, module, micro, Balancing.choose(call.model, config)))
     trusted = trusted or (config.model.chunked_loss is True and call.is_transformers)
     own_loss = None if config.train.loss else find_own_loss(call, micro, trusted=trusted)
     loss = replace(loss, own_loss=own_loss, z_loss=config.train.z_loss, seq_len=inputs.seq_len)

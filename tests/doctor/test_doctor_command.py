@@ -100,7 +100,7 @@ def test_a_nodes_own_copy_of_the_tokens_serves_until_it_is_damaged(tmp_path, cor
 
 
 def test_a_layout_that_would_be_refused_is_a_problem(arguments, tmp_path):
-    model = [f"model.pretrained={save_family('lfm2', tmp_path / 'base')}", "tokenizer.train=null"]
+    model = [f"model.pretrained={save_family('minimax', tmp_path / 'base')}", "tokenizer.train=null"]
     assert problems(diagnose(2, [*arguments, *model, "parallel.sequence=2"])[1]) == [("layout", [0, 1])]
 
 

@@ -36,7 +36,7 @@ def test_buckets_leave_in_fp32_while_the_last_backward_pass_runs(tiny):
     gradients = [(dtype, in_backward) for dtype, size, in_backward in mine if size > 10]
     assert len(gradients) > 4 and set(gradients) == {(torch.float32, True)}
     # The step before asks for the requests and the 2 ranks' times, and this one sums all of its statistics at once.
-    assert [size for _, size, _ in mine if size <= 10] == [4 + 2, 4 + 2]
+    assert [size for _, size, _ in mine if size <= 10] == [4 + 2, 5 + 2]
 
 
 class Branches(nn.Module):

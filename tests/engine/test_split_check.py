@@ -14,9 +14,9 @@ from framework.model.miniature import miniature
 from framework.planning.preflight import check
 
 
-def test_a_convolution_along_the_row_is_refused_under_sequence_parallelism(tmp_path):
-    save_family("lfm2", tmp_path / "base")
-    with pytest.raises(UserError, match=r"Lfm2ForCausalLM cannot train with parallel\.sequence=2\..* is off by"):
+def test_an_unknown_scan_along_the_row_is_refused_under_sequence_parallelism(tmp_path):
+    save_family("minimax", tmp_path / "base")
+    with pytest.raises(UserError, match=r"MiniMaxForCausalLM cannot train with parallel\.sequence=2\..* is off by"):
         train(config := config_of(tmp_path, "run", "parallel.sequence=2"), 2)
     assert not (config.run.dir / "checkpoints").exists()
 
@@ -64,7 +64,7 @@ EXPERTS = "model.config={model_type: mixtral, num_local_experts: 6}"
         ([EXPERTS, "parallel.expert=4"], "MixtralForCausalLM has 6 experts"),
         (["model.config={model_type: gpt2}", "parallel.tensor=2"], "no plan for the blocks of GPT2LMHeadModel"),
         (["model.config={model_type: opt, layerdrop: 0.1}", "parallel.fsdp=true"], "fsdp is true, but under LayerDrop"),
-        (["model.config={model_type: mamba}", "parallel.sequence=2"], "MambaForCausalLM has no attention"),
+        (["model.config={model_type: rwkv}", "parallel.sequence=2"], "RwkvForCausalLM has no attention"),
         (["model.config={model_type: bloom}", "parallel.sequence=2"], "BloomForCausalLM has no attention that takes"),
         ([*OWN_MODULE, "parallel.sequence=2"], "only a transformers model can be split"),
         (["parallel={tensor: 3, sequence: 2}"], "sequence is 2 and parallel.tensor is 3, which needs a multiple of 6"),

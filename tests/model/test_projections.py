@@ -66,6 +66,7 @@ def muon(folder, *overrides):
         "train": {"duration": 1, "global_batch_size": 4},
         "optimizer": {"name": "muon", "lr": 0.01, "weight_decay": 0, "max_grad_norm": None},
         "schedule": {"name": "constant", "warmup": 0},
+        "log": {"every": 1},
     }
     train(config := load_config(settings, overrides), train_data=ITEMS, tokenizer=families.tokenizer())
     return config

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from framework.config import Config
 from framework.model.building.architecture import stated_value
-from framework.model.loss.model_call import MicroBatch, ModelCall, to_device
+from framework.model.loss.model_call import MicroBatch, to_device
 from framework.model.routers import Routed, RouterOutputs, routers_of
 from framework.model.structure import expert_count, experts_per_token, has_experts, settings_named
 from framework.system.errors import UserError
@@ -101,9 +101,9 @@ class Balancer:
         self._orders: dict[tuple[nn.Module, ...], Tensor] = {}
 
     @classmethod
-    def probe(cls, call: ModelCall, micro: MicroBatch, settings: Balancing) -> Self | None:
-        """Find out what the routers return. It is None for a model without any whose choices can be seen."""
-        if not (routers := routers_of(model := call.model)):
+    def probe(cls, model: nn.Module, with_loss: nn.Module, micro: MicroBatch, settings: Balancing) -> Self | None:
+        """See what the routers return while the loss is computed. It is None if their choices cannot be seen."""
+        if not (routers := routers_of(model)):
             return None
         found: list[RouterOutputs] = []
 
@@ -111,7 +111,7 @@ class Balancer:
             found.append(RouterOutputs.read(routers[0], inputs, named, micro.labels.numel(), expert_count(model)))
 
         with routers[0].module.register_forward_pre_hook(read, with_kwargs=True):
-            call(micro)
+            with_loss(micro)
         outputs = found[0] if found else RouterOutputs(None, "softmax", None)
         if settings.loss_weight and outputs.scores is None:
             _refuse(model, "its routers do not return their logits")
