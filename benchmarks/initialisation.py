@@ -22,7 +22,6 @@ FAMILIES = {
     "granitemoehybrid": MAMBA2
     | {"layer_types": ["mamba", "mamba", "attention"], "num_local_experts": 0, "shared_intermediate_size": 128},
     "falcon_h1": MAMBA2 | {"mamba_d_ssm": 128, "num_hidden_layers": 2},
-    "jamba": {"attn_layer_period": 3, "attn_layer_offset": 2, "num_experts": 1, "num_experts_per_tok": 1},
     "qwen3_5_text": {"layer_types": ["linear_attention", "linear_attention", "full_attention"], "head_dim": 16}
     | {f"linear_{part}_head_dim": 16 for part in ("key", "value")}
     | {f"linear_num_{part}_heads": 4 for part in ("key", "value")},

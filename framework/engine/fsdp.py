@@ -4,6 +4,7 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -194,9 +195,18 @@ class FSDPEngine(Engine):
         }
 
     def _after_model_call(self, model: Any, *_: object) -> None:
-        """Free the gathered embedding and head outside a step, where no backward pass will."""
-        if self.module.context.micro is None or not torch.is_grad_enabled():
+        """Free the gathered embedding and head after a callback's call, where no backward pass will."""
+        if self.module.context.micro is None:
             model.reshard()
+
+    @contextmanager
+    def inference(self, *, long_rows: bool = False) -> Iterator[None]:
+        """The embedding and the head stay gathered until the end, as the loss may use them after the model's call."""
+        try:
+            with super().inference(long_rows=long_rows):
+                yield
+        finally:
+            self.model.reshard()  # type: ignore[operator]
 
     def _run_passes(self, micro_batches: Iterable[MicroBatch], weight: float, loss_scale: float) -> Iterator[Loss]:
         for count, micro in enumerate(micro_batches, 1):

@@ -14,7 +14,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from framework.config import Config
 from framework.config.schema import Lora
 from framework.data.batch import IGNORE, Batch
 from framework.distributed.parallel_dims import ParallelDims
@@ -85,7 +84,7 @@ def _reference(
 
 def _all_terms(model: nn.Module, micro: MicroBatch) -> LossConfig:
     """A loss with each term that the model can have. Balancing has a gradient only after uneven loads."""
-    terms, balancer = LossConfig(training_call(model, Config()), mtp_weight=float(bool(mtp_of(model)))), None
+    terms, balancer = LossConfig(training_call(model), mtp_weight=float(bool(mtp_of(model)))), None
     with torch.no_grad(), closing(ModelWithLoss(model)) as module, suppress(UserError):
         module.configure(terms)
         balancer = Balancer.probe(model, module, micro, Balancing(loss_weight=1.0))

@@ -24,7 +24,7 @@ from framework.export.description import CARRIED, GENERATION_CONFIG, REST, SOURC
 from framework.export.provenance import provenance_for, spare_users_files, write_provenance
 from framework.model.building.lora import adapter_key, base_fingerprint, check_mergeable
 from framework.model.building.pretrained import quantization_of, resize, unquantized
-from framework.model.mtp import DEPTH_KEYS, PREFIX, StoredMtp, mtp_of
+from framework.model.mtp import DEPTH_KEYS, PREFIX, StoredMtp, are_carried, mtp_of
 from framework.model.structure import block_of, blocks_of, fill, meta_copy
 from framework.model.tokenizer import load_tokenizer, vocabulary_size
 from framework.system import hub
@@ -220,8 +220,8 @@ def write_weights(
         return []
     else:
         written = weights.write(folder, shard_bytes, ready)
-    lacks_mtp = not (mtp_of(weights.meta_model) or weights.carried())
-    make_portable(folder, str(weights.dtype).removeprefix("torch."), absent=DEPTH_KEYS if lacks_mtp else ())
+    has_mtp = mtp_of(weights.meta_model) or are_carried(weights.carried(), read_optional_json(folder / "config.json"))
+    make_portable(folder, str(weights.dtype).removeprefix("torch."), absent=() if has_mtp else DEPTH_KEYS)
     return written
 
 

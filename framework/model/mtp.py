@@ -45,13 +45,16 @@ class MtpLayers(nn.Module):
     def switches(self) -> dict[str, Any]:
         """The arguments with which the model returns the state that the first layer reads."""
         unmixed = {"tie_last_hidden_states": False} if isinstance(self.layers[0], MtpLayerHC) else {}
-        return {"output_hidden_states": -1} | unmixed
+        return {"output_hidden_states": True} | unmixed
 
     def advance(
         self, model: Any, index: int, state: Tensor, input_ids: Tensor, position_ids: Tensor, **named: Any
     ) -> tuple[Tensor, Tensor]:
         """A layer's state, and the head's result for it."""
-        table = model.get_input_embeddings()
+        table, self.stock.shared_head = (
+            model.get_input_embeddings(),
+            model.get_output_embeddings(),
+        )  # Resizing replaces it.
         norm = getattr(table, "embed_norm", None)  # The layer has a norm of its own.
         with norm.register_forward_hook(lambda _, inputs, __: inputs[0]) if norm else nullcontext():
             embedded = table(input_ids)
@@ -78,6 +81,12 @@ def is_among(keys: Iterable[str]) -> bool:
     return any(key.startswith(f"weight/{PREFIX}layers.") for key in keys)
 
 
+def are_carried(keys: Iterable[str], config: Mapping[str, Any]) -> bool:
+    """Whether these tensors of a source are layers for the model of this config.json. Some follow its last block."""
+    depth = (config.get("text_config") or config).get("num_hidden_layers")
+    return any("mtp" in key or f"layers.{depth}." in key for key in keys)
+
+
 class StoredMtp:
     """The layers as a model's files have them, under the names by which transformers finds them."""
 
@@ -92,7 +101,7 @@ class StoredMtp:
         return PREFIX + rename_source_key(key, renamings, converters)[0]
 
     def among(self, keys: Iterable[str]) -> dict[str, str]:
-        """Those of the stored keys that give one of the layers' tensors, each with that tensor's name."""
+        """Those of the stored keys that give tensors of the layers, each with the name of the first that it gives."""
         tensors = self._model.mtp.state_dict(prefix=PREFIX)
         return {key: name for key in keys if (name := self.own_name(key)) in tensors}
 

@@ -33,7 +33,14 @@ from framework.model.loss.model_with_loss import LossConfig, ModelWithLoss
 from framework.model.loss.own_loss import find_own_loss
 from framework.model.miniature import VOCABULARY, try_in_miniature
 from framework.model.mtp import mtp_of
-from framework.model.structure import accepts_keyword, attention_of, has_experts, is_stock, settings_named
+from framework.model.structure import (
+    BALANCING_KEYS,
+    accepts_keyword,
+    attention_of,
+    has_experts,
+    is_stock,
+    settings_named,
+)
 from framework.plan import Plan
 from framework.system.errors import UserError, first_line
 from framework.system.seeds import restoring_generators, seed_everything
@@ -84,7 +91,7 @@ def probe_for_training(
     module: ModelWithLoss, inputs: ProbeInputs, config: Config, *, trusted: bool
 ) -> tuple[LossConfig, ModelFacts]:
     """The terms of the training loss, and the model's facts. A `trusted` model is transformers' own, without hooks."""
-    call, micro = training_call(module.model, config), inputs.batch()
+    call, micro = training_call(module.model, runs_own_code=bool(config.train.loss) or not trusted), inputs.batch()
     _check_logits(call, micro, inputs.tokens)
     _check_causal(call, micro)
     mtp_weight = _MTP_WEIGHT if config.train.mtp_weight == "auto" else config.train.mtp_weight
@@ -101,13 +108,12 @@ def probe_for_training(
     return loss, _facts(module, loss, inputs, config.data, next((text for text in reasons if reasons[text]), None))
 
 
-def training_call(model: nn.Module, config: Config) -> ModelCall:
-    """transformers' own balancing loss gives way to ours. A user's loss may still read the routers' logits."""
+def training_call(model: nn.Module, *, runs_own_code: bool = False) -> ModelCall:
+    """The call that returns what the loss needs. Only a user's own code may read transformers' `router_logits`."""
     switches = layers.switches if (layers := mtp_of(model)) else {}
-    if settings_named(model, ["output_hidden_states"]):
-        switches.pop("output_hidden_states", None)
-    if settings_named(model, ["output_router_logits"]) and accepts_keyword(model, "output_router_logits"):
-        switches["output_router_logits"] = bool(config.train.loss)
+    has_router_logits = has_experts(model) and settings_named(model, BALANCING_KEYS, or_zero=True)
+    if has_router_logits and accepts_keyword(model, "output_router_logits"):
+        switches["output_router_logits"] = runs_own_code
     return replace(ModelCall.of(model), switches=tuple(switches.items()))
 
 

@@ -18,7 +18,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedModel
 
-from framework.config import Config
 from framework.data.batch import Batch
 from framework.model.loss.model_call import MicroBatch
 from framework.model.loss.model_with_loss import LossConfig, ModelWithLoss
@@ -53,7 +52,7 @@ def fused_projections(meta_model: nn.Module) -> dict[str, Projections]:
     ids = np.arange(2)[None]
     try:
         with torch.no_grad(), restoring_generators(cpu), closing(ModelWithLoss(model)) as module:
-            module.configure(LossConfig(training_call(model, Config()), mtp_weight=float(bool(mtp_of(model)))))
+            module.configure(LossConfig(training_call(model), mtp_weight=float(bool(mtp_of(model)))))
             micro = MicroBatch.of(Batch(ids, ids, ids, ids.size), slice(None), cpu)
             with tracer:
                 module(micro)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from framework.model.structure import has_experts, shape_of
+from framework.system.patching import replaced
 
 _ROUTER = re.compile(r"(^|_)(router|gate|gating)$")
 _BIAS = re.compile(r"_bias(es)?$")
@@ -76,6 +77,10 @@ def recording_routers() -> Iterator[list[Routed]]:
         _recording.calls = outer
     if outer is not None:
         outer += own
+
+
+def not_recording() -> AbstractContextManager[None]:
+    return replaced(_recording, "calls", None)
 
 
 @contextmanager

@@ -12,10 +12,11 @@ from layouts import LAYOUTS, SIZES, assert_follows, config_of, save_family, trai
 from mixtures import ITEMS
 from runs import ZERO3, assert_close, assert_same_run, log_of, metrics, saved_tensors, train, weights
 from safetensors.torch import load_file, save_file
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, Glm4MoeForCausalLM
 from transformers.modeling_layers import MtpModel
 
 from framework import UserError, load_config
+from framework.checkpoint.manifest import Checkpoint
 
 PATTERN = r"layers\.(?:2|3)\."
 LAYER_TYPES = {
@@ -101,7 +102,9 @@ def test_the_loss_is_a_plain_loops_and_transformers_generates_with_the_export(tm
     assert ("_keys_to_ignore_on_load_unexpected" in log_of(config)) == needs_hint
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", pytest.param("mellum", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "family", ["deepseek_v3", *(pytest.param(name, marks=pytest.mark.slow) for name in ("mellum", "sarvam_moe"))]
+)
 def test_published_layers_go_on_training_and_keep_their_names(tmp_path, family):
     (first,) = train_on_items(fresh(tmp_path / "first", family, 1))
     (base := tmp_path / "first/final").joinpath("training.json").unlink()
@@ -129,6 +132,34 @@ def test_weights_without_the_layers_get_them_only_on_request_and_the_export_clai
         assert json.loads((config.run.dir / "final/config.json").read_text())["num_nextn_predict_layers"] == depth
 
 
+def test_an_export_with_fewer_blocks_does_not_claim_the_layers_that_it_carries(tmp_path):
+    train_on_items(fresh(tmp_path / "first", "glm4_moe", 1))
+    cut = "model.config=null", f"model.pretrained={tmp_path / 'first/final'}", "model.overrides.num_hidden_layers=1"
+    train_on_items(fresh(tmp_path / "cut", "glm4_moe", 1, *cut))
+    assert json.loads((tmp_path / "cut/final/config.json").read_text())["num_nextn_predict_layers"] == 0
+
+
+def test_a_passed_subclass_gets_the_layers_on_request_and_they_follow_a_new_head(tmp_path):
+    class Own(Glm4MoeForCausalLM):
+        def forward(self, input_ids, **named):
+            return super().forward(input_ids, **named)
+
+    keys = fresh(tmp_path, "glm4_moe", 1).model.config
+    model = Own(CONFIG_MAPPING[keys.pop("model_type")](**keys))
+    for rows in (1, 64):
+        asked = (
+            "model.config=null",
+            "train.mtp_weight=0.3",
+            "train.router_loss_weight=0.01",
+            f"model.pad_vocab_to={rows}",
+        )
+        config = fresh(
+            tmp_path / str(rows), "glm4_moe", 1, *asked, f"model.chunked_loss={'auto' if rows == 1 else 'true'}"
+        )
+        (row,) = train(config, model=model, train_data=ITEMS, tokenizer=small_tokenizer())
+        assert 4 < row["train/mtp_loss"] < 5.5
+
+
 def test_a_run_that_began_without_the_layers_goes_on_without_them(tmp_path):
     steps = "train.duration=2", "optimizer.lr=0.01"
     train_on_items(fresh(tmp_path, "glm4_moe", 1, *steps, "train.mtp_weight=0", "run.stop_after_step=1"))
@@ -154,6 +185,12 @@ def packed(folder, name, *overrides):
     small_tokenizer().save_pretrained(folder / "base")
     model = f"model={json.dumps({'pretrained': None, 'config': keys})}", f"tokenizer.pretrained={folder / 'base'}"
     return config_of(folder, name, *model, "train.router_loss_weight=0.05", *overrides)
+
+
+def test_a_model_that_is_deeper_than_its_miniature_keeps_the_fast_path(tmp_path):
+    keys = "model.config.num_hidden_layers=5", "model.config.num_nextn_predict_layers=1", "train.duration=1"
+    train(config := packed(tmp_path, "run", *keys))
+    assert Checkpoint.find(config.run.dir).manifest.plan.isolated and "is not a key" not in log_of(config)
 
 
 def test_a_resume_is_bit_equal_and_the_commands_read_the_checkpoint(tmp_path):

@@ -307,7 +307,9 @@ class ModelBuilder:
             add_mtp(model)
             if self._given is not None or (settings.pretrained and not is_blank):
                 unread = self._unread(placement, is_blank) if self._given is None else ()
-                give_weights(model, self.source_tensors(), unread, placement.dtype, seed)
+                placement.world.run_on_all(
+                    lambda: give_weights(model, self.source_tensors(), unread, placement.dtype, seed)
+                )
         _freeze(model, self._frozen)
         keep_biases_as_buffers(model)
         if self._given is not None:

@@ -11,18 +11,12 @@ _TIME_STEPS = 1e-3, 1e-1
 
 def correct(module: nn.Module, deviation: float) -> None:
     """Call this after the family's own initialisation of `module`. `deviation` is that of the family's matrices."""
-    if hasattr(module, "A_log"):
-        _spread_time_steps(module)
-    if isinstance(gate := getattr(module, "gate", None), nn.Linear) and _is_constant(gate.weight):
-        nn.init.normal_(gate.weight, std=deviation)  # Every token would go to the same experts.
-
-
-def _spread_time_steps(layer: nn.Module) -> None:
-    """With a bias of 0 or 1, a state-space or linear-attention layer forgets within one token."""
-    bias = getattr(layer, "dt_bias", getattr(getattr(layer, "dt_proj", None), "bias", None))
-    if isinstance(bias, Tensor) and _is_constant(bias):
+    if isinstance(bias := getattr(module, "dt_bias", None), Tensor) and _is_constant(bias):
+        # With a bias of 1, a state-space or linear-attention layer forgets within one token.
         steps = torch.empty_like(bias).uniform_(*map(math.log, _TIME_STEPS)).exp()
         bias.copy_(steps.expm1().log())  # The layer applies a softplus.
+    if isinstance(gate := getattr(module, "gate", None), nn.Linear) and _is_constant(gate.weight):
+        nn.init.normal_(gate.weight, std=deviation)  # Every token would go to the same experts.
 
 
 def _is_constant(values: Tensor) -> bool:

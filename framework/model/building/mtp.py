@@ -38,7 +38,7 @@ def add_if_trained(meta_model: Any, config: Config, saved: Collection[str] | Non
         if weight != "auto" or not settings.pretrained or _has_stored_layers(meta_model, settings.pretrained):
             return
         del meta_model.mtp
-        reason = "model.pretrained lacks its layers. To train fresh ones, set train.mtp_weight"
+        reason = "model.pretrained has no such layers for this model. To train fresh ones, set train.mtp_weight"
     elif weight != "auto":
         raise UserError(f"train.mtp_weight is {weight:g}, but {reason}. Set it to auto.")
     elif key := next((key for key in mtp.DEPTH_KEYS if stated_value(settings, key)), None):
@@ -68,14 +68,14 @@ def give_weights(
     """Fill the layers of a model whose other weights are there: from its files if they have any, or else afresh."""
     stored = mtp.StoredMtp(model)
     keys = stored.among(source.carried) if source else {}
-    own = {part: [name for name in names if name.startswith(mtp.PREFIX)] for part, names in parts_of(model).items()}
     if source and keys:
-        if missing := {name for names in own.values() for name in names} - {*keys.values()}:
-            raise UserError(f"model.pretrained lacks {min(missing)}. Complete its files, or set train.mtp_weight=0.")
         stored.load([key for key, name in keys.items() if name not in unread], source.read, dtype)
-        return
     draw = drawn(model, seed)
-    for part, names in own.items():
-        wanted = [name for name in names if name not in unread]
-        for name, values in zip(wanted, draw(part, wanted) if wanted else (), strict=True):
+    for part, names in parts_of(model).items():
+        own = (name for name in names if name.startswith(mtp.PREFIX) and name not in unread)
+        if not (lacking := [name for name in own if model.get_parameter(name).is_meta]):
+            continue
+        if keys:
+            raise UserError(f"model.pretrained lacks {lacking[0]}. Complete its files, or set train.mtp_weight=0.")
+        for name, values in zip(lacking, draw(part, lacking), strict=True):
             fill(model.get_parameter(name), values)

@@ -243,7 +243,7 @@ def _is_known(kind: type[PreTrainedConfig], name: str, present: Mapping[str, Any
         return name in present
     return (
         name in present
-        or name in _declared(kind)
+        or name in {*_declared(kind), *kind.attribute_map.values()}
         or re.search(rf"config(\.|, *[\"']){re.escape(name)}\b", _model_source(kind.__module__)) is not None
     )
 

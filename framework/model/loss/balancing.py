@@ -10,20 +10,18 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from framework.config import Config
 from framework.model.building.architecture import stated_value
 from framework.model.loss.model_call import MicroBatch, to_device
 from framework.model.routers import Routed, RouterOutputs, routers_of
-from framework.model.structure import expert_count, experts_per_token, has_experts, settings_named
+from framework.model.structure import BALANCING_KEYS, expert_count, experts_per_token, has_experts, settings_named
 from framework.system.errors import UserError
 
 Loads = dict[str, list[int]]
 """How many of a step's tokens each router has sent to each of its experts."""
 
-_COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight", "aux_loss_alpha")
 _USUAL_WEIGHT = 0.01
 """Switch Transformer's and OLMoE's, for a model that has neither a coefficient nor a bias."""
 _WEIGHT_BESIDE_A_BIAS = 1e-4
@@ -73,12 +71,12 @@ def _is_pretrained(model: nn.Module, config: Config) -> bool:
 
 def _coefficient(model: nn.Module, config: Config, beside_bias: float | None) -> float:
     """The model's own, or else the usual one. A published 0 would leave fresh weights unbalanced."""
-    stated = [value for name in _COEFFICIENTS if (value := stated_value(config.model, name)) is not None]
+    stated = [value for name in BALANCING_KEYS if (value := stated_value(config.model, name)) is not None]
     if stated_value(config.model, "output_router_logits") is False or 0 in stated:
         return 0.0
     if isinstance(config.model.config, dict) and not stated and beside_bias is None:
         return _USUAL_WEIGHT  # A config class's default of 0.001 is no paper's for this model, and too weak alone.
-    own = settings_named(model, _COEFFICIENTS, or_zero=not config.model.config)
+    own = settings_named(model, BALANCING_KEYS, or_zero=not config.model.config)
     return float(own[0]) if own else _USUAL_WEIGHT if beside_bias is None else beside_bias
 
 
@@ -132,19 +130,21 @@ class Balancer:
         All layers are taken at once, in a few kernels. An expert that computes nothing has no load.
         """
         loss, loads = self._weights.new_zeros(()), self._weights.new_zeros(len(self.routers), self._experts + 1).long()
-        if not calls:
+        if not (calls := [call for call in calls if call.router in self._numbers]):  # A copy of the model records too.
             return loss, loads[:, :-1]
-        order, places = self._order_of(calls), self._outputs
-        if places.choices is None:
-            choices = _stacked(calls, places.scores).topk(self._per_token).indices
-        else:
-            choices = _stacked(calls, places.choices)
-        # A model that shifts its own labels has been given one more column.
-        counted = F.pad(counted, (0, choices.shape[1] // len(counted) - counted.shape[1])).flatten()
+        order, places, (rows, width) = self._order_of(calls), self._outputs, counted.shape
+
+        def stacked(place: Any) -> Tensor:
+            """(call, token, value). A model that shifts its own labels has been given one more column."""
+            outputs = (call.outputs[place] for call in calls)
+            return torch.stack([each.reshape(rows, -1, each.shape[-1])[:, :width] for each in outputs]).flatten(1, 2)
+
+        counted = counted.flatten()
+        choices = stacked(places.scores).topk(self._per_token)[1] if places.choices is None else stacked(places.choices)
         cells = choices.clamp(max=self._experts) + order[:, None, None] * loads.shape[1]
         loads.view(-1).scatter_add_(0, cells.flatten(), counted.long()[:, None].expand_as(cells).flatten())
         if self.settings.loss_weight:
-            probabilities = places.probabilities(_stacked(calls, places.scores)[..., : self._experts])
+            probabilities = places.probabilities(stacked(places.scores)[..., : self._experts])
             loss = (probabilities.where(counted[:, None], 0).sum(1) * self._weights[order]).sum()
         return loss, loads[:, :-1]
 
@@ -168,11 +168,6 @@ class Balancer:
         signs = np.sign(counts.sum(1, keepdims=True) - counts * self._experts).astype(np.float32)
         biases = [self._model.get_buffer(name).view(-1)[: self._experts] for name in biased]
         torch._foreach_add_(biases, to_device(signs, biases[0].device).unbind(), alpha=self.settings.bias_rate)
-
-
-def _stacked(calls: Sequence[Routed], place: Any) -> Tensor:
-    """(call, token, value)"""
-    return torch.stack([call.outputs[place].flatten(0, -2) for call in calls])
 
 
 def imbalance(loads: Sequence[int]) -> float:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple, Self
@@ -15,8 +16,9 @@ from transformers import PreTrainedModel
 
 from framework.data.batch import IGNORE, Batch
 from framework.distributed.parallel_dims import ParallelDims
-from framework.model.structure import attention_of, takes_positions, without_adapters
+from framework.model.structure import BALANCING_KEYS, attention_of, takes_positions, without_adapters
 from framework.system.errors import UserError
+from framework.system.patching import replaced
 
 
 class MicroBatch(NamedTuple):
@@ -232,7 +234,12 @@ class ModelCall:
         arguments = micro.arguments(flash="flash" in attention_of(self.model)) | dict(self.switches)
         if labels is not None:
             arguments["labels"] = labels.reshape(arguments["input_ids"].shape)
-        return _unpack(self.model(**arguments), may_lack_logits=labels is not None)
+        with ExitStack() as stack:  # transformers' own balancing loss gives way to ours.
+            for name in (
+                vars(model := without_adapters(self.model)).keys() & BALANCING_KEYS if labels is not None else ()
+            ):
+                stack.enter_context(replaced(model, name, 0.0))
+            return _unpack(self.model(**arguments), may_lack_logits=labels is not None)
 
 
 def _unpack(result: Any, *, may_lack_logits: bool = False) -> ModelOutput:

@@ -22,7 +22,7 @@ from framework.model.loss.model_call import MicroBatch, ModelCall, ModelOutput, 
 from framework.model.loss.own_loss import OwnLoss
 from framework.model.loss.sequence import sequence_parallel
 from framework.model.mtp import mtp_of
-from framework.model.routers import recording_routers, watched
+from framework.model.routers import not_recording, recording_routers, watched
 from framework.model.structure import attention_of
 from framework.system.errors import UserError
 from framework.system.patching import replaced
@@ -42,7 +42,8 @@ class UserLoss:
         if isinstance(returned, MutableMapping):  # Flash attention has taken the rows as one.
             returned["logits"] = output.logits.reshape(*micro.labels.shape, -1)
         batch = {name: getattr(micro, name) for name in ("input_ids", "labels", "position_ids")}
-        terms = self._function(returned, batch | (micro.columns or {}))
+        with not_recording():  # It may call the model again, and those tokens are no load.
+            terms = self._function(returned, batch | (micro.columns or {}))
         if not (isinstance(terms, Mapping) and terms and all(isinstance(name, str) for name in terms)):
             raise UserError(f'train.loss returned {terms!r:.40}. Return named terms, such as {{"ce": total}}.')
         for name, term in terms.items():
@@ -160,8 +161,9 @@ class ModelWithLoss(nn.Module):
         """The mean over the layers of multi-token prediction of each one's summed cross-entropy."""
         layers, context, (rows, width), losses = mtp_of(self.model), self.context, micro.labels.shape, []
         assert layers is not None
-        state = output.returned.hidden_states[-1]
-        state = state.reshape(rows, -1, state.shape[-1])[:, :width]
+        if not (states := getattr(output.returned, "hidden_states", None)):
+            raise UserError("train.mtp_weight needs the hidden_states of a transformers output. Return those too.")
+        state = states[-1].reshape(rows, -1, states[-1].shape[-1])[:, :width]
         context.z_loss = 0.0
         for index in range(len(layers.layers)):
             with context.holding(later := micro.further(index + 1, self.dims)):

@@ -1,7 +1,6 @@
 """Fresh weights are drawn as transformers draws them, whatever the layout."""
 
 import json
-import re
 
 import pytest
 import torch
@@ -71,10 +70,10 @@ def fresh(tiny, family):
     return ModelBuilder(config, None).build(Placement())
 
 
-@pytest.mark.parametrize("family", ["granitemoehybrid", "bamba", "falcon_h1", "qwen3_next", "qwen3_5_text", "jamba"])
+@pytest.mark.parametrize("family", ["granitemoehybrid", "bamba", "falcon_h1", "qwen3_next", "qwen3_5_text"])
 def test_a_fresh_hybrids_time_steps_are_spread_as_in_the_mamba_papers(tiny, family):
     named = fresh(tiny, family).named_parameters()
-    steps = torch.nn.functional.softplus(torch.cat([p for name, p in named if re.search("dt_(proj.)?bias", name)]))
+    steps = torch.nn.functional.softplus(torch.cat([p for name, p in named if name.endswith("dt_bias")]))
     assert 0.999e-3 < steps.min() < steps.max() < 0.1001
 
 

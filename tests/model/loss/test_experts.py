@@ -1,18 +1,21 @@
 """A mixture of experts is balanced, and the start-up probes allow for its routing."""
 
+import copy
 from contextlib import nullcontext
 
 import families
 import mixtures
 import pytest
 import torch
+import torch.nn.functional as F
 from bases import pretrained
 from layouts import save_family
+from loss_reference import ITEMS, WHOLE_BATCH
 from probing import configured
-from runs import ZERO3, assert_same_run, curve, log_of, metrics, spike_after, train, weights
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from runs import ZERO3, assert_close, assert_same_run, curve, log_of, metrics, spike_after, train, weights
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, MixtralForCausalLM
 
-from framework import UserError
+from framework import Callback, UserError
 from framework.checkpoint.manifest import Checkpoint
 from framework.model.building.builder import ModelBuilder
 from framework.model.loss.balancing import Balancing
@@ -98,6 +101,40 @@ def test_transformers_own_balancing_loss_is_not_added_to_ours(tiny):
         return curve(train(tiny(name, experts(router_aux_loss_coef=0.5, **keys), "train.duration=2")))
 
     assert rows("asked", output_router_logits=True) == rows("default")
+
+
+def test_a_subclass_reads_the_routers_logits_and_is_balanced_once(tiny):
+    def rows(name, z_loss):
+        class Own(MixtralForCausalLM):
+            def forward(self, input_ids, **named):
+                output = super().forward(input_ids, **named)
+                if output.loss is not None:
+                    output["loss"] = output.loss + z_loss * (len(output.router_logits) == 2)
+                return output
+
+        torch.manual_seed(0)
+        model = (MixtralForCausalLM if z_loss is None else Own)(mixtral(router_aux_loss_coef=0.5).config)
+        return [row["train/loss"] for row in train(tiny(name, *WHOLE_BATCH), model=model, train_data=ITEMS)]
+
+    assert rows("own", 3.0) == pytest.approx([loss + 3 for loss in rows("stock", None)], abs=1e-5)
+
+
+class Teacher(Callback):
+    def on_start(self, run):
+        Teacher.models = copy.deepcopy(run.model), run.model
+
+
+def loss_that_calls_models(outputs, batch):
+    assert len(outputs.router_logits) == 2
+    with torch.no_grad():
+        for model in Teacher.models:
+            model(batch["input_ids"])
+    return {"ce": F.cross_entropy(outputs.logits.flatten(0, 1), batch["labels"].flatten(), reduction="sum")}
+
+
+def test_a_users_loss_reads_the_routers_logits_and_its_own_calls_are_no_load(tiny):
+    own = tiny("own", experts(), "train.duration=2", f"train.loss={__name__}:loss_that_calls_models")
+    assert_close(train(own, callbacks=[Teacher()]), train(tiny("plain", experts(), "train.duration=2")))
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe", "olmoe"])
