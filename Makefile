@@ -34,6 +34,7 @@ test-slow: setup
 test-matrix: setup
 	timeout 7200 $(PYTEST) -n 2 -m "matrix and not rehearsal"
 	timeout 1800 $(BIN)/python tests/support/families.py
+	timeout 1800 $(BIN)/python tests/support/mixtures.py
 	timeout 1800 $(BIN)/python tests/support/widths.py
 	timeout 7200 $(BIN)/python benchmarks/faults.py
 

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from framework.model.structure import has_experts, shape_of
 from framework.system.patching import replaced
 
-_ROUTER = re.compile(r"(^|_)(router|gate|gating)$")
+_ROUTER = re.compile(r"(^|_)router$|^(moe_)?gat(e|ing)$")
 _BIAS = re.compile(r"_bias(es)?$")
 """A bias that only steers the choice has a name of its own. A plain `bias` is a layer's, and has a gradient."""
 

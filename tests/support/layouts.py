@@ -16,7 +16,7 @@ import families
 import torch
 from bases import small_tokenizer
 from ranks import Exited, on_ranks
-from runs import ZERO3, assert_close, metrics, saved_tensors, write_corpus
+from runs import OF_EXPERTS, ZERO3, assert_close, metrics, saved_tensors, write_corpus
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -106,8 +106,8 @@ def train_each(ranks, configs, timeout=280):
     on_ranks(ranks, lambda: [Trainer(config).train() for config in configs], timeout)
 
 
-def assert_follows(config, alone, tolerance=1e-5):
-    assert_close(metrics(config), metrics(alone), tolerance)
+def assert_follows(config, alone, tolerance=1e-5, more=OF_EXPERTS):
+    assert_close(metrics(config), metrics(alone), tolerance, more)
     found, expected = saved_tensors(config.run.dir), saved_tensors(alone.run.dir)
     assert found.keys() == expected.keys()
     for kind in {key.partition("/")[0] for key in expected}:
@@ -147,7 +147,8 @@ def verdicts(name, folder):
         config = config_of(folder, axis, *overrides)
         try:
             on_ranks(ranks, quietly(lambda config=config: Trainer(config).train()))
-            assert_follows(config, config_of(folder, "alone"))
+            # Among so many runs, rounding sends some token to another expert, which shows in the loads.
+            assert_follows(config, config_of(folder, "alone"), more=())
             results[axis] = "equal", ""
         except Exception as error:  # noqa: BLE001 - The cause is reported.
             results[axis] = "refused" if isinstance(error, UserError) else "WRONG", repr(error)

@@ -22,6 +22,7 @@ TINY = Path(__file__).with_name("tiny.yaml")
 ZERO3 = f"train.deepspeed={TINY.with_name('zero3_tight.json')}"
 """ZeRO-3 that keeps nothing gathered, since a tiny model would otherwise hide a hang."""
 DROPOUT = "model.config.attention_dropout=0.2"
+OF_EXPERTS = ("train/router_loss", "train/expert_imbalance", "train/mtp_loss")
 ENDLESS = ["train.duration=1M", "checkpoint.every=null", "eval.every=null"]
 
 
@@ -63,11 +64,10 @@ def curve(rows):
     return [{key: value for key, value in row.items() if not key.startswith(("perf/", "checkpoint/"))} for row in rows]
 
 
-def assert_close(rows, expected, tolerance=1e-5):
+def assert_close(rows, expected, tolerance=1e-5, more=OF_EXPERTS):
     assert [row["step"] for row in rows] == [row["step"] for row in expected]
     for row, other in zip(rows, expected, strict=True):
-        of_experts = {"train/router_loss", "train/expert_imbalance", "train/mtp_loss"}
-        for key in {"train/loss", "train/grad_norm", "eval/loss", "train/lr", *of_experts} & other.keys():
+        for key in {"train/loss", "train/grad_norm", "eval/loss", "train/lr", *more} & other.keys():
             assert row[key] == pytest.approx(other[key], abs=tolerance, rel=0), (row["step"], key, row[key], other[key])
 
 

@@ -1,6 +1,7 @@
 """A mixture of experts is balanced, and the start-up probes allow for its routing."""
 
 import copy
+import re
 from contextlib import nullcontext
 
 import families
@@ -12,7 +13,7 @@ from bases import pretrained
 from layouts import save_family
 from loss_reference import ITEMS, WHOLE_BATCH
 from probing import configured
-from runs import ZERO3, assert_close, assert_same_run, curve, log_of, metrics, spike_after, train, weights
+from runs import ROOT, ZERO3, assert_close, assert_same_run, curve, log_of, metrics, spike_after, train, weights
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, MixtralForCausalLM
 
 from framework import Callback, UserError
@@ -27,7 +28,7 @@ def experts(kind="mixtral", **keys):
     return f"model.config={str(settings).replace('True', 'true').replace('False', 'false')}"
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "ernie4_5_moe", "llama4_text"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "ernie4_5_moe", "llama4_text", "gemma4_text"])
 def test_the_loss_and_the_biases_follow_a_plain_loop_at_any_micro_batch(tmp_path, family):
     mixtures.compare(*mixtures.reference(family, tmp_path), tmp_path, "train.micro_batch_size=2")
 
@@ -172,3 +173,9 @@ def test_a_mixture_is_causal_even_if_later_tokens_send_one_to_another_expert(mov
     model.register_forward_hook(look_ahead, with_kwargs=True)
     with torch.no_grad(), pytest.raises(UserError, match="is not causal") if moved > 1 else nullcontext():
         configured(ModelWithLoss(model), 100, 17, chunked_loss=False)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "minimax_m2", "gemma4_text", "doge"])
+def test_the_manual_says_how_a_family_is_balanced(family):
+    table = (ROOT / "docs/families.md").read_text().partition("## Mixtures of experts")[2]
+    assert re.search(rf"^\| (.*?) \(\d+\) \| .*`{family}`", table, re.M)[1] == mixtures.default_of(family)
