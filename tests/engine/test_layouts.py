@@ -1,13 +1,16 @@
 """Each axis of parallelism, and each pair, follows one process. `make test-layouts` runs the whole matrix."""
 
+import json
 import re
 
+import families
 import pytest
 import torch
-from bases import load_strictly, logits_of
-from layouts import CLIP, LAYOUTS, assert_follows, config_of, save_family, train_each
+from bases import load_strictly, logits_of, small_tokenizer
+from layouts import CLIP, LAYOUTS, ON_TWO_RANKS, SIZES, assert_follows, config_of, save_family, train_each
 from ranks import Ranks, die, on_ranks, wait_for
 from runs import ROOT, ZERO3, At, assert_close, assert_same_run, log_of, metrics, samples, saved_steps, train
+from transformers import CONFIG_MAPPING
 
 from framework import Callback, Trainer
 
@@ -88,6 +91,26 @@ def test_a_hybrid_with_split_rows_follows_one_process(tmp_path, family, layouts)
         ranks, overrides = LAYOUTS[name]
         train(config := config_of(tmp_path, name, *overrides, "model.gradient_checkpointing=true"), ranks)
         assert_follows(config, alone)
+
+
+@pytest.mark.layouts
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "glm4_moe", "gpt_oss"])
+def test_a_fresh_mixture_is_balanced_alike_on_every_engine_and_resumes_bit_for_bit(tmp_path, family):
+    sizes = SIZES | {"num_(local_)?experts|n_routed_experts|moe_num_experts": 16}
+    keys = families.small(CONFIG_MAPPING[family], sizes) | {"model_type": family, "num_hidden_layers": 6}
+    keys |= {key: 1 for key in ("num_mtp_layers",) if key in keys} | {"num_key_value_heads": 4}
+    small_tokenizer().save_pretrained(tmp_path / "base")
+    fresh = f"model={json.dumps({'pretrained': None, 'config': keys})}", f"tokenizer.pretrained={tmp_path / 'base'}"
+    layouts = {name: keys for name, keys in ON_TWO_RANKS.items() if (name, family) != ("tensor", "gpt_oss")}
+    train(alone := config_of(tmp_path, "alone", *fresh))
+    for name, layout in layouts.items():
+        whole, resumed = (config_of(tmp_path, f"{name}{kind}", *fresh, *layout) for kind in ("", "-resumed"))
+        train_each(
+            2, [whole, config_of(tmp_path, f"{name}-resumed", *fresh, *layout, "run.stop_after_step=2"), resumed]
+        )
+        assert_follows(whole, alone)
+        assert_same_run(whole, resumed)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from bases import small_tokenizer
 from commands import pretrain
-from layouts import LAYOUTS, SIZES, assert_follows, config_of, save_family, train_each
+from layouts import ON_TWO_RANKS, SIZES, assert_follows, config_of, save_family, train_each
 from mixtures import ITEMS
-from runs import ZERO3, assert_close, assert_same_run, log_of, metrics, saved_tensors, train, weights
+from runs import assert_same_run, log_of, metrics, saved_tensors, train, weights
 from safetensors.torch import load_file, save_file
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, Glm4MoeForCausalLM
 from transformers.modeling_layers import MtpModel
@@ -207,27 +207,17 @@ def test_a_resume_is_bit_equal_and_the_commands_read_the_checkpoint(tmp_path):
     assert f"{metrics(config)[-1]['eval/loss']:.4f}" in pretrain("eval", config.run.dir)
 
 
-ENGINES = {
-    "ddp": ["train.micro_batch_size=4"],
-    "zero1": ["train.deepspeed=zero1"],
-    "zero2": ["train.deepspeed=zero2"],
-    "zero3": [ZERO3, "model.gradient_checkpointing=true"],
-    **{name: LAYOUTS[name][1] for name in ("fsdp", "replicate", "sequence", "tensor", "expert")},
-}
-
-
 @pytest.mark.parametrize(
     ("optimizer", "engines"),
     [
         pytest.param("adamw", ["zero3", "sequence", "expert"], marks=pytest.mark.slow),
-        *(pytest.param(name, list(ENGINES), marks=pytest.mark.matrix) for name in ("adamw", "muon")),
+        *(pytest.param(name, list(ON_TWO_RANKS), marks=pytest.mark.matrix) for name in ("adamw", "muon")),
     ],
 )
 def test_every_engine_follows_one_process(tmp_path, optimizer, engines):
-    expected = train(alone := packed(tmp_path, "alone", f"optimizer.name={optimizer}"))
+    train(alone := packed(tmp_path, "alone", f"optimizer.name={optimizer}"))
     train_each(
-        2, configs := [packed(tmp_path, each, f"optimizer.name={optimizer}", *ENGINES[each]) for each in engines]
+        2, configs := [packed(tmp_path, each, f"optimizer.name={optimizer}", *ON_TWO_RANKS[each]) for each in engines]
     )
     for config in configs:
         assert_follows(config, alone)
-        assert_close(metrics(config), expected)

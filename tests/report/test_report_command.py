@@ -101,6 +101,15 @@ def test_a_heat_map_keeps_one_rows_spike_in_its_layer_and_place(copy_of):
     assert found.paths == {SHADES[4]: "M0 0h120v1H0zM0 1h60v1H0zM61 1h59v1H61z", SHADES[-1]: "M60 1h1v1H60z"}
 
 
+def test_a_mixtures_report_has_the_load_of_each_expert(tiny):
+    mixture = "model.config.model_type=mixtral", "model.config.num_local_experts=5", "train.duration=2"
+    rows = train(config := tiny("run", *mixture, "model.config.hidden_size=16", "model.config.intermediate_size=24"))
+    step, loads = (history := History.read(config.run.dir, "run")).expert_loads
+    assert max(max(each) * 5 / sum(each) for each in loads.values()) == rows[-1]["train/expert_imbalance"]
+    assert [(len(found.layers), found.columns) for found in heat_maps(history)] == [(2, 5)]
+    assert f"Tokens of each expert in step {step}" in page_of(config.run.dir).text
+
+
 def test_a_killed_run_is_not_called_running(copy_of):
     RunFolder(run := copy_of("plain")).update_status(state="running")
     shutil.rmtree(run / "final")

@@ -47,6 +47,13 @@ LAYOUTS = AXES | {
     "replicate, expert": (4, ["parallel.replicate=2", "parallel.expert=2"]),
     "tensor, expert": (4, ["parallel.tensor=2", "parallel.expert=4"]),
 }
+ON_TWO_RANKS = {
+    "ddp": ["train.micro_batch_size=4"],
+    "zero1": ["train.deepspeed=zero1", "train.micro_batch_size=1"],
+    "zero2": ["train.deepspeed=zero2"],
+    "zero3": [ZERO3, "model.gradient_checkpointing=true"],
+    **{name: LAYOUTS[name][1] for name in (*AXES, "replicate")},
+}
 CLIP = 0.05
 # Four heads, of which two may share their keys, and windows that are shorter than a row.
 SIZES = {

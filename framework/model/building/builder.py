@@ -24,6 +24,7 @@ from framework.config.schema import ModelConfig
 from framework.data.encoder import HFTokenizer
 from framework.distributed.world import load_in_turns
 from framework.model.building import architecture
+from framework.model.building.initialisation import spread_hashed_tokens
 from framework.model.building.lora import adapter_settings, add_adapters, base_fingerprint
 from framework.model.building.mtp import add_if_trained, give_weights
 from framework.model.building.mup import WidthScaling
@@ -323,6 +324,7 @@ class ModelBuilder:
         return model
 
     def _fresh(self, model: PreTrainedModel) -> WeightSource:
+        spread_hashed_tokens(model)
         source = drawn(model, self._config.run.seed)
         return self._scaling.rescaled(source) if self._scaling else source
 

@@ -80,3 +80,13 @@ def test_a_fresh_hybrids_time_steps_are_spread_as_in_the_mamba_papers(tiny, fami
 def test_a_fresh_router_tells_tokens_apart(tiny):
     router = fresh(tiny, "afmoe").model.layers[1].mlp.router
     assert router.gate.weight.std().item() == pytest.approx(0.02, rel=0.3)
+
+
+def test_a_fresh_table_of_experts_shares_the_tokens_out_evenly(tiny):
+    table = fresh(tiny, "deepseek_v4").model.layers[0].mlp.gate.tid2eid
+    assert table.flatten().bincount().tolist() == [48] * 4 and (table[:, 0] != table[:, 1]).all()
+
+
+def test_weights_that_only_a_constructor_sets_get_its_values(tiny):
+    ours = fresh(tiny, "apertus").model.layers[1].mlp.act_fn
+    assert ours.alpha_p.item() == type(ours)().alpha_p.item()
