@@ -173,11 +173,8 @@ class Muon(torch.optim.AdamW):
         self._momentum, self._dims, self._device = config.muon_momentum, dims, device
         # The Gram form needs fp16's three more bits, and its values stay within fp16's range.
         self._dtype = torch.float16 if dtype != torch.float32 and device.type == "cuda" else torch.float32
-        self._normuon, kinds = config.normuon, {each: number for number, each in enumerate([WHOLE, *fused.values()])}
-        self._fused = defaultdict(lambda: WHOLE, fused)
-        self._kinds = defaultdict(lambda: kinds[WHOLE], {name: kinds[each] for name, each in fused.items()})
-        """A number for each way of fusing."""
-        self._places = {kinds[each]: [torch.tensor(at, device=device) for at in each.features] for each in kinds}
+        self._normuon, self._fused = config.normuon, defaultdict(lambda: WHOLE, fused)
+        self._places = {each: [torch.tensor(at, device=device) for at in each.features] for each in {*fused.values()}}
         self._exchanges: dict[ParameterRows, Exchange] = {}
         self._orthogonalize = orthogonalize
 
@@ -226,7 +223,7 @@ class Muon(torch.optim.AdamW):
     def _updates(self, shapes: Mapping[str, torch.Size]) -> Iterator[tuple[FlatSlice, Tensor]]:
         """This rank's part of each matrix, with its update. In each round, rank r orthogonalises stack r."""
         ranks = self._dims.ranks // self._dims.replicate
-        rank, plan = self._dims.rank % ranks, _stacks(shapes, self._kinds, _STACK_ELEMENTS[self._device.type], ranks)
+        rank, plan = self._dims.rank % ranks, _stacks(shapes, self._fused, _STACK_ELEMENTS[self._device.type], ranks)
         for first in range(0, len(plan), ranks):
             of_round = plan[first : first + ranks]
             stacks = [[self._slices[name].rows(rows) for name, rows in pieces] for pieces in of_round]
@@ -259,15 +256,14 @@ class Muon(torch.optim.AdamW):
             yield from zip(stack, update.flatten(1), strict=True)
 
     def _update_for(self, directions: Tensor, pieces: list[ParameterRows]) -> Tensor:
-        name, first = pieces[0][0], 0
-        if not (places := self._places[self._kinds[name]]):
+        fused, first = self._fused[pieces[0][0]], 0
+        if fused is WHOLE:
             return self._of_projection(directions, pieces, first)
-        for at in places:
-            update = self._of_projection(directions.index_select(axis := self._fused[name].axis, at), pieces, first)
+        for at in self._places[fused]:
+            update = self._of_projection(directions.index_select(fused.axis, at), pieces, first)
             # The step is sized for the whole matrix.
-            directions.index_copy_(
-                axis, at, update.mul_(math.sqrt(max(update.shape[-2:]) / max(directions.shape[-2:])))
-            )
+            update *= math.sqrt(max(update.shape[-2:]) / max(directions.shape[-2:]))
+            directions.index_copy_(fused.axis, at, update)
             first += max(update.shape[-2:])
         return directions
 
@@ -308,16 +304,19 @@ def _newton_schulz(x: Tensor, iterations: int) -> Tensor:
 
 
 def _stacks(
-    shapes: Mapping[str, torch.Size], kinds: Mapping[str, int], limit: int, ranks: int
+    shapes: Mapping[str, torch.Size], fused: Mapping[str, Projections], limit: int, ranks: int
 ) -> list[list[ParameterRows]]:
-    """The parameters in stacks of one shape and kind, enough for all ranks. Each has `limit` values, or one matrix."""
+    """The parameters in stacks that are shaped and fused alike, enough for all ranks.
+
+    Each has at most `limit` values, or one matrix.
+    """
     by_shape = defaultdict(list)
     for name, shape in shapes.items():
         # A mixture's experts are one parameter, which may be too large for one rank.
         height = max(1, limit // shape[1:].numel()) if len(shape) > 2 else shape[0]
         for first in range(0, shape[0], height):
             rows = range(first, min(first + height, shape[0]))
-            by_shape[torch.Size([len(rows), *shape[1:]]), kinds[name]].append((name, rows))
+            by_shape[torch.Size([len(rows), *shape[1:]]), fused[name]].append((name, rows))
     stacks = []
     for (shape, _), alike in by_shape.items():
         height = max(1, min(limit // shape.numel(), -(-len(alike) // ranks)))
