@@ -69,8 +69,8 @@ def recording_routers() -> Iterator[list[Routed]]:
 
     A compiled block needs a recording of its own, since its code holds only for a list of one length.
     """
-    outer, own = _recording.calls, list[Routed]()
-    _recording.calls = own
+    own: list[Routed] = []
+    outer, _recording.calls = _recording.calls, own
     try:
         yield own
     finally:

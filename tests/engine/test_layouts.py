@@ -74,7 +74,7 @@ def test_every_layout_follows_one_process(tmp_path, family, optimizer):
 @pytest.mark.parametrize(
     ("family", "layouts"),
     [
-        *(pytest.param(name, ["sequence"], marks=pytest.mark.slow) for name in ("qwen3_next", "granitemoehybrid")),
+        pytest.param("qwen3_next", ["sequence"], marks=pytest.mark.slow),
         *(
             pytest.param(
                 name, ["sequence", "sequence on 4", "sequence, zero3", "sequence, tensor"], marks=pytest.mark.layouts

@@ -103,7 +103,7 @@ def test_the_loss_is_a_plain_loops_and_transformers_generates_with_the_export(tm
 
 
 @pytest.mark.parametrize(
-    "family", ["deepseek_v3", *(pytest.param(name, marks=pytest.mark.slow) for name in ("mellum", "sarvam_moe"))]
+    "family", ["deepseek_v3", *(pytest.param(name, marks=pytest.mark.matrix) for name in ("mellum", "sarvam_moe"))]
 )
 def test_published_layers_go_on_training_and_keep_their_names(tmp_path, family):
     (first,) = train_on_items(fresh(tmp_path / "first", family, 1))

@@ -6,6 +6,7 @@ previous step's choices. That makes it a plain sum over tokens, which no layout 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -70,13 +71,14 @@ def _is_pretrained(model: nn.Module, config: Config) -> bool:
 
 
 def _coefficient(model: nn.Module, config: Config, beside_bias: float | None) -> float:
-    """The model's own, or else the usual one. A published 0 would leave fresh weights unbalanced."""
+    """The model's own, or else the usual one. A 0 in a config from the hub would leave fresh weights unbalanced."""
     stated = [value for name in BALANCING_KEYS if (value := stated_value(config.model, name)) is not None]
     if stated_value(config.model, "output_router_logits") is False or 0 in stated:
         return 0.0
     if isinstance(config.model.config, dict) and not stated and beside_bias is None:
         return _USUAL_WEIGHT  # A config class's default of 0.001 is no paper's for this model, and too weak alone.
-    own = settings_named(model, BALANCING_KEYS, or_zero=not config.model.config)
+    is_from_hub = isinstance(source := config.model.config, str) and not Path(source).exists()
+    own = settings_named(model, BALANCING_KEYS, or_zero=not is_from_hub)
     return float(own[0]) if own else _USUAL_WEIGHT if beside_bias is None else beside_bias
 
 
