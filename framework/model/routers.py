@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -60,7 +59,12 @@ class Routed(NamedTuple):
     outputs: tuple[Any, ...]
 
 
-_recording = SimpleNamespace(calls=None)
+@dataclass
+class _Recording:
+    calls: list[Routed] | None = None
+
+
+_recording = _Recording()
 
 
 @contextmanager
