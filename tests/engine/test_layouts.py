@@ -99,7 +99,7 @@ def test_a_hybrid_with_split_rows_follows_one_process(tmp_path, family, layouts)
 def test_a_fresh_mixture_is_balanced_alike_on_every_engine_and_resumes_bit_for_bit(tmp_path, family):
     sizes = SIZES | {"num_(local_)?experts|n_routed_experts|moe_num_experts": 16}
     keys = families.small(CONFIG_MAPPING[family], sizes) | {"model_type": family, "num_hidden_layers": 6}
-    keys |= {key: 1 for key in ("num_mtp_layers",) if key in keys} | {"num_key_value_heads": 4}
+    keys |= {"num_key_value_heads": 4} | ({"num_nextn_predict_layers": 1} if "n_routed_experts" in keys else {})
     small_tokenizer().save_pretrained(tmp_path / "base")
     fresh = f"model={json.dumps({'pretrained': None, 'config': keys})}", f"tokenizer.pretrained={tmp_path / 'base'}"
     layouts = {name: keys for name, keys in ON_TWO_RANKS.items() if (name, family) != ("tensor", "gpt_oss")}

@@ -6,7 +6,7 @@ import families
 import pytest
 import torch
 import torch.nn.functional as F
-from bases import small_tokenizer
+from bases import load_strictly, small_tokenizer
 from commands import pretrain
 from layouts import ON_TWO_RANKS, SIZES, assert_follows, config_of, save_family, train_each
 from mixtures import ITEMS
@@ -158,6 +158,13 @@ def test_a_passed_subclass_gets_the_layers_on_request_and_they_follow_a_new_head
         )
         (row,) = train(config, model=model, train_data=ITEMS, tokenizer=small_tokenizer())
         assert 4 < row["train/mtp_loss"] < 5.5
+
+
+def test_the_default_of_a_config_class_alone_adds_no_layers(tmp_path):
+    config = fresh(tmp_path, "deepseek_v3", 1)
+    del config.model.config["num_mtp_layers"]
+    assert "train/mtp_loss" not in train_on_items(config)[0]
+    assert load_strictly(tmp_path / "final").config.num_mtp_layers == 0
 
 
 def test_a_run_that_began_without_the_layers_goes_on_without_them(tmp_path):

@@ -81,6 +81,9 @@ def compare(start, model, folder):
         exported = AutoPeftModelForCausalLM.from_pretrained(final)
     else:
         exported, report = AutoModelForCausalLM.from_pretrained(final, output_loading_info=True)
+        if getattr(exported.config, "num_mtp_layers", 0):  # transformers reads those layers only to generate.
+            following = f"model.layers.{exported.config.num_hidden_layers}."
+            report["unexpected_keys"] = {key for key in report["unexpected_keys"] if not key.startswith(following)}
         assert not any(report.values()), f"{start}: {report}"
         assert json.loads((final / "config.json").read_text())["dtype"] == "float32"
     if start == "bf16":

@@ -20,7 +20,8 @@ log = logging.getLogger(__name__)
 def add_if_trained(meta_model: Any, config: Config, saved: Collection[str] | None, *, is_given: bool) -> None:
     """Add the layers if the run trains them. One that has a checkpoint, with the `saved` tensors, goes on as it began.
 
-    `auto` adds nothing to a model that the user has built, and draws no layers for weights that lack them.
+    `auto` adds nothing to a model that the user has built, or for the mere default of a config class. Nor does it draw
+    layers for weights that lack them.
     """
     weight, settings = config.train.mtp_weight, config.model
     if saved is not None:
@@ -32,7 +33,9 @@ def add_if_trained(meta_model: Any, config: Config, saved: Collection[str] | Non
         if mtp.is_among(saved):
             mtp.add_mtp(meta_model)
         return
-    if weight == 0 or (weight == "auto" and (is_given or settings.lora)):
+    stated = next((key for key in mtp.DEPTH_KEYS if stated_value(settings, key)), None)
+    is_unasked = is_given or settings.lora or (isinstance(settings.config, dict) and not stated)
+    if weight == 0 or (weight == "auto" and is_unasked):
         return
     if not (reason := "model.lora trains only adapters" if settings.lora else _try_adding(meta_model)):
         if weight != "auto" or not settings.pretrained or _has_stored_layers(meta_model, settings.pretrained):
@@ -41,8 +44,8 @@ def add_if_trained(meta_model: Any, config: Config, saved: Collection[str] | Non
         reason = "model.pretrained has no such layers for this model. To train fresh ones, set train.mtp_weight"
     elif weight != "auto":
         raise UserError(f"train.mtp_weight is {weight:g}, but {reason}. Set it to auto.")
-    elif key := next((key for key in mtp.DEPTH_KEYS if stated_value(settings, key)), None):
-        raise UserError(f"model: {key} has no effect, since {reason}. Set it to 0.")
+    elif stated:
+        raise UserError(f"model: {stated} has no effect, since {reason}. Set it to 0.")
     if settings_named(meta_model, mtp.DEPTH_KEYS):
         log.info("Multi-token prediction is not trained, since %s.", reason)
 
