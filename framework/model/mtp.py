@@ -51,10 +51,8 @@ class MtpLayers(nn.Module):
         self, model: Any, index: int, state: Tensor, input_ids: Tensor, position_ids: Tensor, **named: Any
     ) -> tuple[Tensor, Tensor]:
         """A layer's state, and the head's result for it."""
-        table, self.stock.shared_head = (
-            model.get_input_embeddings(),
-            model.get_output_embeddings(),
-        )  # Resizing replaces it.
+        self.stock.shared_head = model.get_output_embeddings()  # Resizing the vocabulary replaces it.
+        table = model.get_input_embeddings()
         norm = getattr(table, "embed_norm", None)  # The layer has a norm of its own.
         with norm.register_forward_hook(lambda _, inputs, __: inputs[0]) if norm else nullcontext():
             embedded = table(input_ids)
