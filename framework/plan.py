@@ -13,6 +13,9 @@ class StagePlan:
     seq_len: int
     micro_batch: int | None = None
     """The rows of one forward pass on one rank."""
+    recomputed: float = 0.0
+    """The share of the blocks that the backward pass computes again."""
+    stays_gathered: bool = False
     flops_per_token: int = 0
     memory: int = 0
     """The estimated bytes on each device."""

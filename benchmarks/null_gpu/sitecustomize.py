@@ -50,10 +50,10 @@ def _only_the_miniature_can_leak(probe, _, call, inputs):
 
 
 @waives("framework.engine.split_check", "_fault")
-def _a_split_model_that_runs_is_right(_, __, reference, dims, world):
+def _a_split_model_that_runs_is_right(_, __, reference, layout, world):
     from framework.engine.split_check import _split_results
 
-    _split_results(reference, dims, world.device)
+    _split_results(reference, layout, world.device)
 
 
 def _summed_on_the_host(world, values):
@@ -74,18 +74,12 @@ def _counts_are_repeated_on_the_host(update, engine, passes, lr, counts=()):
     return replace(result, counts=_summed_on_the_host(engine.world, own))
 
 
-@waives("transformers.distributed.expert_parallel", "AllToAllEP._dispatch_tokens")
-def _experts_have_even_loads(dispatch, exchange, hidden, chosen, weights):
-    import torch
+@waives("framework.model.parallel.experts", "Routes._read")
+def _experts_have_even_loads(read, routes, counts):
+    import numpy as np
 
-    ranks, tolist = exchange.ep_mesh.size(), torch.Tensor.tolist
-    pairs = len(chosen.chunk(exchange.tp_mesh.size())[exchange.tp_mesh.get_local_rank()]) * chosen.shape[1]
-    sizes = [(pairs + rank) // ranks for rank in range(ranks)]
-    torch.Tensor.tolist = lambda counts: tolist(counts) and [sizes, sizes]
-    try:
-        return dispatch(hidden, chosen, weights)
-    finally:
-        del torch.Tensor.tolist
+    experts, choices = read(counts).shape[1], routes._shape.numel()
+    return np.tile((choices + np.arange(experts)) // experts, (2, 1))
 
 
 @waives("framework.optim.muon", "Exchange._all_to_all")

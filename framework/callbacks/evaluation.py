@@ -96,7 +96,7 @@ def measure(
             # A rank that has no rows left runs one all the same, since ZeRO-3 needs it in every forward pass.
             batch = rows.batch(start, min(start + micro_batch, count)) if start < count else rows.batch(0, 1)
             yield (micro := MicroBatch.of(batch, slice(None), world.device, trim=trim, dims=dims))
-            if start < count and dims.counts_loss:
+            if start < count and dims.counts_loss and not dims.stage:  # Outside training, every stage has the loss.
                 targets.append(micro.targets)
 
     losses = evaluate(micro_batches())[: len(targets)]
@@ -182,15 +182,16 @@ class _Ranks:
 
     def _ask_all(self, method: str, instances: list[Any]) -> list[Any]:
         dims, arguments = self._engine.config.dims, [instance.args for instance in instances]
-        shares = self._answer(self._world.run_on_rank0(lambda: (method, arguments)))[:: dims.tensor]
+        shares = self._answer(self._world.run_on_rank0(lambda: (method, arguments)))[: dims.stage_ranks : dims.tensor]
         return [shares[index % len(shares)][index // len(shares)] for index in range(len(arguments))]
 
     def _answer(self, requests: HarnessRequests) -> list[list[Any]]:
-        """Each rank's answers to its share, on rank 0. The ranks that split a matrix have the same share."""
+        """Each rank's answers to its share, on rank 0. The ranks that split a model have the same share."""
         from lm_eval.api.instance import Instance
 
         (method, arguments), dims = requests, self._engine.config.dims
-        own = [Instance(method, {}, each, 0) for each in arguments[dims.rank // dims.tensor :: dims.gradient_ranks]]
+        share = arguments[dims.rank % dims.stage_ranks // dims.tensor :: dims.gradient_ranks]
+        own = [Instance(method, {}, each, 0) for each in share]
 
         def work() -> list[Any]:
             with self._in_step():

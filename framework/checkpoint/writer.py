@@ -146,12 +146,12 @@ class CheckpointWriter:
 
 def _share(shards: Iterable[TensorShard]) -> list[TensorShard]:
     """The shards that this rank writes. Of the ranks that hold copies of one, that with the least so far does."""
-    mine, loads = [], dict[int, list[tuple[int, int]]]()
+    mine, loads = [], dict[object, list[tuple[int, int]]]()
     for shard in shards:
-        if shard.copies not in loads:
-            loads[shard.copies] = [(0, copy) for copy in range(shard.copies)]
-        load, writer = loads[shard.copies][0]
-        heapq.heapreplace(loads[shard.copies], (load + shard.values.nbytes, writer))
+        if (holders := (shard.copies, shard.stages)) not in loads:
+            loads[holders] = [(0, copy) for copy in range(shard.copies)]
+        load, writer = loads[holders][0]
+        heapq.heapreplace(loads[holders], (load + shard.values.nbytes, writer))
         if writer == shard.copy and len(shard.values):
             mine.append(shard)
     return mine

@@ -1,6 +1,7 @@
 """The commands that take a config to train: run, plan, doctor, submit, keep-alive, sweep and ladder."""
 
 import gc
+import math
 import json
 import logging
 import re
@@ -52,7 +53,8 @@ def run(arguments: ConfigArguments = None, nproc: Nproc = None, local_rank: Loca
 
 Gpus = Annotated[int | None, typer.Option(min=1, metavar="N", help="The ranks over all nodes.")]
 GpuType = Annotated[str | None, typer.Option(metavar="T", help="Such as H100 or A100-80GB. By default this machine.")]
-Mfu = Annotated[float, typer.Option(metavar="SHARE", help="The share of the peak FLOP/s that the hours assume.")]
+Mfu = Annotated[float | None, typer.Option(metavar="SHARE", help="The share of the peak FLOP/s, if you know it.")]
+Bandwidth = Annotated[float, typer.Option(metavar="GB/S", help="What each GPU can send to other nodes.")]
 PlanAsJson = Annotated[bool, typer.Option("--json", help="Print the figures as JSON, with sizes in bytes.")]
 
 
@@ -60,12 +62,15 @@ def plan(
     arguments: ConfigArguments = None,
     gpus: Gpus = None,
     gpu_type: GpuType = None,
-    mfu: Mfu = 0.4,
+    mfu: Mfu = None,
+    bandwidth: Bandwidth = 50,
     as_json: PlanAsJson = False,
 ) -> None:
     """Tell whether a run fits, how long it takes and what it sees."""
-    if not 0 < mfu <= 1:
+    if mfu is not None and not 0 < mfu <= 1:
         raise UserError(f"--mfu is {mfu:g}: give a share above 0 and up to 1, such as 0.4")
+    if not 0 < bandwidth < math.inf:
+        raise UserError(f"--bandwidth is {bandwidth:g}: give GB/s above 0, such as 50 for a card of 400 Gbit/s")
     config = config_from(arguments)
 
     from framework.engine.hardware import Hardware
@@ -74,7 +79,7 @@ def plan(
 
     with library_output_to_stderr():
         hardware = Hardware.of_this_machine(gpus) if gpu_type is None else Hardware.of_gpu_type(gpu_type, gpus or 1)
-        made = forecast(config, hardware, mfu)
+        made = forecast(config, hardware, mfu, bandwidth * 1e9)
     say(as_json_text(made) if as_json else as_text(made, config))
 
 

@@ -35,6 +35,7 @@ from framework.system import limits
 from framework.system.remote import remote_path
 
 Width = Annotated[Count, Field(le=limits.WIDTH)]
+Recomputation = Literal["auto", "selective"] | bool | Fraction
 
 
 class RunConfig(Section):
@@ -103,9 +104,9 @@ class ModelConfig(Section):
     """Compute the blocks' linear layers in fp8 while training. It needs the `fp8` extra, and is emulated on CPU."""
     chunked_loss: Annotated[Switch, Change.FREE] = "auto"
     """Compute the loss in chunks, without the full logits in memory. `auto` does so if it matches the model's loss."""
-    gradient_checkpointing: Annotated[bool | Literal["selective"], Change.FREE] = False
-    """Recompute each block's activations in the backward pass, to save memory. `selective` keeps the results of
-    attention and of the narrow matmuls, and recomputes the rest."""
+    gradient_checkpointing: Annotated[Recomputation, Change.FREE] = "auto"
+    """Recompute blocks' activations in the backward pass, to save memory: all, a share such as `0.25`, or with `auto`
+    as few as memory needs. `selective` keeps each block's attention and narrow matmuls, and recomputes the rest."""
     pad_vocab_to: Annotated[Count, Field(le=limits.VOCABULARY)] = 1
     """Round the number of embedding rows up to a multiple of this."""
     lora: Lora | None = None
@@ -144,10 +145,20 @@ class ParallelConfig(Section):
     """Split each block's matrices over this many ranks of a node. It must divide the key-value heads."""
     expert: Count = 1
     """Spread the experts of a mixture over this many ranks, and send each token to its experts."""
+    pipeline: Count = 1
+    """Cut the blocks into this many stages, which work on different micro-batches at once."""
+    interleave: Literal["auto"] | Count = "auto"
+    """Give each stage this many separate runs of blocks, so that it waits less. `auto` does so if a step is short."""
+
+    @model_validator(mode="after")
+    def _check_interleave(self) -> Self:
+        if self.interleave not in ("auto", 1) and self.pipeline == 1:
+            raise ValueError("interleave needs a pipeline")
+        return self
 
     @property
     def uses_fsdp(self) -> bool:
-        return self.fsdp or max(self.replicate, self.tensor, self.expert) > 1
+        return self.fsdp or max(self.replicate, self.tensor, self.expert, self.pipeline) > 1
 
 
 class Rollback(Section):
@@ -366,14 +377,14 @@ class Config(Section):
             return f"parallel.sequence is {parallel.sequence}, which must divide each seq_len of train.stages"
         if self.train.loss and parallel.sequence > 1:
             return "train.loss needs whole rows, and parallel.sequence splits them: keep one of the two"
+        if self.train.loss and parallel.pipeline > 1:
+            return "train.loss needs the whole model's outputs, and parallel.pipeline cuts it: keep one of the two"
         if self.train.loss and (
             key := next((k for k in ("chunked_loss", "cuda_graphs") if getattr(model, k) is True), 0)
         ):
             return f"model.{key} is true, but train.loss runs your own code on the full logits: set it to auto"
         if model.cuda_graphs is True and (parallel.uses_fsdp or parallel.sequence > 1):
             return "model.cuda_graphs cannot record the collectives that parallel asks for: set it to auto"
-        if model.fp8 and parallel.tensor > 1:
-            return "model.fp8 does not reach the layers that parallel.tensor splits: keep one of the two"
         if parallel.uses_fsdp and self.log.wandb and self.log.wandb.watch:
             return "log.wandb.watch cannot see the gradients under FSDP2: set it to null"
         return None

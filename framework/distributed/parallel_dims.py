@@ -1,9 +1,11 @@
 """How the ranks divide the work and the model's state among themselves."""
 
+import math
 from dataclasses import dataclass
 from functools import cache
 from typing import Self
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
@@ -11,12 +13,15 @@ from framework.config.schema import ParallelConfig
 from framework.system.errors import UserError
 from framework.system.logs import counted
 
+_AXES = ("pipeline", "replicate", "tensor", "expert", "sequence")
+
 
 @dataclass(frozen=True)
 class ParallelDims:
     """The size of each axis of parallelism, and this rank's place on it.
 
-    The ranks are one grid in three ways. The last axis of each joins neighbours, which share a node.
+    Each stage of a pipeline has a run of the ranks, which is one grid in three ways. The last axis of each joins
+    neighbours, which share a node.
 
     - Rows: data x sequence x tensor. The ranks of one place on the first axis have the same rows.
     - Weights: replicate x shard x tensor. Gradients are summed over the first two axes.
@@ -30,27 +35,36 @@ class ParallelDims:
     replicate: int = 1
     tensor: int = 1
     expert: int = 1
+    pipeline: int = 1
 
     @classmethod
     def of(cls, config: ParallelConfig, ranks: int, rank: int = 0) -> Self:
         for keys in (("sequence", "tensor"), ("replicate", "tensor"), ("replicate", "expert")):
-            first, second = sizes = [getattr(config, key) for key in keys]
-            if ranks % (first * second):
-                stated = [f"parallel.{key} is {size}" for key, size in zip(keys, sizes, strict=True) if size > 1]
+            sizes = {key: getattr(config, key) for key in (*keys, "pipeline")}
+            if ranks % (needed := math.prod(sizes.values())):
+                stated = [f"parallel.{key} is {size}" for key, size in sizes.items() if size > 1]
                 raise UserError(
-                    f"{' and '.join(stated)}, which needs a multiple of {first * second} ranks, but the job has "
+                    f"{' and '.join(stated)}, which needs a multiple of {needed} ranks, but the job has "
                     f"{counted(ranks, 'rank')}. Change the layout, or start another number of ranks."
                 )
-        return cls(ranks, rank, config.sequence, config.uses_fsdp, config.replicate, config.tensor, config.expert)
+        return cls(ranks, rank, fsdp=config.uses_fsdp, **{key: getattr(config, key) for key in _AXES})
+
+    @property
+    def stage_ranks(self) -> int:
+        return self.ranks // self.pipeline
+
+    @property
+    def stage(self) -> int:
+        return self.rank // self.stage_ranks
 
     @property
     def dp_size(self) -> int:
         """Into how many parts the global batch is divided."""
-        return self.ranks // (self.sequence * self.tensor)
+        return self.stage_ranks // (self.sequence * self.tensor)
 
     @property
     def dp_rank(self) -> int:
-        return self.rank // (self.sequence * self.tensor)
+        return self.rank % self.stage_ranks // (self.sequence * self.tensor)
 
     @property
     def sequence_rank(self) -> int:
@@ -62,12 +76,12 @@ class ParallelDims:
 
     @property
     def replica(self) -> int:
-        return self.rank // (self.ranks // self.replicate)
+        return self.rank % self.stage_ranks // (self.stage_ranks // self.replicate)
 
     @property
     def gradient_ranks(self) -> int:
         """How many ranks compute gradients on different tokens."""
-        return self.ranks // self.tensor
+        return self.stage_ranks // self.tensor
 
     @property
     def shard(self) -> int:
@@ -75,12 +89,12 @@ class ParallelDims:
 
     @property
     def expert_shard(self) -> int:
-        return self.ranks // (self.replicate * self.expert)
+        return self.stage_ranks // (self.replicate * self.expert)
 
     @property
     def counts_rows(self) -> bool:
         """Whether this rank reports its rows' counts. Ranks that share rows do so once, so no sum has them twice."""
-        return self.sequence_rank == self.tensor_rank == 0
+        return self.sequence_rank == self.tensor_rank == self.stage == 0
 
     @property
     def counts_loss(self) -> bool:
@@ -89,24 +103,32 @@ class ParallelDims:
 
     def row_mesh(self, device: str) -> DeviceMesh:
         """The grid of the rows. The first call for each mesh is a collective one."""
-        return _mesh(device, data=self.dp_size, sequence=self.sequence, tensor=self.tensor)
+        return _mesh(device, pipeline=self.pipeline, data=self.dp_size, sequence=self.sequence, tensor=self.tensor)
 
     def weight_mesh(self, device: str) -> DeviceMesh:
-        return _mesh(device, replicate=self.replicate, shard=self.shard, tensor=self.tensor)
+        return _mesh(device, pipeline=self.pipeline, replicate=self.replicate, shard=self.shard, tensor=self.tensor)
 
     def expert_mesh(self, device: str) -> DeviceMesh:
-        return _mesh(device, replicate=self.replicate, shard=self.expert_shard, expert=self.expert)
+        sizes = {"replicate": self.replicate, "shard": self.expert_shard, "expert": self.expert}
+        return _mesh(device, pipeline=self.pipeline, **sizes)
+
+    def pipeline_group(self, device: str) -> dist.ProcessGroup:
+        """The ranks that have this one's place in each stage."""
+        return self.weight_mesh(device).get_group("pipeline")
 
     def replica_group(self, device: str) -> dist.ProcessGroup | None:
         """The ranks that together hold one copy of the model. None stands for all."""
-        if self.replicate == 1:
-            return None
-        return _mesh(device, replicate=self.replicate, replica=self.ranks // self.replicate).get_group("replica")
+        return None if self.replicate == 1 else _replica_group(device, self.ranks, self.pipeline, self.replicate)
+
+    @property
+    def rank_in_replica(self) -> int:
+        each = self.stage_ranks // self.replicate
+        return self.stage * each + self.rank % each
 
     @property
     def splits(self) -> dict[str, int]:
         """The keys of `parallel` that are above 1."""
-        sizes = {key: getattr(self, key) for key in ("replicate", "tensor", "expert", "sequence")}
+        sizes = {key: getattr(self, key) for key in _AXES}
         return {key: size for key, size in sizes.items() if size > 1}
 
 
@@ -114,6 +136,12 @@ class ParallelDims:
 def _mesh(device: str, **sizes: int) -> DeviceMesh:
     """A device mesh, whose process groups last as long as the process."""
     return init_device_mesh(device, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+
+@cache
+def _replica_group(device: str, ranks: int, stages: int, copies: int) -> dist.ProcessGroup:
+    grid = torch.arange(ranks).view(stages, copies, -1).transpose(0, 1).flatten(1)
+    return DeviceMesh(device, grid).get_group(1)
 
 
 @dataclass(frozen=True)

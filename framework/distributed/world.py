@@ -118,7 +118,8 @@ class World:
         numbers = [float(value) for value in values]
         if self.size == 1:
             return numbers
-        totals = torch.tensor(numbers, dtype=torch.float64, device=self.device)
+        totals = torch.tensor(numbers, dtype=torch.float64, pin_memory=self.device.type == "cuda")
+        totals = totals.to(self.device, non_blocking=True)  # The host waits only for the result.
         dist.all_reduce(totals)
         return totals.tolist()
 

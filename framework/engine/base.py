@@ -42,6 +42,8 @@ class TensorShard:
     """How many ranks hold this same part."""
     copy: int = 0
     """This rank's place among them."""
+    stages: tuple[int, ...] = ()
+    """Under FSDP2, the stages of the pipeline that they are in."""
 
     @property
     def key(self) -> str:
@@ -143,7 +145,7 @@ class Engine(ABC):
         """The engine's hooks and buffers. Closing them leaves the model free for another use."""
         self._autocasts = False
         self._last_update: Stopwatch | None = None
-        self._compute_time, self._order = ComputeTime(world.device), WeightOrder()
+        self._compute_time, self._order = ComputeTime(world.device), WeightOrder(config.dims)
 
     @property
     def model(self) -> nn.Module:
@@ -215,7 +217,7 @@ class Engine(ABC):
         sums["counts"], sums["order"] = to_device(of_host, device).split([len(counts), len(self._order.powers)])
         with Stopwatch(device) as stopwatch:
             totals, norm = self._update(sums, passes.loss_scale)
-        self._order.check(totals["order"], dims.ranks)
+        self._order.check(totals["order"])
         finished, self._last_update = self._last_update if device.type == "cuda" else stopwatch, stopwatch
         return StepResult(
             losses=dict(zip(passes.losses, totals["losses"], strict=True)),

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp._fully_shard import _fsdp_param
 
+from framework.distributed.group import chunk_bounds
 from framework.system.patching import replaced
 
 
@@ -57,24 +58,17 @@ class _Chunks:
         return self.tensor.narrow(self.dim, *chunk_bounds(self.tensor.shape[self.dim], self.num_chunks, rank))
 
 
-def chunk_bounds(size: int, ranks: int, rank: int) -> tuple[int, int]:
-    """The start and the length of the chunk that FSDP2 gives a rank. The last ranks may get nothing."""
-    length = -(-size // ranks)
-    first = min(length * rank, size)
-    return first, min(length, size - first)
-
-
 def reduce_unused_weights(unit: Any) -> None:
     """An FSDP2 unit must send zeros for a weight that it did not use, or ranks add up different weights."""
     if hasattr(unit, "set_reduce_scatter_unused_params"):
         unit.set_reduce_scatter_unused_params(True, recurse=False)
     elif group := unit._get_fsdp_state()._fsdp_param_group:  # Before torch 2.13 there is no such switch.
-        group.post_backward = partial(_fill_in_gradients, group.fsdp_params, group.post_backward)
+        group.post_backward = partial(_fill_in_gradients, group, group.post_backward)
 
 
-def _fill_in_gradients(parameters: list[Any], reduce: Callable[[], None]) -> None:
-    for parameter in parameters:
-        gathered = getattr(parameter, "_unsharded_param", None)
-        if gathered is not None and gathered.requires_grad and gathered.grad is None:
+def _fill_in_gradients(group: Any, reduce: Callable[[], None]) -> None:
+    for parameter in group.fsdp_params if group.reduce_grads else ():
+        gathered, summed = getattr(parameter, "_unsharded_param", None), parameter.unsharded_accumulated_grad
+        if gathered is not None and gathered.requires_grad and gathered.grad is None and summed is None:
             gathered.grad = torch.zeros_like(gathered)
     reduce()

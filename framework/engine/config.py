@@ -12,6 +12,7 @@ from framework.distributed.parallel_dims import ParallelDims, Sharding
 from framework.engine.hardware import DTYPES, Hardware
 from framework.engine.zero_config import ZeroConfig
 from framework.model.cost import Cost
+from framework.model.parallel.layout import Layout
 from framework.optim.schedules import LossScale
 from framework.system.errors import UserError
 
@@ -39,7 +40,9 @@ def with_launchers_layout(config: Config) -> Config:
         if size > 1 and getattr(config.parallel, key) not in (1, size):
             raise UserError(f"Accelerate's config makes parallel.{key} {size}, but the run's config sets another size")
         layout |= {key: size} if size > 1 else {}
-    recomputes = config.model.gradient_checkpointing or _is_on("FSDP_ACTIVATION_CHECKPOINTING")
+    recomputes = config.model.gradient_checkpointing
+    if recomputes in ("auto", False) and _is_on("FSDP_ACTIVATION_CHECKPOINTING"):
+        recomputes = True
     config = config.changed(parallel=layout, model={"gradient_checkpointing": recomputes})
     if conflict := config.layout_conflict():
         raise UserError(f"Accelerate's config is for FSDP, so {conflict}")
@@ -80,13 +83,18 @@ class EngineConfig:
     """The type of the weights that the model computes with. If it is not `dtype`, autocast lowers the matmuls."""
     notes: tuple[str, ...] = ()
     """Lines for the log, on what became of the settings of DeepSpeed's JSON and of the launcher."""
+    layout: Layout = Layout()
+    recomputed: float = 0.0
+    """The share of the blocks that the backward pass computes again."""
+    stays_gathered: bool = False
+    """Whether FSDP2 gathers the weights only once in a step."""
 
     @classmethod
     def choose(
         cls,
         config: Config,
         hardware: Hardware,
-        dims: ParallelDims,
+        layout: Layout,
         cost: Cost,
         zero: ZeroConfig | None,
         micro_batch: int,
@@ -94,6 +102,7 @@ class EngineConfig:
         saved_precision: str | None,
     ) -> Self:
         """`zero` is DeepSpeed's JSON as it was read."""
+        dims = layout.dims
         if zero and dims.fsdp:
             raise UserError(f"parallel asks for FSDP2, but {zero.name} sets up DeepSpeed. Start the run without it.")
         sharding = zero.sharding(dims, hardware.ranks_on_host) if zero else Sharding(dims)
@@ -116,6 +125,7 @@ class EngineConfig:
             zero=filled if sharding.stage else None,
             working_dtype=torch.float32 if autocasts else DTYPES[precision],
             notes=filled.notes if filled else fsdp_notes(),
+            layout=layout,
         )
 
     @property
@@ -139,7 +149,10 @@ class EngineConfig:
         offload = " with offload" if sharding.offload_optimizer or sharding.offload_parameters else ""
         splits = [f"{key} {size}" for key, size in self.dims.splits.items()]
         batches = f"micro-batch {self.micro_batch}, accumulation {self.accumulation}"
-        return ", ".join([engine + offload, *splits, self.precision, batches])
+        notes = [f"{self.recomputed:.0%} of the blocks recomputed"] * bool(self.recomputed)
+        notes += ["weights stay gathered"] * self.stays_gathered
+        notes += [f"chunks of {'+'.join(map(str, self.layout.cuts))} blocks"] * bool(self.layout.cuts)
+        return ", ".join([engine + offload, *splits, self.precision, batches, *notes])
 
 
 def choose_precision(

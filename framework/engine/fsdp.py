@@ -1,169 +1,22 @@
-"""torch's FSDP2, with copies of the sharded model (HSDP), tensor parallelism and expert parallelism."""
+"""The engine on torch's FSDP2, and so for every layout that splits the weights."""
 
 import math
-import warnings
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Shard
-from transformers import PreTrainedModel
 
-from framework.distributed.parallel_dims import ParallelDims
-from framework.distributed.regions import Region
 from framework.distributed.world import World
-from framework.engine import compat
 from framework.engine.base import Engine, Sums, TensorShard, Totals
 from framework.engine.config import EngineConfig
+from framework.engine.sharded import ShardedModel
 from framework.model.building.placement import Placement, WeightSource, fill_with_placeholder, taken_from
 from framework.model.loss.model_call import MicroBatch
 from framework.model.loss.model_with_loss import Loss
-from framework.model.parallel_plans import split_by_plans
-from framework.model.structure import blocks_of, fill, is_stock, meta_copy, persistent_buffers, stays_in_fp32
+from framework.model.structure import is_stock, meta_copy, persistent_buffers
 from framework.optim.state import FlatSlice
-from framework.system.errors import RunError
-
-
-@dataclass(frozen=True)
-class LocalShard:
-    """This rank's part of a parameter."""
-
-    parameter: Any
-    """The sharded DTensor. While a block runs, the model has a gathered one in its place."""
-    region: Region
-    copies: int
-    copy: int
-
-    @property
-    def values(self) -> Tensor:
-        values = self.parameter.detach()
-        return (values.to_local() if isinstance(values, DTensor) else values).view(-1)
-
-    def take_from(self, whole: Tensor) -> None:
-        own = self.region.of(whole)
-        self.values.view(own.shape).copy_(own)
-
-
-class ShardedModel:
-    """A model that is split by transformers' plans and then sharded. Its weights are dropped: each shard is zeros.
-
-    Weights that train are kept in fp32, and gathered in `dtype`. Gradients are summed over the ranks in fp32.
-    """
-
-    def __init__(self, model: Any, dims: ParallelDims, dtype: torch.dtype, device: torch.device) -> None:
-        self.model, self._dims, self._device = model, dims, device
-        exact = stays_in_fp32(model)
-        for parameter in model.parameters():
-            stored = torch.float32 if parameter.requires_grad or parameter in exact else dtype
-            stored = stored if parameter.is_floating_point() else parameter.dtype
-            fill(parameter, torch.empty(parameter.shape, dtype=stored, device="meta"))
-        self._partial, experts = split_by_plans(model, dims, device.type)
-        boxes = {name: _box_of(parameter) for name, parameter in model.named_parameters()}
-        with compat.lazy_chunks():
-            self._units = self._shard(experts, MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False))
-        model._apply(lambda each: torch.zeros_like(each, device=device) if each.is_meta else each.to(device))
-        self.shards = {name: self._local(name, p, *boxes[name]) for name, p in model.named_parameters()}
-
-    def _shard(self, experts: list[nn.Module], policy: MixedPrecisionPolicy) -> list[FSDPModule]:
-        """Make a unit of each block. The embedding and the head stay gathered from forward to backward."""
-        dims, device, model = self._dims, self._device.type, self.model
-        axes = ("replicate", "shard") if dims.replicate > 1 else ("shard",)
-        dense = dims.weight_mesh(device)[axes]
-        uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
-        # FSDP2 would round these as it gathers them. They are few, so every rank keeps them whole.
-        whole = {p for p in stays_in_fp32(model) if not isinstance(p, DTensor) and policy.param_dtype != torch.float32}
-        meshes = [(module, dims.expert_mesh(device)[axes]) for module in experts]
-        meshes += [(block, dense) for _, block in blocks_of(model) if _can_be_a_unit(block, uses)]
-        # Nothing here writes to the model's own output, and `check_split` would notice a model that does to a block's.
-        checked = r"\w+" if isinstance(model, PreTrainedModel) else f"FSDP{type(model).__name__}"
-        warnings.filterwarnings("ignore", rf"FSDP2-wrapped module \({checked}\) returned a view")
-        units = []
-        for module, mesh in [*meshes, (model, dense)]:
-            unit: Any = fully_shard(
-                module,
-                mesh=mesh,
-                reshard_after_forward=module is not model,
-                shard_placement_fn=partial(_placement, mesh["shard"].size()),
-                mp_policy=policy,
-                ignored_params=whole,
-            )
-            unit.set_gradient_divide_factor(1.0)
-            unit.set_force_sum_reduction_for_comms(True)
-            compat.reduce_unused_weights(unit)
-            units.append(unit)
-        for module in experts:  # Each call exchanges another number of tokens.
-            module.forward = torch.compiler.disable(module.forward)
-        return units
-
-    def _local(self, name: str, parameter: Any, start: list[int], size: list[int], is_split: bool) -> LocalShard:
-        """This rank's shard, which FSDP2 has cut from the box that tensor or expert parallelism left to it."""
-        dims = self._dims
-        if not isinstance(parameter, DTensor):
-            return LocalShard(parameter, Region.flat(0, parameter.numel()), dims.ranks, dims.rank)
-        mesh: Any = parameter.device_mesh
-        placement: Any = parameter.placements[mesh.mesh_dim_names.index("shard")]
-        _cut(start, size, placement.dim, mesh["shard"])
-        region = Region.box(parameter.shape, start, size)
-        if region.numel != parameter.to_local().numel():
-            raise RunError(f"FSDP2 does not shard {name} as the trainer expects. Use the torch in constraints.txt.")
-        alike = 1 if is_split else dims.tensor
-        return LocalShard(parameter, region, dims.replicate * alike, dims.replica * alike + dims.tensor_rank % alike)
-
-    def before_backward(self, *, last: bool) -> None:
-        """Each micro-batch's gradient is scattered at once. The copies of the model add theirs up only at the end."""
-        for unit in self._units if self._dims.replicate > 1 else ():
-            unit.set_requires_all_reduce(last, recurse=False)
-
-    def take_gradients(self) -> dict[str, Tensor]:
-        """The flat gradient of each shard that trains, summed over the ranks. A weight that was not used gets zeros."""
-        gradients = {}
-        for name, shard in self.shards.items():
-            if shard.parameter.requires_grad:
-                gradient, shard.parameter.grad = shard.parameter.grad, None
-                gradients[name] = torch.zeros_like(shard.values) if gradient is None else gradient.to_local().view(-1)
-        self._join_tensor_group({n: g for n, g in gradients.items() if self.shards[n].copies > self._dims.replicate})
-        return gradients
-
-    def _join_tensor_group(self, unsplit: dict[str, Tensor]) -> None:
-        """Partial gradients are summed. The others are averaged, or a GPU's atomics would let the copies drift."""
-        group = self._dims.weight_mesh(self._device.type).get_group("tensor")
-        for work in [dist.all_reduce(gradient, group=group, async_op=True) for gradient in unsplit.values()]:
-            work.wait()
-        if whole := [gradient for name, gradient in unsplit.items() if name not in self._partial]:
-            torch._foreach_div_(whole, self._dims.tensor)
-
-
-def _can_be_a_unit(block: nn.Module, uses: Counter[nn.Parameter]) -> bool:
-    """A unit's weights are gathered when it is called, so it must be callable and share none of them."""
-    inside = Counter(parameter for _, parameter in block.named_parameters(remove_duplicate=False))
-    return not isinstance(block, nn.ModuleList | nn.ModuleDict) and all(uses[p] == count for p, count in inside.items())
-
-
-def _placement(ranks: int, parameter: Tensor) -> Shard:
-    """The dimension to shard. There may be fewer experts than ranks, and FSDP2 would pad to one for each."""
-    size = _box_of(parameter)[1]
-    return Shard(1 if len(size) == 3 and size[0] % ranks and not size[1] % ranks else 0)
-
-
-def _box_of(parameter: Tensor) -> tuple[list[int], list[int], bool]:
-    """The start and the size of what this rank has before FSDP2, and whether that is only a part."""
-    start, size = [0] * parameter.ndim, list(parameter.shape)
-    if is_split := isinstance(parameter, DTensor) and isinstance(parameter.placements[0], Shard):
-        _cut(start, size, parameter.placements[0].dim, parameter.device_mesh)
-    return start, size, is_split
-
-
-def _cut(start: list[int], size: list[int], dim: int, mesh: DeviceMesh) -> None:
-    first, size[dim] = compat.chunk_bounds(size[dim], mesh.size(), mesh.get_local_rank())
-    start[dim] += first
 
 
 class FSDPEngine(Engine):
@@ -195,26 +48,27 @@ class FSDPEngine(Engine):
         }
 
     def _after_model_call(self, model: Any, *_: object) -> None:
-        """Free the gathered embedding and head after a callback's call, where no backward pass will."""
+        """Free the model's own unit after a callback's call, where no backward pass will."""
         if self.module.context.micro is None:
             model.reshard()
 
     @contextmanager
     def inference(self, *, long_rows: bool = False) -> Iterator[None]:
-        """The embedding and the head stay gathered until the end, as the loss may use them after the model's call."""
-        try:
-            with super().inference(long_rows=long_rows):
-                yield
-        finally:
-            self.model.reshard()  # type: ignore[operator]
+        stage = self._sharded.stage
+        with (
+            self._sharded.keeping_gathered(all_units=self.config.stays_gathered or bool(stage)),
+            stage.failing_together() if stage else nullcontext(),
+            super().inference(long_rows=long_rows),
+        ):
+            yield
 
     def _run_passes(self, micro_batches: Iterable[MicroBatch], weight: float, loss_scale: float) -> Iterator[Loss]:
-        for count, micro in enumerate(micro_batches, 1):
-            self._sharded.before_backward(last=count == self.config.accumulation)
+        def forward(micro: MicroBatch, **options: bool) -> Loss:
             with self._autocast(), self._compute_time.counting():
-                loss = self.module(micro)
-            (loss.total * (weight * loss_scale)).backward()
-            yield loss
+                return self.module(micro, **options)
+
+        count, stay = self.config.accumulation, self.config.stays_gathered
+        yield from self._sharded.run_passes(forward, micro_batches, count, weight * loss_scale, stay=stay)
         for name, gradient in self._sharded.take_gradients().items():
             self.slices[name].flat.grad = gradient
 
@@ -234,7 +88,8 @@ class FSDPEngine(Engine):
 
     def _shard(self, kind: str, name: str, values: Tensor) -> TensorShard:
         shard = self._sharded.shards[name]
-        return TensorShard(kind, name, tuple(shard.parameter.shape), values, shard.region, shard.copies, shard.copy)
+        place = shard.region, shard.copies, shard.copy, shard.stages
+        return TensorShard(kind, name, tuple(shard.parameter.shape), values, *place)
 
     @torch.no_grad()
     def hand_back(self) -> None:
@@ -261,7 +116,7 @@ class _Sharding(Placement):
 
     def place(self, model: nn.Module, source: WeightSource | None) -> nn.Module:
         self.is_stock = is_stock(model)
-        self.sharded = ShardedModel(model, self._config.dims, self._config.dtype, self.world.device)
+        self.sharded = ShardedModel(model, self._config.layout, self._config.dtype, self.world.device)
         if source is None:
             for name, shard in self.sharded.shards.items():
                 fill_with_placeholder(shard.values, name, shard.parameter.shape)

@@ -33,28 +33,31 @@ class Gpu:
     gibibytes: float
     teraflops: float
     """The maker's dense peak in half precision, with fp32 accumulation."""
+    memory: float
+    link: float
+    """The GB/s of its memory, and of its links to the node's other GPUs in one direction."""
     bf16: bool = True
 
 
 # A device is the entry with the most words, among those whose every word is in its name.
 GPUS = {
-    "V100": Gpu(16, 125, bf16=False),
-    "V100-32GB": Gpu(32, 125, bf16=False),
-    "T4": Gpu(15, 65, bf16=False),
-    "A100": Gpu(39.5, 312),
-    "A100-80GB": Gpu(79, 312),
-    "A40": Gpu(44.5, 150),
-    "L4": Gpu(22, 121),
-    "L40S": Gpu(44.5, 362),
-    "RTX-3090": Gpu(23.5, 71),
-    "RTX-4090": Gpu(23.5, 165),
-    "H100": Gpu(79, 989),
-    "H100-PCIe": Gpu(79, 756),
-    "H100-NVL": Gpu(93, 835),
-    "H200": Gpu(139, 989),
-    "H200-NVL": Gpu(139, 835),
-    "B200": Gpu(178, 2250),
-    "MI300X": Gpu(191, 1307),
+    "V100": Gpu(16, 125, 900, 150, bf16=False),
+    "V100-32GB": Gpu(32, 125, 900, 150, bf16=False),
+    "T4": Gpu(15, 65, 320, 16, bf16=False),
+    "A100": Gpu(39.5, 312, 1555, 300),
+    "A100-80GB": Gpu(79, 312, 2039, 300),
+    "A40": Gpu(44.5, 150, 696, 32),
+    "L4": Gpu(22, 121, 300, 32),
+    "L40S": Gpu(44.5, 362, 864, 32),
+    "RTX-3090": Gpu(23.5, 71, 936, 32),
+    "RTX-4090": Gpu(23.5, 165, 1008, 32),
+    "H100": Gpu(79, 989, 3350, 450),
+    "H100-PCIe": Gpu(79, 756, 2000, 64),
+    "H100-NVL": Gpu(93, 835, 3900, 64),
+    "H200": Gpu(139, 989, 4800, 450),
+    "H200-NVL": Gpu(139, 835, 4800, 64),
+    "B200": Gpu(178, 2250, 8000, 900),
+    "MI300X": Gpu(191, 1307, 5300, 448),
 }
 
 

@@ -19,13 +19,15 @@ from framework.data.batch import IGNORE, Batch
 from framework.distributed.parallel_dims import ParallelDims
 from framework.distributed.regions import Region
 from framework.distributed.world import World
-from framework.engine.fsdp import ShardedModel
 from framework.engine.matmuls import exact_matmuls
+from framework.engine.sharded import ShardedModel
 from framework.model.loss.balancing import Balancer, Balancing
 from framework.model.loss.model_call import MicroBatch
 from framework.model.loss.model_with_loss import LossConfig, ModelWithLoss
 from framework.model.miniature import VOCABULARY, try_in_miniature
 from framework.model.mtp import mtp_of
+from framework.model.parallel.cutting import balanced_cuts
+from framework.model.parallel.layout import Layout
 from framework.model.probes import training_call
 from framework.model.structure import context_of, expert_count
 from framework.system.errors import UserError, first_line
@@ -43,27 +45,28 @@ class _Reference(NamedTuple):
     gradients: dict[str, Tensor]
 
 
-def check_split(meta_model: Any, lora: Lora | None, dims: ParallelDims, world: World) -> None:
+def check_split(meta_model: Any, lora: Lora | None, layout: Layout, world: World) -> None:
     """Refuse a layout under which a miniature gives another loss or gradient. This is a collective call."""
+    dims = layout.dims
     if not (isinstance(meta_model, PreTrainedModel) and (dims.fsdp or dims.splits)):
         return
-    layout = " and ".join(f"parallel.{key}={size}" for key, size in dims.splits.items()) or "parallel.fsdp=true"
+    keys = " and ".join(f"parallel.{key}={size}" for key, size in dims.splits.items()) or "parallel.fsdp=true"
     family = type(meta_model).__name__
     for seed in range(2):  # Rounding may send a token to another expert, but hardly in two trials.
         with exact_matmuls():
             reference = _reference(meta_model, lora, dims, world.device, seed)
             if reason := world.first_of(reference if isinstance(reference, str) else None):
-                problem = f"a small {family} cannot be built to check {layout} with ({reason})"
+                problem = f"a small {family} cannot be built to check {keys} with ({reason})"
                 if dims.splits.keys() - {"replicate"}:
                     raise UserError(f"parallel: {problem}. Use parallel.fsdp or ZeRO alone, which split no layer.")
                 log.warning("The layout is not checked, because %s", problem)
                 return
             assert isinstance(reference, _Reference)
-            if not (fault := world.first_of(_fault(reference, dims, world))):
-                log.info("A small %s gives the same loss and gradients with %s as without", family, layout)
+            if not (fault := world.first_of(_fault(reference, layout, world))):
+                log.info("A small %s gives the same loss and gradients with %s as without", family, keys)
                 return
     raise UserError(
-        f"{family} cannot train with {layout}. A small copy of it was split that way and compared with a whole one, "
+        f"{family} cannot train with {keys}. A small copy of it was split that way and compared with a whole one, "
         f"and {fault}. Use another layout."
     )
 
@@ -72,14 +75,15 @@ def _reference(
     meta_model: Any, lora: Lora | None, dims: ParallelDims, device: torch.device, seed: int
 ) -> _Reference | str:
     """The whole miniature with its results, or else why there is none."""
-    width = min(max(24, 4 * dims.sequence), context_of(meta_model) or 2**20) // dims.sequence * dims.sequence
+    parts = dims.sequence * dims.tensor
+    width = min(max(-(-24 // parts), 4) * parts, context_of(meta_model) or 2**20) // dims.sequence * dims.sequence
     batch = _uneven_rows(width, seed)
 
     def whole(model: nn.Module) -> _Reference:
         terms = _all_terms(model.to(device), MicroBatch.of(batch, slice(2), device))
         return _Reference(terms, batch, _backward(terms, batch, ParallelDims(), device), _take_gradients(model))
 
-    return try_in_miniature(whole, meta_model, lora, seq_len=width, tensor=dims.tensor, seed=seed)
+    return try_in_miniature(whole, meta_model, lora, seq_len=width, tensor=dims.tensor, seed=seed, depth=dims.pipeline)
 
 
 def _all_terms(model: nn.Module, micro: MicroBatch) -> LossConfig:
@@ -106,16 +110,13 @@ def _uneven_rows(width: int, seed: int) -> Batch:
 def _backward(
     terms: LossConfig, batch: Batch, dims: ParallelDims, device: torch.device, sharded: ShardedModel | None = None
 ) -> float:
-    total = 0.0
+    micro_batches = [MicroBatch.of(batch, rows, device, dims=dims) for rows in (slice(0, 2), slice(2, 4))]
     with closing(ModelWithLoss(terms.call.model, dims, device.type)) as module, module.splitting_rows():
         module.configure(terms)
-        for rows in (slice(0, 2), slice(2, 4)):
-            if sharded:
-                sharded.before_backward(last=rows.start > 0)
-            loss = module(MicroBatch.of(batch, rows, device, dims=dims)).total
-            loss.backward()
-            total += loss.item()
-    return total
+        if sharded:
+            return sum(loss.total.item() for loss in sharded.run_passes(module, micro_batches, 2, 1.0, stay=False))
+        (total := torch.stack([module(micro).total for micro in micro_batches]).sum()).backward()
+        return total.item()
 
 
 def _take_gradients(model: nn.Module) -> dict[str, Tensor]:
@@ -125,13 +126,14 @@ def _take_gradients(model: nn.Module) -> dict[str, Tensor]:
     return gradients
 
 
-def _fault(reference: _Reference, dims: ParallelDims, world: World) -> str | None:
+def _fault(reference: _Reference, layout: Layout, world: World) -> str | None:
     """How the split miniature differs from the whole one, if it does.
 
     Every data-parallel group gets the same rows, so the sums over the ranks are that many times the reference's.
     """
+    dims = layout.dims
     try:
-        loss, found = _split_results(reference, dims, world.device)
+        loss, found = _split_results(reference, layout, world.device)
     except Exception as error:  # noqa: BLE001 - It becomes the refusal's cause.
         return f"it fails ({type(error).__name__}: {first_line(error)})"
     squares = [
@@ -149,17 +151,21 @@ def _fault(reference: _Reference, dims: ParallelDims, world: World) -> str | Non
 
 
 def _split_results(
-    reference: _Reference, dims: ParallelDims, device: torch.device
+    reference: _Reference, layout: Layout, device: torch.device
 ) -> tuple[float, dict[str, tuple[Tensor, Region, int]]]:
     """This rank's loss, and its part of each gradient, with that part's region and the number of its copies."""
-    terms, model = reference.terms, reference.terms.call.model
+    terms, model, dims = reference.terms, reference.terms.call.model, layout.dims
     if not dims.fsdp:
         loss, gradients = _backward(terms, reference.batch, dims, device), _take_gradients(model)
         for gradient in gradients.values():
             dist.all_reduce(gradient)
         return loss, {name: (g.flatten(), Region.flat(0, g.numel()), dims.ranks) for name, g in gradients.items()}
     weights = {name: parameter.data for name, parameter in model.named_parameters()}
-    shards = (sharded := ShardedModel(model, dims, torch.float32, device)).shards
+    if layout.cuts:
+        layout = replace(
+            layout, cuts=balanced_cuts([1] * len(model.get_submodule(layout.facts.stack)), 0, dims.pipeline)
+        )
+    shards = (sharded := ShardedModel(model, layout, torch.float32, device)).shards
     for name, values in weights.items():
         shards[name].take_from(values)
     loss = _backward(terms, reference.batch, dims, device, sharded)

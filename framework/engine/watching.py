@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from framework.distributed.parallel_dims import ParallelDims
 from framework.engine.hardware import Stopwatch
 from framework.model.structure import blocks_of
 from framework.system.errors import UserError
@@ -61,8 +62,8 @@ class WeightOrder:
     ZeRO and FSDP2 pair the ranks' messages by their order, and so would mix up two weights of one size with no error.
     """
 
-    def __init__(self) -> None:
-        self._digest = 0
+    def __init__(self, dims: ParallelDims) -> None:
+        self._digest, self._dims = 0, dims
 
     def watch_gathering(self, model: nn.Module) -> ExitStack:
         return self._watch(module.register_forward_pre_hook for module in _gathering_modules(model))
@@ -80,14 +81,15 @@ class WeightOrder:
         self._digest = hash((self._digest, number)) % _DIGESTS
 
     @property
-    def powers(self) -> tuple[int, int]:
-        """The digest and its square. Their sums over the ranks give the digests' variance."""
-        return self._digest, self._digest**2
+    def powers(self) -> list[int]:
+        """The digest and its square, in this stage's place. Their sums over the ranks give the digests' variances."""
+        own = [self._digest, self._digest**2]
+        return [value * (stage == self._dims.stage) for stage in range(self._dims.pipeline) for value in own]
 
-    def check(self, sums: Sequence[float], ranks: int) -> None:
-        """Refuse to go on unless the sums of `powers` show that all ranks have one digest."""
-        total, squares = map(int, sums)
-        if ranks * squares != total**2:
+    def check(self, sums: Sequence[float]) -> None:
+        """Refuse to go on unless the sums of `powers` show that all ranks of a stage have one digest."""
+        pairs = zip(map(int, sums[::2]), map(int, sums[1::2]), strict=True)
+        if any(self._dims.stage_ranks * squares != total**2 for total, squares in pairs):
             raise UserError(
                 "The ranks have used different weights of the model, which this engine would mix up. Have every "
                 "micro-batch call the same layers, or train under DDP or train.deepspeed=zero1."

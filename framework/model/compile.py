@@ -18,7 +18,7 @@ from transformers.utils.output_capturing import _active_collector
 
 from framework.model.recompute import is_recomputed, recomputing_with
 from framework.model.routers import recording_routers
-from framework.model.structure import blocks_of
+from framework.model.structure import blocks_of, own_blocks
 from framework.system.errors import first_line
 from framework.system.patching import replaced
 
@@ -49,8 +49,7 @@ def missing_compiler(device: str) -> str | None:
 
 def parts_to_compile(model: Any, *, whole: bool, norms: bool) -> list[nn.Module]:
     """The blocks, and perhaps the `whole` decoder too. The `norms` around them each take a dozen passes if left out."""
-    blocks = [block for _, block in blocks_of(model)]
-    inside = {module for block in blocks for module in block.modules()}
+    blocks, inside = own_blocks(model), {module for _, block in blocks_of(model) for module in block.modules()}
     outside = [m for m in model.modules() if norms and m not in inside and type(m).__name__.endswith("RMSNorm")]
     return [*blocks, *outside, *([model.base_model] if whole else [])] if blocks else [model]
 

@@ -1,7 +1,7 @@
 """A model's sizes and work, from its shapes alone."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -11,7 +11,8 @@ from transformers import PreTrainedModel
 from framework.config import Config
 from framework.distributed.parallel_dims import ParallelDims
 from framework.model.mtp import mtp_of
-from framework.model.parallel_plans import expert_plan, splits_heads, tensor_plan
+from framework.model.parallel.layout import Layout
+from framework.model.parallel.plans import expert_plan, splits_heads, tensor_plan
 from framework.model.routers import routers_of
 from framework.model.structure import (
     block_of,
@@ -66,10 +67,13 @@ class Divisible(NamedTuple):
 
 @dataclass(frozen=True)
 class BlockCost:
-    """All but `parameters` is for one token."""
+    """All but `name` and `parameters` is for one token."""
 
+    name: str
     parameters: Divisible
     flops: Divisible
+    attention_flops: int
+    """The part of those that is attention's own."""
     matmul_values: Divisible
     """What its matmuls read and write. A compiled block keeps only these for its backward pass."""
     other_values: Divisible
@@ -82,8 +86,10 @@ class BlockCost:
     """What a state-space scan keeps, in fp32."""
     selected_values: int
     """What selective checkpointing keeps: the results of attention, and of the layers that do not widen."""
-    split_layers: tuple[int, int]
-    """How many layers tensor parallelism splits by their outputs, and how many by their inputs."""
+    reduced_values: int
+    """What tensor-parallel ranks sum in each pass. Values that they only gather count half."""
+    expert_values: int
+    """What split experts keep: the results of their first matmul."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +117,9 @@ class Cost:
     score_bytes: int
     """What a block that is not compiled keeps for each of them."""
     head_flops: int
+    tables: Divisible
+    """The parameters of the embedding, and as many as the head has."""
+    is_tied: bool
 
     @classmethod
     def of(cls, meta_model: nn.Module, seq_len: int, config: Config | None = None, device: str | None = None) -> Self:
@@ -123,6 +132,8 @@ class Cost:
         vocabulary, width = (0, 0) if head is None else head.shape
         has_plans = isinstance(meta_model, PreTrainedModel)
         styles = tensor_plan(meta_model) | expert_plan(meta_model) if has_plans else {}
+        tables = [name for name, p in meta_model.named_parameters() if p is head or any(p is e for e in embeddings[:1])]
+        styles |= dict.fromkeys(tables if has_plans and not config.model.lora else (), "vocabulary_wise")
         experts, parameters, mtp = (
             experts_per_token(meta_model),
             dict(meta_model.named_parameters()),
@@ -131,7 +142,7 @@ class Cost:
         names = parts_of(meta_model)
         attention = 6 * _attention_width(shape, width) * seq_len  # Causal attention does half of the full square.
         blocks = [
-            _block_cost(block, {n: parameters[n] for n in names.get(name, [])}, styles, experts, width, attention)
+            _block_cost(name, block, {n: parameters[n] for n in names.get(name, [])}, styles, experts, width, attention)
             for name, block in blocks_of(meta_model)
         ]
         roles, single = parameter_roles(meta_model), {"matrix"} if config.optimizer.name == "muon" else set()
@@ -158,7 +169,24 @@ class Cost:
             scores=seq_len * heads if eager or (dropout and device == "cpu") else 0,  # The CPU's kernel has no dropout.
             score_bytes=12 if dropout else 8 if getattr(shape, "attn_logit_softcapping", None) else 6,
             head_flops=0 if head is None else _passes(head) * head.numel() * (1 + (len(mtp.layers) if mtp else 0)),
+            tables=Divisible.of([(_axis(styles.get(name)), vocabulary * width) for name in tables[:1]]),
+            is_tied=len(tables) < 2,
         )
+
+    def of_stage(self, layout: Layout, stage: int) -> Self:
+        """The part of the model that a stage of a pipeline holds."""
+        blocks = tuple(block for block in self.blocks if layout.stage_of(block.name) == stage)
+        has_head, has_mtp = stage == layout.dims.pipeline - 1, any(b.name.startswith("mtp.") for b in self.blocks)
+        chunks = range(stage, len(layout.cuts), layout.dims.pipeline)
+        embeds = any(layout.embeds(chunk, has_mtp=has_mtp) for chunk in chunks)
+        absent = [block.parameters for block in self.blocks if layout.stage_of(block.name) != stage]
+        absent += [self.tables] * (not (embeds or has_head) if self.is_tied else 2 - embeds - has_head)
+        kept = [1 - sum(gone) / (whole or 1) for whole, *gone in zip(self.weights, *absent, strict=True)]
+        sizes: dict[str, Any] = {
+            name: Divisible(*(round(size * share) for size, share in zip(getattr(self, name), kept, strict=True)))
+            for name in ("weights", "trained_weights", "optimizer_values")
+        }
+        return replace(self, blocks=blocks, head_flops=self.head_flops * has_head, **sizes)
 
     @property
     def parameters(self) -> int:
@@ -217,6 +245,7 @@ def _axis(style: str | None) -> str:
 
 
 def _block_cost(
+    block_name: str,
     block: nn.Module,
     parameters: dict[str, nn.Parameter],
     styles: dict[str, str],
@@ -224,7 +253,7 @@ def _block_cost(
     width: int,
     attention_flops: int,
 ) -> BlockCost:
-    flops, matmul, other, norms, adapted, used, scanned = [], [], [], [], [], [], 0
+    flops, matmul, other, norms, adapted, scanned, reduced, inner = [], [], [], [], [], 0, 0, 0
     for name, p in parameters.items():
         style = styles.get(name, "")
         if name.endswith("A_log"):
@@ -246,28 +275,33 @@ def _block_cost(
                 matmul.append((outputs[0], (outputs[1] + width) // 2))
             if name.endswith(_FOLLOW_A_GATE):  # Experts' results are kept again, back in the order of the tokens.
                 other += [inputs, outputs] if p.ndim == 3 else [inputs]
-            used.append(style)
+            joins = style.startswith("colwise") and style != "colwise"
+            reduced += len(p) * style.startswith("rowwise") + len(p) // 2 * joins
+            inner += copies * p.shape[-2] * p.shape[-1] // width * (axis == "expert" and "down" not in name)
     widest = max(matmul, key=lambda each: each[1], default=("whole", 0))
     on_the_stream = [each for each in block.children() if "norm" in type(each).__name__.lower()]
     norms += [("whole", width) for each in on_the_stream if not isinstance(each, nn.LayerNorm)]
     kinds = [type(module).__name__.lower() for module in block.modules()]
     if "newgeluactivation" in kinds:  # GPT-2's is written out in steps, each of which keeps its input.
         other.append(("whole", 12 * width))
-    if any("attention" in kind for kind in kinds):
+    if has_attention := any("attention" in kind for kind in kinds):
         flops.append(("tensor" if splits_heads(styles) else "whole", attention_flops))
         # With one norm, attention and the MLP share their input and their sum. A third or a fourth keeps its input.
         matmul.append(("whole", width * (-2 if len(on_the_stream) == 1 else len(on_the_stream[2:]))))
     layers = (layer for layer in block.modules() if isinstance(layer, nn.Linear))
     return BlockCost(
+        block_name,
         Divisible.of([(_axis(styles.get(name)), p.numel()) for name, p in parameters.items()]),
         Divisible.of(flops),
+        attention_flops * has_attention,
         Divisible.of(matmul),
         Divisible.of(other),
         Divisible.of(norms),
         Divisible.of([widest, widest, *adapted]),
         scan_values=scanned,
         selected_values=width + sum(layer.out_features for layer in layers if layer.out_features <= layer.in_features),
-        split_layers=(sum(s.startswith("colwise") for s in used), sum(s.startswith("rowwise") for s in used)),
+        reduced_values=reduced,
+        expert_values=inner,
     )
 
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from framework.data.batch import Batch
 from framework.model.loss.model_call import MicroBatch, ModelCall, ModelOutput
-from framework.model.structure import head_of
+from framework.model.structure import head_of, is_plain_linear
 from framework.system.seeds import seed_everything
 
 
@@ -96,7 +96,7 @@ def with_planted_logits(
     """Call the model with `plant(hidden, logits)` in place of its head's result, if that is a linear layer."""
     seed_everything("probe")  # A module may draw even in evaluation mode, and trials are compared.
     with ExitStack() as stack:
-        if type(head := head_of(call.model)) is nn.Linear:
+        if (head := head_of(call.model)) and is_plain_linear(head):
             hook = head.register_forward_hook(lambda _, inputs, logits: plant(inputs[0], logits), prepend=True)
             stack.enter_context(hook)
         return call(micro, labels)

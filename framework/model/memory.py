@@ -1,12 +1,16 @@
 """The memory that a step needs on one device, from a model's `Cost` and the engine's sharding."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
 
 import torch
 
 from framework.distributed.parallel_dims import Sharding
 from framework.model.cost import BlockCost, Cost
 from framework.model.kernels.cross_entropy import chunk_rows
+from framework.model.parallel.layout import Layout
+from framework.model.recompute import is_among_recomputed
 
 _SUB_GROUP = 10**9
 """DeepSpeed's default `sub_group_size`, in parameters."""
@@ -36,7 +40,11 @@ class MemoryModel:
     cost: Cost
     sharding: Sharding
     half: bool
-    recompute: bool | str = False
+    selective: bool = False
+    """Whether a recomputed block keeps the results of its attention and its narrow matmuls."""
+    layout: Layout = Layout()
+    rows: int = 1
+    """The rows of a rank in a step."""
     autocast: bool = False
     """Whether the weights are in fp32, and with them the sums that pass from block to block."""
     chunked: bool = False
@@ -46,19 +54,33 @@ class MemoryModel:
     has_mask: bool = False
     """Whether packed documents need a mask."""
 
-    def micro_batches(self, rows: int, capacity: float) -> list[int]:
-        """The divisors of `rows` that fit in `capacity` bytes."""
-        divisors = (size for size in range(1, rows + 1) if rows % size == 0)
-        return [size for size in divisors if self.of_step(size).total <= capacity]
+    stage: int | None = None
+    """The stage of a pipeline that `cost` is of."""
 
-    def of_step(self, micro_batch: int) -> Memory:
+    @cached_property
+    def stages(self) -> list[Self]:
+        """Each stage of a pipeline by itself."""
+        count = self.sharding.dims.pipeline
+        return (
+            [replace(self, cost=self.cost.of_stage(self.layout, at), stage=at) for at in range(count)]
+            if count > 1
+            else [self]
+        )
+
+    def of_step(self, micro_batch: int, recomputed: float = 0.0, *, stays_gathered: bool = False) -> Memory:
+        """With a share of the blocks `recomputed`. In a pipeline, the fullest stage counts."""
+        by_stage = (each._of_step(micro_batch, recomputed, stays_gathered) for each in self.stages)
+        return max(by_stage, key=lambda memory: memory.total)
+
+    def _of_step(self, micro_batch: int, recomputed: float, stays_gathered: bool) -> Memory:
         cost, sharding = self.cost, self.sharding
         parameters, gradients, optimizer = self._state()
         tokens = micro_batch * cost.seq_len // sharding.dims.sequence
-        activations = tokens * self._activations() + self._shared_mask(micro_batch)
+        passes = self._passes_in_flight(self.rows // micro_batch)
+        activations = int(tokens * self._activations(recomputed, passes) + passes * self._shared_mask(micro_batch))
         fixed = _CUBLAS_BYTES if cost.device == "cuda" else 0
         if sharding.dims.fsdp:
-            workspace = fixed + self._fsdp_workspace(tokens, activations)
+            workspace = fixed + self._fsdp_workspace(tokens, activations, stays_gathered) + self._messages()
             return Memory(parameters, gradients, optimizer, activations, workspace)
         # The optimizer is given a flat copy of the gradient, but only once the activations are gone.
         flat = cost.trainable // sharding.ranks if sharding.stage else 0
@@ -110,22 +132,54 @@ class MemoryModel:
             4 * (master + cost.moments) // ranks,
         )
 
-    def _activations(self) -> int:
-        """The bytes that the forward pass keeps for one token."""
-        cost, value = self.cost, self._value
-        blocks = list(map(self._kept_by, cost.blocks))
-        inputs = len(blocks) * (4 if self.autocast else value) * cost.width
-        kept = inputs + max(blocks, default=0) if self.recompute else sum(blocks)
-        kept += value * sum(block.selected_values for block in cost.blocks) if self.recompute == "selective" else 0
-        return kept + 4 * value * cost.width
+    def _passes_in_flight(self, micro_batches: int) -> float:
+        """How many micro-batches' activations a rank has at once. A stage runs ahead of those that follow it."""
+        if self.stage is None:
+            return 1
+        stages, chunks = self.sharding.dims.pipeline, self.layout.interleave
+        later, per_round = stages - 1 - self.stage, micro_batches // max(1, micro_batches // stages)
+        return min(micro_batches, ((chunks - 1) * per_round + (2 if chunks > 1 else 1) * later + 1) / chunks)
+
+    def _messages(self) -> int:
+        """torch has a buffer for all that a stage receives in a step. Interleaved stages also keep what they send."""
+        if self.stage is None:
+            return 0
+        dims, chunks = self.sharding.dims, self.layout.interleave
+        count = (2 * chunks - (self.stage in (0, dims.pipeline - 1))) * (2 if chunks > 1 else 1)
+        return count * self.rows * self.cost.seq_len // dims.sequence * self._stream
+
+    @property
+    def _token_ranks(self) -> int:
+        return self.sharding.dims.tensor if self.layout.splits_tokens else 1
+
+    @property
+    def _stream(self) -> int:
+        """The bytes of a token between two blocks."""
+        return (4 if self.autocast else self._value) * self.cost.width // self._token_ranks
+
+    @cached_property
+    def _kept(self) -> list[int]:
+        return list(map(self._kept_by, self.cost.blocks))
+
+    def _activations(self, recomputed: float, passes: float) -> float:
+        """The bytes that the forward passes keep for one token. A block is recomputed once the later ones are freed."""
+        cost, kept, peak = self.cost, 0, 0
+        for block, whole in zip(cost.blocks, self._kept, strict=True):
+            is_recomputed = is_among_recomputed(block.name, recomputed)
+            kept += self._stream + self._value * block.selected_values * self.selective if is_recomputed else whole
+            peak = max(peak, kept + whole * is_recomputed)
+        return (passes - 1) * kept + peak + 4 * self._value * cost.width * bool(cost.head_flops)
 
     def _kept_by(self, block: BlockCost) -> int:
         cost, dims = self.cost, self.sharding.dims
-        values = block.matmul_values.computed(dims) + 2 * cost.width * (self.autocast and self._is_fused)
+        matmul, other = block.matmul_values, block.other_values
+        if dims.expert > 1:
+            matmul, other = matmul._replace(expert=block.expert_values), other._replace(expert=0)
+        values = matmul.computed(dims) + 2 * cost.width * (self.autocast and self._is_fused)
+        values -= 2 * (cost.width - cost.width // self._token_ranks)  # The norms' inputs.
         if not self._is_fused:
-            values += block.other_values.computed(dims) + (2 if self.half else 1) * block.norm_values.computed(dims)
-        elif dims.expert > 1:  # Split experts stay outside the compiled graphs.
-            values += block.other_values.expert // dims.tensor
+            norms = block.norm_values._replace(whole=block.norm_values.whole // self._token_ranks)
+            values += other.computed(dims) + (2 if self.half else 1) * norms.computed(dims)
         if dims.sequence > 1:  # Attention's result is kept before its exchange and after it.
             values += cost.width // self._head_ranks
         elif self.has_mask and not cost.scores:  # SDPA converts it anew in each block.
@@ -148,8 +202,8 @@ class MemoryModel:
         if not self.chunked:
             return 12 * tokens * cost.vocabulary
         each = self._value if self._is_fused else 6 if self.half else 4
-        rows = chunk_rows(cost.vocabulary, torch.device(cost.device))
-        return min(tokens // self.sharding.dims.tensor, rows) * cost.vocabulary * each
+        own = max(1, cost.tables.gathered(self.sharding.dims) // max(1, cost.width))
+        return min(tokens, chunk_rows(own, torch.device(cost.device))) * own * each
 
     def _in_backward(self, tokens: int) -> int:
         """Without FSDP2, the peak comes in the loss, in a block, or while the largest gradient is taken to fp32."""
@@ -166,14 +220,23 @@ class MemoryModel:
         gathered = min(cost.parameters, cost.live_parameters) + cost.largest_part  # A prefetch arrives in a buffer.
         return peak + 8 * cost.bucket_parameters * (stage > 0) + value * gathered * (stage == 3)
 
-    def _fsdp_workspace(self, tokens: int, activations: int) -> int:
-        """The peak comes in the loss, in the last block's backward pass, or in reducing the embedding and the head."""
+    def _fsdp_workspace(self, tokens: int, activations: int, stays_gathered: bool) -> int:
+        """The peak comes in the loss, in the last block's backward pass, or in reducing the embedding."""
         cost, value, dims = self.cost, self._value, self.sharding.dims
         block = max((each.parameters.gathered(dims) for each in cost.blocks), default=0)
-        root, head, share = cost.outside_blocks, cost.vocabulary * cost.width, cost.trainable / cost.parameters
-        in_loss = value * root + self._logits(tokens) + share * (value + 4 if self.half else 4) * head
-        # A block is gathered while the one before it is on its way in, and the one after it is on its way out.
-        in_block = value * (root + 2 * block) + share * (value * head + (value + 4) * block)
-        in_block += self._gradients_in_a_block(tokens)
-        in_root = value * root + share * ((value + 4) * root + 4 * block) - activations
+        table, share = cost.tables.gathered(dims), cost.trainable / cost.parameters
+        head, apart = table * bool(cost.head_flops), bool(self.layout.facts.tables) and not cost.is_tied
+        root = 0 if apart else cost.weights.gathered(dims) - sum(each.parameters.gathered(dims) for each in cost.blocks)
+        if stays_gathered or self.stage is not None:
+            held = value * cost.weights.gathered(dims) + 4 * cost.trained_weights.gathered(dims) * (not stays_gathered)
+            with_head = with_block = held
+        else:  # A block is gathered while the one before it is on its way in, and the one after it is on its way out.
+            with_head, with_block = value * (root or head + block), value * (root + 2 * block)
+        in_loss = with_head + self._logits(tokens) * bool(head) + share * (value + 4 if self.half else 4) * head
+        # The head's gradient waits for the embedding's, or else is on its way out.
+        in_block = with_block + share * ((4 if apart else value) * head * (not apart) + (value + 4) * block)
+        in_block = max(in_block, with_block + share * (4 * head * apart + value * block)) + self._gradients_in_a_block(
+            tokens
+        )
+        in_root = value * root + share * ((value + 4) * (root or table) + 4 * block) - activations
         return int(max(in_loss, in_block, in_root))

@@ -29,12 +29,20 @@ _WIDTH_OF_A_HEAD = 16
 
 
 def miniature(
-    meta_model: Any, lora: Lora | None, *, seq_len: int, tensor: int, narrow: bool, seed: int, loadable: bool = False
+    meta_model: Any,
+    lora: Lora | None,
+    *,
+    seq_len: int,
+    tensor: int,
+    narrow: bool,
+    seed: int,
+    loadable: bool = False,
+    depth: int = 0,
 ) -> nn.Module:
     """A small model of the same architecture, with random weights that are the same on every rank.
 
     A `narrow` one has another hidden size, and the config of a `loadable` one says how few blocks it has. Not every
-    family allows those.
+    family allows those. It has at least `depth` blocks, if the model does.
     """
     config = copy.deepcopy(meta_model.config)
     if loadable:
@@ -47,7 +55,7 @@ def miniature(
         model = type(meta_model)(config)
     model.tie_weights()
     for blocks in () if loadable else _lists_of_blocks(model):
-        del blocks[_blocks_needed(blocks, model) :]
+        del blocks[max(depth, _blocks_needed(blocks, model)) :]
     if mtp_of(meta_model):
         add_mtp(model)
     for parameter in model.parameters():
@@ -73,11 +81,14 @@ def try_in_miniature(
     seq_len: int,
     tensor: int = 1,
     seed: int = 0,
+    depth: int = 0,
 ) -> T | str:
     """What `work` gives for a narrow miniature, or else for a wide one, or else why it fails for both."""
     for narrow in (True, False):
         try:
-            return work(miniature(meta_model, lora, seq_len=seq_len, tensor=tensor, narrow=narrow, seed=seed))
+            return work(
+                miniature(meta_model, lora, seq_len=seq_len, tensor=tensor, narrow=narrow, seed=seed, depth=depth)
+            )
         except Exception as error:
             if is_out_of_memory(error):  # What a run learns must not depend on the machine.
                 raise

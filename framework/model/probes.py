@@ -88,7 +88,7 @@ def _as_built_from_config(model: nn.Module) -> nn.Module:
 
 
 def probe_for_training(
-    module: ModelWithLoss, inputs: ProbeInputs, config: Config, *, trusted: bool
+    module: ModelWithLoss, inputs: ProbeInputs, config: Config, *, trusted: bool, world: World | None = None
 ) -> tuple[LossConfig, ModelFacts]:
     """The terms of the training loss, and the model's facts. A `trusted` model is transformers' own, without hooks."""
     call, micro = training_call(module.model, runs_own_code=bool(config.train.loss) or not trusted), inputs.batch()
@@ -96,7 +96,9 @@ def probe_for_training(
     _check_causal(call, micro)
     mtp_weight = _MTP_WEIGHT if config.train.mtp_weight == "auto" else config.train.mtp_weight
     module.configure(loss := LossConfig(call, mtp_weight=mtp_weight if mtp_of(call.model) else 0.0))
-    loss = replace(loss, balancer=Balancer.probe(call.model, module, micro, Balancing.choose(call.model, config)))
+    loss = replace(
+        loss, balancer=Balancer.probe(call.model, module, micro, Balancing.choose(call.model, config), world)
+    )
     trusted = trusted or (config.model.chunked_loss is True and call.is_transformers)
     own_loss = None if config.train.loss else find_own_loss(call, micro, trusted=trusted)
     loss = replace(loss, own_loss=own_loss, z_loss=config.train.z_loss, seq_len=inputs.seq_len)

@@ -1,5 +1,6 @@
 """Recomputing a model's blocks in the backward pass, for `model.gradient_checkpointing`."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,12 +11,28 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from transformers import PreTrainedModel
 
-from framework.model.structure import blocks_of
+from framework.model.structure import blocks_of, own_blocks
 from framework.system.errors import UserError
 
 _aten = torch.ops.aten
 _PLACE_OF_WEIGHT = {_aten.mm.default: 1, _aten.addmm.default: 2, _aten._scaled_mm.default: 1}
 _ATTENTION = ("_scaled_dot_product_", "_flash_attention_forward", "_varlen_attn")
+
+
+def is_among_recomputed(block: str, share: float) -> bool:
+    """Whether a block, by its name, is among this share of its list. They are spread evenly, from the first on."""
+    number = int(last) if (last := block.rpartition(".")[2]).isdigit() else 0
+    return math.ceil((number + 1) * share - 1e-9) > math.ceil(number * share - 1e-9)
+
+
+def recompute_share(model: nn.Module, share: float) -> None:
+    """Choose the blocks that use the checkpoint which `checkpoint_activations` has given them."""
+    chosen = dict.fromkeys(model.modules(), share > 0)  # An older family has one switch, in its decoder.
+    for name, block in blocks_of(model):
+        chosen |= dict.fromkeys(block.modules(), is_among_recomputed(name, share))
+    for module in chosen:
+        if hasattr(module, "_gradient_checkpointing_func"):
+            module.gradient_checkpointing = chosen[module]  # type: ignore[assignment]
 
 
 def checkpoint_activations(model: nn.Module, *, selective: bool = False) -> None:
@@ -25,20 +42,22 @@ def checkpoint_activations(model: nn.Module, *, selective: bool = False) -> None
     if isinstance(model, PreTrainedModel) and model.supports_gradient_checkpointing:
         model.activation_checkpointing_enable(options)
         return
-    blocks: list[Any] = [block for _, block in blocks_of(model)]
+    blocks: list[Any] = own_blocks(model)
     if not blocks:
         raise UserError("model.gradient_checkpointing needs a model whose layers are in an nn.ModuleList")
     for block in blocks:  # As transformers' own blocks have it.
-        block._gradient_checkpointing_func = partial(checkpoint, **options)
+        block.gradient_checkpointing, block._gradient_checkpointing_func = True, partial(checkpoint, **options)
         block.forward = partial(_checkpointed, block, block.forward)
 
 
 def _checkpointed(block: Any, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    if not block.gradient_checkpointing:
+        return forward(*arguments, **named)
     return block._gradient_checkpointing_func(partial(forward, **named), *arguments)
 
 
 def is_recomputed(block: nn.Module) -> bool:
-    return hasattr(block, "_gradient_checkpointing_func")
+    return hasattr(block, "_gradient_checkpointing_func") and bool(block.gradient_checkpointing)
 
 
 @contextmanager

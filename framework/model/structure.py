@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.fsdp import FSDPModule
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -41,6 +42,11 @@ def blocks_of(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Mod
             yield from blocks_of(child, f"{prefix}{name}.")
 
 
+def own_blocks(model: nn.Module) -> list[nn.Module]:
+    """The blocks, without those that another stage of a pipeline runs."""
+    return [block for _, block in blocks_of(model) if not hasattr(block, "is_elsewhere")]
+
+
 def block_of(name: str, blocks: Container[str]) -> str | None:
     """The one of `blocks` that holds the tensor of this name."""
     prefixes = (name[:end] for end, character in enumerate(name) if character == ".")
@@ -62,6 +68,11 @@ def head_of(model: nn.Module) -> nn.Module | None:
     inside = {module for _, block in blocks_of(model) for module in block.modules()}
     outside = [module for module in model.modules() if isinstance(module, nn.Linear) and module not in inside]
     return outside[-1] if outside else None
+
+
+def is_plain_linear(layer: nn.Module | None) -> bool:
+    """FSDP2 gives each of its units a subclass, which computes the same."""
+    return type(layer) is nn.Linear or type(layer).__bases__ == (FSDPModule, nn.Linear)
 
 
 def token_tables(model: PreTrainedModel) -> list[nn.Module]:

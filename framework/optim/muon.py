@@ -223,7 +223,7 @@ class Muon(torch.optim.AdamW):
     def _updates(self, shapes: Mapping[str, torch.Size]) -> Iterator[tuple[FlatSlice, Tensor]]:
         """This rank's part of each matrix, with its update. In each round, rank r orthogonalises stack r."""
         ranks = self._dims.ranks // self._dims.replicate
-        rank, plan = self._dims.rank % ranks, _stacks(shapes, self._fused, _STACK_ELEMENTS[self._device.type], ranks)
+        rank, plan = self._dims.rank_in_replica, _stacks(shapes, self._fused, _STACK_ELEMENTS[self._device.type], ranks)
         for first in range(0, len(plan), ranks):
             of_round = plan[first : first + ranks]
             stacks = [[self._slices[name].rows(rows) for name, rows in pieces] for pieces in of_round]

@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 
 from framework.config import Config
-from framework.config.schema import ParallelConfig
+from framework.config.schema import ParallelConfig, Recomputation
 from framework.data.schedule import rows_per_rank
 from framework.distributed.parallel_dims import ParallelDims
 from framework.engine.config import EngineConfig
@@ -18,12 +18,13 @@ from framework.model.building.architecture import states_vocabulary
 from framework.model.compile import missing_compiler
 from framework.model.cost import Cost
 from framework.model.memory import Memory
-from framework.model.parallel_plans import check_layout
+from framework.model.parallel.plans import check_layout
 from framework.model.tokenizer import build_tokenizer
 from framework.plan import Plan
 from framework.planning.data_budget import DataBudget, plan_data_budget
 from framework.planning.preflight import checkpoint_bytes, held_on_host, node_bytes
-from framework.planning.traffic import step_flops, traffic_of
+from framework.planning.timing import Rates, step_seconds
+from framework.planning.traffic import traffic_of
 from framework.run.compatibility import check_resumable_config
 from framework.run.resume_point import ResumePoint, find_resume_point
 from framework.system import hub
@@ -35,7 +36,7 @@ from framework.training.start_checks import check_settings
 
 
 def fsdp_layouts(meta_model: Any, hardware: Hardware, seq_len: int) -> Iterator[ParallelConfig]:
-    """The layouts in powers of two that the model and the ranks allow. A copy of the model fills whole nodes."""
+    """The layouts in powers of two that the model and the ranks allow. A copy or a stage fills whole nodes."""
     ranks, on_host = hardware.ranks, hardware.ranks_on_host
     sizes = [2**power for power in range(ranks.bit_length()) if ranks % 2**power == 0]
 
@@ -49,10 +50,11 @@ def fsdp_layouts(meta_model: Any, hardware: Hardware, seq_len: int) -> Iterator[
     tensors = [size for size in sizes if size <= on_host and allows(tensor=size)]
     rows = [(t, s) for t, s in product(tensors, sizes) if seq_len % s == 0 and allows(tensor=t, sequence=s)]
     experts = [size for size in sizes if allows(expert=size)]
-    for (tensor, sequence), expert, replicate in product(rows, experts, sizes):
-        each = ranks // replicate
-        if (replicate == 1 or each % on_host == 0) and each % tensor == each % expert == 0:
-            yield ParallelConfig(fsdp=True, replicate=replicate, tensor=tensor, expert=expert, sequence=sequence)
+    for (tensor, sequence), expert, replicate, pipeline in product(rows, experts, sizes, sizes):
+        each = ranks // (replicate * pipeline)
+        if each and (each == ranks or each % on_host == 0) and each % tensor == each % expert == 0:
+            keys = {"replicate": replicate, "tensor": tensor, "expert": expert, "sequence": sequence}
+            yield ParallelConfig(fsdp=True, pipeline=pipeline, **keys)  # type: ignore[arg-type]
 
 
 _PRESETS = (None, "zero1", "zero2", "zero3")
@@ -68,7 +70,8 @@ class Setting:
     """One way to lay the run out, and the bytes that each rank then needs."""
 
     deepspeed: str | None
-    gradient_checkpointing: bool | str
+    gradient_checkpointing: Recomputation
+    """What the key comes to, which is never `auto`."""
     parallel: ParallelConfig
     engine: EngineConfig
     memory: Memory
@@ -79,13 +82,14 @@ class Setting:
     """The peak on the device. On CPU that includes `host`."""
     traffic: int
     """The bytes that a rank sends in a step."""
-    step_flops: float
+    seconds: float
+    """The time of a step."""
 
     @property
-    def slowness(self) -> tuple[int, ...]:
+    def slowness(self) -> tuple[float, ...]:
         """A rule of thumb for DDP and ZeRO. Stage 1 sends no more than DDP does, so there the micro-batch decides."""
         sharding, stage = self.engine.sharding, self.engine.sharding.stage
-        recomputed = (False, "selective", True).index(self.gradient_checkpointing)
+        recomputed = 0.5 if self.gradient_checkpointing == "selective" else self.engine.recomputed
         extra_work = sharding.offload_parameters, sharding.offload_optimizer, recomputed
         return *extra_work, max(stage, 1), -self.engine.micro_batch, stage
 
@@ -111,7 +115,8 @@ class Forecast:
     notes: list[str]
 
 
-def forecast(config: Config, hardware: Hardware, mfu: float) -> Forecast:
+def forecast(config: Config, hardware: Hardware, mfu: float | None = None, network: float = 50e9) -> Forecast:
+    """Without an `mfu` the time is estimated. `network` is the bytes a second that each rank has between nodes."""
     notes: list[str] = []
     point = _resume_point(config, notes)
     tokenizer = _ready_tokenizer(config, point, notes)
@@ -131,13 +136,15 @@ def forecast(config: Config, hardware: Hardware, mfu: float) -> Forecast:
         notes.append("The peak FLOP/s are those of half precision, so fp32 will take at least twice this time.")
     costs = {stage.seq_len: stage.flops_per_token for stage in plan.stages}
     flops = sum(stage.tokens * costs[stage.seq_len] for stage in budget.stages)
-    sizer = _Sizer(planner, plan, index, psutil.Process().memory_info().rss)
+    sizer = _Sizer(planner, plan, index, psutil.Process().memory_info().rss, Rates.of(hardware, precision, network))
     configured = sizer.setting(config.train.deepspeed, config.model.gradient_checkpointing, config.parallel)
-    recomputing = False, config.model.gradient_checkpointing or True
+    recomputing = tuple(dict.fromkeys([config.model.gradient_checkpointing, "auto"]))
     rows = ParallelConfig(sequence=config.parallel.sequence)
     settings = sizer.possible(product(_alternatives(configured, hardware, sizer), recomputing, [rows]))
     settings += _proposals(sizer, configured, recomputing)
-    peak = hardware.peak_flops(precision)
+    settings = [each for at, each in enumerate(settings) if each not in settings[:at]]
+    peak, stage = sizer.rates.flops * hardware.ranks, plan.stages[index]
+    mfu = mfu or stage.global_batch_size * cost.seq_len * cost.flops_per_token / (configured.seconds * peak)
     exported = cost.trainable if config.model.lora and not config.model.lora.merge else cost.parameters
     return Forecast(
         plan,
@@ -200,22 +207,23 @@ def _alternatives(configured: Setting, hardware: Hardware, sizer: "_Sizer") -> l
         return list(presets)
     names = {
         each.engine.sharding: each.deepspeed
-        for each in sizer.possible(product(presets, [False], [configured.parallel]))
+        for each in sizer.possible(product(presets, ["auto"], [configured.parallel]))
     }
     return list((names | {configured.engine.sharding: configured.deepspeed}).values())
 
 
-def _proposals(sizer: "_Sizer", configured: Setting, recomputing: tuple[bool | str, ...]) -> list[Setting]:
-    """The config's own layout if it is on FSDP2, and the best one with recomputation and without."""
+def _proposals(sizer: "_Sizer", configured: Setting, recomputing: tuple[Any, ...]) -> list[Setting]:
+    """The config's own layout if it is on FSDP2, and the best one with a pipeline and without."""
     own = sizer.possible(product([None], recomputing, [configured.parallel] if configured.parallel.uses_fsdp else []))
     if sizer.planner.hardware.ranks == 1:
         return own
     layouts = list(
         fsdp_layouts(sizer.planner.builder.meta_model, sizer.planner.hardware, sizer.plan.stages[sizer.stage].seq_len)
     )
-    for recompute in recomputing:
-        fitting = [each for each in sizer.possible(product([None], [recompute], layouts)) if each.fits]
-        best = min(fitting, key=lambda setting: setting.step_flops, default=None)
+    fitting = [each for each in sizer.possible(product([None], ["auto"], layouts)) if each.fits]
+    for has_pipeline in (False, True):
+        alike = (each for each in fitting if (each.parallel.pipeline > 1) == has_pipeline)
+        best = min(alike, key=lambda setting: setting.seconds, default=None)
         if best and not any(best.engine == each.engine for each in own):
             own.append(best)
     return own
@@ -228,7 +236,7 @@ def _fastest(settings: list[Setting], configured: Setting) -> Setting | None:
     favourite = configured if configured.parallel.uses_fsdp else next(iter(on_zero), None)
     return min(
         on_zero + [setting for setting in fitting if setting.parallel.uses_fsdp],
-        key=lambda setting: setting.step_flops * (_WORTH_A_CHANGE if setting == favourite else 1),
+        key=lambda setting: setting.seconds * (_WORTH_A_CHANGE if setting == favourite else 1),
         default=None,
     )
 
@@ -240,8 +248,9 @@ class _Sizer:
     stage: int
     process: int
     """What Python and the libraries take, here as in a rank."""
+    rates: Rates
 
-    def possible(self, choices: Iterable[tuple[str | None, bool | str, ParallelConfig]]) -> list[Setting]:
+    def possible(self, choices: Iterable[tuple[str | None, Any, ParallelConfig]]) -> list[Setting]:
         """Another layout may not go with the config's batch or its other keys."""
         settings = []
         for choice in choices:
@@ -249,7 +258,7 @@ class _Sizer:
                 settings.append(self.setting(*choice))
         return settings
 
-    def setting(self, deepspeed: str | None, recompute: bool | str, parallel: ParallelConfig) -> Setting:
+    def setting(self, deepspeed: str | None, recompute: Recomputation, parallel: ParallelConfig) -> Setting:
         """What the trainer would choose with these keys changed, at the configured precision."""
         planner, hardware, config = self.planner, self.planner.hardware, self.planner.stages[self.stage]
         train = {"deepspeed": deepspeed, "precision": planner.engine_config.precision}
@@ -259,13 +268,15 @@ class _Sizer:
         engine, step = planner.fit(self.stage, self.plan, changed)
         for other in planner.stages[planner.first_stage :]:
             rows_per_rank(other, engine.dims)
-        memory, cost = step.of_step(engine.micro_batch), step.cost
+        memory, cost = step.of_step(engine.micro_batch, engine.recomputed, stays_gathered=engine.stays_gathered), step.cost
         host, total = self.process + held_on_host(config, cost, engine), memory.total
         if hardware.device == "cpu":
             total += int(_FRAGMENTATION * memory.activations)
             between_steps = replace(memory, gradients=0, activations=0, workspace=0).total
             saves = saves_on_the_way(config, self.plan.total_steps)
             total = total + host if saves else max(total + self.process, between_steps + host)
-        traffic, flops = traffic_of(step, engine).total, step_flops(step, engine, hardware.ranks_on_host)
+        traffic = max(traffic_of(each.cost, engine, fp8=config.model.fp8).total for each in step.stages)
+        seconds = step_seconds(step, engine, self.rates, fp8=config.model.fp8)
+        share = "selective" if step.selective else {0.0: False, 1.0: True}.get(engine.recomputed, engine.recomputed)
         fits = memory.total <= hardware.capacity
-        return Setting(deepspeed, recompute, parallel, engine, memory, fits, host, total, traffic, flops)
+        return Setting(deepspeed, share, parallel, engine, memory, fits, host, total, traffic, seconds)

@@ -64,8 +64,9 @@ def node_bytes(planner: Planner, ranks_on_host: int, device: str) -> int:
     if device == "cuda" and config.checkpoint.background:  # torch rounds pinned memory up to a power of two.
         each += checkpoint_bytes(config, cost, engine) // ranks
     if device == "cpu":  # Ranks on CPU plan with half of what they are given, and an `auto` micro-batch adapts to that.
-        memory = MemoryModel(cost, engine.sharding, engine.precision != "fp32", model.gradient_checkpointing)
-        each += 2 * memory.of_step(engine.micro_batch).total
+        memory = MemoryModel(cost, engine.sharding, engine.precision != "fp32", layout=engine.layout)
+        share = model.gradient_checkpointing
+        each += 2 * memory.of_step(engine.micro_batch, 0 if isinstance(share, str) else share).total
     at_peak = max(building, ranks_on_host * each + exporting, _TOKENIZING_BYTES[device])
     return int(_MARGIN * (ranks_on_host * _PROCESS_BYTES[device] + whole + at_peak))
 

@@ -21,6 +21,7 @@ def as_json_text(forecast: Forecast) -> str:
             "host": setting.host,
             "total": setting.total,
             "traffic": setting.traffic,
+            "step_seconds": setting.seconds,
             "fits": setting.fits,
         } | asdict(setting.memory)
 
@@ -49,7 +50,7 @@ def as_text(forecast: Forecast, config: Config) -> str:
     parts = [
         _overview(forecast, config),
         _memory(forecast),
-        _verdict(forecast),
+        _verdict(forecast, config),
         _stages(forecast),
         _sources(forecast),
         "\n".join([key, *forecast.notes]),
@@ -96,10 +97,11 @@ def _memory(forecast: Forecast) -> str:
         rows.append(
             [
                 _layout(setting),
-                {True: "on", False: "off", "selective": "selective"}[setting.gradient_checkpointing],
+                _recomputation(setting),
                 str(setting.engine.micro_batch),
                 *(f"{value / scale:,.1f}" for value in sizes),
                 size(setting.traffic),
+                f"{three_digits(setting.seconds)} s",
                 ", ".join(["yes" if setting.fits else "no", *(mark for mark in marks if marks[mark])]),
             ]
         )
@@ -107,7 +109,12 @@ def _memory(forecast: Forecast) -> str:
     title = f"Memory a GPU in {unit}, of which {hardware.capacity / scale:,.1f} may be used"
     if hardware.device == "cpu":
         title = f"Memory a rank in {unit}. A step may use {hardware.capacity / scale:,.1f}; the total includes host"
-    return f"{title}\n{table([*header, '~traffic', 'fits'], rows, left={0, 1, 11})}"
+    return f"{title}\n{table([*header, '~traffic', '~step', 'fits'], rows, left={0, 1, 12})}"
+
+
+def _recomputation(setting: Setting) -> str:
+    share = setting.gradient_checkpointing
+    return {True: "on", False: "off"}[share] if isinstance(share, bool) else share if isinstance(share, str) else f"{share:.0%}"
 
 
 def _layout(setting: Setting) -> str:
@@ -116,14 +123,15 @@ def _layout(setting: Setting) -> str:
     return ", ".join([engine, *(f"{key} {size}" for key, size in dims.splits.items())])
 
 
-def _verdict(forecast: Forecast) -> str:
+def _verdict(forecast: Forecast, config: Config) -> str:
     fastest, verdict = forecast.fastest, f"The config {'fits' if forecast.configured.fits else 'does not fit'}"
     if fastest is None:
         return f"{verdict}, nor does any other setting. Add GPUs, or lower data.seq_len or train.micro_batch_size."
     if fastest == forecast.configured:
         return f"{verdict}, and is likely the fastest setting that does."
-    recompute, configured = str(fastest.gradient_checkpointing).lower(), dict(forecast.configured.parallel)
-    keys = [f"train.deepspeed={fastest.deepspeed or 'null'}", f"model.gradient_checkpointing={recompute}"]
+    keys, configured = [f"train.deepspeed={fastest.deepspeed or 'null'}"], dict(forecast.configured.parallel)
+    if config.model.gradient_checkpointing not in ("auto", fastest.gradient_checkpointing):
+        keys.append("model.gradient_checkpointing=auto")
     keys += [f"parallel.{key}={json.dumps(value)}" for key, value in fastest.parallel if value != configured[key]]
     return f"{verdict}. The fastest setting that does is likely:\n  {' '.join(keys)}"
 

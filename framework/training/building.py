@@ -20,9 +20,10 @@ from framework.model.kernels.scans import describe_scans
 from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import ModelWithLoss, UserLoss
 from framework.model.mtp import StoredMtp
+from framework.model.parallel.experts import fuse_experts
 from framework.model.probes import check_split_rows, install_kernels, probe_for_training
 from framework.model.projections import fused_projections
-from framework.model.recompute import checkpoint_activations
+from framework.model.recompute import checkpoint_activations, recompute_share
 from framework.model.structure import attention_of, is_stock
 from framework.optim.build import build_optimizer
 from framework.optim.muon import Muon
@@ -40,11 +41,9 @@ log = logging.getLogger(__name__)
 def build_model(engine: Engine, planner: Planner, factory: OptimizerFactory | None, *, will_load: bool) -> None:
     """Build the model and its optimizer in `engine`. If a checkpoint `will_load`, the weights are placeholders."""
     config, builder, world, chosen = planner.config, planner.builder, engine.world, engine.config
-    check_split(builder.meta_model, config.model.lora, chosen.dims, world)
+    check_split(builder.meta_model, config.model.lora, chosen.layout, world)
     attention = builder.choose_attention(world.device.type, chosen.dtype)
     model = builder.build(engine.placement, attention, will_be_overwritten=will_load)
-    if config.model.gradient_checkpointing:
-        checkpoint_activations(model, selective=config.model.gradient_checkpointing == "selective")
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError("No parameter of the model requires a gradient, so there is nothing to train")
 
@@ -71,7 +70,8 @@ def probe_and_install_kernels(
     if needs_fp32 := _falls_back_to_fp32_weights(engine, inputs):
         planner.facts = replace(planner.facts, needs_fp32_weights=True)
     with engine.inference():
-        loss, facts = probe_for_training(module, inputs, config, trusted=is_stock(planner.builder.meta_model))
+        trusted = is_stock(planner.builder.meta_model)
+        loss, facts = probe_for_training(module, inputs, config, trusted=trusted, world=world)
         if plan.isolated and facts.leak and not planner.point.plan.isolated:
             raise UserError(f"{facts.leak}, which no small copy of it has shown. Set data.isolate_documents=false.")
         if plan.cuda_graphs and loss.own_loss:
@@ -113,11 +113,14 @@ def zero_weights(engine: Engine, names: list[str]) -> None:
 
 @contextmanager
 def speed_up(engine: Engine, planner: Planner, plan: Plan) -> Iterator[Compilation | None]:
-    """Within this, the model has the plan's fp8, compilation and CUDA graphs."""
+    """Within this, the model has the plan's recomputation, fp8, compilation and CUDA graphs."""
     config, world, compilation = planner.config.model, engine.world, None
     # Without graphs, one compiled decoder spares the host most launches. Ranks need blocks, to overlap their traffic.
     is_alone = world.size == 1 and not engine.config.sharding.is_partitioned
     whole = plan.fuses and is_alone and not plan.cuda_graphs and is_stock(planner.builder.meta_model)
+    if any(stage.recomputed for stage in plan.stages[planner.first_stage :]):
+        checkpoint_activations(engine.model, selective=config.gradient_checkpointing == "selective")
+        recompute_share(engine.model, engine.config.recomputed)
     with ExitStack() as stack:
         if config.fp8:
             stack.enter_context(fp8_matmuls(engine.model, world.device))
@@ -127,6 +130,8 @@ def speed_up(engine: Engine, planner: Planner, plan: Plan) -> Iterator[Compilati
             if world.is_first_on_host:
                 stack.enter_context(usage.reading(cache.parent, [cache]))
             compilation = stack.enter_context(compiled_forwards(parts, cache, one_width=planner.items is None))
+        if plan.fuses:
+            fuse_experts(engine.model)
         if plan.fuses and isinstance(engine.optimizer, Muon):
             engine.optimizer.compile()
         if plan.cuda_graphs:

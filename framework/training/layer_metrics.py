@@ -17,7 +17,7 @@ from framework.callbacks.base import Run
 from framework.engine import Engine
 from framework.model.loss.balancing import Loads, imbalance
 from framework.model.loss.model_call import MicroBatch
-from framework.model.structure import block_of, blocks_of
+from framework.model.structure import block_of, blocks_of, own_blocks
 from framework.progress import Timeline, times_reached
 from framework.system.patching import replaced
 
@@ -54,9 +54,10 @@ class Activations:
         }
 
     def _hooks(self) -> ExitStack:
-        hooks = ExitStack()
+        hooks, own = ExitStack(), set(own_blocks(self._engine.model))
         for index, block in enumerate(self._blocks.values()):
-            hooks.enter_context(block.register_forward_hook(partial(self._add_output, index)))
+            if block in own:
+                hooks.enter_context(block.register_forward_hook(partial(self._add_output, index)))
         return hooks
 
     def _add_output(self, index: int, _block: nn.Module, _inputs: Any, output: Any) -> None:

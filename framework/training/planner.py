@@ -1,19 +1,23 @@
 """The choices of how a run computes, which `run`, `replay`, `plan`, `submit`, `doctor` and `import` all make here.
 
-Compilation, CUDA graphs and the micro-batch are decided in this file. For the rest the planner calls
-`EngineConfig.choose` (the engine and the precision), `choose_isolation`, and each kernel's `applies`.
+Compilation, CUDA graphs, the micro-batch and recomputation are decided in this file. For the rest the
+planner calls `EngineConfig.choose` (the engine and the precision), `cut_pipeline`, `choose_isolation`, and
+each kernel's `applies`.
 """
 
 import logging
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
 
 from framework.config import Config
+from framework.config.schema import Recomputation
 from framework.data.batch import choose_isolation, has_padded_rows
 from framework.data.schedule import BatchSchedule, rows_per_rank
 from framework.data.user_dataset import Items
@@ -30,7 +34,10 @@ from framework.model.kernels.attention import VarlenAttention
 from framework.model.kernels.cross_entropy import ChunkedLoss
 from framework.model.loss.balancing import Balancing
 from framework.model.memory import MemoryModel
-from framework.model.parallel_plans import LAYERDROP, check_layout, has_layerdrop
+from framework.model.parallel.cutting import SMALL_BUBBLE, cut_pipeline, suits_schedule
+from framework.model.parallel.layout import Layout, SplitFacts
+from framework.model.parallel.plans import LAYERDROP, check_layout, has_layerdrop
+from framework.model.parallel.probe import probe_splitting
 from framework.model.probes import probe_miniature
 from framework.model.structure import context_of, is_stock, takes_positions, without_weights
 from framework.model.tokenizer import stand_in_tokenizer
@@ -157,7 +164,9 @@ class Planner:
     def engine_for(self, plan: Plan, index: int | None = None) -> EngineConfig:
         """The engine with the plan's micro-batch for a stage, by default the job's first."""
         index = self.first_stage if index is None else index
-        return self._engine_at(index, micro_batch=plan.stages[index].micro_batch)
+        stage = plan.stages[index]
+        engine = self._engine_at(index, micro_batch=stage.micro_batch)
+        return replace(engine, recomputed=stage.recomputed, stays_gathered=stage.stays_gathered)
 
     def _engine_at(self, index: int, config: Config | None = None, micro_batch: int | None = None) -> EngineConfig:
         config, accelerator = config or self.stages[index], self.inputs.accelerator
@@ -165,11 +174,33 @@ class Planner:
         with _naming_stage(index):
             size = self._stated_micro_batch(config)[0] or micro_batch or 1
             engine = EngineConfig.choose(
-                config, self.hardware, dims, self.costs[index], zero, size, accelerator, self.point.precision
+                config,
+                self.hardware,
+                self._split(config, dims),
+                self.costs[index],
+                zero,
+                size,
+                accelerator,
+                self.point.precision,
             )
         if zero and engine.needs_same_weights and has_layerdrop(self.builder.meta_model):
             raise UserError(f"{zero.name} sets up ZeRO, but {LAYERDROP}")
         return replace(engine, working_dtype=torch.float32) if self.facts.needs_fp32_weights else engine
+
+    @cached_property
+    def _split_facts(self) -> SplitFacts:
+        facts = probe_splitting(self.builder.meta_model, self.config.model.lora)
+        if self.facts.has_own_loss or self.config.train.loss:  # It may read any block's results.
+            return replace(facts, last_layers=(), uncuttable=facts.uncuttable or "it computes a loss of its own")
+        return facts
+
+    def _split(self, config: Config, dims: ParallelDims) -> Layout:
+        """The weights stay where they are for the whole run, so the cuts suit all of its stages."""
+        if dims.pipeline == 1:
+            return Layout(dims, self._split_facts if dims.fsdp else SplitFacts())
+        sizes = [(each.train.global_batch_size, each.train.micro_batch_size) for each in self.stages]
+        counts = [max(1, rows // dims.dp_size // (1 if size == "auto" else size)) for rows, size in sizes]
+        return cut_pipeline(Layout(dims, self._split_facts), self.costs[0], config.parallel.interleave, counts)
 
     def _layout_of(self, config: Config) -> tuple[ParallelDims, ZeroConfig | None]:
         is_own = config.train.deepspeed == self.config.train.deepspeed
@@ -181,9 +212,10 @@ class Planner:
         return replace(plan, stages=tuple(self._plan_stage(index, plan) for index in range(len(self.stages))))
 
     def fit(self, index: int, plan: Plan, config: Config | None = None) -> tuple[EngineConfig, MemoryModel]:
-        """A stage's engine with its micro-batch, and its memory.
+        """A stage's engine with its micro-batch and its recomputation, and its memory.
 
-        That is the stated size, or else the checkpoint's if it fits, or else the largest that does.
+        As few blocks are recomputed as the smallest micro-batch needs. The size is then the stated one, or else the
+        checkpoint's if it fits, or else the largest that does. The weights stay gathered if there is room left.
         `config` is the stage's own with another layout, for `pretrain plan` to compare.
         """
         config, cost = config or self.stages[index], self.costs[index]
@@ -194,15 +226,25 @@ class Planner:
             cost,
             engine.sharding,
             half=engine.precision != "fp32",
-            recompute=config.model.gradient_checkpointing,
+            selective=config.model.gradient_checkpointing == "selective",
+            layout=engine.layout,
+            rows=(rows := engine.micro_batch * engine.accumulation),
             autocast=engine.working_dtype != engine.dtype,
             chunked=ChunkedLoss.name in plan.kernels,
             compiled=bool(plan.compiled),
             has_mask=self.isolated and takes_mask and not has_varlen,
         )
-        fitting = memory.micro_batches(engine.micro_batch * engine.accumulation, self.hardware.capacity)
-        saved = self._saved_micro_batch(index)
-        return self._engine_at(index, config, saved if saved in fitting else max(fitting, default=1)), memory
+
+        def fits(size: int, share: float, *, stays: bool = False) -> bool:
+            return memory.of_step(size, share, stays_gathered=stays).total <= self.hardware.capacity
+
+        sizes = [engine.micro_batch] if self._stated_micro_batch(config)[0] else _micro_batches(rows, engine.layout)
+        shares = _recomputed_shares(config.model.gradient_checkpointing, len(cost.blocks))
+        share = shares[bisect_left(shares, True, hi=len(shares) - 1, key=partial(fits, sizes[0]))]
+        fitting, saved = [size for size in sizes if fits(size, share)] or sizes[:1], self._saved_micro_batch(index)
+        engine = self._engine_at(index, config, saved if saved in fitting else fitting[-1])
+        stays = engine.dims.fsdp and engine.dims.pipeline == 1 and fits(engine.micro_batch, share, stays=True)
+        return replace(engine, recomputed=share, stays_gathered=stays), memory
 
     def _stated_micro_batch(self, config: Config) -> tuple[int | None, str | None]:
         """The size that the config or else DeepSpeed's JSON states, and in the second case the key that does."""
@@ -236,8 +278,11 @@ class Planner:
             engine, memory = self.fit(index, plan)
         except UserError as error:  # The stage is over, or else the constructor would have raised this.
             return replace(stage, micro_batch=self._saved_micro_batch(index), refusal=str(error))
-        needed = memory.of_step(engine.micro_batch).total
-        return replace(stage, micro_batch=engine.micro_batch, memory=needed, fits=needed <= self.hardware.capacity)
+        size, share, stays = engine.micro_batch, engine.recomputed, engine.stays_gathered
+        needed, stage = memory.of_step(size, share, stays_gathered=stays).total, replace(stage, micro_batch=size)
+        return replace(
+            stage, recomputed=share, stays_gathered=stays, memory=needed, fits=needed <= self.hardware.capacity
+        )
 
     def _saved_micro_batch(self, index: int) -> int | None:
         """A stage that had not begun may have given its place to one of another shape."""
@@ -298,6 +343,18 @@ class Planner:
     @property
     def export_dtype(self) -> torch.dtype:
         return DTYPES[self.config.checkpoint.export_precision or self.engine_config.precision]
+
+
+def _micro_batches(rows: int, layout: Layout) -> list[int]:
+    """The sizes that `auto` chooses from, the smallest first. A pipeline needs many micro-batches to stay busy."""
+    sizes = [size for size in range(1, rows + 1) if rows % size == 0 and suits_schedule(layout, rows // size)]
+    return [size for size in sizes if layout.bubble(rows // size) <= SMALL_BUBBLE] or sizes[:1]
+
+
+def _recomputed_shares(wanted: Recomputation, blocks: int) -> list[float]:
+    if wanted == "auto":
+        return [count / max(blocks, 1) for count in range(blocks + 1)]
+    return [1.0 if wanted == "selective" else float(wanted)]
 
 
 def isolation_ahead_of_job(config: Config, tokenizer: Any, point: ResumePoint) -> bool:

@@ -17,6 +17,7 @@ from framework.data.schedule import BatchSchedule, start_key
 from framework.engine import Engine
 from framework.model.loss.balancing import worst_imbalance
 from framework.model.loss.model_call import MicroBatch
+from framework.model.recompute import recompute_share
 from framework.optim.schedules import LRSchedule
 from framework.progress import Progress
 from framework.system.errors import is_out_of_memory
@@ -45,7 +46,8 @@ class TrainStep:
             log.info("A cooldown takes no %s, which belongs to the parent's schedule", " and no ".join(unused))
         if flaw := self._schedule.flaw:
             log.warning("%s", flaw)
-        self._trim = planner.padded and not run.plan.compiled  # Each new width would be compiled anew.
+        # Each new width would be compiled anew, and a pipeline's messages have one size.
+        self._trim = planner.padded and not run.plan.compiled and planner.dims.pipeline == 1
         self._run_began = started - run.state.progress.seconds
         self._last_ended = time.perf_counter()
         self.stragglers = Stragglers(run.world)
@@ -154,7 +156,9 @@ class Stages:
         if (index := self._schedule.timeline.stage_of(step)) != self._of_engine:
             old, new = (self._run.plan.stages[at] for at in (self._of_engine, index))
             self._engine.reconfigure(self._planner.engine_for(self._run.plan, index))
-            if (old.micro_batch, old.seq_len) != (new.micro_batch, new.seq_len):
+            if old.recomputed != new.recomputed:
+                recompute_share(self._engine.model, new.recomputed)
+            if (old.micro_batch, old.seq_len, old.recomputed) != (new.micro_batch, new.seq_len, new.recomputed):
                 self._forget_compiled()
             self._of_engine = index
         self._change_model(index)

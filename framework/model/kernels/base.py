@@ -4,10 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 
 from framework.config.schema import ModelConfig
 from framework.model.facts import ModelFacts, ProbeInputs
@@ -34,8 +35,6 @@ class ForwardContext:
     """The chunked head leaves the summed loss here, and the cross-entropy of each target."""
     is_split: bool = False
     """Whether each rank has a part of the rows. It outlasts a forward pass, since the backward pass may repeat that."""
-    tensor_mesh: DeviceMesh | None = None
-    """The ranks that have the same hidden states, under tensor parallelism."""
 
     @property
     def whole_positions(self) -> Tensor | None:
@@ -74,6 +73,11 @@ class Kernel(ABC):
 
     @abstractmethod
     def comparison(self, model: nn.Module, inputs: ProbeInputs, z_loss: float) -> Comparison: ...
+
+
+@cache
+def compiled_once(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=False)
 
 
 @contextmanager

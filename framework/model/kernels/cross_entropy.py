@@ -3,19 +3,17 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from framework.config.schema import ModelConfig
 from framework.data.batch import IGNORE
+from framework.distributed.group import Group
 from framework.model.facts import UNCHANGED, LogitTransform, ProbeInputs
-from framework.model.kernels.base import Comparison, ForwardContext, Kernel
+from framework.model.kernels.base import Comparison, ForwardContext, Kernel, compiled_once
 from framework.model.structure import head_of, shape_of
 from framework.plan import Plan
 from framework.system.patching import replaced
@@ -24,6 +22,8 @@ from framework.system.patching import replaced
 CHUNK_ELEMENTS = {"cpu": 2**24, "cuda": 2**28}
 _CPU_TILE = 1024
 """A CPU takes a chunk this many tokens of the vocabulary at a time, so that each tile stays in its cache."""
+_ELSEWHERE = -1
+"""A target whose row of the head is on another rank."""
 
 
 class ChunkedLoss(Kernel):
@@ -41,11 +41,13 @@ class ChunkedLoss(Kernel):
     def install(self, model: nn.Module, context: ForwardContext) -> Iterator[None]:
         """Changing the head's class in place keeps the weight's ties and the engine's hooks."""
         head: Any = head_of(model)
-        head.__class__, head.context, head.transform = ChunkedHead, context, self.transform
+        plain = type(head)
+        head.__class__ = ChunkedHead if plain is nn.Linear else type("ChunkedHead", (ChunkedHead, plain), {})
+        head.context, head.transform = context, self.transform
         try:
             yield
         finally:
-            head.__class__ = nn.Linear
+            head.__class__ = plain
             del head.context, head.transform
 
     def comparison(self, model: nn.Module, inputs: ProbeInputs, z_loss: float) -> Comparison:
@@ -89,43 +91,36 @@ class ChunkedHead(nn.Linear):
 
     context: ForwardContext
     transform: LogitTransform
+    vocabulary: tuple[Group, int] | None = None
+    """Under tensor parallelism, the ranks that share the head's rows, and the first token of this one's."""
+
+    @property
+    def computes_loss(self) -> bool:
+        return self.context.micro is not None
 
     def forward(self, hidden: Tensor) -> Tensor:
-        context = self.context
+        context, (group, first) = self.context, self.vocabulary or (None, 0)
         if (micro := context.micro) is None:
             return super().forward(hidden)
         rows, targets = micro.at_targets(hidden), micro.at_targets(micro.labels)
-        loss_of = partial(
-            linear_cross_entropy,
-            z_loss=context.z_loss,
+        if group:
+            is_own = (targets >= first) & (targets < first + len(self.weight))
+            targets = (targets - first).where(is_own, targets.clamp(max=_ELSEWHERE))
+        loss, context.losses = linear_cross_entropy(
+            rows,
+            self.weight,
+            self.bias,
+            targets,
+            context.z_loss,
             transform=self.transform,
             compiled=context.compiled and torch.is_grad_enabled(),
             room=context.room,
+            group=group,
+            height=group and chunk_rows(self.out_features // group.size, hidden.device),
         )
-        if context.tensor_mesh is None:
-            loss, context.losses = loss_of(rows, self.weight, self.bias, targets)
-        else:
-            loss, context.losses = _shared_out(loss_of, context.tensor_mesh, rows, self.weight, self.bias, targets)
         context.total = loss.detach()
-        return (loss - context.total).view(1, 1, 1) / self.transform.scale
-
-
-def _shared_out(
-    loss_of: Callable[..., Any], mesh: DeviceMesh, rows: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Every rank of the mesh has the whole head, so each takes a share of the rows."""
-
-    def replicated(tensor: Tensor) -> DTensor:
-        return DTensor.from_local(tensor, mesh, [Replicate()], run_check=False)
-
-    shape = targets.shape
-    rows, targets = (replicated(each).redistribute(placements=[Shard(0)]).to_local() for each in (rows, targets))
-    head = (None if each is None else replicated(each).to_local(grad_placements=[Partial()]) for each in (weight, bias))
-    total, losses = loss_of(rows, *head, targets)
-    return (
-        DTensor.from_local(total, mesh, [Partial()], run_check=False).full_tensor(),
-        DTensor.from_local(losses, mesh, [Shard(0)], run_check=False, shape=shape, stride=(1,)).full_tensor(),
-    )
+        # Every rank of the group has this loss, and the gradient of each one's reaches this rank's rows.
+        return (loss - context.total).view(1, 1, 1) * ((group.size if group else 1) / self.transform.scale)
 
 
 def linear_cross_entropy(
@@ -138,17 +133,24 @@ def linear_cross_entropy(
     transform: LogitTransform = UNCHANGED,
     compiled: bool = False,
     room: Tensor | None = None,
+    group: Group | None = None,
+    height: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The summed loss for the `transform` of `hidden @ weight.T + bias`, and each row's cross-entropy.
 
     `compiled` takes a GPU's faster kernels. `room` is spare fp32 memory in which to form the weight's gradient.
+    The ranks of a `group` each have a part of the vocabulary, and need chunks of one `height`.
     """
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     inputs = hidden.to(dtype), weight, bias
     needed = [torch.is_grad_enabled() and part is not None and part.requires_grad for part in inputs]
     with torch.autocast(device, enabled=False):
-        return _LinearCrossEntropy.apply(*inputs, (targets, z_loss, *transform, compiled), needed, room)
+        height = height or chunk_rows(weight.shape[0], hidden.device)
+        sharers = (group.name, group.size) if group else ("", 1)
+        return _LinearCrossEntropy.apply(
+            *inputs, (targets, z_loss, *transform, compiled, *sharers, height), needed, room
+        )
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -187,15 +189,18 @@ def _add_up_chunks(
     scale: float,
     cap: float | None,
     compiled: bool,
+    group: str,
+    ranks: int,
+    height: int,
     d_hidden: Tensor | None,
     d_weight: Tensor | None,
     d_bias: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The loss and its gradients, as one operator, so that a compiler does not unroll its loops."""
     training = any(gradient is not None for gradient in (d_hidden, d_weight, d_bias))
-    head = _Head(weight.to(hidden.dtype), bias, z_loss, LogitTransform(scale, cap), d_weight, d_bias, training)
+    settings = z_loss, LogitTransform(scale, cap), Group(group, ranks, 0) if group else None, height
+    head = _Head(weight.to(hidden.dtype), bias, *settings, d_weight, d_bias, training)
     total, losses = _new_results(hidden)
-    height = chunk_rows(len(weight), hidden.device)
     for rows in (slice(start, start + height) for start in range(0, len(hidden), height)):
         chunk = hidden[rows], targets[rows, None], None if d_hidden is None else d_hidden[rows]
         # One compilation serves any number of rows but 1.
@@ -222,19 +227,32 @@ class _Head:
     bias: Tensor | None
     z_loss: float
     transform: LogitTransform
+    group: Group | None
+    height: int
     d_weight: Tensor | None
     d_bias: Tensor | None
     training: bool
     _scratch: Tensor | None = None
     """A chunk's logits in fp32. As one block it goes back to the system, where tiles would fragment the heap."""
 
+    def _over_ranks(self, log_z: Tensor, chosen: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-sum-exps and the targets' logits of the whole vocabulary, from those of this rank's part."""
+        if not self.group:
+            return log_z, chosen
+        parts = self.group.gather(torch.stack([log_z, chosen.where(targets >= 0, 0)])[None])
+        return parts[:, 0].logsumexp(0), parts[:, 1].sum(0)
+
     def in_one_kernel(self, hidden: Tensor, targets: Tensor, d_hidden: Tensor | None) -> tuple[Tensor, Tensor]:
         """On a GPU each pass over the logits costs as much as a matmul."""
         logits = self._logits(hidden, slice(None))
         chosen, targets = self.transform.apply_(logits.gather(1, targets.clamp(min=0)).float()), targets.clone()
         for values in (logits, targets):  # The kernel is tuned for a full chunk, whichever one a job meets first.
-            torch._dynamo.mark_dynamic(values, 0, hint_override=chunk_rows(len(self.weight), hidden.device))
-        log_z = _compiled_logits_to_gradient()(logits, targets, self.z_loss, self.transform)
+            torch._dynamo.mark_dynamic(values, 0, hint_override=self.height)
+        log_z = None
+        if self.group:
+            log_z, chosen = self._over_ranks(compiled_once(_log_sum_exp)(logits, self.transform), chosen, targets)
+            torch._dynamo.mark_dynamic(log_z, 0, hint_override=self.height)
+        log_z = compiled_once(_logits_to_gradient)(logits, targets, self.z_loss, self.transform, log_z)
         self._add_gradients(logits, hidden, slice(None), d_hidden, _add_matmul_unrounded)
         return log_z, chosen
 
@@ -256,10 +274,11 @@ class _Head:
         del logits, slope
         top, chosen = torch.cat(tops, 1), torch.cat(target_logits, 1).gather(1, target_tile)
         log_z = (top + torch.cat(sums, 1).log()).logsumexp(1, keepdim=True)
+        log_z, chosen = self._over_ranks(log_z, chosen, targets)
         if self.training:
             counts = (targets != IGNORE).float()
             factors = (top - log_z).exp() * counts * (1 + 2 * self.z_loss * log_z)
-            at_targets = counts * self.transform.slope(chosen)
+            at_targets = (targets >= 0) * self.transform.slope(chosen)
             for index, tile in reversed(list(enumerate(tiles))):
                 d_logits = exponentials[index].mul_(factors[:, index, None])
                 column = target_column.clamp(max=d_logits.shape[1] - 1)
@@ -291,20 +310,22 @@ class _Head:
             self.d_bias[tile] += d_logits.sum(0, dtype=torch.float32)
 
 
-def _logits_to_gradient(logits: Tensor, targets: Tensor, z_loss: float, transform: LogitTransform) -> Tensor:
-    """Overwrite the head's results with the gradient of their loss, and return the logits' log-sum-exp."""
+def _log_sum_exp(logits: Tensor, transform: LogitTransform) -> Tensor:
     values = transform.apply_(logits.to(torch.float32, copy=True))
     top = values.amax(1, keepdim=True)
-    log_z = top + (values - top).exp().sum(1, keepdim=True).log()
+    return top + (values - top).exp().sum(1, keepdim=True).log()
+
+
+def _logits_to_gradient(
+    logits: Tensor, targets: Tensor, z_loss: float, transform: LogitTransform, log_z: Tensor | None
+) -> Tensor:
+    """Overwrite the head's results with the gradient of their loss, and return the logits' log-sum-exp."""
+    values = transform.apply_(logits.to(torch.float32, copy=True))
+    log_z = _log_sum_exp(logits, transform) if log_z is None else log_z
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets
     gradient = (values - log_z).exp() * (1 + 2 * z_loss * log_z) - is_target.float()
     logits.copy_((gradient * transform.slope(values)).where(targets != IGNORE, 0))
     return log_z
-
-
-@cache
-def _compiled_logits_to_gradient() -> Callable[..., Tensor]:
-    return torch.compile(_logits_to_gradient, dynamic=False)
 
 
 def _add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -5,7 +5,9 @@ previous step's choices. That makes it a plain sum over tokens, which no layout 
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -14,9 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from framework.config import Config
+from framework.distributed.world import World
 from framework.model.building.architecture import stated_value
 from framework.model.loss.model_call import MicroBatch, to_device
-from framework.model.routers import Routed, RouterOutputs, routers_of
+from framework.model.routers import Routed, Router, RouterOutputs, routers_of
 from framework.model.structure import BALANCING_KEYS, expert_count, experts_per_token, has_experts, settings_named
 from framework.system.errors import UserError
 
@@ -101,18 +104,26 @@ class Balancer:
         self._orders: dict[tuple[nn.Module, ...], Tensor] = {}
 
     @classmethod
-    def probe(cls, model: nn.Module, with_loss: nn.Module, micro: MicroBatch, settings: Balancing) -> Self | None:
-        """See what the routers return while the loss is computed. It is None if their choices cannot be seen."""
+    def probe(
+        cls, model: nn.Module, with_loss: nn.Module, micro: MicroBatch, settings: Balancing, world: World | None = None
+    ) -> Self | None:
+        """See what the routers return while the loss is computed. It is None if their choices cannot be seen.
+
+        A pipeline's stage may have no router, so the ranks of a `world` agree on what the first to have one saw.
+        """
         if not (routers := routers_of(model)):
             return None
         found: list[RouterOutputs] = []
 
-        def read(_router: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> None:
-            found.append(RouterOutputs.read(routers[0], inputs, named, micro.labels.numel(), expert_count(model)))
+        def read(router: Router, _module: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> None:
+            if not found:
+                found.append(RouterOutputs.read(router, inputs, named, micro.labels.numel(), expert_count(model)))
 
-        with routers[0].module.register_forward_pre_hook(read, with_kwargs=True):
+        with ExitStack() as hooks:
+            for router in routers:
+                hooks.enter_context(router.module.register_forward_pre_hook(partial(read, router), with_kwargs=True))
             with_loss(micro)
-        outputs = found[0] if found else RouterOutputs(None, "softmax", None)
+        outputs = next(iter((world.first_of(found) if world else found) or ()), RouterOutputs(None, "softmax", None))
         if settings.loss_weight and outputs.scores is None:
             _refuse(model, "its routers do not return their logits")
         # The choices are the highest scores, unless a bias has a say.

@@ -113,8 +113,6 @@ class ModelWithLoss(nn.Module):
         super().__init__()
         self.model, self.context, self.dims = model, ForwardContext(), dims or ParallelDims()
         self._device = device
-        if self.dims.tensor > 1:
-            self.context.tensor_mesh = self.dims.weight_mesh(self._device)["tensor"]
         self.loss_config = LossConfig(ModelCall.of(model))
         self._installed = ExitStack()
 
@@ -137,20 +135,24 @@ class ModelWithLoss(nn.Module):
         """Wrap the forward and backward passes of micro-batches that were made for `dims` in this."""
         return replaced(self.context, "is_split", True) if self.dims.sequence > 1 else nullcontext()
 
-    def forward(self, micro: MicroBatch, *, cross_entropy_only: bool = False, by_token: bool = False) -> Loss:
+    def forward(
+        self, micro: MicroBatch, *, cross_entropy_only: bool = False, by_token: bool = False, ends: bool = True
+    ) -> Loss:
+        """Unless the pass `ends` in the head, as only a pipeline's last chunk does, the routers alone have a loss."""
         config = self.loss_config.cross_entropy_only() if cross_entropy_only else self.loss_config
         self.context.z_loss = config.z_loss
         micro.mark_dynamic()
         with self.context.holding(micro):
             with recording_routers() as routed:
-                output, loss = _loss(config, micro, self.context)
+                output, loss = _loss(config, micro, self.context) if ends else _no_loss(config, micro)
                 chunked = self.context.losses
                 if config.mtp_weight:
-                    loss = loss.plus("mtp_loss", config.mtp_weight, self._loss_of_later_tokens(config, output, micro))
+                    later = self._loss_of_later_tokens(config, output, micro) if ends else loss.total
+                    loss = loss.plus("mtp_loss", config.mtp_weight, later)
             if config.balancer:
                 router_loss, loads = config.balancer.measure(routed, micro.unpadded(self.dims))
                 loss = loss.plus("router_loss", config.balancer.settings.loss_weight, router_loss)._replace(loads=loads)
-            if not (by_token or config.sources) or output.logits is None:
+            if not (ends and (by_token or config.sources)) or output.logits is None:
                 return loss
             losses = _losses_of_logits(output.logits, micro) if chunked is None else micro.from_targets(chunked)
         if by_token:
@@ -196,6 +198,10 @@ def _loss(config: LossConfig, micro: MicroBatch, context: ForwardContext) -> tup
         output = config.call(micro)
         total = _cross_entropy(output.logits, micro, context)
     return output, Loss(total, terms)
+
+
+def _no_loss(config: LossConfig, micro: MicroBatch) -> tuple[ModelOutput, Loss]:
+    return config.call(micro), Loss(torch.zeros((), device=micro.labels.device), {})
 
 
 def _cross_entropy(logits: Tensor, micro: MicroBatch, context: ForwardContext) -> Tensor:

@@ -1,4 +1,4 @@
-"""Tensor and expert parallelism by transformers' own plans, and what a layout needs of a model."""
+"""transformers' plans for tensor and expert parallelism, and what a layout needs of a model."""
 
 import math
 import re
@@ -6,9 +6,8 @@ from typing import Any, NoReturn
 
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.distributed.expert_parallel import apply_expert_parallelism
 from transformers.distributed.parallel_utils import ALL_PARALLEL_STYLES
-from transformers.distributed.tensor_parallel import ColwiseParallel, RowwiseParallel, apply_tensor_parallelism
+from transformers.distributed.tensor_parallel import ColwiseParallel, RowwiseParallel
 
 from framework.distributed.parallel_dims import ParallelDims
 from framework.model.building.lora import ADAPTER
@@ -17,14 +16,13 @@ from framework.model.structure import block_of, blocks_of, has_experts, layer_si
 from framework.system.errors import UserError
 
 LAYERDROP = "under LayerDrop the ranks would skip different blocks. Use DDP or zero1, or a model without LayerDrop."
-_PARTIAL_GRADIENT = "replicated_with_grad_allreduce"
 _EXPERT_STYLES = ("grouped_gemm", "ep_dispatch_experts")
 _UNSUPPORTED_STYLES = ("packed_colwise", "packed_rowwise", "moe_tp_experts", "unit_colwise", "unit_rowwise")
 """Styles that give a rank several boxes of a weight, or put it on a mesh that FSDP2 cannot shard further."""
 
 
 def tensor_plan(model: Any) -> dict[str, str]:
-    """The style of each parameter and module in the blocks. The embedding and the head stay whole, and so stay tied.
+    """The style of each parameter and module in the blocks.
 
     An adapter follows its layer: the factor on the side that is split is split too.
     """
@@ -46,23 +44,6 @@ def _with_mtp(plan: dict[str, str] | None) -> dict[str, str]:
     """A layer for multi-token prediction holds a block, which is split as the others are."""
     rules = dict(plan or {})
     return rules | {re.sub(r"^.*?layers\.\*", "mtp.layers.*.mtp_block", key): style for key, style in rules.items()}
-
-
-def split_by_plans(model: Any, dims: ParallelDims, device: str) -> tuple[list[str], list[nn.Module]]:
-    """Make DTensors of a meta model's weights, and have its layers communicate.
-
-    Return the parameters whose gradients the caller must sum over the tensor-parallel ranks, and the modules that
-    hold the split experts. transformers' own sum counts a step's earlier micro-batches again.
-    """
-    tensors = tensor_plan(model) if dims.tensor > 1 else {}
-    experts = expert_plan(model) if dims.expert > 1 else {}
-    tensor_mesh, parameters = dims.weight_mesh(device)["tensor"], dict(model.named_parameters())
-    if tensors:
-        apply_tensor_parallelism(model, tensor_mesh, {n: s for n, s in tensors.items() if s != _PARTIAL_GRADIENT})
-    if experts:
-        apply_expert_parallelism(model, dims.expert_mesh(device)["expert"], tensor_mesh, experts)
-    partial = [name for name, style in tensors.items() if style == _PARTIAL_GRADIENT and name in parameters]
-    return partial, [model.get_submodule(name) for name in experts if name not in parameters]
 
 
 def check_layout(meta_model: Any, dims: ParallelDims) -> None:

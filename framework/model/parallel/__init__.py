@@ -1,0 +1,1 @@
+"""Splitting a stock model over ranks: by its matrices, by its experts and by its depth."""

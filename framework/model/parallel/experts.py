@@ -1,0 +1,177 @@
+"""Expert parallelism: each token is sent to its experts' ranks and back, and little is kept for the backward pass.
+
+A stock model keeps four copies of a token for each of its experts. Here the router's weight scales an expert's inner
+values, so that its result is not needed again, and the token is sent once more in the backward pass. Only the first
+matmul's result is kept, and no matmul is repeated.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.checkpoint import checkpoint
+from transformers.distributed.expert_parallel import apply_expert_parallelism
+from transformers.integrations.moe import _grouped_linear
+
+from framework.distributed.group import Group
+from framework.model.kernels.base import compiled_once
+from framework.model.loss.model_call import to_device
+from framework.model.parallel.plans import expert_plan
+from framework.model.parallel.tensor import computing_with, local
+
+_TYPICAL_ROWS = 2**16
+"""Compiled kernels are tuned for this many rows, whichever number a job meets first."""
+
+
+def split_experts(model: Any, mesh: DeviceMesh, tensor_mesh: DeviceMesh) -> list[nn.Module]:
+    """Make DTensors of a meta model's experts, and return the modules that hold them."""
+    plan, parameters = expert_plan(model), dict(model.named_parameters())
+    apply_expert_parallelism(model, mesh, tensor_mesh, {name: plan[name] for name in plan if name in parameters})
+    modules = [model.get_submodule(name) for name in plan if name not in parameters]
+    for experts in modules:  # Each call exchanges another number of tokens.
+        experts.forward = torch.compiler.disable(SplitExperts(experts, Group.of(mesh), Group.of(tensor_mesh)).forward)
+    return modules
+
+
+def fuse_experts(model: nn.Module) -> None:
+    """Have split experts compile the work between their exchanges."""
+    for module in model.modules():
+        if hasattr(module, "fuses"):
+            module.fuses = True  # type: ignore[assignment]
+
+
+class SplitExperts:
+    def __init__(self, experts: Any, group: Group, sharers: Group) -> None:
+        """`sharers` are the ranks that have the same tokens. Each sends a part of them."""
+        self._experts, self._own_forward, self._group, self._sharers = experts, experts.forward, group, sharers
+        experts.fuses = False
+
+    def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """The inputs are (token, channel), and twice (token, choice)."""
+        experts, tokens, sharers = self._experts, len(hidden), self._sharers
+        if sharers.size > 1:
+            hidden, chosen, weights = (sharers.own(each, 0) for each in (hidden, chosen, weights))
+        routes = Routes(chosen, experts.num_experts, self._group, self._run)
+        weights = _Moved.apply(weights.reshape(-1, 1), routes.send_choices, routes.fetch_choices)
+        is_plain = hasattr(experts, "has_gate") and not experts.has_post_expert_norm
+        with computing_with(experts, lambda _, parameter: local(parameter)):
+            rows = (self._lean if is_plain else self._stock)(hidden, weights, routes)
+        result = _Moved.apply(rows.to(hidden.dtype), routes.fetch_tokens, routes.send_tokens)
+        return sharers.join(result, 0, tokens) if sharers.size > 1 else result
+
+    def _lean(self, hidden: Tensor, weights: Tensor, routes: "Routes") -> Tensor:
+        experts, first = self._experts, "gate_up_proj" if self._experts.has_gate else "up_proj"
+        multiply = partial(_multiply, ends=routes.ends, is_transposed=experts.is_transposed)
+        biases = [getattr(experts, f"{name}_bias") for name in (first, "down_proj")] if experts.has_bias else []
+
+        def widen(hidden: Tensor, matrices: Tensor) -> Tensor:
+            return multiply(routes.sent(hidden), matrices)
+
+        def narrow(inner: Tensor, weights: Tensor, matrices: Tensor) -> Tensor:
+            return multiply(self._run(_activate, experts, inner, weights, varying=(1, 2)), matrices)
+
+        # A checkpoint stops as soon as it has the inputs of its last operation, and so before the matmul.
+        again = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+        inner = again(widen, hidden, getattr(experts, first))
+        rows = again(narrow, inner + biases[0][routes.experts()] if biases else inner, weights, experts.down_proj)
+        return rows + biases[1][routes.experts()] * weights if biases else rows
+
+    def _stock(self, hidden: Tensor, weights: Tensor, routes: "Routes") -> Tensor:
+        """Experts of another build compute in their own way. A row of zeros keeps them from having none."""
+        parts = routes.sent(hidden), routes.experts()[:, None], weights
+        return self._own_forward(*(F.pad(each, (0, 0, 0, 1)) for each in parts))[:-1]
+
+    def _run(self, function: Callable[..., Any], *arguments: Any, varying: tuple[int, ...] = ()) -> Any:
+        """Call it compiled, if the experts are to be. The arguments at the places `varying` have any number of rows."""
+        if not (self._experts.fuses and torch.is_grad_enabled()) or any(len(arguments[at]) < 2 for at in varying):
+            return function(*arguments)
+        for at in varying:
+            torch._dynamo.mark_dynamic(arguments[at], 0, hint_override=_TYPICAL_ROWS)
+        return compiled_once(function)(*arguments)
+
+
+def _activate(experts: Any, inner: Tensor, weights: Tensor) -> Tensor:
+    return ((experts._apply_gate if experts.has_gate else experts.act_fn)(inner) * weights).to(inner.dtype)
+
+
+def _multiply(rows: Tensor, matrices: Tensor, ends: Tensor, is_transposed: bool) -> Tensor:
+    if len(rows):
+        return _grouped_linear(rows, matrices, ends, is_transposed=is_transposed)
+    return _multiply(F.pad(rows, (0, 0, 0, 1)), matrices, torch.ones_like(ends), is_transposed)[:0]
+
+
+class Routes:
+    """Where each choice of a token goes. A rank's rows arrive by their sender, and are then put in order by expert."""
+
+    def __init__(self, chosen: Tensor, experts: int, group: Group, run: Callable[..., Any]) -> None:
+        """`experts` is how many each rank has. This is a collective call, in which the host waits for the device."""
+        self._group, self._shape = group, chosen.shape
+        self._choices, self._tokens, self._places, counts = run(_sort_choices, chosen, group.size * experts)
+        arriving = group.exchange(counts, *[[experts] * group.size] * 2)
+        sent, received = self._read(torch.stack([counts, arriving])).reshape(2, group.size, experts)
+        self._sent, self._received = sent.sum(1).tolist(), received.sum(1).tolist()
+        by_sender = received.cumsum().reshape(received.shape)
+        by_expert = received.T.cumsum().reshape(received.T.shape).T
+        runs = [by_expert.T, (by_sender - by_expert).T, by_sender, by_expert - by_sender]
+        tables = np.concatenate([*(each.ravel() for each in runs), by_expert[-1]]).astype(np.int32)
+        tables, self.ends = to_device(tables, chosen.device).split([4 * received.size, experts])
+        self._by_expert, self._by_sender = run(_reorderings, tables, counts.new_empty(received.sum()), varying=(1,))
+
+    def _read(self, counts: Tensor) -> NDArray[np.int64]:
+        return np.array(counts.tolist())
+
+    def experts(self) -> Tensor:
+        """The expert of each row that this rank has received."""
+        return torch.bucketize(torch.arange(len(self._by_expert), device=self.ends.device), self.ends, right=True)
+
+    def sent(self, hidden: Tensor) -> Tensor:
+        return _Moved.apply(hidden, self.send_tokens, self.fetch_tokens)
+
+    def send_tokens(self, values: Tensor) -> Tensor:
+        return self._send(values.index_select(0, self._tokens))
+
+    def send_choices(self, values: Tensor) -> Tensor:
+        return self._send(values.index_select(0, self._choices))
+
+    def _send(self, rows: Tensor) -> Tensor:
+        return self._group.exchange(rows, self._received, self._sent).index_select(0, self._by_expert)
+
+    def fetch_choices(self, rows: Tensor) -> Tensor:
+        back = self._group.exchange(rows.index_select(0, self._by_sender), self._sent, self._received)
+        return back.index_select(0, self._places)
+
+    def fetch_tokens(self, rows: Tensor) -> Tensor:
+        return self.fetch_choices(rows).unflatten(0, self._shape).sum(1)
+
+
+def _sort_choices(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The choices in the order of their experts, their tokens, each choice's place in that order, and the counts."""
+    ordered, choices = chosen.flatten().short().sort(stable=True)  # Narrow keys take fewer passes.
+    places = torch.empty_like(choices).index_put_((choices,), torch.arange(len(choices), device=chosen.device))
+    starts = torch.bucketize(torch.arange(experts + 1, device=chosen.device, dtype=ordered.dtype), ordered)
+    return choices, choices // chosen.shape[1], places, starts.diff()
+
+
+def _reorderings(tables: Tensor, rows: Tensor) -> list[Tensor]:
+    """Two orders of the `rows`. Each is given by the ends of its runs, and by how far away each run's rows are."""
+    places = torch.arange(len(rows), device=rows.device, dtype=tables.dtype)
+    return [places + shifts[torch.bucketize(places, ends, right=True)] for ends, shifts in tables.view(2, 2, -1)]
+
+
+class _Moved(torch.autograd.Function):
+    """A linear map with its transpose. autograd's own gradient of an index would sort, or add in a varying order."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, move: Callable[[Tensor], Tensor], transpose: Any) -> Tensor:
+        ctx.transpose = transpose
+        return move(values)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.transpose(gradient), None, None
