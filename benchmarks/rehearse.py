@@ -9,7 +9,7 @@ import json
 import os
 import sys
 import tempfile
-from contextlib import redirect_stdout, suppress
+from contextlib import ExitStack, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -23,16 +23,16 @@ class Measured(BaseException):
     """It ends the job without the save that a stop would make."""
 
 
-def rehearse(source: str, overrides: list[str]) -> dict[str, Any]:
+def rehearse(source: str, overrides: list[str], *, by_kernel: bool) -> dict[str, Any]:
     import torch
-    from null_counts import counts, not_counted
+    from null_counts import Traffic, counts, not_counted
     from null_gpu.made_up import made_up
 
     from framework import Callback, Trainer, load_config
     from framework.engine.graphs import GraphRunner
     from framework.training.trainer import Setup
 
-    build, kept, figures = Setup.build, {}, {}
+    build, kept, figures, traffic, watching = Setup.build, {}, {}, Traffic(), ExitStack()
 
     def build_and_keep(setup: Any, engine: Any, *arguments: Any, **named: Any) -> Any:
         run, reports = build(setup, engine, *arguments, **named)
@@ -49,19 +49,32 @@ def rehearse(source: str, overrides: list[str]) -> dict[str, Any]:
             before, self._before = self._before, counts()
             if run.step == STEPS:
                 figures.update(_figures({name: self._before[name] - before[name] for name in before}, **kept))
+                watching.close()
+                if by_kernel:
+                    kernels = {name: [count, traffic.bytes[name]] for name, count in traffic.launches.most_common()}
+                    figures.update(
+                        moved_bytes=traffic.bytes.total(), kernels={k: v for k, v in kernels.items() if any(v)}
+                    )
                 raise Measured
             # This drops any CUDA graphs. A replay allocates nothing, so only a new recording shows what it uses.
             kept["engine"].reconfigure(kept["engine"].config)
             torch.cuda.reset_peak_memory_stats()
+            if by_kernel:
+                watching.enter_context(traffic.with_compiled_kernels())
 
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(Setup, "build", build_and_keep),
         patch.object(GraphRunner, "_graph_for", not_counted()(GraphRunner._graph_for)),  # It records once for a shape.
+        patch(
+            "framework.training.trainer.Profiling", Measuring
+        ),  # A user's callback would make the engine watch for edits.
         suppress(Measured),
     ):
-        config, tokenizer = made_up(load_config(source, overrides), Path(folder))
-        Trainer(config, tokenizer=tokenizer, callbacks=[Measuring()]).train()
+        config, tokenizer = made_up(
+            load_config(source, overrides + ["model.cuda_graphs=false"] * by_kernel), Path(folder)
+        )
+        Trainer(config, tokenizer=tokenizer).train()
     return figures or sys.exit(f"error: the run ends before step {STEPS}")
 
 
@@ -92,6 +105,9 @@ def main() -> None:
     parser.add_argument("config", help="a YAML file, or the name of a recipe")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("--gpus", type=int, default=1)
+    parser.add_argument(
+        "--kernels", action="store_true", help="also count launches and bytes by kernel, without graphs"
+    )
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_intermixed_args()
     if arguments.gpus < 1:
@@ -105,7 +121,7 @@ def main() -> None:
 
     try:
         with redirect_stdout(sys.stderr):
-            figures = rehearse(arguments.config, arguments.overrides)
+            figures = rehearse(arguments.config, arguments.overrides, by_kernel=arguments.kernels)
     except Failure as failure:
         print(f"error: {failure}", file=sys.stderr)
         sys.exit(failure.exit_status)

@@ -15,7 +15,6 @@ model:
     rope_theta: 500000.0
     rms_norm_eps: 1e-5
     initializer_range: 0.01
-  gradient_checkpointing: true
 tokenizer:
   pretrained: meta-llama/Llama-3.1-8B
 data:

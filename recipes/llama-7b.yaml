@@ -11,7 +11,6 @@ model:
     num_attention_heads: 32
     max_position_embeddings: 2048
     rms_norm_eps: 1e-5
-  gradient_checkpointing: true
 tokenizer:
   pretrained: huggyllama/llama-7b
 data:

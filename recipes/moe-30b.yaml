@@ -17,7 +17,6 @@ model:
     norm_topk_prob: true
     router_aux_loss_coef: 0.001 # As in Qwen3's published config.
     max_position_embeddings: 4096
-  gradient_checkpointing: true
 tokenizer:
   pretrained: Qwen/Qwen3-30B-A3B-Base
 data:

@@ -5,7 +5,6 @@ run:
   dir: runs/summarize
 model:
   pretrained: meta-llama/Llama-3.2-3B
-  gradient_checkpointing: true
 data:
   seq_len: 2048 # A longer example loses the end of its article.
   sources:

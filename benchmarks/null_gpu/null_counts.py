@@ -1,15 +1,20 @@
 """What a process has asked of the null GPU so far."""
 
 import ctypes
+import math
 import os
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._dynamo.utils import counters
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 _RUNTIME = ctypes.CDLL(os.environ["NULL_GPU_RUNTIME"])
 _NAMES = ("launches", "host_waits", "sent_bytes", "flops")
@@ -29,6 +34,68 @@ def not_counted() -> Iterator[None]:
         yield
     finally:
         _COUNTS[:] = before
+
+
+class Traffic(TorchDispatchMode):
+    """Within this, each kernel other than a matmul or attention counts the bytes of its arguments and its results.
+
+    It also counts all launches by name. A graph's replay is not seen.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bytes, self.launches = Counter[str](), Counter[str]()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, operator: Any, _: Any, arguments: Any = (), named: Any = None) -> Any:
+        if operator.namespace == "pretrain":
+            with self:
+                return operator.redispatch(torch.DispatchKeySet(torch.DispatchKey.CUDA), *arguments, **named)
+        launches, _, _, flops = _COUNTS
+        result = operator(*arguments, **named)
+        self.launches[name := operator.__name__] += _COUNTS[0] - launches
+        if _COUNTS[3] == flops and (_COUNTS[0] > launches or name.startswith(_COPIES)):
+            given = [*zip(operator._schema.arguments, arguments, strict=False)]
+            written = [value for argument, value in given if argument.alias_info and argument.alias_info.is_write]
+            read = (
+                arguments[1:] if name.startswith(_OVERWRITING) else result if name.startswith(_PICKING) else arguments
+            )
+            self.bytes[name] += _size(read) + _size(written or result)
+        return result
+
+    @contextmanager
+    def with_compiled_kernels(self) -> Iterator[None]:
+        from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+        run = CachingAutotuner.run
+
+        def counted(kernel: Any, *arguments: Any, **named: Any) -> Any:
+            name, given = (
+                kernel.inductor_meta["kernel_name"],
+                zip(kernel.triton_meta["signature"], arguments, strict=False),
+            )
+            self.bytes[name] += sum(_size(value) * (1 + key.startswith("in_out")) for key, value in given)
+            self.launches[name] += 1
+            return run(kernel, *arguments, **named)
+
+        with patch.object(CachingAutotuner, "run", counted), self:
+            yield
+
+
+_COPIES = ("copy_", "clone", "zero_", "_to_copy")
+_OVERWRITING = ("copy_", "zero", "fill_", "new_", "full", "_foreach_copy_")
+_PICKING = ("embedding.", "index_select", "gather", "index.")
+
+
+def _size(values: Any) -> int:
+    tensors = (each for each in tree_leaves(values) if isinstance(each, torch.Tensor) and each.is_cuda)
+    return sum(
+        each.element_size() * math.prod(n for n, step in zip(each.shape, each.stride(), strict=True) if step)
+        for each in tensors
+    )
 
 
 def _matmul_flops(left: str, right: str, named: dict[str, Any]) -> int:

@@ -101,7 +101,7 @@ int cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned
 
 // Memory is addresses, which are never used twice. The host crashes if it touches the device's, as on a GPU.
 
-#define ARENA_BYTES (1ULL << 43)
+#define ARENA_BYTES (1ULL << 44)
 #define PAGE_BYTES (1ULL << 21)
 typedef struct { char *start; atomic_size_t end, used; size_t sizes[ARENA_BYTES / PAGE_BYTES]; } Arena;
 static Arena on_device, pinned;
@@ -121,6 +121,17 @@ int cudaMalloc(void **block, size_t size) {
   return cudaSetDevice(current_device);
 }
 int cudaFree(void *block) { on_device.used -= size_of(&on_device, block); return 0; }
+// Expandable segments take their addresses first, and their memory a page at a time. A handle is its size.
+int cuMemAddressReserve(void **block, size_t size) {
+  *block = allocate(&on_device, size);
+  return cudaFree(*block);
+}
+int cuMemCreate(size_t *handle, size_t size) {
+  if (on_device.used + size > DEVICE_BYTES) return cudaErrorMemoryAllocation;
+  on_device.used += *handle = size;
+  return 0;
+}
+int cuMemRelease(size_t handle) { on_device.used -= handle; return 0; }
 int cudaMemGetInfo(size_t *free, size_t *total) { *free = (*total = DEVICE_BYTES) - on_device.used; return 0; }
 int cudaHostAlloc(void **block, size_t size) { return mprotect(*block = allocate(&pinned, size), size, PROT_READ | PROT_WRITE); }
 int cudaFreeHost(void *block) { return madvise(block, size_of(&pinned, block), MADV_DONTNEED); }

@@ -78,8 +78,13 @@ def _counts_are_repeated_on_the_host(update, engine, passes, lr, counts=()):
 def _experts_have_even_loads(read, routes, counts):
     import numpy as np
 
-    experts, choices = read(counts).shape[1], routes._shape.numel()
-    return np.tile((choices + np.arange(experts)) // experts, (2, 1))
+    experts = len(read(counts)) // routes._group.size
+    return np.tile((routes._shape.numel() + np.arange(experts)) // experts, routes._group.size)
+
+
+@waives("framework.model.parallel.overlap", "_fault")
+def _gpus_share_no_memory(*_):
+    return "the null GPU has no symmetric memory"
 
 
 @waives("framework.optim.muon", "Exchange._all_to_all")

@@ -1,8 +1,10 @@
-"""Watching a run: noticing that it diverges, the progress bar, and the traces of `log.profile`."""
+"""Watching a run: noticing that it diverges, its garbage, the progress bar, and the traces of `log.profile`."""
 
+import gc
 import logging
 import math
 import statistics
+from typing import Self
 
 import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -14,6 +16,24 @@ from framework.system.logs import console
 from framework.system.retry import cause_of
 
 log = logging.getLogger(__name__)
+
+
+class GarbageCollection(Callback):
+    """Has all ranks make Python's full collection after the same steps. Each step waits for any rank that makes one."""
+
+    every = 500
+
+    def __enter__(self) -> Self:
+        self._thresholds = gc.get_threshold()
+        gc.set_threshold(*self._thresholds[:2], 2**30)  # The young generations are quick, and stay automatic.
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        gc.set_threshold(*self._thresholds)
+
+    def on_step(self, run: Run) -> None:
+        if run.step % self.every == 0:
+            gc.collect()
 
 
 class Stability(Callback):

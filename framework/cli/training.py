@@ -1,9 +1,9 @@
 """The commands that take a config to train: run, plan, doctor, submit, keep-alive, sweep and ladder."""
 
 import gc
-import math
 import json
 import logging
+import math
 import re
 import shlex
 import sys

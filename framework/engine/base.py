@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -174,6 +174,9 @@ class Engine(ABC):
     def use_fp32_weights(self) -> bool:
         """Compute with the master weights, under autocast, and return whether that changes anything."""
         return False
+
+    def use_kernels(self, names: Collection[str], *, has_own_code: bool) -> None:  # noqa: B027 - Most have none.
+        """Take up the plan's kernels that need the engine. Only a user's own code can write to the weights unasked."""
 
     def use_graphs(self, *, required: bool) -> None:
         """Replay micro-batches as CUDA graphs. If they are not `required`, a model that cannot be recorded runs on."""

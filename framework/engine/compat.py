@@ -1,7 +1,7 @@
 """Changes to DeepSpeed and to FSDP2 for which they have no public hook."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -56,6 +56,48 @@ class _Chunks:
 
     def __getitem__(self, rank: int) -> Tensor:
         return self.tensor.narrow(self.dim, *chunk_bounds(self.tensor.shape[self.dim], self.num_chunks, rank))
+
+
+@dataclass(frozen=True)
+class ShardedWeight:
+    """FSDP2's record of a layer's weight."""
+
+    record: Any
+
+    @property
+    def layer(self) -> Any:
+        return self.record._module_info.module
+
+    @property
+    def shard(self) -> Tensor:
+        return self.record._sharded_local_tensor.detach()
+
+    @property
+    def is_even(self) -> bool:
+        return self.record._orig_size[0] % self.record.mesh_info.shard_mesh_size == 0
+
+    @contextmanager
+    def gathered_through(self, send: Callable[..., Any], receive: Callable[..., Any]) -> Iterator[None]:
+        """FSDP2 takes such an extension only from a tensor subclass, and keeps its first gather's buffers."""
+
+        def forget_buffers() -> None:
+            self.record.all_gather_outputs = []
+            vars(self.record).pop("_unsharded_param", None)
+            self.record._init_extensions()
+
+        shard = self.record._sharded_local_tensor
+        try:
+            with replaced(shard, "fsdp_pre_all_gather", send), replaced(shard, "fsdp_post_all_gather", receive):
+                forget_buffers()
+                yield
+        finally:
+            forget_buffers()
+
+
+def sharded_weights(units: Iterable[Any]) -> list[ShardedWeight]:
+    groups = filter(None, (unit._get_fsdp_state()._fsdp_param_group for unit in units))
+    records = (record for group in groups for record in group.fsdp_params)
+    return [ShardedWeight(record) for record in records if record._module_info.param_name == "weight"]
 
 
 def reduce_unused_weights(unit: Any) -> None:

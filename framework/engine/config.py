@@ -84,6 +84,7 @@ class EngineConfig:
     notes: tuple[str, ...] = ()
     """Lines for the log, on what became of the settings of DeepSpeed's JSON and of the launcher."""
     layout: Layout = Layout()
+    fp8: bool = False
     recomputed: float = 0.0
     """The share of the blocks that the backward pass computes again."""
     stays_gathered: bool = False
@@ -126,6 +127,7 @@ class EngineConfig:
             working_dtype=torch.float32 if autocasts else DTYPES[precision],
             notes=filled.notes if filled else fsdp_notes(),
             layout=layout,
+            fp8=config.model.fp8,
         )
 
     @property

@@ -1,7 +1,8 @@
 """Data parallelism without ZeRO, for one process or for several that each hold the whole model."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,11 +16,14 @@ from framework.engine.flat import FlatWeights
 from framework.engine.graphs import GraphRunner
 from framework.model.building.lora import adapter_settings
 from framework.model.building.placement import Placement, WeightSource
+from framework.model.kernels.gradients import DirectGradients
+from framework.model.kernels.update import FusedUpdate, step_and_round
 from framework.model.loss.model_call import MicroBatch
 from framework.model.loss.model_with_loss import Loss
 from framework.model.structure import head_of, is_stock, stays_in_fp32
 from framework.optim.state import FlatSlice
 from framework.system.errors import UserError
+from framework.system.patching import replaced
 
 log = logging.getLogger(__name__)
 
@@ -94,6 +98,7 @@ class DDPEngine(Engine):
         self._frozen = {p: p.data.cpu() for p in self._rounded if rounds and p.dtype == torch.float32}
         """The rounded frozen weights in fp32, on the host, for checkpoints and for the user."""
         self._graphs: GraphRunner | None = None
+        self._is_left_alone = self._adds_directly = self._rounds_in_update = False
         self._compute_in(self.config.working_dtype)
         module.to(device)
         on_gradient = self._reducer.on_gradient if self._reducer else lambda _: None
@@ -125,6 +130,21 @@ class DDPEngine(Engine):
         self._compute_in(torch.float32)
         return had_others
 
+    def use_kernels(self, names: Collection[str], *, has_own_code: bool) -> None:
+        context, self._is_left_alone = self.module.context, not has_own_code
+        self._adds_directly = DirectGradients.name in names and not (
+            self._autocasts or self.module.loss_config.user_loss
+        )
+        context.sum_of, context.anchor = (
+            self._weights.sum_of,
+            torch.zeros((), device=self.world.device, requires_grad=True),
+        )
+        is_adamw = type(self.optimizer) is torch.optim.AdamW
+        self._rounds_in_update = FusedUpdate.name in names and is_adamw and self._weights.dtype == torch.bfloat16
+        if self._rounds_in_update:
+            step = partial(step_and_round, self.optimizer, self._weights.working)
+            self.resources.enter_context(replaced(self.optimizer, "step", step))
+
     def use_graphs(self, *, required: bool) -> None:
         self._graphs = GraphRunner(
             self._one_pass, self._weights.gradient_norm, self.model, self.world.device, required=required
@@ -153,12 +173,16 @@ class DDPEngine(Engine):
             return self._one_pass(micro, weight, first)
 
     def _one_pass(self, micro: MicroBatch, weight: float | Tensor, first: bool) -> Loss:
-        with self._weights.accumulating(first=first):
+        context, is_direct = self.module.context, self._adds_directly and not self._weights.has_gradient_hooks()
+        with self._weights.accumulating(first=first), replaced(context, "adds_directly", is_direct):
             if self.module.loss_config.chunked:
-                self.module.context.room = self._weights.spare_room(getattr(head_of(self.model), "weight", None))
+                context.room = self._weights.spare_room(getattr(head_of(self.model), "weight", None))
+                context.loss_weight = weight if is_direct else None
             with self._autocast():
                 loss = self.module(micro)
             (loss.total * weight).backward()
+        if is_direct:
+            context.anchor.grad = None
         return loss._replace(total=loss.total.detach())
 
     def _update(self, sums: Sums, loss_scale: float) -> tuple[Totals, float]:
@@ -166,9 +190,11 @@ class DDPEngine(Engine):
         totals = self._read(sums, norm=weights.gradient_norm(), edited=weights.were_edited())
         if totals["edited"][0]:
             weights.adopt_edits()
+        elif self._is_left_alone:  # The model's own forward has not written to a weight, and nothing else can.
+            weights.may_be_edited = False
         norm = totals["norm"][0] / scale
         if self._clip_and_step([weights.gradients], norm, scale):
-            weights.refresh()
+            weights.refresh(is_rounded=self._rounds_in_update)
         return totals, norm
 
     def adopt_edits(self) -> None:

@@ -28,12 +28,13 @@ class FlatWeights:
         self.gradients = torch.zeros_like(self.masters)
         self.spans: dict[nn.Parameter, slice] = {}
         self.slices: dict[nn.Parameter, FlatSlice] = {}
-        end = 0
+        end, of_groups = 0, {}
         for group in groups:
             start, parameters = end, group["params"]
             of_group = slice(start, start + sum(map(_room, parameters)))
             flat = nn.Parameter(self.masters[of_group])
             flat.grad, group["params"] = self.gradients[of_group], [flat]
+            of_groups[flat] = of_group
             for parameter in parameters:
                 self.spans[parameter] = slice(end, end + parameter.numel())
                 whole = Region.flat(0, parameter.numel())
@@ -41,6 +42,9 @@ class FlatWeights:
                 parameter.data = self._part(self.masters, parameter).copy_(parameter.detach())
                 end += _room(parameter)
         self._stale: set[nn.Parameter] = set()
+        self.may_be_edited = True
+        """If not, no checksum is taken to see whether something has written to the working weights."""
+        self._groups: dict[Tensor, slice] = of_groups
         self.compute_in(torch.float32)
 
     def _part(self, flat: Tensor, parameter: nn.Parameter) -> Tensor:
@@ -60,6 +64,7 @@ class FlatWeights:
         for parameter in self.spans:
             parameter.data = self._alias(self._working, parameter)
         self._addresses = {parameter: parameter.data_ptr() for parameter in self.spans}
+        self._by_address = {address: parameter for parameter, address in self._addresses.items()}
         self.refresh()
 
     def reclaim(self) -> None:
@@ -72,14 +77,20 @@ class FlatWeights:
     def dtype(self) -> torch.dtype:
         return self._working.dtype
 
-    def refresh(self) -> None:
-        """Round the masters into the working weights."""
-        self._working.copy_(self.masters)
+    @property
+    def working(self) -> dict[Tensor, Tensor]:
+        """The working copy of each of the optimizer's flat weights."""
+        return {flat: self._working[span] for flat, span in self._groups.items()}
+
+    def refresh(self, *, is_rounded: bool = False) -> None:
+        """Round the masters into the working weights, unless the update has."""
+        if not is_rounded:
+            self._working.copy_(self.masters)
         self._refreshed = self._checksum()
 
     def were_edited(self) -> Tensor:
         """Whether something, such as a callback, has written to the working weights since `refresh`."""
-        return self._checksum() != self._refreshed
+        return (self._checksum() != self._refreshed) & self.may_be_edited
 
     def adopt_edits(self) -> None:
         for parameter in self.spans:
@@ -88,15 +99,17 @@ class FlatWeights:
         self.refresh()
 
     def _checksum(self) -> Tensor:
-        copied = self._working[:0] if self._working is self.masters else self._working
+        copied = self._working[:0] if self._working is self.masters or not self.may_be_edited else self._working
         return copied.view(torch.int64).sum()
 
     def collect_gradients(self, on_gradient: Callable[[nn.Parameter], None]) -> ExitStack:
         """Until the result is closed, each gradient goes into `gradients` as soon as it exists, and is freed."""
 
         def collect(parameter: nn.Parameter) -> None:
+            if parameter.grad is None:  # A kernel has added it.
+                return
             total = self._part(self.gradients, parameter)
-            (total.copy_ if parameter in self._stale else total.add_)(parameter.grad)  # type: ignore[arg-type]
+            (total.copy_ if parameter in self._stale else total.add_)(parameter.grad)
             self._stale.discard(parameter)
             parameter.grad = None
             on_gradient(parameter)
@@ -105,6 +118,17 @@ class FlatWeights:
         for parameter in self.spans:
             hooks.enter_context(parameter.register_post_accumulate_grad_hook(collect))
         return hooks
+
+    def sum_of(self, weight: Tensor) -> tuple[Tensor, bool]:
+        """The gradient of a working weight, for a kernel to add to, and whether it must overwrite it instead."""
+        parameter = self._by_address[weight.data_ptr()]
+        is_stale = parameter in self._stale
+        self._stale.discard(parameter)
+        return self._alias(self.gradients, parameter), is_stale
+
+    def has_gradient_hooks(self) -> bool:
+        """Whether anything else waits for a weight's gradient, such as wandb's `watch`."""
+        return any(each._backward_hooks or len(each._post_accumulate_grad_hooks) > 1 for each in self.spans)
 
     def spare_room(self, parameter: Any) -> Tensor | None:
         """The place of its gradient, while that holds nothing."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -68,9 +68,19 @@ class FSDPEngine(Engine):
                 return self.module(micro, **options)
 
         count, stay = self.config.accumulation, self.config.stays_gathered
-        yield from self._sharded.run_passes(forward, micro_batches, count, weight * loss_scale, stay=stay)
+        with self._gathering():
+            yield from self._sharded.run_passes(forward, micro_batches, count, weight * loss_scale, stay=stay)
         for name, gradient in self._sharded.take_gradients().items():
             self.slices[name].flat.grad = gradient
+
+    def _gathering(self) -> AbstractContextManager[None]:
+        dims = self.config.dims
+        if not (self.config.fp8 and dims.shard > 1):
+            return nullcontext()
+        from framework.engine.fp8_gathering import gathering_in_fp8  # torchao is an extra.
+
+        group = dims.weight_mesh(self.world.device.type).get_group("shard")
+        return gathering_in_fp8(self._sharded.units.values(), group, self.config.dtype)
 
     def _update(self, sums: Sums, loss_scale: float) -> tuple[Totals, float]:
         gradients: list[Any] = [part.flat.grad for part in self.slices.values()]

@@ -162,6 +162,8 @@ def compute_settings(config: TrainConfig, device: torch.device, ranks_on_host: i
         if device.type == "cpu" and ranks_on_host > 1 and "OMP_NUM_THREADS" not in os.environ:
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(max(1, torch.get_num_threads() // ranks_on_host))
+        if device.type == "cuda":
+            _use_expandable_segments()
         undo.enter_context(fast_matmuls(device, tf32=config.tf32))
         # On CPU the deterministic kernels cost next to nothing, and experts' scattered sums need them.
         if (config.deterministic or device.type == "cpu") and not torch.are_deterministic_algorithms_enabled():
@@ -171,6 +173,12 @@ def compute_settings(config: TrainConfig, device: torch.device, ranks_on_host: i
             torch.use_deterministic_algorithms(True, warn_only=not config.deterministic)
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         yield
+
+
+def _use_expandable_segments() -> None:
+    """Freed blocks of any size then serve the next request, so that torch reserves little more than it allocates."""
+    if not any(os.environ.get(f"PYTORCH_{kind}ALLOC_CONF") for kind in ("", "CUDA_", "HIP_")):
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 _GPUS_ON_A_NODE = 8

@@ -83,7 +83,11 @@ class ShardedModel:
             self.units = self._shard(experts, MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False))
         model._apply(lambda each: torch.zeros_like(each, device=device) if each.is_meta else each.to(device))
         self.shards = {name: self._local(name, p, *boxes[name]) for name, p in model.named_parameters()}
-        self._by_chunk = self._units_by_chunk()
+        self._by_chunk, self._scattered = self._units_by_chunk(), dict[nn.Module, Tensor]()
+        claimed: set[Tensor] = set()
+        for unit in reversed(self.units.values()) if dims.replicate == 1 else ():
+            unit.set_all_reduce_hook(partial(self._add_earlier, unit, own := {*unit.parameters()} - claimed))
+            claimed |= own
         if experts and not self.stage:
             self._prefetch_by_blocks()
 
@@ -120,6 +124,16 @@ class ShardedModel:
         if tables and tables[0] in modules:
             tables[0].set_unshard_in_backward(False)  # An embedding's gradient needs none of its values.
         return {name: module for name, module in model.named_modules() if module is model or module in modules}
+
+    def _add_earlier(self, unit: nn.Module, parameters: set[Tensor], scattered: Tensor) -> None:
+        """Add up a unit's gradients of the micro-batches in one kernel, where FSDP2 would take one for each weight."""
+        if (earlier := self._scattered.get(unit)) is not None:
+            scattered += earlier
+            if earlier.is_cuda:  # This runs in another stream than the one that it was made in.
+                earlier.record_stream(torch.cuda.current_stream())
+            for parameter in parameters:
+                parameter.grad = None
+        self._scattered[unit] = scattered
 
     def _units_by_chunk(self) -> dict[int | None, list[Any]]:
         """Each unit, under the chunk whose backward pass is the last to reach it on this rank."""
@@ -217,6 +231,7 @@ class ShardedModel:
     def take_gradients(self) -> dict[str, Tensor]:
         """The flat gradient of each shard that trains, summed over the ranks. A weight that was not used gets zeros."""
         gradients = {}
+        self._scattered.clear()
         for name, shard in self.shards.items():
             if shard.parameter.requires_grad:
                 gradient, shard.parameter.grad = shard.parameter.grad, None

@@ -76,7 +76,7 @@ class Compilation:
 
 
 @contextmanager
-def compiled_forwards(parts: list[nn.Module], cache: Path, *, one_width: bool = True) -> Iterator[Compilation]:
+def compiled_forwards(parts: list[nn.Module], cache: Path, options: dict[str, bool] | None = None, *, one_width: bool = True) -> Iterator[Compilation]:
     """Parts of one class share a compilation, unless they read a number of their own, such as their depth.
 
     If rows have `one_width`, each part may be compiled for packed rows and for plain ones. Otherwise torch's limit
@@ -88,10 +88,11 @@ def compiled_forwards(parts: list[nn.Module], cache: Path, *, one_width: bool = 
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
     compilation = Compilation(torch._dynamo.config.recompile_limit + 2 * len(parts) * one_width)
+    backend = partial(_counting_inductor, config_patches=options) if options else _counting_inductor
     with ExitStack() as stack:
         for part in parts:
             # Compiling the module's call would trace its hooks too, which are ZeRO-3's communication.
-            stack.enter_context(replaced(part, "forward", _CompiledForward(part, parts, compilation)))
+            stack.enter_context(replaced(part, "forward", _CompiledForward(part, parts, compilation, backend)))
         stack.enter_context(_compiler_settings(compilation.limit))
         stack.enter_context(_random_states_among_tensors())
         if F.linear is not torch._C._nn.linear:
@@ -130,11 +131,11 @@ class _CompiledForward:
     A part is one graph if it can be, since the compiler then recomputes no more than the backward pass needs.
     """
 
-    def __init__(self, part: nn.Module, parts: list[nn.Module], compilation: Compilation) -> None:
+    def __init__(self, part: nn.Module, parts: list[nn.Module], compilation: Compilation, backend: Any) -> None:
         self.__wrapped__, self._part, self._compilation = part.forward, part, compilation
         self._kind = tuple(map(type, part.modules()))
         self._holds_parts = not set(parts).isdisjoint(list(part.modules())[1:])
-        self._compiled, self._compiled_apply = _compile(part.forward), _compile(_apply)
+        self._compiled, self._compiled_apply = _compile(part.forward, backend), _compile(_apply, backend)
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
@@ -178,13 +179,13 @@ def _apply(forward: Callable[..., Any], *arguments: Any) -> Any:
     return forward(*arguments)
 
 
-def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
+def _compile(function: Callable[..., Any], backend: Any) -> Callable[..., Any]:
     """Kernels for static shapes do not depend on which shapes came first, which a resume would change."""
-    return torch.compile(function, dynamic=False, backend=_counting_inductor)
+    return torch.compile(function, dynamic=False, backend=backend)
 
 
-def _counting_inductor(graph: Any, inputs: list[Any]) -> Callable[..., Any]:
-    compiled = torch._dynamo.lookup_backend("inductor")(graph, inputs)
+def _counting_inductor(graph: Any, inputs: list[Any], **options: Any) -> Callable[..., Any]:
+    compiled = torch._dynamo.lookup_backend("inductor")(graph, inputs, **options)
 
     def run(*arguments: Any) -> Any:
         global _graphs_run

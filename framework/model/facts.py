@@ -48,6 +48,7 @@ class ModelFacts:
     """Whether its attention works with the documents' bounds in place of a mask."""
     scans: tuple[str, ...] = ()
     """The names of its functions, other than attention, that run along a row."""
+    has_gated_experts: bool = False
     has_own_loss: bool = True
     needs_fp32_weights: bool = False
     """Whether it fails on weights in bf16. That depends on the device, so only the built model shows it."""

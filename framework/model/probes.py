@@ -132,6 +132,7 @@ def _facts(
     """Only what the config may use is tried, so that a setting can keep any trial from a model that fails in it."""
     call = loss.call
     facts = ModelFacts(scans=tuple(name for _, name in scans_of(call.model)), has_own_loss=loss.own_loss is not None)
+    facts = replace(facts, has_gated_experts=any(getattr(each, "has_gate", False) for each in call.model.modules()))
     if not call.is_transformers:
         return replace(facts, needs_logits="the model is your own module", leak=_leak_of(call.model))
     found = needs_logits or _logit_transform(call, inputs.batch())
@@ -175,15 +176,20 @@ def _fault_on_tensors(comparison: Comparison, inputs: ProbeInputs) -> str | None
             output = function(*(part.requires_grad_() for part in parts))
             direction = torch.randn(output.shape, generator=generator.manual_seed(1)).to(output)
             with torch.autograd.set_multithreading_enabled(False):  # Its thread would keep 32 MB for cuBLAS.
-                return [output.detach(), *torch.autograd.grad(output, parts, direction)]
+                return [
+                    output.detach(),
+                    *(torch.autograd.grad(output, parts, direction) if output.requires_grad else ()),
+                ]
 
     expected = results(comparison.reference, [part.to(torch.float32, copy=True) for part in tensors])
     try:
         found = results(comparison.fast, tensors)
-    except (RuntimeError, TypeError) as error:
+    except (RuntimeError, TypeError, ValueError, ImportError, OSError) as error:
         return f"fails here ({first_line(error)})"
-    pairs = zip(found, expected, strict=True)
-    agrees = all(torch.dist(one.float(), other) <= _KERNEL_TOLERANCE * other.norm() for one, other in pairs)
+    pairs = zip(found, expected, strict=False)
+    agrees = len(found) == len(expected) and all(
+        torch.dist(one.float(), other) <= _KERNEL_TOLERANCE * other.norm() for one, other in pairs
+    )
     return None if agrees else "gives other results than the plain computation"
 
 

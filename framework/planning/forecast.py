@@ -268,15 +268,18 @@ class _Sizer:
         engine, step = planner.fit(self.stage, self.plan, changed)
         for other in planner.stages[planner.first_stage :]:
             rows_per_rank(other, engine.dims)
-        memory, cost = step.of_step(engine.micro_batch, engine.recomputed, stays_gathered=engine.stays_gathered), step.cost
+        memory, cost = (
+            step.of_step(engine.micro_batch, engine.recomputed, stays_gathered=engine.stays_gathered),
+            step.cost,
+        )
         host, total = self.process + held_on_host(config, cost, engine), memory.total
         if hardware.device == "cpu":
             total += int(_FRAGMENTATION * memory.activations)
             between_steps = replace(memory, gradients=0, activations=0, workspace=0).total
             saves = saves_on_the_way(config, self.plan.total_steps)
             total = total + host if saves else max(total + self.process, between_steps + host)
-        traffic = max(traffic_of(each.cost, engine, fp8=config.model.fp8).total for each in step.stages)
-        seconds = step_seconds(step, engine, self.rates, fp8=config.model.fp8)
+        traffic = max(traffic_of(each.cost, engine).total for each in step.stages)
+        seconds = step_seconds(step, engine, self.rates)
         share = "selective" if step.selective else {0.0: False, 1.0: True}.get(engine.recomputed, engine.recomputed)
         fits = memory.total <= hardware.capacity
         return Setting(deepspeed, share, parallel, engine, memory, fits, host, total, traffic, seconds)

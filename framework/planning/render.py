@@ -114,7 +114,13 @@ def _memory(forecast: Forecast) -> str:
 
 def _recomputation(setting: Setting) -> str:
     share = setting.gradient_checkpointing
-    return {True: "on", False: "off"}[share] if isinstance(share, bool) else share if isinstance(share, str) else f"{share:.0%}"
+    return (
+        {True: "on", False: "off"}[share]
+        if isinstance(share, bool)
+        else share
+        if isinstance(share, str)
+        else f"{share:.0%}"
+    )
 
 
 def _layout(setting: Setting) -> str:

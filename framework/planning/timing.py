@@ -45,14 +45,14 @@ class Rates:
         return max(flow.bytes / self.link, across * (flow.size > on_host)) / _LINKS
 
 
-def step_seconds(step: MemoryModel, engine: EngineConfig, rates: Rates, *, fp8: bool) -> float:
+def step_seconds(step: MemoryModel, engine: EngineConfig, rates: Rates) -> float:
     """A pipeline goes at the pace of its slowest stage."""
-    return max(_of_stage(stage, engine, rates, fp8) for stage in step.stages)
+    return max(_of_stage(stage, engine, rates) for stage in step.stages)
 
 
-def _of_stage(step: MemoryModel, engine: EngineConfig, rates: Rates, fp8: bool) -> float:
-    cost, dims, traffic = step.cost, engine.dims, traffic_of(step.cost, engine, fp8=fp8)
-    per_token = sum(_of_block(block, step, engine, rates, fp8) for block in cost.blocks) + _of_head(cost, engine, rates)
+def _of_stage(step: MemoryModel, engine: EngineConfig, rates: Rates) -> float:
+    cost, dims, traffic = step.cost, engine.dims, traffic_of(step.cost, engine)
+    per_token = sum(_of_block(block, step, engine, rates) for block in cost.blocks) + _of_head(cost, engine, rates)
     computing, sending = tokens_of(cost, engine) * per_token, sum(map(rates.seconds, traffic.overlapping))
     busy = computing + sum(map(rates.seconds, traffic.waited_for))
     busy *= 1 + engine.layout.bubble(engine.accumulation)
@@ -60,11 +60,11 @@ def _of_stage(step: MemoryModel, engine: EngineConfig, rates: Rates, fp8: bool) 
     return max(busy, sending) + _EXPOSED * min(busy, sending) + _UPDATE_BYTES * updated / (_MEMORY * rates.memory)
 
 
-def _of_block(block: BlockCost, step: MemoryModel, engine: EngineConfig, rates: Rates, fp8: bool) -> float:
+def _of_block(block: BlockCost, step: MemoryModel, engine: EngineConfig, rates: Rates) -> float:
     dims, flops = engine.dims, block.flops
     attention = block.attention_flops / (dims.tensor if step.cost.splits_heads else 1)
     experts = flops._replace(whole=0, tensor=0).computed(dims)  # They have no fp8.
-    matmuls = experts + (flops.computed(dims) - attention - experts) / (_FP8_GAIN if fp8 else 1)
+    matmuls = experts + (flops.computed(dims) - attention - experts) / (_FP8_GAIN if engine.fp8 else 1)
     moved = _PASSES_OVER_VALUES[step.compiled] * engine.dtype.itemsize * block.matmul_values.computed(dims)
     seconds = (matmuls / _MATMULS + attention / _ATTENTION) / rates.flops + moved / (_MEMORY * rates.memory)
     again = is_among_recomputed(block.name, engine.recomputed) * (_SELECTIVE if step.selective else 1)

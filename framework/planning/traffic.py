@@ -33,9 +33,9 @@ class Traffic(NamedTuple):
         return int(sum(flow.bytes for flow in self.overlapping + self.waited_for))
 
 
-def traffic_of(cost: Cost, engine: EngineConfig, *, fp8: bool = False) -> Traffic:
+def traffic_of(cost: Cost, engine: EngineConfig) -> Traffic:
     """`cost` is of the rank's stage."""
-    return Traffic([*_of_weights(cost, engine, fp8), _of_pipeline(cost, engine)], _of_activations(cost, engine))
+    return Traffic([*_of_weights(cost, engine), _of_pipeline(cost, engine)], _of_activations(cost, engine))
 
 
 def tokens_of(cost: Cost, engine: EngineConfig) -> int:
@@ -43,7 +43,7 @@ def tokens_of(cost: Cost, engine: EngineConfig) -> int:
     return engine.accumulation * engine.micro_batch * cost.seq_len // engine.dims.sequence
 
 
-def _of_weights(cost: Cost, engine: EngineConfig, fp8: bool) -> list[Flow]:
+def _of_weights(cost: Cost, engine: EngineConfig) -> list[Flow]:
     dims, stage, value = engine.dims, engine.sharding.stage, engine.dtype.itemsize
     passes = engine.accumulation if dims.pipeline == 1 else 1
     if not dims.fsdp:
@@ -54,7 +54,7 @@ def _of_weights(cost: Cost, engine: EngineConfig, fp8: bool) -> list[Flow]:
     in_blocks = sum(block.parameters.gathered(dims) for block in cost.blocks) - spread[0]
     outside, unsplit = dense[0] - in_blocks, dense[1] - cost.trained_weights.tensor // dims.tensor
     once, twice = (1, 1) if engine.stays_gathered or dims.pipeline > 1 else (passes, 2 * passes)
-    gathered = twice * (1 if fp8 else value) * in_blocks + once * value * outside
+    gathered = twice * (1 if engine.fp8 else value) * in_blocks + once * value * outside
     return [
         Flow.within(dims.shard, gathered + 4 * passes * dense[1], dims.tensor),
         Flow.within(dims.expert_shard, twice * value * spread[0] + 4 * passes * spread[1], dims.expert),

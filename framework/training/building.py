@@ -16,11 +16,13 @@ from framework.model.compile import Compilation, compiled_forwards, parts_to_com
 from framework.model.facts import ProbeInputs
 from framework.model.fp8 import fp8_matmuls
 from framework.model.kernels.attention import VarlenAttention
+from framework.model.kernels.packages import FlashAttention3, SonicExperts
 from framework.model.kernels.scans import describe_scans
 from framework.model.loss.model_call import ModelCall
 from framework.model.loss.model_with_loss import ModelWithLoss, UserLoss
 from framework.model.mtp import StoredMtp
 from framework.model.parallel.experts import fuse_experts
+from framework.model.parallel.overlap import overlap_options
 from framework.model.probes import check_split_rows, install_kernels, probe_for_training
 from framework.model.projections import fused_projections
 from framework.model.recompute import checkpoint_activations, recompute_share
@@ -112,7 +114,7 @@ def zero_weights(engine: Engine, names: list[str]) -> None:
 
 
 @contextmanager
-def speed_up(engine: Engine, planner: Planner, plan: Plan) -> Iterator[Compilation | None]:
+def speed_up(engine: Engine, planner: Planner, plan: Plan, *, has_callbacks: bool) -> Iterator[Compilation | None]:
     """Within this, the model has the plan's recomputation, fp8, compilation and CUDA graphs."""
     config, world, compilation = planner.config.model, engine.world, None
     # Without graphs, one compiled decoder spares the host most launches. Ranks need blocks, to overlap their traffic.
@@ -121,6 +123,8 @@ def speed_up(engine: Engine, planner: Planner, plan: Plan) -> Iterator[Compilati
     if any(stage.recomputed for stage in plan.stages[planner.first_stage :]):
         checkpoint_activations(engine.model, selective=config.gradient_checkpointing == "selective")
         recompute_share(engine.model, engine.config.recomputed)
+    is_own = planner.inputs.model is not None or planner.config.train.loss or not is_stock(planner.builder.meta_model)
+    engine.use_kernels(plan.kernels, has_own_code=has_callbacks or bool(is_own))
     with ExitStack() as stack:
         if config.fp8:
             stack.enter_context(fp8_matmuls(engine.model, world.device))
@@ -129,7 +133,8 @@ def speed_up(engine: Engine, planner: Planner, plan: Plan) -> Iterator[Compilati
             cache = compilation_caches() / f"node-{world.node}"
             if world.is_first_on_host:
                 stack.enter_context(usage.reading(cache.parent, [cache]))
-            compilation = stack.enter_context(compiled_forwards(parts, cache, one_width=planner.items is None))
+            options, one_width = overlap_options(engine.config.layout, world), planner.items is None
+            compilation = stack.enter_context(compiled_forwards(parts, cache, options, one_width=one_width))
         if plan.fuses:
             fuse_experts(engine.model)
         if plan.fuses and isinstance(engine.optimizer, Muon):
@@ -171,6 +176,7 @@ def log_plan(plan: Plan, planner: Planner, engine: Engine, loader: BatchLoader) 
         *(["CUDA graphs"] if plan.cuda_graphs else []),
         "documents isolated" if plan.isolated else "documents not isolated",
         *([VarlenAttention.name] if plan.isolated and VarlenAttention.name in plan.kernels else []),
+        *(kernel.name for kernel in loss.kernels if isinstance(kernel, FlashAttention3 | SonicExperts)),
         *describe_scans(planner.facts, loss.kernels),
     ]
     log.info("Using: %s", ", ".join(choices))

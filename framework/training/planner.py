@@ -85,7 +85,7 @@ class Planner:
         builder.parameter_groups(builder.meta_model)
         Balancing.choose(builder.meta_model, config)
         if config.model.fp8:
-            check_fp8(builder.meta_model)
+            check_fp8(builder.meta_model, self.dims.tensor, hardware.device)
 
         self.items = self._training_items()
         """The user's own `train_data`, which is never packed."""

@@ -12,7 +12,7 @@ from torch import nn
 
 from framework.callbacks.base import Callback, Run
 from framework.callbacks.evaluation import Evaluation, Samples, Tasks
-from framework.callbacks.monitoring import Profiling, ProgressBar, Stability
+from framework.callbacks.monitoring import GarbageCollection, Profiling, ProgressBar, Stability
 from framework.callbacks.stopping import Stopping
 from framework.callbacks.trackers import Trackers
 from framework.callbacks.user import ModelGuard, UserCallback, refuse_idle_methods
@@ -166,14 +166,16 @@ class Setup:
     def open_engine(self) -> AbstractContextManager[Engine]:
         return open_engine(self.world, self.planner.engine_for(self.plan), self.planner.inputs.accelerator)
 
-    def build(self, engine: Engine, resources: ExitStack, *, will_load: bool) -> tuple[Run, list[Callback]]:
+    def build(
+        self, engine: Engine, resources: ExitStack, *, will_load: bool, has_callbacks: bool = True
+    ) -> tuple[Run, list[Callback]]:
         """The run before any checkpoint is loaded into it, and the callbacks that report on the build."""
         planner, extensions = self.planner, self.extensions
         build_model(engine, planner, extensions.optimizer, will_load=will_load)
         self.plan = plan = probe_and_install_kernels(
             engine, planner, self.plan, extensions.loss, len(self.identity.corpus)
         )
-        compilation = resources.enter_context(speed_up(engine, planner, plan))
+        compilation = resources.enter_context(speed_up(engine, planner, plan, has_callbacks=has_callbacks))
         if planner.builder.zeroed and not will_load:
             zero_weights(engine, planner.builder.zeroed)
         steps, state = self.data.schedule.total_steps, State(loss_scale=engine.config.loss_scale)
@@ -194,7 +196,9 @@ def build_and_restore(job: Job, setup: Setup, given: Sequence[Callback]) -> Loop
     log.info(builder.summary())
     with job.watchdog.timing("Building the model"):
         has_all_weights = point.checkpoint and (point.is_own or not grown_tables(point.checkpoint, builder.meta_model))
-        run, reports = setup.build(engine, job.resources, will_load=bool(has_all_weights))
+        run, reports = setup.build(
+            engine, job.resources, will_load=bool(has_all_weights), has_callbacks=bool(callbacks)
+        )
     user_state = user_state_of(callbacks, engine)
     saver = enter(closing(Saver(job, planner, setup.identity, data.loader, engine, run, user_state, mirroring)))
     with job.watchdog.timing("Loading the checkpoint"):
@@ -203,6 +207,7 @@ def build_and_restore(job: Job, setup: Setup, given: Sequence[Callback]) -> Loop
     in_order = [
         *reports,
         Stability(),
+        *([enter(GarbageCollection())] if world.size > 1 else []),
         Evaluation(engine, data.validation_at),
         *([Tasks(engine, setup.extensions.harness, data.schedule)] if config.eval.tasks else []),
         Samples(engine, encoded_prompts(config, builder, planner.tokenizer), trackers, data.schedule),

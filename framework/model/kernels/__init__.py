@@ -5,7 +5,10 @@ from framework.model.facts import ModelFacts
 from framework.model.kernels.attention import VarlenAttention
 from framework.model.kernels.base import Kernel
 from framework.model.kernels.cross_entropy import ChunkedLoss, CompiledLoss
+from framework.model.kernels.gradients import DirectGradients
+from framework.model.kernels.packages import FlashAttention3, FlashAttention4, SonicExperts
 from framework.model.kernels.scans import CausalConvolution, LinearAttention, MambaScans
+from framework.model.kernels.update import FusedUpdate
 from framework.plan import Plan
 
 KERNELS: tuple[type[Kernel], ...] = (
@@ -15,6 +18,11 @@ KERNELS: tuple[type[Kernel], ...] = (
     CausalConvolution,
     MambaScans,
     LinearAttention,
+    FlashAttention3,
+    FlashAttention4,
+    SonicExperts,
+    DirectGradients,
+    FusedUpdate,
 )
 
 

@@ -30,6 +30,14 @@ class ForwardContext:
     """Whether the chunked head makes one compiled pass over the logits."""
     room: Tensor | None = None
     """Memory that an engine lends for the gradient of the head's weight."""
+    adds_directly: bool = False
+    """Whether kernels may add to the engine's sums of the gradients. It lasts to the end of the backward pass."""
+    sum_of: Any = None
+    """A function from a weight to that sum, and to whether it has yet to be written in this step."""
+    anchor: Any = None
+    """A scalar that needs a gradient, which keeps a kernel in the backward pass when none of its inputs does."""
+    loss_weight: float | Tensor | None = None
+    """What the backward pass will multiply the loss by, if the head may add its gradient directly."""
     total: Tensor | None = None
     losses: Tensor | None = None
     """The chunked head leaves the summed loss here, and the cross-entropy of each target."""
@@ -47,11 +55,11 @@ class ForwardContext:
         try:
             yield
         finally:
-            self.micro = self.room = self.total = self.losses = None
+            self.micro = self.room = self.loss_weight = self.total = self.losses = None
 
 
 class Comparison(NamedTuple):
-    """Two functions that must agree, in values and in gradients, on random inputs of these shapes."""
+    """Two functions that must agree, in values and in any gradients, on random inputs of these shapes."""
 
     fast: Callable[..., Tensor]
     reference: Callable[..., Tensor]
@@ -73,6 +81,16 @@ class Kernel(ABC):
 
     @abstractmethod
     def comparison(self, model: nn.Module, inputs: ProbeInputs, z_loss: float) -> Comparison: ...
+
+
+def add_matmul(total: Tensor, left: Tensor, right: Tensor, *, overwrite: bool = False) -> None:
+    """A GPU's matmul can add a product in half precision to an fp32 total itself."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right, beta=not overwrite)
+    elif left.is_cuda:
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=not overwrite, out=total)
+    else:
+        (total.copy_ if overwrite else total.add_)(left @ right)
 
 
 @cache

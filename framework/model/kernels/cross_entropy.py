@@ -1,9 +1,9 @@
 """The cross-entropy fused with the head, and computed in chunks, so that the full logits never exist."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ from framework.config.schema import ModelConfig
 from framework.data.batch import IGNORE
 from framework.distributed.group import Group
 from framework.model.facts import UNCHANGED, LogitTransform, ProbeInputs
-from framework.model.kernels.base import Comparison, ForwardContext, Kernel, compiled_once
+from framework.model.kernels.base import Comparison, ForwardContext, Kernel, add_matmul, compiled_once
 from framework.model.structure import head_of, shape_of
 from framework.plan import Plan
 from framework.system.patching import replaced
@@ -106,6 +106,7 @@ class ChunkedHead(nn.Linear):
         if group:
             is_own = (targets >= first) & (targets < first + len(self.weight))
             targets = (targets - first).where(is_own, targets.clamp(max=_ELSEWHERE))
+        is_direct = context.loss_weight is not None and self.weight.requires_grad and torch.is_grad_enabled()
         loss, context.losses = linear_cross_entropy(
             rows,
             self.weight,
@@ -114,13 +115,22 @@ class ChunkedHead(nn.Linear):
             context.z_loss,
             transform=self.transform,
             compiled=context.compiled and torch.is_grad_enabled(),
-            room=context.room,
+            room=Room(*context.sum_of(self.weight), context.loss_weight) if is_direct else Room(context.room),
             group=group,
             height=group and chunk_rows(self.out_features // group.size, hidden.device),
         )
         context.total = loss.detach()
         # Every rank of the group has this loss, and the gradient of each one's reaches this rank's rows.
         return (loss - context.total).view(1, 1, 1) * ((group.size if group else 1) / self.transform.scale)
+
+
+class Room(NamedTuple):
+    """Fp32 memory in which to form the gradient of the head's weight."""
+
+    values: Tensor | None = None
+    is_empty: bool = True
+    weight: float | Tensor | None = None
+    """With this factor the gradient is added to the values for good, and autograd gets none."""
 
 
 def linear_cross_entropy(
@@ -132,13 +142,13 @@ def linear_cross_entropy(
     *,
     transform: LogitTransform = UNCHANGED,
     compiled: bool = False,
-    room: Tensor | None = None,
+    room: Room = Room(),  # noqa: B008 - It is a tuple.
     group: Group | None = None,
     height: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The summed loss for the `transform` of `hidden @ weight.T + bias`, and each row's cross-entropy.
 
-    `compiled` takes a GPU's faster kernels. `room` is spare fp32 memory in which to form the weight's gradient.
+    `compiled` takes a GPU's faster kernels.
     The ranks of a `group` each have a part of the vocabulary, and need chunks of one `height`.
     """
     device = hidden.device.type
@@ -161,11 +171,12 @@ class _LinearCrossEntropy(torch.autograd.Function):
         inputs = hidden, weight, bias
         ctx.dtypes = [None if part is None else part.dtype for part in inputs]
         gradients = [
-            (torch.empty_like(part, dtype=torch.float32) if place is None else place).zero_() if is_needed else None
-            for part, place, is_needed in zip(inputs, (None, room, None), needed, strict=True)
+            (torch.empty_like(part, dtype=torch.float32) if place is None else place) if is_needed else None
+            for part, place, is_needed in zip(inputs, (None, room.values, None), needed, strict=True)
         ]
-        total, losses = _add_up_chunks(*inputs, *settings, *gradients)
-        ctx.save_for_backward(*gradients)
+        factor = None if room.weight is None else room.weight * hidden.new_ones((), dtype=torch.float32)
+        total, losses = _add_up_chunks(*inputs, *settings, factor, room.is_empty, *gradients)
+        ctx.save_for_backward(gradients[0], gradients[1] if factor is None else None, gradients[2])
         ctx.mark_non_differentiable(losses)
         return total, losses
 
@@ -192,21 +203,29 @@ def _add_up_chunks(
     group: str,
     ranks: int,
     height: int,
+    factor: Tensor | None,
+    is_empty: bool,
     d_hidden: Tensor | None,
     d_weight: Tensor | None,
     d_bias: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """The loss and its gradients, as one operator, so that a compiler does not unroll its loops."""
+    """The loss and its gradients, as one operator, so that a compiler does not unroll its loops.
+
+    The weight's gradient is multiplied by any `factor`, and added to `d_weight` unless that `is_empty`.
+    """
+    for gradient in (d_hidden, d_bias, d_weight if is_empty and not len(hidden) else None):
+        if gradient is not None:
+            gradient.zero_()
     training = any(gradient is not None for gradient in (d_hidden, d_weight, d_bias))
     settings = z_loss, LogitTransform(scale, cap), Group(group, ranks, 0) if group else None, height
-    head = _Head(weight.to(hidden.dtype), bias, *settings, d_weight, d_bias, training)
+    head = _Head(weight.to(hidden.dtype), bias, *settings, factor, is_empty, d_weight, d_bias, training)
     total, losses = _new_results(hidden)
     for rows in (slice(start, start + height) for start in range(0, len(hidden), height)):
         chunk = hidden[rows], targets[rows, None], None if d_hidden is None else d_hidden[rows]
         # One compilation serves any number of rows but 1.
         log_z, chosen = head.in_one_kernel(*chunk) if compiled and len(chunk[0]) > 1 else head.in_tiles(*chunk)
         total += (log_z - chosen + z_loss * log_z.square()).where(targets[rows, None] != IGNORE, 0).sum()
-        losses[rows, None] = log_z - chosen
+        losses[rows, None], head.is_empty = log_z - chosen, False
     return total, losses
 
 
@@ -229,6 +248,8 @@ class _Head:
     transform: LogitTransform
     group: Group | None
     height: int
+    factor: Tensor | None
+    is_empty: bool
     d_weight: Tensor | None
     d_bias: Tensor | None
     training: bool
@@ -253,7 +274,7 @@ class _Head:
             log_z, chosen = self._over_ranks(compiled_once(_log_sum_exp)(logits, self.transform), chosen, targets)
             torch._dynamo.mark_dynamic(log_z, 0, hint_override=self.height)
         log_z = compiled_once(_logits_to_gradient)(logits, targets, self.z_loss, self.transform, log_z)
-        self._add_gradients(logits, hidden, slice(None), d_hidden, _add_matmul_unrounded)
+        self._add_gradients(logits, hidden, slice(None), d_hidden)
         return log_z, chosen
 
     def in_tiles(self, hidden: Tensor, targets: Tensor, d_hidden: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -283,7 +304,7 @@ class _Head:
                 d_logits = exponentials[index].mul_(factors[:, index, None])
                 column = target_column.clamp(max=d_logits.shape[1] - 1)
                 d_logits.scatter_(1, column, d_logits.gather(1, column) - at_targets * (target_tile == index))
-                self._add_gradients(d_logits.to(hidden.dtype), hidden, tile, d_hidden, _add_matmul)
+                self._add_gradients(d_logits.to(hidden.dtype), hidden, tile, d_hidden)
         return log_z, chosen
 
     def _place_for(self, logits: Tensor, tile: slice) -> Tensor:
@@ -299,13 +320,12 @@ class _Head:
         logits = (weight @ hidden.T).T if hidden.is_cpu else hidden @ weight.T  # MKL is faster that way round.
         return logits if self.bias is None else logits.add_(self.bias[tile])
 
-    def _add_gradients(
-        self, d_logits: Tensor, hidden: Tensor, tile: slice, d_hidden: Tensor | None, add_matmul: Callable[..., None]
-    ) -> None:
+    def _add_gradients(self, d_logits: Tensor, hidden: Tensor, tile: slice, d_hidden: Tensor | None) -> None:
         if d_hidden is not None:
             add_matmul(d_hidden, d_logits, self.weight[tile])
         if self.d_weight is not None:
-            add_matmul(self.d_weight[tile], d_logits.T, hidden)
+            hidden = hidden if self.factor is None else hidden * self.factor.view(1)
+            add_matmul(self.d_weight[tile], d_logits.T, hidden.to(d_logits.dtype), overwrite=self.is_empty)
         if self.d_bias is not None:
             self.d_bias[tile] += d_logits.sum(0, dtype=torch.float32)
 
@@ -326,18 +346,3 @@ def _logits_to_gradient(
     gradient = (values - log_z).exp() * (1 + 2 * z_loss * log_z) - is_target.float()
     logits.copy_((gradient * transform.slope(values)).where(targets != IGNORE, 0))
     return log_z
-
-
-def _add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if left.dtype == total.dtype:
-        total.addmm_(left, right)
-    else:
-        total += left @ right
-
-
-def _add_matmul_unrounded(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """A GPU's matmul can add a product in half precision to an fp32 total itself."""
-    if left.is_cuda and left.dtype != total.dtype:
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    else:
-        _add_matmul(total, left, right)

@@ -169,7 +169,7 @@ class ModelWithLoss(nn.Module):
         context.z_loss = 0.0
         for index in range(len(layers.layers)):
             with context.holding(later := micro.further(index + 1, self.dims)):
-                context.room = None  # The head's first call has taken it.
+                context.room = context.loss_weight = None  # They are for the head's first call.
                 arguments = later.arguments(flash="flash" in attention_of(self.model))
                 state = state.reshape(*arguments["input_ids"].shape, -1)
                 state, logits = layers.advance(self.model, index, state, **arguments)

@@ -57,7 +57,8 @@ class SplitExperts:
         experts, tokens, sharers = self._experts, len(hidden), self._sharers
         if sharers.size > 1:
             hidden, chosen, weights = (sharers.own(each, 0) for each in (hidden, chosen, weights))
-        routes = Routes(chosen, experts.num_experts, self._group, self._run)
+        run = _run_compiled if experts.fuses and torch.is_grad_enabled() else _run_plainly
+        routes = Routes(chosen, experts.num_experts, self._group, run)
         weights = _Moved.apply(weights.reshape(-1, 1), routes.send_choices, routes.fetch_choices)
         is_plain = hasattr(experts, "has_gate") and not experts.has_post_expert_norm
         with computing_with(experts, lambda _, parameter: local(parameter)):
@@ -74,7 +75,7 @@ class SplitExperts:
             return multiply(routes.sent(hidden), matrices)
 
         def narrow(inner: Tensor, weights: Tensor, matrices: Tensor) -> Tensor:
-            return multiply(self._run(_activate, experts, inner, weights, varying=(1, 2)), matrices)
+            return multiply(routes.run(_activate, experts, inner, weights, varying=(1, 2)), matrices)
 
         # A checkpoint stops as soon as it has the inputs of its last operation, and so before the matmul.
         again = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
@@ -87,13 +88,18 @@ class SplitExperts:
         parts = routes.sent(hidden), routes.experts()[:, None], weights
         return self._own_forward(*(F.pad(each, (0, 0, 0, 1)) for each in parts))[:-1]
 
-    def _run(self, function: Callable[..., Any], *arguments: Any, varying: tuple[int, ...] = ()) -> Any:
-        """Call it compiled, if the experts are to be. The arguments at the places `varying` have any number of rows."""
-        if not (self._experts.fuses and torch.is_grad_enabled()) or any(len(arguments[at]) < 2 for at in varying):
-            return function(*arguments)
-        for at in varying:
-            torch._dynamo.mark_dynamic(arguments[at], 0, hint_override=_TYPICAL_ROWS)
-        return compiled_once(function)(*arguments)
+
+def _run_plainly(function: Callable[..., Any], *arguments: Any, varying: tuple[int, ...] = ()) -> Any:
+    return function(*arguments)
+
+
+def _run_compiled(function: Callable[..., Any], *arguments: Any, varying: tuple[int, ...] = ()) -> Any:
+    """The arguments at the places `varying` have any number of rows. One compilation serves all numbers above 1."""
+    if any(len(arguments[at]) < 2 for at in varying):
+        return function(*arguments)
+    for at in varying:
+        torch._dynamo.mark_dynamic(arguments[at], 0, hint_override=_TYPICAL_ROWS)
+    return compiled_once(function)(*arguments)
 
 
 def _activate(experts: Any, inner: Tensor, weights: Tensor) -> Tensor:
@@ -111,10 +117,10 @@ class Routes:
 
     def __init__(self, chosen: Tensor, experts: int, group: Group, run: Callable[..., Any]) -> None:
         """`experts` is how many each rank has. This is a collective call, in which the host waits for the device."""
-        self._group, self._shape = group, chosen.shape
+        self._group, self._shape, self.run = group, chosen.shape, run
         self._choices, self._tokens, self._places, counts = run(_sort_choices, chosen, group.size * experts)
-        arriving = group.exchange(counts, *[[experts] * group.size] * 2)
-        sent, received = self._read(torch.stack([counts, arriving])).reshape(2, group.size, experts)
+        table = self._read(group.gather(counts)).reshape(group.size, group.size, experts)  # Sender, owner, expert.
+        sent, received = table[group.rank], table[:, group.rank]
         self._sent, self._received = sent.sum(1).tolist(), received.sum(1).tolist()
         by_sender = received.cumsum().reshape(received.shape)
         by_expert = received.T.cumsum().reshape(received.T.shape).T
@@ -124,7 +130,7 @@ class Routes:
         self._by_expert, self._by_sender = run(_reorderings, tables, counts.new_empty(received.sum()), varying=(1,))
 
     def _read(self, counts: Tensor) -> NDArray[np.int64]:
-        return np.array(counts.tolist())
+        return counts.cpu().numpy()
 
     def experts(self) -> Tensor:
         """The expert of each row that this rank has received."""
@@ -143,19 +149,26 @@ class Routes:
         return self._group.exchange(rows, self._received, self._sent).index_select(0, self._by_expert)
 
     def fetch_choices(self, rows: Tensor) -> Tensor:
-        back = self._group.exchange(rows.index_select(0, self._by_sender), self._sent, self._received)
-        return back.index_select(0, self._places)
+        return self._fetch(rows).index_select(0, self._places)
 
     def fetch_tokens(self, rows: Tensor) -> Tensor:
-        return self.fetch_choices(rows).unflatten(0, self._shape).sum(1)
+        return self.run(_sum_choices, self._fetch(rows), self._places.view(self._shape))
+
+    def _fetch(self, rows: Tensor) -> Tensor:
+        return self._group.exchange(rows.index_select(0, self._by_sender), self._sent, self._received)
+
+
+def _sum_choices(rows: Tensor, places: Tensor) -> Tensor:
+    return rows[places].sum(1)
 
 
 def _sort_choices(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The choices in the order of their experts, their tokens, each choice's place in that order, and the counts."""
     ordered, choices = chosen.flatten().short().sort(stable=True)  # Narrow keys take fewer passes.
     places = torch.empty_like(choices).index_put_((choices,), torch.arange(len(choices), device=chosen.device))
-    starts = torch.bucketize(torch.arange(experts + 1, device=chosen.device, dtype=ordered.dtype), ordered)
-    return choices, choices // chosen.shape[1], places, starts.diff()
+    numbers = torch.arange(experts, device=chosen.device, dtype=ordered.dtype)
+    counts = torch.bucketize(numbers, ordered, right=True) - torch.bucketize(numbers, ordered)
+    return choices, choices // chosen.shape[1], places, counts
 
 
 def _reorderings(tables: Tensor, rows: Tensor) -> list[Tensor]:
