@@ -8,14 +8,28 @@ FUSING_DEVICES = {"cuda"}
 
 
 @dataclass(frozen=True)
+class Saving:
+    """What a step trades between memory and time."""
+
+    recomputed: float = 0.0
+    """The share of the blocks that the backward pass computes again."""
+    lean: bool = False
+    """Whether compiled blocks compute their norms and activation functions again, which takes no matmul."""
+    stays_gathered: bool = False
+    """Whether FSDP2 gathers the weights only once in a step."""
+
+    def __str__(self) -> str:
+        notes = [f"{self.recomputed:.0%} of the blocks recomputed"] * bool(self.recomputed)
+        return ", ".join(notes + ["lean blocks"] * self.lean + ["weights stay gathered"] * self.stays_gathered)
+
+
+@dataclass(frozen=True)
 class StagePlan:
     global_batch_size: int
     seq_len: int
     micro_batch: int | None = None
     """The rows of one forward pass on one rank."""
-    recomputed: float = 0.0
-    """The share of the blocks that the backward pass computes again."""
-    stays_gathered: bool = False
+    saving: Saving = Saving()
     flops_per_token: int = 0
     memory: int = 0
     """The estimated bytes on each device."""

@@ -63,7 +63,8 @@ class Traffic(TorchDispatchMode):
             read = (
                 arguments[1:] if name.startswith(_OVERWRITING) else result if name.startswith(_PICKING) else arguments
             )
-            self.bytes[name] += _size(read) + _size(written or result)
+            is_scatter = name.startswith("index_add_")  # It reads its rows, and reads and writes as many.
+            self.bytes[name] += 3 * _size(arguments[3]) if is_scatter else _size(read) + _size(written or result)
         return result
 
     @contextmanager

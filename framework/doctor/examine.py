@@ -147,6 +147,6 @@ def _check_layout(planner: Planner, world: World) -> Iterator[Finding]:
     if planner.engine_config.dims.fsdp:
         world.connect()
     try:
-        check_split(planner.builder.meta_model, planner.config.model.lora, planner.engine_config.dims, world)
+        check_split(planner.builder.meta_model, planner.config.model.lora, planner.engine_config.layout, world)
     except UserError as error:
         yield Finding("layout", tuple(range(world.size)), str(error))

@@ -14,6 +14,7 @@ from framework.engine.zero_config import ZeroConfig
 from framework.model.cost import Cost
 from framework.model.parallel.layout import Layout
 from framework.optim.schedules import LossScale
+from framework.plan import Saving
 from framework.system.errors import UserError
 
 _SIZES = {"DP_REPLICATE_SIZE": "replicate", "TP_SIZE": "tensor", "CP_SIZE": "sequence", "SP_SIZE": "sequence"}
@@ -85,10 +86,7 @@ class EngineConfig:
     """Lines for the log, on what became of the settings of DeepSpeed's JSON and of the launcher."""
     layout: Layout = Layout()
     fp8: bool = False
-    recomputed: float = 0.0
-    """The share of the blocks that the backward pass computes again."""
-    stays_gathered: bool = False
-    """Whether FSDP2 gathers the weights only once in a step."""
+    saving: Saving = Saving()
 
     @classmethod
     def choose(
@@ -151,10 +149,8 @@ class EngineConfig:
         offload = " with offload" if sharding.offload_optimizer or sharding.offload_parameters else ""
         splits = [f"{key} {size}" for key, size in self.dims.splits.items()]
         batches = f"micro-batch {self.micro_batch}, accumulation {self.accumulation}"
-        notes = [f"{self.recomputed:.0%} of the blocks recomputed"] * bool(self.recomputed)
-        notes += ["weights stay gathered"] * self.stays_gathered
-        notes += [f"chunks of {'+'.join(map(str, self.layout.cuts))} blocks"] * bool(self.layout.cuts)
-        return ", ".join([engine + offload, *splits, self.precision, batches, *notes])
+        cuts = f"chunks of {'+'.join(map(str, self.layout.cuts))} blocks" * bool(self.layout.cuts)
+        return ", ".join(filter(None, [engine + offload, *splits, self.precision, batches, str(self.saving), cuts]))
 
 
 def choose_precision(

@@ -28,13 +28,13 @@ class FlatWeights:
         self.gradients = torch.zeros_like(self.masters)
         self.spans: dict[nn.Parameter, slice] = {}
         self.slices: dict[nn.Parameter, FlatSlice] = {}
-        end, of_groups = 0, {}
+        end, self._groups = 0, dict[Tensor, slice]()
         for group in groups:
             start, parameters = end, group["params"]
             of_group = slice(start, start + sum(map(_room, parameters)))
             flat = nn.Parameter(self.masters[of_group])
             flat.grad, group["params"] = self.gradients[of_group], [flat]
-            of_groups[flat] = of_group
+            self._groups[flat] = of_group
             for parameter in parameters:
                 self.spans[parameter] = slice(end, end + parameter.numel())
                 whole = Region.flat(0, parameter.numel())
@@ -44,7 +44,6 @@ class FlatWeights:
         self._stale: set[nn.Parameter] = set()
         self.may_be_edited = True
         """If not, no checksum is taken to see whether something has written to the working weights."""
-        self._groups: dict[Tensor, slice] = of_groups
         self.compute_in(torch.float32)
 
     def _part(self, flat: Tensor, parameter: nn.Parameter) -> Tensor:

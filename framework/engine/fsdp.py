@@ -56,7 +56,7 @@ class FSDPEngine(Engine):
     def inference(self, *, long_rows: bool = False) -> Iterator[None]:
         stage = self._sharded.stage
         with (
-            self._sharded.keeping_gathered(all_units=self.config.stays_gathered or bool(stage)),
+            self._sharded.keeping_gathered(all_units=self.config.saving.stays_gathered or bool(stage)),
             stage.failing_together() if stage else nullcontext(),
             super().inference(long_rows=long_rows),
         ):
@@ -67,7 +67,7 @@ class FSDPEngine(Engine):
             with self._autocast(), self._compute_time.counting():
                 return self.module(micro, **options)
 
-        count, stay = self.config.accumulation, self.config.stays_gathered
+        count, stay = self.config.accumulation, self.config.saving.stays_gathered
         with self._gathering():
             yield from self._sharded.run_passes(forward, micro_batches, count, weight * loss_scale, stay=stay)
         for name, gradient in self._sharded.take_gradients().items():

@@ -1,7 +1,7 @@
 """A step's passes through a pipeline, on torch's 1F1B schedule and its interleaved form."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -24,7 +24,7 @@ class Pipeline:
         self.stage, self._layout, self._device, self._before_backward = stage, layout, device, before_backward
         self.chunks = range(layout.dims.stage, len(layout.cuts), layout.dims.pipeline)
         self._shape: tuple[int, int] | None = None
-        self._values_per_token = 0
+        self._values_per_token, self._schedule = 0, cast(Any, None)
 
     def measure_stream(self, forward: Callable[..., Loss], micro: MicroBatch) -> None:
         """Learn what a token takes between the chunks, from one pass outside training."""
@@ -46,7 +46,7 @@ class Pipeline:
             self._shape, self._schedule = shape, None  # This frees its buffers first.
             self._schedule = self._new_schedule(*shape)
         try:
-            self._schedule.step(target=torch.empty(count), return_outputs=False)  # type: ignore[attr-defined]
+            self._schedule.step(target=torch.empty(count), return_outputs=False)
         except RuntimeError as error:  # torch wraps a pass's error, such as a lack of memory, in one of its own.
             raise error.__cause__ or error from None
         return self._losses
@@ -56,9 +56,9 @@ class Pipeline:
         chunks = len(self._layout.cuts)
         stream = torch.empty(values, dtype=self._dtype, device="meta", requires_grad=True)
         edges = [(), *[(stream,)] * (chunks - 1), (torch.empty(1, device="meta", requires_grad=True),)]
-        stages = [
+        stages: list[Any] = [
             pipelining.PipelineStage(
-                _Chunk(self, index), index, chunks, self._device, *edges[index : index + 2], group=self.stage.group
+                _Chunk(self, index), index, chunks, self._device, edges[index], edges[index + 1], group=self.stage.group
             )
             for index in self.chunks
         ]

@@ -147,7 +147,7 @@ class ShardedModel:
     def _prefetch_by_blocks(self) -> None:
         """The host waits in each exchange of tokens, and so cannot run ahead to gather the next block in time."""
         units = set(self.units.values())
-        blocks = [[each for each in block.modules() if each in units] for block in own_blocks(self.model)]
+        blocks: list[Any] = [[each for each in block.modules() if each in units] for block in own_blocks(self.model)]
         stack = self.model.get_submodule(self._layout.facts.stack) if self._layout.facts.stack else []
         for earlier, later in pairwise(block for block in blocks if block and block[0] in set(stack)):
             earlier[0].set_modules_to_forward_prefetch([*earlier[1:], *later])

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sysconfig
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._functorch import partitioners
 from transformers.utils.output_capturing import _active_collector
 
 from framework.model.recompute import is_recomputed, recomputing_with
@@ -60,6 +61,8 @@ class Compilation:
 
     limit: int
     """How often one function may be compiled."""
+    is_lean: Callable[[], bool]
+    """Whether a block is to keep only the results of its matmuls and its attention."""
     graphs: dict[nn.Module, int] = field(default_factory=dict)
     """How many compiled graphs each part ran in its latest call."""
     broken: set[tuple[type, ...]] = field(default_factory=set)
@@ -76,7 +79,14 @@ class Compilation:
 
 
 @contextmanager
-def compiled_forwards(parts: list[nn.Module], cache: Path, options: dict[str, bool] | None = None, *, one_width: bool = True) -> Iterator[Compilation]:
+def compiled_forwards(
+    parts: list[nn.Module],
+    cache: Path,
+    options: dict[str, bool] | None = None,
+    *,
+    one_width: bool = True,
+    is_lean: Callable[[], bool] = bool,
+) -> Iterator[Compilation]:
     """Parts of one class share a compilation, unless they read a number of their own, such as their depth.
 
     If rows have `one_width`, each part may be compiled for packed rows and for plain ones. Otherwise torch's limit
@@ -87,13 +97,13 @@ def compiled_forwards(parts: list[nn.Module], cache: Path, options: dict[str, bo
     # torch's own place is in /tmp, which a requeued job does not find again.
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
-    compilation = Compilation(torch._dynamo.config.recompile_limit + 2 * len(parts) * one_width)
+    compilation = Compilation(torch._dynamo.config.recompile_limit + 2 * len(parts) * one_width, is_lean)
     backend = partial(_counting_inductor, config_patches=options) if options else _counting_inductor
     with ExitStack() as stack:
         for part in parts:
             # Compiling the module's call would trace its hooks too, which are ZeRO-3's communication.
             stack.enter_context(replaced(part, "forward", _CompiledForward(part, parts, compilation, backend)))
-        stack.enter_context(_compiler_settings(compilation.limit))
+        stack.enter_context(_compiler_settings(compilation))
         stack.enter_context(_random_states_among_tensors())
         if F.linear is not torch._C._nn.linear:
             stack.enter_context(replaced(F, "linear", _plain_when_traced(F.linear)))
@@ -101,19 +111,32 @@ def compiled_forwards(parts: list[nn.Module], cache: Path, options: dict[str, bo
 
 
 @contextmanager
-def _compiler_settings(limit: int) -> Iterator[None]:
+def _compiler_settings(compilation: Compilation) -> Iterator[None]:
     with (
         torch._dynamo.config.patch(
-            recompile_limit=limit,
+            recompile_limit=compilation.limit,
             suppress_errors=True,  # What fails to compile runs as it is, with torch's warning.
             skip_fwd_side_effects_in_bwd_under_checkpoint=True,  # A recomputation need not collect outputs again.
         ),
+        _recomputing_joins() if compilation.is_lean() else nullcontext(),
         torch._functorch.config.patch(
+            ban_recompute_materialized_backward=not compilation.is_lean(),
             recompute_views=True,  # A view of a weight that is kept would keep ZeRO-3 from freeing the weight.
             graphsafe_rng_functionalization=False,  # It draws recomputed dropout from generators that we do not seed.
         ),
     ):
         yield
+
+
+def _recomputing_joins() -> AbstractContextManager[None]:
+    """torch never computes a `cat` again. RoPE has one, and so would keep queries and keys beside their norms' inputs."""
+    operators = partitioners.get_default_op_list
+
+    def with_joins() -> Any:
+        (found := operators()).recomputable_ops.add(torch.ops.aten.cat)
+        return found
+
+    return replaced(partitioners, "get_default_op_list", with_joins)
 
 
 def _plain_when_traced(replacement: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -167,7 +190,7 @@ class _CompiledForward:
 
     def _call(self, outputs: dict[str, Any], compiled: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
         # A recomputation runs in autograd's thread, and each thread has its own settings.
-        with _compiler_settings(self._compilation.limit), _collecting_apart(outputs), recording_routers():
+        with _compiler_settings(self._compilation), _collecting_apart(outputs), recording_routers():
             return compiled(*arguments, **named)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -220,8 +243,6 @@ def _random_states_among_tensors() -> Iterator[None]:
     Its forward graph hands the backward graph tensors, and then objects such as a device mesh. torch 2.13 and 2.14
     add the generators' states after those objects, and then take each for the other.
     """
-    from torch._functorch import partitioners
-
     add_states = partitioners.functionalize_rng_ops
 
     def add_states_in_order(joint: Any, forward: Any, backward: Any, symbols: int) -> tuple[Any, Any]:

@@ -31,6 +31,7 @@ _SHARE_AN_INPUT = ("k_proj.weight", "v_proj.weight", "gate_proj.weight", "w3.wei
 """The layers that read the same values as another layer does."""
 _FOLLOW_A_GATE = ("down_proj", "down_proj.weight", "w2.weight")
 _JOIN_THE_HEADS = ("qkv_proj.weight", "query_key_value.weight", "Wqkv.weight")
+_FOLLOWS_ATTENTION = re.compile(r"(\.o_proj|\.out_proj|attention\.dense|attn\.(dense|c_proj))\.weight$")
 _HEAD_NORM = re.compile(r"(?<=\.)([qk])_(?:layer)?norm\.weight$")
 _SCAN_COPIES = 8
 """Of each channel's value. One of them stands for the states, of which `kernels/mamba.py` keeps one for each chunk."""
@@ -76,6 +77,8 @@ class BlockCost:
     """The part of those that is attention's own."""
     matmul_values: Divisible
     """What its matmuls read and write. A compiled block keeps only these for its backward pass."""
+    cheap_values: Divisible
+    """Those of them that a norm or an activation function has made, and that a lean block makes again."""
     other_values: Divisible
     """What its activation functions keep beside them."""
     norm_values: Divisible
@@ -253,7 +256,8 @@ def _block_cost(
     width: int,
     attention_flops: int,
 ) -> BlockCost:
-    flops, matmul, other, norms, adapted, scanned, reduced, inner = [], [], [], [], [], 0, 0, 0
+    flops, matmul, other, norms, adapted, cheap = [], [], [], [], [], []
+    scanned, reduced, inner = 0, 0, 0
     for name, p in parameters.items():
         style = styles.get(name, "")
         if name.endswith("A_log"):
@@ -261,6 +265,7 @@ def _block_cost(
         elif (normed := _HEAD_NORM.sub(r"\1_proj.weight", name)) != name and normed in parameters:
             norms.append((_axis(styles.get(normed)), len(parameters[normed])))
             matmul.append(norms[-1])
+            cheap.append(norms[-1])
         elif p.ndim >= 2 and "conv" not in name:
             copies, axis = experts if p.ndim == 3 else 1, _axis(style)  # Experts are stacked along a third dimension.
             flops.append((axis, _passes(p) * copies * p.shape[-2] * p.shape[-1]))
@@ -271,6 +276,7 @@ def _block_cost(
             inputs = "whole" if style.startswith("colwise") else axis, copies * p.shape[-1]
             outputs = axis if style in ("colwise", "grouped_gemm") else "whole", copies * p.shape[-2]
             matmul += [outputs] if name.endswith(_SHARE_AN_INPUT) else [inputs, outputs]
+            cheap += [] if name.endswith(_SHARE_AN_INPUT) or _FOLLOWS_ATTENTION.search(name) else [inputs]
             if name.endswith(_JOIN_THE_HEADS):  # The queries and keys are kept again, once they are rotated.
                 matmul.append((outputs[0], (outputs[1] + width) // 2))
             if name.endswith(_FOLLOW_A_GATE):  # Experts' results are kept again, back in the order of the tokens.
@@ -295,6 +301,7 @@ def _block_cost(
         Divisible.of(flops),
         attention_flops * has_attention,
         Divisible.of(matmul),
+        Divisible.of(cheap),
         Divisible.of(other),
         Divisible.of(norms),
         Divisible.of([widest, widest, *adapted]),

@@ -54,7 +54,7 @@ def check_fp8(meta_model: nn.Module, tensor: int, device: str) -> None:
     for name, layer in meta_model.named_modules():
         if "wise" in (style := plan.get(name, "")) and layer in layers:
             size = layer.out_features if style.startswith("colwise") else layer.in_features
-            if size % (_MULTIPLE * tensor):  # type: ignore[operator]
+            if size % (_MULTIPLE * tensor):
                 raise UserError(
                     f"model.fp8 needs multiples of {_MULTIPLE}, and parallel.tensor cuts the {size} features of {name} "
                     f"into {tensor} parts. Use a smaller parallel.tensor."

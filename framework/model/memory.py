@@ -7,10 +7,11 @@ from typing import Self
 import torch
 
 from framework.distributed.parallel_dims import Sharding
-from framework.model.cost import BlockCost, Cost
+from framework.model.cost import BlockCost, Cost, Divisible
 from framework.model.kernels.cross_entropy import chunk_rows
 from framework.model.parallel.layout import Layout
 from framework.model.recompute import is_among_recomputed
+from framework.plan import Saving
 
 _SUB_GROUP = 10**9
 """DeepSpeed's default `sub_group_size`, in parameters."""
@@ -67,20 +68,20 @@ class MemoryModel:
             else [self]
         )
 
-    def of_step(self, micro_batch: int, recomputed: float = 0.0, *, stays_gathered: bool = False) -> Memory:
-        """With a share of the blocks `recomputed`. In a pipeline, the fullest stage counts."""
-        by_stage = (each._of_step(micro_batch, recomputed, stays_gathered) for each in self.stages)
+    def of_step(self, micro_batch: int, saving: Saving = Saving()) -> Memory:
+        """In a pipeline, the fullest stage counts."""
+        by_stage = (each._of_step(micro_batch, saving) for each in self.stages)
         return max(by_stage, key=lambda memory: memory.total)
 
-    def _of_step(self, micro_batch: int, recomputed: float, stays_gathered: bool) -> Memory:
+    def _of_step(self, micro_batch: int, saving: Saving) -> Memory:
         cost, sharding = self.cost, self.sharding
         parameters, gradients, optimizer = self._state()
         tokens = micro_batch * cost.seq_len // sharding.dims.sequence
         passes = self._passes_in_flight(self.rows // micro_batch)
-        activations = int(tokens * self._activations(recomputed, passes) + passes * self._shared_mask(micro_batch))
+        activations = int(tokens * self._activations(saving, passes) + passes * self._shared_mask(micro_batch))
         fixed = _CUBLAS_BYTES if cost.device == "cuda" else 0
         if sharding.dims.fsdp:
-            workspace = fixed + self._fsdp_workspace(tokens, activations, stays_gathered) + self._messages()
+            workspace = fixed + self._fsdp_workspace(tokens, activations, saving.stays_gathered) + self._messages()
             return Memory(parameters, gradients, optimizer, activations, workspace)
         # The optimizer is given a flat copy of the gradient, but only once the activations are gone.
         flat = cost.trainable // sharding.ranks if sharding.stage else 0
@@ -107,7 +108,7 @@ class MemoryModel:
         return 2 if self.half else 4
 
     @property
-    def _is_fused(self) -> bool:
+    def is_fused(self) -> bool:
         return self.compiled and self.cost.device == "cuda"
 
     @property
@@ -158,38 +159,47 @@ class MemoryModel:
         return (4 if self.autocast else self._value) * self.cost.width // self._token_ranks
 
     @cached_property
-    def _kept(self) -> list[int]:
-        return list(map(self._kept_by, self.cost.blocks))
+    def _kept(self) -> dict[bool, list[int]]:
+        """What each block keeps, by whether it is lean."""
+        return {lean: [self._kept_by(block, lean=lean) for block in self.cost.blocks] for lean in (False, True)}
 
-    def _activations(self, recomputed: float, passes: float) -> float:
+    def _activations(self, saving: Saving, passes: float) -> float:
         """The bytes that the forward passes keep for one token. A block is recomputed once the later ones are freed."""
         cost, kept, peak = self.cost, 0, 0
-        for block, whole in zip(cost.blocks, self._kept, strict=True):
-            is_recomputed = is_among_recomputed(block.name, recomputed)
+        for block, whole in zip(cost.blocks, self._kept[saving.lean], strict=True):
+            is_recomputed = is_among_recomputed(block.name, saving.recomputed)
             kept += self._stream + self._value * block.selected_values * self.selective if is_recomputed else whole
             peak = max(peak, kept + whole * is_recomputed)
         return (passes - 1) * kept + peak + 4 * self._value * cost.width * bool(cost.head_flops)
 
-    def _kept_by(self, block: BlockCost) -> int:
+    def _kept_by(self, block: BlockCost, *, lean: bool) -> int:
         cost, dims = self.cost, self.sharding.dims
-        matmul, other = block.matmul_values, block.other_values
-        if dims.expert > 1:
-            matmul, other = matmul._replace(expert=block.expert_values), other._replace(expert=0)
-        values = matmul.computed(dims) + 2 * cost.width * (self.autocast and self._is_fused)
+        matmul, other, cheap = block.matmul_values, block.other_values, block.cheap_values
+        if (
+            dims.expert > 1 and block.expert_values
+        ):  # The block's result is kept by the next one, and the router's input.
+            matmul, other = (
+                Divisible(matmul.whole + cost.width, matmul.tensor, block.expert_values),
+                other._replace(expert=0),
+            )
+            cheap = cheap._replace(whole=cheap.whole - cost.width, expert=0)
+        values = matmul.computed(dims) + 2 * cost.width * (self.autocast and self.is_fused)
+        values -= lean * (cheap._replace(whole=0) if self.layout.splits_tokens else cheap).computed(dims)
         values -= 2 * (cost.width - cost.width // self._token_ranks)  # The norms' inputs.
-        if not self._is_fused:
+        if not self.is_fused:
             norms = block.norm_values._replace(whole=block.norm_values.whole // self._token_ranks)
             values += other.computed(dims) + (2 if self.half else 1) * norms.computed(dims)
         if dims.sequence > 1:  # Attention's result is kept before its exchange and after it.
             values += cost.width // self._head_ranks
         elif self.has_mask and not cost.scores:  # SDPA converts it anew in each block.
             values += cost.seq_len
-        each_score = 2 * self._value if self._is_fused else cost.score_bytes
+        each_score = 2 * self._value if self.is_fused else cost.score_bytes
         return self._value * values + 4 * block.scan_values + each_score * cost.scores // self._head_ranks
 
     def _gradients_in_a_block(self, tokens: int) -> int:
         widths = (block.backward_values.computed(self.sharding.dims) for block in self.cost.blocks)
-        in_mlp = max(widths, default=0)
+        dims, in_mlp = self.sharding.dims, max(widths, default=0)
+        in_mlp += 2 * self.cost.experts_per_token * self.cost.width // dims.tensor * (dims.expert > 1)  # In transit.
         in_attention = 2 * self.cost.scores // self._head_ranks - 3 * in_mlp // 2  # The MLP's values are gone by then.
         return self._value * tokens * max(in_mlp, in_attention)
 
@@ -201,7 +211,7 @@ class MemoryModel:
         cost = self.cost
         if not self.chunked:
             return 12 * tokens * cost.vocabulary
-        each = self._value if self._is_fused else 6 if self.half else 4
+        each = self._value if self.is_fused else 6 if self.half else 4
         own = max(1, cost.tables.gathered(self.sharding.dims) // max(1, cost.width))
         return min(tokens, chunk_rows(own, torch.device(cost.device))) * own * each
 

@@ -54,7 +54,7 @@ def fsdp_layouts(meta_model: Any, hardware: Hardware, seq_len: int) -> Iterator[
         each = ranks // (replicate * pipeline)
         if each and (each == ranks or each % on_host == 0) and each % tensor == each % expert == 0:
             keys = {"replicate": replicate, "tensor": tensor, "expert": expert, "sequence": sequence}
-            yield ParallelConfig(fsdp=True, pipeline=pipeline, **keys)  # type: ignore[arg-type]
+            yield ParallelConfig(fsdp=True, pipeline=pipeline, **keys)
 
 
 _PRESETS = (None, "zero1", "zero2", "zero3")
@@ -89,7 +89,7 @@ class Setting:
     def slowness(self) -> tuple[float, ...]:
         """A rule of thumb for DDP and ZeRO. Stage 1 sends no more than DDP does, so there the micro-batch decides."""
         sharding, stage = self.engine.sharding, self.engine.sharding.stage
-        recomputed = 0.5 if self.gradient_checkpointing == "selective" else self.engine.recomputed
+        recomputed = 0.5 if self.gradient_checkpointing == "selective" else self.engine.saving.recomputed
         extra_work = sharding.offload_parameters, sharding.offload_optimizer, recomputed
         return *extra_work, max(stage, 1), -self.engine.micro_batch, stage
 
@@ -269,7 +269,7 @@ class _Sizer:
         for other in planner.stages[planner.first_stage :]:
             rows_per_rank(other, engine.dims)
         memory, cost = (
-            step.of_step(engine.micro_batch, engine.recomputed, stays_gathered=engine.stays_gathered),
+            step.of_step(engine.micro_batch, engine.saving),
             step.cost,
         )
         host, total = self.process + held_on_host(config, cost, engine), memory.total
@@ -280,6 +280,10 @@ class _Sizer:
             total = total + host if saves else max(total + self.process, between_steps + host)
         traffic = max(traffic_of(each.cost, engine).total for each in step.stages)
         seconds = step_seconds(step, engine, self.rates)
-        share = "selective" if step.selective else {0.0: False, 1.0: True}.get(engine.recomputed, engine.recomputed)
+        share: Any = (
+            "selective"
+            if step.selective
+            else {0.0: False, 1.0: True}.get(engine.saving.recomputed, engine.saving.recomputed)
+        )
         fits = memory.total <= hardware.capacity
         return Setting(deepspeed, share, parallel, engine, memory, fits, host, total, traffic, seconds)

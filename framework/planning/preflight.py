@@ -21,6 +21,7 @@ from framework.model.loss.model_with_loss import UserLoss
 from framework.model.memory import MemoryModel
 from framework.model.tokenizer import build_tokenizer
 from framework.optim.user_optimizer import find_factory, probe_optimizer
+from framework.plan import Saving
 from framework.run.compatibility import check_resumable_config, check_resumable_model
 from framework.run.resume_point import ResumePoint, find_start
 from framework.system.errors import OutageError, UserError, first_line
@@ -66,7 +67,7 @@ def node_bytes(planner: Planner, ranks_on_host: int, device: str) -> int:
     if device == "cpu":  # Ranks on CPU plan with half of what they are given, and an `auto` micro-batch adapts to that.
         memory = MemoryModel(cost, engine.sharding, engine.precision != "fp32", layout=engine.layout)
         share = model.gradient_checkpointing
-        each += 2 * memory.of_step(engine.micro_batch, 0 if isinstance(share, str) else share).total
+        each += 2 * memory.of_step(engine.micro_batch, Saving(0 if isinstance(share, str) else share)).total
     at_peak = max(building, ranks_on_host * each + exporting, _TOKENIZING_BYTES[device])
     return int(_MARGIN * (ranks_on_host * _PROCESS_BYTES[device] + whole + at_peak))
 

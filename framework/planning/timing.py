@@ -65,9 +65,13 @@ def _of_block(block: BlockCost, step: MemoryModel, engine: EngineConfig, rates: 
     attention = block.attention_flops / (dims.tensor if step.cost.splits_heads else 1)
     experts = flops._replace(whole=0, tensor=0).computed(dims)  # They have no fp8.
     matmuls = experts + (flops.computed(dims) - attention - experts) / (_FP8_GAIN if engine.fp8 else 1)
-    moved = _PASSES_OVER_VALUES[step.compiled] * engine.dtype.itemsize * block.matmul_values.computed(dims)
+    moved = (
+        (_PASSES_OVER_VALUES[step.compiled] + engine.saving.lean / 2)
+        * engine.dtype.itemsize
+        * block.matmul_values.computed(dims)
+    )
     seconds = (matmuls / _MATMULS + attention / _ATTENTION) / rates.flops + moved / (_MEMORY * rates.memory)
-    again = is_among_recomputed(block.name, engine.recomputed) * (_SELECTIVE if step.selective else 1)
+    again = is_among_recomputed(block.name, engine.saving.recomputed) * (_SELECTIVE if step.selective else 1)
     return seconds * (1 + again / 3)
 
 

@@ -53,7 +53,7 @@ def _of_weights(cost: Cost, engine: EngineConfig) -> list[Flow]:
     dense = [each.gathered(dims) - own for each, own in zip((cost.weights, cost.trained_weights), spread, strict=True)]
     in_blocks = sum(block.parameters.gathered(dims) for block in cost.blocks) - spread[0]
     outside, unsplit = dense[0] - in_blocks, dense[1] - cost.trained_weights.tensor // dims.tensor
-    once, twice = (1, 1) if engine.stays_gathered or dims.pipeline > 1 else (passes, 2 * passes)
+    once, twice = (1, 1) if engine.saving.stays_gathered or dims.pipeline > 1 else (passes, 2 * passes)
     gathered = twice * (1 if engine.fp8 else value) * in_blocks + once * value * outside
     return [
         Flow.within(dims.shard, gathered + 4 * passes * dense[1], dims.tensor),
@@ -76,7 +76,7 @@ def _of_activations(cost: Cost, engine: EngineConfig) -> list[Flow]:
     # Beside the blocks: the embedding's sum, and gathering the last block's tokens.
     reduced, exchanged, routed = (2 + engine.layout.splits_tokens) * cost.width / dims.pipeline, 0.0, 0.0
     for block in cost.blocks:
-        passes, has_experts = 2 + is_among_recomputed(block.name, engine.recomputed), block.parameters.expert > 0
+        passes, has_experts = 2 + is_among_recomputed(block.name, engine.saving.recomputed), block.parameters.expert > 0
         joined = has_experts * (engine.layout.splits_tokens + (dims.expert > 1)) * cost.width / 2
         reduced += passes * (block.reduced_values + joined)
         exchanged += passes * cost.attention_values / (dims.tensor if cost.splits_heads else 1)

@@ -120,9 +120,9 @@ def speed_up(engine: Engine, planner: Planner, plan: Plan, *, has_callbacks: boo
     # Without graphs, one compiled decoder spares the host most launches. Ranks need blocks, to overlap their traffic.
     is_alone = world.size == 1 and not engine.config.sharding.is_partitioned
     whole = plan.fuses and is_alone and not plan.cuda_graphs and is_stock(planner.builder.meta_model)
-    if any(stage.recomputed for stage in plan.stages[planner.first_stage :]):
+    if any(stage.saving.recomputed for stage in plan.stages[planner.first_stage :]):
         checkpoint_activations(engine.model, selective=config.gradient_checkpointing == "selective")
-        recompute_share(engine.model, engine.config.recomputed)
+        recompute_share(engine.model, engine.config.saving.recomputed)
     is_own = planner.inputs.model is not None or planner.config.train.loss or not is_stock(planner.builder.meta_model)
     engine.use_kernels(plan.kernels, has_own_code=has_callbacks or bool(is_own))
     with ExitStack() as stack:
@@ -134,7 +134,9 @@ def speed_up(engine: Engine, planner: Planner, plan: Plan, *, has_callbacks: boo
             if world.is_first_on_host:
                 stack.enter_context(usage.reading(cache.parent, [cache]))
             options, one_width = overlap_options(engine.config.layout, world), planner.items is None
-            compilation = stack.enter_context(compiled_forwards(parts, cache, options, one_width=one_width))
+            compilation = stack.enter_context(
+                compiled_forwards(parts, cache, options, one_width=one_width, is_lean=lambda: engine.config.saving.lean)
+            )
         if plan.fuses:
             fuse_experts(engine.model)
         if plan.fuses and isinstance(engine.optimizer, Muon):

@@ -1,23 +1,20 @@
 """The choices of how a run computes, which `run`, `replay`, `plan`, `submit`, `doctor` and `import` all make here.
 
-Compilation, CUDA graphs, the micro-batch and recomputation are decided in this file. For the rest the
-planner calls `EngineConfig.choose` (the engine and the precision), `cut_pipeline`, `choose_isolation`, and
-each kernel's `applies`.
+Compilation and CUDA graphs are decided in this file. For the rest the planner calls `EngineConfig.choose` (the engine
+and the precision), `fit_in` (the micro-batch), `cut_pipeline`, `choose_isolation`, and each kernel's `applies`.
 """
 
 import logging
 import math
-from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Self
 
 import torch
 
 from framework.config import Config
-from framework.config.schema import Recomputation
 from framework.data.batch import choose_isolation, has_padded_rows
 from framework.data.schedule import BatchSchedule, rows_per_rank
 from framework.data.user_dataset import Items
@@ -28,13 +25,14 @@ from framework.engine.zero_config import ZeroConfig
 from framework.model.building.builder import ModelBuilder
 from framework.model.cost import Cost
 from framework.model.facts import ModelFacts
+from framework.model.fitting import fit_in, micro_batches
 from framework.model.fp8 import check_fp8
 from framework.model.kernels import kernels_for
 from framework.model.kernels.attention import VarlenAttention
 from framework.model.kernels.cross_entropy import ChunkedLoss
 from framework.model.loss.balancing import Balancing
 from framework.model.memory import MemoryModel
-from framework.model.parallel.cutting import SMALL_BUBBLE, cut_pipeline, suits_schedule
+from framework.model.parallel.cutting import cut_pipeline
 from framework.model.parallel.layout import Layout, SplitFacts
 from framework.model.parallel.plans import LAYERDROP, check_layout, has_layerdrop
 from framework.model.parallel.probe import probe_splitting
@@ -165,8 +163,7 @@ class Planner:
         """The engine with the plan's micro-batch for a stage, by default the job's first."""
         index = self.first_stage if index is None else index
         stage = plan.stages[index]
-        engine = self._engine_at(index, micro_batch=stage.micro_batch)
-        return replace(engine, recomputed=stage.recomputed, stays_gathered=stage.stays_gathered)
+        return replace(self._engine_at(index, micro_batch=stage.micro_batch), saving=stage.saving)
 
     def _engine_at(self, index: int, config: Config | None = None, micro_batch: int | None = None) -> EngineConfig:
         config, accelerator = config or self.stages[index], self.inputs.accelerator
@@ -214,8 +211,6 @@ class Planner:
     def fit(self, index: int, plan: Plan, config: Config | None = None) -> tuple[EngineConfig, MemoryModel]:
         """A stage's engine with its micro-batch and its recomputation, and its memory.
 
-        As few blocks are recomputed as the smallest micro-batch needs. The size is then the stated one, or else the
-        checkpoint's if it fits, or else the largest that does. The weights stay gathered if there is room left.
         `config` is the stage's own with another layout, for `pretrain plan` to compare.
         """
         config, cost = config or self.stages[index], self.costs[index]
@@ -234,17 +229,10 @@ class Planner:
             compiled=bool(plan.compiled),
             has_mask=self.isolated and takes_mask and not has_varlen,
         )
-
-        def fits(size: int, share: float, *, stays: bool = False) -> bool:
-            return memory.of_step(size, share, stays_gathered=stays).total <= self.hardware.capacity
-
-        sizes = [engine.micro_batch] if self._stated_micro_batch(config)[0] else _micro_batches(rows, engine.layout)
-        shares = _recomputed_shares(config.model.gradient_checkpointing, len(cost.blocks))
-        share = shares[bisect_left(shares, True, hi=len(shares) - 1, key=partial(fits, sizes[0]))]
-        fitting, saved = [size for size in sizes if fits(size, share)] or sizes[:1], self._saved_micro_batch(index)
-        engine = self._engine_at(index, config, saved if saved in fitting else fitting[-1])
-        stays = engine.dims.fsdp and engine.dims.pipeline == 1 and fits(engine.micro_batch, share, stays=True)
-        return replace(engine, recomputed=share, stays_gathered=stays), memory
+        stated, wanted = self._stated_micro_batch(config)[0], config.model.gradient_checkpointing
+        sizes = [stated] if stated else micro_batches(rows, engine.layout)
+        size, saving = fit_in(self.hardware.capacity, memory, sizes, wanted, self._saved_micro_batch(index))
+        return replace(self._engine_at(index, config, size), saving=saving), memory
 
     def _stated_micro_batch(self, config: Config) -> tuple[int | None, str | None]:
         """The size that the config or else DeepSpeed's JSON states, and in the second case the key that does."""
@@ -278,11 +266,9 @@ class Planner:
             engine, memory = self.fit(index, plan)
         except UserError as error:  # The stage is over, or else the constructor would have raised this.
             return replace(stage, micro_batch=self._saved_micro_batch(index), refusal=str(error))
-        size, share, stays = engine.micro_batch, engine.recomputed, engine.stays_gathered
-        needed, stage = memory.of_step(size, share, stays_gathered=stays).total, replace(stage, micro_batch=size)
-        return replace(
-            stage, recomputed=share, stays_gathered=stays, memory=needed, fits=needed <= self.hardware.capacity
-        )
+        needed = memory.of_step(engine.micro_batch, engine.saving).total
+        fits = needed <= self.hardware.capacity
+        return replace(stage, micro_batch=engine.micro_batch, saving=engine.saving, memory=needed, fits=fits)
 
     def _saved_micro_batch(self, index: int) -> int | None:
         """A stage that had not begun may have given its place to one of another shape."""
@@ -343,18 +329,6 @@ class Planner:
     @property
     def export_dtype(self) -> torch.dtype:
         return DTYPES[self.config.checkpoint.export_precision or self.engine_config.precision]
-
-
-def _micro_batches(rows: int, layout: Layout) -> list[int]:
-    """The sizes that `auto` chooses from, the smallest first. A pipeline needs many micro-batches to stay busy."""
-    sizes = [size for size in range(1, rows + 1) if rows % size == 0 and suits_schedule(layout, rows // size)]
-    return [size for size in sizes if layout.bubble(rows // size) <= SMALL_BUBBLE] or sizes[:1]
-
-
-def _recomputed_shares(wanted: Recomputation, blocks: int) -> list[float]:
-    if wanted == "auto":
-        return [count / max(blocks, 1) for count in range(blocks + 1)]
-    return [1.0 if wanted == "selective" else float(wanted)]
 
 
 def isolation_ahead_of_job(config: Config, tokenizer: Any, point: ResumePoint) -> bool:

@@ -156,9 +156,9 @@ class Stages:
         if (index := self._schedule.timeline.stage_of(step)) != self._of_engine:
             old, new = (self._run.plan.stages[at] for at in (self._of_engine, index))
             self._engine.reconfigure(self._planner.engine_for(self._run.plan, index))
-            if old.recomputed != new.recomputed:
-                recompute_share(self._engine.model, new.recomputed)
-            if (old.micro_batch, old.seq_len, old.recomputed) != (new.micro_batch, new.seq_len, new.recomputed):
+            if old.saving.recomputed != new.saving.recomputed:
+                recompute_share(self._engine.model, new.saving.recomputed)
+            if (old.micro_batch, old.seq_len, old.saving) != (new.micro_batch, new.seq_len, new.saving):
                 self._forget_compiled()
             self._of_engine = index
         self._change_model(index)

@@ -115,9 +115,9 @@ class ChunkedHead(nn.Linear):
             context.z_loss,
             transform=self.transform,
             compiled=context.compiled and torch.is_grad_enabled(),
-            room=Room(*context.sum_of(self.weight), context.loss_weight) if is_direct else Room(context.room),
+            room=Room(*context.sum_of(self.weight))._replace(weight=context.loss_weight) if is_direct else Room(context.room),
             group=group,
-            height=group and chunk_rows(self.out_features // group.size, hidden.device),
+            height=chunk_rows(self.out_features // (group.size if group else 1), hidden.device),
         )
         context.total = loss.detach()
         # Every rank of the group has this loss, and the gradient of each one's reaches this rank's rows.
@@ -219,14 +219,14 @@ def _add_up_chunks(
     training = any(gradient is not None for gradient in (d_hidden, d_weight, d_bias))
     settings = z_loss, LogitTransform(scale, cap), Group(group, ranks, 0) if group else None, height
     head = _Head(weight.to(hidden.dtype), bias, *settings, factor, is_empty, d_weight, d_bias, training)
-    total, losses = _new_results(hidden)
+    results = [(hidden.new_empty(0, 1, dtype=torch.float32),) * 2]
     for rows in (slice(start, start + height) for start in range(0, len(hidden), height)):
         chunk = hidden[rows], targets[rows, None], None if d_hidden is None else d_hidden[rows]
         # One compilation serves any number of rows but 1.
-        log_z, chosen = head.in_one_kernel(*chunk) if compiled and len(chunk[0]) > 1 else head.in_tiles(*chunk)
-        total += (log_z - chosen + z_loss * log_z.square()).where(targets[rows, None] != IGNORE, 0).sum()
-        losses[rows, None], head.is_empty = log_z - chosen, False
-    return total, losses
+        results.append(head.in_one_kernel(*chunk) if compiled and len(chunk[0]) > 1 else head.in_tiles(*chunk))
+        head.is_empty = False
+    log_z, chosen = (torch.cat(each).flatten() for each in zip(*results, strict=True))
+    return (log_z - chosen + z_loss * log_z.square()).where(targets != IGNORE, 0).sum(), log_z - chosen
 
 
 @_add_up_chunks.register_fake
@@ -324,8 +324,9 @@ class _Head:
         if d_hidden is not None:
             add_matmul(d_hidden, d_logits, self.weight[tile])
         if self.d_weight is not None:
-            hidden = hidden if self.factor is None else hidden * self.factor.view(1)
-            add_matmul(self.d_weight[tile], d_logits.T, hidden.to(d_logits.dtype), overwrite=self.is_empty)
+            if self.factor is not None:  # A scalar would be rounded to the other factor's type first.
+                hidden = torch.mul(hidden, self.factor.view(1), out=torch.empty_like(hidden))
+            add_matmul(self.d_weight[tile], d_logits.T, hidden, overwrite=self.is_empty)
         if self.d_bias is not None:
             self.d_bias[tile] += d_logits.sum(0, dtype=torch.float32)
 

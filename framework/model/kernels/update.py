@@ -44,8 +44,8 @@ class FusedUpdate(Kernel):
 
 
 @torch.no_grad()
-def step_and_round(optimizer: torch.optim.AdamW, working: Mapping[Tensor, Tensor]) -> None:
-    """Take the optimizer's step on flat weights, and write each one's rounded values to its `working` copy."""
+def step_and_round(optimizer: torch.optim.Optimizer, working: Mapping[Tensor, Tensor]) -> None:
+    """Take AdamW's step on flat weights, and write each one's rounded values to its `working` copy."""
     for group in optimizer.param_groups:
         for weight in group["params"]:
             state = *moments(optimizer, weight, group).values(), working[weight]

@@ -58,8 +58,8 @@ class SplitExperts:
         if sharers.size > 1:
             hidden, chosen, weights = (sharers.own(each, 0) for each in (hidden, chosen, weights))
         run = _run_compiled if experts.fuses and torch.is_grad_enabled() else _run_plainly
-        routes = Routes(chosen, experts.num_experts, self._group, run)
-        weights = _Moved.apply(weights.reshape(-1, 1), routes.send_choices, routes.fetch_choices)
+        routes = Routes(chosen, weights.detach(), experts.num_experts, self._group, run)
+        weights = _Moved.apply(weights.reshape(-1, 1), lambda _: routes.weights[:, None], routes.fetch_choices)
         is_plain = hasattr(experts, "has_gate") and not experts.has_post_expert_norm
         with computing_with(experts, lambda _, parameter: local(parameter)):
             rows = (self._lean if is_plain else self._stock)(hidden, weights, routes)
@@ -115,10 +115,10 @@ def _multiply(rows: Tensor, matrices: Tensor, ends: Tensor, is_transposed: bool)
 class Routes:
     """Where each choice of a token goes. A rank's rows arrive by their sender, and are then put in order by expert."""
 
-    def __init__(self, chosen: Tensor, experts: int, group: Group, run: Callable[..., Any]) -> None:
+    def __init__(self, chosen: Tensor, weights: Tensor, experts: int, group: Group, run: Callable[..., Any]) -> None:
         """`experts` is how many each rank has. This is a collective call, in which the host waits for the device."""
         self._group, self._shape, self.run = group, chosen.shape, run
-        self._choices, self._tokens, self._places, counts = run(_sort_choices, chosen, group.size * experts)
+        weights, self._tokens, self._places, counts = run(_sort_choices, chosen, weights, group.size * experts)
         table = self._read(group.gather(counts)).reshape(group.size, group.size, experts)  # Sender, owner, expert.
         sent, received = table[group.rank], table[:, group.rank]
         self._sent, self._received = sent.sum(1).tolist(), received.sum(1).tolist()
@@ -127,7 +127,8 @@ class Routes:
         runs = [by_expert.T, (by_sender - by_expert).T, by_sender, by_expert - by_sender]
         tables = np.concatenate([*(each.ravel() for each in runs), by_expert[-1]]).astype(np.int32)
         tables, self.ends = to_device(tables, chosen.device).split([4 * received.size, experts])
-        self._by_expert, self._by_sender = run(_reorderings, tables, counts.new_empty(received.sum()), varying=(1,))
+        weights = group.exchange(weights, self._received, self._sent)
+        self.weights, self._by_expert, self._by_sender = run(_reorderings, tables, weights, varying=(1,))
 
     def _read(self, counts: Tensor) -> NDArray[np.int64]:
         return counts.cpu().numpy()
@@ -140,12 +141,7 @@ class Routes:
         return _Moved.apply(hidden, self.send_tokens, self.fetch_tokens)
 
     def send_tokens(self, values: Tensor) -> Tensor:
-        return self._send(values.index_select(0, self._tokens))
-
-    def send_choices(self, values: Tensor) -> Tensor:
-        return self._send(values.index_select(0, self._choices))
-
-    def _send(self, rows: Tensor) -> Tensor:
+        rows = values.index_select(0, self._tokens)
         return self._group.exchange(rows, self._received, self._sent).index_select(0, self._by_expert)
 
     def fetch_choices(self, rows: Tensor) -> Tensor:
@@ -162,19 +158,21 @@ def _sum_choices(rows: Tensor, places: Tensor) -> Tensor:
     return rows[places].sum(1)
 
 
-def _sort_choices(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The choices in the order of their experts, their tokens, each choice's place in that order, and the counts."""
-    ordered, choices = chosen.flatten().short().sort(stable=True)  # Narrow keys take fewer passes.
+def _sort_choices(chosen: Tensor, weights: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The choices' weights and tokens in the order of their experts, their places in that order, and the counts."""
+    keys = torch.uint8 if experts < 256 else torch.int16  # Narrow ones take fewer passes.
+    ordered, choices = chosen.flatten().to(keys).sort(stable=True)
     places = torch.empty_like(choices).index_put_((choices,), torch.arange(len(choices), device=chosen.device))
     numbers = torch.arange(experts, device=chosen.device, dtype=ordered.dtype)
     counts = torch.bucketize(numbers, ordered, right=True) - torch.bucketize(numbers, ordered)
-    return choices, choices // chosen.shape[1], places, counts
+    return weights.flatten()[choices], choices // chosen.shape[1], places, counts
 
 
-def _reorderings(tables: Tensor, rows: Tensor) -> list[Tensor]:
-    """Two orders of the `rows`. Each is given by the ends of its runs, and by how far away each run's rows are."""
-    places = torch.arange(len(rows), device=rows.device, dtype=tables.dtype)
-    return [places + shifts[torch.bucketize(places, ends, right=True)] for ends, shifts in tables.view(2, 2, -1)]
+def _reorderings(tables: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The weights by expert, that order, and its inverse. An order is runs of rows, with their ends and shifts."""
+    places = torch.arange(len(weights), device=weights.device, dtype=tables.dtype)
+    there, back = (places + shifts[torch.bucketize(places, ends, right=True)] for ends, shifts in tables.view(2, 2, -1))
+    return weights[there], there, back
 
 
 class _Moved(torch.autograd.Function):

@@ -71,7 +71,7 @@ def _are_plain(embedding: type, head: type) -> bool:
 
 
 def _tables(model: Any, logits: Logits) -> tuple[str, ...]:
-    tables = [model.get_input_embeddings(), head_of(model)]
+    tables: list[Any] = [model.get_input_embeddings(), head_of(model)]
     if not _are_plain(*map(type, tables)) or any(tables[0].children()) or len([*tables[0].parameters()]) > 1:
         return ()
     names = {module: name for name, module in model.named_modules()}
@@ -101,7 +101,7 @@ class _Readers(TorchFunctionMode):
         return result
 
 
-def _cutting(model: nn.Module, logits: Logits, tables: tuple[str, ...]) -> SplitFacts:
+def _cutting(model: Any, logits: Logits, tables: tuple[str, ...]) -> SplitFacts:
     """Run each block as a chunk of its own. It must give what it gave in the whole model."""
     calls: list[tuple[str, Any, Tensor]] = []
 

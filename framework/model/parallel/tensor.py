@@ -59,7 +59,7 @@ def split_matrices(model: Any, facts: SplitFacts, mesh: DeviceMesh) -> Tokens:
     if stack:
         split_tokens(stack, tokens)
     if facts.tables:
-        _split_vocabulary(*map(model.get_submodule, facts.tables), mesh, tokens.group)
+        _split_vocabulary(mesh, tokens.group, *map(model.get_submodule, facts.tables))
     return tokens
 
 
@@ -132,7 +132,7 @@ def computing_with(layer: nn.Module, change: Callable[[str, Tensor], Tensor]) ->
         yield
 
 
-def _split_vocabulary(embedding: Any, head: Any, mesh: DeviceMesh, group: Group) -> None:
+def _split_vocabulary(mesh: DeviceMesh, group: Group, embedding: Any, head: Any) -> None:
     """Each rank has a run of the tokens' rows. The chunked loss finds it in the head's `vocabulary`."""
     if min(len(embedding.weight), len(head.weight)) < group.size**2:  # A rank might have no row.
         return
