@@ -7,8 +7,10 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp._fully_shard import _fsdp_param
+from torch.distributed.pipelining import schedules
 
 from framework.distributed.group import chunk_bounds
 from framework.system.patching import replaced
@@ -98,6 +100,11 @@ def sharded_weights(units: Iterable[Any]) -> list[ShardedWeight]:
     groups = filter(None, (unit._get_fsdp_state()._fsdp_param_group for unit in units))
     records = (record for group in groups for record in group.fsdp_params)
     return [ShardedWeight(record) for record in records if record._module_info.param_name == "weight"]
+
+
+def post_messages(messages: list[dist.P2POp]) -> list[Any]:
+    """Start them as torch's schedules do. Whether those batch them, and so which communicator they use, varies."""
+    return schedules._batch_p2p(messages)
 
 
 def reduce_unused_weights(unit: Any) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from transformers import PreTrainedModel
 from framework.distributed.group import chunk_bounds
 from framework.distributed.regions import Region
 from framework.engine import compat
-from framework.engine.pipeline import Pipeline
+from framework.engine.pipeline import Pipeline, Step
 from framework.model.loss.model_call import MicroBatch
 from framework.model.loss.model_with_loss import Loss
 from framework.model.mtp import mtp_of
@@ -77,7 +77,7 @@ class ShardedModel:
         self._tokens = split_matrices(model, layout.facts, mesh) if dims.tensor > 1 else None
         experts = split_experts(model, dims.expert_mesh(device.type)["expert"], mesh) if dims.expert > 1 else []
         self.stage = Stage(model, layout, dtype, device) if dims.pipeline > 1 else None
-        self._pipeline = self.stage and Pipeline(self.stage, layout, device, self._before_backward_of)
+        self._pipeline = self.stage and Pipeline(self.stage, layout, device)
         boxes = {name: _box_of(parameter) for name, parameter in model.named_parameters()}
         with compat.lazy_chunks():
             self.units = self._shard(experts, MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False))
@@ -200,9 +200,7 @@ class ShardedModel:
         with self.keeping_gathered(all_units=stay or bool(self._pipeline)), ExitStack() as after:
             after.callback(self._split_tokens_of, None)
             if self._pipeline:
-                self._pipeline.measure_stream(forward, first := next(micro_batches := iter(micro_batches)))
-                shares = self._split_tokens_of(first)
-                yield from self._pipeline.run(forward, chain([first], micro_batches), weight, shares)
+                yield from self._pipeline.run(Step(forward, weight, self._shares, self._before_pass), micro_batches)
                 return
             for number, micro in enumerate(micro_batches, 1):
                 self._split_tokens_of(micro)
@@ -214,19 +212,22 @@ class ShardedModel:
                 (loss.total * weight).backward()
                 yield loss
 
-    def _split_tokens_of(self, micro: MicroBatch | None) -> int:
-        """Have the tensor group share out a micro-batch's tokens if it can, and return into how many parts."""
-        if not (self._tokens and self._layout.splits_tokens):
-            return 1
-        self._tokens.are_split = micro is not None and micro.input_ids.shape[1] % self._dims.tensor == 0
-        return self._dims.tensor if self._tokens.are_split else 1
+    def _shares(self, micro: MicroBatch | None) -> int:
+        """Into how many parts the tensor group cuts a micro-batch's tokens."""
+        is_even = micro is not None and micro.input_ids.shape[1] % self._dims.tensor == 0
+        return self._dims.tensor if is_even and self._layout.splits_tokens else 1
 
-    def _before_backward_of(self, chunk: int, is_last: bool) -> None:
-        """A pipeline's stage keeps whole gradients, and scatters a chunk's during its last pass."""
-        for index, units in self._by_chunk.items():
-            for unit in units if index is not None else ():
-                unit.set_requires_gradient_sync(is_last and index == chunk, recurse=False)
-                unit.set_reshard_after_backward(is_last and index == chunk, recurse=False)
+    def _split_tokens_of(self, micro: MicroBatch | None) -> None:
+        if self._tokens:
+            self._tokens.are_split = self._shares(micro) > 1
+
+    def _before_pass(self, micro: MicroBatch, ending: int | None) -> None:
+        """A pipeline's stage keeps whole gradients, and scatters a chunk's in the pass that is `ending` it."""
+        self._split_tokens_of(micro)
+        for chunk, units in self._by_chunk.items():
+            for unit in units if chunk is not None else ():
+                unit.set_requires_gradient_sync(chunk == ending, recurse=False)
+                unit.set_reshard_after_backward(chunk == ending, recurse=False)
 
     def take_gradients(self) -> dict[str, Tensor]:
         """The flat gradient of each shard that trains, summed over the ranks. A weight that was not used gets zeros."""

@@ -163,7 +163,8 @@ def _split_results(
     weights = {name: parameter.data for name, parameter in model.named_parameters()}
     if layout.cuts:
         layout = replace(
-            layout, cuts=balanced_cuts([1] * len([*model.get_submodule(layout.facts.stack).children()]), 0, dims.pipeline)
+            layout,
+            cuts=balanced_cuts([1] * len([*model.get_submodule(layout.facts.stack).children()]), 0, dims.pipeline),
         )
     shards = (sharded := ShardedModel(model, layout, torch.float32, device)).shards
     for name, values in weights.items():

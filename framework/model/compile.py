@@ -129,7 +129,7 @@ def _compiler_settings(compilation: Compilation) -> Iterator[None]:
 
 
 def _recomputing_joins() -> AbstractContextManager[None]:
-    """torch never computes a `cat` again. RoPE has one, and so would keep queries and keys beside their norms' inputs."""
+    """torch never computes a `cat` again. RoPE has one, and would keep queries and keys beside their norms' inputs."""
     operators = partitioners.get_default_op_list
 
     def with_joins() -> Any:

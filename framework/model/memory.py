@@ -81,7 +81,11 @@ class MemoryModel:
         activations = int(tokens * self._activations(saving, passes) + passes * self._shared_mask(micro_batch))
         fixed = _CUBLAS_BYTES if cost.device == "cuda" else 0
         if sharding.dims.fsdp:
-            workspace = fixed + self._fsdp_workspace(tokens, activations, saving.stays_gathered) + self._messages()
+            workspace = (
+                fixed
+                + self._fsdp_workspace(tokens, activations, saving.stays_gathered)
+                + self._messages(tokens, passes)
+            )
             return Memory(parameters, gradients, optimizer, activations, workspace)
         # The optimizer is given a flat copy of the gradient, but only once the activations are gone.
         flat = cost.trainable // sharding.ranks if sharding.stage else 0
@@ -141,13 +145,9 @@ class MemoryModel:
         later, per_round = stages - 1 - self.stage, micro_batches // max(1, micro_batches // stages)
         return min(micro_batches, ((chunks - 1) * per_round + (2 if chunks > 1 else 1) * later + 1) / chunks)
 
-    def _messages(self) -> int:
-        """torch has a buffer for all that a stage receives in a step. Interleaved stages also keep what they send."""
-        if self.stage is None:
-            return 0
-        dims, chunks = self.sharding.dims, self.layout.interleave
-        count = (2 * chunks - (self.stage in (0, dims.pipeline - 1))) * (2 if chunks > 1 else 1)
-        return count * self.rows * self.cost.seq_len // dims.sequence * self._stream
+    def _messages(self, tokens: int, passes: float) -> int:
+        """A chunk keeps its result until its backward pass, and a few more streams are on their way."""
+        return 0 if self.stage is None else int((passes * self.layout.interleave + 4) * tokens * self._stream)
 
     @property
     def _token_ranks(self) -> int:
@@ -238,8 +238,9 @@ class MemoryModel:
         head, apart = table * bool(cost.head_flops), bool(self.layout.facts.tables) and not cost.is_tied
         root = 0 if apart else cost.weights.gathered(dims) - sum(each.parameters.gathered(dims) for each in cost.blocks)
         if stays_gathered or self.stage is not None:
-            held = value * cost.weights.gathered(dims) + 4 * cost.trained_weights.gathered(dims) * (not stays_gathered)
-            with_head = with_block = held
+            # A stage has whole gradients until it scatters them.
+            whole = (cost.trained_weights.gathered(dims) - cost.trained_weights.held(dims)) * (not stays_gathered)
+            with_head = with_block = value * cost.weights.gathered(dims) + 4 * whole
         else:  # A block is gathered while the one before it is on its way in, and the one after it is on its way out.
             with_head, with_block = value * (root or head + block), value * (root + 2 * block)
         in_loss = with_head + self._logits(tokens) * bool(head) + share * (value + 4 if self.half else 4) * head

@@ -9,7 +9,7 @@ from framework.model.memory import MemoryModel
 from framework.model.recompute import is_among_recomputed
 from framework.planning.traffic import Flow, tokens_of, traffic_of
 
-_MATMULS, _ATTENTION, _MEMORY, _LINKS = 0.62, 0.33, 0.8, 0.8
+_MATMULS, _ATTENTION, _MEMORY, _LINKS = 0.56, 0.3, 0.8, 0.8
 """The share of a maker's peak that each kind of work reaches in a long run."""
 _FP8_GAIN = 1.7
 """fp8 has twice the peak, and must be cast."""

@@ -46,8 +46,7 @@ class TrainStep:
             log.info("A cooldown takes no %s, which belongs to the parent's schedule", " and no ".join(unused))
         if flaw := self._schedule.flaw:
             log.warning("%s", flaw)
-        # Each new width would be compiled anew, and a pipeline's messages have one size.
-        self._trim = planner.padded and not run.plan.compiled and planner.dims.pipeline == 1
+        self._trim = planner.padded and not run.plan.compiled  # Each new width would be compiled anew.
         self._run_began = started - run.state.progress.seconds
         self._last_ended = time.perf_counter()
         self.stragglers = Stragglers(run.world)

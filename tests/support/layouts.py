@@ -27,6 +27,7 @@ AXES = {
     "sequence": (2, ["parallel.sequence=2"]),
     "tensor": (2, ["parallel.tensor=2"]),
     "expert": (2, ["parallel.expert=2"]),
+    "pipeline": (2, ["parallel.pipeline=2"]),
 }
 LAYOUTS = AXES | {
     "fsdp on 3": (3, ["parallel.fsdp=true"]),
@@ -46,6 +47,13 @@ LAYOUTS = AXES | {
     "replicate, tensor": (4, ["parallel.replicate=2", "parallel.tensor=2"]),
     "replicate, expert": (4, ["parallel.replicate=2", "parallel.expert=2"]),
     "tensor, expert": (4, ["parallel.tensor=2", "parallel.expert=4"]),
+    "pipeline, interleaved": (2, ["parallel.pipeline=2", "parallel.interleave=2"]),
+    "pipeline on 4": (4, ["parallel.pipeline=4"]),
+    "pipeline, fsdp": (4, ["parallel.pipeline=2", "parallel.interleave=2"]),
+    **{
+        f"pipeline, {axis}": (4, ["parallel.pipeline=2", f"parallel.{axis}=2"])
+        for axis in ("replicate", "sequence", "tensor", "expert")
+    },
 }
 ON_TWO_RANKS = {
     "ddp": ["train.micro_batch_size=4"],

@@ -115,7 +115,9 @@ class ChunkedHead(nn.Linear):
             context.z_loss,
             transform=self.transform,
             compiled=context.compiled and torch.is_grad_enabled(),
-            room=Room(*context.sum_of(self.weight))._replace(weight=context.loss_weight) if is_direct else Room(context.room),
+            room=Room(*context.sum_of(self.weight))._replace(weight=context.loss_weight)
+            if is_direct
+            else Room(context.room),
             group=group,
             height=chunk_rows(self.out_features // (group.size if group else 1), hidden.device),
         )
