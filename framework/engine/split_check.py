@@ -41,7 +41,7 @@ _TOLERANCE = 1e-3
 class _Reference(NamedTuple):
     terms: LossConfig
     batch: Batch
-    loss: float
+    losses: tuple[float, float]
     gradients: dict[str, Tensor]
 
 
@@ -109,14 +109,18 @@ def _uneven_rows(width: int, seed: int) -> Batch:
 
 def _backward(
     terms: LossConfig, batch: Batch, dims: ParallelDims, device: torch.device, sharded: ShardedModel | None = None
-) -> float:
+) -> tuple[float, float]:
+    """Run the passes, and return their loss and that of an evaluation, which a pipeline computes in another way."""
     micro_batches = [MicroBatch.of(batch, rows, device, dims=dims) for rows in (slice(0, 2), slice(2, 4))]
     with closing(ModelWithLoss(terms.call.model, dims, device.type)) as module, module.splitting_rows():
         module.configure(terms)
+        with torch.no_grad():
+            evaluated = module(micro_batches[0], cross_entropy_only=True).total.item() / dims.pipeline
         if sharded:
-            return sum(loss.total.item() for loss in sharded.run_passes(module, micro_batches, 2, 1.0, stay=False))
+            losses = sharded.run_passes(module, micro_batches, 2, 1.0, stay=False)
+            return sum(loss.total.item() for loss in losses), evaluated
         (total := torch.stack([module(micro).total for micro in micro_batches]).sum()).backward()
-        return total.item()
+        return total.item(), evaluated
 
 
 def _take_gradients(model: nn.Module) -> dict[str, Tensor]:
@@ -133,17 +137,17 @@ def _fault(reference: _Reference, layout: Layout, world: World) -> str | None:
     """
     dims = layout.dims
     try:
-        loss, found = _split_results(reference, layout, world.device)
+        losses, found = _split_results(reference, layout, world.device)
     except Exception as error:  # noqa: BLE001 - It becomes the refusal's cause.
         return f"it fails ({type(error).__name__}: {first_line(error)})"
     squares = [
         (values / dims.dp_size - region.of(reference.gradients[name]).flatten()).square().sum() / copies
         for name, (values, region, copies) in found.items()
     ]
-    loss, *squared_errors = world.all_reduce_sum(loss * dims.counts_loss / dims.dp_size, *squares)
+    sums = world.all_reduce_sum(*(loss * dims.counts_loss / dims.dp_size for loss in losses), *squares)
     norms = np.array([float(reference.gradients[name].norm()) for name in found])
-    errors = np.sqrt(squared_errors) / (norms + _TOLERANCE * np.linalg.norm(norms))
-    if not (error_of_loss := abs(loss / reference.loss - 1)) <= _TOLERANCE:
+    errors = np.sqrt(sums[2:]) / (norms + _TOLERANCE * np.linalg.norm(norms))
+    if not (error_of_loss := np.abs(np.divide(sums[:2], reference.losses) - 1).max()) <= _TOLERANCE:
         return f"its loss is off by {error_of_loss:.1%}"
     if not errors.max() <= _TOLERANCE:
         return f"the gradient of {list(found)[errors.argmax()]} is off by {errors.max():.1%}"
@@ -152,8 +156,8 @@ def _fault(reference: _Reference, layout: Layout, world: World) -> str | None:
 
 def _split_results(
     reference: _Reference, layout: Layout, device: torch.device
-) -> tuple[float, dict[str, tuple[Tensor, Region, int]]]:
-    """This rank's loss, and its part of each gradient, with that part's region and the number of its copies."""
+) -> tuple[tuple[float, float], dict[str, tuple[Tensor, Region, int]]]:
+    """This rank's losses, and its part of each gradient, with that part's region and the number of its copies."""
     terms, model, dims = reference.terms, reference.terms.call.model, layout.dims
     if not dims.fsdp:
         loss, gradients = _backward(terms, reference.batch, dims, device), _take_gradients(model)

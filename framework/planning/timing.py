@@ -15,7 +15,8 @@ _FP8_GAIN = 1.7
 """fp8 has twice the peak, and must be cast."""
 _PASSES_OVER_VALUES = {True: 3.5, False: 10}
 """How often a block reads or writes the values that it keeps, outside its matmuls, by whether it is compiled."""
-_UPDATE_BYTES = 40
+_PASS_BYTES, _UPDATE_BYTES = 12, 40
+"""What moves in memory for each weight: in a micro-batch, which reads it twice and adds its gradient, and in a step."""
 _SELECTIVE = 0.45
 """The share of a forward pass that a selective checkpoint computes again."""
 _EXPOSED = 0.1
@@ -54,6 +55,7 @@ def _of_stage(step: MemoryModel, engine: EngineConfig, rates: Rates) -> float:
     cost, dims, traffic = step.cost, engine.dims, traffic_of(step.cost, engine)
     per_token = sum(_of_block(block, step, engine, rates) for block in cost.blocks) + _of_head(cost, engine, rates)
     computing, sending = tokens_of(cost, engine) * per_token, sum(map(rates.seconds, traffic.overlapping))
+    computing += engine.accumulation * _PASS_BYTES * cost.weights.gathered(dims) / (_MEMORY * rates.memory)
     busy = computing + sum(map(rates.seconds, traffic.waited_for))
     busy *= 1 + engine.layout.bubble(engine.accumulation)
     updated = cost.trained_weights.held(dims) if dims.fsdp else cost.trainable / (dims.ranks if engine.zero else 1)

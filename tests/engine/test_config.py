@@ -18,7 +18,7 @@ def test_the_micro_batch_is_the_largest_that_the_smallest_rank_can_hold(tiny):
     config = tiny("run", "train.global_batch_size=24", "train.duration=1")
 
     def work():
-        MemoryModel.of_step = lambda _, micro_batch: SimpleNamespace(total=micro_batch)
+        MemoryModel.of_step = lambda _, micro_batch, __: SimpleNamespace(total=micro_batch)
         hardware.usable_memory = lambda *_: 5 if os.environ["RANK"] == "1" else 100
         Trainer(config).train()
 

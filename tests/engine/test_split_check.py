@@ -10,6 +10,7 @@ from step_reference import llama
 from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 from framework import Trainer, UserError, load_config
+from framework.distributed.group import Group
 from framework.model.miniature import miniature
 from framework.planning.preflight import check
 
@@ -24,7 +25,7 @@ def test_an_unknown_scan_along_the_row_is_refused_under_sequence_parallelism(tmp
 @pytest.mark.parametrize(
     ("flaw", "message"),
     [
-        ("a norm's gradient is not summed", r"the gradient of model\.layers\.\d\.self_attn\.[qk]_norm\.weight is off"),
+        ("a sum has the gradient of a copy", r"the gradient of model\.\S+ is off"),
         ("the plan does not fit the layers", r"it fails \(RuntimeError"),
     ],
 )
@@ -35,8 +36,11 @@ def test_a_wrong_plan_is_refused(tmp_path, flaw, message):
     def work():
         from transformers import Qwen3Config
 
-        for key in ("self_attn.q_norm", "self_attn.k_norm") if "norm" in flaw else ("mlp.up_proj",):
-            del Qwen3Config.base_model_tp_plan[f"layers.*.{key}"]
+        if "plan" in flaw:
+            del Qwen3Config.base_model_tp_plan["layers.*.mlp.up_proj"]
+        else:
+            summed = Group.sum
+            Group.sum = lambda group, values: values + (summed(group, values) - values).detach()
         Trainer(config).train()
 
     with pytest.raises(UserError, match=rf"Qwen3ForCausalLM cannot train with parallel\.tensor=2\..*{message}"):
@@ -72,7 +76,16 @@ EXPERTS = "model.config={model_type: mixtral, num_local_experts: 6}"
         (["parallel.sequence=2", "train.global_batch_size=6"], "which 4 groups of 2 ranks cannot share evenly"),
         (["parallel.sequence=16"], "parallel.sequence is 16, which must divide data.seq_len"),
         (["parallel.tensor=2", "train.deepspeed=zero3"], "parallel asks for FSDP2, and train.deepspeed for ZeRO"),
-        (["parallel.tensor=2", "model.fp8=true"], "model.fp8 does not reach"),
+        (["parallel.pipeline=3"], "parallel.pipeline is 3, which needs a multiple of 3 ranks"),
+        (["parallel.pipeline=4"], "parallel.pipeline is 4, but the model has only 2 blocks"),
+        (["parallel={pipeline: 2, interleave: 2}"], "and parallel.interleave is 2, but the model has only 2 blocks"),
+        (
+            ["parallel={pipeline: 2, interleave: 2}", "model.config.num_hidden_layers=4", "train.global_batch_size=20"],
+            "parallel.interleave is 2, which needs a step's micro-batches in rounds",
+        ),
+        (["parallel.interleave=2"], "interleave needs a pipeline"),
+        (["parallel.pipeline=2", "train.loss=mine.py:loss"], "train.loss needs the whole model's outputs"),
+        ([*OWN_MODULE, "parallel.pipeline=2"], "only a transformers model can be split"),
         (["parallel.fsdp=true", "model.cuda_graphs=true"], "model.cuda_graphs cannot record"),
         (["parallel.fsdp=true", "log.wandb.watch=1"], "log.wandb.watch cannot see"),
     ],
@@ -107,10 +120,11 @@ def test_a_class_that_cannot_be_shrunk_is_only_sharded_and_with_a_warning(tmp_pa
         on_ranks(2, lambda: Trainer(split, model=Particular.from_pretrained(base, extra=1)).train())
 
 
-def test_apertus_whose_plan_forgets_the_weights_of_its_activation_is_refused(tmp_path):
-    save_family("apertus", tmp_path / "base")
-    with pytest.raises(UserError, match=r"the gradient of .*act_fn\.alpha_. is off"):
-        train(config_of(tmp_path, "run", "parallel.tensor=2"), 2)
+def test_blocks_that_share_their_keys_are_refused_in_a_pipeline(tmp_path):
+    kinds = ["sliding_attention", "full_attention"] * 2
+    save_family("gemma4_text", tmp_path / "base", num_hidden_layers=4, num_kv_shared_layers=2, layer_types=kinds)
+    with pytest.raises(UserError, match="cannot be cut, since its blocks pass each other more than the hidden states"):
+        check(config_of(tmp_path, "run", "parallel.pipeline=2"), nodes=1, ranks_per_node=2)
 
 
 def test_a_module_that_calls_into_its_blocks_is_told_why_fsdp_fails(tiny):

@@ -79,7 +79,7 @@ def _unchanged(block: nn.Module, facts: SplitFacts, /, *arguments: Any, **named:
 
 
 class Stage:
-    """Leaves a meta model with this stage's weights. The others keep their names and shapes, and take no memory."""
+    """Leaves a meta model with this stage's weights. The others keep their names and shapes, as one NaN each."""
 
     stream: Tensor
     """The size and the type that the stream between the chunks had in the last call outside training."""
@@ -89,13 +89,17 @@ class Stage:
         self.group, own = layout.dims.pipeline_group(device.type), layout.dims.stage
         self.holders, names = holders_of(model, layout), parameter_names(model)
         for table in map(model.get_submodule, layout.facts.tables):
-            shapes = {name: local(each).shape for name, each in table.named_parameters(recurse=False)}
-            if len(holders := self.holders[names[table.weight][0]]) < layout.dims.pipeline:
-                table.forward = partial(self._with_lent_weights, table, table.forward, holders[0], shapes)
+            own_names = {leaf: names[each][0] for leaf, each in table.named_parameters(recurse=False)}
+            loans = {
+                leaf: (self.holders[name][0], local(model.get_parameter(name)).shape)
+                for leaf, name in own_names.items()
+                if len(self.holders[name]) < layout.dims.pipeline
+            }
+            table.forward = partial(self._with_lent_weights, table, table.forward, loans)
         self.absent: set[nn.Parameter] = set()
         for parameter, aliases in names.items():
             if own not in self.holders[aliases[0]]:
-                nothing = torch.zeros((), dtype=dtype, device=device).expand(parameter.shape)
+                nothing = torch.full((), torch.nan, dtype=dtype, device=device).expand(parameter.shape)
                 self.absent.add(placeholder := nn.Parameter(nothing, parameter.requires_grad))
                 for owner, _, leaf in (alias.rpartition(".") for alias in aliases):
                     setattr(model.get_submodule(owner), leaf, placeholder)
@@ -131,11 +135,15 @@ class Stage:
         return None if self._is_training else changing_output(shared, result)
 
     def _with_lent_weights(
-        self, table: nn.Module, forward: Callable[..., Any], source: int, shapes: dict[str, Any], values: Tensor
+        self, table: nn.Module, forward: Callable[..., Any], loans: dict[str, tuple[int, torch.Size]], values: Tensor
     ) -> Any:
+        """`loans` has a stage that holds each of the weights that some lack, and the shape of this rank's part."""
+
         def lent(name: str, parameter: Tensor) -> Tensor:
-            is_absent = parameter in self.absent
-            return self._broadcast(parameter.new_empty(shapes[name]) if is_absent else local(parameter), source)
+            if name not in loans:
+                return parameter
+            source, shape = loans[name]
+            return self._broadcast(parameter.new_empty(shape) if parameter in self.absent else local(parameter), source)
 
         if self._is_training:
             return forward(values)

@@ -77,8 +77,9 @@ def test_the_compiled_loss_is_used_only_if_it_agrees_with_the_plain_one(monkeypa
             raise RuntimeError("no such kernel")
         return cross_entropy._logits_to_gradient(logits, targets.roll(1 if flaw else 0), *settings)
 
-    monkeypatch.setattr(cross_entropy, "_compiled_logits_to_gradient", lambda: kernel)
+    monkeypatch.setattr(cross_entropy, "compiled_once", lambda _: kernel)
     monkeypatch.setattr(plan, "FUSING_DEVICES", {"cpu"})
     configured(module := ModelWithLoss(llama().eval()), 20, 17, plan=plan.Plan(compiled=True))
-    assert [kernel.name for kernel in module.loss_config.kernels] == ["chunked loss", *["compiled loss"] * (not flaw)]
+    names = [kernel.name for kernel in module.loss_config.kernels if "loss" in kernel.name]
+    assert names == ["chunked loss", *["compiled loss"] * (not flaw)]
     module.close()
