@@ -19,7 +19,10 @@ OPTIONS = {
         "zero3": [ZERO3],
         "fsdp": ["parallel.fsdp=true"],
     },
-    "axis": {"whole": [], **{axis: [f"parallel.{axis}=2"] for axis in ("sequence", "replicate", "tensor", "expert")}},
+    "axis": {
+        "whole": [],
+        **{axis: [f"parallel.{axis}=2"] for axis in ("sequence", "replicate", "tensor", "expert", "pipeline")},
+    },
     "compile": {"eager": ["model.compile=false"], "compiled": ["model.compile=true"]},
     "recompute": {
         "kept": [],

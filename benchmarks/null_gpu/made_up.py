@@ -70,7 +70,8 @@ def _vocabulary(config: Config, offline: Config) -> int:
 def _write_source(name: str, source: Source, tokens: int, folder: Path) -> dict[str, Any]:
     """Of a prompt or a chat, the last tenth is the target."""
     rng, path = np.random.default_rng(0), folder / f"{name.encode().hex()}.jsonl"
-    ends = (2 + rng.lognormal(np.log(_MEAN_LENGTH) - 0.5, 1, _TOKENS // _MEAN_LENGTH)).astype(int).cumsum()
+    lengths = 2 + rng.lognormal(np.log(_MEAN_LENGTH) - 0.5, 1, _TOKENS // _MEAN_LENGTH)
+    ends = lengths.clip(max=8000).astype(int).cumsum()  # A micro-batch of one document would compile once more.
     with path.open("w") as file:
         for words in np.split(rng.integers(1, tokens, ends[-1]).astype(str), ends[:-1]):
             parts = [" ".join(part) for part in np.split(words, [len(words) * 9 // 10])]

@@ -54,6 +54,7 @@ LAYOUTS = {
     "fsdp": ["parallel.fsdp=true"],
     "sequence": ["parallel.sequence=2"],
     "tensor": ["parallel.tensor=2"],
+    "pipeline": ["parallel.pipeline=2"],
 }
 
 

@@ -94,16 +94,18 @@ def test_a_job_cancelled_on_two_nodes_saves_is_not_requeued_and_can_finish_on_on
 
 
 @pytest.mark.slow
-def test_a_run_on_two_hosts_moves_from_split_experts_and_rows_to_split_matrices(lab, on_login_node, tmp_path):
+def test_a_run_on_two_hosts_moves_from_split_experts_and_rows_through_a_pipeline_to_split_matrices(
+    lab, on_login_node, tmp_path
+):
     save_family("qwen3_moe", tmp_path / "base", router_aux_loss_coef=0.1)
     train(alone := config_of(tmp_path, "alone"))
     (tmp_path / "run.yaml").write_text(dump_config(config := config_of(tmp_path, "run")))
-    for layout in (["parallel={expert: 2, sequence: 2}", "run.stop_after_step=1"], ["parallel.tensor=2"]):
-        pretrain("submit", tmp_path / "run.yaml", *layout, "--nodes=2")
+    for layout, stop in (("{expert: 2, sequence: 2}", 1), ("{pipeline: 2}", 2), ("{tensor: 2}", "null")):
+        pretrain("submit", tmp_path / "run.yaml", f"parallel={layout}", f"run.stop_after_step={stop}", "--nodes=2")
         assert lab.wait_until_over(JobRecord.read(RunFolder(config.run.dir)).id) == ("COMPLETED", 0)
     assert_follows(config, alone)
-    assert log_of(config).count("n1: rank 0 on CPU\n  n2: rank 1 on CPU") == 2
-    assert "FSDP2, expert 2, sequence 2" in log_of(config) and "FSDP2, tensor 2" in log_of(config)
+    assert log_of(config).count("n1: rank 0 on CPU\n  n2: rank 1 on CPU") == 3
+    assert all(f"FSDP2, {axes}" in log_of(config) for axes in ("expert 2, sequence 2", "pipeline 2", "tensor 2"))
 
 
 @pytest.mark.slow

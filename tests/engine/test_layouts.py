@@ -10,6 +10,7 @@ from bases import load_strictly, logits_of, small_tokenizer
 from layouts import CLIP, LAYOUTS, ON_TWO_RANKS, SIZES, assert_follows, config_of, save_family, train_each
 from ranks import Ranks, die, on_ranks, wait_for
 from runs import ROOT, ZERO3, At, assert_close, assert_same_run, log_of, metrics, samples, saved_steps, train
+from spies import During, Operators
 from transformers import CONFIG_MAPPING
 
 from framework import Callback, Trainer
@@ -34,6 +35,7 @@ SAMPLE = {
     ("qwen3_moe", "adamw"): ["sequence, tensor", "sequence, expert", "replicate, expert", "sequence, zero3"],
     ("mixtral", "muon"): ["tensor, expert", "fsdp, expert", "sequence, zero2"],
     ("llama", "muon"): ["fsdp, tensor", "replicate, tensor", "sequence, replicate", "sequence on 4"],
+    ("qwen3_moe", "muon"): ["pipeline, tensor", "pipeline, expert", "pipeline, replicate"],
     ("gemma3_text", "adamw"): ["sequence", "tensor"],
 }
 
@@ -42,7 +44,15 @@ HYBRIDS = ("qwen3_next", "nemotron_h", "granitemoehybrid", "lfm2")
 
 
 def follow(folder, family, optimizer, layouts):
-    save_family(family, folder / "base", **FAMILIES[family][0])
+    changes = FAMILIES[family][0]
+    if any("pipeline" in name for name in layouts):  # It takes four blocks to interleave.
+        changes = changes | {"n_layer" if family == "gpt2" else "num_hidden_layers": 4}
+        changes |= (
+            {"layer_types": ["sliding_attention", "full_attention"] * 2}
+            if family.startswith("g") and family not in ("gpt2", "gpt_neox")
+            else {}
+        )
+    save_family(family, folder / "base", **changes)
     alone = config_of(folder, "alone", f"optimizer.name={optimizer}")
     assert all(row["train/grad_norm"] > CLIP for row in train(alone)) and "documents isolated" in log_of(alone)
     for ranks in sorted({LAYOUTS[name][0] for name in layouts}):
@@ -116,7 +126,7 @@ def test_a_fresh_mixture_is_balanced_alike_on_every_engine_and_resumes_bit_for_b
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_manual_has_the_axes_of_these_families(family):
     row = re.search(rf"^\| (.*) \| [^|]*`{family}`", (ROOT / "docs/families.md").read_text().split("\n## ")[-1], re.M)
-    axes = ("fsdp", "sequence", "tensor", "expert")
+    axes = ("fsdp", "sequence", "tensor", "expert", "pipeline")
     assert row[1].split(" | ") == ["no" if axis in FAMILIES[family][1] else "yes" for axis in axes]
 
 
@@ -126,6 +136,7 @@ JOURNEY = [
     (4, ["parallel.replicate=2"]),
     (4, ["parallel.tensor=2"]),
     (2, ["parallel.sequence=2", "train.deepspeed=zero2"]),
+    (4, ["parallel.pipeline=2"]),
     (4, ["parallel.expert=2"]),
     (1, []),
 ]
@@ -154,7 +165,7 @@ def test_one_run_moves_through_every_layout_on_one_curve_and_its_exports_give_it
     assert_follows(config, alone)
 
 
-KILLED_SLOWLY = ("fsdp", "fsdp, replicate", "fsdp, tensor", "sequence, zero3", "fsdp, expert")
+KILLED_SLOWLY = ("fsdp", "fsdp, replicate", "fsdp, tensor", "sequence, zero3", "fsdp, expert", "pipeline, tensor")
 
 
 @pytest.mark.parametrize(
@@ -244,10 +255,25 @@ def test_longrope_takes_the_frequencies_of_the_whole_row(tmp_path):
 
 
 @pytest.mark.slow
-def test_fp8_under_fsdp_follows_one_process(tmp_path):
+def test_fp8_follows_one_process_with_split_matrices_and_is_gathered_in_fp8(tmp_path):
     save_family("llama", tmp_path / "base")
-    rows = train(config_of(tmp_path, "split", "model.fp8=true", "parallel.fsdp=true", "train.duration=1"), 2)
-    assert_close(rows, train(config_of(tmp_path, "alone", "model.fp8=true", "train.duration=1")))
+    keys = ["model.fp8=true", "train.duration=1"]
+    train(alone := config_of(tmp_path, "alone", *keys))
+    split = config_of(tmp_path, "split", *keys, "parallel.tensor=2")
+
+    def work():
+        seen = set()
+
+        class Watch(Callback):
+            def on_start(self, run):
+                note = lambda layer, _: seen.add((torch.is_grad_enabled(), type(layer.weight.to_local()).__name__))  # noqa: E731
+                run.model.model.layers[0].mlp.up_proj.register_forward_pre_hook(note)
+
+        Trainer(split, callbacks=[Watch()]).train()
+        return seen
+
+    assert on_ranks(4, work) == [{(True, "Float8TrainingTensor"), (False, "Tensor")}] * 4
+    assert_follows(split, alone)
 
 
 @pytest.mark.slow
@@ -304,6 +330,28 @@ def test_a_model_that_was_passed_in_gets_its_trained_weights_back_and_stays_a_pl
 
     for name, logits in on_ranks(2, work):
         assert name == "LlamaForCausalLM" and logits == logits_of(load_strictly(config.run.dir / "final")).tolist()
+
+
+def test_a_tensor_parallel_block_reduces_twice_a_pass_and_its_norms_and_tables_are_split(tmp_path):
+    save_family("llama", tmp_path / "base", num_hidden_layers=3)
+    config = config_of(tmp_path, "run", "parallel.tensor=2", "train.global_batch_size=2")
+
+    def work():
+        widths, operators = set(), Operators()
+
+        class Watch(Callback):
+            def on_start(self, run):
+                self.rows = len(run.model.lm_head.weight.to_local())
+                norm = run.model.model.layers[1].post_attention_layernorm
+                norm.register_forward_pre_hook(lambda _, given: widths.add((norm.training, given[0].shape[1])))
+
+        Trainer(config, callbacks=[watch := Watch(), During(2, operators)]).train()
+        names = [str(name) for name, _, result in operators.calls if getattr(result, "shape", [0])[-1:] == (32,)]
+        kinds = ("all_gather_into_tensor", "reduce_scatter_tensor", "all_reduce")
+        return watch.rows, {w for training, w in widths if training}, [sum(k in n for n in names) for k in kinds]
+
+    # Beside the blocks, the embedding has a sum in each pass, and the last block's tokens are gathered.
+    assert on_ranks(2, work) == [(rows, {16}, [3 * 4 + 1, 3 * 4 + 1, 2]) for rows in (51, 50)]
 
 
 def test_a_users_own_module_with_shared_weights_and_branches_trains_under_fsdp(tiny):

@@ -141,11 +141,12 @@ def test_a_70b_llama_is_planned_in_under_2_gb_without_its_corpus(large):
     assert plan["steps"] == -(-1_400 * 10**9 // (1024 * 8192))
     matrices = plan["parameters"] - 128256 * 8192 - 161 * 8192
     flops = plan["tokens"] * (6 * matrices + 6 * 80 * 8192 * 8192)
-    assert plan["hours"] == pytest.approx(flops / (512 * 989e12 * 0.4) / 3600)
+    assert plan["hours"] == pytest.approx(flops / (512 * 989e12 * plan["mfu"]) / 3600)
+    assert plan["hours"] == pytest.approx(plan["steps"] * plan["configured"]["step_seconds"] / 3600, rel=1e-3)
     assert plan["sources"] == {"web": {"tokens": None, "share": 1.0, "epochs": None}}
     assert any("web cannot be read" in note for note in plan["notes"])
     assert not plan["configured"]["fits"]
-    assert (plan["fastest"]["deepspeed"], plan["fastest"]["gradient_checkpointing"]) == ("zero3", True)
+    assert plan["fastest"]["fits"] and plan["fastest"]["gradient_checkpointing"] < 1
 
 
 @pytest.mark.slow
@@ -157,6 +158,22 @@ def test_the_text_names_the_overrides_that_fit_and_marks_estimates(large):
         "plan", large, *overrides, "--gpus=512", "--gpu-type=H100"
     )
     assert "nor does any other setting" in pretrain("plan", large, "--gpus=8", "--gpu-type=T4")
+
+
+@pytest.mark.slow
+def test_the_time_follows_recomputation_the_bubble_fp8_and_the_network(large):
+    def seconds(*arguments):
+        shape = ["model.config.num_hidden_layers=8", "train.global_batch_size=8", "train.micro_batch_size=1"]
+        plan = figures("plan", large, "--gpus=16", "--gpu-type=H100", *shape, "parallel.tensor=2", *arguments)
+        return plan["configured"]["step_seconds"]
+
+    plain = seconds()
+    assert 1.15 < seconds("model.gradient_checkpointing=true") / plain < 4 / 3
+    assert 0.6 < seconds("model.fp8=true") / plain < 0.85
+    assert seconds("--bandwidth=1") > 3 * plain
+    assert seconds("parallel.pipeline=2", "parallel.interleave=1") > seconds(
+        "parallel.pipeline=2", "parallel.interleave=2"
+    )
 
 
 def test_a_model_that_fits_everywhere_needs_neither_zero_nor_recomputation(tiny, file_of):
@@ -215,6 +232,7 @@ def test_only_adapters_have_gradients_and_reach_a_checkpoint(trained):
         (["--gpu-type=H1000"], "--gpu-type: 'H1000' is not known"),
         (["tokenizer.pretrained=/gone"], "give model.config.vocab_size=N"),
         (["--mfu=40"], "--mfu is 40"),
+        (["--bandwidth=0"], "--bandwidth is 0"),
         (["--gpus=5"], "train.global_batch_size is 6"),
         (["train.micro_batch_size=4"], "train.micro_batch_size is 4"),
         (["data.seq_len=100k"], "data.seq_len is 100000"),

@@ -14,6 +14,11 @@ pytestmark = [pytest.mark.rehearsal, pytest.mark.timeout(600)]
 GPUS = {"llama-70b": 512, "moe-30b": 64, "moe-1b": 8, "llama-8b-64k": 64, "llama-7b": 8, "summarize": 8}
 TOO_SHORT_TO_COMPILE = ("demo", "shakespeare-char", "shakespeare-speedrun")
 IN_CI = ("llama-70b", "moe-30b", "summarize")
+MOST_FLOPS = {"llama-70b": 1.1, "moe-30b": 1.05}
+LLAMA_8B = (
+    "model.config={model_type: llama, vocab_size: 128256, hidden_size: 4096, intermediate_size: 14336, "
+    "num_hidden_layers: 32, num_attention_heads: 32, num_key_value_heads: 8, max_position_embeddings: 8192}"
+)
 LLAMA_1B = (
     "model.config={model_type: llama, vocab_size: 128256, hidden_size: 2048, intermediate_size: 8192, "
     "num_hidden_layers: 16, num_attention_heads: 32, num_key_value_heads: 8, tie_word_embeddings: true}"
@@ -62,6 +67,10 @@ def test_a_recipe_isolates_compiles_and_needs_the_memory_that_was_estimated(reci
         assert (found["compiled_blocks"], found["not_compiled"]) == (0, "the run is too short to gain")
     else:
         assert_is_compiled(found)
+    if recipe in MOST_FLOPS:
+        assert found["flops"] <= MOST_FLOPS[recipe] * found["model_flops"] and found["launches"] <= 20_000
+        assert found["reserved_bytes"] <= 1.05 * found["peak_bytes"]
+        assert found["host_waits"] == 2 + (48 * 4 if recipe == "moe-30b" else 0)
     if recipe in ("llama-7b", "summarize"):
         assert "Optimizer: DeepSpeed's FusedAdam" in found["log"]
 
@@ -73,6 +82,28 @@ def test_balancing_adds_no_host_wait(recipe, gpus):
     balanced, left = rehearse(*small), rehearse(*small, "train.router_loss_weight=0", "train.router_bias_rate=0")
     assert "experts balanced by" in balanced["log"] and "experts not balanced" in left["log"]
     assert balanced["host_waits"] == left["host_waits"]
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    "layout",
+    [
+        *("{fsdp: true}", "{replicate: 8}", "{tensor: 8}", "{fsdp: true, sequence: 4}"),
+        *("{pipeline: 4, interleave: 1}", "{pipeline: 4}", "{pipeline: 2, tensor: 4}"),
+    ],
+)
+def test_8b_on_each_axis_recomputes_nothing_waits_twice_and_needs_what_was_estimated(bare, layout):
+    found = rehearse(bare, LLAMA_8B, "data.seq_len=8192", f"parallel={layout}", "--gpus=64")
+    assert "recomputed" not in found["layout"] and found["host_waits"] == 2
+    assert "pipeline" in layout or found["flops"] == found["model_flops"]
+    assert_is_compiled(found)
+    assert_is_estimated(found, least=0.9)
+
+
+@pytest.mark.matrix
+def test_a_step_on_one_gpu_moves_each_weights_gradient_only_for_the_norm_and_the_update(bare):
+    found = rehearse(bare, LLAMA_1B, "train.global_batch_size=8", "--kernels")
+    assert found["moved_bytes"] < 114e9 and found["kernels"].get("copy_.default", [0, 0])[1] < 1e8
 
 
 def test_gemma_2_caps_its_logits_in_the_chunked_loss_and_runs_as_it_was_planned(bare):
@@ -95,7 +126,7 @@ def test_the_counts_of_a_plain_step_are_those_of_its_formulas(bare):
     found = rehearse(bare, LLAMA_1B, "--gpus=8", "model.compile=false", "train.micro_batch_size=4")
     assert found["flops"] == found["model_flops"]
     assert found["sent_bytes"] == pytest.approx(2 * 7 / 8 * 4 * 1_235_814_400, rel=1e-3)
-    assert found["launches"] > 8 * 16 * 7 * 3 and found["host_waits"] == 3
+    assert found["launches"] > 8 * 16 * 7 * 3 and found["host_waits"] == 2
 
 
 def test_a_run_that_outgrows_its_estimate_says_which_micro_batch_to_set(bare, tmp_path):
@@ -138,6 +169,8 @@ def test_each_engine_and_optimizer_compiles_and_needs_the_memory_that_was_estima
     [
         "llama-1gpu model.fp8=true",
         "llama-1gpu model.fp8=true train.deepspeed=zero3 --gpus=8",
+        "llama-1gpu model.fp8=true parallel.tensor=2 --gpus=8",
+        "llama-1gpu model.fp8=true parallel.pipeline=2 --gpus=8",
         "moe-30b model.fp8=true optimizer.name=muon --gpus=64",
         "summarize model.lora={} --gpus=8",
         "summarize model.lora={} train.deepspeed=null",

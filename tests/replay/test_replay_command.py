@@ -117,7 +117,7 @@ def test_a_replay_on_any_layout_follows_stages_and_changed_mixtures(tiny, tmp_pa
     alone = figures("replay", config.run.dir, "--step=5")
     assert alone["matches"] and {each["source"] for each in alone["documents"]} == {"text", "source1"}
     assert figures("replay", config.run.dir, "--step=8")["matches"]
-    layouts = [[], ["parallel={}", ZERO3], ["parallel={sequence: 2}"]]
+    layouts = [[], ["parallel={}", ZERO3], ["parallel={sequence: 2}"], ["parallel={pipeline: 2}"]]
     for printed in on_ranks(
         2, lambda: [pretrain("replay", config.run.dir, *own, "--step=5", "--json") for own in layouts]
     )[0]:

@@ -22,6 +22,7 @@ ENGINES = {
     "fsdp on one rank": (1, ["parallel.fsdp=true"]),
     "hsdp, recomputing": (4, ["parallel.replicate=2", "model.gradient_checkpointing=true"]),
     "tensor": (3, ["parallel.tensor=3", "train.micro_batch_size=2"]),
+    "pipeline": (2, ["parallel.pipeline=2", "train.micro_batch_size=2"]),
     "sequence, with rows that it must pad": (3, ["parallel.sequence=3", "data.seq_len=63", "train.micro_batch_size=1"]),
 }
 
