@@ -47,6 +47,8 @@ CASES = {
     "tensor-sequence": (4, DENSE, ["parallel.tensor=2", "parallel.sequence=2"]),
     "expert": (2, MIXTURE, ["parallel.expert=2"]),
     "expert-tensor": (4, MIXTURE, ["parallel.expert=2", "parallel.tensor=2"]),
+    "pipeline": (2, DENSE, ["parallel.pipeline=2", "parallel.interleave=1"]),
+    "interleaved": (2, DENSE, ["parallel.pipeline=2", "parallel.interleave=2"]),
     **{
         f"{family}{suffix}": (2, DENSE | {"model_type": family} | keys, layout)
         for family, keys in HYBRIDS.items()

@@ -1,6 +1,7 @@
-"""`pretrain plan`'s speeds beside those that other trainers have published: python benchmarks/step_time.py
+"""`pretrain plan`'s speeds beside measured ones: python benchmarks/step_time.py
 
-Each is in tokens a second for one H100. The batch, and the layout where none was published, are our choice.
+Each is in tokens a second for one H100. All but our own two are other trainers' published
+figures. Their batch, and the layout where none was published, are our choice.
 """
 
 import logging
@@ -20,8 +21,11 @@ def llama(width, depth, heads, key_heads, inner, vocabulary):
 B1, B7 = llama(2048, 16, 16, 16, 8192, 100352), llama(4096, 32, 32, 32, 11008, 100352)
 B8, B70 = llama(4096, 32, 32, 8, 14336, 128256), llama(8192, 80, 64, 8, 28672, 128256)
 MOE = load_config("moe-30b").model.config
-# The model, its context, the GPUs, the rows of a step, the layout, fp8, and the published speed.
+TIED = {"tie_word_embeddings": True}
+# The model, its context, the GPUs, the rows of a step, the layout, fp8, and the measured speed.
 PUBLISHED = {
+    "135M, ours": (llama(576, 30, 9, 3, 1536, 49152) | TIED, 2048, 1, 8, {}, False, 265_000),
+    "1B, ours": (llama(2048, 16, 32, 8, 8192, 128256) | TIED, 2048, 1, 32, {}, False, 65_700),
     "1B, OLMo-core 1.6.1": (B1, 4096, 8, 256, {}, False, 55_000),
     "1B in fp8, OLMo-core 1.6.1": (B1, 4096, 8, 256, {}, True, 65_000),
     "7B, Olmo 3": (B7, 8192, 64, 512, {}, False, 7_700),
@@ -37,12 +41,12 @@ def main():
     errors = []
     for name, (model, context, gpus, rows, layout, fp8, published) in PUBLISHED.items():
         settings = {"model": {"config": model, "fp8": fp8}, "data": {"seq_len": context}}
-        settings |= {"train": {"global_batch_size": rows}, "parallel": {"fsdp": True, **layout}}
+        settings |= {"train": {"global_batch_size": rows}, "parallel": {"fsdp": gpus > 1, **layout}}
         config = load_config(settings, ["model.compile=true"])
         setting = forecast(config, Hardware.of_gpu_type("H100", gpus)).configured
         speed = rows * context / gpus / setting.seconds
         errors.append(abs(speed / published - 1))
-        print(f"| {name} | {published:,} | {speed:,.0f} | {speed / published - 1:+.0%} | {setting.engine}", flush=True)
+        print(f"| {name} | {published:,} | {speed:,.0f} | {speed / published - 1:+.0%} |", flush=True)
     print(f"The mean error is {statistics.mean(errors):.0%}, and the worst {max(errors):.0%}")
 
 
