@@ -112,9 +112,8 @@ def test_the_plan_is_shown_as_it_is_printed(tmp_path):
 
     def lines(plan):
         """The column `host` includes the size of this process, so it is left out."""
-        return {
-            " ".join(line.split()) for line in re.sub(r"[\d.]+ +([\d.]+ [GT]iB  (yes|no))\b", r"\1", plan).splitlines()
-        }
+        plan = re.sub(r"[\d.]+ +([\d.]+ [GT]iB +[\d.]+ s  (yes|no))\b", r"\1", plan)
+        return {" ".join(line.split()) for line in plan.splitlines()}
 
     assert lines(blocks(text, "text")[0]) <= lines(printed)
 

@@ -54,19 +54,15 @@ class MemoryModel:
     """Whether the blocks are compiled, after which they keep less."""
     has_mask: bool = False
     """Whether packed documents need a mask."""
-
     stage: int | None = None
     """The stage of a pipeline that `cost` is of."""
 
     @cached_property
     def stages(self) -> list[Self]:
         """Each stage of a pipeline by itself."""
-        count = self.sharding.dims.pipeline
-        return (
-            [replace(self, cost=self.cost.of_stage(self.layout, at), stage=at) for at in range(count)]
-            if count > 1
-            else [self]
-        )
+        if (count := self.sharding.dims.pipeline) == 1:
+            return [self]
+        return [replace(self, cost=self.cost.of_stage(self.layout, at), stage=at) for at in range(count)]
 
     def of_step(self, micro_batch: int, saving: Saving = Saving()) -> Memory:
         """In a pipeline, the fullest stage counts."""
@@ -81,12 +77,8 @@ class MemoryModel:
         activations = int(tokens * self._activations(saving, passes) + passes * self._shared_mask(micro_batch))
         fixed = _CUBLAS_BYTES if cost.device == "cuda" else 0
         if sharding.dims.fsdp:
-            workspace = (
-                fixed
-                + self._fsdp_workspace(tokens, activations, saving.stays_gathered)
-                + self._messages(tokens, passes)
-            )
-            return Memory(parameters, gradients, optimizer, activations, workspace)
+            workspace = self._fsdp_workspace(tokens, activations, saving) + self._messages(tokens, passes)
+            return Memory(parameters, gradients, optimizer, activations, fixed + workspace)
         # The optimizer is given a flat copy of the gradient, but only once the activations are gone.
         flat = cost.trainable // sharding.ranks if sharding.stage else 0
         in_update = 4 * (min(flat, _SUB_GROUP) if sharding.stage == 3 else flat)
@@ -175,14 +167,9 @@ class MemoryModel:
     def _kept_by(self, block: BlockCost, *, lean: bool) -> int:
         cost, dims = self.cost, self.sharding.dims
         matmul, other, cheap = block.matmul_values, block.other_values, block.cheap_values
-        if (
-            dims.expert > 1 and block.expert_values
-        ):  # The block's result is kept by the next one, and the router's input.
-            matmul, other = (
-                Divisible(matmul.whole + cost.width, matmul.tensor, block.expert_values),
-                other._replace(expert=0),
-            )
-            cheap = cheap._replace(whole=cheap.whole - cost.width, expert=0)
+        if dims.expert > 1 and block.expert_values:  # Their result is summed, and their input kept in any case.
+            matmul = Divisible(matmul.whole + cost.width, matmul.tensor, block.expert_values)
+            other, cheap = other._replace(expert=0), Divisible(cheap.whole - cost.width, cheap.tensor)
         values = matmul.computed(dims) + 2 * cost.width * (self.autocast and self.is_fused)
         values -= lean * (cheap._replace(whole=0) if self.layout.splits_tokens else cheap).computed(dims)
         values -= 2 * (cost.width - cost.width // self._token_ranks)  # The norms' inputs.
@@ -230,24 +217,21 @@ class MemoryModel:
         gathered = min(cost.parameters, cost.live_parameters) + cost.largest_part  # A prefetch arrives in a buffer.
         return peak + 8 * cost.bucket_parameters * (stage > 0) + value * gathered * (stage == 3)
 
-    def _fsdp_workspace(self, tokens: int, activations: int, stays_gathered: bool) -> int:
+    def _fsdp_workspace(self, tokens: int, activations: int, saving: Saving) -> int:
         """The peak comes in the loss, in the last block's backward pass, or in reducing the embedding."""
         cost, value, dims = self.cost, self._value, self.sharding.dims
         block = max((each.parameters.gathered(dims) for each in cost.blocks), default=0)
         table, share = cost.tables.gathered(dims), cost.trainable / cost.parameters
         head, apart = table * bool(cost.head_flops), bool(self.layout.facts.tables) and not cost.is_tied
         root = 0 if apart else cost.weights.gathered(dims) - sum(each.parameters.gathered(dims) for each in cost.blocks)
-        if stays_gathered or self.stage is not None:
-            # A stage has whole gradients until it scatters them.
-            whole = (cost.trained_weights.gathered(dims) - cost.trained_weights.held(dims)) * (not stays_gathered)
+        if saving.stays_gathered or self.stage is not None:  # A stage also has whole gradients until it scatters them.
+            whole = 0 if self.stage is None else cost.trained_weights.gathered(dims) - cost.trained_weights.held(dims)
             with_head = with_block = value * cost.weights.gathered(dims) + 4 * whole
         else:  # A block is gathered while the one before it is on its way in, and the one after it is on its way out.
             with_head, with_block = value * (root or head + block), value * (root + 2 * block)
         in_loss = with_head + self._logits(tokens) * bool(head) + share * (value + 4 if self.half else 4) * head
-        # The head's gradient waits for the embedding's, or else is on its way out.
-        in_block = with_block + share * ((4 if apart else value) * head * (not apart) + (value + 4) * block)
-        in_block = max(in_block, with_block + share * (4 * head * apart + value * block)) + self._gradients_in_a_block(
-            tokens
-        )
+        # The head's gradient is on its way out, or else waits for the embedding's.
+        leaving = 4 * max(head, block) if apart else value * head + 4 * block
+        in_block = with_block + share * (leaving + value * block) + self._gradients_in_a_block(tokens)
         in_root = value * root + share * ((value + 4) * (root or table) + 4 * block) - activations
         return int(max(in_loss, in_block, in_root))

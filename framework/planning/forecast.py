@@ -50,7 +50,9 @@ def fsdp_layouts(meta_model: Any, hardware: Hardware, seq_len: int) -> Iterator[
     tensors = [size for size in sizes if size <= on_host and allows(tensor=size)]
     rows = [(t, s) for t, s in product(tensors, sizes) if seq_len % s == 0 and allows(tensor=t, sequence=s)]
     experts = [size for size in sizes if allows(expert=size)]
-    for (tensor, sequence), expert, replicate, pipeline in product(rows, experts, sizes, sizes):
+    # A stage gathers its weights once a step, and so would gain nothing from copies.
+    parts = [*((size, 1) for size in sizes), *((1, size) for size in sizes[1:])]
+    for (tensor, sequence), expert, (replicate, pipeline) in product(rows, experts, parts):
         each = ranks // (replicate * pipeline)
         if each and (each == ranks or each % on_host == 0) and each % tensor == each % expert == 0:
             keys = {"replicate": replicate, "tensor": tensor, "expert": expert, "sequence": sequence}

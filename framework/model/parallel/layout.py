@@ -1,6 +1,8 @@
 """A layout: the ranks' axes, how the model may be split, and where a pipeline cuts it."""
 
+from bisect import bisect_right
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate, pairwise
 
 from framework.distributed.parallel_dims import ParallelDims
@@ -31,7 +33,7 @@ class Layout:
     cuts: tuple[int, ...] = ()
     """The number of blocks in each chunk of a pipeline. The chunks are dealt out to its stages in turn."""
 
-    @property
+    @cached_property
     def chunks(self) -> list[range]:
         """The numbers of each chunk's blocks."""
         return [range(*edges) for edges in pairwise(accumulate(self.cuts, initial=0))]
@@ -51,7 +53,7 @@ class Layout:
         stack, _, number = block.rpartition(".")
         if stack != self.facts.stack:
             return len(self.cuts) - 1 if block.startswith("mtp.") else None
-        return next((index for index, chunk in enumerate(self.chunks) if int(number) in chunk), None)
+        return bisect_right(self.chunks, int(number), key=lambda chunk: chunk.start) - 1 if self.cuts else None
 
     def stage_of(self, block: str) -> int:
         return (self.chunk_of(block) or 0) % self.dims.pipeline
