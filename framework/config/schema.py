@@ -1,10 +1,10 @@
 """The config, and those of its sections that have no module of their own."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, WrapValidator, model_validator
 
 from framework.config.data import DataConfig, TokenizerConfig
 from framework.config.train import OptimizerConfig, Precision, ScheduleConfig, TrainConfig
@@ -35,7 +35,16 @@ from framework.system import limits
 from framework.system.remote import remote_path
 
 Width = Annotated[Count, Field(le=limits.WIDTH)]
-Recomputation = Literal["auto", "selective"] | bool | Fraction
+
+
+def _check_recomputation(value: object, validate: Callable[[object], object]) -> object:
+    try:
+        return validate(value)
+    except ValueError:
+        raise ValueError("give auto, selective, true, false, or a share from 0 to 1 such as 0.25") from None
+
+
+Recomputation = Annotated[Literal["auto", "selective"] | bool | Fraction, WrapValidator(_check_recomputation)]
 
 
 class RunConfig(Section):

@@ -108,16 +108,21 @@ def post_messages(messages: list[dist.P2POp]) -> list[Any]:
 
 
 def reduce_unused_weights(unit: Any) -> None:
-    """An FSDP2 unit must send zeros for a weight that it did not use, or ranks add up different weights."""
-    if hasattr(unit, "set_reduce_scatter_unused_params"):
-        unit.set_reduce_scatter_unused_params(True, recurse=False)
-    elif group := unit._get_fsdp_state()._fsdp_param_group:  # Before torch 2.13 there is no such switch.
+    """An FSDP2 unit must send zeros for a weight that it did not use, or ranks add up different weights.
+
+    torch 2.13 has a switch for that, whose zeros fail beside gradients that have been accumulated in fp32.
+    """
+    if group := unit._get_fsdp_state()._fsdp_param_group:
         group.post_backward = partial(_fill_in_gradients, group, group.post_backward)
 
 
 def _fill_in_gradients(group: Any, reduce: Callable[[], None]) -> None:
-    for parameter in group.fsdp_params if group.reduce_grads else ():
-        gathered, summed = getattr(parameter, "_unsharded_param", None), parameter.unsharded_accumulated_grad
-        if gathered is not None and gathered.requires_grad and gathered.grad is None and summed is None:
-            gathered.grad = torch.zeros_like(gathered)
+    gathered = [each for each in group.fsdp_params if hasattr(each, "_unsharded_param")] if group.reduce_grads else []
+    has_sums = any(each.unsharded_accumulated_grad is not None for each in gathered)
+    for record in gathered:
+        if (weight := record._unsharded_param).requires_grad and record.unsharded_accumulated_grad is None:
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+            if has_sums:
+                record.to_accumulated_grad_if_needed()
     reduce()

@@ -75,7 +75,7 @@ class FSDPEngine(Engine):
 
     def _gathering(self) -> AbstractContextManager[None]:
         dims = self.config.dims
-        if not (self.config.fp8 and dims.shard > 1):
+        if not (self.config.fp8 and dims.shard > 1 and self.config.layout.facts.calls_layers):
             return nullcontext()
         from framework.engine.fp8_gathering import gathering_in_fp8  # torchao is an extra.
 

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -71,18 +72,18 @@ class Pipeline:
         return token.new_empty(micro.input_ids.numel() // self.step.shares(micro) * len(token), device=self.device)
 
     def sum_shared(self, gradients: dict[str, Tensor]) -> None:
-        """Add up the gradients of the weights that several stages hold: all of them, or the first and the last."""
+        """Add up the gradients of the weights that several stages hold, in one order on all of them."""
         group, dims = self.stage.group, self.layout.dims
         for name, gradient in gradients.items():
             if len(holders := self.stage.holders[name]) == dims.pipeline:
                 dist.all_reduce(gradient, group=group)
             elif len(holders) > 1 and len(gradient):
-                peer: dict[str, Any] = {"group": group, "group_peer": sum(holders) - dims.stage}
-                other = torch.empty_like(gradient)
-                swap = [dist.P2POp(dist.isend, gradient, **peer), dist.P2POp(dist.irecv, other, **peer)]
-                for work in dist.batch_isend_irecv(swap):
+                parts = {stage: torch.empty_like(gradient) for stage in holders if stage != dims.stage}
+                swaps = [dist.P2POp(dist.isend, gradient, group=group, group_peer=stage) for stage in parts]
+                swaps += [dist.P2POp(dist.irecv, parts[stage], group=group, group_peer=stage) for stage in parts]
+                for work in dist.batch_isend_irecv(swaps):
                     work.wait()
-                gradient += other
+                gradient.copy_(reduce(torch.add, (parts.get(stage, gradient) for stage in holders)))
 
 
 class _Chunk(pipelining.PipelineStage):
@@ -120,16 +121,16 @@ class _Chunk(pipelining.PipelineStage):
         if ends := [(end, gradient) for end, gradient in ends if end is not None and end.requires_grad]:
             torch.autograd.backward(*zip(*ends, strict=True))  # type: ignore[arg-type]
 
-    def get_fwd_recv_ops(self, number: int) -> list[dist.P2POp]:  # type: ignore[override]
+    def get_fwd_recv_ops(self, number: int) -> list[dist.P2POp]:
         return [] if self.is_first else self._receive(self._received, number, -1)
 
-    def get_bwd_recv_ops(self, number: int) -> list[dist.P2POp]:  # type: ignore[override]
+    def get_bwd_recv_ops(self, number: int) -> list[dist.P2POp]:
         return [] if self.is_last else self._receive(self._gradients, number, +1)
 
-    def get_fwd_send_ops(self, number: int) -> list[dist.P2POp]:  # type: ignore[override]
+    def get_fwd_send_ops(self, number: int) -> list[dist.P2POp]:
         return [] if self.is_last else self._send(self._sent[number].detach(), +1)
 
-    def get_bwd_send_ops(self, number: int) -> list[dist.P2POp]:  # type: ignore[override]
+    def get_bwd_send_ops(self, number: int) -> list[dist.P2POp]:
         return [] if self.is_first else self._send(self._received.pop(number).grad, -1)
 
     def _receive(self, inbox: dict[int, Tensor], number: int, side: int) -> list[dist.P2POp]:

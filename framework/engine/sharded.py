@@ -219,7 +219,7 @@ class ShardedModel:
 
     def _split_tokens_of(self, micro: MicroBatch | None) -> None:
         if self._tokens:
-            self._tokens.are_split = self._shares(micro) > 1
+            self._tokens.is_training, self._tokens.are_split = micro is not None, self._shares(micro) > 1
 
     def _before_pass(self, micro: MicroBatch, ending: int | None) -> None:
         """A pipeline's stage keeps whole gradients, and scatters a chunk's in the pass that is `ending` it."""

@@ -178,7 +178,7 @@ KILLED_SLOWLY = ("fsdp", "fsdp, replicate", "fsdp, tensor", "sequence, zero3", "
 )
 @pytest.mark.slow
 def test_a_kill_and_a_resume_are_bit_equal_in_bf16_with_dropout(tmp_path, layout, optimizer):
-    save_family("qwen3_moe", tmp_path / "base", attention_dropout=0.2)
+    save_family("qwen3_moe", tmp_path / "base", attention_dropout=0.2, tie_word_embeddings="pipeline" in layout)
     ranks, overrides = LAYOUTS[layout]
     common = [*overrides, f"optimizer.name={optimizer}", "train.precision=bf16", "train.global_batch_size=8"]
     common += ["train.duration=4", "checkpoint.every=2"]
@@ -276,8 +276,22 @@ def test_fp8_follows_one_process_with_split_matrices_and_is_gathered_in_fp8(tmp_
     assert_follows(split, alone)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("family", "layout"), [("qwen3", "sequence, tensor"), ("mixtral", "expert")])
+@pytest.mark.layouts
+def test_fp8_is_not_gathered_for_a_model_that_reads_a_layers_weight_itself(tmp_path):
+    save_family("mamba", tmp_path / "base", time_step_rank=16)
+    keys = ["model.fp8=true", "train.duration=1"]
+    rows = train(config_of(tmp_path, "split", *keys, "parallel.fsdp=true"), 2)
+    assert_close(rows, train(config_of(tmp_path, "alone", *keys)))
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        pytest.param("qwen3", "sequence, tensor", marks=pytest.mark.slow),
+        pytest.param("mixtral", "expert", marks=pytest.mark.slow),
+        pytest.param("qwen3", "pipeline, tensor", marks=pytest.mark.layouts),
+    ],
+)
 def test_compiled_blocks_follow_one_process(tmp_path, family, layout):
     save_family(family, tmp_path / "base")
     ranks, overrides = LAYOUTS[layout]
@@ -290,7 +304,9 @@ def test_compiled_blocks_follow_one_process(tmp_path, family, layout):
 
     graphs, frames = on_ranks(ranks, work, timeout=280)[0]
     assert_follows(config, alone)
-    assert 0 < graphs <= (2 if family == "qwen3" else 8) and "2 of 2 blocks are compiled" in log_of(config)
+    assert 0 < graphs <= (2 if family == "qwen3" else 8) and re.search(
+        r"(\d) of \1 blocks? are compiled", log_of(config)
+    )
     assert frames["total"] - frames["ok"] == (family == "mixtral")  # A block with split experts is tried whole, once.
 
 

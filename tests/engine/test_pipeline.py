@@ -6,7 +6,7 @@ from layouts import assert_follows, config_of, save_family
 from ranks import on_ranks
 from runs import At, log_of, metrics, samples, train
 
-from framework import Trainer
+from framework import Callback, Trainer, UserError
 from framework.distributed.parallel_dims import ParallelDims
 from framework.model.kernels.attention import VarlenAttention, attend_through_mask
 from framework.model.parallel.cutting import balanced_cuts
@@ -39,7 +39,6 @@ def test_tied_weights_experts_muon_stages_samples_and_layer_metrics_follow_one_p
     ("family", "changes", "settings"),
     [
         pytest.param("ctrl", {}, [], id="a tied head with a bias", marks=pytest.mark.slow),
-        pytest.param("zamba", {}, [], id="shared blocks that read the embedding", marks=pytest.mark.layouts),
         pytest.param(
             "llama", {}, ["model.lora={}", "tokenizer.add_tokens=[moon]"], id="lora", marks=pytest.mark.layouts
         ),
@@ -80,6 +79,45 @@ def test_a_stage_holds_only_its_own_weights_and_one_stages_failing_kernel_is_dro
     assert first == {"embed_tokens.weight", "layers.0", "layers.1", "norm.weight"}
     assert last == {"layers.2", "layers.3", "norm.weight", "lm_head.weight"}
     assert "slower without the variable-length attention" in log_of(config)
+
+
+@pytest.mark.slow
+def test_a_block_that_three_of_four_stages_share_is_summed_over_those(tmp_path):
+    save_family("zamba", tmp_path / "base", num_hidden_layers=8)
+    train(alone := config_of(tmp_path, "alone", "train.duration=1"))
+    train(split := config_of(tmp_path, "split", "train.duration=1", "parallel={pipeline: 4, interleave: 1}"), 4)
+    assert_follows(split, alone)
+
+
+class Inspecting(Callback):
+    """Shrinks every weight, and then asks for the hidden states and their gradient."""
+
+    def on_step(self, run):
+        with torch.no_grad():
+            for number, parameter in enumerate(run.model.parameters()):
+                (parameter if number % 2 else parameter.data).mul_(0.9)
+
+    def on_end(self, run):
+        output = run.model(torch.arange(8)[None], output_hidden_states=True)
+        self.found = [state.norm().item() for state in output.hidden_states]
+        try:
+            self.found.append(torch.autograd.grad(output.logits[0, -1, 3], output.hidden_states[0])[0].norm().item())
+        except UserError as error:
+            self.found.append(str(error))
+
+
+@pytest.mark.slow
+def test_a_callback_edits_weights_and_sees_all_states_and_gets_a_true_gradient_or_none(tmp_path):
+    save_family("llama", tmp_path / "base", num_hidden_layers=4)
+
+    def inspected(name, *layout):
+        Trainer(config_of(tmp_path, name, "train.duration=2", *layout), callbacks=[seen := Inspecting()]).train()
+        return seen.found
+
+    expected, layouts = inspected("alone"), {"cut": "parallel.pipeline=2", "split": "parallel.tensor=2"}
+    for cut, split in on_ranks(2, lambda: [inspected(*each) for each in layouts.items()]):
+        assert cut[:-1] == pytest.approx(expected[:-1], rel=1e-4) and "only in the trainer's own steps" in cut[-1]
+        assert split == pytest.approx(expected, rel=1e-4)
 
 
 def test_the_cuts_make_up_for_the_head_and_for_dearer_blocks():

@@ -6,7 +6,7 @@ import pytest
 from ranks import on_ranks
 from runs import At, assert_same_run, log_of, train
 
-from framework import Callback, Trainer, load_config
+from framework import Callback, Trainer, UserError, load_config
 from framework.callbacks.monitoring import GarbageCollection
 from framework.engine import hardware
 from framework.engine.hardware import Hardware
@@ -43,6 +43,12 @@ def test_a_share_recomputes_those_blocks_and_changes_no_bit(tiny):
     train(plain := tiny("plain", *DEEP))
     assert seen.by_step == [[0, 4]] * 3 and "recomputed" not in log_of(plain)
     assert_same_run(share, plain)
+
+
+@pytest.mark.parametrize("value", ["1.5", "25%", "-1", "some"])
+def test_another_value_is_refused_with_those_that_would_do(tiny, value):
+    with pytest.raises(UserError, match="give auto, selective, true, false, or a share from 0 to 1"):
+        tiny("run", f"model.gradient_checkpointing={value}")
 
 
 def test_only_the_stage_that_does_not_fit_recomputes(tiny, monkeypatch):

@@ -18,6 +18,8 @@ class SplitFacts:
     """The classes of those blocks that return a tuple, each with its length."""
     tables: tuple[str, ...] = ()
     """The names of the embedding and the head, if only their own calls read their weights."""
+    calls_layers: bool = False
+    """Whether the same holds for the blocks' linear layers."""
     last_layers: tuple[str, ...] = ()
     """The layers of a block that end its attention or its MLP, if all around those works on each token alone."""
     rereads_embedding: bool = False

@@ -44,8 +44,11 @@ def probe_splitting(meta_model: nn.Module, lora: Lora | None) -> SplitFacts:
         with torch.no_grad(), closing(ModelWithLoss(model)) as module:
             module.configure(module.loss_config)
             facts = _cutting(model, logits, _tables(model, logits) if is_stock(meta_model) else ())
-            is_open = facts.stack and is_stock(meta_model)
-            return replace(facts, last_layers=_last_layers(model.train(), facts, logits)) if is_open else facts
+            if not (facts.stack and is_stock(meta_model)):
+                return facts
+            layers = [layer for layer in model.get_submodule(facts.stack).modules() if type(layer) is nn.Linear]
+            facts = replace(facts, calls_layers=_are_only_called(layers, logits))
+            return replace(facts, last_layers=_last_layers(model.train(), facts, logits))
 
     with restoring_generators(inputs.device):
         found = try_in_miniature(facts_of, meta_model, lora, seq_len=inputs.seq_len)
@@ -76,11 +79,15 @@ def _tables(model: Any, logits: Logits) -> tuple[str, ...]:
         return ()
     names = {module: name for name, module in model.named_modules()}
     owners = {alias.rpartition(".")[0] for table in tables for alias in parameter_names(model)[table.weight]}
-    with _Readers([table.weight for table in tables]) as readers, ExitStack() as changes:
-        for table in tables:
-            changes.enter_context(replaced(table, "forward", partial(readers.excusing, table.forward)))
+    return tuple(names[table] for table in tables) if len(owners) <= 2 and _are_only_called(tables, logits) else ()
+
+
+def _are_only_called(layers: list[Any], logits: Logits) -> bool:
+    with _Readers([layer.weight for layer in layers]) as readers, ExitStack() as changes:
+        for layer in layers:
+            changes.enter_context(replaced(layer, "forward", partial(readers.excusing, layer.forward)))
         logits()
-    return () if readers.found or len(owners) > 2 else tuple(names[table] for table in tables)
+    return not readers.found
 
 
 class _Readers(TorchFunctionMode):
@@ -88,16 +95,16 @@ class _Readers(TorchFunctionMode):
 
     def __init__(self, weights: list[Tensor]) -> None:
         super().__init__()
-        self._weights, self.found = weights, False
+        self._weights, self.found = {*map(id, weights)}, False
 
     def excusing(self, function: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
-        with replaced(self, "_weights", []):
+        with replaced(self, "_weights", ()):
             return function(values)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if not isinstance(result, torch.device):
-            self.found |= any(leaf is weight for leaf in tree_leaves((args, kwargs)) for weight in self._weights)
+            self.found |= any(id(leaf) in self._weights for leaf in tree_leaves((args, kwargs)))
         return result
 
 

@@ -1,9 +1,10 @@
 """A pipeline's stages, made from a stock model whose own forward runs on every one.
 
 So masks, RoPE, scales and caps are the family's. In training, the blocks around a chunk are passed over. In any other
-call each stage runs its chunks in turn and tells the others the result, so that the model is an ordinary one.
+call each stage runs its blocks in turn and tells the others each result, so that the model is an ordinary one.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -20,6 +21,8 @@ from framework.model.parallel.tensor import computing_with, local
 from framework.model.structure import block_of, blocks_of, head_of, own_blocks, parameter_names, settings_named
 from framework.system.errors import UserError
 from framework.system.patching import replaced
+
+_WRITES = re.compile(r"[a-z]\w*_|__(setitem|iadd|isub|imul|itruediv)__")
 
 
 def holders_of(model: nn.Module, layout: Layout) -> dict[str, tuple[int, ...]]:
@@ -69,6 +72,10 @@ def running_only(
         yield sent
 
 
+def _refuse_gradient(_: Tensor) -> None:
+    raise UserError("Under parallel.pipeline, a gradient passes through the blocks only in the trainer's own steps")
+
+
 def _as_result(block: nn.Module, facts: SplitFacts, stream: Tensor) -> Any:
     length = facts.tuples.get(type(block).__name__.removeprefix("FSDP"))
     return (stream, *[None] * (length - 1)) if length else stream
@@ -76,6 +83,20 @@ def _as_result(block: nn.Module, facts: SplitFacts, stream: Tensor) -> Any:
 
 def _unchanged(block: nn.Module, facts: SplitFacts, /, *arguments: Any, **named: Any) -> Any:
     return _as_result(block, facts, stream_in(arguments, named))
+
+
+class _Absent(nn.Parameter):
+    """Another stage's weight. Writing to it does nothing, so that a callback can edit all weights on every rank."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        given = args[0] if args else (kwargs or {}).get("tensor")  # As torch.nn.init names it.
+        if isinstance(given, cls) and _WRITES.fullmatch(function.__name__):
+            return given
+        with torch._C.DisableTorchFunctionSubclass():
+            result = function(*args, **(kwargs or {}))
+            is_alias = isinstance(given, cls) and isinstance(result, Tensor) and result is not given
+            return cls(result, False) if is_alias and result.data_ptr() == given.data_ptr() else result
 
 
 class Stage:
@@ -100,27 +121,29 @@ class Stage:
         for parameter, aliases in names.items():
             if own not in self.holders[aliases[0]]:
                 nothing = torch.full((), torch.nan, dtype=dtype, device=device).expand(parameter.shape)
-                self.absent.add(placeholder := nn.Parameter(nothing, parameter.requires_grad))
+                self.absent.add(placeholder := _Absent(nothing, parameter.requires_grad))
                 for owner, _, leaf in (alias.rpartition(".") for alias in aliases):
                     setattr(model.get_submodule(owner), leaf, placeholder)
         for name, block in blocks_of(model):
             if layout.stage_of(name) != own:
                 block.is_elsewhere, block.forward = True, partial(_unchanged, block, layout.facts)  # type: ignore[assignment]
-        self._relay_chunks()
+        self._relay_blocks()
 
-    def _relay_chunks(self) -> None:
+    def _relay_blocks(self) -> None:
         model, layout = self._model, self._layout
         stack, generate = model.get_submodule(layout.facts.stack), getattr(model, "generate", None)
         model.register_forward_pre_hook(self._before_call, with_kwargs=True)
         stack[0].register_forward_pre_hook(self._note_stream, with_kwargs=True)
-        for index, chunk in enumerate(layout.chunks):
-            stack[chunk[-1]].register_forward_hook(partial(self._relay, index % layout.dims.pipeline))
+        for number, block in enumerate(stack):
+            block.register_forward_hook(partial(self._relay, layout.stage_of(f"{layout.facts.stack}.{number}")))
         if generate:  # A stage's cache would lack the first layer, from which transformers reads its length.
             model.generate = lambda *arguments, **named: generate(*arguments, **named | {"use_cache": False})
 
     def _before_call(self, _model: nn.Module, arguments: Any, named: dict[str, Any]) -> Any:
         if named.get("past_key_values") is not None or named.get("cache") is not None:
             raise UserError("Under parallel.pipeline the model keeps no cache. Call it with whole rows, or generate.")
+        if named.get("output_attentions"):
+            raise UserError("Under parallel.pipeline a rank sees only its own blocks' attention. Use an export for it.")
         return arguments, named | {"use_cache": False}
 
     def _note_stream(self, _block: nn.Module, arguments: Any, named: dict[str, Any]) -> None:
@@ -130,7 +153,10 @@ class Stage:
 
     def _relay(self, source: int, _block: nn.Module, _inputs: Any, result: Any) -> Any:
         def shared(stream: Tensor) -> Tensor:
-            return self._broadcast(stream.to(self.stream.dtype, copy=True).contiguous(), source)
+            stream = self._broadcast(stream.to(self.stream.dtype, copy=True).contiguous(), source)
+            if stream.requires_grad:
+                stream.register_hook(_refuse_gradient)
+            return stream
 
         return None if self._is_training else changing_output(shared, result)
 
@@ -143,7 +169,9 @@ class Stage:
             if name not in loans:
                 return parameter
             source, shape = loans[name]
-            return self._broadcast(parameter.new_empty(shape) if parameter in self.absent else local(parameter), source)
+            if parameter in self.absent:
+                parameter = parameter.new_empty(shape, requires_grad=parameter.requires_grad)
+            return self._broadcast(local(parameter), source)
 
         if self._is_training:
             return forward(values)

@@ -8,8 +8,10 @@ needs a rule for its backward pass. The engine sums the gradients of the weights
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -21,6 +23,7 @@ from framework.distributed.group import Group, chunk_bounds
 from framework.model.parallel.layout import SplitFacts
 from framework.model.parallel.plans import tensor_plan
 from framework.model.parallel.stream import changing_input, changing_output, stream_in, stream_out
+from framework.model.structure import blocks_of, head_of
 from framework.system.patching import replaced
 
 
@@ -29,6 +32,7 @@ class Tokens:
     """Moves a stream (row, position, ...) between all of its tokens and this rank's run of them, with no copy."""
 
     group: Group
+    is_training: bool = False
     are_split: bool = False
     """Whether each rank has only its own tokens between the matmuls. Only training passes do so."""
 
@@ -58,9 +62,22 @@ def split_matrices(model: Any, facts: SplitFacts, mesh: DeviceMesh) -> Tokens:
             layer.forward = _by_inputs(layer, tokens, cuts=style.input_layouts == Replicate(), is_last=layer in last)
     if stack:
         split_tokens(stack, tokens)
+    for module in filter(None, [*(block for _, block in blocks_of(model)), head_of(model)]):
+        module.register_forward_pre_hook(partial(_average_gradient, tokens), with_kwargs=True)
     if facts.tables:
         _split_vocabulary(mesh, tokens.group, *map(model.get_submodule, facts.tables))
     return tokens
+
+
+def _average_gradient(tokens: Tokens, _module: nn.Module, arguments: Any, named: dict[str, Any]) -> Any:
+    """A callback that takes a gradient expects all of it. That is the mean of the shares, and a share too."""
+
+    def averaging(stream: Tensor) -> Tensor:
+        (same := stream.view_as(stream)).register_hook(lambda share: tokens.group.sum(share) / tokens.group.size)
+        return same
+
+    is_asked = torch.is_grad_enabled() and not tokens.is_training and stream_in(arguments, named).requires_grad
+    return changing_input(averaging, arguments, named) if is_asked else None
 
 
 def local(parameter: Any) -> Any:
