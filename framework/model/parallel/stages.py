@@ -89,8 +89,8 @@ class _Absent(nn.Parameter):
     """Another stage's weight. Writing to it does nothing, so that a callback can edit all weights on every rank."""
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        given = args[0] if args else (kwargs or {}).get("tensor")  # As torch.nn.init names it.
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given: Any = args[0] if args else (kwargs or {}).get("tensor")  # As torch.nn.init names it.
         if isinstance(given, cls) and _WRITES.fullmatch(function.__name__):
             return given
         with torch._C.DisableTorchFunctionSubclass():
