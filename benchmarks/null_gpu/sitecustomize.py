@@ -31,6 +31,12 @@ def _without_cudnn(torch):
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
+@wrapt.when_imported("torchao.float8.float8_utils")
+def _without_exp2(module):
+    """torch builds that kernel with NVRTC when it is first called, which needs the real driver."""
+    module._round_scale_down_to_power_of_2 = lambda scale: 2 ** scale.log2().floor()
+
+
 @waives("framework.model.building.builder", "ModelBuilder._fresh")
 def _weights_are_not_drawn(_, builder, model):
     import torch
@@ -82,9 +88,10 @@ def _experts_have_even_loads(read, routes, counts):
     return np.tile((routes._shape.numel() + np.arange(experts)) // experts, routes._group.size)
 
 
-@waives("framework.model.parallel.overlap", "_fault")
-def _gpus_share_no_memory(*_):
-    return "the null GPU has no symmetric memory"
+@wrapt.when_imported("torch.distributed._symmetric_memory")
+def _gpus_share_no_memory(module):
+    """torch's fused collectives then fall back to NCCL's."""
+    module._is_test_mode = True
 
 
 @waives("framework.optim.muon", "Exchange._all_to_all")

@@ -82,7 +82,7 @@ class Compilation:
 def compiled_forwards(
     parts: list[nn.Module],
     cache: Path,
-    options: dict[str, bool] | None = None,
+    options: dict[str, Any] | None = None,
     *,
     one_width: bool = True,
     is_lean: Callable[[], bool] = bool,

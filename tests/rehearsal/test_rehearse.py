@@ -101,6 +101,13 @@ def test_8b_on_each_axis_recomputes_nothing_waits_twice_and_needs_what_was_estim
 
 
 @pytest.mark.matrix
+def test_six_of_a_tensor_parallel_blocks_collectives_are_fused_with_their_matmuls(bare):
+    shape = [LLAMA_8B, "model.config.num_hidden_layers=2", "parallel.tensor=8", "--gpus=8"]
+    log = rehearse(bare, *shape, TORCH_LOGS="post_grad_graphs", TORCHINDUCTOR_FORCE_DISABLE_CACHES="1")["log"]
+    assert len(re.findall(r"= torch\.ops\.symm_mem\.fused_", log)) == 6
+
+
+@pytest.mark.matrix
 def test_a_step_on_one_gpu_moves_each_weights_gradient_only_for_the_norm_and_the_update(bare):
     found = rehearse(bare, LLAMA_1B, "train.global_batch_size=8", "--kernels")
     assert found["moved_bytes"] < 114e9 and found["kernels"].get("copy_.default", [0, 0])[1] < 1e8

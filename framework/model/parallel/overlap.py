@@ -2,8 +2,10 @@
 
 import logging
 import warnings
+from typing import Any
 
 import torch
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
 from framework.distributed.group import Group
 from framework.distributed.world import World
@@ -13,7 +15,7 @@ from framework.system.errors import first_line
 log = logging.getLogger(__name__)
 
 
-def overlap_options(layout: Layout, world: World) -> dict[str, bool]:
+def overlap_options(layout: Layout, world: World) -> dict[str, Any]:
     """Inductor's options for it. It needs split tokens, and a node whose GPUs can write to each other's memory."""
     if not (layout.splits_tokens and world.device.type == "cuda"):
         return {}
@@ -23,7 +25,24 @@ def overlap_options(layout: Layout, world: World) -> dict[str, bool]:
         log.info("Tensor parallelism waits for each of its collectives, because %s", reason)
         return {}
     log.info("Tensor parallelism overlaps its collectives with its matmuls")
-    return {"_micro_pipeline_tp": True}
+    return {"_micro_pipeline_tp": True, "post_grad_custom_pre_pass": _WithoutDetours()}
+
+
+class _WithoutDetours(CustomGraphPass):
+    """Inductor fuses a collective only with a matmul right beside it. Here they are apart by reshapes that cancel."""
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        reshape = torch.ops.aten.reshape.default
+        for node in graph.find_nodes(op="call_function", target=reshape):
+            source = node
+            while source.target is reshape:
+                source = source.args[0]
+            if source.meta["val"].shape == node.meta["val"].shape and not any(u.op == "output" for u in node.users):
+                node.replace_all_uses_with(source)
+        graph.eliminate_dead_code()
+
+    def uuid(self) -> bytes:
+        return get_hash_for_files((__file__,))
 
 
 def _fault(group: Group, device: torch.device) -> str | None:

@@ -37,16 +37,16 @@ class Tokens:
     """Whether each rank has only its own tokens between the matmuls. Only training passes do so."""
 
     def own(self, stream: Tensor) -> Tensor:
-        return self._by_rank(stream)[self.group.rank]
+        return self._moved(partial(self.group.own, dim=0), stream)
 
     def own_sum(self, stream: Tensor) -> Tensor:
-        return self.group.scatter_sum(self._by_rank(stream).flatten(0, 1))
+        return self._moved(self.group.scatter_sum, stream)
 
     def whole(self, stream: Tensor) -> Tensor:
-        return self.group.gather(stream).view(len(stream), -1, *stream.shape[2:])
+        return self._moved(self.group.gather, stream)
 
-    def _by_rank(self, stream: Tensor) -> Tensor:
-        return stream.reshape(self.group.size, len(stream), -1, *stream.shape[2:])
+    def _moved(self, move: Callable[[Tensor], Tensor], stream: Tensor) -> Tensor:
+        return move(stream.flatten(0, 1)).unflatten(0, (len(stream), -1))
 
 
 def split_matrices(model: Any, facts: SplitFacts, mesh: DeviceMesh) -> Tokens:
