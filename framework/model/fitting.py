@@ -28,7 +28,8 @@ def fit_in(
     shares = [count / max(blocks, 1) for count in range(blocks + 1)]
     if wanted != "auto":
         shares = [1.0 if wanted == "selective" else float(wanted)]
-    gathers = dims.fsdp and dims.pipeline == 1
+    # Ranks that call different blocks of a user's module would hang, if one had the block gathered and one not.
+    gathers = dims.fsdp and dims.pipeline == 1 and bool(memory.layout.facts.stack)
 
     def fits(size: int, saving: Saving) -> bool:
         return memory.of_step(size, saving).total <= capacity

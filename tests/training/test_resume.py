@@ -274,10 +274,8 @@ def test_a_checkpoint_of_a_newer_format_is_refused_and_left_alone(tiny):
 
 
 def test_a_chosen_micro_batch_is_kept_when_more_would_fit(tiny, monkeypatch):
-    from framework.model.memory import MemoryModel
-
     with monkeypatch.context() as patch:
-        patch.setattr(MemoryModel, "micro_batches", lambda *_, **__: [1, 2])
+        patch.setattr("framework.training.planner.micro_batches", lambda *_: [1, 2])
         train(tiny("run", "run.stop_after_step=3"))
     config = tiny()
     train(config)
