@@ -168,9 +168,8 @@ class ShardedModel:
             copies, copy = dims.stage_ranks, dims.rank % dims.stage_ranks
         if (region := Region.box(parameter.shape, start, size)).numel != local(parameter).numel():
             raise RunError(f"FSDP2 does not shard {name} as the trainer expects. Use the torch in constraints.txt.")
-        return LocalShard(
-            parameter, region, copies * len(stages), copy + copies * stages.index(dims.stage), stages, is_split
-        )
+        copies, copy = copies * len(stages), copy + copies * stages.index(dims.stage)
+        return LocalShard(parameter, region, copies, copy, stages, is_split)
 
     @contextmanager
     def keeping_gathered(self, *, all_units: bool) -> Iterator[None]:
@@ -197,6 +196,9 @@ class ShardedModel:
     ) -> Iterator[Loss]:
         """The passes of `count` micro-batches, on their losses times `weight`. The weights may `stay` gathered."""
         weight /= self._dims.tensor  # The ranks of a tensor group each have the whole loss.
+        self._scattered.clear()  # A callback's backward pass may have left gradients.
+        for shard in self.shards.values():
+            shard.parameter.grad = None
         with self.keeping_gathered(all_units=stay or bool(self._pipeline)), ExitStack() as after:
             after.callback(self._split_tokens_of, None)
             if self._pipeline:
