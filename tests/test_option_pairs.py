@@ -37,7 +37,7 @@ OPTIONS = {
 
 
 def is_allowed(run):
-    if {"replicate", "tensor", "expert"} & set(run) and "fsdp" not in run:
+    if {"replicate", "tensor", "expert", "pipeline"} & set(run) and "fsdp" not in run:
         return False
     return not ({"sequence", "one"} <= set(run) or {"expert", "llama"} <= set(run))
 

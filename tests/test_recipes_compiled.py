@@ -55,7 +55,7 @@ def shrunk(recipe, folder):
         (path := folder / f"{index}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         kept = source.model_dump(include={"name", "weight", "prompt", "completion", "template"}, exclude_none=True)
         sources.append(kept | {"path": str(path)})
-    axes = [f"parallel.{axis}=2" for axis, size in config.parallel if size > 1]
+    axes = [f"parallel.{axis}=2" for axis, size in config.parallel if size not in (0, 1, "auto")]
     return [*overrides, f"data.sources={json.dumps(sources)}", *axes]
 
 

@@ -47,11 +47,8 @@ def follow(folder, family, optimizer, layouts):
     changes = FAMILIES[family][0]
     if any("pipeline" in name for name in layouts):  # It takes four blocks to interleave.
         changes = changes | {"n_layer" if family == "gpt2" else "num_hidden_layers": 4}
-        changes |= (
-            {"layer_types": ["sliding_attention", "full_attention"] * 2}
-            if family.startswith("g") and family not in ("gpt2", "gpt_neox")
-            else {}
-        )
+        if family in ("gemma2", "gemma3_text", "gpt_oss"):
+            changes["layer_types"] = ["sliding_attention", "full_attention"] * 2
     save_family(family, folder / "base", **changes)
     alone = config_of(folder, "alone", f"optimizer.name={optimizer}")
     assert all(row["train/grad_norm"] > CLIP for row in train(alone)) and "documents isolated" in log_of(alone)
@@ -76,9 +73,10 @@ def test_a_sample_of_the_layouts_follows_one_process(tmp_path, family, optimizer
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_layout_follows_one_process(tmp_path, family, optimizer):
-    lacking = FAMILIES[family][1]
-    follow(tmp_path, family, optimizer, [name for name in LAYOUTS if not any(axis in name for axis in lacking)])
+@pytest.mark.parametrize("depth", ["whole", "cut"])
+def test_every_layout_follows_one_process(tmp_path, depth, family, optimizer):
+    names = [name for name in LAYOUTS if ("pipeline" in name) == (depth == "cut")]
+    follow(tmp_path, family, optimizer, [name for name in names if not any(a in name for a in FAMILIES[family][1])])
 
 
 @pytest.mark.parametrize(

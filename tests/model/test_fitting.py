@@ -3,8 +3,12 @@
 import gc
 
 import pytest
+import torch
+from as_on_gpu import skip_code_generation
+from layouts import assert_follows
 from ranks import on_ranks
 from runs import At, assert_same_run, log_of, train
+from tiny_families import family
 
 from framework import Callback, Trainer, UserError, load_config
 from framework.callbacks.monitoring import GarbageCollection
@@ -13,6 +17,7 @@ from framework.engine.hardware import Hardware
 from framework.model.recompute import is_among_recomputed
 from framework.plan import Saving
 from framework.run.resume_point import ResumePoint
+from framework.training import planner
 from framework.training.planner import Planner
 
 DEEP = ["model.config.num_hidden_layers=8", "train.duration=3"]
@@ -61,10 +66,41 @@ def test_only_the_stage_that_does_not_fit_recomputes(tiny, monkeypatch):
     assert_same_run(tight, plain)
 
 
+@pytest.mark.slow
+def test_lean_blocks_keep_less_and_train_the_same(tiny):
+    configs = {lean: tiny(f"lean-{lean}", family("qwen3"), "model.compile=true", "train.duration=2") for lean in (0, 1)}
+
+    def kept_by(lean):
+        kept = {}
+
+        def note(tensor):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        class Watch(Callback):
+            def on_start(self, run):
+                hooks = torch.autograd.graph.saved_tensors_hooks(note, lambda each: each)
+                block = run.model.model.layers[0]
+                block.register_forward_pre_hook(
+                    lambda *_: hooks.__enter__() or (block.training and kept.clear()) or None
+                )
+                block.register_forward_hook(lambda *_: hooks.__exit__())
+
+        planner.fit_in = lambda *_: (6, Saving(lean=bool(lean)))
+        skip_code_generation()
+        torch.compiler.reset()
+        Trainer(configs[lean], callbacks=[Watch()]).train()
+        return sum(kept.values())
+
+    ((plain, lean),) = on_ranks(1, lambda: [kept_by(lean) for lean in configs])
+    assert lean < 0.8 * plain
+    assert_follows(configs[1], configs[0])
+
+
 def planned(recipe, gpus, *overrides):
     config = load_config(recipe, ["model.compile=true", *overrides])
-    planner = Planner.ahead_of_job(config, None, Hardware.of_gpu_type("H100", gpus), ResumePoint())
-    return planner.fit(0, planner.plan(None, lambda: None)), planner.hardware.capacity
+    made = Planner.ahead_of_job(config, None, Hardware.of_gpu_type("H100", gpus), ResumePoint())
+    return made.fit(0, made.plan(None, lambda: None)), made.hardware.capacity
 
 
 @pytest.mark.slow
