@@ -180,7 +180,7 @@ class MemoryModel:
             values += cost.width // self._head_ranks
         elif self.has_mask and not cost.scores:  # SDPA converts it anew in each block.
             values += cost.seq_len
-        each_score = 2 * self._value if self.is_fused else cost.score_bytes
+        each_score = (1 if lean else 2) * self._value if self.is_fused else cost.score_bytes
         return self._value * values + 4 * block.scan_values + each_score * cost.scores // self._head_ranks
 
     def _gradients_in_a_block(self, tokens: int) -> int:
