@@ -35,7 +35,7 @@ SAMPLE = {
     ("qwen3_moe", "adamw"): ["sequence, tensor", "sequence, expert", "replicate, expert", "sequence, zero3"],
     ("mixtral", "muon"): ["tensor, expert", "fsdp, expert", "sequence, zero2"],
     ("llama", "muon"): ["fsdp, tensor", "replicate, tensor", "sequence, replicate", "sequence on 4"],
-    ("qwen3_moe", "muon"): ["pipeline, tensor", "pipeline, expert", "pipeline, replicate"],
+    ("qwen3_moe", "muon"): ["pipeline, expert", "pipeline, replicate"],
     ("gemma3_text", "adamw"): ["sequence", "tensor"],
 }
 

@@ -38,7 +38,7 @@ def test_tied_weights_experts_muon_stages_samples_and_layer_metrics_follow_one_p
 @pytest.mark.parametrize(
     ("family", "changes", "settings"),
     [
-        pytest.param("ctrl", {}, [], id="a tied head with a bias", marks=pytest.mark.slow),
+        pytest.param("ctrl", {}, [], id="a tied head with a bias", marks=pytest.mark.layouts),
         pytest.param(
             "llama", {}, ["model.lora={}", "tokenizer.add_tokens=[moon]"], id="lora", marks=pytest.mark.layouts
         ),
@@ -81,7 +81,7 @@ def test_a_stage_holds_only_its_own_weights_and_one_stages_failing_kernel_is_dro
     assert "slower without the variable-length attention" in log_of(config)
 
 
-@pytest.mark.slow
+@pytest.mark.layouts
 def test_a_block_that_three_of_four_stages_share_is_summed_over_those(tmp_path):
     save_family("zamba", tmp_path / "base", num_hidden_layers=8)
     train(alone := config_of(tmp_path, "alone", "train.duration=1"))

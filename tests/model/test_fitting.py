@@ -66,7 +66,7 @@ def test_only_the_stage_that_does_not_fit_recomputes(tiny, monkeypatch):
     assert_same_run(tight, plain)
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_lean_blocks_keep_less_and_train_the_same(tiny):
     configs = {lean: tiny(f"lean-{lean}", family("qwen3"), "model.compile=true", "train.duration=2") for lean in (0, 1)}
 
@@ -103,7 +103,7 @@ def planned(recipe, gpus, *overrides):
     return made.fit(0, made.plan(None, lambda: None)), made.hardware.capacity
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_the_70b_recipe_would_not_fit_with_one_block_fewer_recomputed():
     (engine, memory), capacity = planned("llama-70b", 512)
     share = engine.saving.recomputed

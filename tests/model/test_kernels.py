@@ -35,7 +35,7 @@ def kernels_of(config):
     "overrides",
     [
         ["model.config.tie_word_embeddings=false", "model.config.attention_bias=true"],
-        pytest.param(["model.cuda_graphs=true", "model.gradient_checkpointing=0.5"], marks=pytest.mark.slow),
+        pytest.param(["model.cuda_graphs=true", "model.gradient_checkpointing=0.5"], marks=pytest.mark.matrix),
     ],
 )
 def test_gradients_that_are_added_directly_are_the_plain_ones(tiny, overrides):

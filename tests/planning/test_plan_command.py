@@ -160,7 +160,7 @@ def test_the_text_names_the_overrides_that_fit_and_marks_estimates(large):
     assert "nor does any other setting" in pretrain("plan", large, "--gpus=8", "--gpu-type=T4")
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_the_time_follows_recomputation_the_bubble_fp8_and_the_network(large):
     def seconds(*arguments):
         shape = ["model.config.num_hidden_layers=8", "train.global_batch_size=8", "train.micro_batch_size=1"]
