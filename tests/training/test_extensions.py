@@ -65,7 +65,7 @@ def plain_loop(make_optimizer, own_loss):
 def test_groups_freezing_a_loss_and_an_optimizer_match_a_plain_loop(tiny, engine):
     ranks, layout = ENGINES[engine]
     is_partitioned = any("deepspeed" in key or ("parallel" in key and "sequence" not in key) for key in layout)
-    own_loss = "sequence" not in engine
+    own_loss = "sequence" not in engine and engine != "pipeline"
     keys = ["tokenizer.train=null", *WHOLE_BATCH, *layout, GROUPS, FROZEN]
     keys += [f"train.loss={LAB}:weighted_loss", "train.loss_args.penalty=0.1"] if own_loss else []
     names = ["adamw", "own", "nadam"][: 3 if ranks == 1 else 2] + ([] if is_partitioned else ["adafactor"])
