@@ -180,8 +180,7 @@ class Cost:
         """The part of the model that a stage of a pipeline holds."""
         blocks = tuple(block for block in self.blocks if layout.stage_of(block.name) == stage)
         has_head, has_mtp = stage == layout.dims.pipeline - 1, any(b.name.startswith("mtp.") for b in self.blocks)
-        chunks = range(stage, len(layout.cuts), layout.dims.pipeline)
-        embeds = any(layout.embeds(chunk, has_mtp=has_mtp) for chunk in chunks)
+        embeds = stage in layout.embedding_stages(has_mtp=has_mtp)
         absent = [block.parameters for block in self.blocks if layout.stage_of(block.name) != stage]
         absent += [self.tables] * (not (embeds or has_head) if self.is_tied else 2 - embeds - has_head)
         kept = [1 - sum(gone) / (whole or 1) for whole, *gone in zip(self.weights, *absent, strict=True)]

@@ -10,7 +10,7 @@ from bases import load_strictly, logits_of, small_tokenizer
 from layouts import CLIP, LAYOUTS, ON_TWO_RANKS, SIZES, assert_follows, config_of, save_family, train_each
 from ranks import Ranks, die, on_ranks, wait_for
 from runs import ROOT, ZERO3, At, assert_close, assert_same_run, log_of, metrics, samples, saved_steps, train
-from spies import During, Operators
+from spies import During, KeptForBackward, Operators
 from transformers import CONFIG_MAPPING
 
 from framework import Callback, Trainer
@@ -314,20 +314,8 @@ def test_two_ranks_that_share_a_row_each_keep_at_most_three_fifths_of_its_activa
     common += ["train.micro_batch_size=1", "train.duration=1", "data.validation=null"]
 
     def kept_with(config):
-        kept = {}
-
-        def note(tensor):
-            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor
-
-        class Watch(Callback):
-            def on_start(self, run):
-                hooks, decoder = torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), run.model.model
-                decoder.register_forward_pre_hook(lambda *_: (kept.clear(), hooks.__enter__())[0])
-                decoder.register_forward_hook(lambda *_: hooks.__exit__())
-
-        Trainer(config, callbacks=[Watch()]).train()
-        return sum(kept.values())
+        Trainer(config, callbacks=[kept := KeptForBackward("model")]).train()
+        return kept.bytes
 
     configs = tiny("whole", *common), tiny("split", *common, "parallel.sequence=2")
     for whole, split in on_ranks(2, lambda: [kept_with(config) for config in configs]):

@@ -8,6 +8,7 @@ from as_on_gpu import skip_code_generation
 from layouts import assert_follows
 from ranks import on_ranks
 from runs import At, assert_same_run, log_of, train
+from spies import KeptForBackward
 from tiny_families import family
 
 from framework import Callback, Trainer, UserError, load_config
@@ -71,26 +72,11 @@ def test_lean_blocks_keep_less_and_train_the_same(tiny):
     configs = {lean: tiny(f"lean-{lean}", family("qwen3"), "model.compile=true", "train.duration=2") for lean in (0, 1)}
 
     def kept_by(lean):
-        kept = {}
-
-        def note(tensor):
-            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor
-
-        class Watch(Callback):
-            def on_start(self, run):
-                hooks = torch.autograd.graph.saved_tensors_hooks(note, lambda each: each)
-                block = run.model.model.layers[0]
-                block.register_forward_pre_hook(
-                    lambda *_: hooks.__enter__() or (block.training and kept.clear()) or None
-                )
-                block.register_forward_hook(lambda *_: hooks.__exit__())
-
         planner.fit_in = lambda *_: (6, Saving(lean=bool(lean)))
         skip_code_generation()
         torch.compiler.reset()
-        Trainer(configs[lean], callbacks=[Watch()]).train()
-        return sum(kept.values())
+        Trainer(configs[lean], callbacks=[kept := KeptForBackward("model.layers.0")]).train()
+        return kept.bytes
 
     ((plain, lean),) = on_ranks(1, lambda: [kept_by(lean) for lean in configs])
     assert lean < 0.8 * plain

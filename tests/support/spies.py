@@ -13,6 +13,33 @@ from torch.utils._pytree import tree_leaves
 from framework import Callback
 
 
+class KeptForBackward(Callback):
+    """Measures the `bytes` that a module kept for the backward pass, in its last call in training."""
+
+    def __init__(self, name):
+        self.name, self._sizes = name, {}
+
+    def on_start(self, run):
+        hooks = torch.autograd.graph.saved_tensors_hooks(self._note, lambda tensor: tensor)
+
+        def enter(module, _):
+            if module.training:
+                self._sizes.clear()
+            hooks.__enter__()
+
+        module = run.model.get_submodule(self.name)
+        module.register_forward_pre_hook(enter)
+        module.register_forward_hook(lambda *_: hooks.__exit__())
+
+    def _note(self, tensor):
+        self._sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    @property
+    def bytes(self):
+        return sum(self._sizes.values())
+
+
 class Operators(TorchDispatchMode):
     """Records each operator's name, arguments and result."""
 

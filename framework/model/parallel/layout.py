@@ -65,6 +65,9 @@ class Layout:
         is_everywhere = self.facts.rereads_embedding or not self.facts.tables
         return chunk == 0 or is_everywhere or (has_mtp and chunk == len(self.cuts) - 1)
 
+    def embedding_stages(self, *, has_mtp: bool) -> set[int]:
+        return {chunk % self.dims.pipeline for chunk in range(len(self.cuts)) if self.embeds(chunk, has_mtp=has_mtp)}
+
     def bubble(self, micro_batches: int) -> float:
         """The time for which a stage waits for the pipeline to fill and drain, over the time that it works."""
         return (self.dims.pipeline - 1) / (self.interleave * micro_batches)

@@ -28,8 +28,8 @@ _WRITES = re.compile(r"[a-z]\w*_|__(setitem|iadd|isub|imul|itruediv)__")
 def holders_of(model: nn.Module, layout: Layout) -> dict[str, tuple[int, ...]]:
     """The stages that hold each parameter. Every stage has those that are outside the blocks and the tables."""
     stages, facts, blocks = layout.dims.pipeline, layout.facts, dict(blocks_of(model))
-    embedding = {at % stages for at in range(len(layout.cuts)) if layout.embeds(at, has_mtp=bool(mtp_of(model)))}
-    tables = dict(zip(facts.tables, (embedding or {0}, {stages - 1}), strict=False))
+    embedding = layout.embedding_stages(has_mtp=bool(mtp_of(model)))
+    tables = dict(zip(facts.tables, (embedding, {stages - 1}), strict=False))
 
     def users(name: str) -> set[int]:
         if block := block_of(name, blocks):
