@@ -13,6 +13,7 @@ from pydantic import SkipValidation, TypeAdapter
 from framework.checkpoint.state import State
 from framework.config import Config
 from framework.config.loading import parse_config, read_mapping
+from framework.data.stock import Stock
 from framework.migration.formats import migrate_manifest
 from framework.plan import Plan
 from framework.system.errors import RunError, UserError, first_line
@@ -49,6 +50,8 @@ class Identity:
     """A hash of all of a source's large token files, by the source's hash in `corpus`."""
     validation: dict[str, str] = field(default_factory=dict)
     """A hash of each separate validation source, by name."""
+    stocks: dict[str, Stock] = field(default_factory=dict)
+    """The text that the run has taken from each training source."""
     outdated: list[str] = field(default_factory=list)
     """The sources that may no longer give the tokens that they gave. Each may go on under another name."""
 
@@ -133,6 +136,11 @@ class Checkpoint:
     @property
     def stage_index(self) -> int:
         return self.manifest.stage.index if self.manifest.stage else 0
+
+    @property
+    def order(self) -> int:
+        """The version of the run's order of samples."""
+        return self.manifest.identity.data_order.get("version", 1)
 
     @property
     def is_imported(self) -> bool:

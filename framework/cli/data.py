@@ -12,7 +12,7 @@ import typer
 from framework.cli.arguments import ConfigArguments, Step, config_from, say
 from framework.system import limits
 from framework.system.errors import UserError
-from framework.system.files import compilation_caches, local_path
+from framework.system.files import compilation_caches, is_url, local_path
 from framework.system.formatting import size, table
 from framework.system.logs import escape_control_chars
 
@@ -24,25 +24,34 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Job = Annotated[str, typer.Option(metavar="I/N", help="Do the share of job I of an array of N, counted from 0.")]
+Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Tokenize on the Ray cluster there, or `auto`.")]
 
 
-def prepare(arguments: ConfigArguments = None, shard: Job = "0/1") -> None:
+def prepare(arguments: ConfigArguments = None, shard: Job = "0/1", ray: Ray = None) -> None:
     """Tokenize the data ahead of a run. It also checks what is tokenized already."""
     match = re.fullmatch(r"(\d+)/(\d+)", shard)
     if not match or int(match[1]) >= int(match[2]):
         raise UserError(f"--shard is '{shard}': write I/N with I from 0 to N - 1, such as 0/8")
+    if ray and int(match[2]) > 1:
+        raise UserError("--ray and --shard exclude each other: Ray divides the work itself")
     config = config_from(arguments)
 
     from framework.data import pipeline
+    from framework.data.store_files import cache_root
+    from framework.data.summary import contaminated_lines
+    from framework.data.workers import RayWorkers, Workers
     from framework.model.tokenizer import build_tokenizer
     from framework.run.compatibility import check_source_weights
     from framework.run.resume_point import find_start
 
     resume_point = find_start(config)
     check_source_weights(config.data, resume_point)
-    tokenizer = build_tokenizer(config, resume_point.model_folder)
-    job, known = (int(match[1]), int(match[2])), resume_point.known_sources
-    pipeline.prepare_contexts(config.data, config.contexts, tokenizer, job, verify=True, known=known)
+    workers = RayWorkers(ray) if ray else Workers(int(match[1]), int(match[2]))
+    demand, tokenizer = resume_point.demand(config), build_tokenizer(config, resume_point.model_folder)
+    stocks = pipeline.prepare_contexts(config.data, config.contexts, tokenizer, demand, workers, verify=True) or {}
+    lots = [lot for stock in stocks.values() for lot in stock.lots if config.data.decontaminate]
+    for line in dict.fromkeys(contaminated_lines(cache_root(config.data), lots)):
+        say(line)
 
 
 BatchAsJson = Annotated[
@@ -65,9 +74,9 @@ def inspect(arguments: ConfigArguments = None, *, step: Step, as_json: BatchAsJs
     if any(each.train.global_batch_size * each.data.seq_len > limits.TOKENS_A_RANK for each in config.by_stage()):
         raise UserError(f"A step has more tokens than the limit of {limits.TOKENS_A_RANK:,} that one process may hold")
     tokenizer = build_tokenizer(config, resume_point.model_folder)
-    prepare_contexts(config.data, config.contexts, tokenizer, known=resume_point.known_sources)
+    stocks = prepare_contexts(config.data, config.contexts, tokenizer, resume_point.demand(config))
     isolated = isolation_ahead_of_job(config, tokenizer, resume_point)
-    corpora = open_corpora(config, config.data, tokenizer, isolated)
+    corpora = open_corpora(config, config.data, tokenizer, isolated, stocks, resume_point.order)
     loader = CorpusLoader(config, corpora, resume_point.past(config))
     loader.seek(resume_point.step, resume_point.state.data)
     if step > (total := loader.schedule.total_steps):
@@ -76,10 +85,10 @@ def inspect(arguments: ConfigArguments = None, *, step: Step, as_json: BatchAsJs
     if as_json:
         print(json.dumps({name: getattr(batch, name).tolist() for name in ("input_ids", "labels", "position_ids")}))
         return
-    stream, samples = loader.stream_at(step), loader.schedule.samples(step)
+    stream, samples = loader.stream_at(step), loader.samples(step)
     provenance = Provenance(stream.corpus)
     for row, sample in enumerate(samples):
-        name, index = stream.locate(sample)
+        name, index = sample.source, sample.address.row
         origins = _listed([provenance.origin_of(passage) for passage in passages_of(stream, sample)])
         say(f"--- step {step}, row {row + 1} of {len(samples)}: row {index:,} of {name}, from {origins}")
         print(escape_control_chars(_shown(batch, row, stream.corpus)))
@@ -119,9 +128,11 @@ def cache(folder: Folder = None, prune: Prune = False, older_than: Days = 30) ->
     """List the cached tokens and compiled code, or prune them."""
     from framework.config.data import DataConfig
     from framework.data import usage
-    from framework.data.catalog import cache_root
+    from framework.data.store_files import cache_root
 
-    tokens = local_path(folder, "DIR").absolute() if folder else cache_root(DataConfig())
+    if is_url(folder):
+        raise UserError(f"{folder} is in a bucket, where no use is recorded. Delete it in full when no run needs it.")
+    tokens = local_path(folder or str(cache_root(DataConfig())), "DIR").absolute()
     tokens = tokens / "tokens" if folder and (tokens / "tokens/shards").is_dir() else tokens
     if folder and not (tokens / "shards").is_dir():
         raise UserError(f"{folder} is not a token cache: it has no shards/. Name what data.cache_dir names.")

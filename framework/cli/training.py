@@ -120,7 +120,10 @@ def submit(
     setup: Annotated[Lines, typer.Option(metavar="LINE", help="A line of bash to run first. Repeatable.")] = None,
     retries: Retries = None,
     prepare: Annotated[bool, typer.Option("--prepare", help="Tokenize first, in a job on one CPU node.")] = False,
-    prepare_directive: Annotated[Lines, typer.Option(metavar="OPTION", help="A --directive for that job.")] = None,
+    prepare_jobs: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Tokenize first, in an array of N such jobs.")
+    ] = None,
+    prepare_directive: Annotated[Lines, typer.Option(metavar="OPTION", help="A --directive for those jobs.")] = None,
     doctor: Annotated[
         bool, typer.Option("--doctor", help="Run `pretrain doctor` on the nodes, and no training.")
     ] = False,
@@ -132,8 +135,9 @@ def submit(
 
     if retries is not None and not SCHEDULERS[scheduler].requeues:
         raise UserError("--retries: only a Slurm job requeues itself. Leave it out.")
+    prepare = prepare or bool(prepare_jobs)
     if prepare_directive and not prepare:
-        raise UserError("--prepare-directive needs --prepare")
+        raise UserError("--prepare-directive needs --prepare or --prepare-jobs")
     config = config_from(arguments)
     name, overrides = split(arguments)
     training = Request(
@@ -149,7 +153,7 @@ def submit(
         setup=tuple(setup or ()),
         retries=Request.retries if retries is None else retries,
     )
-    requests = [training.preparation(tuple(prepare_directive or ()))] if prepare else []
+    requests = [training.preparation(tuple(prepare_directive or ()), prepare_jobs or 1)] if prepare else []
     requests.append(training.doctor_job() if doctor else training)
     jobs = Submission(config, find_preset(name, "recipes", ".yaml").absolute(), scheduler, requests, dry_run)
 

@@ -67,6 +67,8 @@ class Request:
     command: Literal["run", "prepare", "doctor"] = "run"
     memory: int | None = None
     """GiB of host memory on each node."""
+    jobs: int = 1
+    """The size of the array, for a request that tokenizes."""
 
     def __post_init__(self) -> None:
         for flag, word in {"--partition": self.partition, "--account": self.account}.items():
@@ -78,10 +80,10 @@ class Request:
         if any(re.search(r"(?m)^\s*#(SBATCH|PBS|BSUB)", line) for line in self.setup):
             raise UserError("--setup holds a line for the scheduler. Give that with --directive.")
 
-    def preparation(self, directives: tuple[str, ...]) -> Self:
-        """The job that tokenizes for this one. It needs no GPU, so it takes no partition or directive from this."""
+    def preparation(self, directives: tuple[str, ...], jobs: int = 1) -> Self:
+        """The jobs that tokenize for this one. They need no GPU, so they take no partition or directive from this."""
         on_cpu = replace(self, nodes=1, gpus=0, cpus=self.cores, partition=None, directives=directives)
-        return replace(on_cpu, name=f"{self.name}-prepare", command="prepare")
+        return replace(on_cpu, name=f"{self.name}-prepare", command="prepare", jobs=jobs)
 
     def doctor_job(self) -> Self:
         """The job that runs the doctor on nodes like this one's. A short job gets through the queue sooner."""
@@ -108,6 +110,11 @@ class Request:
     @property
     def script_name(self) -> str:
         return "job.sh" if self.command == "run" else f"{self.command}.sh"
+
+    @property
+    def array(self) -> str | None:
+        """LSF's arrays cannot start at 0."""
+        return f"1-{self.jobs}" if self.jobs > 1 else None
 
     @property
     def ranks_per_node(self) -> int:

@@ -2,23 +2,24 @@
 
 import codecs
 from string import Formatter
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from framework.config.values import (
     Change,
     Count,
     Fraction,
-    LocalPath,
     NameOrPath,
     NonNegative,
     NonNegativeInt,
+    PathOrUrl,
     Point,
     Section,
     Switch,
     Url,
     null_is_empty,
+    resolve_numerals,
 )
 from framework.system import limits
 from framework.system.errors import UserError, suggest
@@ -26,6 +27,32 @@ from framework.system.redaction import holds_credential, redact
 
 TextFormat = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "lance", "hub"]
 TokenFormat = Literal["megatron", "nanogpt", "llmc", "datatrove"]
+Scalar = bool | int | float | str
+Condition = tuple[str, str, Scalar | tuple[Scalar, ...]]
+_COMPARISONS, _MEMBERSHIPS = ("=", "==", "!=", "<", "<=", ">", ">="), ("in", "not in")
+
+
+def _as_alternatives(filters: Any) -> Any:
+    """Filters as a list of alternatives, each a list of conditions that must all hold."""
+    if not (filters := resolve_numerals(filters)):
+        return ()
+    is_nested = _is_list(filters) and all(_is_list(each) and _is_list(each[0]) for each in filters)
+    alternatives = filters if is_nested else [filters if _is_list(filters) else [filters]]
+    for condition in (each for conditions in alternatives for each in conditions):
+        if not (_is_list(condition) and len(condition) == 3 and isinstance(condition[0], str)):
+            raise ValueError(f'expected a list of conditions, such as [[int_score, ">=", 3]], and found {condition!r}')
+        column, operator, value = condition
+        if operator not in _COMPARISONS + _MEMBERSHIPS:
+            raise ValueError(f"{operator!r} is not one of the operators {', '.join(_COMPARISONS + _MEMBERSHIPS)}")
+        values = value if _is_list(value) else [value]
+        if _is_list(value) != (operator in _MEMBERSHIPS) or not all(isinstance(each, Scalar) for each in values):
+            kind = "a list of texts or numbers" if operator in _MEMBERSHIPS else "a text, a number, true or false"
+            raise ValueError(f"'{column} {operator}' needs {kind}, not {value!r}")
+    return alternatives
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value)
 
 
 class TokenizerTraining(Section):
@@ -98,6 +125,12 @@ class Source(Section):
     """The branch, tag or commit of a hub dataset."""
     limit: Count | None = None
     """Use only the first N documents."""
+    max_tokens: Literal["auto"] | Count | None = None
+    """Use a sample of this many tokens from across the files, which `run.seed` picks. Only that is read and tokenized.
+    `auto` is what the run will draw. A resume may raise it."""
+    filters: Annotated[tuple[tuple[Condition, ...], ...], BeforeValidator(_as_alternatives)] = ()
+    """Keep only the rows that meet these conditions, as in `[[int_score, ">=", 3], [language, in, [en, de]]]`. A list
+    of such lists keeps the rows that meet any of them."""
     special_tokens: bool = False
     """Encode text such as `<|endoftext|>` as the special token that it spells. By default it is ordinary text."""
     dtype: Literal["uint16", "uint32", "int64"] | None = None
@@ -130,6 +163,10 @@ class Source(Section):
         if self.prompt is not None:
             return [column for _, column in self.template_parts]
         return [self.messages or self.column or "text"]
+
+    @property
+    def filter_columns(self) -> list[str]:
+        return list(dict.fromkeys(column for conditions in self.filters for column, _, _ in conditions))
 
     @property
     def optional_columns(self) -> list[str]:
@@ -165,6 +202,8 @@ class Source(Section):
             raise ValueError("template must hold {prompt} and end with {completion}")
         if self.truncate_prompt != "middle" and not self.has_examples:
             raise ValueError("truncate_prompt needs prompt and completion, or messages")
+        if self.limit and self.max_tokens:
+            raise ValueError("limit and max_tokens exclude each other: keep one")
         return self
 
 
@@ -183,9 +222,10 @@ def _by_name(sources: tuple[Source, ...], prefix: str) -> dict[str, Source]:
 class Validation(Section):
     exclusive_keys = ("fraction", "sources")
     fraction: Annotated[Fraction, Field(gt=0, lt=1)] | None = None
-    """Hold out this fraction of each training source: whole documents if they come close to it, or else the tail."""
+    """Hold out about this fraction of each training source's documents, by a hash of their content."""
     sources: tuple[Source, ...] | None = None
-    """Separate validation sources, with the same keys as `data.sources`."""
+    """Separate validation sources, with the same keys as `data.sources`. Copies of their documents are not trained
+    on."""
 
     @model_validator(mode="after")
     def _check_sources(self) -> Self:
@@ -193,6 +233,8 @@ class Validation(Section):
             raise ValueError("give fraction or sources, or write validation: null for none")
         if any(source.weight is not None for source in self.sources or ()):
             raise ValueError("a validation source takes no weight")
+        if any(source.max_tokens == "auto" for source in self.sources or ()):
+            raise ValueError("a validation source takes a number as its max_tokens, and not auto")
         _by_name(self.sources or (), "validation")
         return self
 
@@ -222,15 +264,20 @@ class DataConfig(Section):
     """Changes to the sources' weights during the run, in order."""
     validation: Annotated[Validation | None, Change.COMPARED] = Validation(fraction=0.01)
     """The validation data."""
+    decontaminate: Annotated[
+        tuple[Source | Annotated[str, Field(min_length=1)], ...], null_is_empty, Change.COMPARED
+    ] = ()
+    """Leave out the training documents that share a long passage with one of these. Each is a source, or the name or
+    the YAML file of a task of lm-evaluation-harness."""
     packing: Annotated[bool, Change.WEIGHTS] = True
     """Pack documents into full rows. If false, each row holds one document, padded or truncated."""
     isolate_documents: Annotated[Switch, Change.LOSS] = "auto"
     """Prevent attention across the documents in a packed row. `auto` does so if the model supports it."""
     fim: Annotated[Infilling | None, Change.BRANCH] = None
     """Train with fill-in-the-middle. `{}` takes the defaults."""
-    cache_dir: Annotated[LocalPath | None, Change.FREE] = None
-    """The folder for tokenized data, which all nodes must share. The default is `tokens/` in `$PRETRAIN_CACHE`, or
-    else in your user cache folder."""
+    cache_dir: Annotated[PathOrUrl | None, Change.FREE] = None
+    """The folder for tokenized data, which all nodes must share, or the URL of one in a bucket. The default is
+    `tokens/` in `$PRETRAIN_CACHE`, or else in your user cache folder."""
 
     @property
     def training_sources(self) -> dict[str, Source]:
@@ -263,6 +310,13 @@ class DataConfig(Section):
         names = self.training_sources
         if self.sources and all(source.weight == 0 for source in self.sources):
             raise ValueError("every source has weight 0")
+        is_sized = any(source.max_tokens == "auto" for source in self.sources)
+        if is_sized and len(self.sources) > 1 and any(source.weight is None for source in self.sources):
+            raise ValueError("max_tokens: auto follows from the sources' weights: give every source a weight")
+        if any(
+            isinstance(each, Source) and (each.weight is not None or each.max_tokens) for each in self.decontaminate
+        ):
+            raise ValueError("a source under decontaminate takes neither a weight nor max_tokens")
         for index, stage in enumerate(self.stages):
             for name in stage.weights.keys() - names:
                 raise ValueError(f"stages.{index} names the unknown source '{name}'. {suggest(name, names)}")

@@ -59,11 +59,11 @@ def parse_number(value: Any) -> Any:
     return int(number) if written_as_int and number == int(number) else float(number)
 
 
-def _resolve_numerals(value: Any) -> Any:
+def resolve_numerals(value: Any) -> Any:
     if isinstance(value, dict):
-        return {str(key): _resolve_numerals(item) for key, item in value.items()}
+        return {str(key): resolve_numerals(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_resolve_numerals(item) for item in value]
+        return [resolve_numerals(item) for item in value]
     return parse_number(value) if isinstance(value, Numeral) else value
 
 
@@ -156,12 +156,12 @@ PathOrUrl = Annotated[Path | str, PlainValidator(_path_or_url), PlainSerializer(
 Url = Annotated[str, PlainSerializer(redact, when_used="json")]
 NameOrPath = Annotated[Url, AfterValidator(os.path.expanduser)]
 Settings = Annotated[
-    dict[str, Any], BeforeValidator(_resolve_numerals), PlainSerializer(without_secrets, when_used="json")
+    dict[str, Any], BeforeValidator(resolve_numerals), PlainSerializer(without_secrets, when_used="json")
 ]
 """A mapping that is passed to a library, which validates its keys."""
 Arguments = Annotated[
     dict[str, Any],
-    BeforeValidator(_resolve_numerals),
+    BeforeValidator(resolve_numerals),
     PlainSerializer(lambda arguments: without_secrets(arguments, marked=True), when_used="json"),
 ]
 """A mapping for the user's own code. Secrets are stored as a placeholder: a dropped key would silently default."""

@@ -2,9 +2,11 @@
 
 import errno
 import os
+import threading
 import time
 from abc import ABC, abstractmethod
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -22,6 +24,12 @@ T = TypeVar("T")
 MAX_OPEN_FILES = 256
 _SEARCH_PAGE = 4096
 _THREADS, _SLOW_SECONDS = 64, 0.0005
+_SMALL_READ, _SMALL_READS = 1 << 15, 2048
+"""So many small reads from servers are cached. They hold indexes, checksums and validation rows."""
+
+
+class MissingError(RunError):
+    """A file is not there, or is too short."""
 
 
 class Array(ABC):
@@ -50,8 +58,8 @@ class Array(ABC):
 class FileArray(Array):
     """An array in a local or remote file. np.memmap is not used: a failed read would kill the process with SIGBUS."""
 
-    def __init__(self, url: str | os.PathLike[str], dtype: str, length: int, offset: int = 0) -> None:
-        self.url, self.dtype, self.length, self.offset = os.fspath(url), np.dtype(dtype), length, offset
+    def __init__(self, url: object, dtype: str | np.dtype[Any], length: int, offset: int = 0) -> None:
+        self.url, self.dtype, self.length, self.offset = str(url), np.dtype(dtype), length, offset
         self.nbytes, self._task = length * self.dtype.itemsize, f"read {self.url}"
 
     def read(self, start: int, stop: int) -> np.ndarray:
@@ -61,9 +69,10 @@ class FileArray(Array):
         except Failure:
             raise
         except Exception as error:  # noqa: BLE001 - Each fsspec driver has its own exception types.
-            raise RunError(f"Cannot read {self.url}: {cause_of(error)}") from None
+            kind = MissingError if isinstance(error, FileNotFoundError) else RunError
+            raise kind(f"Cannot read {self.url}: {cause_of(error)}") from None
         if len(content) != size:
-            raise RunError(f"{self.url} is shorter than when it was prepared. Start again to prepare it anew.")
+            raise MissingError(f"{self.url} is shorter than when it was prepared. Start again to prepare it anew.")
         return np.frombuffer(content, self.dtype)
 
     def is_hole(self, start: int, stop: int) -> bool:
@@ -72,7 +81,7 @@ class FileArray(Array):
 
     def _read(self, at: int, size: int) -> bytes:
         try:
-            return _open(self).read(at, size)
+            return _cached(self, at, size) if size <= _SMALL_READ and "://" in self.url else _open(self).read(at, size)
         except OSError as error:
             if is_transient(error):
                 _open.cache_clear()  # A stale handle never recovers, so the retry must reopen the file.
@@ -85,6 +94,23 @@ class MemoryArray(Array):
 
     def read(self, start: int, stop: int) -> np.ndarray:
         return self._values[start:stop]
+
+
+class _Recent(threading.local):
+    def __init__(self) -> None:
+        self.reads: deque[tuple[Array, int, np.ndarray]] = deque(maxlen=4)
+
+
+_recent = _Recent()
+
+
+def remembered(array: Array, start: int, stop: int, read: Callable[[int, int], np.ndarray]) -> np.ndarray:
+    """`read(start, stop)`, unless one of this thread's last reads covers that. One request so serves adjacent rows."""
+    for other, first, values in _recent.reads:
+        if other is array and first <= start and stop <= first + len(values):
+            return values[start - first : stop - first]
+    _recent.reads.appendleft((array, start, values := read(start, stop)))
+    return values
 
 
 class _LocalFile:
@@ -125,6 +151,11 @@ class _RemoteFile:
 @lru_cache(MAX_OPEN_FILES)
 def _open(array: FileArray) -> _LocalFile | _RemoteFile:
     return _RemoteFile(array.url) if "://" in array.url else _LocalFile(array.url)
+
+
+@lru_cache(_SMALL_READS)
+def _cached(array: FileArray, at: int, size: int) -> bytes:
+    return _open(array).read(at, size)
 
 
 def open_lance(url: str, version: int | None = None) -> Any:

@@ -1,24 +1,31 @@
-"""Find a source's token store in the cache, without accessing the source itself."""
+"""Find a source's tokens in the store, without accessing the source itself."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from framework.config.data import DataConfig, Source
+from framework.data.demand import Demand
 from framework.data.encoder import Encoder, digest
-from framework.data.listing import File, absolute, is_hub
-from framework.data.token_store import Shard, TokenStore, read_json, write_json
-from framework.system import files, hub
+from framework.data.listing import absolute, is_hub
+from framework.data.stock import Cut, File, Lot, Stock
+from framework.data.store_files import cache_root, read_json, write_json
+from framework.data.token_store import Shard, TokenStore
+from framework.system import hub
+from framework.system.errors import RunError
 from framework.system.redaction import redact
+from framework.system.remote import Location
 
-
-def cache_root(data: DataConfig) -> Path:
-    return (data.cache_dir or files.cache_dir() / "tokens").absolute()
+_STOCK = TypeAdapter(Stock)
 
 
 def hash_inputs(found: list[File], source: Source) -> str:
     """A hash that changes when a file is added, removed or modified, or is read by other rules."""
-    return digest([asdict(file) for file in found], *rules_of(source).values())
+    files = [{"url": file.url, "format": file.format, "size": file.size, "stamp": file.stamp} for file in found]
+    return digest(files, *rules_of(source).values())
 
 
 def rules_of(source: Source) -> dict[str, int]:
@@ -27,7 +34,7 @@ def rules_of(source: Source) -> dict[str, int]:
 
 
 class CatalogEntry:
-    """The manifest that lists one source's shards, for one tokenizer and data config."""
+    """One source in the store, for one tokenizer and data config."""
 
     def __init__(self, source: Source, data: DataConfig, encoder: Encoder) -> None:
         self.source, self.data, self.encoder, self.root = source, data, encoder, cache_root(data)
@@ -35,45 +42,85 @@ class CatalogEntry:
         self.separator = -1 if encoder.has_bare_ids and source.end_token is None else self.end_token
         """The id that ends a document wherever it occurs. -1 occurs nowhere."""
         self.hub_key = hub.dataset_key(source.path, source.revision)
-        self.settings = source.model_dump(exclude={"path", "name", "weight", "limit"}, exclude_defaults=True)
-        """Everything that decides a shard's content, apart from its input files."""
+        unrelated = {"path", "name", "weight", "limit", "max_tokens"}
+        self.settings = source.model_dump(exclude=unrelated, exclude_defaults=True)
+        """What decides how a document is read and tokenized."""
         self.settings["tokenizer"] = encoder.fingerprint
         if source.has_examples:
             self.settings["seq_len"] = data.seq_len
         if source.messages:
             self.settings["chat"] = [encoder.tokenizer.chat_template, encoder.tokenizer.special_tokens_map]
             self.settings["chat rules"] = 3  # Another number here, unlike in `rules_of`, hides the stores that exist.
-        location = source.path if is_hub(source) else redact(absolute(source.path))
-        self._key = digest(location, source.limit, data.packing, self.settings)
+        self._key = digest(_location(source), source.limit, data.packing, self.settings)
 
-    def find_store(self, inputs: str | None = None) -> TokenStore | None:
-        """Return None if the source was never prepared or, given the hash of its files, was prepared from others."""
-        manifest = self.read_manifest()
-        if not manifest or inputs not in (None, manifest["inputs"]):
-            return None
-        shards = list(map(self._parse_shard, manifest["shards"]))
+    def manifest(self, key: str) -> Location:
+        return self.root / "sources" / f"{key}.json"
+
+    def store_of(self, shards: Sequence[Shard]) -> TokenStore:
+        """A token file's URL is stored with its query redacted, so it is restored from the source."""
+        path = self.source.path
+        shards = [
+            replace(each, in_place=replace(each.in_place, url=path))
+            if each.in_place and each.in_place.url == redact(path)
+            else each
+            for each in shards
+        ]
         return TokenStore(self.root, shards, self.encoder.size, self.end_token, self.separator)
 
-    def read_manifest(self) -> dict[str, Any]:
-        return read_json(self.manifest) or {}
+    def open(self, lot: Lot) -> TokenStore | None:
+        """None if the store has no list of the lot's shards. One of version 1 may since have been replaced."""
+        manifest = read_json(self.manifest(lot.manifest))
+        store = self.store_of(list(map(Shard.parse, manifest["shards"]))) if manifest else None
+        return store if store and store.checksum == lot.checksum else None
 
-    @property
-    def manifest(self) -> Path:
-        *of_commit, latest = self._paths(hub.pins().get(self.hub_key))
-        return next(filter(files.exists, of_commit), latest)
+    def describe(self, shards: Sequence[Shard]) -> Lot:
+        store = self.store_of(shards)
+        held_out = store.held_out.checksum if store.held_out else None
+        counts = store.tokens, store.documents, store.words(0, store.tokens)
+        return Lot(digest([each.key for each in shards]), store.checksum, held_out, store.token_file_hash(), *counts)
 
-    def write_manifest(self, shards: list[Shard], inputs: str | None, commit: str | None) -> None:
-        for path in self._paths(commit):
-            write_json(path, path=redact(self.source.path), inputs=inputs, commit=commit, shards=shards)
+    def publish(self, lot: Lot, shards: Sequence[Shard]) -> None:
+        write_json(self.manifest(lot.manifest), path=redact(self.source.path), shards=shards)
 
-    def _paths(self, commit: str | None) -> list[Path]:
-        """The last path is the latest preparation's. Hub datasets also have one per commit, since runs pin theirs."""
-        names = [digest(self._key, commit), self._key] if commit else [self._key]
-        return [self.root / "sources" / f"{name}.json" for name in names]
+    def recall(self, name: str | None, demand: Demand, saved: Stock | None = None) -> Stock | None:
+        """What the last preparation gave for this demand. `name` is that of a training source."""
+        for path in self._notes(name, demand, saved, hub.pins().get(self.hub_key)):
+            if fields := read_json(path):
+                return _STOCK.validate_python(fields)
+        return None if saved or self.source.max_tokens or self._sifting(name, demand) else self._of_version_1()
 
-    def _parse_shard(self, fields: dict[str, Any]) -> Shard:
-        """A token file's URL is stored with its query redacted, so restore it from the source."""
-        shard = Shard.parse(fields)
-        if shard.in_place and shard.in_place.url == redact(self.source.path):
-            return replace(shard, in_place=replace(shard.in_place, url=self.source.path))
-        return shard
+    def note(self, name: str | None, demand: Demand, saved: Stock | None, stock: Stock) -> None:
+        for path in self._notes(name, demand, saved, stock.commit):
+            write_json(path, **asdict(stock))
+
+    def _notes(self, name: str | None, demand: Demand, saved: Stock | None, commit: str | None) -> list[Location]:
+        amount = self.source.max_tokens and [self.source.max_tokens, demand.seed, demand.rows.get(name or "")]
+        history = saved and [demand.may_grow, [(lot.manifest, lot.cuts) for lot in saved.lots]]
+        key = digest(self._key, self._sifting(name, demand), amount, history)
+        return [self.root / "stocks" / f"{each}.json" for each in _of_commit(key, commit)]
+
+    def _sifting(self, name: str | None, demand: Demand) -> list[Any]:
+        """The settings by which documents are set aside, if any are."""
+        validation, data = self.data.validation if demand.order > 1 else None, self.data
+        named = [*data.decontaminate, *((validation and validation.sources) or ())] if name else []
+        keys = [each if isinstance(each, str) else CatalogEntry(each, data, self.encoder)._key for each in named]
+        return [*keys, *([validation.fraction] if name and validation and validation.fraction else [])]
+
+    def _of_version_1(self) -> Stock | None:
+        """There the latest list of a source's shards has the source's own key."""
+        for key in _of_commit(self._key, hub.pins().get(self.hub_key)):
+            if manifest := read_json(self.manifest(key)):
+                store = self.store_of(list(map(Shard.parse, manifest["shards"])))
+                with suppress(RunError):  # It is damaged.
+                    lot = replace(self.describe(store.shards), manifest=key, cuts=(Cut(1.0),))
+                    return Stock(manifest["path"], (lot,), manifest["inputs"], commit=manifest.get("commit"))
+        return None
+
+
+def _location(source: Source) -> str:
+    return source.path if is_hub(source) else redact(absolute(source.path))
+
+
+def _of_commit(key: str, commit: str | None) -> list[str]:
+    """The last key is the latest preparation's. Hub datasets also have one per commit, since runs pin theirs."""
+    return [digest(key, commit), key] if commit else [key]

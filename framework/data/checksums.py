@@ -6,7 +6,6 @@ which checkpoints identify their data, so its definition must never change.
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import pairwise
 from pathlib import Path
@@ -15,15 +14,16 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from framework.data.arrays import Array, FileArray, MemoryArray, chunks
+from framework.data.arrays import Array, FileArray, MemoryArray, MissingError, chunks, remembered
+from framework.data.frames import Frames
+from framework.data.store_files import mark_damaged, size_of
 from framework.migration import formats
 from framework.system import files
 from framework.system.errors import RunError
+from framework.system.remote import Location
 from framework.system.retry import retry
 
 BLOCK_BYTES = 1 << 14
-DAMAGED = "damaged"
-"""A file with this name in one of the store's folders makes the next start rebuild that folder."""
 _BLOCKS_AT_ONCE = 256
 _PAGE_BLOCKS, _PAGES = 1024, 1024
 """The cached checksums cover 16 GB of data, which is far more than the shuffle reads from at a time."""
@@ -51,20 +51,33 @@ class CheckedFolder:
     """The arrays in one folder of the store, verified as they are read.
 
     If the checksums of its blocks are missing, they are made anew, provided that `is_valid` confirms the content.
+    `frames` is a file of tokens that has its checksums within it.
     """
 
-    def __init__(self, folder: Path, arrays: Mapping[str, Array], is_valid: Callable[[], bool], url: str = "") -> None:
-        self._folder, self._unchecked, self._is_valid, self._label = folder, arrays, is_valid, url or folder
+    def __init__(
+        self,
+        folder: Location,
+        arrays: Mapping[str, Array],
+        is_valid: Callable[[], bool],
+        url: str = "",
+        frames: Frames | None = None,
+    ) -> None:
+        self._folder, self._unchecked, self._is_valid, self._url = folder, arrays, is_valid, url
+        self.frames = frames
         self._sums: Mapping[str, Array] | None = None
         self._lock = threading.Lock()
-        self.arrays = {name: _CheckedArray(self, name, array) for name, array in arrays.items()}
+        self.arrays: dict[str, Array] = {name: _CheckedArray(self, name, array) for name, array in arrays.items()}
+        if frames:
+            frames.damage, self.arrays["tokens"] = self.damage, frames
 
     def content_hash(self, name: str) -> str:
         sums = self._checksums()[name]
         return sums.read(sums.length - _HASH_ITEMS, sums.length).tobytes().hex()
 
     def verify(self, *, repair: bool = False) -> None:
-        """Verify every block. Only `repair` writes anything: missing checksums, or the `DAMAGED` marker."""
+        """Verify every block. Only `repair` writes anything: missing checksums, or the mark of damage."""
+        if self.frames and (fault := self.frames.first_fault()):
+            raise self.damage(fault, mark=repair)
         if (stored := self._stored()) is None:
             if repair:
                 self._checksums()
@@ -80,12 +93,21 @@ class CheckedFolder:
 
     def damage(self, cause: str, *, mark: bool = True) -> CorruptTokensError:
         if mark:
-            with suppress(OSError):  # A read-only store cannot be marked, but the error is still reported.
-                (self._folder / DAMAGED).touch()
+            mark_damaged(self._folder)
         advice = "The next start" if mark else "`pretrain prepare`"
+        label = self._url or self._folder
         return CorruptTokensError(
-            f"{self._label} is damaged, or has changed since it was prepared: {cause}. {advice} prepares it again."
+            f"{label} is damaged, or has changed since it was prepared: {cause}. {advice} prepares it again."
         )
+
+    def read(self, name: str, start: int, stop: int) -> np.ndarray:
+        """Unverified. No start looks for each object of a bucket, so one that is missing shows only here."""
+        try:
+            return self._unchecked[name].read(start, stop)
+        except MissingError:
+            if self._url and name == "tokens":
+                raise
+            raise self.damage(f"{name}.bin is missing or cut short") from None
 
     def expected(self, name: str, block: int) -> int:
         page, index = divmod(block, _PAGE_BLOCKS)
@@ -100,7 +122,7 @@ class CheckedFolder:
         found: dict[str, Array] = {}
         for name, array in self._unchecked.items():
             path, length = self._folder / f"{name}.sums", -(-array.length // _block_items(array)) + _HASH_ITEMS
-            if not files.exists(path) or path.stat().st_size != 4 * length:
+            if size_of(path) != 4 * length:
                 return None
             found[name] = FileArray(path, "<u4", length)
         return found
@@ -108,7 +130,8 @@ class CheckedFolder:
     def _add_checksums(self) -> Mapping[str, Array]:
         if not self._is_valid():
             raise self.damage("its checksum does not match")
-        formats.add_checksums(self._folder, str(self._label), lambda: write_checksums(self._folder, self._unchecked))
+        if isinstance(folder := self._folder, Path):
+            formats.add_checksums(folder, self._url or str(folder), lambda: write_checksums(folder, self._unchecked))
         return self._stored() or {
             name: MemoryArray(np.frombuffer(b"".join(_checksum_file(array)), "<u4"))
             for name, array in self._unchecked.items()
@@ -121,10 +144,11 @@ class _CheckedArray(Array):
         self.length, self.dtype = array.length, array.dtype
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        if start == stop:
-            return self._array.read(start, stop)
+        return remembered(self, start, stop, self._read) if start < stop else self._array.read(start, stop)
+
+    def _read(self, start: int, stop: int) -> np.ndarray:
         size, first = self._block, start // self._block
-        values = self._array.read(first * size, min(-(-stop // size) * size, self.length))
+        values = self._folder.read(self._name, first * size, min(-(-stop // size) * size, self.length))
         for block, at in enumerate(range(0, len(values), size), first):
             if _checksum(values[at : at + size]) != self._folder.expected(self._name, block):
                 raise self._folder.damage(f"block {block:,} of its {self._name} differs")

@@ -8,6 +8,7 @@ from itertools import chain, islice, product
 from typing import Any
 
 from framework.config.data import Source
+from framework.data.filters import filtered_columns
 from framework.data.reading import (
     BadRecordError,
     Reading,
@@ -38,7 +39,8 @@ def read_delimited(reading: Reading) -> Iterator[Record]:
             return
         header_line, delimiter, header = _find_header(head, source)
         reading.position = header_line + 1
-        indices = {column: header.index(name) for column, name in find_columns(source, header).items()}
+        names = filtered_columns(source, header) | find_columns(source, header)
+        indices = {column: header.index(name) for column, name in names.items()}
         width = max(index for index, name in enumerate(header) if name.strip()) + 1
         spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
         # pyarrow.csv is not used: it accepts unbalanced quotes, which merge rows or drop characters without an error.

@@ -10,7 +10,7 @@ import re
 import sysconfig
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -21,6 +21,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from framework.config.data import Source
 from framework.data.encoder import digest
+from framework.data.stock import File
 from framework.system import hub
 from framework.system.errors import OutageError, UserError, first_line
 from framework.system.files import exists
@@ -31,6 +32,8 @@ log = logging.getLogger(__name__)
 
 
 STDLIB = "stdlib://"
+_MEMBER_BYTES = 64 << 20
+"""The size that a hub dataset's files are taken to have, if they cannot be listed."""
 
 _OTHER_SUFFIXES = (".txt", ".train", ".lance", ".idx")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -55,7 +58,7 @@ class Format(NamedTuple):
 _COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd-long", ".zstd": "zstd-long", ".bz2": "bz2", ".xz": "xz"}
 """By suffix, as fsspec names them."""
 _TEXT = {"special_tokens", "on_error"}
-_TABLE = {*_TEXT, "column"}
+_TABLE = {*_TEXT, "column", "filters"}
 
 FORMATS = {
     "text": Format((), {*_TEXT, "encoding", "document"}),
@@ -88,17 +91,6 @@ def format_by_suffix(url: str) -> str:
 
 class UnreachableError(UserError):
     """The source cannot be listed now, although its tokens may be in the cache."""
-
-
-@dataclass(frozen=True)
-class File:
-    """A file, or a Lance or hub dataset."""
-
-    url: str
-    format: str
-    size: int
-    stamp: str
-    """A version marker that changes when the content does."""
 
 
 def absolute(path: str) -> str:
@@ -311,14 +303,39 @@ def _latest_commit(source: Source) -> str:
         ) from None
 
 
-@lru_cache(8)  # Listing a large dataset's files takes minutes, and this is called once for each file.
+def members_of(files: list[File], source: Source, *, sized: bool) -> list[File]:
+    """The files, with a hub dataset's own in its place. If those are `sized`, Parquet is read directly, by ranges."""
+    if not files or (dataset := files[0]).format != "hub":
+        return files
+    if sized:
+        builder = _load(dataset, source, "load_dataset_builder")
+        urls = [str(url) for url in (builder.config.data_files or {}).get(source.split or "train", ())]
+        folder = "/".join(os.path.commonprefix([url.split("/")[:-1] for url in urls]))  # noqa: RUF071 - It compares lists.
+        listed = list_files(Source(path=folder, format="hub")) if folder else []
+        found = {unquote(file.url).removeprefix(unquote(folder)): file for file in listed}
+        files = [file for url in urls if (file := found.get(unquote(url).removeprefix(unquote(folder))))]
+        if builder.name == "parquet" and not builder.config.filters and len(files) == len(urls) > 0:
+            return [replace(file, format="parquet") for file in files]
+    count = open_stream(dataset, source).num_shards
+    sizes = (
+        [0] * count if not sized else [file.size for file in files] if len(files) == count else [_MEMBER_BYTES] * count
+    )
+    return [replace(dataset, size=size, member=(index, count)) for index, size in enumerate(sizes)]
+
+
 def open_stream(file: File, source: Source) -> Any:
+    dataset = File(file.url, file.format, 0, file.stamp)
+    return _load(dataset, source, "load_dataset", split=source.split or "train", streaming=True)
+
+
+@lru_cache(8)  # Listing a large dataset's files takes minutes, and this is called once for each file.
+def _load(dataset: File, source: Source, function: str, **options: Any) -> Any:
     import datasets
 
     # Read at the stamped commit, so that a push cannot change the data in the middle of a preparation.
-    revision = None if os.path.isabs(file.url) else file.stamp
-    options = {"split": source.split or "train", "revision": revision, "streaming": True}
+    revision = None if os.path.isabs(dataset.url) else dataset.stamp
+    load = partial(getattr(datasets, function), dataset.url, source.config, revision=revision, **options)
     try:
-        return retry(lambda: datasets.load_dataset(file.url, source.config, **options), f"load {source.path}")
+        return retry(load, f"load {source.path}")
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         raise UserError(f"Cannot load the dataset {source.path}: {' '.join(str(error).split())}") from None

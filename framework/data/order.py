@@ -7,19 +7,24 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from xxhash import xxh3_64_intdigest
 
 log = logging.getLogger(__name__)
 
 Weights = Mapping[str, float]
 
-ORDER_VERSION = 1
-"""Increment this whenever the same seed and tokens would give different samples."""
+ORDER_VERSION = 2
+"""Increment this whenever the same seed and tokens would give different samples. A run keeps the one it began with."""
 
+LANES, LANE_TOKENS, _LEAST_DEPTH = 1024, 1 << 16, 8
+"""A large source is read in this many places at a time, in each for about so many tokens, or at least so many rows."""
+_LANE_RANKS = np.array([int(f"{lane:010b}"[::-1], 2) for lane in range(LANES)])
+"""With their bits reversed, any consecutive lanes lie evenly over a batch."""
 BLOCK_ROWS = 128
 GROUP_BLOCKS = 512
 _ROUNDS = 8
@@ -53,18 +58,108 @@ def shuffled(position: int, size: int, seed: int) -> int:
     a few regions, which the file system can cache. A source that fits in one group is shuffled uniformly.
     """
     epoch, index = divmod(position, size)
-    blocks = size // BLOCK_ROWS
     groups = -(-size // (BLOCK_ROWS * GROUP_BLOCKS))
     group_rows = -(-size // (groups * BLOCK_ROWS)) * BLOCK_ROWS
     first = index - index % group_rows
     index = first + permute(index - first, min(group_rows, size - first), derive_key(seed, epoch, "rows", first))
-    if groups == 1:
-        return index
-    block, row = divmod(index, BLOCK_ROWS)
-    if block < blocks:
-        block = permute(block, blocks, derive_key(seed, epoch, "blocks"))
+    return index if groups == 1 else _in_shuffled_blocks(index, size, BLOCK_ROWS, seed, epoch)
+
+
+def in_lanes(position: int, size: int, seed: int, depth: int) -> int:
+    """As `shuffled`, but the samples go round `LANES` blocks of up to `depth` rows, and read each from its start.
+
+    Whoever reads a lane thus needs adjacent rows, which a bucket serves in one request.
+    """
+    epoch, index = divmod(position, size)
+    depth = size // (LANES * -(-size // (LANES * depth)))
+    first = index - index % (LANES * depth)
+    if first + LANES * depth <= size:
+        row, lane = divmod(index - first, LANES)
+        index = first + lane * depth + row
+    else:
+        index = first + permute(index - first, size - first, derive_key(seed, epoch, "rows", first))
+    return _in_shuffled_blocks(index, size, depth, seed, epoch)
+
+
+def _in_shuffled_blocks(index: int, size: int, rows: int, seed: int, epoch: int) -> int:
+    block, row = divmod(index, rows)
+    return (_block_start(block, size, rows, seed, epoch) + row) % size
+
+
+@lru_cache(8 * LANES)
+def _block_start(block: int, size: int, rows: int, seed: int, epoch: int) -> int:
+    if block < size // rows:
+        block = permute(block, size // rows, derive_key(seed, epoch, "blocks"))
     # The rotation moves the block boundaries, and the short last block, to a different position in each epoch.
-    return (block * BLOCK_ROWS + row + derive_key(seed, epoch, "turn")) % size
+    return block * rows + derive_key(seed, epoch, "turn")
+
+
+def by_lane(first_lanes: Sequence[int], counts: Sequence[int]) -> np.ndarray:
+    """Sort the samples that a step takes from each source. Each comes as the source's index and its own there."""
+    sources, indices = np.repeat(range(len(counts)), counts), np.concatenate([np.arange(count) for count in counts])
+    ranks = _LANE_RANKS[(np.take(first_lanes, sources) + indices) % LANES]
+    return np.stack([sources, indices], 1)[ranks.argsort(kind="stable")]
+
+
+class FirstPass(NamedTuple):
+    portion: int
+    start: int
+    """The number of samples that the source gave before it."""
+    rows: int
+
+
+class Passes:
+    """The order of one source. Each portion is read once, in turn, and only then does anything repeat.
+
+    So the order does not depend on when the source has grown, unless it had begun to repeat by then.
+    """
+
+    def __init__(
+        self, sizes: Mapping[int, int], begun: Sequence[Any], position: int, seed: int, version: int, seq_len: int
+    ) -> None:
+        """`sizes` has each portion's rows. Those that had not `begun` by `position` follow in that order."""
+        self._seed, self._depth = seed, max(_LEAST_DEPTH, LANE_TOKENS // seq_len) if version > 1 else 0
+        self.firsts = [FirstPass(*each) for each in begun]
+        for portion in [each for each in sizes if sizes[each] and each not in {each[0] for each in begun}]:
+            start = max(position, self.firsts[-1].start + self.firsts[-1].rows) if self.firsts else 0
+            self.firsts.append(FirstPass(portion, start, sizes[portion]))
+        self._totals = [0, *accumulate(each.rows for each in self.firsts)]
+
+    def locate(self, position: int) -> tuple[int, int, int]:
+        """The portion and the row at `position`, and the epoch."""
+        latest, index, size = self._in_pass(position)
+        seed = derive_key(self._seed, "portion", latest) if latest else self._seed
+        row = in_lanes(index, size, seed, self._depth) if self._has_lanes(size) else shuffled(index, size, seed)
+        if index < size:
+            return self.firsts[latest].portion, row, 0
+        among = bisect_right(self._totals, row) - 1
+        return self.firsts[among].portion, row - self._totals[among], index // size
+
+    def has_lanes(self, position: int) -> bool:
+        return self._has_lanes(self._in_pass(position)[2])
+
+    def lane(self, position: int) -> int:
+        _, index, size = self._in_pass(position)
+        return index % size % LANES
+
+    def portions_in(self, start: int, stop: int) -> set[int]:
+        """The portions that these positions may draw from."""
+        found, ends = set[int](), [*(each.start for each in self.firsts[1:]), stop]
+        for latest, (first, end) in enumerate(zip(self.firsts, ends, strict=True)):
+            if max(start, first.start) < min(stop, end):
+                repeats = min(stop, end) > first.start + first.rows
+                found |= {each.portion for each in self.firsts[0 if repeats else latest : latest + 1]}
+        return found
+
+    def _has_lanes(self, size: int) -> bool:
+        return bool(self._depth) and size >= LANES * _LEAST_DEPTH
+
+    def _in_pass(self, position: int) -> tuple[int, int, int]:
+        """The latest first pass, a position in a sequence of epochs, and their size. The repeats count from 1."""
+        latest = bisect_right(self.firsts, position, key=lambda each: each.start) - 1
+        _, start, rows = self.firsts[latest]
+        size = rows if position - start < rows else self._totals[latest + 1]
+        return latest, position - start + size - rows, size
 
 
 def share_seen_twice(epochs: Sequence[float]) -> float:
@@ -154,6 +249,11 @@ class Mixture:
         current = [weights for start, weights in stages if start <= position][-1]
         for start, weights in {position: current, **{start: w for start, w in stages if start > position}}.items():
             self._begin(start, weights)
+        self._past, self._position = past, position
+
+    def log_changes(self) -> None:
+        """Say how the mixture differs from that of its history."""
+        past, position = self._past, self._position
         if position and (old := _phase_at(past, position)).key != (new := _phase_at(self._phases, position)).key:
             log.info(f"The mixture changes at sample {position:,}, from {old} to {new}.")
             identities = {share.name: share.identity for phase in past for share in phase.shares}

@@ -1,49 +1,22 @@
-"""Split a source into parts, each of which becomes one shard, and note the file and line of each of their documents."""
+"""List a source's files, and split them into parts, each of which becomes one shard."""
 
-from array import array
-from bisect import bisect_right
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any, Self
-
-import numpy as np
 
 from framework.config.data import Source
-from framework.data.arrays import Array, FileArray, chunks, open_lance
+from framework.data.arrays import chunks, open_lance
 from framework.data.encoder import digest
-from framework.data.listing import (
-    FORMATS,
-    File,
-    compression_of,
-    file_at,
-    is_hub,
-    list_files,
-    locate_dataset,
-    open_stream,
-)
-from framework.data.readers import is_json_lines, records, row_group_sizes, texts
-from framework.data.reading import BadRecordError, FileSpan, Reading, decode_head, read_head
-from framework.data.sft import ExampleEncoder
+from framework.data.listing import FORMATS, is_hub, list_files, locate_dataset
+from framework.data.readers import can_seek
+from framework.data.stock import File, Part, Slice
+from framework.data.tables import ALIGNED_BYTES
 from framework.data.token_files import sidecar_stamps, token_column
-from framework.data.token_store import read_json, write_json
 from framework.system.errors import UserError
-from framework.system.files import exists, write_chunks
-from framework.system.redaction import redact
 from framework.system.retry import retry
 
-_INDEX, _LINES = "origins.json", "lines.bin"
-PART_BYTES = 64 << 20
-
-
-@dataclass(frozen=True)
-class Part:
-    """Several small files, one file, or a span of a large one."""
-
-    files: tuple[File, ...]
-    span: FileSpan
-    size: int
+PART_BYTES = ALIGNED_BYTES
 
 
 def source_files(source: Source) -> list[File]:
@@ -70,20 +43,6 @@ def holds_tokens(files: list[File]) -> bool:
     return FORMATS[files[0].format].holds_tokens
 
 
-def split_into_parts(files: list[File], source: Source) -> list[Part]:
-    """Split the files into parts of about `PART_BYTES`. A file is split only if its format allows seeking."""
-    if holds_tokens(files):
-        return [Part((file,), None, file.size) for file in files]
-    parts = []
-    for first, last in _groups(file.size for file in files):
-        file, size = files[first], sum(file.size for file in files[first:last])
-        is_large = size > PART_BYTES or file.format == "hub"
-        spans = retry(partial(_spans, file, source), f"read {file.url}") if is_large else []
-        split = [Part((file,), span, size // len(spans)) for span in spans]
-        parts += split or [Part(tuple(files[first:last]), None, size)]
-    return parts
-
-
 def _with_sidecars(source: Source) -> list[File]:
     """The source's files. A token file's stamp also covers the index and the metadata beside it."""
     files = [locate_dataset(source)] if is_hub(source) else list_files(source)
@@ -97,83 +56,42 @@ def _with_sidecars(source: Source) -> list[File]:
     return list(map(refined, files))
 
 
-def _groups(sizes: Iterable[int]) -> Iterator[tuple[int, int]]:
-    """Yield ranges of consecutive items whose sizes add up to at most `PART_BYTES`. A larger item stands alone."""
-    first = last = total = 0
-    for size in sizes:
-        if last > first and total + size > PART_BYTES:
-            yield first, last
-            first, total = last, 0
-        last, total = last + 1, total + size
-    yield first, last
+def unread(files: Iterable[File], parts: Iterable[Part] = ()) -> list[Slice]:
+    """What the parts leave of the files."""
+    taken = defaultdict(list)
+    for file, start, stop in (each for part in parts for each in part):
+        taken[file.name].append((start, stop))
+    left = []
+    for file in files:
+        edges = [0, *(edge for span in sorted(taken.get(file.name, ())) for edge in span), file.size]
+        gaps = zip(edges[::2], edges[1::2], strict=True)
+        left += [Slice(file, start, stop) for start, stop in gaps if start < stop or len(edges) == 2]
+    return left
 
 
-def _spans(file: File, source: Source) -> list[tuple[int, int]]:
-    if file.format == "hub":
-        count = open_stream(file, source).num_shards
-        return [(index, count) for index in range(count)]
-    if file.format == "lance":
-        rows = open_lance(file.url).count_rows()
-        return list(chunks(rows, max(1, rows * PART_BYTES // file.size)))
-    refuses_ranges = "://" in file.url and (file_at(file.url) or {}).get("partial") is False
-    if refuses_ranges or compression_of(file.url):
-        return []
-    try:
-        if file.format == "parquet":
-            return list(_groups(row_group_sizes(Reading(source).start_file(file))))
-        head, marked = decode_head(read_head(file.url), source)
-    except BadRecordError:
-        return []  # The reader will meet the same error, and handle it as `on_error` says.
-    is_json = file.format in ("jsonl", "json")
-    by_line = is_json_lines(head) if is_json else file.format == "text" and source.document == "line"
-    return list(chunks(file.size, PART_BYTES)) if by_line and (marked or source.encoding).startswith("utf-8") else []
+def split_into_parts(slices: Iterable[Slice], source: Source) -> list[Part]:
+    """Parts of about `PART_BYTES`, in order. A file is split only if it can be read from its middle."""
+
+    def split(whole: Slice) -> list[Slice]:
+        file = whole.file
+        if whole.size <= PART_BYTES or not retry(partial(can_seek, file, source), f"read {file.url}"):
+            return [whole]
+        return [Slice(file, whole.start + low, whole.start + high) for low, high in chunks(whole.size, PART_BYTES)]
+
+    return list(grouped([each for whole in slices for each in split(whole)], PART_BYTES, spans_alone=True))
 
 
-@dataclass
-class ShardOrigins:
-    """The file and the line of each of a shard's documents, kept beside its tokens."""
-
-    files: list[str] = field(default_factory=list)
-    first_documents: list[int] = field(default_factory=list)
-    """The number of the shard's documents before each file's first."""
-    continues: bool = False
-    """Whether the shard starts within a text file. Its lines then count on from those of the shard before it."""
-    lines_read: int = 0
-    """How many lines of its last file the shard spans."""
-    lines: "array[int] | Array" = field(default_factory=lambda: array("q"))
-    """The line on which each document begins, or 0 for one that is an entire text file."""
-
-    def read_part(self, part: Part, reading: Reading, examples: ExampleEncoder | None) -> Iterator[Any]:
-        """Yield the texts or examples that become the shard's documents, and note where each was read."""
-        assert isinstance(self.lines, array)
-        self.continues = bool(part.span and part.span[0]) and part.files[0].format in ("text", "jsonl", "json")
-        documents: Iterator[Any]
-        for file in part.files:
-            if examples:
-                documents = filter(
-                    None, records(file, part.span, reading, partial(examples.parse, notes=reading.notes))
-                )
-            else:
-                documents = texts(file, part.span, reading)
-            for number, document in enumerate(documents):
-                if not number:
-                    self.files.append(redact(reading.file_name))
-                    self.first_documents.append(len(self.lines))
-                self.lines.append(reading.first_line or reading.position)
-                yield document
-        self.lines_read = reading.position
-
-    def write(self, folder: Path) -> None:
-        write_chunks(folder / _LINES, lambda: [np.asarray(self.lines, "<i8").tobytes()])
-        write_json(folder / _INDEX, **{key: value for key, value in vars(self).items() if key != "lines"})
-
-    @classmethod
-    def read(cls, folder: Path, documents: int) -> Self | None:
-        """None if the shard has no record of them."""
-        if not (exists(folder / _LINES) and (fields := read_json(folder / _INDEX))):
-            return None
-        return cls(**fields, lines=FileArray(folder / _LINES, "<i8", documents))
-
-    def locate(self, document: int) -> tuple[str, int]:
-        line = self.lines[document] if isinstance(self.lines, array) else self.lines.item(document)
-        return self.files[bisect_right(self.first_documents, document) - 1], line
+def grouped(slices: Sequence[Slice], size: int, *, spans_alone: bool = False) -> Iterator[Part]:
+    """Runs of slices that add up to at most `size`. A larger one stands alone, as do token files and a hub's files."""
+    part: list[Slice] = []
+    total = 0
+    for each in slices:
+        is_alone = each.file.member or FORMATS[each.file.format].holds_tokens or (spans_alone and each.span)
+        weight = size + 1 if is_alone else each.size
+        if part and total + weight > size:
+            yield tuple(part)
+            part, total = [], 0
+        part.append(each)
+        total += weight
+    if part:
+        yield tuple(part)

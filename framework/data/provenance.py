@@ -9,12 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framework.data.arrays import chunks
-from framework.data.catalog import CatalogEntry, hash_inputs
-from framework.data.corpus import Corpus, SampleStream
-from framework.data.parts import Part, ShardOrigins, source_files, split_into_parts
+from framework.data.catalog import hash_inputs
+from framework.data.corpus import Corpus
+from framework.data.listing import members_of
+from framework.data.origins import ShardOrigins, line_in_file
+from framework.data.parts import source_files, split_into_parts, unread
 from framework.data.reading import Reading
 from framework.data.rows import documents_by_column
 from framework.data.sft import ExampleEncoder
+from framework.data.stock import Part
+from framework.data.stream import Sample, SampleStream
 from framework.data.token_store import shard_folder
 from framework.migration.formats import LineFinder
 from framework.system.redaction import redact
@@ -44,27 +48,28 @@ class Passage:
     """Where it starts in the source's store."""
     columns: NDArray[np.int64]
     """The columns of the row whose labels belong to the passage."""
+    portion: int = 0
 
 
-def passages_of(stream: SampleStream, sample: int) -> list[Passage]:
-    (name, index), (_, (row,)) = stream.locate(sample), stream.rows(sample, sample + 1)
-    starts = stream.corpus.training[name].document_starts(index)
+def passages_of(stream: SampleStream, sample: Sample) -> list[Passage]:
+    (name, (layout, index, shift), _), (row,) = sample, stream.rows([sample])
+    starts, portion = layout.document_starts(index, shift), stream.corpus.training[name].layouts.index(layout)
     places = documents_by_column(row).clip(max=len(starts) - 1)  # Infilling splits at any end token in a document.
-    return [Passage(name, starts[place], np.flatnonzero(places == place)) for place in np.unique(places)]
+    return [Passage(name, starts[place], np.flatnonzero(places == place), portion) for place in np.unique(places)]
 
 
 class Provenance:
     def __init__(self, corpus: Corpus) -> None:
-        self._source = cache(lambda name: _SourceOrigins(corpus, name))
+        self._source = cache(lambda name, portion: _SourceOrigins(corpus, name, portion))
 
     def origin_of(self, passage: Passage) -> Origin:
-        return self._source(passage.source).locate(passage.token)
+        return self._source(passage.source, passage.portion).locate(passage.token)
 
 
 class _SourceOrigins:
-    def __init__(self, corpus: Corpus, name: str) -> None:
-        self._corpus, self._store = corpus, corpus.training[name].store
-        self._source = corpus.data.training_sources[name]
+    def __init__(self, corpus: Corpus, name: str, portion: int) -> None:
+        self._corpus, self._stock = corpus, corpus.training[name].stock
+        self._source, self._store = corpus.data.training_sources[name], corpus.training[name].layouts[portion].store
         self._finder = LineFinder(name, self._unchanged_parts, self._read_again)
         self._of_shard = cache(self._read_origins)
         self._line_breaks = cache(self._count_line_breaks)
@@ -79,16 +84,13 @@ class _SourceOrigins:
         document, number = numbers[0], numbers[1] + 1
         if not (origins := self._of_shard(index)):
             return Origin(redact(self._finder.only_file_of(index) or self._source.path), None, number)
-        file, line = origins.locate(document)
+        slice, line = origins.locate(document)
+        file = origins.files[slice]
         if not line:  # The document is the entire file, so the passage's own line tells more.
             start = self._store.document_start(number - 1)
             breaks = (self._line_breaks(start + low, start + high) for low, high in chunks(token - start))
             return Origin(file, 1 + sum(breaks), number)
-        while origins.continues:
-            if not (origins := self._of_shard(index := index - 1)):
-                return Origin(file, None, number)
-            line += origins.lines_read
-        return Origin(file, line, number)
+        return Origin(file, line_in_file(self._of_shard, index, slice, line), number)
 
     def _count_line_breaks(self, start: int, stop: int) -> int:
         counts = np.bincount(self._store.read(start, stop))
@@ -97,17 +99,19 @@ class _SourceOrigins:
     def _read_origins(self, index: int) -> ShardOrigins | None:
         shard = self._store.shards[index]
         stored = ShardOrigins.read(shard_folder(self._store.root, shard.key), shard.documents)
-        return stored or self._finder.lines_of(index)
+        found = stored or self._finder.lines_of(index)
+        return found if stored or (found and len(found.lines) == shard.documents) else None  # type: ignore[arg-type]
 
     def _unchanged_parts(self) -> list[Part]:
         """One part for each shard, or none unless the files are as they were when they were tokenized."""
         files = source_files(source := self._source)
-        entry = CatalogEntry(source, self._corpus.data, self._corpus.encoder)
-        return split_into_parts(files, source) if entry.find_store(hash_inputs(files, source)) else []
+        if hash_inputs(files, source) != self._stock.inputs or self._stock.portions > 1 or self._store.held_out:
+            return []
+        return split_into_parts(unread(members_of(files, source, sized=False)), source)
 
     def _read_again(self, part: Part) -> ShardOrigins:
-        source, origins = self._source, ShardOrigins()
+        source, origins = self._source, ShardOrigins(continues=True)
         examples = ExampleEncoder.of(source, self._corpus.encoder, self._corpus.data.seq_len)
-        for _ in islice(origins.read_part(part, Reading(source), examples), source.limit):
-            pass
+        for document in islice(origins.read_part(part, Reading(source), examples), source.limit):
+            origins.add(document)
         return origins

@@ -3,16 +3,14 @@
 import io
 import json
 import re
-import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from itertools import chain
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
-from framework.data.arrays import open_lance
+from framework.config.data import Source
+from framework.data import filters, tables
 from framework.data.delimited import read_delimited
-from framework.data.listing import File, compression_of, open_stream
+from framework.data.listing import compression_of, file_at, open_stream
 from framework.data.reading import (
     UNDECODABLE,
     BadRecordError,
@@ -21,19 +19,19 @@ from framework.data.reading import (
     Record,
     as_text,
     decode_error,
+    decode_head,
     find_columns,
     is_unicode,
     lines,
     normalize_name,
-    open_bytes,
-    open_raw,
     open_text,
     read_head,
     too_long_error,
 )
+from framework.data.stock import File
 from framework.system import limits
 from framework.system.errors import UserError, first_line
-from framework.system.retry import io_failure, outage
+from framework.system.retry import io_failure
 
 T = TypeVar("T")
 Text = str | Iterator[str]
@@ -41,8 +39,11 @@ Text = str | Iterator[str]
 
 EMPTY_DOCUMENTS = "empty documents left out"
 TOO_DEEP = f"a record is nested deeper than the limit of {limits.RECORD_DEPTH} levels"
-_BLOCK, _ROWS = 1 << 20, 256
-"""How many characters of a text, and how many rows of a table, are read at a time."""
+_BLOCK = 1 << 20
+"""How many characters of a text are read at a time."""
+_UNPACKED = 3
+"""About how many characters a compressed byte holds. This decides samples, and so must never change."""
+_ROWS_WITHOUT_COLUMN = 1000
 _SEPARATORS = re.compile(r"[\s\ufeff,]*")
 _ARRAY_OR_OPEN_OBJECT = re.compile(r"[\s\ufeff]*(\[|\{[ \t]*[\r\n])")
 
@@ -50,7 +51,8 @@ _ARRAY_OR_OPEN_OBJECT = re.compile(r"[\s\ufeff]*(\[|\{[ \t]*[\r\n])")
 def records(file: File, span: FileSpan, reading: Reading, parse: Callable[[Record], T]) -> Iterator[T]:
     """Call `parse` on the source's columns of each record, under their names in the config, and yield the results."""
     columns, optional = reading.source.columns, reading.source.optional_columns
-    for record in _read(file, span, reading):
+    items = _read(file, span, reading)
+    for record in _filtered(items, reading) if reading.source.filters else items:
         try:
             if not optional and all(name in record for name in columns):
                 yield parse({name: record[name] for name in columns})
@@ -58,6 +60,23 @@ def records(file: File, span: FileSpan, reading: Reading, parse: Callable[[Recor
                 yield parse({name: record[key] for name, key in find_columns(reading.source, record).items()})
         except BadRecordError as cause:
             reading.fail_or_skip(cause)
+
+
+def _filtered(items: Iterable[Record], reading: Reading) -> Iterator[Record]:
+    source, is_misnamed = reading.source, reading.file.format in ("json", "jsonl")
+    for number, record in enumerate(items, 1):
+        try:
+            # JSON has no list of its columns. A key that some records lack is null there, and one that all lack a slip.
+            is_misnamed = is_misnamed and not filters.has_filtered_columns(source, record)
+            if is_misnamed and number == _ROWS_WITHOUT_COLUMN:
+                filters.filtered_columns(source, record)
+            is_kept = filters.meets(source, record)
+        except BadRecordError as cause:
+            reading.fail_or_skip(cause)
+            continue
+        reading.notes[filters.ROWS_KEPT if is_kept else filters.ROWS_DROPPED] += 1
+        if is_kept:
+            yield record
 
 
 def texts(file: File, span: FileSpan, reading: Reading) -> Iterator[Text]:
@@ -75,15 +94,57 @@ def texts(file: File, span: FileSpan, reading: Reading) -> Iterator[Text]:
 
 
 def _read(file: File, span: FileSpan, reading: Reading) -> Iterator[Any]:
-    items = _READERS[file.format](reading.start_file(file, span))
+    seeks = span is None or can_seek(file, reading.source)
+    items = _READERS[file.format](reading.start_file(file, span if seeks else None))
+    if span and not seeks:
+        items = _skipping_to(span, items, reading)
     is_one_document = file.format == "text" and reading.source.document == "file"
     with reading.broken_file(left_out=is_one_document):
         try:
             yield next(items)
         except StopIteration:
-            if not span:  # A failed export often leaves an empty file.
+            if not span and not reading.rows:  # A failed export often leaves an empty file.
                 reading.notes["files with no documents"] += 1
         yield from items
+
+
+def may_seek(file: File, source: Source) -> bool:
+    """Whether a file of this kind can be read from its middle."""
+    by_line = file.format in ("jsonl", "json") or (file.format == "text" and source.document == "line")
+    return (by_line or file.format in ("parquet", "lance")) and not compression_of(file.url)
+
+
+def can_seek(file: File, source: Source) -> bool:
+    """Whether this file can, going by its server and its start."""
+    if not may_seek(file, source) or (
+        file.url.startswith("http") and (file_at(file.url) or {}).get("partial") is False
+    ):
+        return False
+    if file.format in ("parquet", "lance"):
+        return True
+    try:
+        head, marked = decode_head(read_head(file.url), source)
+    except BadRecordError:
+        return False  # The reader will meet the same error, and handle it as `on_error` says.
+    return (file.format == "text" or is_json_lines(head)) and (marked or source.encoding).startswith("utf-8")
+
+
+def _skipping_to(span: tuple[int, int], items: Iterator[Any], reading: Reading) -> Iterator[Any]:
+    """The items of a span of a file that is read from its start. Their characters stand for its bytes."""
+    file, seen, notes = reading.file, 0, reading.notes.copy()
+    scale = _UNPACKED if file.member or compression_of(file.url) else 1
+    reading.is_skipping = span[0] > 0
+    for item in items:
+        if reading.is_skipping:
+            reading.notes.subtract(reading.notes - notes)
+        else:
+            yield item
+        values = item.values() if isinstance(item, dict) else [item]
+        seen += sum(len(value) if isinstance(value, str) else len(repr(value)) for value in values) + 1
+        reading.is_skipping = seen < scale * span[0]
+        if seen >= scale * span[1] and span[1] < file.size:
+            break
+    reading.is_skipping = False
 
 
 def _read_text(reading: Reading) -> Iterator[Text]:
@@ -251,102 +312,16 @@ def _read_more(stream: io.TextIOWrapper, buffered: int) -> str:
     return stream.read(min(max(_BLOCK, buffered), limits.RECORD_CHARACTERS + 1 - buffered))
 
 
-@contextmanager
-def _seekable(kind: str, reading: Reading) -> Iterator[IO[bytes]]:
-    """These formats keep their index at the end, so a compressed file is first unpacked to a temporary one."""
-    import pyarrow
-
-    is_compressed = compression_of(url := reading.file.url)
-    with tempfile.TemporaryFile() if is_compressed else open_raw(url) as file:
-        if is_compressed:
-            with open_bytes(reading) as content:
-                shutil.copyfileobj(content, file)
-            file.seek(0)
-        try:
-            yield file
-        except (pyarrow.ArrowException, OSError) as error:
-            read_head(url)  # It names a Git LFS pointer as one.
-            raise BadRecordError(f"it is cut short, damaged or not {kind} ({first_line(error)})") from None
-
-
-def row_group_sizes(reading: Reading) -> list[int]:
-    from pyarrow import parquet
-
-    with _seekable("Parquet", reading) as file:
-        metadata = parquet.read_metadata(file)
-        return [metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups)]
-
-
-def _read_parquet(reading: Reading) -> Iterator[Record]:
-    from pyarrow import parquet
-
-    with _seekable("Parquet", reading) as file:
-        table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        first, last = reading.span or (0, table.num_row_groups)
-        columns = _columns(table.schema_arrow, reading)
-        reading.rows = table.metadata.num_rows
-        reading.position = sum(table.metadata.row_group(index).num_rows for index in range(first))
-        for group in range(first, last):
-            yield from _rows(table.iter_batches(_ROWS, [group], columns, use_threads=False), columns, reading)
-
-
-def _read_arrow(reading: Reading) -> Iterator[Record]:
-    from pyarrow import ipc
-
-    with _seekable("Arrow", reading) as file:
-        has_index = file.read(6) == b"ARROW1"
-        file.seek(0)
-        table = ipc.open_file(file) if has_index else ipc.open_stream(file)
-        batches = map(table.get_batch, range(table.num_record_batches)) if has_index else table
-        yield from _rows(batches, _columns(table.schema, reading), reading)
-
-
-def _read_lance(reading: Reading) -> Iterator[Record]:
-    dataset = open_lance(url := reading.file.url)
-    columns = _columns(dataset.schema, reading)
-    reading.rows = dataset.count_rows()
-    reading.position, last = reading.span or (0, reading.rows)
-    try:
-        batches = dataset.to_batches(columns, offset=reading.position, limit=last - reading.position, batch_size=_ROWS)
-        yield from _rows(batches, columns, reading)
-    except (OSError, ValueError) as error:
-        if "://" in url:  # Lance has already retried, and its errors do not distinguish an outage from corruption.
-            raise outage(f"read {url}", error) from None
-        raise BadRecordError(f"the Lance dataset is damaged ({first_line(error)})") from None
-
-
-def _columns(schema: Any, reading: Reading) -> list[str]:
-    return list(dict.fromkeys(find_columns(reading.source, schema.names).values()))
-
-
-def _rows(batches: Iterable[Any], columns: list[str], reading: Reading, size: int = _ROWS) -> Iterator[Record]:
-    reading.unit = "row"
-    for batch in batches:
-        for start in range(0, len(batch), size):
-            rows = batch.select(columns).slice(start, size)
-            try:
-                for record in rows.to_pylist():
-                    reading.position += 1
-                    yield record
-            except UnicodeDecodeError:
-                if size > 1:  # Convert one row at a time, to find the bad ones.
-                    yield from _rows([rows], columns, reading, 1)
-                else:
-                    reading.position += 1
-                    reading.fail_or_skip("the bytes are not valid UTF-8")
-
-
 def _read_hub(reading: Reading) -> Iterator[Record]:
-    """Yield the dataset's records. The span selects one of its files, as (index, number of files)."""
     import datasets
     from huggingface_hub.utils import httpx
 
     stream = open_stream(reading.file, reading.source)
     reading.unit = "row"
-    if span := reading.span:
-        stream, reading.unit = stream.shard(span[1], span[0]), f"file {span[0] + 1}, row"
+    if member := reading.file.member:
+        stream, reading.unit = stream.shard(member[1], member[0]), f"file {member[0] + 1}, row"
     if names := stream.column_names:
-        stream = stream.select_columns(sorted(set(find_columns(reading.source, names).values())))
+        stream = stream.select_columns(sorted(tables.needed_columns(names, reading)))
     try:
         for record in stream:
             reading.position += 1
@@ -362,8 +337,8 @@ _READERS: dict[str, Callable[[Reading], Iterator[Any]]] = {
     "text": _read_text,
     **dict.fromkeys(("jsonl", "json"), _read_json),
     **dict.fromkeys(("csv", "tsv"), read_delimited),
-    "parquet": _read_parquet,
-    "arrow": _read_arrow,
-    "lance": _read_lance,
+    "parquet": tables.read_parquet,
+    "arrow": tables.read_arrow,
+    "lance": tables.read_lance,
     "hub": _read_hub,
 }

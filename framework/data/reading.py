@@ -17,7 +17,7 @@ from fsspec.compression import compr, register_compression
 from fsspec.utils import seek_delimiter
 
 from framework.config.data import Source
-from framework.data.listing import STDLIB, File, compression_of
+from framework.data.listing import STDLIB, File, compression_of, is_bucket
 from framework.system import limits
 from framework.system.errors import UserError, first_line
 from framework.system.redaction import redact
@@ -33,7 +33,7 @@ T = TypeVar("T")
 _HEAD_BYTES = 4096
 UNDECODABLE = "\udcff"
 """Stands for bytes that are not valid. The decoder reads ahead, so an error from it would blame the wrong line."""
-_BUFFER = 1 << 18
+_BUFFER, _READ_AHEAD = 1 << 18, 1 << 22
 _BINARY = (
     "it is binary, UTF-32, or UTF-16 with no byte-order mark. Unpack an archive, give a compressed file its suffix, "
     "and for bare token ids set the source's format: nanogpt. For text, save it as UTF-8, or set the source's encoding"
@@ -46,7 +46,7 @@ register_compression("zstd-long", partial(zstd.ZstdFile, options=_LONG_WINDOW), 
 
 Record = dict[str, Any]
 FileSpan = tuple[int, int] | None
-"""A range of a file, in bytes, row groups or rows. None means the entire file."""
+"""A range of a file's bytes, which stands for the same share of a table's rows. None means the entire file."""
 
 
 class BadRecordError(Exception):
@@ -65,6 +65,10 @@ class Reading:
         self.skip_errors = source.on_error == "skip" or source.path.startswith(STDLIB)
         self.notes: Counter[str] = Counter()
         self.first_problem: str | None = None
+        self.content: bytes | None = None
+        """The current file, if it has been fetched ahead."""
+        self.is_skipping = False
+        """Whether the reader is on its way to its span. What is broken there belongs to another span."""
 
     def start_file(self, file: File, span: FileSpan = None) -> Self:
         self.file, self.span, self.unit, self.position = file, span, "line", 0
@@ -73,13 +77,10 @@ class Reading:
         self.rows: int | None = None
         """The number of rows in the file, if its format states that."""
         self.count_earlier_lines: Callable[[], int] = lambda: 0
-        """Counts the lines before the span being read. It is slow, so it is called only for an error message."""
+        """Counts the lines before the span being read, which is slow."""
+        self.first_byte = 0
+        """The offset from which `position` counts lines."""
         return self
-
-    @property
-    def file_name(self) -> str:
-        """A hub dataset is read one of its files at a time."""
-        return f"{self.file.url}, file {self.span[0] + 1}" if self.file.format == "hub" and self.span else self.file.url
 
     def fail_or_skip(self, cause: object, counted_as: str = "broken records left out") -> None:
         """Raise an error with the location and the cause, or only count it if the source has `on_error: skip`.
@@ -89,6 +90,8 @@ class Reading:
         error = cause.__context__ if isinstance(cause, BadRecordError) else None
         if error and (io_failure(error) or isinstance(error, MemoryError)):
             raise error
+        if self.is_skipping:
+            return
         if self.first_problem is None:
             location = f", {self.unit} {self.count_earlier_lines() + self.position}" if self.position else ""
             self.first_problem = redact(f"{self.file.url}{location}: {str(cause).rstrip('.')}.")
@@ -102,6 +105,7 @@ class Reading:
         try:
             yield
         except BadRecordError as cause:
+            self.is_skipping = False
             self.fail_or_skip(cause, "broken files left out" if left_out else "broken files read up to the fault")
 
 
@@ -109,14 +113,14 @@ def normalize_name(name: str) -> str:
     return name.strip().strip("\ufeff").casefold()
 
 
-def _find_column(wanted: str, names: list[str]) -> str:
+def find_column(wanted: str, names: list[str], key: str = "") -> str:
     """The file's spelling of a column. An exact match wins over one that ignores case and outer spaces."""
     exact = [name for name in names if name == wanted]
     found = exact or [name for name in names if normalize_name(name) == normalize_name(wanted)]
     if len(found) > 1:
         raise BadRecordError(f"{len(found)} columns are named '{wanted}'. Rename all but one")
     if not found:
-        raise no_column_error(wanted, names)
+        raise no_column_error(wanted, names, key)
     return found[0]
 
 
@@ -124,15 +128,14 @@ def find_columns(source: Source, names: Iterable[str]) -> dict[str, str]:
     """Map the source's columns, and the optional ones that the file has, to the file's names for them."""
     names = list(names)
     present = [column for column in source.optional_columns if column in map(normalize_name, names)]
-    return {column: _find_column(column, names) for column in (*source.columns, *present)}
+    return {column: find_column(column, names) for column in (*source.columns, *present)}
 
 
-def no_column_error(wanted: str, names: list[str]) -> BadRecordError:
+def no_column_error(wanted: str, names: list[str], key: str = "") -> BadRecordError:
     listed = ", ".join(repr(name[:40]) for name in names[:30]) or "none"
-    role = "column" if wanted == "text" else "column, prompt, completion or messages"
-    return BadRecordError(
-        f"there is no column '{wanted}'. The columns are {listed}; give one of them as the source's {role}"
-    )
+    role = f"in the source's {key}" if key else "as the source's column"
+    role += "" if key or wanted == "text" else ", prompt, completion or messages"
+    return BadRecordError(f"there is no column '{wanted}'. The columns are {listed}; give one of them {role}")
 
 
 def as_text(value: Any, column: str) -> str:
@@ -196,12 +199,18 @@ class _SourceFile(io.RawIOBase):
 
 
 @contextmanager
-def open_raw(url: str) -> Iterator[Any]:
-    """Open a file as it is stored. A failure of the disk or the server is never taken for damage, and so skipped."""
+def open_raw(url: str, content: bytes | None = None, **options: Any) -> Iterator[Any]:
+    """Open a file as it is stored. A failure of the disk or the server is never taken for damage, and so skipped.
+
+    `content` is the file, if it is at hand. `options` say how far fsspec reads ahead in a bucket.
+    """
+    file: Any
     try:
-        if "://" in url:
+        if content is not None:
+            raw = _SourceFile(file := io.BytesIO(content), lambda: None)
+        elif "://" in url:
             system, path = fsspec.url_to_fs(url)
-            file = system.open(path, "rb")
+            file = system.open(path, "rb", **({"block_size": _READ_AHEAD} | options if is_bucket(system) else {}))
             raw = _SourceFile(file, cache(lambda: getattr(file, "size", None) or system.size(path)))
         else:  # fsspec would take a name such as `A::B.txt` for a chain of URLs.
             raw = _SourceFile(file := open(url, "rb"), lambda: None)  # noqa: SIM115 - It is closed below.
@@ -223,7 +232,7 @@ def _unreadable(url: str, error: Exception) -> Exception:
 
 
 def read_head(url: str) -> bytes:
-    with open_raw(url) as file:
+    with open_raw(url, cache_type="none") as file:
         return _refuse_lfs_pointer(file.read(_HEAD_BYTES))
 
 
@@ -237,10 +246,11 @@ def _refuse_lfs_pointer(head: bytes) -> bytes:
 def open_bytes(reading: Reading) -> Iterator[io.BufferedReader]:
     """Open a file, decompressed if its suffix says so. With a span, read only the lines that start within it."""
     url, span = reading.file.url, reading.span
-    with open_raw(url) as raw:
+    size = span[1] - span[0] if span else _READ_AHEAD
+    with open_raw(url, reading.content, block_size=min(size // 16 + _HEAD_BYTES, _READ_AHEAD) if span else size) as raw:
         if span:
-            stop, start = _seek_line(raw, span[1]), _seek_line(raw, span[0])
-            raw.stop, reading.count_earlier_lines = stop, lambda: _count_lines(url, start)
+            raw.stop, reading.first_byte = _seek_line(raw, span[1]), _seek_line(raw, span[0])
+            reading.count_earlier_lines = partial(count_lines, url, reading.first_byte)
         raw.advance, stream = reading.advance, io.BufferedReader(raw, _BUFFER)
         _refuse_lfs_pointer(stream.peek(_HEAD_BYTES))
         if not (compression := compression_of(url)):
@@ -258,11 +268,11 @@ def open_bytes(reading: Reading) -> Iterator[io.BufferedReader]:
 def _seek_line(file: Any, offset: int) -> int:
     """Seek to the first line that starts at or after `offset`, and return its position."""
     file.seek(max(offset - 1, 0))
-    seek_delimiter(file, b"\n", 1 << 16)
+    seek_delimiter(file, b"\n", 1 << 14)
     return file.tell()
 
 
-def _count_lines(url: str, size: int) -> int:
+def count_lines(url: str, size: int) -> int:
     with open_raw(url) as file:
         return sum(file.read(min(_BUFFER, size - at)).count(b"\n") for at in range(0, size, _BUFFER))
 

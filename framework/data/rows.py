@@ -6,23 +6,25 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from framework.data.arrays import Array, FileArray, chunks, join, overlaps
 from framework.data.batch import IGNORE, Batch
-from framework.data.checksums import DAMAGED, CheckedFolder, write_checksums
+from framework.data.checksums import CheckedFolder, write_checksums
 from framework.data.encoder import digest
-from framework.data.order import ORDER_VERSION
-from framework.data.token_store import TokenStore, read_json, write_json
+from framework.data.store_files import is_marked, read_json, write_folder, write_json
+from framework.data.token_store import TokenStore
 from framework.migration import formats
 from framework.system import files
+from framework.system.remote import Location
 
 _STRIPES, _TOLERANCE = 32, 0.25
 """Held-out documents lie in this many runs, and may miss the wanted number of tokens by this share."""
 _FILES = ("rows.json", "edges.bin", "members.bin")
+_PACKING_VERSION = 1
 _POOL = 8192
 """The number of adjacent examples that are packed together. This bounds the memory."""
 
@@ -43,6 +45,10 @@ class Ranges:
         """Map a range of the concatenation to ranges of the store."""
         for index, low, high in overlaps(self._starts, start, stop):
             yield self.ranges[index][0] + low, self.ranges[index][0] + high
+
+    def between(self, low: float, high: float) -> "Ranges":
+        """The part from one share of the whole to another."""
+        return Ranges(self.resolve(round(low * len(self)), max(1, round(high * len(self)))) if len(self) else ())
 
     def complement(self, total: int) -> "Ranges":
         edges = [0, *(edge for span in self.ranges for edge in span), total]
@@ -89,31 +95,48 @@ class Windows:
     """Rows of `seq_len` consecutive targets. An end token is prepended, so that the first token is a target too."""
 
     def __init__(self, store: TokenStore, tokens: Ranges, seq_len: int) -> None:
-        self.store, self.selection, self._seq_len = store, tokens, seq_len
+        self.store, self.selection, self.seq_len = store, tokens, seq_len
         self.tokens_per_row: float = seq_len
 
     def __len__(self) -> int:
-        return -(-len(self.selection) // self._seq_len)
+        return -(-len(self.selection) // self.seq_len)
 
     @property
     def words(self) -> float:
         return sum(self.store.words(start, stop) for start, stop in self.selection.ranges)
 
-    def row(self, index: int) -> Row:
-        start = index * self._seq_len
-        stop = min(start + self._seq_len, len(self.selection))
+    def row(self, index: int, shift: int = 0) -> Row:
+        """With a `shift`, the rows are cut that many tokens later, and the last takes those that the first leaves."""
+        start, stop = self._targets(index, 1, shift)
         ids, end_mask = ([], []) if start else ([np.array([self.store.end_token])], [np.array([True])])
-        for low, high in self.selection.resolve(max(start - 1, 0), stop):
+        for low, high in self._resolve(max(start - 1, 0), stop):
             ids.append(self.store.read(low, high))
             end_mask.append(self.store.end_mask(low, ids[-1]))
-        words = sum(self.store.words(low, high) for low, high in self.selection.resolve(start, stop))
+        words = sum(self.store.words(low, high) for low, high in self._resolve(start, stop))
         return Row([Segment(join(ids), join(end_mask))], words)
 
-    def document_starts(self, index: int) -> list[int]:
+    def rows(self, first: int, count: int, shift: int) -> list[Row]:
+        start, stop = self._targets(first, count, shift)
+        for low, high in self._resolve(max(start - 1, 0), stop):
+            self.store.read(low, high)  # This read is remembered, and serves each row's.
+        return [self.row(index, shift) for index in range(first, first + count)]
+
+    def document_starts(self, index: int, shift: int = 0) -> list[int]:
         """Where in the store each of the row's documents has its first token of the row."""
-        start, (segment,) = index * self._seq_len, self.row(index).segments
+        (start, _), (segment,) = self._targets(index, 1, shift), self.row(index, shift).segments
         firsts = start + np.flatnonzero(segment.end_mask[:-1])  # type: ignore[index]
-        return [next(self.selection.resolve(at, at + 1))[0] for at in (max(start - 1, 0), *firsts.tolist())]
+        return [next(self._resolve(at, at + 1))[0] for at in (max(start - 1, 0), *firsts.tolist())]
+
+    def _targets(self, first: int, count: int, shift: int) -> Range:
+        shift %= len(self.selection)
+        return shift + first * self.seq_len, shift + min((first + count) * self.seq_len, len(self.selection))
+
+    def _resolve(self, start: int, stop: int) -> Iterator[Range]:
+        """A range that passes the end of the tokens goes on at their start."""
+        total = len(self.selection)
+        yield from self.selection.resolve(start, min(stop, total))
+        if stop > total:
+            yield from self.selection.resolve(max(start - total, 0), stop - total)
 
 
 def documents_by_column(row: Row) -> NDArray[np.int64]:
@@ -166,13 +189,13 @@ class WholeDocuments:
     """
 
     def __init__(self, store: TokenStore, documents: Ranges, seq_len: int, *, shared: bool) -> None:
-        self.store, self.selection, self._seq_len, self._shared = store, documents, seq_len, shared
-        key = digest(ORDER_VERSION, store.checksum, documents.ranges, seq_len, shared)
+        self.store, self.selection, self.seq_len, self._shared = store, documents, seq_len, shared
+        key = digest(_PACKING_VERSION, store.checksum, documents.ranges, seq_len, shared)
         self.folder = folder = store.root / "rows" / key
         # A scratch disk's cleanup job may delete the files and leave the folder.
-        is_intact = all(files.exists(folder / name) for name in _FILES) and not files.exists(folder / DAMAGED)
+        is_intact = all(files.exists(folder / name) for name in _FILES) and not is_marked(folder)
         if not (totals := read_json(folder / "rows.json") if is_intact else None):
-            totals = files.write_folder(folder, self._write, replace=files.exists(folder))
+            totals = write_folder(folder, self._write, "rows.json", replace=files.exists(folder))
         self._rows: int = totals["rows"]
         self.tokens_per_row: float = totals["tokens"] / self._rows
         self.truncated: int = totals["truncated"]
@@ -188,17 +211,21 @@ class WholeDocuments:
     def words(self) -> float:
         return self.kept * sum(self.store.words(*map(self.store.document_start, run)) for run in self.selection.ranges)
 
-    def row(self, index: int) -> Row:
+    def row(self, index: int, shift: int = 0) -> Row:
+        """These rows are the same in each epoch, whatever the `shift`."""
         segments, words = [], 0.0
         for document in self._documents(index):
             start, stop = self.store.bounds(document, document + 1).tolist()
-            stop = min(stop, start + self._seq_len + 1)
+            stop = min(stop, start + self.seq_len + 1)
             targets = self.store.targets(start, stop) if self.store.has_targets else None
             segments.append(Segment(self.store.read(start, stop), targets=targets))
             words += self.store.words(start, stop)
         return Row(segments, words)
 
-    def document_starts(self, index: int) -> list[int]:
+    def rows(self, first: int, count: int, shift: int) -> list[Row]:
+        return list(map(self.row, range(first, first + count)))
+
+    def document_starts(self, index: int, shift: int = 0) -> list[int]:
         """Where in the store each of the row's documents has its first token."""
         return [self.store.document_start(document) for document in self._documents(index)]
 
@@ -213,7 +240,7 @@ class WholeDocuments:
             lengths = [np.diff(self.store.bounds(first, last)) for first, last in runs]
             yield np.concatenate([np.arange(first, last) for first, last in runs]), np.concatenate(lengths)
 
-    def _arrays(self, folder: Path, rows: int) -> dict[str, Array]:
+    def _arrays(self, folder: Location, rows: int) -> dict[str, Array]:
         return {
             "edges": FileArray(folder / "edges.bin", "<i8", rows * self._shared + 1),
             "members": FileArray(folder / "members.bin", "<i8", len(self.selection) * self._shared),
@@ -224,11 +251,11 @@ class WholeDocuments:
         with open(folder / "edges.bin", "wb") as edges, open(folder / "members.bin", "wb") as members:
             edges.write(bytes(8))
             for numbers, lengths in self._pools():
-                sizes = np.clip(lengths - 1, 0, self._seq_len)  # A document's last token is only a target.
+                sizes = np.clip(lengths - 1, 0, self.seq_len)  # A document's last token is only a target.
                 tokens, total = tokens + int(sizes.sum()), total + int(lengths.sum())
                 truncated += int((lengths - 1 > sizes).sum())
                 if self._shared:
-                    packed = best_fit(sizes.tolist(), self._seq_len)
+                    packed = best_fit(sizes.tolist(), self.seq_len)
                     members.write(numbers[np.concatenate(packed)].astype("<i8").data)
                     edges.write((placed + np.cumsum([len(row) for row in packed])).astype("<i8").data)
                     rows += len(packed)
@@ -238,3 +265,12 @@ class WholeDocuments:
         write_json(folder / "rows.json", **totals)
         write_checksums(folder, self._arrays(folder, rows))
         return totals
+
+
+RowLayout = Windows | WholeDocuments
+
+
+class Address(NamedTuple):
+    layout: RowLayout
+    row: int
+    shift: int

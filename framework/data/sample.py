@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
-from dataclasses import asdict
 from itertools import islice
 from typing import NamedTuple
 
 from framework.config.data import DataConfig, Source
-from framework.data.catalog import CatalogEntry, hash_inputs
+from framework.data.catalog import hash_inputs
 from framework.data.chat import parse_messages
 from framework.data.encoder import Encoder, HFTokenizer, digest
-from framework.data.listing import File, open_stream
+from framework.data.listing import members_of, open_stream
 from framework.data.parts import holds_tokens, source_files
 from framework.data.readers import Text, records, texts
-from framework.data.reading import BadRecordError, Reading, Record
+from framework.data.reading import BadRecordError, FileSpan, Reading, Record
+from framework.data.sampling import Sampler
 from framework.data.sft import template_values
+from framework.data.stock import File
 from framework.data.token_files import read_layout
 from framework.system.errors import UserError
 from framework.system.retry import retry
@@ -45,7 +46,7 @@ class Sample:
                 "tokenizer.train cannot match token files: set tokenizer.pretrained to the one that wrote them."
             )
         chosen = [source.model_dump(exclude={"name", "weight"}, exclude_defaults=True) for source, _ in listed]
-        self.key = digest(size, chosen, [asdict(file) for _, files in listed for file in files])
+        self.key = digest(size, chosen, [hash_inputs(files, source) for source, files in listed])
 
     def __iter__(self) -> Iterator[str]:
         """Give each source an equal share of what is left, smallest first, so that unused shares go to the rest."""
@@ -62,6 +63,10 @@ def _sample_source(source: Source, files: list[File], size: int) -> Iterator[str
         documents = (text for file in files for text in plain_texts(file, Reading(source)))
         yield from _blocks(islice(documents, source.limit), size)
         return
+    if source.max_tokens:  # A run that reads little of a corpus must not visit all of its files for the tokenizer.
+        size = size if source.max_tokens == "auto" else min(size, round(BYTES_PER_TOKEN * source.max_tokens))
+        yield from _blocks(_sampled_texts(source, files, size), size)
+        return
     if sum(file.size for file in files) > size:
         files = files[:: max(1, len(files) * min(_MIN_PER_FILE, min(file.size for file in files)) // max(size, 1))]
     for index, file in enumerate(sorted(files, key=lambda file: file.size)):
@@ -70,7 +75,18 @@ def _sample_source(source: Source, files: list[File], size: int) -> Iterator[str
             yield block
 
 
-def plain_texts(file: File, reading: Reading) -> Iterator[Text]:
+def _sampler(source: Source, files: list[File]) -> Sampler:
+    return Sampler(members_of(files, source, sized=True), source, seed=0)
+
+
+def _sampled_texts(source: Source, files: list[File], size: int) -> Iterator[Text]:
+    sampler = _sampler(source, files)
+    while parts := sampler.draw(size):
+        for each in (each for part in parts for each in part):
+            yield from plain_texts(each.file, Reading(source), each.span)
+
+
+def plain_texts(file: File, reading: Reading, span: FileSpan = None) -> Iterator[Text]:
     """Yield a file's documents, or its examples as plain text."""
     source = reading.source
 
@@ -81,7 +97,7 @@ def plain_texts(file: File, reading: Reading) -> Iterator[Text]:
         values = template_values(record, source)
         return "".join(literal + values[column] for literal, column in source.template_parts)
 
-    return records(file, None, reading, example_text) if source.has_examples else texts(file, None, reading)
+    return records(file, span, reading, example_text) if source.has_examples else texts(file, span, reading)
 
 
 def _blocks(documents: Iterator[Text], size: int) -> Iterator[str]:
@@ -95,14 +111,12 @@ def _blocks(documents: Iterator[Text], size: int) -> Iterator[str]:
 class Estimate(NamedTuple):
     tokens: int
     exact: bool
+    in_place: bool = False
 
 
-def estimate_tokens(source: Source, data: DataConfig, tokenizer: "HFTokenizer | None" = None) -> Estimate:
-    """A source's tokens, with those that are held out. Given a tokenizer, a prepared store has the exact count."""
-    encoder = None if tokenizer is None else Encoder(tokenizer)
-    files = source_files(source)
-    if encoder and (store := CatalogEntry(source, data, encoder).find_store(hash_inputs(files, source))):
-        return Estimate(store.tokens, True)
+def estimate_tokens(source: Source, tokenizer: "HFTokenizer | None" = None) -> Estimate:
+    """A source's tokens, with those that are held out, whatever its `max_tokens`."""
+    encoder, files = None if tokenizer is None else Encoder(tokenizer), source_files(source)
     try:
         return retry(lambda: _estimate(files, source, encoder), f"read {source.path}")
     except BadRecordError as cause:
@@ -114,11 +128,13 @@ def _estimate(files: list[File], source: Source, encoder: Encoder | None) -> Est
         return Estimate(round(_estimate_text(files, source, encoder)), False)
     layouts = [read_layout(file, source, encoder.size if encoder else 0) for file in files]
     is_exact = not source.limit and not any(layout.location.nested for layout in layouts)
-    return Estimate(sum(layout.tokens for layout in layouts), is_exact)
+    return Estimate(sum(layout.tokens for layout in layouts), is_exact, in_place=True)
 
 
 def _estimate_text(files: list[File], source: Source, encoder: Encoder | None) -> float:
     """Read the start of the source, and extrapolate to its full size."""
+    if source.filters and not source.limit:
+        return _estimate_filtered(files, source, encoder)
     consumed: list[int] = []
     reading = Reading(source, consumed.append)
     size = documents = 0
@@ -128,16 +144,29 @@ def _estimate_text(files: list[File], source: Source, encoder: Encoder | None) -
         if starts_document and documents == source.limit:
             break
         size, documents = size + len(block.encode()), documents + starts_document
-        blocks.append(block[len(block) // 2 :][:_TOKENIZED] if len(block) > 2 * _TOKENIZED else block)
+        blocks.append(block)
         if size > _READ_BYTES:
             scale = _scale(files, reading, sum(consumed), size)
             scale = min(scale, source.limit / documents) if source.limit else scale
             break
-    texts = blocks[:: max(1, len(blocks) // _TOKENIZED)]
-    per_byte = 1 / BYTES_PER_TOKEN
-    if encoder and texts:
-        per_byte = sum(map(len, encoder.encode(texts))) / len("".join(texts).encode())
-    return scale * (size * per_byte + documents)
+    return scale * (size * _tokens_per_byte(blocks, encoder) + documents)
+
+
+def _estimate_filtered(files: list[File], source: Source, encoder: Encoder | None) -> float:
+    """What filters keep of a source's start says little about the rest."""
+    sampler = _sampler(source, files)
+    slices = [each for part in sampler.draw(_READ_BYTES) for each in part]
+    texts = [str(text) for each in slices for text in plain_texts(each.file, Reading(source), each.span)]
+    scale = sampler.total / max(1, sum(each.size for each in slices))
+    return scale * (len("".join(texts).encode()) * _tokens_per_byte(texts, encoder) + len(texts))
+
+
+def _tokens_per_byte(blocks: list[str], encoder: Encoder | None) -> float:
+    chosen = blocks[:: max(1, len(blocks) // _TOKENIZED)]
+    texts = [text[len(text) // 2 :][:_TOKENIZED] if len(text) > 2 * _TOKENIZED else text for text in chosen]
+    if not (encoder and texts):
+        return 1 / BYTES_PER_TOKEN
+    return sum(map(len, encoder.encode(texts))) / len("".join(texts).encode())
 
 
 def _marked_blocks(files: list[File], reading: Reading) -> Iterator[tuple[str, bool]]:

@@ -16,8 +16,9 @@ from framework.config.data import Source
 from framework.data.arrays import Array, FileArray, InPlace, chunks, open_lance
 from framework.data.catalog import CatalogEntry
 from framework.data.checksums import SAMPLES, sampled_checksum
-from framework.data.listing import File, compression_of, file_at, file_stamp, is_bucket
+from framework.data.listing import compression_of, file_at, file_stamp, is_bucket
 from framework.data.reading import BadRecordError, read_head
+from framework.data.stock import File
 from framework.data.token_store import Shard, check_ids
 from framework.system.errors import UserError, first_line
 from framework.system.redaction import split_query

@@ -1,13 +1,10 @@
 """The token store: immutable shards, and a manifest that lists the shards of each source."""
 
-import json
-import logging
-import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -17,22 +14,23 @@ from numpy.typing import NDArray
 
 from framework.data.arrays import Array, FileArray, InPlace, chunks, join, overlaps
 from framework.data.checksums import (
-    DAMAGED,
     CheckedFolder,
     combine_checksums,
     is_sampled,
     sampled_checksum,
     stored_checksum,
+    write_checksums,
 )
 from framework.data.encoder import digest
+from framework.data.frames import FRAME_TOKENS, Frames, write_frames
+from framework.data.stock import Lot
+from framework.data.store_files import damaged_keys, is_marked, size_of
 from framework.migration import formats
-from framework.system import files
 from framework.system.errors import UserError
+from framework.system.files import L
+from framework.system.remote import Location
 
-log = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
-WORD_STRIDE = 256
+HELD_OUT = "held-out"
 
 
 @dataclass(frozen=True)
@@ -65,71 +63,62 @@ class Shard:
     notes: dict[str, int] = field(default_factory=dict)
     """Counts of the events that are reported to the user, such as skipped records. The keys are stored as they are."""
     first_problem: str | None = None
+    framed: bool = False
+    """Whether `tokens.bin` has the checksums and the counts of words too, which in version 1 have their own files."""
+    held_out: "Shard | None" = None
+    """The documents that were set aside for validation, in a folder within this shard's."""
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> "Shard":
-        return cls(**{**fields, "in_place": fields["in_place"] and InPlace(**fields["in_place"])})
+        shard, in_place, held_out = cls(**fields), fields["in_place"], fields.get("held_out")
+        return replace(shard, in_place=in_place and InPlace(**in_place), held_out=held_out and cls.parse(held_out))
 
-    def is_intact(self, root: Path) -> bool:
-        """Check the file sizes and the `DAMAGED` marker, without reading the content."""
+    @property
+    def with_held_out(self) -> list["Shard"]:
+        return [self, self.held_out] if self.held_out else [self]
+
+    def is_intact(self, root: Location) -> bool:
+        """Check the file sizes and the mark of damage, without reading the content."""
         folder = shard_folder(root, self.key)
-        try:
-            sizes_match = all(os.path.getsize(file.url) == file.nbytes for file in self._files(folder).values())
-        except FileNotFoundError:
-            return False
-        return sizes_match and not files.exists(folder / DAMAGED)
+        files = self._files(folder) | ({"tokens": self._frames(folder).file} if self.framed else {})
+        sizes_match = all(size_of(folder / f"{name}.bin") == file.nbytes for name, file in files.items())
+        return sizes_match and not is_marked(folder) and (not self.held_out or self.held_out.is_intact(root))
 
-    def arrays(self, folder: Path) -> Mapping[str, Array]:
-        """The shard's arrays by name. Their reads are not verified."""
+    def arrays(self, folder: Location) -> Mapping[str, Array]:
+        """The shard's arrays by name, but for frames. Their reads are not verified."""
         own = self._files(folder)
         return {**own, "tokens": self.in_place.array(self.dtype, self.tokens, own["ends"])} if self.in_place else own
 
-    def checked(self, root: Path) -> CheckedFolder:
+    def checked(self, root: Location) -> CheckedFolder:
         folder, url = shard_folder(root, self.key), self.in_place.url if self.in_place else ""
-        return CheckedFolder(folder, self.arrays(folder), partial(self._is_valid, folder), url)
+        frames = self._frames(folder) if self.framed else None
+        return CheckedFolder(folder, self.arrays(folder), partial(self._is_valid, folder), url, frames)
 
-    def _files(self, folder: Path) -> dict[str, FileArray]:
+    def _frames(self, folder: Location) -> Frames:
+        return Frames(folder / "tokens.bin", self.dtype, self.tokens, int(self.checksum[-8:], 16))
+
+    def _files(self, folder: Location) -> dict[str, FileArray]:
         shapes = {"ends": ("<i8", self.documents)}
-        if not self.in_place:
-            shapes |= {"tokens": (self.dtype, self.tokens), "words": ("<f8", self.tokens // WORD_STRIDE + 2)}
+        if not (self.in_place or self.framed):
+            shapes |= {"tokens": (self.dtype, self.tokens), "words": ("<f8", self.tokens // FRAME_TOKENS + 2)}
         if self.has_targets:
             shapes["targets"] = ("?", self.tokens)
         return {name: FileArray(folder / f"{name}.bin", *shape) for name, shape in shapes.items()}
 
-    def _is_valid(self, folder: Path) -> bool:
-        """Whether the content matches the shard's checksum and word count."""
+    def _is_valid(self, folder: Location) -> bool:
+        """Whether the content matches the shard's checksum and word count. Frames are never without checksums."""
         arrays = self.arrays(folder)
         if self.in_place:
             return sampled_checksum(arrays["tokens"], None if self.marked else arrays["ends"]) == self.checksum
+        if self.framed:
+            return False
         words = arrays["words"]
         counts = (words.read(max(start - 1, 0), stop) for start, stop in chunks(words.length))
         return stored_checksum(arrays) == self.checksum and formats.counts_up_to(counts, self.words)
 
 
-def write_json(path: Path, /, **fields: Any) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    files.write_text(path, json.dumps({"format_version": FORMAT_VERSION, **fields}, indent=1, default=asdict))
-
-
-def read_json(path: Path) -> dict[str, Any] | None:
-    """Read one of the store's JSON files. Return None if it is missing or damaged."""
-    try:
-        fields = json.loads(files.read_bytes(path))
-        version = fields.pop("format_version")
-    except FileNotFoundError:
-        return None
-    except (ValueError, KeyError, AttributeError, TypeError):
-        log.warning("%s is damaged, and counts as missing", path)
-        return None
-    if version != FORMAT_VERSION:
-        raise UserError(
-            f"{path} belongs to a token store of format version {version}, and this release reads version "
-            f"{FORMAT_VERSION}. Upgrade pretrain-framework, or set data.cache_dir to another folder."
-        )
-    return fields
-
-
 def write_shard(folder: Path, key: str, batches: Iterable[EncodedBatch], vocabulary: int) -> Shard:
+    """A frame's checksum depends on the shard's, so the tokens and the words are first written as plain arrays."""
     dtype = "<u2" if vocabulary <= 1 << 16 else "<u4"
     tokens = documents = size = 0
     words = 0.0
@@ -149,15 +138,21 @@ def write_shard(folder: Path, key: str, batches: Iterable[EncodedBatch], vocabul
             ends = edges[1:][np.array(batch.end_mask, bool)]
             out["ends"].write((tokens + ends).astype("<i8").data)
             counted = words + np.cumsum([0, *batch.words])
-            marks = np.arange(WORD_STRIDE - tokens % WORD_STRIDE, len(ids) + 1, WORD_STRIDE)
+            marks = np.arange(FRAME_TOKENS - tokens % FRAME_TOKENS, len(ids) + 1, FRAME_TOKENS)
             out["words"].write(np.interp(marks, edges, counted).astype("<f8").data)
 
             documents += len(ends)
             tokens, words, size = tokens + len(ids), float(counted[-1]), size + batch.bytes
             notes += batch.notes
         out["words"].write(np.array([words], "<f8").data)
-    shard = Shard(key, dtype, tokens, documents, "", words, size, "targets" in out, notes=dict(notes))
-    return replace(shard, checksum=stored_checksum(shard.arrays(folder)))
+    shard = Shard(key, dtype, tokens, documents, "", words, size, "targets" in out, notes=dict(sorted(notes.items())))
+    plain = shard.arrays(folder)
+    shard = replace(shard, checksum=stored_checksum(plain), framed=True)
+    write_frames(folder / "frames.bin", plain["tokens"], plain["words"], shard._frames(folder).seed)
+    (folder / "frames.bin").replace(folder / "tokens.bin")
+    (folder / "words.bin").unlink()
+    write_checksums(folder, shard.arrays(folder))
+    return shard
 
 
 def check_ids(ids: np.ndarray, start: int, vocabulary: int, url: str) -> None:
@@ -172,21 +167,32 @@ def check_ids(ids: np.ndarray, start: int, vocabulary: int, url: str) -> None:
 class TokenStore:
     """One source's shards as a single sequence of tokens. Its memory use does not grow with the number of tokens."""
 
-    def __init__(self, root: Path, shards: Sequence[Shard], vocabulary: int, end_token: int, separator: int) -> None:
+    def __init__(
+        self, root: Location, shards: Sequence[Shard], vocabulary: int, end_token: int, separator: int
+    ) -> None:
         self._separator = separator
         self.root, self.shards, self.vocabulary, self.end_token = root, shards, vocabulary, end_token
         self._token_starts = [0, *accumulate(shard.tokens for shard in shards)]
         self._document_starts = [0, *accumulate(shard.documents for shard in shards)]
         self.tokens, self.documents = self._token_starts[-1], self._document_starts[-1]
         self.in_place = any(shard.in_place for shard in shards)
+        self.is_remote = not isinstance(root, Path) or any(
+            "://" in shard.in_place.url for shard in shards if shard.in_place
+        )
         self.marked = all(shard.marked for shard in shards)
         self.has_targets = any(shard.has_targets for shard in shards)
         self._folders: dict[int, CheckedFolder] = {}
 
-    @property
+    @cached_property
     def checksum(self) -> str:
         total = combine_checksums((shard.checksum, 1 if shard.in_place else shard.documents) for shard in self.shards)
         return digest(total, self.tokens, self.end_token)
+
+    @cached_property
+    def held_out(self) -> "TokenStore | None":
+        """The documents that were set aside by their hash, if any were."""
+        shards = [shard.held_out for shard in self.shards if shard.held_out]
+        return TokenStore(self.root, shards, self.vocabulary, self.end_token, self._separator) if shards else None
 
     def token_file_hash(self) -> str | None:
         """A full hash of the token files that `checksum` only samples, or None if there are none."""
@@ -195,6 +201,9 @@ class TokenStore:
 
     @property
     def is_intact(self) -> bool:
+        """In a bucket only the marks of damage count, since a look at each file would take a request."""
+        if not isinstance(self.root, Path):
+            return damaged_keys(self.root).isdisjoint(shard.key for shard in self.shards)
         return all(shard.is_intact(self.root) for shard in self.shards)
 
     def verify(self) -> None:
@@ -202,6 +211,8 @@ class TokenStore:
             if not shard.is_intact(self.root):
                 raise self._folder(index).damage("a file is missing, cut short or marked as damaged", mark=False)
             self._folder(index).verify()
+        if self.held_out:
+            self.held_out.verify()
 
     def read(self, start: int, stop: int) -> np.ndarray:
         parts = []
@@ -250,15 +261,15 @@ class TokenStore:
             shard = self.shards[index]
             if shard.words is None or high - low == shard.tokens:
                 total += shard.words or 0.0
-                continue
-            first = low // WORD_STRIDE
-            counts = self._array(index, "words").read(first, high // WORD_STRIDE + 2)
-            for sign, token in ((-1, low), (1, high)):
-                mark, into = divmod(token, WORD_STRIDE)
-                before, after = counts[mark - first : mark - first + 2].tolist()
-                share = into and into / min(WORD_STRIDE, shard.tokens - mark * WORD_STRIDE)
-                total += sign * (before + share * (after - before))
+            else:
+                total += self._words_before(index, high) - self._words_before(index, low)
         return total
+
+    def _words_before(self, index: int, token: int) -> float:
+        frame, folder = max(token - 1, 0) // FRAME_TOKENS, self._folder(index)
+        before, after = folder.frames.words(frame) if folder.frames else folder.arrays["words"].read(frame, frame + 2)
+        start = frame * FRAME_TOKENS
+        return float(before + (after - before) * (token - start) / min(FRAME_TOKENS, self.shards[index].tokens - start))
 
     def _array(self, index: int, name: str) -> Array:
         return self._folder(index).arrays[name]
@@ -267,5 +278,16 @@ class TokenStore:
         return self._folders.get(index) or self._folders.setdefault(index, self.shards[index].checked(self.root))
 
 
-def shard_folder(root: Path, key: str) -> Path:
-    return root / "shards" / key
+class GoneStore(TokenStore):
+    """A lot whose tokens are gone. It keeps its place in the order, for which its counts are enough."""
+
+    def __init__(self, root: Location, lot: Lot, end_token: int) -> None:
+        super().__init__(root, [Shard(lot.manifest, "<u2", lot.tokens, 0, "", lot.words)], 0, end_token, end_token)
+        self._words_per_token = lot.words / max(1, lot.tokens)
+
+    def words(self, start: int, stop: int) -> float:
+        return self._words_per_token * (stop - start)
+
+
+def shard_folder(root: L, key: str) -> L:
+    return root / "shards" / key  # type: ignore[return-value]

@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from framework.data.token_store import read_json, shard_folder
+from framework.data.store_files import read_json
+from framework.data.token_store import shard_folder
 from framework.system import lease
 from framework.system.errors import OutageError
 from framework.system.files import entries, exists, remove, remove_folder
 from framework.system.formatting import count
+from framework.system.remote import Location
 from framework.system.retry import cause_of
 
 log = logging.getLogger(__name__)
@@ -41,8 +43,11 @@ class Reader(NamedTuple):
 
 
 @contextmanager
-def reading(root: Path, paths: Sequence[Path] | None = None) -> Iterator[None]:
-    """Keep these entries of the cache at `root` from being pruned, or by default all of them."""
+def reading(root: Location, paths: Sequence[Any] | None = None) -> Iterator[None]:
+    """Keep these entries of the cache at `root` from being pruned, or by default all of them. A bucket never is."""
+    if not isinstance(root, Path):
+        yield
+        return
     names = None if paths is None else [str(path.relative_to(root)) for path in paths]
     with ExitStack() as stack:
         if not root.is_dir() or os.access(root, os.W_OK):
@@ -56,8 +61,8 @@ def reading(root: Path, paths: Sequence[Path] | None = None) -> Iterator[None]:
         yield
 
 
-def note_use(paths: Iterable[Path]) -> None:
-    for path in paths:
+def note_use(paths: Iterable[Location]) -> None:
+    for path in (path for path in paths if isinstance(path, Path)):
         with suppress(OSError):  # It is another user's, or is not there.
             os.utime(path)
 
@@ -110,9 +115,14 @@ def _token_entries(root: Path) -> Iterator[CacheEntry]:
     for path in entries(root / "sources"):
         if _KEY.fullmatch(path.stem) and path.suffix == ".json" and (manifest := read_json(path)):
             listed.update(shards := [shard_folder(root, shard["key"]) for shard in manifest["shards"]])
-            tokens = sum(shard["tokens"] for shard in manifest["shards"])
+            tokens = sum(
+                shard["tokens"] + (shard.get("held_out") or {}).get("tokens", 0) for shard in manifest["shards"]
+            )
             yield CacheEntry(
-                _STORE, f"{manifest['path']} ({count(tokens)} tokens, key {path.name[:6]})", root, (path, *shards)
+                _STORE,
+                f"{manifest['path']} ({count(tokens)} tokens, key {path.name[:6]})",
+                root,
+                (path, *shards, *filter(exists, [path.with_suffix(".txt")])),
             )
     for kind, folder, name in ((_UNLISTED, "shards", "changed or unfinished sources"), ("packed rows", "rows", "")):
         by_day = defaultdict(list)

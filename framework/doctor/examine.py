@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from framework.config import Config, dump_config
+from framework.data.demand import Demand
 from framework.data.encoder import digest, tokenizer_fingerprint
 from framework.distributed.environment import read_launch
 from framework.distributed.watchdog import Watchdog
@@ -77,7 +78,7 @@ def _check_inputs(config: Config, world: World, diagnosis: Diagnosis) -> Planner
     planner = None if differences else planner
     found += differences
     found += check_run_folder(config, world, planner and checkpoint_bytes(config, planner.cost, planner.engine_config))
-    found += check_tokens(config, tokenizer, world)
+    found += check_tokens(config, tokenizer, point.demand(config) if planner else Demand(), world)
     diagnosis.layout = str(planner.engine_config) if planner else None
     if planner and not any(finding.is_problem for finding in found):
         plan = world.run_on_rank0(lambda: plan_without_tokens(planner, tokenizer, [])[1])

@@ -14,8 +14,10 @@ from typing import Any
 import torch
 
 from framework.config import Config
-from framework.data.catalog import CatalogEntry, cache_root
+from framework.data.catalog import CatalogEntry
+from framework.data.demand import Demand, stock_key
 from framework.data.encoder import Encoder, digest
+from framework.data.store_files import cache_root
 from framework.distributed.world import World
 from framework.doctor.findings import Finding, odd_ones_out, reported
 from framework.engine.hardware import host_memory
@@ -90,13 +92,13 @@ def check_run_folder(config: Config, world: World, checkpoint_bytes: int | None)
         yield Finding("run folder", (0,), message, is_problem=free < checkpoint_bytes)
 
 
-def check_tokens(config: Config, tokenizer: Any, world: World) -> Iterator[Finding]:
+def check_tokens(config: Config, tokenizer: Any, demand: Demand, world: World) -> Iterator[Finding]:
     """Check that all ranks read the same tokens. A node may have its own copy, but only of prepared ones."""
     data = config.data
     sources = data.training_sources | data.validation_sources if data.sources else {}
     encoder, own = tokenizer and Encoder(tokenizer), {}
     for name, source in sources.items():
-        own[name] = _tokens_of(CatalogEntry(source, data, encoder)) if encoder else _UNPREPARED
+        own[name] = _tokens_of(name, CatalogEntry(source, data, encoder), demand) if encoder else _UNPREPARED
     of_ranks = world.all_gather(own)
     for name in of_ranks[0]:
         answers = [each.get(name) for each in of_ranks]
@@ -105,17 +107,19 @@ def check_tokens(config: Config, tokenizer: Any, world: World) -> Iterator[Findi
         readable = [None if failure else answer for answer, failure in zip(answers, unreadable, strict=True)]
         yield from odd_ones_out("tokens", f"The token store of {name}", readable)
     if unprepared := [name for name, answer in of_ranks[0].items() if answer == _UNPREPARED]:
-        message = (
-            f"All ranks would wait while this one tokenizes {', '.join(unprepared)}. Run `pretrain prepare` first."
-        )
+        message = f"The job would begin by tokenizing {', '.join(unprepared)}. Run `pretrain prepare` first."
         yield Finding("tokens", (0,), message, is_problem=False)
-        yield from _check_shared("tokens", cache_root(data), world)
+        if isinstance(root := cache_root(data), Path):
+            yield from _check_shared("tokens", root, world)
 
 
-def _tokens_of(entry: CatalogEntry) -> str:
+def _tokens_of(name: str, entry: CatalogEntry, demand: Demand) -> str:
     """A digest of the store's checksum, and of tokens that are really read from both of its ends."""
     try:
-        if (store := entry.find_store()) is None:
+        data, trains = entry.data, name in entry.data.training_sources
+        saved = demand.stocks.get(stock_key(name, entry.source, data.seq_len)) if trains else None
+        stock = entry.recall(name, demand, saved) or saved if trains else entry.recall(None, Demand())
+        if not (store := stock and entry.open(stock.lots[-1])):
             return _UNPREPARED
         count = min(_SAMPLE_TOKENS, store.tokens)
         ends = [store.read(start, start + count).tolist() for start in (0, store.tokens - count)]

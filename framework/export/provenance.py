@@ -55,7 +55,8 @@ def provenance_for(checkpoints: Sequence[Checkpoint]) -> dict[str, Any]:
 def data_of(checkpoint: Checkpoint) -> dict[str, Any]:
     """The hashes of the training text and of any separate validation text, and whether documents were isolated."""
     identity, isolated = checkpoint.manifest.identity, bool(checkpoint.manifest.plan.isolated)
-    return {"isolated": isolated, "corpus": [*identity.corpus.values()], "validation": [*identity.validation.values()]}
+    hashes = {"corpus": [*identity.corpus.values()], "validation": [*identity.validation.values()]}
+    return {"isolated": isolated, "order": checkpoint.order, **hashes}
 
 
 def public_config(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -146,7 +146,7 @@ def _planner_of(job: Job) -> Planner:
 def _header(job: Job, planner: Planner, foreign: ForeignCheckpoint, folder: Path) -> Manifest:
     """The manifest that the run would have written at that step. It logs how the config differs from the old run."""
     config, step = planner.config, foreign.step
-    identity, mixtures = identity_of(config, planner.tokenizer, planner.builder), None
+    identity, mixtures = identity_of(config, planner.tokenizer, planner.builder, planner.point.order), None
     if config.data.sources:
         data = RunData.open(planner, job.world)
         schedule, identity, mixtures = data.schedule, data.add_to(identity), data.loader.state()

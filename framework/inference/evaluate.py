@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,11 +13,13 @@ from transformers import PreTrainedModel
 from framework.callbacks.evaluation import measure, report, row_counts
 from framework.config.data import DataConfig
 from framework.data.batch import choose_isolation
-from framework.data.corpus import open_corpus
+from framework.data.corpus import Stocks, open_corpus
+from framework.data.demand import Demand
 from framework.data.pipeline import prepare
 from framework.inference.load import RUNNING_KEYS, LoadedModel, ModelSource, builder_of, load, tokenizer_of, window_of
 from framework.model.building.builder import ModelBuilder
 from framework.model.generation import Harness, scorer_of
+from framework.run.resume_point import ResumePoint
 from framework.system.errors import UserError
 from framework.system.logs import console
 
@@ -42,9 +45,9 @@ def score_model(name: str, overrides: Sequence[str], paths: Sequence[str], tasks
     builder.check_context(window)
     if harness and (source.has_run or "data.seq_len" in source.overridden or not _generates(builder)):
         harness.check_generation(window, can_generate=_generates(builder))
-    data = _prepared(source, tokenizer, window) if on_text else None
+    text = _prepared(source, tokenizer, window) if on_text else None
     with load(source, tokenizer, builder) as loaded:
-        figures = _score_text(loaded, source, data) if data else {}
+        figures = _score_text(loaded, source, *text) if text else {}
         return figures | (harness.score(_scorer(loaded, source)) if harness else {})
 
 
@@ -65,40 +68,51 @@ def _as_overrides(paths: Sequence[str]) -> list[str]:
     return [f"data.validation.sources={sources}"] if paths else []
 
 
-def _prepared(source: ModelSource, tokenizer: Any, window: int) -> DataConfig:
+def _prepared(source: ModelSource, tokenizer: Any, window: int) -> tuple[DataConfig, Stocks | None]:
     data = source.config.data.at_context(window)
     if data.validation_sources:  # The training sources may be out of reach.
         data = data.model_copy(update={"sources": (), "stages": ()})
     elif not (data.validation and data.sources):
         raise UserError("There is no validation text to go by. Name some with --data PATH, or give --tasks.")
-    prepare(data, tokenizer, training=False, known=source.trained.data.paths if source.trained else ())
-    if source.trained and (fault := _why_not_held_out(source.trained.data, source.data, data, tokenizer)):
+    stocks = prepare(data, tokenizer, _demand_of(source), training=False)
+    if fault := _why_not_held_out(source, data, tokenizer, stocks):
         raise UserError(f"{fault}. Restore the run's own, or name text to score with --data PATH.")
-    return data
+    return data, stocks
 
 
-def _why_not_held_out(trained: DataConfig, saved: dict[str, Any], data: DataConfig, tokenizer: Any) -> str | None:
-    """Which part of a source is held out depends on all of it, so a source that has changed has another part."""
+def _demand_of(source: ModelSource) -> Demand:
+    """The text that the run has had, and no more."""
+    if not source.trained:
+        return Demand(source.config.run.seed)
+    demand, order = ResumePoint().demand(source.trained), source.data.get("order", 1)
+    return replace(demand, order=order, known=source.trained.data.paths, stocks=source.stocks, may_grow=False)
+
+
+def _why_not_held_out(source: ModelSource, data: DataConfig, tokenizer: Any, stocks: Stocks | None) -> str | None:
+    """Only the text that the run has had is known to be held out."""
+    if not source.trained:
+        return None
+    trained, saved = source.trained.data, source.data
     if data.validation_sources and not (saved.get("validation") and data.validation == trained.validation):
         return None
     if not saved:
         return "The run has no checkpoint left to tell which text it held out"
     if data.packing != trained.packing and not data.validation_sources:
         return "With another data.packing, other text is held out than in the run"
-    if (as_trained := data.model_copy(update={"seq_len": trained.seq_len, "packing": trained.packing})) != data:
-        prepare(as_trained, tokenizer, training=False, known=trained.paths)
-    corpus = open_corpus(as_trained, tokenizer, seed=0, isolated=saved["isolated"])
+    as_trained = data.model_copy(update={"seq_len": trained.seq_len, "packing": trained.packing})
+    stocks = stocks if as_trained == data else prepare(as_trained, tokenizer, _demand_of(source), training=False)
+    corpus = open_corpus(as_trained, tokenizer, seed=0, isolated=saved["isolated"], stocks=stocks)
     for name, identity in (corpus.validation_identity or corpus.identity).items():
         if identity not in saved["validation" if data.validation_sources else "corpus"]:
             return f"Source '{name}' has other content or another share held out than in the run"
     return None
 
 
-def _score_text(loaded: LoadedModel, source: ModelSource, data: DataConfig) -> dict[str, float]:
+def _score_text(loaded: LoadedModel, source: ModelSource, data: DataConfig, stocks: Stocks | None) -> dict[str, float]:
     """The figures under the names that `metrics.jsonl` has, and `eval/tokens` for the number of targets."""
     config = source.config
     isolated = choose_isolation(data, leak=loaded.facts.leak)
-    sets = open_corpus(data, loaded.tokenizer, seed=config.run.seed, isolated=isolated).validation
+    sets = open_corpus(data, loaded.tokenizer, seed=config.run.seed, isolated=isolated, stocks=stocks).validation
     micro_batch = config.train.micro_batch_size
     if micro_batch == "auto":
         micro_batch = max(1, _MICRO_BATCH_TOKENS // data.seq_len)

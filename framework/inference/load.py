@@ -1,7 +1,7 @@
 """From what the user names, a run, a checkpoint or a Hugging Face model, to a model in this one process."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +16,7 @@ from framework.checkpoint.manifest import Checkpoint, checkpoints_in, name_of
 from framework.checkpoint.reader import restore_weights
 from framework.config import Config
 from framework.config.loading import parse_config, read_mapping
+from framework.data.stock import Stock
 from framework.distributed.environment import Launch
 from framework.distributed.world import World
 from framework.engine.config import choose_precision
@@ -57,6 +58,8 @@ class ModelSource:
     data: dict[str, Any]
     """What `data_of` says of that run. It is empty if nothing is left to tell."""
     overridden: frozenset[str]
+    stocks: Mapping[str, Stock]
+    """The text that the run has taken from its sources, if a checkpoint is left to tell."""
 
     @property
     def has_run(self) -> bool:
@@ -72,15 +75,16 @@ class ModelSource:
         path = Path(name).expanduser()
         if (run := RunFolder(path)).final.is_dir() and not checkpoints_in(run.checkpoints):
             path = run.final
-        checkpoint, origin, tree, data = None, None, {}, {}
+        checkpoint, origin, newest, tree, data = None, None, None, {}, {}
         if is_url(name) or _is_ours(name, path):
-            checkpoint = origin = Checkpoint.find(locate(name) if is_url(name) else path)
+            checkpoint = origin = newest = Checkpoint.find(locate(name) if is_url(name) else path)
             path, tree, data = model_folder(checkpoint), copy.deepcopy(checkpoint.manifest.config), data_of(checkpoint)
             hub.pin(checkpoint.manifest.hub)
         elif parent := _run_around(path):
             tree, data = read_mapping(parent.config), provenance_of(path).get("data", {})
             with suppress(Failure):  # The newest knows every source that the run has had.
-                data = data_of(Checkpoint.find(parent.path)) | {key: data[key] for key in data.keys() & {"isolated"}}
+                newest = Checkpoint.find(parent.path)
+                data = data_of(newest) | {key: data[key] for key in data.keys() & {"isolated"}}
                 own = Checkpoint.find(parent.checkpoints / name_of(provenance_of(path)["step"]))
                 origin = own if own.manifest.checksum in provenance_of(path)["checkpoints"] else None
             hub.pin(read_optional_json(parent.hub_commits))
@@ -91,7 +95,8 @@ class ModelSource:
         config = parse_config(tree, overrides)
         if origin:
             refuse_if_scrambled(origin, config)
-        return cls(str(path) if path.exists() else name, checkpoint, config, trained, data, keys)
+        stocks = newest.manifest.identity.stocks if newest else {}
+        return cls(str(path) if path.exists() else name, checkpoint, config, trained, data, keys, stocks)
 
 
 def model_folder(checkpoint: Checkpoint) -> Path:

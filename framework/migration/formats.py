@@ -4,7 +4,6 @@ An old run goes on with today's behaviour. Where that would give it another mode
 says what the run really trained with, so that a resume is refused with the override that continues it.
 """
 
-import filecmp
 import json
 import logging
 import math
@@ -218,11 +217,13 @@ def counts_up_to(chunks: Iterable[Any], total: float | None) -> bool:
     return bool(last == total)
 
 
-def is_reproduced(folder: Path, names: Sequence[str], write: Callable[[Path], object]) -> bool:
+def is_reproduced(folder: Any, names: Sequence[str], write: Callable[[Path], object]) -> bool:
     """Confirm packed rows, which have no overall checksum: packing the documents again must give the same files."""
     with tempfile.TemporaryDirectory() as temp:
         write(Path(temp))
-        return all(filecmp.cmp(folder / name, Path(temp, name), shallow=False) for name in names)
+        return all(
+            read_bytes(folder / name) == Path(temp, name).read_bytes() for name in names if name.endswith(".bin")
+        )
 
 
 class LineFinder(Generic[Lines]):
@@ -235,13 +236,14 @@ class LineFinder(Generic[Lines]):
         self._name, self._list_parts, self._read, self._bytes_read = name, list_parts, read, 0
 
     def lines_of(self, shard: int) -> Lines | None:
-        if not self._parts or (self._bytes_read and self._bytes_read + self._parts[shard].size > _REREAD_BYTES):
+        size = sum(each.size for each in self._parts[shard]) if self._parts else 0
+        if not self._parts or (self._bytes_read and self._bytes_read + size > _REREAD_BYTES):
             return None
-        self._bytes_read += self._parts[shard].size or _REREAD_BYTES // 8  # A hub dataset does not tell its sizes.
+        self._bytes_read += size or _REREAD_BYTES // 8  # A hub dataset does not tell its sizes.
         return self._read(self._parts[shard])
 
     def only_file_of(self, shard: int) -> str | None:
-        return self._parts[shard].files[0].url if self._parts and len(self._parts[shard].files) == 1 else None
+        return self._parts[shard][0].file.url if self._parts and len(self._parts[shard]) == 1 else None
 
     @cached_property
     def _parts(self) -> Sequence[Any]:

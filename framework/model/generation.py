@@ -1,10 +1,7 @@
 """Asking a model: continuing a prompt, and scoring tasks with EleutherAI's lm-evaluation-harness."""
 
 import copy
-import difflib
-import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,10 +11,11 @@ from transformers.generation import logits_process
 
 from framework.config.schema import Generation
 from framework.data.encoder import BARE_IDS
+from framework.data.tasks import load_tasks
 from framework.model.loss.model_call import MicroBatch, ModelCall
 from framework.model.structure import context_of
 from framework.model.tokenizer import vocabulary_size
-from framework.system.errors import UserError, first_line
+from framework.system.errors import UserError
 from framework.system.logs import suppress_log
 from framework.system.patching import replaced
 
@@ -92,27 +90,8 @@ class Harness:
 
     def __init__(self, names: Sequence[str], key: str) -> None:
         """`key` is the flag or the config key that has named the tasks."""
-        try:
-            from lm_eval.tasks import TaskManager
-        except ImportError:
-            raise UserError(
-                f"{key} needs lm-evaluation-harness. Run `pip install lm-eval`, or install the extra [harness]."
-            ) from None
         self._key = key
-        # The harness loads a task from its file, but a group only by name, from a folder that it has indexed.
-        folders = [Path(name).parent for name in names if _group_in(Path(name))]
-        names = [_group_in(Path(name)) or name for name in names]
-        # Indexing its own thousands of tasks takes a while.
-        self._manager = TaskManager(include_path=folders, include_defaults=not all(Path(n).is_file() for n in names))
-        for name in names:
-            if not Path(name).is_file() and name not in self._manager.all_tasks:
-                near = difflib.get_close_matches(name, self._manager.all_tasks, 1)
-                hint = f"Did you mean '{near[0]}'?" if near else "`lm-eval ls tasks` lists the tasks."
-                raise UserError(f"{key}: '{name}' is neither a task of the harness nor a YAML file. {hint}")
-        try:
-            self._tasks = self._manager.load(list(names))
-        except (OSError, KeyError, ValueError) as error:
-            raise UserError(f"{key}: cannot load {', '.join(names)}: {first_line(error)}") from None
+        self._manager, self._tasks = load_tasks(names, key)
         for name, task in self._tasks["tasks"].items():
             if getattr(task, "UNSAFE_CODE", False):
                 raise UserError(f"{key}: {name} runs code that the model writes. Use `lm-eval` itself on an export.")
@@ -166,12 +145,6 @@ def scorer_of(call: ModelCall, tokenizer: Any, device: torch.device, window: int
     tokenizer = copy.deepcopy(tokenizer)  # It may be given a padding token.
     model = _AsTransformers(call, device)
     return HFLM(model, backend="causal", tokenizer=tokenizer, max_length=window, batch_size=batch_size)
-
-
-def _group_in(file: Path) -> str | None:
-    """The name of the group that `file` defines, if it is such a file."""
-    found = file.is_file() and re.search(r"""(?m)^group: *["']?([^\s"']+)""", file.read_text(errors="replace"))
-    return found[1] if found else None
 
 
 class _AsTransformers:

@@ -17,15 +17,16 @@ from transformers.utils import cached_file
 
 from framework.config import Config
 from framework.config.data import DataConfig, TokenizerTraining
-from framework.data.catalog import cache_root
 from framework.data.encoder import BARE_IDS, digest
 from framework.data.fim import sentinels
 from framework.data.parts import holds_tokens, source_files
 from framework.data.sample import Sample
+from framework.data.store_files import cache_root, write_folder
 from framework.model.added_tokens import with_tokens
 from framework.model.building.architecture import check_source, has_tokenizer, stated_value
 from framework.system import files, hub, limits
 from framework.system.errors import HUB_ADVICE, Failure, RunError, UserError, first_line
+from framework.system.remote import Location, local_copy
 from framework.system.retry import cause_of, io_failure, retry, retry_loading
 
 log = logging.getLogger(__name__)
@@ -238,7 +239,7 @@ def is_placeholder(tokenizer: PreTrainedTokenizerBase, name: str) -> bool:
     return ordinary <= (0 if has_files else _PLACEHOLDER_TOKENS)
 
 
-def _is_intact(tokenizer: Path, *others: Path) -> bool:
+def _is_intact(tokenizer: Location, *others: Path) -> bool:
     return files.exists(tokenizer) and all(map(files.is_valid_json, filter(files.exists, (tokenizer, *others))))
 
 
@@ -253,10 +254,13 @@ def _trained(training: TokenizerTraining, data: DataConfig, may_train: bool) -> 
         text = retry(lambda: learn(sample, training.vocab_size), "read the sources").to_str(pretty=True)
         is_damaged = files.exists(folder)
         try:
-            files.write_folder(folder, lambda draft: (draft / file.name).write_text(text, "utf-8"), replace=is_damaged)
+            write_folder(
+                folder, lambda draft: (draft / file.name).write_text(text, "utf-8"), file.name, replace=is_damaged
+            )
         except OSError as error:
             raise RunError(f"Cannot write the tokenizer in {root} (data.cache_dir): {cause_of(error)}") from None
     unknown = {"unk_token": UNKNOWN} if training.kind == "char" else {}
+    file = file if isinstance(file, Path) else local_copy(file.parent, [file.name]) / file.name
     return _from_file(file, eos_token=END_OF_TEXT, **unknown)
 
 

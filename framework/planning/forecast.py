@@ -170,7 +170,7 @@ def forecast(config: Config, hardware: Hardware, mfu: float | None = None, netwo
 def plan_without_tokens(planner: Planner, tokenizer: Any, notes: list[str]) -> tuple[DataBudget, Plan]:
     """The plan that a job would make, from an estimate of its data. `tokenizer` is None if it has yet to be trained."""
     hardware = planner.hardware
-    budget, schedule = plan_data_budget(planner.config, tokenizer, planner.isolated, planner.past, notes)
+    budget, schedule = plan_data_budget(planner.config, tokenizer, planner.isolated, planner.point, notes)
     is_this_gpu = hardware.device == "cuda" and not hardware.gpu
     plan = planner.plan(schedule, lambda: missing_compiler("cuda") if is_this_gpu else None)
     return budget, plan

@@ -25,6 +25,7 @@ from framework.plan import Saving
 from framework.run.compatibility import check_resumable_config, check_resumable_model
 from framework.run.resume_point import ResumePoint, find_start
 from framework.system.errors import OutageError, UserError, first_line
+from framework.system.redaction import redact
 from framework.training.data import identity_of
 from framework.training.extensions import callback_factories, load_tasks
 from framework.training.planner import Planner
@@ -77,8 +78,9 @@ def check(config: Config, nodes: int, ranks_per_node: int) -> Planner:
     point = find_start(config)
     data = config.data
     data.require_sources()
+    stocked = {stock.path for stock in point.demand(config).stocks.values()}  # Their files may be gone by now.
     for name, source in (*data.training_sources.items(), *data.validation_sources.items()):
-        if source.weight is None or not data.is_retired(name):
+        if (source.weight is None or not data.is_retired(name)) and redact(source.path) not in stocked:
             _check_source(source)
     is_ready = not config.tokenizer.train or (point.model_folder and has_tokenizer(point.model_folder))
     tokenizer = build_tokenizer(config, point.model_folder, may_train=False) if is_ready else None
@@ -92,7 +94,7 @@ def check_start(config: Config, tokenizer: Any, hardware: Hardware, point: Resum
     check_resumable_config(point, config)
     planner = Planner.ahead_of_job(config, tokenizer, hardware, point, rank)
     if tokenizer is not None:
-        identity = identity_of(config, tokenizer, planner.builder)
+        identity = identity_of(config, tokenizer, planner.builder, point.order)
         check_resumable_model(point, config, identity, planner.builder.meta_model, tokenizer)
     check_settings(config, point, planner.builder, planner.tokenizer)
     return planner

@@ -166,4 +166,12 @@ def _sources(forecast: Forecast) -> str:
         ][: len(header)]
         for name, source in forecast.budget.sources.items()
     ]
-    return table(header, rows, left={0}) if rows else ""
+    return "\n".join(filter(None, [table(header, rows, left={0}), _store(forecast)])) if rows else ""
+
+
+def _store(forecast: Forecast) -> str:
+    if not (stored := forecast.budget.store_bytes):
+        return ""
+    seconds = 3600 * (forecast.budget.prepare_core_hours or 0)
+    work = f"Tokenizing takes ~{duration(seconds)} on one core, or ~{duration(seconds / 64)} on 64."
+    return f"The token store takes ~{size(stored)}. {work if seconds else 'It is prepared.'}"

@@ -109,7 +109,7 @@ class Suspects:
     def _passages(self, losses: Sequence[NDArray[np.float32]]) -> Iterator[tuple[Passage, float, int, str]]:
         """Each passage with its mean loss, its number of targets and its worst stretch."""
         stream, batch = self._loader.stream_at(self._step), self._loader.read(self._step)
-        for sample, labels, row in zip(self._loader.schedule.samples(self._step), batch.labels, losses, strict=True):
+        for sample, labels, row in zip(self._loader.samples(self._step), batch.labels, losses, strict=True):
             for passage in passages_of(stream, sample):
                 if len(columns := passage.columns[labels[passage.columns] != IGNORE]):
                     width = min(_EXCERPT_TOKENS, len(columns))

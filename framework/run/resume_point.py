@@ -11,7 +11,9 @@ from framework.checkpoint.manifest import MANIFEST, Checkpoint, CorruptCheckpoin
 from framework.checkpoint.state import State
 from framework.config import Config
 from framework.config.train import TrainStage
+from framework.data.demand import Demand, drawn_rows, renamed_phases, renamed_stocks, todays_names
 from framework.data.listing import pin_dataset
+from framework.data.order import ORDER_VERSION
 from framework.data.schedule import Past, start_key
 from framework.distributed.world import World
 from framework.plan import Plan
@@ -70,6 +72,17 @@ class ResumePoint:
     def known_sources(self) -> set[str]:
         """The paths of the sources that the run has read before, as a stored config spells them."""
         return self.continued.config.data.paths if self.continued else set()
+
+    @property
+    def order(self) -> int:
+        return self.continued.order if self.continued else ORDER_VERSION
+
+    def demand(self, config: Config, *, may_grow: bool = True) -> Demand:
+        """What the run asks of its sources from here on."""
+        names = todays_names(self.continued.config.data, config.data) if self.continued else {}
+        saved = self.continued.manifest.identity.stocks if self.continued else {}
+        rows = drawn_rows(config, self.past(config), renamed_phases(self.state.data, names), self.step)
+        return Demand(config.run.seed, self.order, self.known_sources, renamed_stocks(saved, names), rows, may_grow)
 
     def parent_record(self, config: Config) -> dict[str, Any]:
         """The content of parent.json. It is empty if the job does not start from a parent."""

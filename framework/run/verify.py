@@ -5,9 +5,12 @@ from pathlib import Path
 
 from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, checkpoints_at, checkpoints_in
 from framework.checkpoint.reader import CheckpointReader
-from framework.data.catalog import CatalogEntry, cache_root
+from framework.data.catalog import CatalogEntry
 from framework.data.checksums import CorruptTokensError
+from framework.data.corpus import recall_stocks, validation_key
+from framework.data.demand import Demand, stock_key
 from framework.data.encoder import Encoder
+from framework.data.store_files import cache_root
 from framework.export.provenance import PROVENANCE, CorruptExportError, verify_export
 from framework.migration.round_robin import scrambling_of
 from framework.model.building.architecture import has_tokenizer
@@ -68,12 +71,17 @@ def _damaged_sources(checkpoint: Checkpoint, say: Callable[[object], None]) -> I
         return
     hub.pin(checkpoint.manifest.hub)
     encoder = Encoder(open_tokenizer(str(folder), "The run's model/ folder"))
+    stocks = recall_stocks(data, encoder, Demand(checkpoint.config.run.seed, checkpoint.order))
+    stocks |= checkpoint.manifest.identity.stocks
     for name, source in (data.training_sources | data.validation_sources).items():
-        if (store := CatalogEntry(source, data, encoder).find_store()) is None:
+        stock = stocks.get((stock_key if name in data.training_sources else validation_key)(name, source, data.seq_len))
+        lots = [lot for lot in stock.lots if not lot.is_gone] if stock else []
+        if not (stores := list(filter(None, map(CatalogEntry(source, data, encoder).open, lots)))):
             say(f"The tokens of {name} are not checked: {cache_root(data)} has none of {source.path}")
             continue
         try:
-            store.verify()
+            for store in stores:
+                store.verify()
             say(f"The tokens of {name} are intact")
         except CorruptTokensError as damage:
             say(f"The tokens of {name}: {damage}")

@@ -69,7 +69,7 @@ def read_bytes(path: "Location") -> bytes:
     return retry(path.read_bytes, f"read {path}")
 
 
-def is_valid_json(path: Path) -> bool:
+def is_valid_json(path: "Location") -> bool:
     """Whether the file parses. The caller writes it again if a crash has cut it short."""
     try:
         json.loads(read_bytes(path))

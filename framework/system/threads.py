@@ -1,11 +1,14 @@
-"""Runs work in a background thread."""
+"""Runs work in background threads."""
 
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from typing import TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 def in_background(work: Callable[[], T]) -> Future[T]:
@@ -20,3 +23,14 @@ def in_background(work: Callable[[], T]) -> Future[T]:
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+def mapped_ahead(work: Callable[[T], R], items: Iterable[T], ahead: int) -> Iterator[R]:
+    """`map`, with that many items at work while one is used. Before Python 3.14 `Executor.map` takes all at once."""
+    pending: deque[Future[R]] = deque()
+    for item in items:
+        pending.append(in_background(partial(work, item)))
+        if len(pending) > ahead:
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()

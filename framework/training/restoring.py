@@ -72,8 +72,13 @@ def take_changes(run: Run, loaded: Checkpoint, loader: BatchLoader) -> list[str]
         run.world.run_on_rank0(lambda: _refuse_retaking(run, changes[lasting[0]]))
         run.state.changed_at = run.step
     has_other_data = {*loaded.manifest.identity.corpus.values()} != {*loader.identity.values()}
-    if (has_other_data and not run.checkpoint) or any(
-        meaning_of(key) == Change.LOSS or key.startswith("data.") for key in lasting
+    saved = loaded.manifest.identity.stocks
+    if has_grown := any(stock.portions > saved[key].portions for key, stock in loader.stocks.items() if key in saved):
+        run.state.changed_at = run.step
+    if (
+        has_grown
+        or (has_other_data and not run.checkpoint)
+        or any(meaning_of(key) == Change.LOSS or key.startswith("data.") for key in lasting)
     ):
         run.state.window_start = run.step
     return list(changes.values())

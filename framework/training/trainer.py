@@ -20,7 +20,7 @@ from framework.checkpoint.state import State
 from framework.config import Config
 from framework.config.loading import parse_config
 from framework.data import usage
-from framework.data.catalog import cache_root
+from framework.data.store_files import cache_root
 from framework.distributed.world import World, load_in_turns
 from framework.engine import Engine, open_engine
 from framework.engine.config import with_launchers_layout
@@ -39,6 +39,7 @@ from framework.run.compatibility import (
 )
 from framework.run.mirroring import Mirroring
 from framework.run.resume_point import ResumePoint, find_start
+from framework.system.remote import Location
 from framework.training.building import (
     CompilationReport,
     build_model,
@@ -144,7 +145,7 @@ class Setup:
         tokenizer = world.run_rank0_first(load) if config.tokenizer.train else load_in_turns(world, load)
         describe = partial(ModelBuilder, config, tokenizer, inputs.model, saved=point.saved_keys)
         builder = describe() if config.model.factory else load_in_turns(world, describe)  # On the meta device.
-        identity = identity_of(config, tokenizer, builder)
+        identity = identity_of(config, tokenizer, builder, point.order)
         check_resumable_model(point, config, identity, builder.meta_model, tokenizer)
 
         facts = world.run_on_rank0(lambda: probe_miniature(builder.meta_model, config))
@@ -156,7 +157,8 @@ class Setup:
             world.run_on_rank0(lambda: check_exports(config, builder, tokenizer))
         self.extensions = Extensions.load(config, builder.meta_model, self.planner.engine_config.sharding, world)
 
-        self.data = RunData.open(self.planner, world)  # This tokenizes what the cache lacks.
+        may_grow = replay_after is None or replay_after >= point.step
+        self.data = RunData.open(self.planner, world, may_grow=may_grow)  # This tokenizes what the cache lacks.
         self.identity = self.data.add_to(identity)
         check_resumable_data(point, config, replace(self.identity, corpus=self.data.as_saved), self.data.schedule)
         if not is_replay:
@@ -223,7 +225,7 @@ def build_and_restore(job: Job, setup: Setup, given: Sequence[Callback]) -> Loop
     return Loop(job, run, train_step, saver, Metrics(run, trackers, data.loader, train_step.stragglers, peak), in_order)
 
 
-def _guard_token_cache(job: Job, paths: list[Path] | None = None) -> AbstractContextManager[None]:
+def _guard_token_cache(job: Job, paths: list[Location] | None = None) -> AbstractContextManager[None]:
     """Keep `pretrain cache --prune` from these entries, or from all while the job has yet to find out its own."""
     data = job.config.data
     reads_cache = bool(data.sources or data.validation_sources)

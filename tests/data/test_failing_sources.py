@@ -23,7 +23,7 @@ from corpora import (
 )
 from servers import serving
 
-from framework.data import parts, pipeline
+from framework.data import building, parts
 from framework.system.errors import RunError, UserError
 
 TEXTS = documents(60)
@@ -186,8 +186,8 @@ def test_a_server_that_stays_down_is_an_outage_unless_the_run_has_read_the_sourc
 
 def test_a_url_that_redirects_to_a_signed_one_is_tokenized_once(tmp_path, monkeypatch):
     files, path = served(tmp_path, "jsonl")
-    made, write = [], pipeline.write_shard
-    monkeypatch.setattr(pipeline, "write_shard", lambda *arguments: made.append(1) or write(*arguments))
+    made, write = [], building.write_shard
+    monkeypatch.setattr(building, "write_shard", lambda *arguments: made.append(1) or write(*arguments))
     with serving(files) as server:
         for _ in range(2):
             assert stored(corpus_of(tmp_path, f"{server.url}/signed{path}")) == encoded(TEXTS)

@@ -26,9 +26,10 @@ from runs import ROOT
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
-from framework.data import parts, pipeline, readers, sample, tokenizing
+from framework.data import building, parts, readers, sample, tokenizing
 from framework.data.corpus import open_corpus
 from framework.data.pipeline import prepare
+from framework.data.workers import Workers
 from framework.system.errors import UserError
 
 TEXTS = documents(60)
@@ -43,9 +44,9 @@ def source(tmp_path, monkeypatch):
 @pytest.fixture
 def made(monkeypatch):
     """The keys of the shards that get tokenized."""
-    keys, write = [], pipeline.write_shard
+    keys, write = [], building.write_shard
     monkeypatch.setattr(
-        pipeline, "write_shard", lambda folder, key, *rest: keys.append(key) or write(folder, key, *rest)
+        building, "write_shard", lambda folder, key, *rest: keys.append(key) or write(folder, key, *rest)
     )
     return keys
 
@@ -66,7 +67,7 @@ def test_an_interrupted_preparation_shows_nothing_and_resumes_where_it_stopped(t
         if len(made) == 3:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(pipeline, "encode_texts", dying)
+    monkeypatch.setattr(building, "encode_texts", dying)
     with pytest.raises(KeyboardInterrupt):
         corpus_of(tmp_path, source)
     with pytest.raises(UserError, match="no token store"):
@@ -81,7 +82,7 @@ def test_the_jobs_of_an_array_share_the_work_and_the_last_completes_the_store(tm
     for job in (2, 0, 1):
         with pytest.raises(UserError, match="no token store"):
             open_corpus(data, tokenizer(), seed=0, isolated=True)
-        prepare(data, tokenizer(), (job, 3))
+        prepare(data, tokenizer(), workers=Workers(job, 3))
         counts.append(len(made))
     corpus = open_corpus(data, tokenizer(), seed=0, isolated=True)
     assert (stored(corpus), stored(corpus, "source1")) == (encoded(TEXTS), encoded(TEXTS[:30]))
@@ -116,8 +117,8 @@ def test_only_old_temporary_folders_are_removed(tmp_path, source):
 def test_a_store_of_a_newer_format_is_refused(tmp_path, source):
     corpus_of(tmp_path, source)
     (manifest,) = (tmp_path / "cache/sources").iterdir()
-    manifest.write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(UserError, match=r"format version 2, and this release reads version 1\. Upgrade"):
+    manifest.write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(UserError, match=r"format version 3, and this release reads up to version 2\. Upgrade"):
         corpus_of(tmp_path, source)
 
 
@@ -247,8 +248,7 @@ def test_preparing_from_an_unguarded_script_neither_forks_nor_runs_it_again(tmp_
 
 
 def estimated(folder, source, tok=None):
-    data = data_config(folder, source)
-    return sample.estimate_tokens(data.sources[0], data, tok)
+    return sample.estimate_tokens(data_config(folder, source).sources[0], tok)[:2]
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "parquet", "arrow", "lance"])
@@ -260,10 +260,6 @@ def test_an_estimate_from_the_start_of_a_source_is_near_the_count(tmp_path, kind
     assert not exact and not made
 
 
-def test_an_estimate_is_exact_from_a_current_store_or_a_token_file(tmp_path, source):
+def test_an_estimate_is_exact_from_a_token_file(tmp_path):
     count = len(flat(encoded(TEXTS)))
     assert estimated(tmp_path, write_token_format("llmc", tmp_path, encoded(TEXTS))) == (count, True)
-    corpus_of(tmp_path, source)
-    assert estimated(tmp_path, source, tokenizer()) == (count, True)
-    write_jsonl(source, TEXTS * 2)
-    assert not estimated(tmp_path, source, tokenizer()).exact

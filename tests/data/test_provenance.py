@@ -65,7 +65,7 @@ def traced(config):
     provenance, found = Provenance(stream.corpus), set()
     for sample in range(len(stream.corpus.training["text"])):
         (labels,) = stream.batch(sample, sample + 1).labels
-        for passage in passages_of(stream, sample):
+        for passage in passages_of(stream, stream.locate(sample)):
             ids = labels[passage.columns]
             letters = {letter for letter in tokenizer.decode(ids[ids >= 0]) if ord(letter) >= 0x4E00}
             found |= {(letter, provenance.origin_of(passage)[:2]) for letter in letters}

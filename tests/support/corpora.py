@@ -9,13 +9,16 @@ from functools import cache
 import numpy as np
 import pyarrow
 import pytest
+from pydantic import TypeAdapter
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
 from framework.config.data import DataConfig
 from framework.data.batch import IGNORE
 from framework.data.corpus import open_corpus
+from framework.data.demand import Demand
 from framework.data.pipeline import prepare
+from framework.data.stock import Stock
 
 WORDS = "the of a river stone light café naïve 日本語 🙂 007 3.50 walks under over, bright. (quiet) it's x=1;".split()  # noqa: SIM905
 CHAT_TEMPLATE = (
@@ -80,10 +83,19 @@ def data_config(folder, *sources, **settings):
     return DataConfig(**{"seq_len": 8, "validation": None, "cache_dir": folder / "cache", **settings}, sources=sources)
 
 
-def corpus_of(folder, *sources, resumed=False, tok=None, seed=0, isolated=True, **settings):
+def corpus_of(folder, *sources, resumed=False, tok=None, seed=0, isolated=True, order=2, after=None, **settings):
+    """`after` is the corpus that the run has had before."""
     data, tok = data_config(folder, *sources, **settings), tok or tokenizer()
-    prepare(data, tok, known=data.paths if resumed else ())
-    return open_corpus(data, tok, seed=seed, isolated=isolated)
+    stocks = prepare(data, tok, Demand(seed, order, data.paths if resumed else (), after.stocks if after else {}))
+    corpus = open_corpus(data, tok, seed=seed, isolated=isolated, stocks=stocks, order=order)
+    corpus.stocks = json_copy(stocks)
+    return corpus
+
+
+def json_copy(stocks):
+    """As a checkpoint would store them."""
+    adapter = TypeAdapter(dict[str, Stock])
+    return adapter.validate_json(adapter.dump_json(stocks))
 
 
 def stored(corpus, name="source0"):
