@@ -15,11 +15,11 @@ tokenizer:
   pretrained: huggyllama/llama-7b
 data:
   seq_len: 2048
-  sources: # `limit` counts documents. It avoids tokenizing far more text than the run reads.
-    - {name: web, path: HuggingFaceFW/fineweb-edu, config: sample-10BT, weight: 0.8}
-    - {name: code, path: codeparrot/codeparrot-clean, column: content, limit: 400k, weight: 0.1}
-    - {name: math, path: open-web-math/open-web-math, limit: 300k, weight: 0.06}
-    - {name: wikipedia, path: wikimedia/wikipedia, config: 20231101.en, limit: 500k, weight: 0.04}
+  sources:
+    - {name: web, path: HuggingFaceFW/fineweb-edu, config: sample-10BT, max_tokens: auto, weight: 0.8}
+    - {name: code, path: codeparrot/codeparrot-clean, column: content, max_tokens: auto, weight: 0.1}
+    - {name: math, path: open-web-math/open-web-math, max_tokens: auto, weight: 0.06}
+    - {name: wikipedia, path: wikimedia/wikipedia, config: 20231101.en, max_tokens: auto, weight: 0.04}
   validation: {fraction: 0.002}
 train:
   duration: 7B tokens

@@ -20,10 +20,10 @@ tokenizer:
 data:
   seq_len: 8192
   sources:
-    - {name: web, path: HuggingFaceFW/fineweb-edu, weight: 0.85}
-    - {name: code, path: codeparrot/codeparrot-clean, column: content, weight: 0.1}
-    - {name: math, path: open-web-math/open-web-math, weight: 0.03}
-    - {name: wikipedia, path: wikimedia/wikipedia, config: 20231101.en, weight: 0.02}
+    - {name: web, path: HuggingFaceFW/fineweb-edu, max_tokens: auto, weight: 0.85}
+    - {name: code, path: codeparrot/codeparrot-clean, column: content, max_tokens: auto, weight: 0.1}
+    - {name: math, path: open-web-math/open-web-math, max_tokens: auto, weight: 0.03}
+    - {name: wikipedia, path: wikimedia/wikipedia, config: 20231101.en, max_tokens: auto, weight: 0.02}
   validation: {fraction: 0.001}
 train:
   duration: 1.4T tokens

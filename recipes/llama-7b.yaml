@@ -16,10 +16,10 @@ tokenizer:
 data:
   seq_len: 2048
   sources:
-    - {name: web, path: HuggingFaceFW/fineweb-edu, config: sample-100BT, weight: 0.8}
-    - {name: code, path: codeparrot/codeparrot-clean, column: content, weight: 0.1}
-    - {name: math, path: open-web-math/open-web-math, weight: 0.06}
-    - {name: wikipedia, path: wikimedia/wikipedia, config: 20231101.en, weight: 0.04}
+    - {name: web, path: HuggingFaceFW/fineweb-edu, config: sample-100BT, max_tokens: auto, weight: 0.8}
+    - {name: code, path: codeparrot/codeparrot-clean, column: content, max_tokens: auto, weight: 0.1}
+    - {name: math, path: open-web-math/open-web-math, max_tokens: auto, weight: 0.06}
+    - {name: wikipedia, path: wikimedia/wikipedia, config: 20231101.en, max_tokens: auto, weight: 0.04}
   validation: {fraction: 0.001}
 train:
   duration: 140B tokens

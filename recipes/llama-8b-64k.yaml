@@ -8,9 +8,9 @@ data:
   seq_len: 65536
   isolate_documents: true
   sources:
-    - {name: books, path: emozilla/pg19, weight: 0.3}
-    - {name: code, path: codeparrot/codeparrot-clean, column: content, weight: 0.3}
-    - {name: web, path: HuggingFaceFW/fineweb-edu, config: sample-10BT, weight: 0.4}
+    - {name: books, path: emozilla/pg19, max_tokens: auto, weight: 0.3}
+    - {name: code, path: codeparrot/codeparrot-clean, column: content, max_tokens: auto, weight: 0.3}
+    - {name: web, path: HuggingFaceFW/fineweb-edu, config: sample-10BT, max_tokens: auto, weight: 0.4}
   validation: {fraction: 0.001}
 train:
   duration: 20B tokens

@@ -26,7 +26,7 @@ tokenizer:
 data:
   seq_len: 2048
   sources:
-    - {name: web, path: HuggingFaceFW/fineweb-edu, config: sample-10BT}
+    - {name: web, path: HuggingFaceFW/fineweb-edu, config: sample-10BT, max_tokens: auto}
   validation: {fraction: 0.001}
 train:
   duration: 10B tokens

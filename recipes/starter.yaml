@@ -19,7 +19,7 @@ tokenizer:
 data:
   seq_len: 1024
   sources:
-    - {name: web, path: HuggingFaceFW/fineweb-edu, config: sample-10BT}
+    - {name: web, path: HuggingFaceFW/fineweb-edu, config: sample-10BT, max_tokens: auto}
   validation: {fraction: 0.001}
 train:
   duration: 700M tokens # This is 20 for each parameter.

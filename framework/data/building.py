@@ -51,7 +51,7 @@ class Task:
     """Whether the part takes up a file where the one before it has left off."""
     fraction: float
     exclusions: str
-    limit: int | None
+    limit: int | None = None
 
     @property
     def size(self) -> int:

@@ -68,10 +68,18 @@ class CatalogEntry:
         return TokenStore(self.root, shards, self.encoder.size, self.end_token, self.separator)
 
     def open(self, lot: Lot) -> TokenStore | None:
-        """None if the store has no list of the lot's shards. One of version 1 may since have been replaced."""
+        """None if the store has no list of the lot's shards."""
         manifest = read_json(self.manifest(lot.manifest))
         store = self.store_of(list(map(Shard.parse, manifest["shards"]))) if manifest else None
         return store if store and store.checksum == lot.checksum else None
+
+    def holds(self, lot: Lot) -> bool:
+        """Whether the store has all of the lot, as it was."""
+        store = None if lot.is_gone else self.open(lot)
+        return store is not None and store.is_intact and self.describe(store.shards).content == lot.content
+
+    def is_in_place(self, lot: Lot) -> bool:
+        return (store := self.open(lot)) is not None and store.in_place
 
     def describe(self, shards: Sequence[Shard]) -> Lot:
         store = self.store_of(shards)

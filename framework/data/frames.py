@@ -15,7 +15,7 @@ _FRAMES_AT_ONCE = 8192
 
 
 def _layout(dtype: str | np.dtype) -> np.dtype:
-    return np.dtype([("words before", "<f8"), ("ids", dtype, FRAME_TOKENS), ("words", "<f4"), ("checksum", "<u4")])
+    return np.dtype([("words", "<f8", 2), ("ids", dtype, FRAME_TOKENS), ("checksum", "<u4")])
 
 
 def _checksums(frames: np.ndarray, seed: int) -> list[int]:
@@ -32,7 +32,7 @@ def write_frames(path: Path, tokens: Array, words: Array, seed: int) -> None:
             frames, counts = np.zeros(last - first, _layout(tokens.dtype)), words.read(first, last + 1)
             ids = tokens.read(first * FRAME_TOKENS, min(last * FRAME_TOKENS, tokens.length))
             frames["ids"] = np.pad(ids, (0, -len(ids) % FRAME_TOKENS)).reshape(-1, FRAME_TOKENS)
-            frames["words before"], frames["words"] = counts[:-1], np.diff(counts)
+            frames["words"] = np.stack([counts[:-1], counts[1:]], 1)
             frames["checksum"] = _checksums(frames, seed + first)
             out.write(frames.tobytes())
 
@@ -51,11 +51,9 @@ class Frames(Array):
         frames = remembered(self, first, -(-stop // FRAME_TOKENS), self._verified)
         return frames["ids"].reshape(-1)[skipped : skipped + stop - start]
 
-    def words(self, frame: int) -> tuple[float, float]:
+    def words(self, frame: int) -> np.ndarray:
         """The running count of words at the frame's start and at its end."""
-        frames = remembered(self, frame, frame + 1, self._verified)
-        before = frames["words before"].item()
-        return before, before + frames["words"].item()
+        return remembered(self, frame, frame + 1, self._verified)["words"][0]
 
     def first_fault(self) -> str | None:
         found = (self._read(*span) for span in chunks(self.file.length, _FRAMES_AT_ONCE))

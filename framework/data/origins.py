@@ -53,7 +53,7 @@ class ShardOrigins:
     """The line on which each document begins, or 0 for one that is an entire text file."""
 
     def read_part(self, part: Part, reading: Reading, examples: ExampleEncoder | None) -> Iterator[Document]:
-        is_remote = len(part) > 1 and "://" in part[0].file.url
+        is_remote = "://" in part[0].file.url
         fetched = mapped_ahead(partial(_fetch, reading), part, _FILES_AHEAD) if is_remote else [None] * len(part)
         documents: Iterator[Any]
         for index, (each, content) in enumerate(zip(part, fetched, strict=True)):
@@ -119,7 +119,7 @@ _count_lines = lru_cache(64)(count_lines)
 def _fetch(reading: Reading, slice: Slice) -> bytes | None:
     """A small file in full, unless only some of it is needed."""
     file = slice.file
-    is_skipped_in = file.format == "lance" or (file.format == "parquet" and reading.source.filters)
+    is_skipped_in = file.format in ("lance", "hub") or (file.format == "parquet" and reading.source.filters)
     if slice.span or is_skipped_in or not 0 < file.size <= _SMALL_FILE:
         return None
     with open_raw(file.url, cache_type="none") as opened:

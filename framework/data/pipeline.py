@@ -16,8 +16,9 @@ from framework.data.corpus import Corpus, Stocks, validation_key
 from framework.data.demand import Demand, stock_key
 from framework.data.encoder import Encoder, HFTokenizer
 from framework.data.exclusions import store_exclusions
+from framework.data.lots import PendingError
 from framework.data.origins import ShardOrigins
-from framework.data.preparation import PendingError, Preparation
+from framework.data.preparation import Preparation
 from framework.data.reading import Reading
 from framework.data.sft import ExampleEncoder
 from framework.data.sieve import content_hash

@@ -210,7 +210,9 @@ def open_raw(url: str, content: bytes | None = None, **options: Any) -> Iterator
             raw = _SourceFile(file := io.BytesIO(content), lambda: None)
         elif "://" in url:
             system, path = fsspec.url_to_fs(url)
-            file = system.open(path, "rb", **({"block_size": _READ_AHEAD} | options if is_bucket(system) else {}))
+            # HTTP's own cache would join a response that was cut short to what it has, and so shift the bytes.
+            sizes = {"block_size": _READ_AHEAD} | options if is_bucket(system) else {}
+            file = system.open(path, "rb", **{"cache_type": "readahead"} | sizes)
             raw = _SourceFile(file, cache(lambda: getattr(file, "size", None) or system.size(path)))
         else:  # fsspec would take a name such as `A::B.txt` for a chain of URLs.
             raw = _SourceFile(file := open(url, "rb"), lambda: None)  # noqa: SIM115 - It is closed below.

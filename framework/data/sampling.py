@@ -26,8 +26,12 @@ class Sampler:
     """Draws from the text that `taken` leaves. The same names and sizes give the same sample in any place."""
 
     def __init__(self, files: Sequence[File], source: Source, seed: int, taken: Iterable[Part] = ()) -> None:
-        self._files, self._source, self._seed, self.taken = files, source, seed, list(taken)
-        self.total = sum(file.size for file in files) or 1
+        self._source, self._seed, self._taken = source, seed, list(taken)
+        self._listed = {file.name: file for file in files}
+        # A file that was used up keeps its place, so that deleting it changes no later sample.
+        everything = {each.file.name: each.file for part in self._taken for each in part} | self._listed
+        self._files = sorted(everything.values(), key=lambda file: (file.url.split("/"), file.member))
+        self.total = sum(file.size for file in self._files) or 1
         self.smallest = max(1, min(_SMALL_SLICE, self.total // (2 * _SLICES)))
         """The size of the smallest slices, in bytes."""
 
@@ -35,7 +39,7 @@ class Sampler:
         """About `size` more bytes, but at least one slice unless none is left. Any start of the parts is even too."""
         unit = int(max(self.smallest, min(2 ** int(size / _SLICES / 2).bit_length(), parts.PART_BYTES)))
         left: dict[File, list[Slice]] = defaultdict(list)
-        for each in parts.unread(self._files, self.taken):
+        for each in parts.unread(self._listed.values(), self._taken):
             left[each.file].append(each)
         folders: dict[str, list[File]] = defaultdict(list)
         for file in self._files:
@@ -53,7 +57,7 @@ class Sampler:
             chosen.append(each)
             if (total := total + each.size) >= size:
                 break
-        self.taken += (drawn := list(parts.grouped(chosen, max(unit, _SMALL_PART))))
+        self._taken += (drawn := list(parts.grouped(chosen, max(unit, _SMALL_PART))))
         return drawn
 
     def _slices(self, left: list[Slice], unit: int, wanted: float, key: int) -> Iterator[Slice]:

@@ -262,14 +262,15 @@ class TokenStore:
             if shard.words is None or high - low == shard.tokens:
                 total += shard.words or 0.0
             else:
-                total += self._words_before(index, high) - self._words_before(index, low)
+                total = total - self._words_before(index, low) + self._words_before(index, high)
         return total
 
     def _words_before(self, index: int, token: int) -> float:
         frame, folder = max(token - 1, 0) // FRAME_TOKENS, self._folder(index)
-        before, after = folder.frames.words(frame) if folder.frames else folder.arrays["words"].read(frame, frame + 2)
-        start = frame * FRAME_TOKENS
-        return float(before + (after - before) * (token - start) / min(FRAME_TOKENS, self.shards[index].tokens - start))
+        counts = folder.frames.words(frame) if folder.frames else folder.arrays["words"].read(frame, frame + 2)
+        (before, after), start = counts.tolist(), frame * FRAME_TOKENS
+        share = (token - start) / min(FRAME_TOKENS, self.shards[index].tokens - start)
+        return after if share == 1 else before + share * (after - before)
 
     def _array(self, index: int, name: str) -> Array:
         return self._folder(index).arrays[name]

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _TOKENS_A_CORE_SECOND = 600_000
 """What benchmarks/prepare.py measures with GPT-2's tokenizer."""
-_STORE_OVERHEAD = 1.04
+_STORE_OVERHEAD = 1.05
 
 Rows = dict[str, float | None]
 """The number of rows of each source, if it is known."""

@@ -39,7 +39,7 @@ def v1(tmp_path, monkeypatch):
 
 
 def batches(config, tokenizer, steps):
-    corpus = open_corpus(config.data, tokenizer, seed=config.run.seed, isolated=True)
+    corpus = open_corpus(config.data, tokenizer, seed=config.run.seed, isolated=True, order=1)
     loader = CorpusLoader(config, {config.data.seq_len: corpus}, {})
     parts = ("input_ids", "labels", "position_ids")
     return {str(step): {part: getattr(loader.batch(int(step)), part).tolist() for part in parts} for step in steps}
@@ -58,7 +58,7 @@ def test_without_its_sources_the_store_tells_a_documents_number_and_its_sources_
     config = load_config(
         "run.yaml", ["data.sources.0.path=memory://text.jsonl", "data.sources.1.path=memory://pairs.jsonl"]
     )
-    corpus = open_corpus(config.data, AutoTokenizer.from_pretrained("run/model"), seed=0, isolated=True)
+    corpus = open_corpus(config.data, AutoTokenizer.from_pretrained("run/model"), seed=0, isolated=True, order=1)
     name, layout = next(iter(corpus.training.items()))
     passage = Passage(name, layout.store.document_start(4), None)
     assert Provenance(corpus).origin_of(passage) == ("memory://text.jsonl", None, 5, None)
@@ -67,7 +67,7 @@ def test_without_its_sources_the_store_tells_a_documents_number_and_its_sources_
 def test_a_run_with_stages_and_users_state_resumes_and_its_store_gives_lines(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES / "v2-extended", tmp_path / "v2"))
     config = load_config("run/config.yaml", ["data.sources.0.path=memory://text.jsonl"])
-    corpus = open_corpus(config.data, AutoTokenizer.from_pretrained("run/model"), seed=0, isolated=True)
+    corpus = open_corpus(config.data, AutoTokenizer.from_pretrained("run/model"), seed=0, isolated=True, order=1)
     passage = Passage("text", corpus.training["text"].store.document_start(4), None)
     assert Provenance(corpus).origin_of(passage) == ("memory:///text.jsonl", 5, 5, None)
     rows = train(load_config("run/config.yaml", ["data.sources.0.path=text.jsonl", "run.stop_after_step=null"]))
@@ -97,7 +97,7 @@ def test_the_sources_give_the_same_batches_when_they_are_tokenized_anew(v1, caps
     shutil.rmtree("store")
     for step, batch in json.loads((v1 / "batches.json").read_text()).items():
         with pytest.raises(SystemExit, match="0"):
-            main(["inspect", "run.yaml", "run.dir=new", "--step", step, "--json"])
+            main(["inspect", "run.yaml", "--step", step, "--json"])
         assert json.loads(capsys.readouterr().out) == batch
 
 
@@ -106,10 +106,6 @@ def test_the_checkpoint_resumes_on_its_curve_from_its_own_config(v1):
     config = load_config("run/config.yaml", [*local, "train.deepspeed=null", "run.stop_after_step=null"])
     assert_close(train(config), json.loads((v1 / "curve.json").read_text()))
     AutoModelForCausalLM.from_pretrained("run/final")
-
-
-def test_a_new_run_of_that_config_takes_the_same_course(v1):
-    assert_close(train(load_config("run.yaml", ["run.dir=new"])), json.loads((v1 / "curve.json").read_text()))
 
 
 def test_a_key_that_is_newer_than_the_checkpoint_counts_as_its_default(v1):

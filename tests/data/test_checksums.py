@@ -20,21 +20,21 @@ def zero_half(path):
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
-@pytest.mark.parametrize("name", ["tokens.bin", "targets.bin", "ends.bin", "members.bin", "tokens.sums"])
+@pytest.mark.parametrize("name", ["tokens.bin", "targets.bin", "ends.bin", "members.bin", "ends.sums"])
 def test_no_step_trains_on_damage_and_the_next_start_repairs_it(tiny, tmp_path, name):
     (tmp_path / "pairs.jsonl").write_text("".join(f'{{"q": "{n} and {n}", "a": "{2 * n}"}}\n' for n in range(99)))
     settings = (
         f"data.sources=[{{path: {tmp_path}/pairs.jsonl, prompt: q, completion: a}}]",
         f"data.cache_dir={tmp_path / 'cache'}",
+        "data.validation=null",
     )
     train(unbroken := tiny("unbroken", *settings))
     train(tiny("run", *settings, "run.stop_after_step=2"))
     for path in (tmp_path / "cache").rglob(name):
         zero_half(path)
     config = tiny("run", *settings)
-    for _ in range(2 if name == "members.bin" else 1):  # The rows for validation are a folder of their own.
-        with pytest.raises(RunError, match="is damaged"):
-            train(config)
+    with pytest.raises(RunError, match="is damaged"):
+        train(config)
     assert len(metrics(config)) <= 3
     train(config)
     assert_same_run(config, unbroken)
@@ -43,7 +43,7 @@ def test_no_step_trains_on_damage_and_the_next_start_repairs_it(tiny, tmp_path, 
 def test_verify_finds_damage_and_changes_nothing_and_prepare_repairs_it(tiny, tmp_path):
     train(config := tiny("run", f"data.cache_dir={tmp_path / 'cache'}", "run.stop_after_step=1"))
     assert "The tokens of text are intact" in pretrain("verify", config.run.dir)
-    (tokens,) = (tmp_path / "cache").rglob("tokens.bin")
+    (tokens,) = (tmp_path / "cache").rglob("held-out/tokens.bin")
     content, before = tokens.read_bytes(), sorted(tmp_path.rglob("*"))
     zero_half(tokens)
     status, out, _ = call(["verify", config.run.dir])
@@ -64,8 +64,10 @@ def read_all():
     from framework.data.corpus import open_corpus
 
     config = load_config("run/config.yaml")
-    corpus = open_corpus(config.data, AutoTokenizer.from_pretrained("run/model"), seed=0, isolated=True)
-    return [layout.row(row) for layout in corpus.training.values() for row in range(len(layout))]
+    corpus = open_corpus(config.data, AutoTokenizer.from_pretrained("run/model"), seed=0, isolated=True, order=1)
+    return [
+        layout.row(row) for each in corpus.training.values() for layout in each.layouts for row in range(len(layout))
+    ]
 
 
 @pytest.mark.parametrize("name", ["tokens.bin", "targets.bin", "ends.bin", "words.bin"])

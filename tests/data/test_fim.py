@@ -97,7 +97,7 @@ def test_validation_is_plain_text_or_only_the_middles(tmp_path):
     tok, texts = infilling(), documents(20)
     held = {"sources": [{"path": str(write_jsonl(tmp_path / "held.jsonl", texts))}]}
     settings = {"tok": tok, "seq_len": 300, "packing": False, "validation": held}
-    path = write_jsonl(tmp_path / "a.jsonl", texts)
+    path = write_jsonl(tmp_path / "a.jsonl", documents(20, seed=1))
     plain = corpus_of(tmp_path, path, fim={"rate": 1}, **settings).validation["validation0"].batch(0, 20)
     assert sorted(rows_of(plain, tok)) == sorted(f"{text}</s>" for text in texts)
     fim = {"spm_rate": 0, "evaluate": "middles"}

@@ -10,6 +10,7 @@ from corpora import (
     corpus_of,
     data_config,
     documents,
+    documents_in,
     encoded,
     epoch,
     flat,
@@ -219,8 +220,13 @@ def test_a_file_cannot_be_both_trained_and_validated_on(tmp_path, source):
 
 def test_one_source_cannot_train_on_what_another_holds_out(tmp_path, source):
     corpus_of(tmp_path, source, source, validation={"fraction": 0.1})
-    with pytest.raises(UserError, match="one would train on what the other holds out"):
-        corpus_of(tmp_path, source, {"path": source, "limit": 40}, validation={"fraction": 0.1})
+    both = source, {"path": source, "limit": 40}
+    corpus = corpus_of(tmp_path, *both, validation={"fraction": 0.1})
+    held = [ids for rows in corpus.validation.values() for ids in documents_in(rows.layout.store)]
+    assert held and not any(ids in held for name in corpus.training for ids in stored(corpus, name))
+    for settings in {"order": 1, "validation": {"fraction": 0.1}}, {"validation": {"fraction": 1e-6}}:
+        with pytest.raises(UserError, match="one would train on what the other holds out"):
+            corpus_of(tmp_path, *both, **settings)
 
 
 UNGUARDED = """

@@ -82,6 +82,7 @@ def test_every_token_leads_to_its_file_and_line_also_in_a_store_without_them(tin
     config = tiny("run", f"data.sources.0.path={folder}", f"data.cache_dir={tmp_path / 'cache'}", *KINDS[kind])
     found = traced(config)
     assert found <= set(lines.items()) and len(found) > 105, "all but those that are held out"
+    found = traced(config := config.changed(data={"validation": None}))  # Version 1 kept them among the others.
     for path in [*tmp_path.rglob("origins.json"), *tmp_path.rglob("lines.bin")]:
         path.unlink()
     assert traced(config) == found

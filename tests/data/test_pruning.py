@@ -62,7 +62,9 @@ def test_only_what_is_old_is_removed_and_the_listing_says_so_first(cache, tmp_pa
 def test_a_shard_stays_while_a_recent_store_shares_it(cache, corpus):
     pretrain("prepare", TINY, f"data.sources.0.path={corpus}")
     age(cache, 40)
-    pretrain("prepare", TINY, f"data.sources.0.path={corpus}", "data.packing=false")
+    pretrain("prepare", TINY, f"data.sources.0.path={corpus}")
+    (manifest,) = cache.glob("tokens/sources/*")
+    os.utime(shutil.copy(manifest, manifest.with_stem("0" * 32)), (0, 0))
     assert (len(list(cache.glob("tokens/sources/*"))), len(shards := list(cache.glob("tokens/shards/*")))) == (2, 1)
     pretrain("cache", "--prune")
     assert (len(list(cache.glob("tokens/sources/*"))), list(cache.glob("tokens/shards/*"))) == (1, shards)
@@ -80,7 +82,8 @@ def test_what_a_live_run_reads_stays_even_if_its_source_has_changed(cache, tiny,
         (cache / "own/node-3").write_text("A user's own file.")
         age(cache, 400)
         listing = pretrain("cache", cache / "own", "--prune", "--older-than=0")
-        assert ("in use" in line_of(source, listing), "will be removed" in line_of(corpus, listing)) == (True, True)
+        assert sorted("in use" in line for line in listing.splitlines() if str(source) in line) == [False, True]
+        assert "will be removed" in line_of(corpus, listing)
         assert read.items() <= files_in(cache).items()
     age(cache, 400)
     pretrain("cache", cache / "own", "--prune")

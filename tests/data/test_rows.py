@@ -33,6 +33,14 @@ def test_an_epoch_holds_each_row_once_however_the_blocks_fall(size, seed, number
         assert sorted(order.shuffled(number * size + at, size, seed) for at in range(size)) == list(range(size))
 
 
+@seeded
+@given(st.integers(64, 900), st.integers(8, 20), st.integers(0, 2**32), st.integers(0, 10**6))
+def test_an_epoch_in_lanes_holds_each_row_once(size, depth, seed, number):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(order, "LANES", 8)
+        assert sorted(order.in_lanes(number * size + at, size, seed, depth) for at in range(size)) == list(range(size))
+
+
 def test_every_row_is_as_likely_to_come_first():
     counts = Counter(order.shuffled(0, 10, seed) for seed in range(5000))
     assert sum((counts[row] - 500) ** 2 / 500 for row in range(10)) < 27.9  # Chi-squared, 9 degrees, p = 0.001.
@@ -46,7 +54,9 @@ def test_a_large_source_is_read_from_all_over_but_in_few_places_at_a_time():
 
 def test_the_order_changes_only_with_its_version():
     rows = [order.shuffled(position, size, 7) for size in (1000, 10**9) for position in (0, 1, 10**10)]
-    assert (ORDER_VERSION, rows) == (1, [697, 430, 823, 449333786, 499570406, 215552768])
+    assert rows == [697, 430, 823, 449333786, 499570406, 215552768]
+    rows = [order.in_lanes(position, size, 7, 64) for size in (10**4, 10**9) for position in (0, 1, 1024, 10**10)]
+    assert (ORDER_VERSION, rows) == (2, [1914, 7539, 1915, 6653, 887510944, 57987747, 887510945, 415592132])
 
 
 def test_the_seed_and_the_epoch_change_the_order_and_batch_edges_do_not(tmp_path):
@@ -56,7 +66,9 @@ def test_the_seed_and_the_epoch_change_the_order_and_batch_edges_do_not(tmp_path
         targets(batch) for batch in (epoch(corpus), epoch(corpus, 1), epoch(corpus_of(tmp_path, path, seed=1)))
     )
     assert first != second != other != first
-    assert sorted(first) == sorted(second) == sorted(other)
+    assert sorted(first) == sorted(other) != sorted(second), "a later epoch is cut into other rows"
+    assert sorted(flat(first)) == sorted(flat(second))
+    assert sorted(targets(epoch(corpus_of(tmp_path, path, order=1), 1))) == sorted(first)
     across = flat(targets(stream_of(corpus).batch(start, start + 7)) for start in range(0, 2 * len(first), 7))
     assert across[: 2 * len(first)] == first + second
 
@@ -83,7 +95,9 @@ def test_each_token_is_a_target_once_in_training_or_validation_and_positions_res
             for id in ids[: count - 1]:
                 expected.append(0 if id == 0 else expected[-1] + 1)
             assert positions[:count].tolist() == expected
-    assert sum((+pairs).values()) <= 1  # A tail that is held out does not see the token before it.
+    assert (
+        sum((+pairs).values()) <= 2
+    )  # A tail that is held out does not see the token before it, and an epoch wraps there.
 
 
 def test_validation_takes_whole_documents_from_all_over_whatever_the_seed(tmp_path):
@@ -93,13 +107,13 @@ def test_validation_takes_whole_documents_from_all_over_whatever_the_seed(tmp_pa
     assert targets(corpora[0].validation["source0"].batch(0, 9)) == targets(
         corpora[1].validation["source0"].batch(0, 9)
     )
-    layouts = corpora[0].training["source0"], corpora[0].validation["source0"].layout
+    layouts = corpora[0].training["source0"].layouts[0], corpora[0].validation["source0"].layout
     trained, held = (
         tok.decode(flat(targets(corpora[0].collate([layout.row(at) for at in range(len(layout))])))).split("</s>")[:-1]
         for layout in layouts
     )
     assert sorted(trained + held) == sorted(texts)
-    assert len(held) == 100
+    assert 70 < len(held) < 130
     assert {texts.index(text) // 100 for text in held} == set(range(10))
     bytes_per_token = len("".join(held).encode()) / len(flat(encoded(held)))
     assert corpora[0].validation["source0"].bytes_per_token == pytest.approx(bytes_per_token)

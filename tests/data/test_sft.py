@@ -105,8 +105,8 @@ def test_whole_examples_share_rows_only_where_they_are_isolated(tmp_path, seed):
                         examples.append((*ids[at - positions[at] : at + 1].tolist(), int(labels[at])))
         found[isolated] = sorted(examples), len(training.labels)
     assert found[True][0] == found[False][0]
-    assert found[False][1] == 72
-    assert found[True][1] < 72 or seq_len < 50
+    assert found[False][1] == 80 - len(corpus.validation["source0"])
+    assert found[True][1] < found[False][1] or seq_len < 50
 
 
 TURNS = [

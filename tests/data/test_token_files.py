@@ -34,7 +34,7 @@ IDS = flat(DOCS)
 
 
 def in_order(corpus):
-    layout = corpus.training["source0"]
+    (layout,) = corpus.training["source0"].layouts
     return corpus.collate([layout.row(index) for index in range(len(layout))])
 
 

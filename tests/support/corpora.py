@@ -100,7 +100,10 @@ def json_copy(stocks):
 
 def stored(corpus, name="source0"):
     """The ids of each document in the store."""
-    store = corpus.training[name].store
+    return documents_in(corpus.training[name].store)
+
+
+def documents_in(store):
     ids, bounds = store.read(0, store.tokens), store.bounds(0, store.documents)
     return [part.tolist() for part in np.split(ids, bounds[1:-1])]
 
