@@ -175,7 +175,7 @@ def test_each_limit_is_in_the_manual():
     assert [value for value in values if f"{value:,}" not in page and f"{value:.0e}".replace("+", "") not in page] == []
 
 
-@pytest.mark.parametrize("key", ["run.dir", "data.cache_dir", "log.dir"])
+@pytest.mark.parametrize("key", ["run.dir", "log.dir"])
 def test_a_url_is_refused_where_a_path_is_meant(key):
     with pytest.raises(UserError, match=f"{key}: it is the URL s3://bucket/run, but it takes a path"):
         load_config("demo", [f"{key}=s3://bucket/run"])

@@ -13,13 +13,13 @@ _MARGIN = 1.01
 class Budget:
     """Amounts are in tokens to train on. Under `auto`, they are in documents if each of those has a row."""
 
-    def __init__(self, source: Source, data: DataConfig, rows: Mapping[int, int], fraction: float) -> None:
-        """`rows` are those that the run draws at each context, and `fraction` is what it holds out."""
+    def __init__(self, source: Source, data: DataConfig, rows: Mapping[int, int] | None, fraction: float) -> None:
+        """`rows` are those that the run draws at each context under `auto`, and `fraction` is what it holds out."""
         self._source, self._packing, self._fraction = source, data.packing, fraction
         self._amounts: dict[int, float] = {0: source.max_tokens if isinstance(source.max_tokens, int) else math.inf}
         """By `Cut.context`."""
-        if source.max_tokens == "auto":
-            rows = rows if rows and not source.has_examples else {data.seq_len: rows.get(data.seq_len, 0)}
+        if rows:
+            rows = {data.seq_len: rows.get(data.seq_len, 0)} if source.has_examples else rows
             margin = _MARGIN + fraction / 3  # A share that is held out by position may be larger than asked.
             for index, (seq_len, count) in enumerate(rows.items()):
                 needed = math.ceil(margin * count) if index else math.floor(margin * count) + 1

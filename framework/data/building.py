@@ -22,9 +22,9 @@ from framework.data.reading import Reading
 from framework.data.sft import Example, ExampleEncoder
 from framework.data.sieve import Sieve
 from framework.data.stock import Part
-from framework.data.store_files import cache_root, is_marked, read_json, write_folder, write_json
+from framework.data.store_files import HELD_OUT, cache_root, is_marked, read_json, write_folder, write_json
 from framework.data.token_files import index_tokens
-from framework.data.token_store import HELD_OUT, Shard, shard_folder, write_shard
+from framework.data.token_store import Shard, shard_folder, write_shard
 from framework.data.tokenizing import encode_texts
 from framework.system import files
 from framework.system.errors import RunError
@@ -50,7 +50,7 @@ class Task:
     continues: bool
     """Whether the part takes up a file where the one before it has left off."""
     fraction: float
-    exclusions: str
+    exclusions: tuple[str, ...]
     limit: int | None = None
 
     @property
@@ -145,7 +145,12 @@ class ShardBuilder:
                 held_out = self._write(folder / HELD_OUT, f"{task.key}/{HELD_OUT}", held, source, examples)
                 shard = replace(shard, held_out=held_out)
         origins.write(folder)
-        return replace(shard, notes={**shard.notes, **+reading.notes}, first_problem=reading.first_problem)
+        return replace(
+            shard,
+            notes={**shard.notes, **+reading.notes},
+            first_problem=reading.first_problem,
+            copies=sorted(sieve.copies),
+        )
 
     def _write(
         self, folder: Path, key: str, contents: Iterator[Any], source: Source, examples: ExampleEncoder | None

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from framework.config.data import DataConfig, Source
-from framework.data.demand import Demand
+from framework.data.demand import Demand, stock_key
 from framework.data.encoder import Encoder, digest
 from framework.data.listing import absolute, is_hub
 from framework.data.stock import Cut, File, Lot, Stock
@@ -90,22 +90,37 @@ class CatalogEntry:
     def publish(self, lot: Lot, shards: Sequence[Shard]) -> None:
         write_json(self.manifest(lot.manifest), path=redact(self.source.path), shards=shards)
 
-    def recall(self, name: str | None, demand: Demand, saved: Stock | None = None) -> Stock | None:
+    def recall(self, name: str | None, demand: Demand) -> Stock | None:
         """What the last preparation gave for this demand. `name` is that of a training source."""
-        for path in self._notes(name, demand, saved, hub.pins().get(self.hub_key)):
+        for path in self._notes(name, demand, hub.pins().get(self.hub_key)):
             if fields := read_json(path):
                 return _STOCK.validate_python(fields)
-        return None if saved or self.source.max_tokens or self._sifting(name, demand) else self._of_version_1()
+        if saved := self.saved(name, demand):
+            return saved if saved.request == self._request(name, demand) else None
+        return None if self._amount(name, demand) or self._sifting(name, demand) else self._of_version_1()
 
-    def note(self, name: str | None, demand: Demand, saved: Stock | None, stock: Stock) -> None:
-        for path in self._notes(name, demand, saved, stock.commit):
+    def note(self, name: str | None, demand: Demand, stock: Stock) -> Stock:
+        stock = replace(stock, request=self._request(name, demand))
+        for path in self._notes(name, demand, stock.commit):
             write_json(path, **asdict(stock))
+        return stock
 
-    def _notes(self, name: str | None, demand: Demand, saved: Stock | None, commit: str | None) -> list[Location]:
-        amount = self.source.max_tokens and [self.source.max_tokens, demand.seed, demand.rows.get(name or "")]
+    def saved(self, name: str | None, demand: Demand) -> Stock | None:
+        return demand.stocks.get(stock_key(name, self.source, self.data.seq_len)) if name else None
+
+    def _notes(self, name: str | None, demand: Demand, commit: str | None) -> list[Location]:
+        saved = self.saved(name, demand)
         history = saved and [demand.may_grow, [(lot.manifest, lot.cuts) for lot in saved.lots]]
-        key = digest(self._key, self._sifting(name, demand), amount, history)
+        key = digest(self._request(name, demand), history)
         return [self.root / "stocks" / f"{each}.json" for each in _of_commit(key, commit)]
+
+    def _request(self, name: str | None, demand: Demand) -> str:
+        return digest(self._key, self._sifting(name, demand), self._amount(name, demand))
+
+    def _amount(self, name: str | None, demand: Demand) -> list[Any] | None:
+        """What decides the sample, if there is one."""
+        amount = demand.rows.get(name or "") if self.source.max_tokens == "auto" else self.source.max_tokens
+        return [amount, demand.seed if name else 0] if amount else None
 
     def _sifting(self, name: str | None, demand: Demand) -> list[Any]:
         """The settings by which documents are set aside, if any are."""
@@ -121,7 +136,8 @@ class CatalogEntry:
                 store = self.store_of(list(map(Shard.parse, manifest["shards"])))
                 with suppress(RunError):  # It is damaged.
                     lot = replace(self.describe(store.shards), manifest=key, cuts=(Cut(1.0),))
-                    return Stock(manifest["path"], (lot,), manifest["inputs"], commit=manifest.get("commit"))
+                    facts = {"commit": manifest.get("commit"), "request": digest(self._key, [], None)}
+                    return Stock(manifest["path"], (lot,), manifest["inputs"], **facts)
         return None
 
 

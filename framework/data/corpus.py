@@ -43,11 +43,10 @@ def validation_key(name: str, source: Source, seq_len: int) -> str:
 
 
 def recall_stocks(data: DataConfig, encoder: Encoder, demand: Demand) -> Stocks:
-    """What `prepare` has left in the store for this demand, or else what the run has. No source is accessed."""
+    """What `prepare` has left in the store for this demand. No source is accessed."""
     found = {}
     for name, source in data.training_sources.items():
-        saved = demand.stocks.get(key := stock_key(name, source, data.seq_len))
-        found[key] = CatalogEntry(source, data, encoder).recall(name, demand, saved) or saved
+        found[stock_key(name, source, data.seq_len)] = CatalogEntry(source, data, encoder).recall(name, demand)
     for name, source in data.validation_sources.items():
         found[validation_key(name, source, data.seq_len)] = CatalogEntry(source, data, encoder).recall(None, Demand())
     return {key: stock for key, stock in found.items() if stock}

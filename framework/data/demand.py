@@ -25,7 +25,8 @@ class Demand:
     stocks: Mapping[str, Stock] = field(default_factory=dict)
     """What the run has so far, by `stock_key`."""
     rows: Mapping[str, Mapping[int, int]] = field(default_factory=dict)
-    """The rows that it draws at each context from the sources with `max_tokens: auto`, by name."""
+    """The rows that it draws at each context from the sources with `max_tokens: auto`, by name. Without them,
+    `auto` is all of a source."""
     may_grow: bool = True
 
 

@@ -1,8 +1,9 @@
 """What training must not contain, in the token store, from where every process that tokenizes reads it."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -28,40 +29,49 @@ log = logging.getLogger(__name__)
 _KEY = "data.decontaminate"
 
 
-def store_exclusions(data: DataConfig, validation: Sequence[str], hashes: Callable[[], Iterable[int]]) -> str:
-    """Return their key, which depends only on their content, or "" if there are none.
+def store_copies(data: DataConfig, version: object, hashes: Callable[[], Iterable[int]]) -> str:
+    """Store the hashes of documents to leave out, and return their key. They are read once for each `version`."""
+    return _stored(data, version, lambda: ({"copies": np.unique(np.fromiter(hashes(), np.uint64))}, []))["key"]
 
-    `validation` identifies the validation sources' text, and `hashes` reads it.
-    """
-    if not (validation or data.decontaminate):
+
+def store_passages(data: DataConfig) -> str:
+    """Store the benchmarks' passages, and return their key, which is empty if there are none."""
+    if not data.decontaminate:
         return ""
-    folder = cache_root(data) / "exclusions"
-    note = folder / f"{digest(validation, list(map(_version_of, data.decontaminate)))}.json"
-    found = None if any(map(_is_file, data.decontaminate)) else read_json(note)
-    if not found or size_of(folder / f"{found['key']}.safetensors") != found["bytes"]:
-        arrays, counts = index_passages(map(_texts_of, data.decontaminate)) if data.decontaminate else ({}, [])
-        for name, count in zip(_names(data), counts, strict=True):
-            if not count:
-                raise UserError(f"{_KEY}: {name} has no text of {SHORTEST} letters or more, so nothing can be found.")
-        if validation:
-            arrays["copies"] = np.unique(np.fromiter(hashes(), np.uint64))
-        content = safetensors.numpy.save(arrays)
-        found = {"key": xxhash.xxh3_128_hexdigest(content), "bytes": len(content), "texts": counts}
-        write_bytes(folder / f"{found['key']}.safetensors", content)
-        write_json(note, **found)
+    version = None if any(map(_is_file, data.decontaminate)) else list(map(_version_of, data.decontaminate))
+    found = _stored(data, version, lambda: index_passages(map(_texts_of, data.decontaminate)))
     for name, count in zip(_names(data), found["texts"], strict=True):
+        if not count:
+            raise UserError(f"{_KEY}: {name} has no text of {SHORTEST} letters or more, so nothing can be found.")
         log.info(f"Decontaminating against {count:,} texts of {name}")
     return found["key"]
 
 
-def load_exclusions(data: DataConfig, key: str) -> Exclusions:
-    if not key:
-        return Exclusions({})
-    content = read_bytes(path := cache_root(data) / "exclusions" / f"{key}.safetensors")
-    if xxhash.xxh3_128_hexdigest(content) != key:
-        write_bytes(path, b"")
-        raise RunError(f"{path} is damaged. The next start makes it again.")
-    return Exclusions(safetensors.numpy.load(content), _names(data))
+def _stored(
+    data: DataConfig, version: object, make: Callable[[], tuple[dict[str, np.ndarray], list[int]]]
+) -> dict[str, Any]:
+    """A key depends only on the content. What has no `version` is made each time."""
+    folder = cache_root(data) / "exclusions"
+    found = read_json(note := folder / f"{digest(version)}.json") if version else None
+    if not found or size_of(folder / f"{found['key']}.safetensors") != found["bytes"]:
+        arrays, counts = make()
+        content = safetensors.numpy.save(arrays)
+        found = {"key": xxhash.xxh3_128_hexdigest(content), "bytes": len(content), "texts": counts}
+        write_bytes(folder / f"{found['key']}.safetensors", content)
+        if version:
+            write_json(note, **found)
+    return found
+
+
+def load_exclusions(data: DataConfig, keys: tuple[str, ...]) -> Exclusions:
+    arrays = {}
+    for key in filter(None, keys):
+        content = read_bytes(path := cache_root(data) / "exclusions" / f"{key}.safetensors")
+        if xxhash.xxh3_128_hexdigest(content) != key:
+            write_bytes(path, b"")
+            raise RunError(f"{path} is damaged. The next start makes it again.")
+        arrays |= safetensors.numpy.load(content)
+    return Exclusions(arrays, _names(data))
 
 
 def _names(data: DataConfig) -> list[str]:

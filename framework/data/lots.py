@@ -38,14 +38,18 @@ class LotMaker:
     in_place: bool
     fraction: float
     """The share of the documents that are held out by their hash."""
-    exclusions: str
+    passages: str
+    validation: str
+    """This and `passages` are the keys of what is left out."""
     may_divide: bool
     """The jobs of an array divide only their first large round. Each then exits, but for the last to finish."""
+    copies: str = ""
+    """The key of the hashes that stand in for `validation`, for a lot that is made again."""
 
     @property
     def settings(self) -> str:
-        """A hash of all that decides a shard's content, apart from its part."""
-        entry, sifting = self.entry, (self.fraction, self.exclusions, self.entry.source.limit)
+        """A hash of all that decides a shard's content, apart from its part and `validation`."""
+        entry, sifting = self.entry, (self.fraction, self.passages, self.entry.source.limit)
         return digest(entry.settings, rules_of(entry.source), self.in_place and entry.data.packing, sifting)
 
     def sample(
@@ -82,19 +86,23 @@ class LotMaker:
         return [shards[index] for index in sorted(shards)]
 
     def publish(self, parts: Sequence[Part], shards: Sequence[Shard]) -> Lot:
-        lot = self.entry.describe(shards).made_of(parts[: len(shards)])
+        copies = tuple(sorted({hashed for shard in shards for hashed in shard.copies}))
+        lot = replace(self.entry.describe(shards), validation=self.validation, copies=copies).made_of(
+            parts[: len(shards)]
+        )
         self.builder.remove_drafts(shards)
         write_contaminated(self.entry, lot, shards)
         self.entry.publish(lot, shards)
         return lot
 
     def _tasks(self, parts: Sequence[Part]) -> Iterator[Task]:
-        settings, reached = self.settings, None
+        settings, reached = (self.settings, self.validation), None
+        exclusions = self.passages, self.copies or self.validation
         for number, part in enumerate(parts, derive_key(self.name)):
             continues = len(part) == 1 and reached == (part[0].file, part[0].start)
             reached = (part[0].file, part[0].stop) if continues or (len(part) == 1 and not part[0].start) else None
             key = digest([(file.name, file.format, file.stamp, *span) for file, *span in part], continues, settings)
-            yield Task(key, number, self.name, self.is_validation, part, continues, self.fraction, self.exclusions)
+            yield Task(key, number, self.name, self.is_validation, part, continues, self.fraction, exclusions)
 
     def _run(self, tasks: Sequence[Task], is_divided: bool) -> list[Shard]:
         shards = self._look_up(tasks)

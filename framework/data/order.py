@@ -25,6 +25,8 @@ LANES, LANE_TOKENS, _LEAST_DEPTH = 1024, 1 << 16, 8
 """A large source is read in this many places at a time, in each for about so many tokens, or at least so many rows."""
 _LANE_RANKS = np.array([int(f"{lane:010b}"[::-1], 2) for lane in range(LANES)])
 """With their bits reversed, any consecutive lanes lie evenly over a batch."""
+GOLDEN = (math.sqrt(5) - 1) / 2
+"""However many of its multiples are taken, their fractions lie almost evenly."""
 BLOCK_ROWS = 128
 GROUP_BLOCKS = 512
 _ROUNDS = 8

@@ -15,7 +15,7 @@ from framework.data.building import ShardBuilder, store_error
 from framework.data.corpus import Corpus, Stocks, validation_key
 from framework.data.demand import Demand, stock_key
 from framework.data.encoder import Encoder, HFTokenizer
-from framework.data.exclusions import store_exclusions
+from framework.data.exclusions import store_copies, store_passages
 from framework.data.lots import PendingError
 from framework.data.origins import ShardOrigins
 from framework.data.preparation import Preparation
@@ -109,12 +109,13 @@ def _run(trained: list[Preparation], validated: list[Preparation], demand: Deman
     def hashes() -> list[int]:
         return retry(lambda: [each for pair in compared for each in _hashes(*pair)], "read the validation sources")
 
-    exclusions = store_exclusions(data, texts, hashes) if trained else ""
+    passages = store_passages(data) if trained else ""
+    copies = store_copies(data, texts, hashes) if trained and texts else ""
     pending = list(trained)
     for each in trained + trained:  # Another job may finish one source while this one is at the next.
         with suppress(PendingError):
             if each in pending:
-                if stock := each.run(workers, exclusions):
+                if stock := each.run(workers, passages, copies):
                     stocks[stock_key(each.label, each.source, data.seq_len)] = stock
                 pending.remove(each)
     return None if pending else stocks

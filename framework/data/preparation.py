@@ -14,7 +14,7 @@ from framework.data.budget import Budget
 from framework.data.building import ShardBuilder
 from framework.data.catalog import CatalogEntry, hash_inputs
 from framework.data.checksums import CorruptTokensError
-from framework.data.demand import Demand, stock_key
+from framework.data.demand import Demand
 from framework.data.listing import UnreachableError, is_remote, members_of
 from framework.data.lots import LotMaker
 from framework.data.parts import holds_tokens, source_files, split_into_parts, unread
@@ -43,7 +43,7 @@ class Preparation:
         data, encoder = builder.data, builder.encoder
         self.label, self.source, self.entry, self._builder = label, source, CatalogEntry(source, data, encoder), builder
         self._name, self._demand = label if trains else None, demand if trains else Demand(known=demand.known)
-        self._saved = self._demand.stocks.get(stock_key(label, source, data.seq_len))
+        self._saved = self.entry.saved(self._name, self._demand)
         self._fraction = (trains and data.validation and data.validation.fraction) or 0.0
         if source.end_token is not None and source.end_token >= encoder.size:
             raise UserError(f"{source.path}: end_token is {source.end_token}, but the ids end at {encoder.size - 1}.")
@@ -56,7 +56,7 @@ class Preparation:
         if self.in_place and trains and data.decontaminate:
             raise UserError(f"data.decontaminate compares text, and {source.path} holds tokens. Name its text instead.")
         self._inputs = hash_inputs(self.files, source) if self.files else None
-        self._budget = Budget(source, data, self._demand.rows.get(label, {}), self._fraction)
+        self._budget = Budget(source, data, self._demand.rows.get(label), self._fraction)
 
     def _list_files(self) -> list[File]:
         """No files if the source is out of reach, but its tokens may serve."""
@@ -80,7 +80,7 @@ class Preparation:
         return self._name is not None and self.entry.data.is_retired(self._name)
 
     def _recalled(self) -> Stock | None:
-        return self.entry.recall(self._name, self._demand, self._saved)
+        return self.entry.recall(self._name, self._demand)
 
     def _is_vouched_for(self) -> bool:
         """Whether the last store is the run's own, or that of its commit, or all that there is offline."""
@@ -119,11 +119,13 @@ class Preparation:
         listed = {file.name: file for file in self._members}
         return [tuple(each._replace(file=listed.get(each.file.name, each.file)) for each in part) for part in lot.parts]
 
-    def run(self, workers: Workers, exclusions: str = "", *, may_divide: bool = True) -> Stock | None:
+    def run(
+        self, workers: Workers, passages: str = "", validation: str = "", *, may_divide: bool = True
+    ) -> Stock | None:
         """The source's stock, all of which is then in the store. None if the source is retired, and lost."""
         fraction = self._fraction if self._demand.order > 1 and not self.in_place else 0.0
         identity = self.label, self._name is None, self.entry, self._builder, workers, self.in_place
-        maker = LotMaker(*identity, fraction, "" if self.in_place else exclusions, may_divide)
+        maker = LotMaker(*identity, fraction, passages, "" if self.in_place else validation, may_divide)
         saved = self._saved if self._saved and not self._budget.is_exceeded(self._saved.lots) else None
         is_enough = saved and (saved.is_whole or self._budget.is_met(saved.lots))
         candidates = (find() for find in (lambda: saved if is_enough else None, self._recalled))
@@ -137,14 +139,21 @@ class Preparation:
         elif stock is None:
             lots = restore_lots(saved, self._members, _as_in(saved, maker)) if saved else []
             stock = self._grown(lots, _as_in(saved, maker) if saved and lots else maker)
-            self.entry.note(self._name, self._demand, self._saved, stock)
+            stock = self.entry.note(self._name, self._demand, stock)
         elif not stock.lots[0].files:  # A store of version 1 does not say what it was made of.
             stock = replace(stock, lots=(stock.lots[0].made_of(split_into_parts(unread(self._members), self.source)),))
+        if stock and self.files and maker.validation and any(lot.validation != maker.validation for lot in stock.lots):
+            log.warning(
+                f"{self.label} was tokenized for other validation sources, and may hold copies of the new ones."
+            )
         return stock
 
     def _is_current(self, stock: Stock, maker: LotMaker) -> bool:
         if self.files:
-            settings = [_as_in(stock, maker).settings, *([] if maker.fraction or maker.exclusions else [""])]
+            own = [lot.content for lot in self._saved.lots] if self._saved else []
+            if any(lot.validation != maker.validation for lot in stock.lots if lot.content not in own):
+                return False
+            settings = [_as_in(stock, maker).settings, *([] if maker.fraction or maker.passages else [""])]
             return (
                 stock.inputs == self._inputs and stock.settings in settings and all(map(self.entry.holds, stock.lots))
             )

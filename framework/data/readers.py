@@ -11,6 +11,7 @@ from framework.config.data import Source
 from framework.data import filters, tables
 from framework.data.delimited import read_delimited
 from framework.data.listing import compression_of, file_at, open_stream
+from framework.data.order import GOLDEN
 from framework.data.reading import (
     UNDECODABLE,
     BadRecordError,
@@ -41,8 +42,8 @@ EMPTY_DOCUMENTS = "empty documents left out"
 TOO_DEEP = f"a record is nested deeper than the limit of {limits.RECORD_DEPTH} levels"
 _BLOCK = 1 << 20
 """How many characters of a text are read at a time."""
-_UNPACKED = 3
-"""About how many characters a compressed byte holds. This decides samples, and so must never change."""
+DEALT_BYTES, _UNPACKED = 4 << 20, 3
+"""The size of a small file, and the characters in a compressed byte. Both decide samples, and so never change."""
 _ROWS_WITHOUT_COLUMN = 1000
 _SEPARATORS = re.compile(r"[\s\ufeff,]*")
 _ARRAY_OR_OPEN_OBJECT = re.compile(r"[\s\ufeff]*(\[|\{[ \t]*[\r\n])")
@@ -63,7 +64,7 @@ def records(file: File, span: FileSpan, reading: Reading, parse: Callable[[Recor
 
 
 def _filtered(items: Iterable[Record], reading: Reading) -> Iterator[Record]:
-    source, is_misnamed = reading.source, reading.file.format in ("json", "jsonl")
+    source, is_misnamed = reading.source, True
     for number, record in enumerate(items, 1):
         try:
             # JSON has no list of its columns. A key that some records lack is null there, and one that all lack a slip.
@@ -130,20 +131,28 @@ def can_seek(file: File, source: Source) -> bool:
 
 
 def _skipping_to(span: tuple[int, int], items: Iterator[Any], reading: Reading) -> Iterator[Any]:
-    """The items of a span of a file that is read from its start. Their characters stand for its bytes."""
-    file, seen, notes = reading.file, 0, reading.notes.copy()
+    """The items of a span, in a file that can be read only from its start.
+
+    Those of a small file are dealt evenly over its bytes. In a large one their characters stand for its bytes, so that
+    the reading can stop early.
+    """
+    file, place, notes = reading.file, 0.0, reading.notes.copy()
     scale = _UNPACKED if file.member or compression_of(file.url) else 1
     reading.is_skipping = span[0] > 0
-    for item in items:
+    for number, item in enumerate(items, 1):
         if reading.is_skipping:
             reading.notes.subtract(reading.notes - notes)
         else:
             yield item
-        values = item.values() if isinstance(item, dict) else [item]
-        seen += sum(len(value) if isinstance(value, str) else len(repr(value)) for value in values) + 1
-        reading.is_skipping = seen < scale * span[0]
-        if seen >= scale * span[1] and span[1] < file.size:
-            break
+            notes = reading.notes.copy()
+        if file.size <= DEALT_BYTES:
+            place = number * GOLDEN % 1 * file.size
+        else:
+            values = item.values() if isinstance(item, dict) else [item]
+            place = min(place + (1 + sum(len(str(value)) for value in values)) / scale, file.size - 1)
+            if place >= span[1]:
+                break
+        reading.is_skipping = not span[0] <= place < span[1]
     reading.is_skipping = False
 
 

@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import replace
 
+from framework.data.exclusions import store_copies
 from framework.data.lots import LotMaker
 from framework.data.stock import File, Lot, Stock
 from framework.system.errors import UserError
@@ -20,6 +21,11 @@ def restore_lots(saved: Stock, files: Sequence[File], maker: LotMaker) -> list[L
     if any(old.size != new.size for old, new in kept.items()):
         return []
     moved = _likely_moves([file for file in recorded if file not in kept], {*files} - {*kept.values()})
+    for part in (part for lot in saved.lots for part in lot.parts):
+        if any(each.file not in kept and each.file not in moved for each in part):  # Its tokens confirm no move.
+            for file in {each.file for each in part} & moved.keys():
+                if _likeness(file, 1) != _likeness(moved[file], 1):
+                    del moved[file]
     for places in [kept | moved, kept] if moved else [kept]:
         if places or saved.path == redact(maker.entry.source.path):
             lots = [_restored(lot, places, maker, saved.settings in ("", maker.settings)) for lot in saved.lots]
@@ -55,6 +61,8 @@ def _restored(lot: Lot, places: dict[File, File], maker: LotMaker, has_same_sett
     stored = dict(enumerate(store.shards)) if store and len(store.shards) == len(parts) else {}
     if not all(index in stored and maker.builder.find(stored[index].key) for index in lost):
         return replace(lot.made_of(parts), is_gone=True)
+    copies = lot.validation and store_copies(maker.entry.data, None, lambda: lot.copies)
+    maker = replace(maker, validation=lot.validation, copies=copies)
     return replace(maker.publish(parts, maker.build(parts, {index: stored[index] for index in lost})), cuts=lot.cuts)
 
 

@@ -9,17 +9,13 @@ from operator import itemgetter
 from framework.config.data import Source
 from framework.data import parts
 from framework.data.listing import FORMATS
-from framework.data.order import derive_key
-from framework.data.readers import may_seek
+from framework.data.order import GOLDEN, derive_key
+from framework.data.readers import DEALT_BYTES, may_seek
 from framework.data.stock import File, Part, Slice
 
-_GOLDEN = (math.sqrt(5) - 1) / 2
-"""However many of its multiples are taken, their fractions lie almost evenly."""
 _SLICES, _SMALL_SLICE = 64, 4 << 20
 """A sample has about this many slices. Smaller ones would waste requests, so only a small source is cut finer."""
 _SMALL_PART = 1 << 20
-_SKIPPED_BYTES = 16 << 20
-"""A larger file that cannot be read from its middle gives its start first."""
 
 
 class Sampler:
@@ -71,7 +67,7 @@ class Sampler:
         if not (seeks := may_seek(file, source)):  # Each slice reads the file from its start, so it gives but one.
             unit = max(unit, int(file.size * min(1.0, wanted / self.total)))
         counts = [max(1, round(each.size / unit)) for each in left]
-        for index in _spread(sum(counts), key) if seeks or file.size <= _SKIPPED_BYTES else range(sum(counts)):
+        for index in _spread(sum(counts), key) if seeks or file.size <= DEALT_BYTES else range(sum(counts)):
             for gap, count in zip(left, counts, strict=True):
                 if 0 <= index < count:
                     yield Slice(file, *(gap.start + gap.size * edge // count for edge in (index, index + 1)))
@@ -84,7 +80,7 @@ def _interleaved(
     """Merge the streams so that each has given about the same share of its `files`, of which the `rest` is unread."""
 
     def ranked(index: int) -> Iterator[tuple[float, Slice]]:
-        total, offset = sum(file.size for file in files[index]), (key / 2**64 + index * _GOLDEN) % 1
+        total, offset = sum(file.size for file in files[index]), (key / 2**64 + index * GOLDEN) % 1
         given = total - sum(rest[file] for file in files[index])
         for each in streams[index]:
             yield (given + offset * each.size) / total if total else offset, each
@@ -95,7 +91,7 @@ def _interleaved(
 
 def _spread(count: int, key: int) -> Iterator[int]:
     """A permutation of `range(count)`, any start of which lies almost evenly."""
-    stride, first = round(count * _GOLDEN), derive_key(key) % count
+    stride, first = round(count * GOLDEN), derive_key(key) % count
     while math.gcd(stride, count) > 1:
         stride += 1
     return ((first + stride * index) % count for index in range(count))

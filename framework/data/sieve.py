@@ -57,6 +57,8 @@ class Sieve:
     ) -> None:
         self._exclusions, self._threshold = exclusions, fraction * 2**64
         self._notes, self._contaminated = notes, contaminated
+        self.copies: set[int] = set()
+        """The hashes of the validation documents of which it has met copies."""
 
     def sift(self, documents: Iterable[Document]) -> Iterator[tuple[Document, bool]]:
         """Yield the documents that stay, and whether each is held out."""
@@ -114,4 +116,5 @@ class Sieve:
             self._contaminated(document, self._exclusions.names[owner])
         elif hashed in self._exclusions.copies:
             self._notes[COPIES] += 1
+            self.copies.add(hashed)
         return owner is None and hashed not in self._exclusions.copies

@@ -76,6 +76,10 @@ class Lot:
     slices: tuple[tuple[tuple[int, int, int], ...], ...] = ()
     """The slices of each part, with their files as indices of `files`."""
     cuts: tuple[Cut, ...] = ()
+    validation: str = ""
+    """The key of the validation sources' documents when the lot was made. A resume may name others."""
+    copies: tuple[int, ...] = ()
+    """The hashes of those that were left out of it."""
     is_gone: bool = False
     """Whether its tokens can be neither read nor made again."""
 
@@ -118,6 +122,8 @@ class Stock:
     is_whole: bool = True
     """Whether the run has all of the files' text."""
     commit: str | None = None
+    request: str = ""
+    """A hash of the config that it was prepared for."""
 
     @property
     def portions(self) -> int:

@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 FORMAT_VERSION = 2
+HELD_OUT = "held-out"
+"""The folder within a shard's that has the documents which were set aside for validation."""
 _DAMAGED = "damaged"
 _UPLOADS = 8
 
@@ -113,7 +115,6 @@ def damaged_keys(root: RemotePath) -> set[str]:
 
 
 def _mark_of(folder: RemotePath) -> RemotePath:
-    """In a bucket the marks lie together, so that one request lists them. A folder has the mark of what it holds."""
-    while folder.parent.name not in ("shards", "rows"):
-        folder = folder.parent
+    """In a bucket the marks lie together, so that one request lists them."""
+    folder = folder.parent if folder.name == HELD_OUT else folder
     return folder.parent.parent / _DAMAGED / folder.name

@@ -30,7 +30,6 @@ from framework.system.errors import UserError
 from framework.system.files import L
 from framework.system.remote import Location
 
-HELD_OUT = "held-out"
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,9 @@ class Shard:
     framed: bool = False
     """Whether `tokens.bin` has the checksums and the counts of words too, which in version 1 have their own files."""
     held_out: "Shard | None" = None
-    """The documents that were set aside for validation, in a folder within this shard's."""
+    """The documents that were set aside for validation."""
+    copies: list[int] = field(default_factory=list)
+    """The hashes of the documents that were left out because a validation source has them."""
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> "Shard":

@@ -15,7 +15,7 @@ import torch
 
 from framework.config import Config
 from framework.data.catalog import CatalogEntry
-from framework.data.demand import Demand, stock_key
+from framework.data.demand import Demand
 from framework.data.encoder import Encoder, digest
 from framework.data.store_files import cache_root
 from framework.distributed.world import World
@@ -116,9 +116,7 @@ def check_tokens(config: Config, tokenizer: Any, demand: Demand, world: World) -
 def _tokens_of(name: str, entry: CatalogEntry, demand: Demand) -> str:
     """A digest of the store's checksum, and of tokens that are really read from both of its ends."""
     try:
-        data, trains = entry.data, name in entry.data.training_sources
-        saved = demand.stocks.get(stock_key(name, entry.source, data.seq_len)) if trains else None
-        stock = entry.recall(name, demand, saved) or saved if trains else entry.recall(None, Demand())
+        stock = entry.recall(name if name in entry.data.training_sources else None, demand)
         if not (store := stock and entry.open(stock.lots[-1])):
             return _UNPREPARED
         count = min(_SAMPLE_TOKENS, store.tokens)

@@ -384,7 +384,9 @@ def _corpus_causes(saved: Identity, data: DataConfig, now: Identity) -> Iterator
                     f"{source} gives other tokens now. Under a new name it starts again", Change.BRANCH, override
                 )
         elif name in now.corpus:
-            yield Cause(f"{source} has other content, another share held out, or a lower max_tokens", Change.BRANCH)
+            yield Cause(
+                f"{source} has other content, other text held out or left out, or a lower max_tokens", Change.BRANCH
+            )
         elif not data.is_retired(name):
             yield Cause(f"{source} is gone (give it weight 0 instead)", Change.BRANCH)
 

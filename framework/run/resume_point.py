@@ -82,6 +82,8 @@ class ResumePoint:
         names = todays_names(self.continued.config.data, config.data) if self.continued else {}
         saved = self.continued.manifest.identity.stocks if self.continued else {}
         rows = drawn_rows(config, self.past(config), renamed_phases(self.state.data, names), self.step)
+        if self.continued and not saved:  # It is from before `max_tokens`, and has had all of each source.
+            rows = {name: drawn for name, drawn in rows.items() if name not in names.values()}
         return Demand(config.run.seed, self.order, self.known_sources, renamed_stocks(saved, names), rows, may_grow)
 
     def parent_record(self, config: Config) -> dict[str, Any]:

@@ -108,6 +108,12 @@ def test_the_checkpoint_resumes_on_its_curve_from_its_own_config(v1):
     AutoModelForCausalLM.from_pretrained("run/final")
 
 
+def test_a_run_of_order_1_keeps_all_of_a_source_when_its_recipe_gains_max_tokens_auto(v1):
+    config = load_config("run.yaml", ["data.sources.0.max_tokens=auto", "run.stop_after_step=6"])
+    train(config)
+    assert_close(train(config.changed(run={"stop_after_step": None})), json.loads((v1 / "curve.json").read_text()))
+
+
 def test_a_key_that_is_newer_than_the_checkpoint_counts_as_its_default(v1):
     checkpoint = Checkpoint.find(v1 / "run")
     config = checkpoint.config

@@ -17,7 +17,7 @@ from corpora import (
 
 from framework import load_config
 from framework.cli import main
-from framework.data.corpus import SampleStream
+from framework.data.loader import CorpusLoader
 
 MODEL = {
     "model_type": "llama",
@@ -81,13 +81,13 @@ def test_inspect_shows_the_batch_that_the_trainer_used(tmp_path, capsys, monkeyp
         {"name": name, "path": str(write_jsonl(tmp_path / f"{name}.jsonl", documents(20, name)))} for name in "ab"
     ]
     path = config_file(tmp_path, *sources, fim={}, stages=[{"start": "50%", "weights": {"b": 1}}])
-    used, batch = {}, SampleStream.batch
+    used, batch = {}, CorpusLoader.batch
     with monkeypatch.context() as patch:
-        patch.setattr(SampleStream, "batch", lambda self, *samples: used.setdefault(samples, batch(self, *samples)))
+        patch.setattr(CorpusLoader, "batch", lambda self, step: used.setdefault(step, batch(self, step)))
         train(path)
     for step in range(1, 5):
         status, out, _ = pretrain(capsys, "inspect", path, "--step", str(step), "--json")
-        expected = used[4 * (step - 1), 4 * step]
+        expected = used[step]
         assert status == 0
         assert json.loads(out) == {
             key: getattr(expected, key).tolist() for key in ("input_ids", "labels", "position_ids")

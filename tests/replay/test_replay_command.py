@@ -43,7 +43,7 @@ def plant(config, path, texts, step):
     prepare(config.data, tokenizer := build_tokenizer(config))
     loader = CorpusLoader(config, open_corpora(config, config.data, tokenizer, True), {})
     stream = loader.stream_at(step)
-    passages = [each for sample in loader.schedule.samples(step) for each in passages_of(stream, sample)]
+    passages = [each for sample in loader.samples(step) for each in passages_of(stream, sample)]
     token = max(passages, key=lambda passage: len(passage.columns)).token
     line = next(line for line, text in enumerate(texts, 1) if (token := token - len(text) - 1) < 0)
     texts[line - 1] = "".join(random.Random(0).sample(texts[line - 1], len(texts[line - 1])))
