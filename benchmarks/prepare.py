@@ -1,9 +1,10 @@
-"""How fast `prepare` is beside `datasets.map` and the bare tokenizer, and how it scales.
+"""How fast `prepare` is beside the bare tokenizer, `datasets.map` and datatrove, and how it scales.
 
-    python benchmarks/prepare.py CORPUS.txt [--megabytes 20] [--tokenizer openai-community/gpt2]
+    python benchmarks/prepare.py CORPUS.txt QUESTIONS.jsonl [--megabytes 20] [--turns 3]
 
 The corpus is cut into documents, and repeated to size as JSON Lines. Each case runs in a process of its own, on the
-same cores, and is timed from after its imports.
+same cores, and is timed from after its imports. The cases take turns, and each one's best time counts. The sifted case
+has a filter that keeps every row, and decontaminates against the column `question` of the second file.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import chain, cycle
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -70,7 +72,9 @@ def mapped(corpus: Path, cache: Path, tokenizer: Any) -> Callable[[], object]:
     def work() -> None:
         options = {"batched": True, "num_proc": CORES if CORES > 1 else None}
         text = datasets.Dataset.from_json(str(corpus), cache_dir=str(cache))
-        tokens = text.map(lambda batch: tokenizer(batch["text"], verbose=False), remove_columns="text", **options)
+        tokens = text.map(
+            lambda batch: tokenizer(batch["text"], verbose=False), remove_columns=text.column_names, **options
+        )
         tokens.map(group, **options)
         for source in text.cache_files + tokens.cache_files:  # Only the final store counts towards its size.
             os.remove(source["filename"])
@@ -78,9 +82,24 @@ def mapped(corpus: Path, cache: Path, tokenizer: Any) -> Callable[[], object]:
     return work
 
 
-def prepared(corpus: Path, cache: Path, tokenizer: Any) -> Callable[[], object]:
-    data = DataConfig.model_validate({"seq_len": SEQ_LEN, "sources": [{"path": str(corpus)}], "cache_dir": cache})
-    return lambda: prepare(data, tokenizer)
+def datatroved(corpus: Path, cache: Path, tokenizer: Any) -> Callable[[], object]:
+    """One task, whose tokenizer uses every core. It does not shuffle, which would take a second pass."""
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.pipeline.tokens import DocumentTokenizer
+
+    tokenizer.backend_tokenizer.save(file := str(corpus.with_name("tokenizer.json")))
+    steps = [
+        JsonlReader(str(corpus.parent), glob_pattern=corpus.name),
+        DocumentTokenizer(str(cache), file, eos_token=tokenizer.eos_token, shuffle_documents=False),
+    ]
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Its log.
+    return LocalPipelineExecutor(steps, logging_dir=tempfile.mkdtemp(dir=corpus.parent)).run
+
+
+def prepared(corpus: Path, cache: Path, tokenizer: Any, filters: Any = (), **keys: Any) -> Callable[[], object]:
+    keys |= {"seq_len": SEQ_LEN, "sources": [{"path": str(corpus), "filters": filters}], "cache_dir": cache}
+    return partial(prepare, DataConfig.model_validate(keys), tokenizer)
 
 
 def peak_megabytes() -> float:
@@ -102,39 +121,45 @@ def write_corpus(path: Path, text: str, megabytes: float) -> Path:
     documents = cycle(text[start : start + DOCUMENT_CHARACTERS] for start in range(0, len(text), DOCUMENT_CHARACTERS))
     with open(path, "wb") as file:
         while file.tell() < megabytes * 1e6:
-            file.write(json.dumps({"text": next(documents)}).encode() + b"\n")
+            file.write(json.dumps({"text": f"{file.tell()} {next(documents)}", "int_score": 3}).encode() + b"\n")
     return path
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus", type=Path, help="a UTF-8 text file")
+    parser.add_argument("questions", type=Path, help="a benchmark, such as GSM8K's test set")
+    parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--megabytes", type=float, default=20, help="the smaller corpus; the larger is ten times it")
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
     options = parser.parse_args()
     text = options.corpus.read_text(encoding="utf-8")
 
     print(f"{options.megabytes:g} MB of JSON Lines, {options.tokenizer}, {CORES} cores")
-    print(f"{'':<16}{'seconds':>9}{'peak MB':>9}{'at start':>9}{'store MB':>10}")
-    results = []
+    print(f"{'':<16}{'seconds':>9}{'of bare':>9}{'peak MB':>9}{'at start':>9}{'store MB':>10}")
+    sifting = {
+        "filters": [["int_score", ">=", 3]],
+        "decontaminate": [{"path": str(options.questions), "column": "question"}],
+    }
+    results: dict[str, Result] = {}
     with tempfile.TemporaryDirectory() as folder:
         small, large = (write_corpus(Path(folder, f"{n}.jsonl"), text, n * options.megabytes) for n in (1, 10))
         cases = {
             "bare tokenizer": (bare, small),
             "datasets.map": (mapped, small),
+            "datatrove": (datatroved, small),
             "prepare": (prepared, small),
-            "prepare, 10x": (prepared, large),
+            "prepare, sifted": (partial(prepared, **sifting), small),
         }
-        for name, (case, corpus) in cases.items():
+        for name, (case, corpus) in [*cases.items()] * options.turns + [("prepare, 10x", (prepared, large))]:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                results.append(result := process.submit(measure, case, corpus, options.tokenizer).result())
-            print(f"{name:<16}{result.seconds:>9.2f}{result.peak:>9.0f}{result.loaded:>9.0f}{result.stored:>10.1f}")
-    floor, rival, ours, tenfold = results
-    print(f"speed over datasets.map:       {rival.seconds / ours.seconds:.2f}x")
-    print(f"time over the bare tokenizer:  {ours.seconds / floor.seconds:.2f}x")
-    print(f"store over datasets.map's:     {ours.stored / rival.stored:.2f}x")
-    print(f"time at ten times the corpus:  {tenfold.seconds / ours.seconds:.1f}x")
-    print(f"peak memory at ten times:      {tenfold.peak / ours.peak:.2f}x")
+                result = process.submit(measure, case, corpus, options.tokenizer).result()
+            results[name] = min(result, results.get(name, result))
+    for name, result in results.items():
+        rate = results["bare tokenizer"].seconds / result.seconds * (10 if name.endswith("10x") else 1)
+        print(
+            f"{name:<16}{result.seconds:>9.2f}{rate:>9.0%}{result.peak:>9.0f}{result.loaded:>9.0f}{result.stored:>10.1f}"
+        )
 
 
 if __name__ == "__main__":

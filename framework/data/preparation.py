@@ -27,7 +27,6 @@ from framework.data.token_store import Shard, shard_folder
 from framework.data.workers import Workers
 from framework.system import hub
 from framework.system.errors import Failure, OutageError, UserError
-from framework.system.logs import counted
 from framework.system.redaction import redact
 
 log = logging.getLogger(__name__)
@@ -180,8 +179,6 @@ class Preparation:
                     check_shards(shards, source, self.entry.data.seq_len)
                 lots = with_lot(before, maker.publish(parts, shards), self._members, source.path)
             lots = self._budget.cut(lots)
-        if before and (added := _tokens_of(lots) - _tokens_of(before)):
-            log.info(f"{self.label} grows by {counted(added, 'token')}, which are read before any text repeats")
         is_whole = all(lot.taken == 1 for lot in lots) and bool(source.limit or not self._unread(lots))
         commit = self.files[0].stamp if self.files[0].format == "hub" and is_remote(source) else None
         by_hash = bool(maker.fraction or not self._fraction)
@@ -203,7 +200,3 @@ class Preparation:
 
 def _as_in(stock: Stock, maker: LotMaker) -> LotMaker:
     return maker if stock.by_hash else replace(maker, fraction=0.0)
-
-
-def _tokens_of(lots: Sequence[Lot]) -> int:
-    return round(sum(lot.taken * lot.tokens for lot in lots))

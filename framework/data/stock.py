@@ -128,3 +128,7 @@ class Stock:
     @property
     def portions(self) -> int:
         return sum(len(lot.cuts) for lot in self.lots)
+
+    @property
+    def tokens(self) -> int:
+        return round(sum(lot.taken * lot.tokens for lot in self.lots))

@@ -31,7 +31,6 @@ from framework.system.files import L
 from framework.system.remote import Location
 
 
-
 @dataclass(frozen=True)
 class EncodedBatch:
     """Tokenized pieces of text, concatenated. A document consists of one or more pieces."""

@@ -72,14 +72,14 @@ def take_changes(run: Run, loaded: Checkpoint, loader: BatchLoader) -> list[str]
         run.world.run_on_rank0(lambda: _refuse_retaking(run, changes[lasting[0]]))
         run.state.changed_at = run.step
     has_other_data = {*loaded.manifest.identity.corpus.values()} != {*loader.identity.values()}
-    saved = loaded.manifest.identity.stocks
-    if has_grown := any(stock.portions > saved[key].portions for key, stock in loader.stocks.items() if key in saved):
+    saved = {key: stock for key, stock in loaded.manifest.identity.stocks.items() if key in loader.stocks}
+    grown = [key for key, stock in saved.items() if loader.stocks[key].portions > stock.portions]
+    for key in grown:
+        sizes = f"{saved[key].tokens:,} to {loader.stocks[key].tokens:,} tokens"
+        log.info(f"Source {key} grows from {sizes}. The new ones are read before any text repeats.")
         run.state.changed_at = run.step
-    if (
-        has_grown
-        or (has_other_data and not run.checkpoint)
-        or any(meaning_of(key) == Change.LOSS or key.startswith("data.") for key in lasting)
-    ):
+    has_new_level = any(meaning_of(key) == Change.LOSS or key.startswith("data.") for key in lasting)
+    if grown or has_new_level or (has_other_data and not run.checkpoint):
         run.state.window_start = run.step
     return list(changes.values())
 

@@ -51,6 +51,7 @@ def test_an_array_on_two_hosts_tokenizes_before_the_job_trains(lab, on_login_nod
 @pytest.mark.matrix
 def test_ray_finishes_on_one_worker_when_the_other_is_killed(lab, arguments, tmp_path):
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": str(lab.private), "RAY_health_check_period_ms": "300"}
+    quiet["RAY_AUTH_TOKEN"] = "made-up-token"
     address, small = f"{ADDRESSES['head']}:6379", ["--object-store-memory=100000000", "--block"]
     roles = {"head": ["--head", "--port=6379", "--num-cpus=0", "--include-dashboard=false", "--disable-usage-stats"]}
     roles |= {node: [f"--address={address}", "--num-cpus=1"] for node in NODES}
@@ -64,7 +65,8 @@ def test_ray_finishes_on_one_worker_when_the_other_is_killed(lab, arguments, tmp
                 nodes[host] = lab.start(
                     host, "bash", "-c", *command, f"--node-ip-address={ADDRESSES[host]}", env=quiet, output=file
                 )
-            until(lambda output=output: "Ray runtime started" in output.read_text(), f"Ray on {host}")
+            until(lambda output=output, node=nodes[host]: "runtime started" in output.read_text() or node.poll(), "Ray")
+            assert nodes[host].poll() is None, output.read_text()
         driver = lab.start("head", "python", "-m", "framework", "prepare", *arguments, f"--ray={address}", env=quiet)
         until(
             lambda: len(list(tmp_path.glob("shared/shards/.*.tmp"))) == 2 or driver.poll(), "both workers to be at work"

@@ -150,7 +150,7 @@ def test_auto_grows_with_the_run_and_keeps_the_steps_that_were_taken(tiny, tmp_p
     batch = figures("inspect", tmp_path / "run/config.yaml", "--step=3")
     longer = train(config := tiny("run", source, "train.duration=12", "schedule.name=constant"))
     assert figures("inspect", tmp_path / "run/config.yaml", "--step=3") == batch
-    assert "web grows by" in log_of(config) and 0.9 < rows[-1]["train/epoch"] <= 1
+    assert "web grows from" in log_of(config) and 0.9 < rows[-1]["train/epoch"] <= 1
     evaluated = figures("eval", config.run.dir, "eval.max_tokens=240")
     assert evaluated["eval/loss"] == pytest.approx(longer[-1]["eval/loss"], abs=1e-5)
 
@@ -189,6 +189,7 @@ def test_of_a_dataset_on_the_hub_only_the_sampled_files_are_fetched(tmp_path, ki
     start = "import datasets, framework.cli; datasets.config.USE_PARQUET_EXPORT = False; framework.cli.main()"
     command = [sys.executable, "-c", start, "inspect", TINY, source, "tokenizer.train=null", "--step=1"]
     command += [f"tokenizer.pretrained={tmp_path / 'tokenizer'}", "data.packing=false", "data.seq_len=99"]
+    command += [f"data.cache_dir={tmp_path / 'cache'}"]
     with serving_dataset(tmp_path / "hub") as hub:
         variables = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
         done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=200)

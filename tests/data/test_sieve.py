@@ -28,9 +28,7 @@ from framework.data.passages import PASSAGE, SHORTEST, PassageIndex, index_passa
 from framework.system.errors import UserError
 
 draw = random.Random(0)
-QUESTIONS = [
-    " ".join(draw.randbytes(3).hex() for _ in range(words)).capitalize() + "?" for words in range(6, 30, 2)
-]
+QUESTIONS = [" ".join(draw.randbytes(3).hex() for _ in range(words)).capitalize() + "?" for words in range(6, 30, 2)]
 
 
 def held_out(corpus, name="source0"):

@@ -48,7 +48,7 @@ def serving_dataset(folder):
         if not (folder / name).is_file():
             return missing()
         hub.fetched += [name] * (request.method == "GET")
-        response = send_file(folder / name, conditional=True)
+        response = send_file(folder / name, "application/octet-stream", conditional=True)
         response.headers["X-Repo-Commit"] = COMMIT
         return response
 
