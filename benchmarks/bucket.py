@@ -132,7 +132,7 @@ def sample(options: argparse.Namespace) -> None:
 
 
 def prepare_made_up(folder: Path, millions: int) -> tuple[list[dict[str, Any]], Any]:
-    """Three sources in the bucket's store, and a tokenizer. Each line of their files stands for a million tokens."""
+    """Three sources in the store, and a tokenizer. Each line of their files stands for a million tokens."""
     import numpy as np
     from transformers import AutoTokenizer
 
@@ -164,7 +164,7 @@ def loading(options: argparse.Namespace) -> None:
     from framework.distributed.parallel_dims import ParallelDims
 
     def read(sources: list[Any], rows: int, ranks: int, rank: int, tokens: int) -> tuple[float, float, float]:
-        """A rank's tokens a second from its start, its bytes fetched over those trained on, and its growth in MB."""
+        """A rank's tokens a second, its bytes fetched over those trained on, and its growth in MB."""
         steps = tokens // (rows * SEQ_LEN)
         train = {"global_batch_size": rows * ranks, "duration": steps}
         config = load_config({"data": DATA | {"sources": sources}, "train": train})

@@ -54,9 +54,8 @@ def main() -> None:
     found, planted = {int(line) - 1 for line in re.findall(r"corpus\.jsonl:(\d+):", listed)}, {*places[::2]}
     lost, clean = found - planted, len(documents) - len(planted)
     print(f"found {len(found & planted):,} of {len(planted):,} planted questions, each with its line")
-    print(
-        f"lost {len(lost):,} of {clean:,} other documents ({len(lost) / clean:.3%}), of which {len(lost & {*places}):,} hold an answer"
-    )
+    print(f"lost {len(lost):,} of {clean:,} other documents ({len(lost) / clean:.3%})")
+    print(f"{len(lost & {*places}):,} of those hold an answer")
 
 
 if __name__ == "__main__":

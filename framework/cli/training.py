@@ -25,7 +25,7 @@ from framework.cli.arguments import (
     split,
 )
 from framework.cluster.schedulers import SCHEDULERS
-from framework.distributed.environment import read_launch
+from framework.distributed.environment import rank_of_process, read_launch
 from framework.system.errors import RunError, UserError
 from framework.system.formatting import table
 from framework.system.run_folder import RunFolder
@@ -44,11 +44,14 @@ def run(arguments: ConfigArguments = None, nproc: Nproc = None, local_rank: Loca
     del local_rank
     config = config_of_rank(["run"], arguments or [], nproc)
 
-    from framework.training.trainer import Trainer
+    from framework.data.listing import listing_ahead
 
-    if not gc.get_freeze_count():  # Each full collection would otherwise scan the libraries' objects, for 0.2 s.
-        gc.freeze()
-    Trainer(config).train()
+    with listing_ahead(() if rank_of_process() else config.data.sources):
+        from framework.training.trainer import Trainer
+
+        if not gc.get_freeze_count():  # Each full collection would otherwise scan the libraries' objects, for 0.2 s.
+            gc.freeze()
+        Trainer(config).train()
 
 
 Gpus = Annotated[int | None, typer.Option(min=1, metavar="N", help="The ranks over all nodes.")]

@@ -9,7 +9,9 @@ import os
 import re
 import sysconfig
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -27,6 +29,7 @@ from framework.system.errors import OutageError, UserError, first_line
 from framework.system.files import exists
 from framework.system.redaction import is_redacted, split_query
 from framework.system.retry import is_transient, retry
+from framework.system.threads import in_background, mapped_ahead
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +38,9 @@ STDLIB = "stdlib://"
 _MEMBER_BYTES = 64 << 20
 """The size that a hub dataset's files are taken to have, if they cannot be listed."""
 
+_BUCKETS = {"s3", "gs", "abfs", "hf"}
+_FEW_FOLDERS, _LISTINGS = 256, 16
+_listed_ahead: dict[Source, Future[list[File]]] = {}
 _OTHER_SUFFIXES = (".txt", ".train", ".lance", ".idx")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _NOT_LIBRARY = re.compile(r"(site|dist)-packages|tests?|idle_test|__pycache__|config-.*")
@@ -116,10 +122,26 @@ def is_remote(source: Source) -> bool:
     return "://" in source.path and not source.path.startswith((STDLIB, "file://"))
 
 
+@contextmanager
+def listing_ahead(sources: Iterable[Source]) -> Iterator[None]:
+    """List the sources that lie in buckets while the libraries are imported. In this context those listings stand."""
+    for source in sources:
+        if (protocol := source.path.partition("://")[0]) in _BUCKETS and not is_redacted(source.path):
+            with suppress(ImportError):  # Two threads that import the same library can each get half of it.
+                fsspec.get_filesystem_class(protocol)
+                _listed_ahead[source] = in_background(partial(_find, source))
+    try:
+        yield
+    finally:
+        _listed_ahead.clear()
+
+
 def list_files(source: Source) -> list[File]:
     """The source's files, sorted by name."""
     if is_redacted(source.path):
         raise UnreachableError(f"The query of {source.path} was not stored. Give the whole URL again, as an override.")
+    if (ahead := _listed_ahead.get(source)) and not ahead.exception() and ahead.result():
+        return ahead.result()
     find = _standard_library if source.path.startswith(STDLIB) else _find
     try:
         files = find(source)
@@ -220,7 +242,7 @@ class _Listed:
             return cls(system, {}, {})
         infos, names = {path: info or system.info(path)}, defaultdict(list)
         if infos[path]["type"] == "directory":
-            infos |= _with_strict_globs(system).find(path, withdirs=True, detail=True)
+            infos |= _below(_with_strict_globs(system), path)
         for folder, _, name in (each.rpartition("/") for each in infos if each != path and not each.endswith("/")):
             names[folder].append(name)
         return cls(system, infos, names)
@@ -235,10 +257,20 @@ class _Listed:
         return sorted(name.rstrip("/").rpartition("/")[2] for name in self.system.ls(path, detail=False))
 
 
+def _below(system: Any, path: str) -> dict[str, dict[str, Any]]:
+    """All entries below a bucket's folder. A listing comes one page after another, so a few folders each get one."""
+    find = partial(system.find, withdirs=True, detail=True)
+    infos = {info["name"]: info for info in system.ls(path, detail=True)}
+    folders = [name for name, info in infos.items() if info["type"] == "directory" and name.rstrip("/") != path]
+    for found in mapped_ahead(find, folders, _LISTINGS) if len(folders) <= _FEW_FOLDERS else [find(path)]:
+        infos |= found
+    return infos
+
+
 def is_bucket(system: Any) -> bool:
     """Whether the file system's listings say as much of each file as `info` does."""
     protocols = [system.protocol] if isinstance(system.protocol, str) else system.protocol
-    return not {"s3", "gs", "abfs", "hf"}.isdisjoint(protocols)
+    return not _BUCKETS.isdisjoint(protocols)
 
 
 def _files_at(listed: _Listed, path: str, source: Source, *, top_level: bool = False) -> list[File]:

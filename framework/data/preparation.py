@@ -171,7 +171,7 @@ class Preparation:
         """The stock with as much more text as the run needs, as far as the source has any."""
         lots, source = before, self.source
         if not before or (self._demand.may_grow and not source.limit and not self.is_retired):
-            if self._budget.lacking(before) > 0 and self._unread(before):
+            if self._budget.lacking(before) > 0 and (not before or self._unread(before)):
                 parts, shards = self._new_shards(before, maker)
                 if not before and self._holds_out_too_much(shards):
                     return self._grown([], replace(maker, fraction=0.0))

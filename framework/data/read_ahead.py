@@ -13,14 +13,16 @@ HORIZON_TOKENS, HORIZON_ROWS = 1 << 26, 1 << 16
 """How far a rank looks ahead. It holds no rows beyond that, which bounds its memory."""
 _LEAD = 1 / 8
 """A row is requested once it is within this share of the horizon."""
+_GAP, _DENSITY = 6, 0.6
+"""In a mixture a lane's rows go to several ranks. A request skips so many rows, if it still needs this share."""
 _THREADS = 16
 _Addresses = Callable[[int], Sequence[Address]]
 """Gives this rank's rows of a step."""
-_Request = tuple[Address, int, Future[list[Row]]]
+_Request = tuple[Address, list[int], Future[list[Row]]]
 
 
 class ReadAhead:
-    """It fetches only the rows that this rank needs, whatever the number of ranks."""
+    """It fetches little more than the rows that this rank needs, whatever the number of ranks."""
 
     def __init__(self, last_step: int) -> None:
         self._last_step = last_step
@@ -61,12 +63,16 @@ class ReadAhead:
                 self._request(address)
 
     def _request(self, address: Address) -> None:
-        """Request a row, with those after it that are needed too."""
-        future, count = Future[list[Row]](), 0
-        while (other := address._replace(row=address.row + count)) in self._uses and other not in self._requested:
-            self._requested[other], count = (future, count), count + 1
-        if count:
-            self._queue.put((address, count, future))
+        """Request a row, with as many after it as can come in a range that is mostly needed."""
+        if address in self._requested:
+            return
+        rows, count = [row := address.row], 1
+        while (row := row + 1) - rows[-1] <= _GAP + 1 and (other := address._replace(row=row)) not in self._requested:
+            if other in self._uses:
+                rows.append(row)
+                count = len(rows) if len(rows) >= _DENSITY * (row + 1 - address.row) else count
+        self._queue.put((address, rows[:count], future := Future[list[Row]]()))
+        self._requested |= {address._replace(row=row): (future, index) for index, row in enumerate(rows[:count])}
 
     def _take(self, address: Address) -> tuple[Future[list[Row]], int]:
         self._rows, self._tokens = self._rows - 1, self._tokens - address.layout.seq_len
@@ -79,9 +85,9 @@ class ReadAhead:
 
 def _serve(queue: SimpleQueue[_Request | None], has_ended: threading.Event) -> None:
     while (request := queue.get()) and not has_ended.is_set():
-        (layout, row, shift), count, future = request
+        (layout, _, shift), rows, future = request
         try:
-            future.set_result(layout.rows(row, count, shift))
+            future.set_result(layout.rows(rows, shift))
         except Exception as error:  # noqa: BLE001 - The step that needs the row raises it.
             future.set_exception(error)
 

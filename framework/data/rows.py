@@ -115,11 +115,12 @@ class Windows:
         words = sum(self.store.words(low, high) for low, high in self._resolve(start, stop))
         return Row([Segment(join(ids), join(end_mask))], words)
 
-    def rows(self, first: int, count: int, shift: int) -> list[Row]:
-        start, stop = self._targets(first, count, shift)
+    def rows(self, indices: Sequence[int], shift: int) -> list[Row]:
+        """Rows that ascend, and lie close together."""
+        start, stop = self._targets(indices[0], indices[-1] + 1 - indices[0], shift)
         for low, high in self._resolve(max(start - 1, 0), stop):
             self.store.read(low, high)  # This read is remembered, and serves each row's.
-        return [self.row(index, shift) for index in range(first, first + count)]
+        return [self.row(index, shift) for index in indices]
 
     def document_starts(self, index: int, shift: int = 0) -> list[int]:
         """Where in the store each of the row's documents has its first token of the row."""
@@ -222,8 +223,8 @@ class WholeDocuments:
             words += self.store.words(start, stop)
         return Row(segments, words)
 
-    def rows(self, first: int, count: int, shift: int) -> list[Row]:
-        return list(map(self.row, range(first, first + count)))
+    def rows(self, indices: Sequence[int], shift: int) -> list[Row]:
+        return list(map(self.row, indices))
 
     def document_starts(self, index: int, shift: int = 0) -> list[int]:
         """Where in the store each of the row's documents has its first token."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, Self
 
 from framework.system.redaction import redact
@@ -19,7 +20,7 @@ class File:
     member: tuple[int, int] | None = None
     """For one of a hub dataset's files, its index and their number."""
 
-    @property
+    @cached_property
     def name(self) -> str:
         return redact(self.url) + (f", file {self.member[0] + 1}" if self.member else "")
 

@@ -1,14 +1,18 @@
 """A token store in a bucket."""
 
+import os
+
 import numpy as np
 import pytest
 from commands import call, pretrain
 from corpora import corpus_of, documents, write_jsonl
+from ranks import on_ranks
 from runs import assert_close, assert_same_run, log_of, metrics, train
 
-from framework import RunError
-from framework.data import order, read_ahead
+from framework import RunError, Trainer
+from framework.data import order, parts, read_ahead
 from framework.data.loader import CorpusLoader
+from framework.data.rows import Windows
 from framework.distributed.parallel_dims import ParallelDims
 
 
@@ -60,17 +64,10 @@ def test_no_step_trains_on_a_damaged_object_and_the_next_start_replaces_it(tiny,
     assert s3.objects(f"{s3.url}/tokens")[name] == objects[name] and not s3.names(f"{s3.url}/tokens/damaged")
 
 
-def test_the_ranks_of_a_job_share_the_tokenizing(tiny, tmp_path, s3, corpus):
+def test_the_ranks_of_a_job_share_the_tokenizing(tiny, s3):
     def work():
-        import os
-
-        from framework import Trainer
-        from framework.data import parts
-
         parts.PART_BYTES, os.environ["AWS_ACCESS_KEY_ID"] = 5000, f"rank-{os.environ['RANK']}"
         Trainer(config).train()
-
-    from ranks import on_ranks
 
     config = tiny("run", f"data.cache_dir={s3.url}/tokens")
     on_ranks(2, work)
@@ -109,12 +106,8 @@ def test_a_rank_holds_no_rows_beyond_its_horizon(tiny, tmp_path, s3, monkeypatch
     monkeypatch.setattr(read_ahead, "HORIZON_ROWS", 60)
     path = write_jsonl(tmp_path / "a.jsonl", documents(400))
     local, remote = (corpus_of(tmp_path, path, seq_len=24, **place) for place in ({}, {"cache_dir": f"{s3.url}/t"}))
-    config, read, rows = tiny("run", "train.duration=1000"), [], type(remote.training["source0"].layouts[0]).rows
-    monkeypatch.setattr(
-        type(remote.training["source0"].layouts[0]),
-        "rows",
-        lambda self, first, count, shift: read.append(count) or rows(self, first, count, shift),
-    )
+    config, read, rows = tiny("run", "train.duration=1000"), [], Windows.rows
+    monkeypatch.setattr(Windows, "rows", lambda self, some, shift: read.append(len(some)) or rows(self, some, shift))
     loader = CorpusLoader(config, {24: remote})
     for step in range(1, 9):
         assert np.array_equal(loader.batch(step).labels, CorpusLoader(config, {24: local}).read(step).labels)
