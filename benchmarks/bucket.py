@@ -126,8 +126,8 @@ def sample(options: argparse.Namespace) -> None:
         folders = sorted(Counter(file["url"].split("/")[-2] for file in lot["files"]).values())
         print(
             f"{count:,} files, {size / 1e6:,.0f} MB: step 1 is saved after {seconds[-1]:.1f} s "
-            f"({seconds[-1] / seconds[0]:.2f}x). {sent[1]} requests fetched {sent[0] / size:.2%} of the bytes, listings "
-            f"included. {len(folders)} of {FOLDERS} folders gave {folders[0]} to {folders[-1]} files each."
+            f"({seconds[-1] / seconds[0]:.2f}x). {sent[1]} requests fetched {sent[0] / size:.2%} of the bytes, "
+            f"listings included. {len(folders)} of {FOLDERS} folders gave {folders[0]} to {folders[-1]} files each."
         )
 
 
