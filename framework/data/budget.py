@@ -22,8 +22,8 @@ class Budget:
             rows = {data.seq_len: rows.get(data.seq_len, 0)} if source.has_examples else rows
             margin = _MARGIN + fraction / 3  # A share that is held out by position may be larger than asked.
             for index, (seq_len, count) in enumerate(rows.items()):
-                needed = math.ceil(margin * count) if index else math.floor(margin * count) + 1
-                self._amounts[seq_len if index else 0] = needed * (seq_len if data.packing else 1)
+                needed = margin * max(count, not index) * (seq_len if data.packing else 1)
+                self._amounts[seq_len if index else 0] = _rounded_up(needed)
 
     def size(self, lot: Lot, *, is_first: bool) -> float:
         size = lot.tokens
@@ -63,3 +63,9 @@ class Budget:
                 if (context := context if self._source.max_tokens == "auto" else 0) in short:
                     short[context] -= (share - start) * size
         return {context: amount if amount >= 0.5 else 0 for context, amount in short.items()}
+
+
+def _rounded_up(amount: float) -> int:
+    """By up to 3%, so that runs which differ only in the shape of their batches mostly have one sample."""
+    step = 1 << max(0, int(amount).bit_length() - 6)
+    return math.ceil(amount / step) * step

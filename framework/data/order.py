@@ -120,7 +120,8 @@ class Passes:
         self, sizes: Mapping[int, int], begun: Sequence[Any], position: int, seed: int, version: int, seq_len: int
     ) -> None:
         """`sizes` has each portion's rows. Those that had not `begun` by `position` follow in that order."""
-        self._seed, self._depth = seed, max(_LEAST_DEPTH, LANE_TOKENS // seq_len) if version > 1 else 0
+        self._seed, self._depth = seed, max(_LEAST_DEPTH, LANE_TOKENS // seq_len)
+        self._least_in_lanes = LANES * max(_LEAST_DEPTH, self._depth // 16) if version > 1 else math.inf
         self.firsts = [FirstPass(*each) for each in begun]
         for portion in [each for each in sizes if sizes[each] and each not in {each[0] for each in begun}]:
             start = max(position, self.firsts[-1].start + self.firsts[-1].rows) if self.firsts else 0
@@ -154,7 +155,7 @@ class Passes:
         return found
 
     def _has_lanes(self, size: int) -> bool:
-        return bool(self._depth) and size >= LANES * _LEAST_DEPTH
+        return size >= self._least_in_lanes
 
     def _in_pass(self, position: int) -> tuple[int, int, int]:
         """The latest first pass, a position in a sequence of epochs, and their size. The repeats count from 1."""

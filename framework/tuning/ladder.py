@@ -1,6 +1,7 @@
 """`pretrain ladder`: for each width a trunk with a cooldown for each budget, and the scaling law that they give."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -14,6 +15,8 @@ from framework.checkpoint.manifest import checkpoints_in, name_of, step_of
 from framework.config import Config, load_config
 from framework.config.values import Span
 from framework.model.building.architecture import width_step
+from framework.data.demand import drawn_rows
+from framework.data.schedule import Past
 from framework.model.building.builder import ModelBuilder
 from framework.model.tokenizer import build_tokenizer
 from framework.optim.schedules import LRSchedule
@@ -35,6 +38,7 @@ log = logging.getLogger(__name__)
 _WITHOUT_CYCLES = ("schedule.first_period=null", "schedule.period_multiplier=null")
 _LEAST_WIDTHS, _LEAST_RUNS = 3, 7
 """A law has five constants. One more run gives the noise, and one is held out."""
+_SAMPLE_MARGIN = 1.05
 _COMPUTE_MULTIPLES = (1, 10, 100)
 
 
@@ -100,6 +104,7 @@ class LadderPlan:
         configs = [base.load(f"model.width={width}") for width in widths]
         tokenizer = build_tokenizer(config)
         models = [ModelBuilder(each, tokenizer).meta_model for each in configs]
+        base = _on_one_sample(base, widths, budgets[-1] * max(model.num_parameters() for model in models))
         rungs = [
             rung
             for width, model in zip(widths, models, strict=True)
@@ -117,7 +122,12 @@ class LadderPlan:
         for trial in (*self.trunks, *(rung.trial() for rung in self.rungs)):
             if stored := trial.stored_config():
                 steps = int(stored.train.duration.amount) if trial in self.trunks else None
-                trial.refuse_changes("run.init_from", as_compared=partial(_cut, steps))
+                grown = (
+                    f"data.sources.{at}.max_tokens"
+                    for at, each in enumerate(self.config.data.sources)
+                    if each.max_tokens == "auto"
+                )
+                trial.refuse_changes("run.init_from", *grown, as_compared=partial(_cut, steps))
 
 
 def _check(config: Config) -> None:
@@ -129,6 +139,19 @@ def _check(config: Config) -> None:
         raise UserError("A ladder's runs keep one batch and one context: set train.stages to []")
     if any(stage.start.unit == "%" for stage in config.data.stages):
         raise UserError("A ladder's runs share a trunk, so data.stages cannot start in %. Give the starts in tokens.")
+
+
+def _on_one_sample(base: BaseConfig, widths: Sequence[int], tokens: float) -> BaseConfig:
+    """Under `max_tokens: auto` each run would hold out other text. All get the sample that the longest needs."""
+    longest, overrides = base.load(f"train.duration={math.ceil(tokens)} tokens"), []
+    rows = drawn_rows(longest, Past(), [], 0)
+    begun = [stored for width in widths if (stored := base.trial(f"width-{width}_trunk", ()).stored_config())]
+    for at, name in enumerate(longest.data.training_sources):
+        if name in rows:
+            sizes: list[Any] = [each.max_tokens for stored in begun for each in stored.data.sources[at : at + 1]]
+            sizes.append(math.ceil(_SAMPLE_MARGIN * longest.data.seq_len * max(1, *rows[name].values())))
+            overrides.append(as_override(f"data.sources.{at}.max_tokens", None if None in sizes else max(sizes)))
+    return BaseConfig(base.source, (*base.overrides, *overrides))
 
 
 def _timeline_of(config: Config) -> Timeline:

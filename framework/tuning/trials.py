@@ -148,7 +148,9 @@ def _validation_text(config: Config) -> str:
         source.model_dump(exclude={"name", "weight"})
         for source in (data.validation_sources or data.training_sources).values()
     ]
-    return repr((sources, data.validation and data.validation.fraction, config.eval.max_tokens))
+    amounts = {source.max_tokens for source in data.sources if not data.validation_sources} - {None}
+    sample = amounts and (config.run.seed, "auto" in amounts and config.train.duration)
+    return repr((sources, sample, data.validation and data.validation.fraction, config.eval.max_tokens))
 
 
 def _tokenizer_of(folder: RunFolder) -> str | None:

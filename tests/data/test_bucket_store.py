@@ -81,7 +81,7 @@ def test_ranks_fetch_runs_of_rows_and_together_little_more_than_they_train_on(ti
     monkeypatch.setattr(order, "LANES", 16)
     monkeypatch.setattr(order, "_LANE_RANKS", order._LANE_RANKS[:16])
     paths = [
-        write_jsonl(tmp_path / f"{seed}.jsonl", documents(int(1200 * weight), seed, 60))
+        write_jsonl(tmp_path / f"{seed}.jsonl", documents(int(2400 * weight), seed, 60))
         for seed, weight in enumerate(weights)
     ]
     sources = [{"path": path, "weight": weight} for path, weight in zip(paths, weights, strict=True)]

@@ -20,6 +20,8 @@ from framework.data.pipeline import prepare, prepare_contexts
 from framework.data.workers import Workers
 from framework.model.tokenizer import build_tokenizer
 from framework.run.resume_point import ResumePoint
+from framework.tuning.ladder import LadderPlan
+from framework.tuning.trials import BaseConfig
 
 KINDS = ["jsonl", "jsonl.gz", "json", "parquet"]
 
@@ -153,6 +155,20 @@ def test_auto_grows_with_the_run_and_keeps_the_steps_that_were_taken(tiny, tmp_p
     assert "web grows from" in log_of(config) and 0.9 < rows[-1]["train/epoch"] <= 1
     evaluated = figures("eval", config.run.dir, "eval.max_tokens=240")
     assert evaluated["eval/loss"] == pytest.approx(longer[-1]["eval/loss"], abs=1e-5)
+
+
+def test_runs_that_are_compared_hold_out_the_same_text_under_auto(tiny, tmp_path):
+    source = f"data.sources=[{{path: {write_crawl(tmp_path / 'crawl', lines=400)}, max_tokens: auto}}]"
+    found = set()
+    for shape in ("train.global_batch_size=2", "train.global_batch_size=5", "data.seq_len=31"):
+        config = tiny("run", source, "train.duration=50k tokens", shape)
+        stocks = prepare(config.data, tokenizer(), ResumePoint().demand(config))
+        found.add(stocks["source0"].lots[0].held_out)
+    assert len(found) == 1
+    base = BaseConfig(str(TINY), (source, f"run.dir={tmp_path / 'ladder'}", "schedule.warmup=1"))
+    rungs = LadderPlan.of(base, [18, 36], [1, 2]).rungs
+    (size,) = {rung.trial().config.data.sources[0].max_tokens for rung in rungs}
+    assert 2 * rungs[-1].parameters < size < 2.2 * rungs[-1].parameters
 
 
 @pytest.mark.parametrize(
