@@ -15,7 +15,7 @@ _LEAD = 1 / 8
 """A row is requested once it is within this share of the horizon."""
 _GAP, _DENSITY = 6, 0.6
 """In a mixture a lane's rows go to several ranks. A request skips so many rows, if it still needs this share."""
-_THREADS = 16
+_THREADS, _REQUEST_TOKENS = 16, 1 << 19
 _Addresses = Callable[[int], Sequence[Address]]
 """Gives this rank's rows of a step."""
 _Request = tuple[Address, list[int], Future[list[Row]]]
@@ -45,9 +45,12 @@ class ReadAhead:
                 self._step, self._rows, self._tokens = step, 0, 0
             while self._step <= step:
                 self._look_ahead(addresses_of)
-                requests = [self._take(address) for address in self._near.popleft()]
+                requests = [(address, *self._take(address)) for address in self._near.popleft()]
                 self._step += 1
-        return [future.result()[index] for future, index in requests]
+        # An outage that a request has met long ago may be over by now.
+        return [
+            layout.row(*row) if future.exception() else future.result()[at] for (layout, *row), future, at in requests
+        ]
 
     def _look_ahead(self, addresses_of: _Addresses) -> None:
         while not (count := len(self._near) + len(self._far)) or (
@@ -66,8 +69,10 @@ class ReadAhead:
         """Request a row, with as many after it as can come in a range that is mostly needed."""
         if address in self._requested:
             return
-        rows, count = [row := address.row], 1
-        while (row := row + 1) - rows[-1] <= _GAP + 1 and (other := address._replace(row=row)) not in self._requested:
+        rows, count = [address.row], 1
+        for row in range(address.row + 1, address.row + _REQUEST_TOKENS // address.layout.seq_len):
+            if row - rows[-1] > _GAP + 1 or (other := address._replace(row=row)) in self._requested:
+                break
             if other in self._uses:
                 rows.append(row)
                 count = len(rows) if len(rows) >= _DENSITY * (row + 1 - address.row) else count
@@ -88,7 +93,7 @@ def _serve(queue: SimpleQueue[_Request | None], has_ended: threading.Event) -> N
         (layout, _, shift), rows, future = request
         try:
             future.set_result(layout.rows(rows, shift))
-        except Exception as error:  # noqa: BLE001 - The step that needs the row raises it.
+        except Exception as error:  # noqa: BLE001 - The step that needs the row asks again.
             future.set_exception(error)
 
 

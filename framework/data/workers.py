@@ -52,7 +52,7 @@ class RayWorkers(Workers):
             raise UserError("--ray needs Ray. Run `pip install ray`, or install the extra [ray].") from None
         try:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-        except (OSError, RuntimeError, ValueError) as error:
+        except (OSError, ImportError, RuntimeError, ValueError) as error:
             raise UserError(f"--ray: cannot join the cluster at {address}: {first_line(error)}") from None
 
     def build(self, builder: ShardBuilder, tasks: Sequence[Task], *, is_divided: bool) -> list[Shard]:

@@ -14,9 +14,9 @@ import numpy as np
 from framework.checkpoint.manifest import checkpoints_in, name_of, step_of
 from framework.config import Config, load_config
 from framework.config.values import Span
-from framework.model.building.architecture import width_step
 from framework.data.demand import drawn_rows
 from framework.data.schedule import Past
+from framework.model.building.architecture import width_step
 from framework.model.building.builder import ModelBuilder
 from framework.model.tokenizer import build_tokenizer
 from framework.optim.schedules import LRSchedule

@@ -54,6 +54,27 @@ def test_a_job_that_asked_for_gpus_does_not_train_on_cpu(job_script, tmp_path):
     assert done.returncode == 1 and f"CUDA does not work on {socket.gethostname()}" in done.stderr
 
 
+@pytest.mark.parametrize(
+    ("scheduler", "directive", "variable"),
+    [
+        ("slurm", "#SBATCH --array=1-3", "SLURM_ARRAY_TASK_ID"),
+        ("pbs", "#PBS -J 1-3", "PBS_ARRAY_INDEX"),
+        ("lsf", '#BSUB -J "run-prepare[1-3]"', "LSB_JOBINDEX"),
+    ],
+)
+def test_each_job_of_an_array_prepares_its_own_share(job_script, scheduler, directive, variable):
+    _, first, training = (
+        job_script(f"--scheduler={scheduler}", "--prepare-jobs=3", "--setup=python=echo")
+        .read_text()
+        .split("#!/bin/bash\n")
+    )
+    assert directive in first.splitlines() and "1-3" not in training.partition("set -e")[0]
+    done = subprocess.run(
+        ["bash", "-c", first], env=os.environ | {variable: "3"}, capture_output=True, text=True, timeout=60
+    )
+    assert done.stdout.endswith(" --shard 2/3\n")
+
+
 def test_lsf_is_asked_for_gpus_that_no_other_job_shares(job_script):
     assert '#BSUB -gpu "num=2:j_exclusive=yes"' in job_script("--scheduler=lsf", "--gpus-per-node=2").read_text()
 

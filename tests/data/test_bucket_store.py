@@ -102,6 +102,16 @@ def test_ranks_fetch_runs_of_rows_and_together_little_more_than_they_train_on(ti
     assert {*rows} == {whole.stream_at(1).locate(sample).address for sample in range(24 * 16)}
 
 
+def test_an_outage_that_is_over_before_a_rows_step_costs_nothing(tiny, tmp_path, s3):
+    path = write_jsonl(tmp_path / "a.jsonl", documents(40))
+    local, remote = (corpus_of(tmp_path, path, seq_len=24, **place) for place in ({}, {"cache_dir": f"{s3.url}/t"}))
+    loader, s3.fault = CorpusLoader(config := tiny("run"), {24: remote}), lambda request: 503
+    with pytest.raises(RunError, match="status 503"):
+        loader.batch(1)
+    s3.fault = lambda request: None
+    assert np.array_equal(loader.batch(2).labels, CorpusLoader(config, {24: local}).read(2).labels)
+
+
 def test_a_rank_holds_no_rows_beyond_its_horizon(tiny, tmp_path, s3, monkeypatch):
     monkeypatch.setattr(read_ahead, "HORIZON_ROWS", 60)
     path = write_jsonl(tmp_path / "a.jsonl", documents(400))

@@ -1,13 +1,11 @@
 """A stand-in on loopback for the part of the Hugging Face Hub that serves one dataset."""
 
 import hashlib
-import logging
-import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
 
 from flask import Flask, request, send_file
-from werkzeug.serving import make_server
+from servers import serving_app
 
 NAME, COMMIT = "someone/crawl", "c" * 40
 
@@ -15,7 +13,6 @@ NAME, COMMIT = "someone/crawl", "c" * 40
 @contextmanager
 def serving_dataset(folder):
     """`fetched` lists the files of which any bytes were sent."""
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
     app, hub = Flask(__name__), SimpleNamespace(fetched=[])
 
     def entry(path):
@@ -52,10 +49,5 @@ def serving_dataset(folder):
         response.headers["X-Repo-Commit"] = COMMIT
         return response
 
-    server = make_server("127.0.0.1", 0, app, threaded=True)
-    hub.url = f"http://127.0.0.1:{server.server_port}"
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    try:
+    with serving_app(app) as hub.url:
         yield hub
-    finally:
-        server.shutdown()

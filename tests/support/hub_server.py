@@ -3,13 +3,11 @@
 import base64
 import hashlib
 import json
-import logging
-import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
 
 from flask import Flask, abort, request
-from werkzeug.serving import make_server
+from servers import serving_app
 
 TOKEN = "made-up-token"
 SIGNATURE = "made-up-signature"
@@ -21,7 +19,6 @@ def serving_hub():
 
     `fault` sees each request first, and may return a status, or a status and headers, to answer with.
     """
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
     app, blobs, hub = Flask(__name__), {}, SimpleNamespace(repos={}, lfs=True, failures=0, fault=lambda request: None)
 
     def repo(org, name):
@@ -106,10 +103,5 @@ def serving_hub():
                 files[value["path"]] = base64.b64decode(value["content"]) if kind == "file" else blobs[value["oid"]]
         return {"commitUrl": f"{hub.url}/{org}/{name}/commit/{'1' * 40}", "commitOid": "1" * 40}
 
-    server = make_server("127.0.0.1", 0, app, threaded=True)
-    hub.url = f"http://127.0.0.1:{server.server_port}"
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    try:
+    with serving_app(app) as hub.url:
         yield hub
-    finally:
-        server.shutdown()
