@@ -320,7 +320,9 @@ def _parse_value(key: str, text: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        raise UserError(f"{key}: cannot read its value ({error.problem}). To pass it as text, quote it.") from None
+        raise UserError(
+            f"{key}: cannot read its value ({error.problem}). To pass it, or a part such as >=, as text, quote that."
+        ) from None
     except yaml.reader.ReaderError:
         raise UserError(f"{key}: its value holds a control character. Write that as an escape, such as \\e.") from None
     except RecursionError:

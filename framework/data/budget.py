@@ -19,10 +19,11 @@ class Budget:
         self._amounts: dict[int, float] = {0: source.max_tokens if isinstance(source.max_tokens, int) else math.inf}
         """By `Cut.context`."""
         if rows:
-            rows = {data.seq_len: rows.get(data.seq_len, 0)} if source.has_examples else rows
+            rows = {data.seq_len: rows.get(data.seq_len, sum(rows.values()))} if source.has_examples else rows
             margin = _MARGIN + fraction / 3  # A share that is held out by position may be larger than asked.
             for index, (seq_len, count) in enumerate(rows.items()):
-                needed = margin * max(count, not index) * (seq_len if data.packing else 1)
+                least = 0 if index else max(rows) if data.packing else 1  # A row of any context.
+                needed = margin * max(least, count * (seq_len if data.packing else 1))
                 self._amounts[seq_len if index else 0] = _rounded_up(needed)
 
     def size(self, lot: Lot, *, is_first: bool) -> float:

@@ -53,6 +53,10 @@ class CatalogEntry:
             self.settings["chat rules"] = 3  # Another number here, unlike in `rules_of`, hides the stores that exist.
         self._key = digest(_location(source), source.limit, data.packing, self.settings)
 
+    def hash_settings(self, fraction: float = 0.0, passages: str = "") -> str:
+        """The `settings` of a stock."""
+        return digest(self.settings, self.source.limit, fraction, passages)
+
     def manifest(self, key: str) -> Location:
         return self.root / "sources" / f"{key}.json"
 
@@ -136,8 +140,8 @@ class CatalogEntry:
                 store = self.store_of(list(map(Shard.parse, manifest["shards"])))
                 with suppress(RunError):  # It is damaged.
                     lot = replace(self.describe(store.shards), manifest=key, cuts=(Cut(1.0),))
-                    facts = {"commit": manifest.get("commit"), "request": digest(self._key, [], None)}
-                    return Stock(manifest["path"], (lot,), manifest["inputs"], **facts)
+                    stock = Stock(manifest["path"], (lot,), manifest["inputs"], self.hash_settings())
+                    return replace(stock, commit=manifest.get("commit"), request=digest(self._key, [], None))
         return None
 
 

@@ -27,6 +27,8 @@ class Demand:
     rows: Mapping[str, Mapping[int, int]] = field(default_factory=dict)
     """The rows that it draws at each context from the sources with `max_tokens: auto`, by name. Without them,
     `auto` is all of a source."""
+    rows_ahead: Mapping[str, Mapping[int, int]] = field(default_factory=dict)
+    """Those of the `rows` that it has yet to draw."""
     may_grow: bool = True
 
 
@@ -55,23 +57,21 @@ def renamed_stocks(stocks: Mapping[str, Stock], names: Mapping[str, str]) -> dic
 
 
 def renamed_phases(state: Any, names: Mapping[str, str]) -> list[dict[str, Any]]:
-    """The phases in a loader's `state`, with today's name as each source's name and identity."""
-    return [
-        phase
-        | {
-            "shares": [
-                share | dict.fromkeys(("name", "identity"), names.get(share["name"], "")) for share in phase["shares"]
-            ]
-        }
-        for phase in (state if isinstance(state, list) else ())
-        if "shares" in phase
-    ]
+    """The phases in a loader's `state`, with today's name as the name and the identity of each source's latest text."""
+    phases = [each for each in (state if isinstance(state, list) else ()) if "shares" in each]
+    latest = {(share["name"], each.get("seq_len")): share["identity"] for each in phases for share in each["shares"]}
+
+    def renamed(share: dict[str, Any], context: int | None) -> dict[str, Any]:
+        name = names.get(share["name"], "") if share["identity"] == latest[share["name"], context] else ""
+        return share | {"name": name, "identity": name}
+
+    return [each | {"shares": [renamed(share, each.get("seq_len")) for share in each["shares"]]} for each in phases]
 
 
 def drawn_rows(
-    config: Config, past: Past, history: Sequence[Mapping[str, Any]], step: int
+    config: Config, past: Past, history: Sequence[Mapping[str, Any]] = (), step: int = 0, *, ahead: bool = False
 ) -> dict[str, dict[int, int]]:
-    """The `rows` of a demand. `history` has the phases of the mixture up to `step`, under today's names."""
+    """A demand's `rows`, or those `ahead`. `history` has the mixture's phases up to `step`, under today's names."""
     data = config.data
     if not (names := [name for name, source in data.training_sources.items() if source.max_tokens == "auto"]):
         return {}
@@ -92,7 +92,7 @@ def drawn_rows(
         stages = [(0, weights), *zip(starts, (each.weights for each in data.stages), strict=True)]
         phases = [phase for phase in history if phase.get("seq_len", data.seq_len) == seq_len]
         mixture = Mixture({name: name for name in weights}, stages, phases, schedule.consumed(step, seq_len))
-        consumed = mixture.consumed(schedule.consumed(schedule.total_steps, seq_len))
+        before, after = (mixture.consumed(schedule.consumed(at, seq_len)) for at in (step, schedule.total_steps))
         for name in names:
-            rows[name][seq_len] = consumed[name]
+            rows[name][seq_len] = max(0, after[name] - ahead * before[name])
     return rows

@@ -64,7 +64,7 @@ def _stored(
 
 
 def load_exclusions(data: DataConfig, keys: tuple[str, ...]) -> Exclusions:
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for key in filter(None, keys):
         content = read_bytes(path := cache_root(data) / "exclusions" / f"{key}.safetensors")
         if xxhash.xxh3_128_hexdigest(content) != key:

@@ -4,12 +4,15 @@ import operator
 from collections.abc import Callable, Iterable, Mapping
 from datetime import date, datetime
 from decimal import Decimal
+from difflib import get_close_matches
 from typing import Any
 
 from framework.config.data import Condition, Source
-from framework.data.reading import BadRecordError, Record, find_column, normalize_name
+from framework.data.reading import BadRecordError, Reading, Record, find_column, normalize_name
 
 ROWS_KEPT, ROWS_DROPPED = "rows that the filters keep", "rows that the filters leave out"
+ROWS_SKIPPED = "rows that the filters leave out unread"
+_TELLING_ROWS = 1000
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _NEGATIONS = ("!=", "not in")
 _TRUTHS = {"true": True, "false": False, "1": True, "0": False}
@@ -26,8 +29,25 @@ def _outer_columns(source: Source, names: list[str]) -> list[str]:
     return [each if normalize_name(each) in known else each.partition(".")[0] for each in source.filter_columns]
 
 
-def has_filtered_columns(source: Source, record: Record) -> bool:
-    return all(_cell(record, column) is not None for column in source.filter_columns)
+def nulls_of(column: str) -> str:
+    """The name of a count."""
+    return f"rows without '{column}'"
+
+
+def note_nulls(reading: Reading, record: Record) -> None:
+    """JSON has no list of its columns. A key that a thousand rows lack is taken for a slip if they have one like it."""
+    for column in reading.source.filter_columns:
+        if _cell(record, column) is None:
+            reading.notes[name := nulls_of(column)] += 1
+            is_lacking = (
+                reading.notes[name] == _TELLING_ROWS == reading.notes[ROWS_KEPT] + reading.notes[ROWS_DROPPED] + 1
+            )
+            if is_lacking and get_close_matches(column, record, cutoff=0.75):
+                filtered_columns(reading.source, record)
+
+
+def lacks_a_field(source: Source, record: Record) -> bool:
+    return any("." in column and _cell(record, column) is None for column in source.filter_columns)
 
 
 def meets(source: Source, record: Record) -> bool:

@@ -73,7 +73,8 @@ class ShardOrigins:
     def _lines_before(self, index: int, reading: Reading) -> int:
         if self.continues or not reading.first_byte:
             return 0
-        if reading.first_byte <= _COUNTED_BYTES and "://" not in reading.file.url:
+        file = reading.file  # A URL that is not stored in full cannot be read later.
+        if file.name != file.url or (reading.first_byte <= _COUNTED_BYTES and "://" not in file.url):
             return reading.count_earlier_lines()
         self.first_bytes[str(index)] = reading.first_byte
         return 0

@@ -29,6 +29,10 @@ def source_files(source: Source) -> list[File]:
         raise UserError(f"{source.path} holds both {both}. Choose with a glob.")
     if source.has_examples and (url := next((f.url for f in files if not formats[f.format].has_text_columns), None)):
         raise UserError(f"{url} has no columns for prompts or messages. Set the source's format, or narrow its path.")
+    if source.filters and len(formats) > 1 and (url := next((f.url for f in files if f.format == "text"), None)):
+        raise UserError(
+            f"{url} has no columns for the source's filters. Narrow its path, or make it a source of its own."
+        )
     for key in source.model_dump(exclude_defaults=True):
         takers = {name for name, known in FORMATS.items() if key in known.keys}
         if takers and takers.isdisjoint(formats):

@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -17,6 +17,7 @@ from framework.data.checksums import CorruptTokensError
 from framework.data.demand import Demand
 from framework.data.listing import UnreachableError, is_remote, members_of
 from framework.data.lots import LotMaker
+from framework.data.order import derive_key
 from framework.data.parts import holds_tokens, source_files, split_into_parts, unread
 from framework.data.restocking import restore_lots, with_lot
 from framework.data.sampling import Sampler
@@ -27,6 +28,7 @@ from framework.data.token_store import Shard, shard_folder
 from framework.data.workers import Workers
 from framework.system import hub
 from framework.system.errors import Failure, OutageError, UserError
+from framework.system.logs import counted
 from framework.system.redaction import redact
 
 log = logging.getLogger(__name__)
@@ -55,7 +57,10 @@ class Preparation:
         if self.in_place and trains and data.decontaminate:
             raise UserError(f"data.decontaminate compares text, and {source.path} holds tokens. Name its text instead.")
         self._inputs = hash_inputs(self.files, source) if self.files else None
-        self._budget = Budget(source, data, self._demand.rows.get(label), self._fraction)
+        self._budget = self._budget_for(self._demand.rows)
+
+    def _budget_for(self, rows: Mapping[str, Mapping[int, int]]) -> Budget:
+        return Budget(self.source, self.entry.data, rows.get(self.label), self._fraction)
 
     def _list_files(self) -> list[File]:
         """No files if the source is out of reach, but its tokens may serve."""
@@ -122,13 +127,18 @@ class Preparation:
         self, workers: Workers, passages: str = "", validation: str = "", *, may_divide: bool = True
     ) -> Stock | None:
         """The source's stock, all of which is then in the store. None if the source is retired, and lost."""
-        fraction = self._fraction if self._demand.order > 1 and not self.in_place else 0.0
+        fraction = self._fraction if self._demand.order > 1 else 0.0
+        settings = self.entry.hash_settings(fraction, passages)
         identity = self.label, self._name is None, self.entry, self._builder, workers, self.in_place
-        maker = LotMaker(*identity, fraction, passages, "" if self.in_place else validation, may_divide)
+        maker = LotMaker(
+            *identity, 0.0 if self.in_place else fraction, passages, "" if self.in_place else validation, may_divide
+        )
         saved = self._saved if self._saved and not self._budget.is_exceeded(self._saved.lots) else None
         is_enough = saved and (saved.is_whole or self._budget.is_met(saved.lots))
         candidates = (find() for find in (lambda: saved if is_enough else None, self._recalled))
-        stock = next((each for each in candidates if each and self._is_current(each, maker)), None)
+        stock = next(
+            (each for each in candidates if each and each.settings == settings and self._is_current(each, maker)), None
+        )
         if self._failure and stock:
             hub.pin({self.entry.hub_key: stock.commit} if stock.commit else {})
             log.warning(f"Using {self.label} as it was last prepared. {self._failure}")
@@ -136,26 +146,33 @@ class Preparation:
             if not self.is_retired:
                 raise self._failure
         elif stock is None:
-            lots = restore_lots(saved, self._members, _as_in(saved, maker)) if saved else []
-            stock = self._grown(lots, _as_in(saved, maker) if saved and lots else maker)
+            is_alike = saved is not None and saved.settings == settings
+            lots = restore_lots(saved, self._members, _as_in(saved, maker), has_same_settings=is_alike) if saved else []
+            if not lots:  # The source starts from its beginning.
+                self._budget = self._budget_for(self._demand.rows_ahead)
+            stock = replace(self._grown(lots, _as_in(saved, maker) if saved and lots else maker), settings=settings)
             stock = self.entry.note(self._name, self._demand, stock)
         elif not stock.lots[0].files:  # A store of version 1 does not say what it was made of.
             stock = replace(stock, lots=(stock.lots[0].made_of(split_into_parts(unread(self._members), self.source)),))
-        if stock and self.files and maker.validation and any(lot.validation != maker.validation for lot in stock.lots):
+        if stock and self.files and self._saved:
+            self._warn_of_kept_text(stock, maker)
+        return stock
+
+    def _warn_of_kept_text(self, stock: Stock, maker: LotMaker) -> None:
+        if maker.validation and any(lot.validation != maker.validation for lot in stock.lots):
             log.warning(
                 f"{self.label} was tokenized for other validation sources, and may hold copies of the new ones."
             )
-        return stock
+        listed = {file.name for file in self.files}
+        gone = [file.name for lot in stock.lots for file in lot.files if file.name not in listed]
+        if gone and self.files[0].format != "hub":
+            log.warning(f"{self.label} keeps the text of {counted(len({*gone}), 'deleted file')}, such as {gone[0]}.")
 
     def _is_current(self, stock: Stock, maker: LotMaker) -> bool:
         if self.files:
             own = [lot.content for lot in self._saved.lots] if self._saved else []
-            if any(lot.validation != maker.validation for lot in stock.lots if lot.content not in own):
-                return False
-            settings = [_as_in(stock, maker).settings, *([] if maker.fraction or maker.passages else [""])]
-            return (
-                stock.inputs == self._inputs and stock.settings in settings and all(map(self.entry.holds, stock.lots))
-            )
+            is_cleared = all(lot.validation == maker.validation for lot in stock.lots if lot.content not in own)
+            return is_cleared and stock.inputs == self._inputs and all(map(self.entry.holds, stock.lots))
         lots = [lot for lot in stock.lots if not lot.is_gone]
         are_files_lost = not isinstance(self._failure, UnreachableError | OutageError)
         return all(self.entry.holds(lot) and not (are_files_lost and self.entry.is_in_place(lot)) for lot in lots)
@@ -182,7 +199,7 @@ class Preparation:
         is_whole = all(lot.taken == 1 for lot in lots) and bool(source.limit or not self._unread(lots))
         commit = self.files[0].stamp if self.files[0].format == "hub" and is_remote(source) else None
         by_hash = bool(maker.fraction or not self._fraction)
-        return Stock(redact(source.path), tuple(lots), self._inputs, maker.settings, by_hash, is_whole, commit)
+        return Stock(redact(source.path), tuple(lots), self._inputs, "", by_hash, is_whole, commit)
 
     def _unread(self, lots: Sequence[Lot]) -> list[Slice]:
         return unread(self._members, [part for lot in lots for part in lot.parts])
@@ -190,7 +207,10 @@ class Preparation:
     def _new_shards(self, lots: Sequence[Lot], maker: LotMaker) -> tuple[list[Part], list[Shard]]:
         if (wanted := self._budget.lacking(lots)) == math.inf:
             return (parts := split_into_parts(self._unread(lots), self.source)), maker.build(parts)
-        sampler = Sampler(self._members, self.source, self._demand.seed, [part for lot in lots for part in lot.parts])
+        seed, seq_len = self._demand.seed, self.entry.data.seq_len
+        if self.source.has_examples and seq_len in [*self._demand.rows.get(self.label, ())][1:]:
+            seed = derive_key(seed, "context", seq_len)  # Each context has a stock, and so needs a sample, of its own.
+        sampler = Sampler(self._members, self.source, seed, [part for lot in lots for part in lot.parts])
         return maker.sample(sampler, wanted, partial(self._budget.size, is_first=not lots))
 
     def _holds_out_too_much(self, shards: Sequence[Shard]) -> bool:

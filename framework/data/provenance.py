@@ -105,7 +105,7 @@ class _SourceOrigins:
     def _unchanged_parts(self) -> list[Part]:
         """One part for each shard, or none unless the files are as they were when they were tokenized."""
         files = source_files(source := self._source)
-        if hash_inputs(files, source) != self._stock.inputs or self._stock.portions > 1 or not self._stock.is_whole:
+        if hash_inputs(files, source) != self._stock.inputs or len(self._stock.lots) > 1 or not self._stock.is_whole:
             return []
         return split_into_parts(unread(members_of(files, source, sized=False)), source)
 

@@ -44,7 +44,6 @@ _BLOCK = 1 << 20
 """How many characters of a text are read at a time."""
 DEALT_BYTES, _UNPACKED = 4 << 20, 3
 """The size of a small file, and the characters in a compressed byte. Both decide samples, and so never change."""
-_ROWS_WITHOUT_COLUMN = 1000
 _SEPARATORS = re.compile(r"[\s\ufeff,]*")
 _ARRAY_OR_OPEN_OBJECT = re.compile(r"[\s\ufeff]*(\[|\{[ \t]*[\r\n])")
 
@@ -64,14 +63,10 @@ def records(file: File, span: FileSpan, reading: Reading, parse: Callable[[Recor
 
 
 def _filtered(items: Iterable[Record], reading: Reading) -> Iterator[Record]:
-    source, is_misnamed = reading.source, True
-    for number, record in enumerate(items, 1):
+    for record in items:
         try:
-            # JSON has no list of its columns. A key that some records lack is null there, and one that all lack a slip.
-            is_misnamed = is_misnamed and not filters.has_filtered_columns(source, record)
-            if is_misnamed and number == _ROWS_WITHOUT_COLUMN:
-                filters.filtered_columns(source, record)
-            is_kept = filters.meets(source, record)
+            filters.note_nulls(reading, record)
+            is_kept = filters.meets(reading.source, record)
         except BadRecordError as cause:
             reading.fail_or_skip(cause)
             continue

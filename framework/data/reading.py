@@ -106,7 +106,8 @@ class Reading:
             yield
         except BadRecordError as cause:
             self.is_skipping = False
-            self.fail_or_skip(cause, "broken files left out" if left_out else "broken files read up to the fault")
+            kind = "slices of broken files" if self.span else "broken files"
+            self.fail_or_skip(cause, f"{kind} {'left out' if left_out else 'read up to the fault'}")
 
 
 def normalize_name(name: str) -> str:

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from framework.data.exclusions import store_copies
+from framework.data.listing import compression_of, file_at, format_by_suffix
 from framework.data.lots import LotMaker
 from framework.data.stock import File, Lot, Stock
 from framework.system.errors import UserError
 from framework.system.redaction import redact
 
-_FOLDERS_COMPARED = 4
+_FOLDERS_COMPARED, _FILES_SOUGHT = 4, 32
 
 
-def restore_lots(saved: Stock, files: Sequence[File], maker: LotMaker) -> list[Lot]:
+def restore_lots(saved: Stock, files: Sequence[File], maker: LotMaker, *, has_same_settings: bool) -> list[Lot]:
     """There are none if the source holds other text now."""
     recorded = list(dict.fromkeys(file for lot in saved.lots for file in lot.files))
     listed = {file.name: file for file in files}
@@ -27,8 +28,9 @@ def restore_lots(saved: Stock, files: Sequence[File], maker: LotMaker) -> list[L
                 if _likeness(file, 1) != _likeness(moved[file], 1):
                     del moved[file]
     for places in [kept | moved, kept] if moved else [kept]:
-        if places or saved.path == redact(maker.entry.source.path):
-            lots = [_restored(lot, places, maker, saved.settings in ("", maker.settings)) for lot in saved.lots]
+        missing = [file for file in recorded if file not in places]
+        if not missing or (has_same_settings and _may_be_deleted(missing, saved, maker, are_all=not places)):
+            lots = [_restored(lot, places, maker, has_same_settings) for lot in saved.lots]
             if all(new.content == old.content for new, old in zip(lots, saved.lots, strict=True)):
                 return lots
     return []
@@ -41,12 +43,26 @@ def with_lot(lots: Sequence[Lot], new: Lot, files: Sequence[File], path: str) ->
     if same := next((lot for lot in vanished if lot.content == new.content), None):
         return [replace(new, cuts=lot.cuts) if lot is same else lot for lot in lots]
     totals = sum(lot.tokens for lot in vanished), sum(lot.documents for lot in vanished)
-    if new.words and totals == (new.tokens, new.documents):
+    stems = {_stem(file) for lot in lots for file in lot.files if file.name not in listed}
+    if (new.words and totals == (new.tokens, new.documents)) or not stems.isdisjoint(map(_stem, new.files)):
         raise UserError(
             f"{path} seems to hold the run's text in other files than it was read from. Restore those, or take the "
             "new ones away, since the run can go on from its tokens."
         )
     return [*lots, new]
+
+
+def _stem(file: File) -> str:
+    """Its name without the suffixes of its format and its compression."""
+    name = file.name.rpartition(".")[0] if compression_of(file.name) else file.name
+    return name.rpartition(".")[0] if format_by_suffix(name) != "text" else name
+
+
+def _may_be_deleted(missing: Sequence[File], saved: Stock, maker: LotMaker, *, are_all: bool) -> bool:
+    """Not so if the source's path has changed to leave them out."""
+    if saved.path == redact(maker.entry.source.path):
+        return True
+    return not are_all and not any(file_at(file.url) for file in missing[:: -(-len(missing) // _FILES_SOUGHT)])
 
 
 def _restored(lot: Lot, places: dict[File, File], maker: LotMaker, has_same_settings: bool) -> Lot:

@@ -117,7 +117,7 @@ class Stock:
     inputs: str | None = None
     """A hash of the list of the source's files."""
     settings: str = ""
-    """A hash of all else that decides the tokens."""
+    """A hash of the settings that decide the tokens."""
     by_hash: bool = True
     """Whether documents are held out by their hash. Not so in a source of which that would take far too much."""
     is_whole: bool = True
@@ -125,10 +125,6 @@ class Stock:
     commit: str | None = None
     request: str = ""
     """A hash of the config that it was prepared for."""
-
-    @property
-    def portions(self) -> int:
-        return sum(len(lot.cuts) for lot in self.lots)
 
     @property
     def tokens(self) -> int:

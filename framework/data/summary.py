@@ -9,7 +9,7 @@ from framework.config.data import Source
 from framework.data.catalog import CatalogEntry
 from framework.data.corpus import Corpus
 from framework.data.encoder import DROPPED_CHARACTERS, UNKNOWN_TOKENS
-from framework.data.filters import ROWS_DROPPED, ROWS_KEPT
+from framework.data.filters import ROWS_DROPPED, ROWS_KEPT, ROWS_SKIPPED, nulls_of
 from framework.data.origins import ShardOrigins, line_in_file
 from framework.data.readers import EMPTY_DOCUMENTS
 from framework.data.rows import RowLayout, WholeDocuments
@@ -21,7 +21,7 @@ from framework.data.token_store import Shard, shard_folder
 from framework.system.errors import UserError
 from framework.system.files import exists, read_bytes
 from framework.system.logs import counted, printable
-from framework.system.redaction import redact
+from framework.system.redaction import is_redacted, redact
 from framework.system.remote import Location
 
 log = logging.getLogger(__name__)
@@ -35,6 +35,9 @@ _EXPECTED = {EMPTY_DOCUMENTS, CONTAMINATED}
 def check_shards(shards: Sequence[Shard], source: Source, seq_len: int) -> None:
     """Refuse a source that gives nothing to train on."""
     notes = _notes(shards)
+    for column in source.filter_columns:
+        if notes[nulls_of(column)] == notes[ROWS_KEPT] + notes[ROWS_DROPPED] > 0:
+            raise UserError(f"{source.path}: no row that was read has '{column}', which the source's filters name.")
     if not any(shard.tokens for shard in shards):
         only = " other than those of the validation sources" if notes[COPIES] else ""
         raise UserError(f"{source.path} holds no documents{only}. {_left_out(shards, notes)}".strip())
@@ -56,8 +59,9 @@ def write_contaminated(entry: CatalogEntry, lot: Lot, shards: Sequence[Shard]) -
     for index, shard in enumerate(shards):
         if CONTAMINATED in shard.notes and (origins := of_shard(index)):
             for slice, line, name in origins.contaminated:
-                number = line_in_file(of_shard, index, slice, line) or 1
-                lines.append(printable(f"{origins.files[slice]}:{number}: shares a passage with {name}") + "\n")
+                file, number = origins.files[slice], line_in_file(of_shard, index, slice, max(line, 1))
+                place = f"{file}{' ' * is_redacted(file)}:{number or '?'}"  # A query would swallow the line.
+                lines.append(printable(f"{place}: shares a passage with {name}") + "\n")
     if lines:
         write_bytes(_list_of(entry.root, lot), "".join(lines).encode())
 
@@ -106,11 +110,12 @@ def _report_source(name: str, source: Source, layouts: Sequence[RowLayout], use:
     counts = {"document": documents, "token": tokens, "word": round(words)}
     contents = ", ".join(counted(count, unit) for unit, count in counts.items() if count)
     log.info(f"{name}: {contents}{', read in place' if layouts[0].store.in_place else ''}; {use}")
-    kept, dropped = notes.pop(ROWS_KEPT, 0), notes.pop(ROWS_DROPPED, 0)
+    kept, dropped = notes.pop(ROWS_KEPT, 0), notes.pop(ROWS_DROPPED, 0) + notes.pop(ROWS_SKIPPED, 0)
     if kept + dropped:
         log.info(f"{name}: The filters keep {kept / (kept + dropped):.1%} of the rows: {kept:,} of {kept + dropped:,}.")
     if left_out := _left_out(shards, notes):
-        log.log(logging.INFO if notes.keys() <= _EXPECTED else logging.WARNING, f"{name}: {left_out}")
+        is_expected = notes.keys() <= {*_EXPECTED, *map(nulls_of, source.filter_columns)}
+        log.log(logging.INFO if is_expected else logging.WARNING, f"{name}: {left_out}")
     whole = [layout for layout in layouts if isinstance(layout, WholeDocuments)]
     if truncated := sum(layout.truncated for layout in whole):
         kept_share = sum(layout.kept * len(layout) for layout in whole) / sum(map(len, whole))

@@ -55,7 +55,7 @@ def read_parquet(reading: Reading) -> Iterator[Record]:
         for group, first, last in overlaps(starts, *_row_range(reading, starts)):
             reading.position = starts[group] + first
             if reading.source.filters and not _may_meet_filters(table, group, reading):
-                reading.notes[filters.ROWS_DROPPED] += last - first
+                reading.notes[filters.ROWS_SKIPPED] += last - first
             else:
                 batches = table.iter_batches(_ROWS, [group], columns, use_threads=False)
                 yield from _rows(_within(batches, first, last), columns, reading)
@@ -95,7 +95,9 @@ def _may_meet_filters(table: Any, group: int, reading: Reading) -> bool:
         if {*names} & {*find_columns(source, table.schema_arrow.names).values()}:
             return True
         batches = table.iter_batches(_ROWS, [group], names, use_threads=False)
-        return any(filters.meets(source, record) for batch in batches for record in batch.to_pylist())
+        records = [record for batch in batches for record in batch.to_pylist()]
+        is_misspelt = not group and all(filters.lacks_a_field(source, record) for record in records)  # Reading tells.
+        return is_misspelt or any(filters.meets(source, record) for record in records)
     except (BadRecordError, UnicodeDecodeError):  # Reading the rows will tell which one is at fault.
         return True
 

@@ -14,7 +14,7 @@ from framework.callbacks.evaluation import measure, report, row_counts
 from framework.config.data import DataConfig
 from framework.data.batch import choose_isolation
 from framework.data.corpus import Stocks, open_corpus
-from framework.data.demand import Demand
+from framework.data.demand import Demand, stock_key
 from framework.data.pipeline import prepare
 from framework.inference.load import RUNNING_KEYS, LoadedModel, ModelSource, builder_of, load, tokenizer_of, window_of
 from framework.model.building.builder import ModelBuilder
@@ -100,11 +100,17 @@ def _why_not_held_out(source: ModelSource, data: DataConfig, tokenizer: Any, sto
     if data.packing != trained.packing and not data.validation_sources:
         return "With another data.packing, other text is held out than in the run"
     as_trained = data.model_copy(update={"seq_len": trained.seq_len, "packing": trained.packing})
-    stocks = stocks if as_trained == data else prepare(as_trained, tokenizer, _demand_of(source), training=False)
+    if as_trained != data:
+        scored, stocks = stocks or {}, prepare(as_trained, tokenizer, _demand_of(source), training=False) or {}
+        for name, each in data.training_sources.items():
+            both = scored.get(stock_key(name, each, data.seq_len)), stocks.get(stock_key(name, each, trained.seq_len))
+            if each.has_examples and each.max_tokens and not all(stock and stock.lots[0].held_out for stock in both):
+                return f"With another data.seq_len, the sample of '{name}' holds out other text than in the run"
     corpus = open_corpus(as_trained, tokenizer, seed=0, isolated=saved["isolated"], stocks=stocks)
     for name, identity in (corpus.validation_identity or corpus.identity).items():
         if identity not in saved["validation" if data.validation_sources else "corpus"]:
-            return f"Source '{name}' has other content or another share held out than in the run"
+            grown = "" if source.stocks or not data.sources else ", or has grown, which only a checkpoint can tell"
+            return f"Source '{name}' has other content or another share held out than in the run{grown}"
     return None
 
 

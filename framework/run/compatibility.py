@@ -27,7 +27,7 @@ from framework.model.tokenizer import added_tokens, load_tokenizer
 from framework.run.resume_point import ResumePoint, known_start, stages_begun
 from framework.system.errors import UserError
 from framework.system.files import exists
-from framework.system.redaction import without_secrets
+from framework.system.redaction import redact, without_secrets
 from framework.system.remote import locate
 
 log = logging.getLogger(__name__)
@@ -405,7 +405,10 @@ def _validation_changes(checkpoint: Checkpoint, data: DataConfig, identity: dict
 
 def _warn_of_repeated_data(parent: Checkpoint, config: Config, corpus: dict[str, str]) -> None:
     """A run that takes only the weights starts its data anew."""
-    shared = [name for name, identity in corpus.items() if identity in parent.manifest.identity.corpus.values()]
+    had, sources = parent.manifest.identity.corpus.values(), config.data.training_sources
+    sampled = {each.path for each in parent.config.data.sources if each.max_tokens}
+    resampled = {name for name, each in sources.items() if each.max_tokens and redact(each.path) in sampled}
+    shared = [name for name, identity in corpus.items() if identity in had or name in resampled]
     if shared and config.run.seed == parent.config.run.seed:
         log.warning(
             f"This run repeats its parent's data: it reads {', '.join(shared)} from sample 0, in the same order as the "

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -81,10 +82,14 @@ class ResumePoint:
         """What the run asks of its sources from here on."""
         names = todays_names(self.continued.config.data, config.data) if self.continued else {}
         saved = self.continued.manifest.identity.stocks if self.continued else {}
-        rows = drawn_rows(config, self.past(config), renamed_phases(self.state.data, names), self.step)
-        if self.continued and not saved:  # It is from before `max_tokens`, and has had all of each source.
-            rows = {name: drawn for name, drawn in rows.items() if name not in names.values()}
-        return Demand(config.run.seed, self.order, self.known_sources, renamed_stocks(saved, names), rows, may_grow)
+        draws = partial(drawn_rows, config, self.past(config), renamed_phases(self.state.data, names), self.step)
+        # A run from before `max_tokens` has had all of each source.
+        whole = names.values() if self.continued and not saved else ()
+        rows, ahead = (
+            {name: each for name, each in found.items() if name not in whole} for found in (draws(), draws(ahead=True))
+        )
+        stocks = renamed_stocks(saved, names)
+        return Demand(config.run.seed, self.order, self.known_sources, stocks, rows, ahead, may_grow)
 
     def parent_record(self, config: Config) -> dict[str, Any]:
         """The content of parent.json. It is empty if the job does not start from a parent."""

@@ -1,6 +1,7 @@
 """Putting a job back to a checkpoint: its tensors, its state, its data and its logs."""
 
 import logging
+import math
 from collections.abc import Container
 from contextlib import nullcontext
 from copy import deepcopy
@@ -72,11 +73,14 @@ def take_changes(run: Run, loaded: Checkpoint, loader: BatchLoader) -> list[str]
         run.world.run_on_rank0(lambda: _refuse_retaking(run, changes[lasting[0]]))
         run.state.changed_at = run.step
     has_other_data = {*loaded.manifest.identity.corpus.values()} != {*loader.identity.values()}
-    saved = {key: stock for key, stock in loaded.manifest.identity.stocks.items() if key in loader.stocks}
-    grown = [key for key, stock in saved.items() if loader.stocks[key].portions > stock.portions]
+    saved = {
+        each.lots[0].checksum: each.tokens
+        for each in sorted(loaded.manifest.identity.stocks.values(), key=lambda each: each.tokens)
+    }
+    before = {key: saved.get(stock.lots[0].checksum, math.inf) for key, stock in loader.stocks.items()}
+    grown = [key for key, stock in loader.stocks.items() if stock.tokens > before[key]]
     for key in grown:
-        sizes = f"{saved[key].tokens:,} to {loader.stocks[key].tokens:,} tokens"
-        log.info(f"Source {key} grows from {sizes}. The new ones are read before any text repeats.")
+        log.info(f"Source {key} grows from {before[key]:,} to {loader.stocks[key].tokens:,} tokens")
         run.state.changed_at = run.step
     has_new_level = any(meaning_of(key) == Change.LOSS or key.startswith("data.") for key in lasting)
     if grown or has_new_level or (has_other_data and not run.checkpoint):

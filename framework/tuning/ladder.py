@@ -144,7 +144,7 @@ def _check(config: Config) -> None:
 def _on_one_sample(base: BaseConfig, widths: Sequence[int], tokens: float) -> BaseConfig:
     """Under `max_tokens: auto` each run would hold out other text. All get the sample that the longest needs."""
     longest, overrides = base.load(f"train.duration={math.ceil(tokens)} tokens"), []
-    rows = drawn_rows(longest, Past(), [], 0)
+    rows = drawn_rows(longest, Past())
     begun = [stored for width in widths if (stored := base.trial(f"width-{width}_trunk", ()).stored_config())]
     for at, name in enumerate(longest.data.training_sources):
         if name in rows:

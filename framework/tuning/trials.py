@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
-from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, checkpoints_in
+from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError, Identity, checkpoints_in
 from framework.cluster.status import status_of
 from framework.config import Config, load_config
 from framework.config.changes import result_changes
@@ -135,29 +135,30 @@ def choose_metric(results: Sequence[TrialResult]) -> tuple[str, list[str]]:
     if not all("eval/loss" in result.metrics for result in finished):
         return "train/loss", ["Without data.validation the runs are compared by train/loss, which is noisy."]
     notes = []
-    if len({_validation_text(result.trial.config) for result in finished}) > 1:
+    if len({_validation_text(result.trial) for result in finished}) > 1:
         notes.append("The runs are validated on different text. Give them the same data.validation.sources.")
-    tokenizers = {digest for result in finished if (digest := _tokenizer_of(result.trial.folder))}
+    tokenizers = {json.dumps(each.tokenizer) for result in finished if (each := _identity_of(result.trial.folder))}
     has_bytes = all("eval/bits_per_byte" in result.metrics for result in finished)
     return "eval/bits_per_byte" if has_bytes and len(tokenizers) > 1 else "eval/loss", notes
 
 
-def _validation_text(config: Config) -> str:
-    data = config.data
+def _validation_text(trial: Trial) -> str:
+    config, data, identity = trial.config, trial.config.data, _identity_of(trial.folder)
+    is_sampled = not data.validation_sources and any(source.max_tokens for source in data.sources)
+    # The files of a sample tell what it has held out, whatever the tokenizer.
+    samples = [each.lots[0].parts for each in identity.stocks.values()] if identity and is_sampled else []
     sources = [
         source.model_dump(exclude={"name", "weight"})
         for source in (data.validation_sources or data.training_sources).values()
     ]
-    amounts = {source.max_tokens for source in data.sources if not data.validation_sources} - {None}
-    sample = amounts and (config.run.seed, "auto" in amounts and config.train.duration)
-    return repr((sources, sample, data.validation and data.validation.fraction, config.eval.max_tokens))
+    return repr((sources, samples, data.validation and data.validation.fraction, config.eval.max_tokens))
 
 
-def _tokenizer_of(folder: RunFolder) -> str | None:
-    """The fingerprint of a trial's tokenizer, unless all its checkpoints are deleted or damaged."""
+def _identity_of(folder: RunFolder) -> Identity | None:
+    """None if all of the trial's checkpoints are deleted or damaged."""
     for path in reversed(checkpoints_in(folder.checkpoints)):
         with suppress(CorruptCheckpointError):
-            return json.dumps(Checkpoint.open(path).manifest.identity.tokenizer)
+            return Checkpoint.open(path).manifest.identity
     return None
 
 

@@ -8,6 +8,9 @@ of version 2, and the curve of one process. Never make it again either.
 
 fixtures/mirror-v1 holds the mirror of a run on bare token ids that was stopped at step 2, that run's mirror-id, the
 curve of the unbroken run, and the record by which a process on another host says what it reads from a cache.
+
+fixtures/order-v2 holds a run of its run.yaml on the files of text/, with a store of version 2. It repeated its first
+sample, grew after step 3 to a `max_tokens` of 900, and was stopped at step 5. The batches and the curve go up to step 16.
 """
 
 import json
@@ -15,8 +18,9 @@ import os
 import shutil
 from pathlib import Path
 
+import fsspec
 import pytest
-from commands import pretrain
+from commands import figures, pretrain
 from runs import FIXTURES, assert_close, log_of, train
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -24,6 +28,7 @@ from framework import load_config
 from framework.checkpoint.manifest import Checkpoint, CorruptCheckpointError
 from framework.checkpoint.reader import CheckpointReader
 from framework.cli import main
+from framework.data import preparation
 from framework.data.corpus import open_corpus
 from framework.data.loader import CorpusLoader
 from framework.data.provenance import Passage, Provenance
@@ -112,6 +117,36 @@ def test_a_run_of_order_1_keeps_all_of_a_source_when_its_recipe_gains_max_tokens
     config = load_config("run.yaml", ["data.sources.0.max_tokens=auto", "run.stop_after_step=6"])
     train(config)
     assert_close(train(config.changed(run={"stop_after_step": None})), json.loads((v1 / "curve.json").read_text()))
+
+
+def test_a_store_of_version_1_serves_a_resume_as_it_is_but_not_under_other_settings(v1, monkeypatch):
+    for name in ("text.jsonl", "pairs.jsonl"):
+        fsspec.filesystem("memory").pipe(name, (v1 / name).read_bytes())
+    inputs = {
+        json.loads(path.read_text())["path"]: json.loads(path.read_text())["inputs"]
+        for path in v1.glob("store/sources/*")
+    }
+    monkeypatch.setattr(preparation, "hash_inputs", lambda files, source: inputs[source.path])  # As if untouched since.
+    train(config := load_config("run/config.yaml", ["train.deepspeed=null", "run.stop_after_step=5"]))
+    assert "Preparing" not in log_of(config)
+    with pytest.raises(UserError, match="has other content"):
+        train(load_config("run/config.yaml", ["run.stop_after_step=6", "data.sources.0.limit=30"]))
+
+
+@pytest.mark.parametrize("has_store", [True, False])
+def test_a_grown_run_of_order_2_resumes_from_its_store_alone_or_from_its_files_alone(tmp_path, monkeypatch, has_store):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "order-v2", tmp_path / "fixture"))
+    shutil.rmtree("text" if has_store else "store")
+    overrides = ["run.stop_after_step=null", *["data.sources.0.path=text"] * (not has_store)]
+    for step, batch in json.loads(Path("batches.json").read_text()).items():
+        assert figures("inspect", "run/config.yaml", *overrides, f"--step={step}") == batch
+    assert_close(train(load_config("run/config.yaml", overrides)), json.loads(Path("curve.json").read_text()))
+
+
+def test_a_new_run_of_order_2_draws_the_same_sample(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "order-v2", tmp_path / "fixture"))
+    rows = train(load_config("run.yaml", ["run.dir=new", "data.sources.0.path=text", "run.stop_after_step=3"]))
+    assert_close(rows, json.loads(Path("curve.json").read_text())[:3])
 
 
 def test_a_key_that_is_newer_than_the_checkpoint_counts_as_its_default(v1):

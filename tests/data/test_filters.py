@@ -112,10 +112,24 @@ def test_a_misspelt_column_or_a_value_of_another_kind_is_named(tmp_path, kind):
         read(tmp_path, **source, filters=[["score", ">", 9]])
 
 
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+@pytest.mark.parametrize("condition", [["meta.lnag", "not in", ["en"]], ["meta.lnag", "=", "en"]])
+def test_a_field_that_no_row_has_is_refused_but_a_rare_one_is_not(tmp_path, kind, condition):
+    rows = [{"text": f"row {at}", "meta": {"lang": "en", "flag": at == 1100 or None}} for at in range(1200)]
+    path = tmp_path / f"rows.{kind}"
+    write_jsonl(path, rows) if kind == "jsonl" else parquet.write_table(pyarrow.Table.from_pylist(rows), path, 500)
+    with pytest.raises(UserError, match=r"no row that was read has 'meta\.lnag'"):
+        read(tmp_path, path, filters=[condition])
+    assert read(tmp_path, path, filters=[["meta.flag", "=", True]]) == ["row 1100"]
+
+
 def test_filters_on_a_format_without_columns_are_refused(tmp_path):
     (tmp_path / "a.txt").write_text("text")
     with pytest.raises(UserError, match="the source's filters has no effect"):
         read(tmp_path, tmp_path / "a.txt", filters=[["score", ">", 1]])
+    written(tmp_path, "jsonl")
+    with pytest.raises(UserError, match=r"a\.txt has no columns for the source's filters"):
+        read(tmp_path, tmp_path / "*.*", filters=[["score", ">", 1]])
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """A source that grows at a resume: the past stays, and new text comes before any repeat."""
 
+import gzip
 import json
 import shutil
 from collections import Counter
@@ -15,6 +16,7 @@ from torch.testing import assert_close as assert_tensors_close
 from web_corpus import marks_in, marks_of, path_of, write_crawl
 
 from framework import Trainer, UserError
+from framework.checkpoint.manifest import Checkpoint
 from framework.data.order import Passes
 
 
@@ -58,6 +60,39 @@ def test_files_that_are_renamed_moved_or_converted_are_no_new_text(tmp_path, max
         shutil.rmtree(root)
         with pytest.raises(UserError, match="seems to hold the run's text in other files"):
             corpus_of(tmp_path, write_crawl(root, "json", range(5)), after=corpus)
+
+
+def test_a_narrower_path_or_a_new_filter_is_other_text_and_a_file_that_is_compressed_is_no_growth(tmp_path):
+    first = corpus_of(tmp_path, root := write_crawl(tmp_path / "crawl", folders=[0, 1]))
+    narrowed = corpus_of(tmp_path, root / "crawl-00", after=first)
+    assert {folder for folder, _, _ in marks_of(narrowed.training["source0"].layouts)} == {0}
+    content = (path := path_of(root, 1, 1)).read_bytes()
+    path.unlink()
+    assert corpus_of(tmp_path, root, after=first).identity == first.identity
+    assert corpus_of(tmp_path, {"path": root, "filters": [["score", ">", 2]]}, after=first).identity != first.identity
+    path_of(root, 1, 1, "jsonl.gz").write_bytes(gzip.compress(content))
+    with pytest.raises(UserError, match="seems to hold the run's text in other files"):
+        corpus_of(tmp_path, root, after=first)
+    shutil.rmtree(root)
+    with pytest.raises(UserError, match="no such file"):
+        corpus_of(tmp_path, {"path": root, "filters": [["score", ">", 1]]}, after=first)
+
+
+def test_a_branch_on_other_text_tokenizes_only_what_it_draws_itself(tiny, tmp_path):
+    one, other = (f"data.sources.0.path={write_crawl(tmp_path / name, folders=[at])}" for at, name in enumerate("ab"))
+    train(parent := tiny("parent", one, auto := "data.sources.0.max_tokens=auto", "train.duration=16"))
+    for stop in (17, 18):
+        train(
+            tiny(
+                "branch",
+                other,
+                auto,
+                f"run.init_from={parent.run.dir}",
+                "train.duration=18",
+                f"run.stop_after_step={stop}",
+            )
+        )
+        assert 2 * 144 < Checkpoint.find(tmp_path / "branch").manifest.identity.stocks["text"].tokens < 3 * 144
 
 
 def test_growth_neither_changes_the_validation_set_nor_trains_on_a_copy_of_it(tmp_path):

@@ -8,15 +8,28 @@ from collections import Counter
 
 import pytest
 from commands import figures, pretrain, refusal
-from corpora import corpus_of, data_config, documents, encoded, flat, tokenizer, write_text_format, write_token_format
+from corpora import (
+    corpus_of,
+    data_config,
+    documents,
+    encoded,
+    flat,
+    stream_of,
+    tokenizer,
+    write_jsonl,
+    write_text_format,
+    write_token_format,
+)
 from dataset_hub import NAME, serving_dataset
 from runs import TINY, log_of, train
+from servers import serving
 from web_corpus import marks_in, marks_of, path_of, write_crawl
 
 from framework.config import dump_config
 from framework.data import origins, readers, sampling
 from framework.data.loader import CorpusLoader, open_corpora
 from framework.data.pipeline import prepare, prepare_contexts
+from framework.data.provenance import Provenance, passages_of
 from framework.data.workers import Workers
 from framework.model.tokenizer import build_tokenizer
 from framework.run.resume_point import ResumePoint
@@ -144,6 +157,35 @@ def test_auto_is_what_each_source_and_context_draws_so_that_nothing_repeats(tiny
         ]
         read = Counter(token for span in spans for token in range(*span))
         assert set(read.values()) == {1} and len(read) > 0.9 * stocks[name].lots[0].taken * stocks[name].lots[0].tokens
+
+
+def test_auto_gives_prompts_a_sample_for_each_context_and_a_source_without_weight_one_row(tiny, tmp_path):
+    pairs = write_jsonl(tmp_path / "pairs.jsonl", [{"q": f"[0.0.{at}]", "a": "yes"} for at in range(20_000)])
+    config = tiny(
+        "run",
+        f"data.sources.0={{name: a, path: {pairs}, prompt: q, completion: a, weight: 1, max_tokens: auto}}",
+        f"data.sources.1={{name: b, path: {write_crawl(tmp_path / 'crawl')}, weight: 0, max_tokens: auto}}",
+        "train.stages=[{start: 4, seq_len: 96}]",
+    )
+    stocks = prepare_contexts(config.data, config.contexts, tok := tokenizer(), ResumePoint().demand(config))
+    loader = CorpusLoader(config, open_corpora(config, config.data, tok, True, stocks))
+    early, late = (
+        {mark for step in steps for row in loader.read(step).input_ids for mark in marks_in(tok.decode(row))}
+        for steps in (range(1, 5), range(5, 9))
+    )
+    assert len(early) >= 24 and len(early & late) < len(early) / 4
+
+
+def test_a_sample_at_a_url_with_a_query_keeps_its_lines(tmp_path):
+    content = path_of(write_crawl(tmp_path / "crawl", "jsonl", [0], 1, 200), 0, 0).read_bytes()
+    with serving({"/a.jsonl": content}) as server:
+        corpus = corpus_of(
+            tmp_path, {"path": f"{server.url}/a.jsonl?version=2", "max_tokens": 500}, seq_len=99, packing=False
+        )
+    for number in range(8):
+        (passage,) = passages_of(stream := stream_of(corpus), stream.locate(number))
+        ((_, _, line),) = marks_in(tokenizer().decode(stream.batch(number, number + 1).input_ids[0]))
+        assert Provenance(corpus).origin_of(passage).line == line
 
 
 def test_auto_grows_with_the_run_and_keeps_the_steps_that_were_taken(tiny, tmp_path):
