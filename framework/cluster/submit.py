@@ -226,7 +226,7 @@ class Submission:
         for key, settings in mappings.items():
             if without_secrets(settings) != settings:
                 raise _secret_error(source, f"in {key}")
-        for each in (*config.data.sources, *config.data.validation_sources.values()):
+        for each in (*config.data.sources, *config.data.validation_sources.values(), *config.data.benchmark_sources):
             if redact(each.path) != each.path:
                 raise _secret_error(source, "perhaps, in a URL's query")
 

@@ -288,6 +288,10 @@ class DataConfig(Section):
         return _by_name((self.validation and self.validation.sources) or (), "validation")
 
     @property
+    def benchmark_sources(self) -> list[Source]:
+        return [each for each in self.decontaminate if isinstance(each, Source)]
+
+    @property
     def paths(self) -> set[str]:
         """The paths of all sources, as a stored config spells them."""
         return {redact(source.path) for source in (*self.sources, *self.validation_sources.values())}
@@ -313,9 +317,7 @@ class DataConfig(Section):
         is_sized = any(source.max_tokens == "auto" for source in self.sources)
         if is_sized and len(self.sources) > 1 and any(source.weight is None for source in self.sources):
             raise ValueError("max_tokens: auto follows from the sources' weights: give every source a weight")
-        if any(
-            isinstance(each, Source) and (each.weight is not None or each.max_tokens) for each in self.decontaminate
-        ):
+        if any(each.weight is not None or each.max_tokens for each in self.benchmark_sources):
             raise ValueError("a source under decontaminate takes neither a weight nor max_tokens")
         for index, stage in enumerate(self.stages):
             for name in stage.weights.keys() - names:

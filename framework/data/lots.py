@@ -36,13 +36,13 @@ class LotMaker:
     builder: ShardBuilder
     workers: Workers
     in_place: bool
-    fraction: float
-    """The share of the documents that are held out by their hash."""
-    passages: str
-    validation: str
-    """This and `passages` are the keys of what is left out."""
     may_divide: bool
     """The jobs of an array divide only their first large round. Each then exits, but for the last to finish."""
+    fraction: float = 0.0
+    """The share of the documents that are held out by their hash."""
+    passages: str = ""
+    validation: str = ""
+    """This and `passages` are the keys of what is left out."""
     copies: str = ""
     """The key of the hashes that stand in for `validation`, for a lot that is made again."""
 

@@ -65,9 +65,8 @@ def prepare(
                 log.info(f"Job {workers.job}/{workers.jobs} is done. The last job to finish completes the token store.")
                 return None
             corpus = Corpus(data, builder.encoder, demand.seed, choose_isolation(data), stocks, demand.order)
-            _refuse_overlap(
-                trained, [], {name for name, each in corpus.training.items() if each.stock.lots[0].held_out}
-            )
+            hashed = {name for name, each in corpus.training.items() if each.stock.lots[0].held_out}
+            _refuse_overlap(trained, [], hashed)
             _refuse_copies(corpus)
             report(corpus, demand.known)
             usage.note_use(corpus.cache_entries)
@@ -139,10 +138,8 @@ def _refuse_overlap(training: list[Preparation], validation: list[Preparation], 
             )
     for one, other in combinations(training, 2):
         # Sources hold out the same documents if those are the same, or if their hashes decide.
-        held_out, documents = (
-            one.entry.data.validation,
-            [(each.entry.settings, each.source.limit, each.source.max_tokens) for each in (one, other)],
-        )
+        held_out = one.entry.data.validation
+        documents = [(each.entry.settings, each.source.limit, each.source.max_tokens) for each in (one, other)]
         is_alike = one.real_files.keys() == other.real_files.keys() and documents[0] == documents[1]
         by_hash = {one.label, other.label} <= hashed and one.source.document == other.source.document
         if held_out and held_out.fraction and not (is_alike or by_hash) and (url := _shared_file(one, other)):

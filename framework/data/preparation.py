@@ -129,34 +129,42 @@ class Preparation:
         """The source's stock, all of which is then in the store. None if the source is retired, and lost."""
         fraction = self._fraction if self._demand.order > 1 else 0.0
         settings = self.entry.hash_settings(fraction, passages)
-        identity = self.label, self._name is None, self.entry, self._builder, workers, self.in_place
-        maker = LotMaker(
-            *identity, 0.0 if self.in_place else fraction, passages, "" if self.in_place else validation, may_divide
-        )
+        maker = LotMaker(self.label, self._name is None, self.entry, self._builder, workers, self.in_place, may_divide)
+        if not self.in_place:
+            maker = replace(maker, fraction=fraction, passages=passages, validation=validation)
         saved = self._saved if self._saved and not self._budget.is_exceeded(self._saved.lots) else None
         is_enough = saved and (saved.is_whole or self._budget.is_met(saved.lots))
-        candidates = (find() for find in (lambda: saved if is_enough else None, self._recalled))
-        stock = next(
-            (each for each in candidates if each and each.settings == settings and self._is_current(each, maker)), None
-        )
-        if self._failure and stock:
-            hub.pin({self.entry.hub_key: stock.commit} if stock.commit else {})
-            log.warning(f"Using {self.label} as it was last prepared. {self._failure}")
-        elif self._failure:
-            if not self.is_retired:
-                raise self._failure
-        elif stock is None:
-            is_alike = saved is not None and saved.settings == settings
-            lots = restore_lots(saved, self._members, _as_in(saved, maker), has_same_settings=is_alike) if saved else []
-            if not lots:  # The source starts from its beginning.
-                self._budget = self._budget_for(self._demand.rows_ahead)
-            stock = replace(self._grown(lots, _as_in(saved, maker) if saved and lots else maker), settings=settings)
-            stock = self.entry.note(self._name, self._demand, stock)
-        elif not stock.lots[0].files:  # A store of version 1 does not say what it was made of.
+        stock = self._if_current(saved, settings, maker) if is_enough else None
+        stock = stock or self._if_current(self._recalled(), settings, maker)
+        if self._failure:
+            return self._without_files(stock, self._failure)
+        stock = stock or self._made(saved, settings, maker)
+        if not stock.lots[0].files:  # A store of version 1 does not say what it was made of.
             stock = replace(stock, lots=(stock.lots[0].made_of(split_into_parts(unread(self._members), self.source)),))
-        if stock and self.files and self._saved:
+        if self._saved:
             self._warn_of_kept_text(stock, maker)
         return stock
+
+    def _if_current(self, stock: Stock | None, settings: str, maker: LotMaker) -> Stock | None:
+        return stock if stock and stock.settings == settings and self._is_current(stock, maker) else None
+
+    def _without_files(self, stock: Stock | None, failure: Failure) -> Stock | None:
+        if stock:
+            hub.pin({self.entry.hub_key: stock.commit} if stock.commit else {})
+            log.warning(f"Using {self.label} as it was last prepared. {failure}")
+        elif not self.is_retired:
+            raise failure
+        return stock
+
+    def _made(self, saved: Stock | None, settings: str, maker: LotMaker) -> Stock:
+        """The lots that the run has had, as far as they still apply, and what it needs beyond them."""
+        as_saved = replace(maker, fraction=0.0) if saved and not saved.by_hash else maker
+        is_alike = saved is not None and saved.settings == settings
+        lots = restore_lots(saved, self._members, as_saved, has_same_settings=is_alike) if saved else []
+        if not lots:  # The source starts from its beginning.
+            self._budget = self._budget_for(self._demand.rows_ahead)
+        stock = replace(self._grown(lots, as_saved if lots else maker), settings=settings)
+        return self.entry.note(self._name, self._demand, stock)
 
     def _warn_of_kept_text(self, stock: Stock, maker: LotMaker) -> None:
         if maker.validation and any(lot.validation != maker.validation for lot in stock.lots):
@@ -216,7 +224,3 @@ class Preparation:
     def _holds_out_too_much(self, shards: Sequence[Shard]) -> bool:
         everything = sum(each.tokens for shard in shards for each in shard.with_held_out)
         return sum(shard.tokens for shard in shards) < _LEAST_TRAINED * (1 - self._fraction) * everything
-
-
-def _as_in(stock: Stock, maker: LotMaker) -> LotMaker:
-    return maker if stock.by_hash else replace(maker, fraction=0.0)

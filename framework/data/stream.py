@@ -78,12 +78,8 @@ class SampleStream:
         if sum(counts) != len(everything) or not any(self._passes[name].has_lanes(before[name]) for name in names):
             return list(map(self.locate, own))
         order = by_lane([self._passes[name].lane(before[name]) for name in names], counts)
-        return [
-            self._sample(names[source], before[names[source]] + index, number)
-            for number, (source, index) in zip(
-                own, order[own.start - everything.start :][: len(own)].tolist(), strict=True
-            )
-        ]
+        places = zip(own, order[own.start - everything.start :][: len(own)].tolist(), strict=True)
+        return [self._sample(names[at], before[names[at]] + index, number) for number, (at, index) in places]
 
     def batch(self, start: int, stop: int) -> Batch:
         """Consecutive samples."""

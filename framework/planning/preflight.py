@@ -82,6 +82,8 @@ def check(config: Config, nodes: int, ranks_per_node: int) -> Planner:
     for name, source in (*data.training_sources.items(), *data.validation_sources.items()):
         if (source.weight is None or not data.is_retired(name)) and redact(source.path) not in stocked:
             _check_source(source)
+    for source in data.benchmark_sources:
+        _check_source(source)
     is_ready = not config.tokenizer.train or (point.model_folder and has_tokenizer(point.model_folder))
     tokenizer = build_tokenizer(config, point.model_folder, may_train=False) if is_ready else None
     planner = check_start(config, tokenizer, Hardware.of_unknown_nodes(nodes, ranks_per_node), point)

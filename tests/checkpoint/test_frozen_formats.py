@@ -10,7 +10,7 @@ fixtures/mirror-v1 holds the mirror of a run on bare token ids that was stopped 
 curve of the unbroken run, and the record by which a process on another host says what it reads from a cache.
 
 fixtures/order-v2 holds a run of its run.yaml on the files of text/, with a store of version 2. It repeated its first
-sample, grew after step 3 to a `max_tokens` of 900, and was stopped at step 5. The batches and the curve go up to step 16.
+sample, grew after step 3 to a `max_tokens` of 900, and was stopped at step 5. The batches and the curve end at step 16.
 """
 
 import json

@@ -32,6 +32,7 @@ def submit(tmp_path, corpus):
         f"--directive=--export=ALL,DB_PASSWORD={SECRET}",
         f"model.config.token={SECRET}",
         f"data.sources.0.path=http://127.0.0.1:1/a.txt?code={SECRET}",
+        f"data.decontaminate.0.path=http://127.0.0.1:1/a.txt?code={SECRET}",
     ],
 )
 def test_submit_refuses_what_would_put_a_secret_in_the_script(submit, word):

@@ -115,6 +115,7 @@ def test_without_a_warning_the_run_stops_itself_before_the_limit(submit, tmp_pat
         (["--nodes=2", "train.micro_batch_size=2"], "does not divide each rank's 3 sequences"),
         (["data.sources.0.path=gone.txt"], "gone.txt"),
         (["data.sources.0.column=body"], "body"),
+        (["data.decontaminate=[{path: no-questions.jsonl}]"], "no-questions.jsonl"),
         (["model.config.model_type=lama"], "Did you mean 'llama'"),
         (["model.config.max_position_embeddings=8"], "the model's context is 8"),
         (["tokenizer.pretrained=./gone"], "tokenizer.pretrained: './gone' does not exist"),

@@ -188,11 +188,12 @@ def test_a_sample_at_a_url_with_a_query_keeps_its_lines(tmp_path):
         assert Provenance(corpus).origin_of(passage).line == line
 
 
-def test_auto_grows_with_the_run_and_keeps_the_steps_that_were_taken(tiny, tmp_path):
+def test_auto_grows_with_the_run_and_keeps_the_steps_that_were_taken(tiny, tmp_path, corpus):
     source = f"data.sources=[{{name: web, path: {write_crawl(tmp_path / 'crawl')}, max_tokens: auto}}]"
-    rows = train(tiny("run", source, "train.duration=4", "schedule.name=constant"))
+    keys = source, f"data.decontaminate=[{{path: {corpus}}}]", "schedule.name=constant"
+    rows = train(tiny("run", *keys, "train.duration=4"))
     batch = figures("inspect", tmp_path / "run/config.yaml", "--step=3")
-    longer = train(config := tiny("run", source, "train.duration=12", "schedule.name=constant"))
+    longer = train(config := tiny("run", *keys, "train.duration=12"))
     assert figures("inspect", tmp_path / "run/config.yaml", "--step=3") == batch
     assert "web grows from" in log_of(config) and 0.9 < rows[-1]["train/epoch"] <= 1
     evaluated = figures("eval", config.run.dir, "eval.max_tokens=240")
