@@ -58,6 +58,10 @@ def _opening(tokenizer: HFTokenizer) -> list[int]:
     return next((full[:at] for at in range(len(full)) if full[at : at + len(bare)] == bare), [])
 
 
+def code_points(texts: Iterable[str]) -> np.ndarray:
+    return np.frombuffer("".join(texts).encode("utf-32-le"), "<u4")
+
+
 def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
 
@@ -110,12 +114,12 @@ class Encoder:
             return self._backend.decode(ids, skip_special_tokens=not special)
         return self.tokenizer.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
 
-    def losses(self, texts: Iterable[str], ids: np.ndarray) -> Counter[str]:
-        """Counts of what the texts have lost in becoming `ids`."""
+    def losses(self, characters: np.ndarray, ids: np.ndarray) -> Counter[str]:
+        """Counts of what these code points have lost in becoming `ids`."""
         notes = Counter({UNKNOWN_TOKENS: int((ids == self.unknown).sum())})
         if self._backend and isinstance(self._backend.model, models.WordLevel):  # It knows words, and no characters.
             return notes
-        counts = np.bincount(np.frombuffer("".join(texts).encode("utf-32-le"), "<u4"))
+        counts = np.bincount(characters)
         for character in map(chr, counts.nonzero()[0]):
             if character not in self._fates:
                 self._fates[character] = self._fate_of(character)

@@ -10,7 +10,7 @@ import numpy as np
 
 from framework.config.data import Source
 from framework.data.chat import ChatTemplate, map_texts, parse_messages, parse_tools
-from framework.data.encoder import SPLIT_MARK, Encoder
+from framework.data.encoder import SPLIT_MARK, Encoder, code_points
 from framework.data.reading import BadRecordError, Record, as_text
 from framework.data.token_store import EncodedBatch
 from framework.data.tokenizing import encode_in_threads
@@ -80,7 +80,7 @@ class ExampleEncoder:
         ids = np.fromiter(chain.from_iterable(parts), np.int64)
         lengths = [sum(map(len, example)) for example, _ in fitted]
         size = sum(len(part.replace(SPLIT_MARK, "").encode()) for example in examples for part in example.parts)
-        notes += self._encoder.losses((part for example in examples for part in example.parts), ids)
+        notes += self._encoder.losses(code_points(part for example in examples for part in example.parts), ids)
         targets = np.repeat(is_target, [len(part) for part in parts])
         return EncodedBatch(ids, lengths, [True] * len(fitted), [words for _, words in fitted], size, targets, notes)
 

@@ -16,7 +16,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from framework.data.encoder import Encoder
+from framework.data.encoder import Encoder, code_points
 from framework.data.readers import Text
 from framework.data.token_store import EncodedBatch
 from framework.system import limits
@@ -29,6 +29,8 @@ _FORCED = f"stretches of {limits.PIECE_CHARACTERS:,} characters that were cut al
 _BATCH = 1 << 18
 _CONTEXT = 96
 _MAX_THREADS = 16
+_IS_SPACE = np.array([chr(point).isspace() for point in range(0x3002)])
+"""By code point, up to one past the last that is white space."""
 _CUTS = [re.compile(pattern) for pattern in (r"(?<=\S) (?=\S)", r"(?<=\n)\S", r"(?<=\w)[^\w\s]", r"\S")]
 
 
@@ -37,7 +39,7 @@ class _TextSpan:
     text: str
     is_first: bool
     is_last: bool
-    words: int
+    inside_word: bool
     dropped: int = 0
     """The number of bytes after the text that were dropped because the tokenizer adds them back."""
     forced: bool = False
@@ -86,10 +88,18 @@ def _encode(encoder: Encoder, special: bool, pieces: list[_TextSpan]) -> Encoded
     lengths = [len(ids) for ids in rows]
     flat = np.fromiter(chain.from_iterable(rows), np.int64, sum(lengths))
     size = sum(len(piece.text.encode()) + piece.dropped for piece in pieces)
-    notes = encoder.losses((piece.text for piece in pieces), flat)
+    notes = encoder.losses(characters := code_points(piece.text for piece in pieces), flat)
     notes[_FORCED] = sum(piece.forced for piece in pieces)
-    end_mask, words = [piece.is_last for piece in pieces], [piece.words for piece in pieces]
-    return EncodedBatch(flat, lengths, end_mask, words, size, notes=notes)
+    end_mask = [piece.is_last for piece in pieces]
+    return EncodedBatch(flat, lengths, end_mask, _words_in(pieces, characters), size, notes=notes)
+
+
+def _words_in(pieces: list[_TextSpan], characters: np.ndarray) -> list[int]:
+    """The words that begin in each piece, as `str.split` finds them. It would slow tokenizing by 5%."""
+    is_space, edges = _IS_SPACE.take(characters, mode="clip"), np.cumsum([0, *(len(piece.text) for piece in pieces)])
+    may_begin = np.append(True, is_space)
+    may_begin[edges[:-1]] = [not piece.inside_word for piece in pieces]
+    return np.diff(np.flatnonzero(may_begin[:-1] > is_space).searchsorted(edges)).tolist()
 
 
 def _pieces(text: Text, encoder: Encoder, special: bool) -> Iterator[_TextSpan]:
@@ -101,12 +111,11 @@ def _pieces(text: Text, encoder: Encoder, special: bool) -> Iterator[_TextSpan]:
             cut = _find_cut(buffer, search, encoder, special)
             if cut or search - start >= limits.PIECE_CHARACTERS:
                 end, resume = cut or (search, search)
-                words = max(0, len(buffer[start:end].split()) - inside_word)
-                yield _TextSpan(buffer[start:end], is_first, False, words, resume - end, forced=not cut)
+                yield _TextSpan(buffer[start:end], is_first, False, inside_word, resume - end, forced=not cut)
                 is_first, start, inside_word = False, resume, not (buffer[end - 1].isspace() or buffer[end].isspace())
             search += PIECE
         buffer, search = buffer[start:], search - start
-    yield _TextSpan(buffer, is_first, True, len(buffer.split()) - inside_word)
+    yield _TextSpan(buffer, is_first, True, inside_word)
 
 
 def _find_cut(text: str, near: int, encoder: Encoder, special: bool) -> tuple[int, int] | None:

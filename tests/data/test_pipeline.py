@@ -29,6 +29,7 @@ from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from framework.data import building, parts, readers, sample, tokenizing
 from framework.data.corpus import open_corpus
+from framework.data.encoder import Encoder
 from framework.data.pipeline import prepare
 from framework.data.workers import Workers
 from framework.system.errors import UserError
@@ -151,6 +152,13 @@ def test_a_long_document_has_the_tokens_and_words_that_it_has_in_one_piece(tmp_p
     assert stored(corpus) == encoded([content], tokenizer(kind))
     (shard,) = corpus.training["source0"].store.shards
     assert (shard.words, shard.bytes) == (len(content.split()), len(content.encode()))
+
+
+def test_words_end_at_every_kind_of_white_space_and_at_a_documents_end():
+    spaces = [each for each in map(chr, range(sys.maxunicode + 1)) if each.isspace()]
+    texts = [*(f"a{space}\U0001f600{space}{space}\u3001" for space in spaces), "", " ", "a", "", "b\u200bc ", " d"]
+    (batch,) = tokenizing.encode_texts(texts, Encoder(tokenizer()), special=False)
+    assert batch.words == [len(text.split()) for text in texts]
 
 
 def test_a_document_of_20_mb_is_read_without_being_tokenized_at_once(tmp_path, monkeypatch):
