@@ -209,7 +209,7 @@ def main() -> None:
     sampling.add_argument("--verbose", action="store_true", help="show the runs' logs")
     (reading := commands.add_parser("loading")).set_defaults(work=loading)
     reading.add_argument("--millions", type=int, default=200, help="the tokens in the store")
-    reading.add_argument("--all", action="store_true", help="also count what each of the 512 ranks fetches, in 5 minutes")
+    reading.add_argument("--all", action="store_true", help="also count the bytes of all 512 ranks, in 5 minutes")
     (options := parser.parse_args()).work(options)
 
 

@@ -24,7 +24,7 @@ from framework.system.errors import Failure, UserError
 log = logging.getLogger(__name__)
 
 _TOKENS_A_CORE_SECOND = 600_000
-"""What benchmarks/prepare.py measures with GPT-2's tokenizer."""
+"""The low end of what benchmarks/prepare.py measures with GPT-2's tokenizer."""
 _STORE_OVERHEAD = 1.05
 
 Rows = dict[str, float | None]
