@@ -15,8 +15,8 @@ from framework.optim.state import FlatSlice
 
 _ALIGNMENT = 128
 """Each weight starts at a multiple of this many values, as fast matmuls and compiled kernels need."""
-_CPU_DOT = 2**16
-"""A longer dot product in fp32 loses the small squares, and with them the norm's fifth digit."""
+_NORM_ROW = 1024
+"""On CPU, torch's norm of a long vector is slow, and loses the small squares. So does a dot product."""
 
 
 class FlatWeights:
@@ -144,8 +144,9 @@ class FlatWeights:
     def gradient_norm(self) -> Tensor:
         if self.gradients.is_cuda:
             return torch.linalg.vector_norm(self.gradients).double()
-        # On CPU dot products are several times as fast as torch's norm, and more exact.
-        return torch.stack([part.dot(part) for part in self.gradients.split(_CPU_DOT)]).double().sum().sqrt()
+        whole = len(self.gradients) // _NORM_ROW * _NORM_ROW
+        rows = torch.linalg.vector_norm(self.gradients[:whole].view(-1, _NORM_ROW), dim=1)
+        return torch.linalg.vector_norm(torch.cat([rows, self.gradients[whole:]]), dtype=torch.float64)
 
 
 def _room(parameter: Tensor) -> int:

@@ -8,6 +8,7 @@ from tiny_families import family
 from torch.overrides import TorchFunctionMode
 
 from framework.engine import matmuls
+from framework.engine.flat import FlatWeights
 
 
 class RoundingWhenAllowed(TorchFunctionMode):
@@ -23,6 +24,14 @@ def test_a_processor_that_would_round_keeps_exact_matmuls(monkeypatch):
     monkeypatch.setattr(matmuls, "_mkl_is_slow", lambda: True)
     with RoundingWhenAllowed(), matmuls.fast_matmuls(torch.device("cpu")):
         assert torch.get_float32_matmul_precision() == "highest"
+
+
+@pytest.mark.parametrize("size", [100, 2**20 + 128])
+def test_the_gradients_norm_keeps_the_small_squares(size):
+    weight, draw = torch.nn.Parameter(torch.zeros(size)), torch.Generator().manual_seed(0)
+    flat = FlatWeights(torch.optim.SGD([weight]), torch.device("cpu"))
+    flat.gradients.log_normal_(0, 2, generator=draw)
+    assert flat.gradient_norm().item() == pytest.approx(flat.gradients.double().norm().item(), rel=3e-7)
 
 
 @pytest.mark.skipif(not matmuls._onednn_keeps_fp32(), reason="oneDNN would round on this processor")

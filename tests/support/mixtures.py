@@ -97,7 +97,8 @@ def plain_loop(model, steps):
 
 def reference(name, folder):
     """Save a tiny model, and return it after the plain loop, with that loop's rows."""
-    config = CONFIG_MAPPING[name](**keys_of(name))
+    # Gemma's many norms blow rounding up, until its plain loop is 1e-4 from the same loop in fp64.
+    config = CONFIG_MAPPING[name](**keys_of(name, **{"rms_norm_eps": 0.01} if name == "gemma4_text" else {}))
     with torch.device("meta"):
         assert AutoModelForCausalLM.from_config(config).num_parameters() < 30e6, "it is not small"
     torch.manual_seed(0)
@@ -106,8 +107,7 @@ def reference(name, folder):
         for parameter in (each for router in routers_in(model).values() for each in router.parameters()):
             parameter += 0.05 * torch.randn_like(parameter)
     model.save_pretrained(folder / "base")
-    steps = 2 if name == "gemma4_text" else 3  # By a third, rounding makes its plain loop differ from itself by 1e-4.
-    return model, plain_loop(model.train(), steps) if routers_in(model) else None
+    return model, plain_loop(model.train(), 3) if routers_in(model) else None
 
 
 def compare(model, expected, folder, *overrides, ranks=1):
