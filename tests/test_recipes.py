@@ -105,7 +105,11 @@ def test_llama_pretrains_on_a_mixture_and_writes_samples(tmp_path, recipe, ranks
     last = metrics(config)[-1]
     assert engine in log_of(config)
     assert last["train/lr"] == pytest.approx(config.optimizer.lr / 10)
-    assert last["train/web/epoch"] > 4 * last["train/code/epoch"] > 0
+    for source in config.data.sources:  # With max_tokens: auto each gives its share of the 32 rows, none twice.
+        rows = int(re.search(rf"{source.name}: .* (\d+) rows? to train on", log_of(config))[1])
+        epoch = last[f"train/{source.name}/epoch"]
+        assert 0.5 <= epoch <= 1
+        assert epoch * rows == pytest.approx(32 * source.weight, abs=1)
     assert [sample["prompt"] for sample in events(config, "sample")] == list(config.eval.prompts)
     assert model.config.vocab_size == 100
 
