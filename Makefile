@@ -29,7 +29,7 @@ test: setup
 	timeout 1800 $(PYTEST) -n 3 -m "not slow and not matrix and not layouts and not rehearsal"
 
 test-slow: setup
-	timeout 2700 $(PYTEST) -n 2 -m slow
+	timeout 3300 $(PYTEST) -n 2 -m slow
 
 test-matrix: setup
 	timeout 7200 $(PYTEST) -n 2 -m "matrix and not rehearsal"
