@@ -137,6 +137,12 @@ if os.environ.get("NULL_GPU_ALONE"):
     def _nodes_have_eight_ranks(_, world, value):
         return [f"node-{rank // 8}" if value == socket.gethostname() else value for rank in range(world.size)]
 
+    @waives("framework.data.workers", "RankWorkers.build")
+    def _rank_0_tokenizes_every_part(_, workers, *arguments, **named):
+        from framework.data.workers import Workers
+
+        return Workers.build(workers, *arguments, **named)
+
     @waives("framework.engine.zero", "ZeroEngine._check_slices")
     def _the_other_ranks_hold_the_rest(*_):
         pass
