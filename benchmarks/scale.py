@@ -26,7 +26,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from framework import Callback, Trainer, load_config
 from framework.distributed import parallel_dims, world
 from framework.distributed.regions import Region
-from framework.engine import split_check
+from framework.engine import split_check, watching
 
 MODEL = {"model_type": "llama", "vocab_size": 1024, "hidden_size": 64, "intermediate_size": 224}
 MODEL |= {"num_hidden_layers": 80, "num_attention_heads": 16, "num_key_value_heads": 8}
@@ -71,6 +71,7 @@ def play_rank_0(ranks: int) -> None:
     # These checks run, and take their time, but the fake group's sums cannot pass them.
     fault = split_check._fault
     split_check._fault = lambda *arguments: fault(*arguments) and None
+    watching.WeightOrder.check = lambda *_: None  # Nor can they pass this one, which takes no time.
 
 
 class Started(Callback):
