@@ -74,8 +74,8 @@ def test_each_pair_of_options_follows_one_plain_process(tmp_path, run):
     train(plain)
     assert "documents isolated, variable-length attention" in log_of(config)
     if "compiled" in run:  # The graphs around split experts cannot go inside a selective checkpoint.
-        blocks = 1 if "pipeline" in run else 2  # A stage counts its own.
-        assert f"{0 if {'expert', 'selective'} <= set(run) else blocks} of {blocks} block" in log_of(config)
+        whole = "1 of 1 block" if "pipeline" in run else "2 of 2 blocks"  # A stage counts its own.
+        assert f"{'0 of 2 blocks' if {'expert', 'selective'} <= set(run) else whole} are compiled" in log_of(config)
     if "fp32" in run:
         assert_follows(config, plain)
         return
