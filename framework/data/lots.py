@@ -81,8 +81,8 @@ class LotMaker:
                 if not (left := left - sum(each.documents for each in shard.with_held_out)):
                     break
         else:
-            todo = [index for index in range(len(parts)) if index not in shards]
-            shards |= zip(todo, self._run([tasks[index] for index in todo], is_divided), strict=True)
+            unbuilt = [index for index in range(len(parts)) if index not in shards]
+            shards |= zip(unbuilt, self._run([tasks[index] for index in unbuilt], is_divided), strict=True)
         return [shards[index] for index in sorted(shards)]
 
     def publish(self, parts: Sequence[Part], shards: Sequence[Shard]) -> Lot:
